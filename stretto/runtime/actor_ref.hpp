@@ -1,0 +1,89 @@
+// The way to reach an actor, on this rank or another. Any thread may use one, and each thread's
+// messages to an actor arrive in the order sent.
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "stretto/runtime/letter.hpp"
+
+namespace stretto {
+
+struct Address {
+  Rank rank = 0;
+  std::string name;
+
+  auto operator<=>(const Address&) const = default;
+};
+
+/// The messages that an actor takes. A message is a plain struct. One that names a `Reply` type is
+/// a request. One with `static constexpr bool local_only = true` may hold anything, and cannot
+/// leave its rank.
+template <class... Ms>
+struct Messages {
+  using Accepts = Messages;
+};
+
+namespace detail {
+
+template <class M, class... Ms>
+constexpr bool is_listed(Messages<Ms...> /*list*/) {
+  return (std::is_same_v<M, Ms> || ...);
+}
+
+template <class A, class M>
+concept Takes = is_listed<M>(typename A::Accepts{});
+
+/// This rank's way to one actor.
+class Port {
+ public:
+  virtual ~Port() = default;
+  virtual const Address& address() const = 0;
+  virtual bool is_remote() const = 0;
+  virtual Future<> send(Letter letter) = 0;
+};
+
+}  // namespace detail
+
+/// `A` is the actor's class, or just the `Messages<...>` that the holder may send it.
+template <class A>
+class ActorRef {
+ public:
+  ActorRef() = default;
+  explicit ActorRef(std::shared_ptr<detail::Port> port) : port_(std::move(port)) {}
+
+  const Address& address() const { return port().address(); }
+
+  /// If the mailbox is full, a thread blocks until there is room. An actor does not: it gets no
+  /// further message until this one has gone, and a coroutine that sends in a loop awaits the
+  /// result. Either wait ends in a TimeoutError.
+  template <class M>
+    requires detail::Takes<A, M>
+  Future<> send(M message) const {
+    return port().send(detail::make_letter(std::move(message), port().is_remote()));
+  }
+
+  /// The future fails if the actor refuses, fails or stops, or after `timeout`.
+  template <detail::Request M>
+    requires detail::Takes<A, M>
+  Future<typename M::Reply> request(M message, Duration timeout) const {
+    using Reply = typename M::Reply;
+    detail::Letter letter = detail::make_letter(std::move(message), port().is_remote());
+    letter.timeout = timeout;
+    const Future<detail::Payload> reply = letter.reply.emplace().future();
+    port().send(std::move(letter));
+    return reply.then([](const detail::Payload& payload) {
+      if constexpr (!std::is_void_v<Reply>) return detail::unpack<M, Reply>(payload);
+    });
+  }
+
+ private:
+  detail::Port& port() const {
+    if (!port_) throw UsageError("this ActorRef is empty: get one from spawn() or find()");
+    return *port_;
+  }
+
+  std::shared_ptr<detail::Port> port_;
+};
+
+}  // namespace stretto

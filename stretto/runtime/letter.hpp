@@ -1,0 +1,79 @@
+// A message with its type erased, as mailboxes carry it. Nothing here is public.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <typeinfo>
+
+#include "stretto/runtime/future.hpp"
+#include "stretto/runtime/types.hpp"
+#include "stretto/runtime/wire.hpp"
+
+namespace stretto::detail {
+
+/// The same in every program built for this platform.
+std::uint64_t hash_type(const std::type_info& type);
+
+template <class M>
+std::uint64_t type_id() {
+  static const std::uint64_t id = hash_type(typeid(M));
+  return id;
+}
+
+template <class M>
+concept LocalOnly = M::local_only;
+
+template <class M>
+concept Request = requires { typename M::Reply; };
+
+/// Within a rank a value moves as it is; between ranks it is encoded.
+struct Payload {
+  std::shared_ptr<void> object;
+  Packet packet;
+};
+
+[[noreturn]] void throw_local_only(const std::type_info& type);
+
+/// `M` is the message that `value` is, or answers.
+template <class M, class T>
+Payload pack(T value, bool remote) {
+  if (!remote) return {.object = std::make_shared<T>(std::move(value))};
+  if constexpr (LocalOnly<M>) {
+    throw_local_only(typeid(M));
+  } else {
+    return {.packet = wire::encode(value)};
+  }
+}
+
+template <class M, class T>
+T unpack(const Payload& payload) {
+  if (payload.object) return std::move(*static_cast<T*>(payload.object.get()));
+  if constexpr (LocalOnly<M>) {
+    throw_local_only(typeid(M));
+  } else {
+    return wire::decode<T>(payload.packet);
+  }
+}
+
+struct Letter {
+  std::uint64_t type = 0;
+  /// What it takes of its mailbox's room.
+  std::size_t cost_bytes = 0;
+  Payload payload;
+  /// Set on a request.
+  std::optional<Promise<Payload>> reply;
+  Duration timeout{};
+};
+
+template <class M>
+Letter make_letter(M message, bool remote) {
+  constexpr std::size_t envelope_bytes = 128;
+  wire::Writer measure;
+  if constexpr (!LocalOnly<M>) measure.write(message);
+  return {.type = type_id<M>(),
+          .cost_bytes = envelope_bytes + sizeof(M) + measure.size(),
+          .payload = pack<M>(std::move(message), remote)};
+}
+
+}  // namespace stretto::detail

@@ -1,0 +1,20 @@
+// The units that every layer shares.
+#pragma once
+
+#include <chrono>
+
+namespace stretto {
+
+/// A process's number in its job, from 0.
+using Rank = int;
+
+using Duration = std::chrono::nanoseconds;
+
+/// A moment on a loop's clock, which is virtual in the simulator.
+using TimePoint = std::chrono::time_point<std::chrono::steady_clock, Duration>;
+
+constexpr double to_seconds(Duration duration) {
+  return std::chrono::duration<double>(duration).count();
+}
+
+}  // namespace stretto

@@ -1,0 +1,39 @@
+// A model as a sequence of blocks that the engine builds one at a time, so that no rank ever holds
+// the whole of it. Each block is a unit.
+#pragma once
+
+#include <functional>
+#include <map>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include <torch/nn/module.h>
+
+namespace stretto {
+
+using Tensors = std::vector<at::Tensor>;
+
+/// Takes the outputs of the block before it; the first takes a microbatch's inputs.
+class Block : public torch::nn::Module {
+ public:
+  virtual Tensors forward(const Tensors& inputs) = 0;
+};
+
+struct BlockFactory {
+  /// The prefix of its parameters' names: "h.0" makes "h.0.weight". It may be empty.
+  std::string name;
+  /// Builds the block on the CPU, with the global generator seeded by the block's position.
+  std::function<std::shared_ptr<Block>()> make;
+};
+
+struct Blueprint {
+  std::vector<BlockFactory> blocks;
+  /// Maps a parameter's name to that of an earlier one with which it shares its value.
+  std::map<std::string, std::string> ties;
+  /// If set, fills or loads each parameter in place once its block is built, with the global
+  /// generator seeded by the parameter's name. A tied weight comes once, by its first name.
+  std::function<void(const std::string& name, at::Tensor value)> initialise;
+};
+
+}  // namespace stretto

@@ -1,0 +1,80 @@
+// This process's place in a job, and the collectives between its ranks.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <vector>
+
+#include <ATen/core/Tensor.h>
+
+#include "stretto/actors/device_choice.hpp"
+#include "stretto/runtime/system.hpp"
+#include "stretto/tensors/pending.hpp"
+#include "stretto/transports/reduction.hpp"
+
+namespace stretto {
+
+namespace detail {
+class Site;
+struct WorldAccess;
+}  // namespace detail
+
+struct WorldOptions {
+  DeviceChoice device = DeviceChoice::automatic;
+};
+
+/// A handle to some ranks of a job, this one among them: all of them, or a subset(). The process
+/// leaves the job when its last handle and engine are gone, and waits there for the other ranks.
+///
+/// Every rank of a World makes the same collective calls in the same order, from one thread at a
+/// time. Ranks that differ get an error that names them.
+class World {
+ public:
+  /// Joins the job that launched this process. Started by hand, it is a job of one rank.
+  static World join(const WorldOptions& options = {});
+
+  /// This rank's number in this World.
+  Rank rank() const;
+  int size() const;
+  /// Its number among the job's ranks on this host.
+  int local_rank() const;
+  at::Device device() const;
+
+  /// The World of these ranks, numbered in the order given. Only they call it.
+  World subset(const std::vector<Rank>& ranks) const;
+
+  /// This process's actors. They are addressed by the ranks of the whole job.
+  System& actors() const;
+
+  /// In place.
+  void all_reduce(const at::Tensor& tensor, Reduction reduction = Reduction::sum) const;
+  /// In place.
+  void broadcast(const at::Tensor& tensor, Rank root) const;
+  /// Every rank's tensor, stacked along a new first dimension.
+  at::Tensor all_gather(const at::Tensor& tensor) const;
+  /// Row `rank()` of the combined tensors, whose first dimension is `size()`.
+  at::Tensor reduce_scatter(const at::Tensor& tensor, Reduction reduction = Reduction::sum) const;
+  void barrier() const;
+
+  /// Leave the tensor alone until the result has been waited for.
+  Pending all_reduce_async(const at::Tensor& tensor, Reduction reduction = Reduction::sum) const;
+  Pending broadcast_async(const at::Tensor& tensor, Rank root) const;
+  Pending all_gather_async(const at::Tensor& tensor) const;
+  Pending reduce_scatter_async(const at::Tensor& tensor,
+                               Reduction reduction = Reduction::sum) const;
+  Pending barrier_async() const;
+
+ private:
+  friend struct detail::WorldAccess;
+  World(std::shared_ptr<detail::Site> site, std::vector<Rank> members);
+
+  std::shared_ptr<detail::Site> site_;
+  std::vector<Rank> members_;
+  Rank rank_;
+};
+
+/// Joins the job, calls `body`, leaves, and returns an exit status for main: 0, 2 after a
+/// UsageError, or else 1. What `body` throws leads the job's report and reaches every rank.
+int run(const std::function<void(World&)>& body, const WorldOptions& options = {});
+
+}  // namespace stretto

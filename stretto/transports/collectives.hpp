@@ -1,0 +1,80 @@
+// Collective calls, on host or device memory.
+//
+// A call takes its place in the order when it is made, and is recorded in the Journal then. It
+// holds its buffers until it completes, and starts after their events. Its future is the only way
+// to the result: on the host it is ready when the bytes are; on a device it is ready once the call
+// is on its stream, and the buffer carries the event to wait for.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "stretto/runtime/buffer.hpp"
+#include "stretto/runtime/future.hpp"
+#include "stretto/runtime/types.hpp"
+#include "stretto/transports/dtype.hpp"
+#include "stretto/transports/journal.hpp"
+#include "stretto/transports/reduction.hpp"
+
+namespace stretto::detail {
+
+/// Calls of one group in one lane complete in order; no lane queues behind another's transfers.
+/// `meeting` is for host memory only and stands outside the Journal: ranks join its calls at
+/// different points of their programs.
+enum class Lane { general, gather, reduce, tensor, pipeline, meeting };
+
+struct Group {
+  /// Distinct, this rank among them, in the same order on each. Shard i is that of `members[i]`.
+  std::vector<Rank> members;
+  Lane lane = Lane::general;
+};
+
+struct CallOptions {
+  /// What the call is for, such as a unit's name. Equal on every member.
+  std::string label;
+  /// The call starts only once this is ready. It keeps its place in the order meanwhile.
+  Future<> after;
+};
+
+struct Transfer {
+  Rank peer = 0;
+  Buffer buffer;
+};
+
+/// Loop thread only. Bad arguments throw UsageError. Any other error fails the rank's System and
+/// every call, and so does a call that waits for the stall timeout while none completes.
+class Collectives {
+ public:
+  virtual ~Collectives() = default;
+
+  /// Returns `whole`. `shard` lies apart from it, or is this rank's own range of it.
+  virtual Future<Buffer> all_gather(const Group& group, Buffer shard, Buffer whole, DType dtype,
+                                    CallOptions options) = 0;
+  /// Returns `shard`, placed as for all_gather. What else `whole` then holds is unspecified.
+  virtual Future<Buffer> reduce_scatter(const Group& group, Buffer whole, Buffer shard, DType dtype,
+                                        Reduction reduction, CallOptions options) = 0;
+  /// In place. Every member gets the same bits.
+  virtual Future<Buffer> all_reduce(const Group& group, Buffer buffer, DType dtype,
+                                    Reduction reduction, CallOptions options) = 0;
+  /// In place. `root` is a rank of the job.
+  virtual Future<Buffer> broadcast(const Group& group, Buffer buffer, DType dtype, Rank root,
+                                   CallOptions options) = 0;
+  virtual Future<> barrier(const Group& group, CallOptions options) = 0;
+  /// Sends and receives as one call, so that opposing transfers cannot deadlock. Only the peers
+  /// named take part; transfers between two ranks match in order. Returns the received buffers.
+  virtual Future<std::vector<Buffer>> exchange(const Group& group, std::vector<Transfer> sends,
+                                               std::vector<Transfer> receives,
+                                               CallOptions options) = 0;
+
+  virtual Journal& journal() = 0;
+  /// Payload bytes that this rank has sent in these calls.
+  virtual std::uint64_t sent_bytes() const = 0;
+
+  /// Tells the members of every group, the whole job among them, that this rank is leaving, so
+  /// that one that makes a further call gets an error at once. Ready when all calls have completed
+  /// and matched.
+  virtual Future<> close() = 0;
+};
+
+}  // namespace stretto::detail

@@ -1,0 +1,115 @@
+"""Runs every formatter and linter. `./dev lint` and `./dev format` call it.
+
+clang-tidy takes seconds a file, so a file that passed is not checked again until it, a project
+header that it includes, its flags or the checks change.
+"""
+
+import argparse
+import hashlib
+import json
+import os
+import re
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+BUILD = ROOT / "build"
+# Each layer may include only itself and those before it.
+LAYERS = ["runtime", "transports", "actors", "tensors", "strategies", "training", "cli"]
+TORCH_FREE_LAYERS = LAYERS[:3]
+PROJECT_INCLUDE = re.compile(r'^#include [<"]((?:stretto|tests|examples)/[^">]+|[^">]+(?="))', re.M)
+TORCH_INCLUDE = re.compile(r"^#include <(?:torch|ATen|c10)/", re.M)
+
+
+def cpp_files() -> list[Path]:
+    folders = (ROOT / name for name in ("stretto", "tests", "examples", "bench"))
+    return sorted(path for folder in folders for path in folder.rglob("*.[ch]pp"))
+
+
+def run(*command: str | Path) -> bool:
+    return subprocess.run(command, cwd=ROOT, check=False).returncode == 0
+
+
+def direct_includes(path: Path) -> list[Path]:
+    names = PROJECT_INCLUDE.findall(path.read_text())
+    candidates = (folder / name for name in names for folder in (ROOT, path.parent))
+    return [candidate for candidate in candidates if candidate.is_file()]
+
+
+def with_includes(source: Path) -> list[Path]:
+    found = [source]
+    for path in found:
+        found.extend(header for header in direct_includes(path) if header not in found)
+    return found
+
+
+def check_layers() -> bool:
+    faults = []
+    for index, layer in enumerate(LAYERS):
+        for path in (ROOT / "stretto" / layer).rglob("*.[ch]pp"):
+            if layer in TORCH_FREE_LAYERS and TORCH_INCLUDE.search(path.read_text()):
+                faults.append(f"{path}: {layer}/ may not include LibTorch")
+            faults.extend(
+                f"{path}: {layer}/ may not include {header.relative_to(ROOT)}"
+                for header in direct_includes(path)
+                if header.relative_to(ROOT).parts[1] not in LAYERS[: index + 1]
+            )
+    for fault in faults:
+        print(fault)
+    return not faults
+
+
+def tidy(source: Path, command: str) -> bool:
+    digest = hashlib.sha256(command.replace(str(ROOT), "").encode())
+    for path in [ROOT / ".clang-tidy", ROOT / "environment.yml", *with_includes(source)]:
+        digest.update(path.read_bytes())
+    passed = Path(os.environ["STRETTO_CACHE"]) / "tidy" / digest.hexdigest()
+    if passed.exists():
+        return True
+    result = subprocess.run(
+        ["clang-tidy", "--quiet", "-p", BUILD, source], capture_output=True, text=True, check=False
+    )
+    if result.returncode != 0:
+        print(result.stdout or result.stderr, flush=True)
+        return False
+    passed.parent.mkdir(parents=True, exist_ok=True)
+    passed.touch()
+    return True
+
+
+def tidy_all(files: list[Path]) -> bool:
+    database = json.loads((BUILD / "compile_commands.json").read_text())
+    commands = {Path(entry["file"]): entry["command"] for entry in database}
+    sources = [path for path in files if path in commands]
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        results = list(pool.map(lambda path: tidy(path, commands[path]), sources))
+    print(f"clang-tidy: {sum(results)} of {len(sources)} files are clean")
+    return all(results)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--format", action="store_true", help="rewrite files instead of checking")
+    parser.add_argument("paths", nargs="*", type=Path, help="limit the C++ checks to these")
+    flags = parser.parse_args()
+    limits = [path.resolve() for path in flags.paths] or [ROOT]
+    files = [path for path in cpp_files() if any(path.is_relative_to(top) for top in limits)]
+    if flags.format:
+        results = [run("clang-format", "-i", *files), run("ruff", "format", "--quiet")]
+    else:
+        results = [
+            not files or run("clang-format", "--dry-run", "--Werror", *files),
+            check_layers(),
+            run("ruff", "format", "--check", "--quiet"),
+            run("ruff", "check", "--quiet"),
+            run("mypy"),
+            run("shellcheck", "dev", ".ci/run"),
+            tidy_all(files),
+        ]
+    return 0 if all(results) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
