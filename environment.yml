@@ -26,7 +26,6 @@ dependencies:
   - libsodium=1.0
   # Tests and linters. PyTorch and transformers compute the numbers that the tests compare with.
   - gtest=1.18
-  - gmock=1.18
   - python=3.13
   - pytorch=2.14.1
   - transformers=5.9
