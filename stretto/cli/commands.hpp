@@ -1,0 +1,18 @@
+// The subcommands of `stretto`. Each declares its flags, and returns what to do once they are parsed.
+#pragma once
+
+#include <functional>
+
+namespace CLI {
+class App;
+}
+
+namespace stretto::detail {
+
+/// Returns the exit status. A UsageError becomes one line and status 2, and any other, status 1.
+using Action = std::function<int()>;
+
+Action define_run(CLI::App& command);
+Action define_agent(CLI::App& command);
+
+}  // namespace stretto::detail

@@ -1,0 +1,62 @@
+// The `stretto` command. It links no LibTorch, so that it starts at once.
+#include <array>
+#include <cstdio>
+#include <map>
+
+#include <CLI/CLI.hpp>
+#include <fmt/format.h>
+
+#include "stretto/cli/commands.hpp"
+#include "stretto/runtime/error.hpp"
+
+namespace stretto::detail {
+namespace {
+
+struct Subcommand {
+  const char* name;
+  /// Null hides it from the help.
+  const char* summary;
+  Action (*define)(CLI::App&);
+};
+
+constexpr std::array subcommands{
+    Subcommand{"run", "Start a program as the ranks of a job", define_run},
+    Subcommand{"agent", nullptr, define_agent},
+};
+
+int dispatch(int argc, char** argv) {
+  CLI::App app("Stretto trains one model on many ranks.", "stretto");
+  app.set_version_flag("--version", "stretto " STRETTO_VERSION);
+  app.require_subcommand(0, 1);
+  std::map<const CLI::App*, Action> actions;
+  for (const auto& [name, summary, define] : subcommands) {
+    CLI::App* command = app.add_subcommand(name, summary != nullptr ? summary : "");
+    if (summary == nullptr) command->group("");
+    actions[command] = define(*command);
+  }
+  if (argc > 1 && argv[1][0] != '-' && app.get_subcommand_no_throw(argv[1]) == nullptr) {
+    throw UsageError(fmt::format("unknown command {:?}; see stretto --help", argv[1]));
+  }
+
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::Success& request) {
+    return app.exit(request);
+  } catch (const CLI::ParseError& error) {
+    throw UsageError(error.what());
+  }
+  if (app.get_subcommands().empty()) throw UsageError("name a command; see stretto --help");
+  return actions.at(app.get_subcommands().front())();
+}
+
+}  // namespace
+}  // namespace stretto::detail
+
+int main(int argc, char** argv) {
+  try {
+    return stretto::detail::dispatch(argc, argv);
+  } catch (const std::exception& error) {
+    std::fprintf(stderr, "stretto: %s\n", error.what());
+    return dynamic_cast<const stretto::UsageError*>(&error) != nullptr ? 2 : 1;
+  }
+}
