@@ -1,0 +1,28 @@
+#include "stretto/transports/dtype.hpp"
+
+#include <array>
+
+namespace stretto::detail {
+namespace {
+
+struct Traits {
+  std::string_view name;
+  std::size_t bytes;
+};
+
+/// In the order of DType.
+constexpr std::array<Traits, 8> traits{{{"uint8", 1},
+                                        {"int8", 1},
+                                        {"int32", 4},
+                                        {"int64", 8},
+                                        {"float16", 2},
+                                        {"bfloat16", 2},
+                                        {"float32", 4},
+                                        {"float64", 8}}};
+
+}  // namespace
+
+std::size_t size_of(DType dtype) { return traits.at(static_cast<std::size_t>(dtype)).bytes; }
+std::string_view name_of(DType dtype) { return traits.at(static_cast<std::size_t>(dtype)).name; }
+
+}  // namespace stretto::detail
