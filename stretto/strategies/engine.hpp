@@ -11,12 +11,10 @@
 
 #include "stretto/strategies/blueprint.hpp"
 #include "stretto/strategies/optimizers.hpp"
+#include "stretto/strategies/sharding_mode.hpp"
 #include "stretto/tensors/world.hpp"
 
 namespace stretto {
-
-/// What is cut among the ranks: nothing; optimizer state; gradients too; parameters too.
-enum class Sharding { ddp, zero1, zero2, fsdp };
 
 struct EngineOptions {
   Sharding sharding = Sharding::fsdp;
