@@ -9,7 +9,8 @@
 
 namespace stretto {
 
-/// A scheduled call. Destroying or overwriting it cancels the call. It belongs to its loop's thread.
+/// A scheduled call. Destroying or overwriting it cancels the call. It belongs to its loop's
+/// thread.
 class [[nodiscard]] Timer {
  public:
   Timer() = default;

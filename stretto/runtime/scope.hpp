@@ -38,7 +38,7 @@ class Scope {
   /// `work` must not throw.
   std::function<void()> bind(std::function<void()> work) const;
   /// Any thread.
-  void post(std::function<void()> work) const { bind(std::move(work))(); }
+  void post(std::function<void()> work) const;
 
   /// Any thread. Runs `work` in this scope and keeps it alive until it is done, so it may be a
   /// coroutine with captures. The future fails with the cause if the scope is cancelled first.

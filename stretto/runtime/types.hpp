@@ -17,4 +17,9 @@ constexpr double to_seconds(Duration duration) {
   return std::chrono::duration<double>(duration).count();
 }
 
+/// Saturates, so that Duration::max() is a very long time and not an overflow.
+constexpr TimePoint later(TimePoint start, Duration delay) {
+  return delay > TimePoint::max() - start ? TimePoint::max() : start + delay;
+}
+
 }  // namespace stretto

@@ -1,0 +1,29 @@
+#include "stretto/runtime/buffer.hpp"
+
+#include <algorithm>
+#include <new>
+
+#include "stretto/runtime/error.hpp"
+
+namespace stretto {
+
+Buffer Buffer::allocate(std::size_t bytes) {
+  static constexpr std::align_val_t alignment{64};
+  std::shared_ptr<void> owner(::operator new(bytes, alignment),
+                              [](void* memory) { ::operator delete(memory, alignment); });
+  auto* data = static_cast<std::byte*>(owner.get());
+  return {.data = data, .bytes = bytes, .owner = std::move(owner)};
+}
+
+Buffer Buffer::copy_of(std::span<const std::byte> source) {
+  Buffer buffer = allocate(source.size());
+  std::ranges::copy(source, buffer.data);
+  return buffer;
+}
+
+Buffer Buffer::slice(std::size_t offset, std::size_t length) const {
+  if (offset > bytes || length > bytes - offset) throw UsageError("a slice runs past its buffer");
+  return {.data = data + offset, .bytes = length, .kind = kind, .owner = owner, .ready = ready};
+}
+
+}  // namespace stretto

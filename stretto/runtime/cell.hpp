@@ -1,0 +1,85 @@
+// One name on a rank: its mailbox, and the actor that bears the name, if any does. The mailbox
+// exists before the actor and outlasts a restart. Every letter that enters it is finished exactly
+// once, which answers it and returns its room. Loop thread only.
+#pragma once
+
+#include <deque>
+#include <optional>
+#include <variant>
+
+#include "stretto/runtime/actor.hpp"
+
+namespace stretto::detail {
+
+class Registry;
+
+struct Delivery {
+  Letter letter;
+  Rank from = 0;
+  std::function<void()> return_room;
+};
+
+class Cell {
+ public:
+  Cell(Registry& registry, Address address);
+
+  const Address& address() const { return address_; }
+  Registry& registry() const { return registry_; }
+  Rank sender() const { return sender_; }
+  /// Null while there is no actor.
+  Scope* scope() { return scope_ ? &*scope_ : nullptr; }
+  /// A letter that waits for an actor that has never been spawned, or null.
+  const Delivery* unclaimed() const;
+
+  /// `supervisor` is null at the top.
+  void start(Recruit recruit, Cell* supervisor);
+  void deliver(Delivery delivery);
+  void report_lost(Rank peer, const std::string& reason);
+
+  /// Holds the mailbox until `wait` is ready.
+  void pause(const Future<>& wait);
+  /// Fails the actor if `task` does.
+  void watch(const Future<>& task);
+  /// Calls the actor's own code, which fails it by throwing.
+  void guard(const std::function<void()>& work);
+
+  /// Ready once the actor has handled what is in its mailbox and is gone.
+  Future<> stop();
+  /// Ends the actor and its children at once, and refuses their letters.
+  void kill(const std::exception_ptr& cause);
+
+ private:
+  // `ending`: it takes no more letters, and is about to go.
+  enum class State { unborn, running, ending, gone };
+  using Notice = std::function<void()>;
+
+  void pump();
+  void handle(Delivery delivery);
+  void finish(const Delivery& delivery, const std::exception_ptr& error);
+  Future<> wind_down();
+  void fail(const Failure& failure);
+  void escalate(const Failure& failure);
+  void destroy_actor(const std::exception_ptr& cause);
+  void refuse_mailbox();
+  /// Runs `work` later, outside the actor's scope, unless this actor has gone by then.
+  std::function<void()> while_alive(std::function<void()> work);
+
+  Registry& registry_;
+  const Address address_;
+  std::deque<std::variant<Delivery, Notice>> mailbox_;
+  State state_ = State::unborn;
+  int pauses_ = 0;
+  bool pumping_ = false;
+  Rank sender_ = 0;
+  // Counts the actors that have gone, to tell their leftovers from the present one's.
+  std::uint64_t generation_ = 0;
+  std::exception_ptr end_cause_;
+  Promise<> gone_;
+
+  Cell* supervisor_ = nullptr;
+  std::vector<Cell*> children_;
+  Recruit recruit_;
+  std::optional<Scope> scope_;
+};
+
+}  // namespace stretto::detail

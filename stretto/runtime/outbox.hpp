@@ -1,0 +1,56 @@
+// The sending end of one mailbox. It lets a letter go while less than a mailbox's worth from this
+// rank is unhandled, and parks the rest in order. Any thread may send.
+#pragma once
+
+#include <list>
+#include <mutex>
+
+#include "stretto/runtime/actor_ref.hpp"
+#include "stretto/runtime/loop.hpp"
+
+namespace stretto::detail {
+
+class Registry;
+
+class Outbox final : public Port {
+ public:
+  Outbox(Registry& registry, Address to);
+
+  const Address& address() const override { return to_; }
+  bool is_remote() const override { return remote_; }
+  Future<> send(Letter letter) override;
+
+  // The rest is for the loop's thread.
+
+  /// Letters of this cost have been handled.
+  void release(std::size_t cost_bytes);
+  /// Ready once nothing that is now parked still is.
+  Future<> drained();
+  /// From here on, sending throws `cause` and the registry is never touched.
+  void close(const std::exception_ptr& cause);
+
+ private:
+  struct Parked {
+    std::uint64_t id;
+    Letter letter;
+    TimePoint deadline;
+    Promise<> admitted;
+    Timer expiry;
+  };
+
+  void admit(Letter letter, TimePoint deadline);
+  void start_expiry(std::uint64_t id);
+  void expire(std::uint64_t id);
+
+  Registry& registry_;
+  const Address to_;
+  const bool remote_;
+
+  std::mutex mutex_;
+  std::size_t unhandled_bytes_ = 0;
+  std::list<Parked> parked_;
+  std::uint64_t next_id_ = 0;
+  std::exception_ptr closed_;
+};
+
+}  // namespace stretto::detail

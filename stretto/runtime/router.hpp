@@ -1,0 +1,59 @@
+// What a rank's actors say to other ranks: letters, replies and returned mailbox room, as packets.
+// It also keeps every open request, local ones too, so that each ends by its deadline.
+// Loop thread only.
+#pragma once
+
+#include <map>
+#include <unordered_map>
+
+#include "stretto/runtime/actor_ref.hpp"
+#include "stretto/runtime/loop.hpp"
+#include "stretto/runtime/transport.hpp"
+
+namespace stretto::detail {
+
+class Registry;
+
+class Router final : public Transport::Receiver {
+ public:
+  Router(Registry& registry, Transport* transport);
+  ~Router() override;
+
+  /// Returns the request's number, which is never 0.
+  std::uint64_t track(const Address& to, const Letter& request, TimePoint deadline);
+  /// False, with the request failed, if the rank is lost.
+  bool forward(const Address& to, Letter letter, std::uint64_t request);
+  Future<> flush();
+  void fail_requests(const std::exception_ptr& cause);
+
+  void receive(Rank from, Packet packet) override;
+  void lose(Rank peer, const std::string& reason) override;
+
+ private:
+  struct LetterHead;
+  struct ReplyHead;
+  struct RoomHead;
+  struct OpenRequest {
+    Rank to;
+    Promise<Payload> reply;
+    Timer deadline;
+  };
+
+  template <class Head>
+  void post(Rank to, Head head, Packet body);
+  void accept(Rank from, const LetterHead& head, Packet body);
+  void accept(Rank from, const ReplyHead& head, Packet body);
+  void accept(Rank from, const RoomHead& head, Packet body);
+  void answer(Rank to, std::uint64_t request, const Future<Payload>& reply);
+  void return_room(const Address& sender, std::size_t bytes);
+
+  Registry& registry_;
+  Transport* transport_;
+  std::map<std::uint64_t, OpenRequest> requests_;
+  std::uint64_t last_request_ = 0;
+  // By the sender's rank and the receiver's name.
+  std::map<Address, std::size_t> owed_bytes_;
+  std::unordered_map<Rank, std::exception_ptr> lost_;
+};
+
+}  // namespace stretto::detail

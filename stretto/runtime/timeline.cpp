@@ -1,0 +1,17 @@
+#include "stretto/runtime/timeline.hpp"
+
+namespace stretto::detail {
+
+void Timeline::record(Span span) {
+  if (!recording_) return;
+  const std::scoped_lock lock(mutex_);
+  if (spans_.size() == capacity) spans_.pop_front();
+  spans_.push_back(std::move(span));
+}
+
+std::vector<Span> Timeline::spans() const {
+  const std::scoped_lock lock(mutex_);
+  return {spans_.begin(), spans_.end()};
+}
+
+}  // namespace stretto::detail
