@@ -107,8 +107,8 @@ void SimFabric::match(const Key& key) {
   }
   if (offer.buffer.bytes != receive.buffer.bytes) {
     receive.done.fail(std::make_exception_ptr(
-        Error(fmt::format("rank {} expected {} bytes from rank {}, which sent another number", rank_,
-                          receive.buffer.bytes, key.first))));
+        Error(fmt::format("rank {} expected {} bytes from rank {}, which sent another number",
+                          rank_, receive.buffer.bytes, key.first))));
     return;
   }
   std::copy_n(offer.buffer.data, offer.buffer.bytes, receive.buffer.data);

@@ -1,5 +1,5 @@
-// The simulator's network. Packets keep their order on a link; transfers overtake each other freely.
-// A link takes memory only once it is used.
+// The simulator's network. Packets keep their order on a link; transfers overtake each other
+// freely. A link takes memory only once it is used.
 #pragma once
 
 #include <map>

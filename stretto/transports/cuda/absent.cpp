@@ -1,0 +1,19 @@
+// Stands in for this folder in a build that found no CUDA or NCCL headers.
+#include "stretto/transports/backend.hpp"
+
+namespace stretto::detail {
+namespace {
+
+constexpr const char* reason = "this build of Stretto was made without CUDA and NCCL";
+
+}  // namespace
+
+std::optional<std::string> why_no_gpu() { return reason; }
+
+std::unique_ptr<Device> open_cuda_device(int /*local_rank*/) { throw UsageError(reason); }
+
+std::unique_ptr<Backend> make_nccl_backend(const CollectivesParts& /*parts*/) {
+  throw UsageError(reason);
+}
+
+}  // namespace stretto::detail

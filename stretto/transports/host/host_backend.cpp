@@ -1,0 +1,78 @@
+// Collectives on host memory, over the Fabric. The call's size alone picks the algorithm.
+#include "stretto/transports/host/team.hpp"
+
+namespace stretto::detail {
+namespace {
+
+/// Up to these sizes, fewer steps win over fewer bytes.
+constexpr std::size_t small_all_reduce_bytes = std::size_t{32} << 10;
+constexpr std::size_t small_broadcast_bytes = chunk_bytes;
+static_assert(small_all_reduce_bytes <= chunk_bytes);
+
+constexpr Duration event_poll_interval = std::chrono::microseconds(100);
+
+class HostBackend final : public Backend {
+ public:
+  explicit HostBackend(const CollectivesParts& parts) : resources_{parts} {}
+
+  Future<Launch> launch(const Call& call) override {
+    // Host memory has an event while a device copies to or from it.
+    for (const Buffer* buffer : call.buffers()) {
+      while (buffer->ready && !resources_.parts.device.has_happened(buffer->ready)) {
+        co_await Scope::current()->sleep(event_poll_interval);
+      }
+    }
+    const Team team(resources_, call);
+    co_await run(team);
+    co_return Launch{};
+  }
+
+  std::uint64_t sent_bytes() const override { return resources_.sent_bytes; }
+
+ private:
+  Future<> run(const Team& team) {
+    const std::size_t bytes = team.call.whole.bytes;
+    const bool moves_nothing = bytes == 0 || team.size == 1;
+    switch (team.call.operation) {
+      case Operation::all_gather:
+        return ring_all_gather(team);
+      case Operation::reduce_scatter:
+        return ring_reduce_scatter(team);
+      case Operation::all_reduce:
+        if (moves_nothing) return {};
+        return bytes <= small_all_reduce_bytes ? doubling_all_reduce(team) : ring_all_reduce(team);
+      case Operation::broadcast:
+        if (moves_nothing) return {};
+        return bytes <= small_broadcast_bytes ? tree_broadcast(team) : ring_broadcast(team);
+      case Operation::barrier:
+        return dissemination_barrier(team);
+      case Operation::exchange:
+        break;
+    }
+    return exchange(team.call);
+  }
+
+  Future<> exchange(const Call& call) {
+    Fabric& fabric = resources_.parts.fabric;
+    std::vector<Future<>> transfers;
+    transfers.reserve(call.receives.size() + call.sends.size());
+    for (const TaggedTransfer& receive : call.receives) {
+      transfers.push_back(fabric.receive(receive.peer, receive.tag, receive.buffer));
+    }
+    for (const TaggedTransfer& send : call.sends) {
+      resources_.sent_bytes += send.buffer.bytes;
+      transfers.push_back(fabric.send(send.peer, send.tag, send.buffer));
+    }
+    return when_all(transfers);
+  }
+
+  HostResources resources_;
+};
+
+}  // namespace
+
+std::unique_ptr<Backend> make_host_backend(const CollectivesParts& parts) {
+  return std::make_unique<HostBackend>(parts);
+}
+
+}  // namespace stretto::detail

@@ -1,0 +1,18 @@
+// Combines two runs of elements. Integers wrap round, min and max pass a NaN on, and 16-bit floats
+// are widened to fp32, combined, and rounded to the nearest even.
+#pragma once
+
+#include <cstddef>
+
+#include "stretto/transports/dtype.hpp"
+#include "stretto/transports/reduction.hpp"
+
+namespace stretto::detail {
+
+/// `out` may be either input. No pointer need be aligned.
+using Kernel = void (*)(const std::byte* left, const std::byte* right, std::byte* out,
+                        std::size_t bytes);
+
+Kernel kernel_for(DType dtype, Reduction reduction);
+
+}  // namespace stretto::detail

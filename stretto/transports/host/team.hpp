@@ -1,0 +1,65 @@
+// The members of one host call, as its algorithm sees them: numbered from 0, with transfers that
+// are told apart by a step's number. An algorithm's order of summation follows from the call alone.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "stretto/transports/backend.hpp"
+#include "stretto/transports/host/kernels.hpp"
+
+namespace stretto::detail {
+
+/// The most that one step sends, copies or combines, which bounds how long it holds the loop.
+constexpr std::size_t chunk_bytes = std::size_t{512} << 10;
+
+/// What a rank's host calls share.
+struct HostResources {
+  CollectivesParts parts;
+  std::uint64_t sent_bytes = 0;
+  std::vector<Buffer> spare_chunks;
+};
+
+/// One chunk of memory, on loan. Asking never waits, so no lane can starve another.
+class Scratch {
+ public:
+  explicit Scratch(HostResources& resources);
+  ~Scratch();
+  Scratch(const Scratch&) = delete;
+  Scratch& operator=(const Scratch&) = delete;
+
+  Buffer first(std::size_t bytes) const { return chunk_.slice(0, bytes); }
+
+ private:
+  HostResources& resources_;
+  Buffer chunk_;
+};
+
+struct Team {
+  Team(HostResources& resources, const Call& call);
+
+  /// Members are counted modulo `size`.
+  Future<> send(std::size_t to, std::uint64_t step, const Buffer& buffer) const;
+  Future<> receive(std::size_t from, std::uint64_t step, const Buffer& buffer) const;
+  /// Lets the loop's other work run.
+  Future<> yield() const;
+
+  HostResources& resources;
+  const Call& call;
+  std::size_t size;
+  std::size_t self;
+  Kernel combine;
+};
+
+// For large calls: chunks flow round the ring of members, and each link carries the least it can.
+Future<> ring_all_gather(const Team& team);
+Future<> ring_reduce_scatter(const Team& team);
+Future<> ring_all_reduce(const Team& team);
+Future<> ring_broadcast(const Team& team);
+
+// For calls of at most one chunk: a logarithmic number of steps.
+Future<> doubling_all_reduce(const Team& team);
+Future<> tree_broadcast(const Team& team);
+Future<> dissemination_barrier(const Team& team);
+
+}  // namespace stretto::detail

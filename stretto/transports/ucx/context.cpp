@@ -1,0 +1,84 @@
+#include "stretto/transports/ucx/context.hpp"
+
+#include <csignal>
+#include <cstdlib>
+#include <filesystem>
+
+#include <dlfcn.h>
+#include <fmt/format.h>
+#include <ucs/debug/debug.h>
+
+namespace stretto::detail {
+namespace {
+
+bool is_set(const std::string& setting) { return std::getenv(("UCX_" + setting).c_str()); }
+
+void give_back(int signal) {
+  struct sigaction action{};
+  Dl_info handler{};
+  if (sigaction(signal, nullptr, &action) == 0 &&
+      dladdr(reinterpret_cast<void*>(action.sa_sigaction), &handler) != 0 &&
+      std::string_view(handler.dli_fname).find("libucs") != std::string_view::npos) {
+    ucs_debug_disable_signal(signal);
+  }
+}
+
+/// UCX takes signals as it loads. Undoing that any later would undo the program's handlers too.
+[[gnu::constructor]] void give_back_signals() {
+  if (!is_set("DEBUG_SIGNO")) give_back(SIGHUP);
+  if (is_set("HANDLE_ERRORS")) return;
+  for (const int signal : {SIGILL, SIGSEGV, SIGBUS, SIGFPE}) give_back(signal);
+}
+
+/// UCX has one list for interfaces and RDMA ports, and naming an interface must not rule RDMA out.
+std::string with_rdma_ports(std::string devices) {
+  namespace fs = std::filesystem;
+  std::error_code absent;
+  for (const fs::path& device : fs::directory_iterator("/sys/class/infiniband", absent)) {
+    if (!fs::exists(device / "device/infiniband_verbs", absent) ||
+        !fs::exists("/dev/infiniband", absent)) {
+      continue;
+    }
+    for (const fs::path& port : fs::directory_iterator(device / "ports", absent)) {
+      devices += fmt::format(",{}:{}", device.filename().string(), port.filename().string());
+    }
+  }
+  return devices;
+}
+
+}  // namespace
+
+void check_ucx(ucs_status_t status, std::string_view action) {
+  if (status == UCS_OK) return;
+  throw Error(fmt::format("UCX could not {}: {}", action, ucs_status_string(status)));
+}
+
+UcxContext open_ucx_context(const UcxOptions& options) {
+  ucp_config_t* config = nullptr;
+  check_ucx(ucp_config_read(nullptr, nullptr, &config), "read its UCX_* variables");
+  const std::unique_ptr<ucp_config_t, void (*)(ucp_config_t*)> release(config, &ucp_config_release);
+  const auto prefer = [config](const std::string& setting, const std::string& value) {
+    if (is_set(setting)) return;
+    check_ucx(ucp_config_modify(config, setting.c_str(), value.c_str()), "set " + setting);
+  };
+
+  // Without this, endpoints that report a peer's failure pass over shared memory for TCP.
+  prefer("MM_ERROR_HANDLING", "y");
+  // UCX warns of the setting above if the user's UCX_TLS has no shared memory.
+  if (is_set("TLS")) prefer("WARN_INVALID_CONFIG", "n");
+  if (options.single_host) {
+    prefer("TLS", "sm,self");
+    if (is_set("TLS")) prefer("NET_DEVICES", "lo");
+  } else if (!options.interface.empty()) {
+    prefer("NET_DEVICES", with_rdma_ports(options.interface));
+  }
+
+  ucp_params_t parameters{};
+  parameters.field_mask = UCP_PARAM_FIELD_FEATURES;
+  parameters.features = UCP_FEATURE_TAG | UCP_FEATURE_AM | UCP_FEATURE_WAKEUP;
+  ucp_context_h context = nullptr;
+  check_ucx(ucp_init(&parameters, config, &context), "start (check UCX_TLS and UCX_NET_DEVICES)");
+  return {context, &ucp_cleanup};
+}
+
+}  // namespace stretto::detail

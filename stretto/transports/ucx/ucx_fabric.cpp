@@ -1,0 +1,309 @@
+#include "stretto/transports/ucx/ucx_fabric.hpp"
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+#include <map>
+#include <optional>
+#include <utility>
+
+#include <fmt/format.h>
+
+#include "stretto/transports/ucx/worker.hpp"
+
+namespace stretto::detail {
+namespace {
+
+constexpr unsigned packet_message = 1;
+
+/// A packet travels as one active message for its bytes and one for each buffer. UCX keeps no order
+/// among them, so they are numbered.
+struct PartHeader {
+  std::uint64_t number = 0;
+  Rank from = 0;
+  std::uint32_t parts_to_follow = 0;
+};
+
+/// Folds the sender into the tag, of which every bit is the caller's.
+ucp_tag_t tag_from(Rank sender, Fabric::Tag tag) {
+  return tag + (static_cast<std::uint64_t>(sender) * 0x9e3779b97f4a7c15U);
+}
+
+Buffer as_buffer(std::string bytes) {
+  auto owner = std::make_shared<std::string>(std::move(bytes));
+  return {
+      .data = reinterpret_cast<std::byte*>(owner->data()), .bytes = owner->size(), .owner = owner};
+}
+
+class UcxFabric final : public Fabric {
+ public:
+  UcxFabric(AsioLoop& loop, Directory& directory, const UcxOptions& options)
+      : directory_(directory), options_(options), worker_(loop, options), scope_(loop) {
+    ucp_am_handler_param_t handler{};
+    handler.field_mask = UCP_AM_HANDLER_PARAM_FIELD_ID | UCP_AM_HANDLER_PARAM_FIELD_CB |
+                         UCP_AM_HANDLER_PARAM_FIELD_ARG | UCP_AM_HANDLER_PARAM_FIELD_FLAGS;
+    handler.id = packet_message;
+    handler.flags = UCP_AM_FLAG_WHOLE_MSG;
+    handler.cb = &on_part;
+    handler.arg = this;
+    check_ucx(ucp_worker_set_am_recv_handler(worker_.handle(), &handler), "listen for messages");
+    directory_.publish(worker_.address());
+  }
+
+  ~UcxFabric() override {
+    is_closing_ = true;
+    for (auto& [rank, peer] : peers_) {
+      if (peer.endpoint) worker_.close(peer.endpoint);
+    }
+    worker_.discard_unexpected();  // Only now, or their senders would be told of success.
+  }
+
+  void attach(Receiver* receiver) override { receiver_ = receiver; }
+
+  void post(Rank to, Packet packet) override {
+    packet.buffers.insert(packet.buffers.begin(), as_buffer(std::move(packet.bytes)));
+    Peer& peer = peer_of(to);
+    peer.needs_flush = true;
+    ++posts_in_flight_;
+    when_connected(peer, [this, &peer, parts = std::move(packet.buffers)] {
+      for (auto left = static_cast<std::uint32_t>(parts.size()); const Buffer& part : parts) {
+        if (!peer.lost) send_part(peer, part, --left);
+      }
+      end_post();
+    });
+  }
+
+  Future<> flush() override {
+    const Promise<> flushed = flushes_.emplace_back();
+    ++posts_in_flight_;
+    for (auto& [rank, peer] : peers_) {
+      if (!std::exchange(peer.needs_flush, false)) continue;
+      ++posts_in_flight_;
+      when_connected(peer, [this, &peer = peer] {
+        if (peer.lost) return end_post();
+        worker_.flush(peer.endpoint, [this](ucs_status_t /*status*/) { end_post(); });
+      });
+    }
+    end_post();
+    return flushed.future();
+  }
+
+  Future<> send(Rank to, Tag tag, Buffer buffer) override {
+    const Promise<> done;
+    Peer& peer = peer_of(to);
+    when_connected(peer, [this, &peer, tag, buffer = std::move(buffer), done] {
+      if (peer.lost) return done.fail(error_of(peer));
+      worker_.send(peer.endpoint, tag_from(options_.rank, tag), buffer, settling(peer, done));
+    });
+    return done.future();
+  }
+
+  Future<> receive(Rank from, Tag tag, Buffer buffer) override {
+    const Promise<> done;
+    Peer& peer = peer_of(from);
+    if (peer.lost) {
+      done.fail(error_of(peer));
+    } else {
+      worker_.receive(from, tag_from(from, tag), buffer, settling(peer, done));
+      when_connected(peer, [] {});  // Only an endpoint can tell that the sender has died.
+    }
+    return done.future();
+  }
+
+  Future<std::vector<std::string>> transports_to(Rank rank) {
+    const Promise<std::vector<std::string>> names;
+    Peer& peer = peer_of(rank);
+    when_connected(peer, [this, &peer, names] {
+      if (peer.lost) return names.fail(error_of(peer));
+      names.fulfil_with([&] { return transports_of(peer.endpoint); });
+    });
+    return names.future();
+  }
+
+ private:
+  struct Peer {
+    UcxFabric* fabric = nullptr;
+    Rank rank = 0;
+    ucp_ep_h endpoint = nullptr;
+    /// The reason.
+    std::optional<std::string> lost;
+    /// Not empty exactly while the address is being looked up.
+    std::vector<std::function<void()>> waiting;
+    bool needs_flush = false;
+    std::uint64_t parts_sent = 0;
+    std::uint64_t parts_taken = 0;
+    /// Whole parts that are ahead of their turn, by number.
+    std::map<std::uint64_t, std::pair<PartHeader, Buffer>> early;
+    std::optional<Packet> partial;
+  };
+
+  static std::vector<std::string> transports_of(ucp_ep_h endpoint) {
+    std::array<ucp_transport_entry_t, 64> entries{};
+    ucp_ep_attr_t attributes{};
+    attributes.field_mask = UCP_EP_ATTR_FIELD_TRANSPORTS;
+    attributes.transports = {entries.data(), entries.size(), sizeof(entries[0])};
+    check_ucx(ucp_ep_query(endpoint, &attributes), "list an endpoint's transports");
+    std::vector<std::string> names;
+    for (const auto& entry : std::span(entries).first(attributes.transports.num_entries)) {
+      if (std::ranges::count(names, entry.transport_name) == 0) {
+        names.emplace_back(entry.transport_name);
+      }
+    }
+    return names;
+  }
+
+  bool is_peer(Rank rank) const {
+    return rank >= 0 && rank < options_.size && rank != options_.rank;
+  }
+
+  Peer& peer_of(Rank rank) {
+    invariant(is_peer(rank), "a peer is another rank of the job");
+    return peers_.try_emplace(rank, Peer{.fabric = this, .rank = rank}).first->second;
+  }
+
+  /// Runs `work`, in order of asking, once the peer has an endpoint or is lost.
+  void when_connected(Peer& peer, std::function<void()> work) {
+    if (peer.waiting.empty() && (peer.endpoint || peer.lost)) return work();
+    peer.waiting.push_back(std::move(work));
+    if (peer.waiting.size() > 1) return;
+    const Future<std::string> address = directory_.lookup(peer.rank);
+    address.on_ready(scope_.bind([this, &peer, address] {
+      try {
+        if (!peer.lost) connect(peer, address.get());
+      } catch (const std::exception& error) {
+        lose(peer, error.what());
+      }
+      for (std::size_t next = 0; next < peer.waiting.size(); ++next) {
+        std::exchange(peer.waiting[next], {})();  // It may add to the list.
+      }
+      peer.waiting = {};
+    }));
+  }
+
+  void connect(Peer& peer, const std::string& address) {
+    ucp_ep_params_t parameters{};
+    parameters.field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS |
+                            UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE | UCP_EP_PARAM_FIELD_ERR_HANDLER;
+    parameters.address = reinterpret_cast<const ucp_address_t*>(address.data());
+    parameters.err_mode = UCP_ERR_HANDLING_MODE_PEER;
+    parameters.err_handler.arg = &peer;
+    parameters.err_handler.cb = [](void* argument, ucp_ep_h /*endpoint*/, ucs_status_t status) {
+      auto& failed = *static_cast<Peer*>(argument);
+      failed.fabric->worker_.defer([&failed, status] { failed.fabric->lose(failed, status); });
+    };
+    ucp_ep_h endpoint = nullptr;
+    check_ucx(ucp_ep_create(worker_.handle(), &parameters, &endpoint), "connect to it");
+    peer.endpoint = endpoint;
+    worker_.defer([] {});  // Connecting needs progress.
+  }
+
+  void lose(Peer& peer, ucs_status_t status) {
+    lose(peer, fmt::format("its connection broke ({})", ucs_status_string(status)));
+  }
+
+  void lose(Peer& peer, const std::string& reason) {
+    if (peer.lost) return;
+    peer.lost = reason;
+    peer.early.clear();
+    worker_.cancel_receives(peer.rank);
+    if (peer.endpoint) worker_.close(std::exchange(peer.endpoint, nullptr));
+    if (receiver_) receiver_->lose(peer.rank, reason);
+  }
+
+  std::exception_ptr error_of(const Peer& peer) const {
+    return std::make_exception_ptr(
+        PeerError(fmt::format("rank {} lost rank {}: {}", options_.rank, peer.rank, *peer.lost)));
+  }
+
+  UcxWorker::Completion settling(Peer& peer, Promise<> done) {
+    return [this, &peer, done = std::move(done)](ucs_status_t status) {
+      if (status == UCS_OK) return done.fulfil();
+      if (status == UCS_ERR_MESSAGE_TRUNCATED) {
+        return done.fail(std::make_exception_ptr(Error(fmt::format(
+            "ranks {} and {} gave one transfer different sizes", options_.rank, peer.rank))));
+      }
+      lose(peer, status);
+      done.fail(error_of(peer));
+    };
+  }
+
+  void send_part(Peer& peer, const Buffer& part, std::uint32_t parts_to_follow) {
+    const PartHeader header{peer.parts_sent++, options_.rank, parts_to_follow};
+    ++posts_in_flight_;
+    worker_.send_message(peer.endpoint, packet_message,
+                         Buffer::copy_of(std::as_bytes(std::span(&header, 1))), part,
+                         [this, &peer](ucs_status_t status) {
+                           if (status != UCS_OK) lose(peer, status);
+                           end_post();
+                         });
+  }
+
+  void end_post() {
+    if (--posts_in_flight_ > 0) return;
+    for (const Promise<>& flushed : std::exchange(flushes_, {})) flushed.fulfil();
+  }
+
+  static ucs_status_t on_part(void* argument, const void* header_data, std::size_t header_bytes,
+                              void* data, std::size_t bytes, const ucp_am_recv_param_t* how) {
+    auto& self = *static_cast<UcxFabric*>(argument);
+    PartHeader header;
+    if (header_bytes != sizeof header || self.is_closing_) return UCS_OK;
+    std::memcpy(&header, header_data, sizeof header);
+    if (!self.is_peer(header.from)) return UCS_OK;
+
+    const Buffer part = Buffer::allocate(bytes);
+    auto arrived = [&self, header, part](ucs_status_t status) {
+      Peer& peer = self.peer_of(header.from);
+      status == UCS_OK ? self.take(peer, header, part) : self.lose(peer, status);
+    };
+    if (how->recv_attr & UCP_AM_RECV_ATTR_FLAG_RNDV) {
+      self.worker_.fetch(data, part, std::move(arrived));
+      return UCS_INPROGRESS;
+    }
+    std::copy_n(static_cast<const std::byte*>(data), bytes, part.data);
+    self.worker_.defer([arrived = std::move(arrived)] { arrived(UCS_OK); });
+    return UCS_OK;
+  }
+
+  void take(Peer& peer, const PartHeader& header, const Buffer& part) {
+    if (peer.lost) return;
+    peer.early.emplace(header.number, std::pair(header, part));
+    while (const auto node = peer.early.extract(peer.parts_taken)) {
+      ++peer.parts_taken;
+      const auto& [next, buffer] = node.mapped();
+      if (peer.partial) {
+        peer.partial->buffers.push_back(buffer);
+      } else {
+        const auto text = buffer.as<const char>();
+        peer.partial = Packet{.bytes = {text.begin(), text.end()}};
+      }
+      if (next.parts_to_follow > 0) continue;
+      Packet packet = *std::exchange(peer.partial, std::nullopt);
+      if (receiver_) receiver_->receive(peer.rank, std::move(packet));
+    }
+  }
+
+  Directory& directory_;
+  UcxOptions options_;
+  Receiver* receiver_ = nullptr;
+  std::map<Rank, Peer> peers_;
+  std::size_t posts_in_flight_ = 0;
+  std::vector<Promise<>> flushes_;
+  bool is_closing_ = false;
+  /// Its last progress may still call back into the members above.
+  UcxWorker worker_;
+  Scope scope_;
+};
+
+}  // namespace
+
+std::unique_ptr<Fabric> make_ucx_fabric(AsioLoop& loop, Directory& directory,
+                                        const UcxOptions& options) {
+  return std::make_unique<UcxFabric>(loop, directory, options);
+}
+
+Future<std::vector<std::string>> ucx_transports_to(Fabric& fabric, Rank peer) {
+  return dynamic_cast<UcxFabric&>(fabric).transports_to(peer);
+}
+
+}  // namespace stretto::detail

@@ -1,0 +1,48 @@
+// Gives every wait on other ranks an end. It fails the System once some wait has lasted for the
+// stall timeout, and no other has ended in that time.
+#pragma once
+
+#include <functional>
+#include <list>
+#include <string>
+
+#include "stretto/transports/open.hpp"
+
+namespace stretto::detail {
+
+class Watchdog {
+  struct Wait {
+    TimePoint since;
+    std::function<std::string()> describe;
+  };
+
+ public:
+  /// A wait, for as long as it lives.
+  class Watch {
+   public:
+    /// `describe` completes "rank 1 waited 10 s ...".
+    Watch(Watchdog& watchdog, std::function<std::string()> describe);
+    ~Watch();
+    Watch(const Watch&) = delete;
+    Watch& operator=(const Watch&) = delete;
+
+   private:
+    Watchdog& watchdog_;
+    std::list<Wait>::iterator place_;
+  };
+
+  explicit Watchdog(const CollectivesParts& parts) : parts_(parts) {}
+
+ private:
+  void check();
+
+  CollectivesParts parts_;
+  /// The oldest first.
+  std::list<Wait> waits_;
+  TimePoint last_end_;
+  /// One timer serves all waits, and outlasts them, so that a call costs no system call.
+  Timer timer_;
+  bool is_armed_ = false;
+};
+
+}  // namespace stretto::detail

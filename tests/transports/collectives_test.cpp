@@ -1,0 +1,210 @@
+// What host collectives promise, on every Fabric.
+#include <array>
+#include <cmath>
+
+#include "tests/transports/cluster.hpp"
+
+namespace stretto::detail {
+namespace {
+
+using testing::ElementsAre;
+using testing::HasSubstr;
+using testing::ThrowsMessage;
+
+constexpr auto int32 = DType::int32;
+constexpr auto sum = Reduction::sum;
+
+/// Element i is (first + i) x factor.
+Buffer ramp(std::size_t count, std::size_t factor, std::size_t first = 0) {
+  const Buffer buffer = Buffer::allocate(count * 4);
+  for (std::uint32_t& value : buffer.as<std::uint32_t>()) value = ++first * factor;
+  return buffer;
+}
+
+/// Makes every kind of call with `count` elements, and checks each result.
+Future<> call_everything(Member& self, Group group, std::size_t count) {
+  Collectives& calls = *self.collectives;
+  const std::size_t size = group.members.size();
+  const auto index =
+      static_cast<std::size_t>(std::ranges::find(group.members, self.rank) - group.members.begin());
+  const std::size_t total = size * (size + 1) / 2;
+  const std::size_t bytes = count * 4;
+
+  for (const bool in_place : {false, true}) {
+    const Buffer whole = ramp(count * size, index + 1);
+    const Buffer shard = in_place ? whole.slice(index * bytes, bytes) : Buffer::allocate(bytes);
+    const Buffer reduced = co_await calls.reduce_scatter(group, whole, shard, int32, sum, {});
+    EXPECT_TRUE(same_bytes(reduced, ramp(count, total, index * count))) << count;
+    const Buffer gathered = co_await calls.all_gather(group, shard, whole, int32, {});
+    EXPECT_TRUE(same_bytes(gathered, ramp(count * size, total))) << count;
+  }
+  const Buffer summed = co_await calls.all_reduce(group, ramp(count, index + 1), int32, sum, {});
+  EXPECT_TRUE(same_bytes(summed, ramp(count, total))) << count;
+  const Rank root = group.members[count % size];
+  const Buffer shared = co_await calls.broadcast(group, pattern(bytes, self.rank), int32, root, {});
+  EXPECT_TRUE(same_bytes(shared, pattern(bytes, root))) << count;
+  co_await calls.barrier(group, {});
+}
+
+class CollectivesContract : public testing::TestWithParam<Network> {};
+
+TEST_P(CollectivesContract, AnyNumberOfRanksAndAnyLength) {
+  for (const int size : {1, 2, 3, 4, 5, 8}) {
+    Cluster(GetParam(), size).run([](Member& self) -> Future<> {
+      for (const std::size_t count : {0, 1, 7, 8193, 131'073}) {
+        co_await call_everything(self, self.everyone(), count);
+      }
+      co_await self.collectives->close();
+    });
+  }
+}
+
+TEST_P(CollectivesContract, MoreChunksThanAreUnderWayAtOnce) {
+  Cluster(GetParam(), 3).run([](Member& self) {
+    return call_everything(self, self.everyone(), 1'600'001);
+  });
+}
+
+TEST_P(CollectivesContract, SubGroupsInAnyOrderOfMembersRunAtOnce) {
+  Cluster(GetParam(), 5).run([](Member& self) {
+    const Group part{self.rank % 2 == 0 ? std::vector{4, 0, 2} : std::vector{3, 1}};
+    return when_all(
+        {call_everything(self, part, 9001), call_everything(self, self.everyone(), 9001)});
+  });
+}
+
+TEST_P(CollectivesContract, LargeCallsSendTheLeastThatIsPossible) {
+  Cluster(GetParam(), 4).run([](Member& self) -> Future<> {
+    constexpr std::size_t quarter = 1 << 20;
+    Collectives& calls = *self.collectives;
+    const Buffer whole = pattern(4 * quarter, 0);
+    const Buffer shard = pattern(quarter, 0);
+    co_await calls.all_gather(self.everyone(), shard, whole, int32, {});
+    EXPECT_EQ(calls.sent_bytes(), 3 * quarter);
+    co_await calls.reduce_scatter(self.everyone(), whole, shard, int32, sum, {});
+    EXPECT_EQ(calls.sent_bytes(), 6 * quarter);
+    co_await calls.all_reduce(self.everyone(), whole, int32, sum, {});
+    EXPECT_EQ(calls.sent_bytes(), 12 * quarter);
+  });
+}
+
+TEST_P(CollectivesContract, SumsHaveTheSameBitsOnEveryRankAndAtAnyTiming) {
+  const auto sums = [](Network network, std::uint64_t seed, std::size_t count) {
+    std::vector<Buffer> results(5);
+    Cluster(network, 5, {.seed = seed}).run([&](Member& self) -> Future<> {
+      std::vector<float> values(count);
+      for (std::size_t i = 0; i < count; ++i) {
+        values[i] = std::tan(static_cast<float>((5 * i) + self.rank));
+      }
+      results[self.rank] = co_await self.collectives->all_reduce(self.everyone(), buffer_of(values),
+                                                                 DType::float32, sum, {});
+    });
+    return results;
+  };
+  for (const std::size_t count : {100, 20'000}) {
+    const Buffer expected = sums(Network::simulated, 1, count)[0];
+    for (const Buffer& got : sums(GetParam(), 2, count)) EXPECT_TRUE(same_bytes(got, expected));
+  }
+}
+
+TEST_P(CollectivesContract, ReductionAndTypeAreThoseAskedFor) {
+  Cluster(GetParam(), 3).run([](Member& self) -> Future<> {
+    const std::array expected{9.0, 24.0, 2.0, 4.0};
+    for (const Reduction how : {sum, Reduction::product, Reduction::min, Reduction::max}) {
+      const Buffer result = co_await self.collectives->all_reduce(
+          self.everyone(), buffer_of<double>({self.rank + 2.0}), DType::float64, how, {});
+      EXPECT_THAT(values_of<double>(result), ElementsAre(expected.at(static_cast<int>(how))));
+    }
+  });
+}
+
+TEST_P(CollectivesContract, OpposingExchangesMatchInOrderAndInvolveOnlyTheirPeers) {
+  Cluster(GetParam(), 3).run([](Member& self) -> Future<> {
+    const Group group = self.everyone(Lane::pipeline);
+    const Rank peer = 2 - self.rank;
+    for (std::size_t bytes = 1; self.rank != 1 && bytes < 2'000'000; bytes *= 100) {
+      const auto got = co_await self.collectives->exchange(
+          group, {{peer, pattern(bytes, self.rank)}, {peer, pattern(bytes, 7)}},
+          {{peer, Buffer::allocate(bytes)}, {peer, Buffer::allocate(bytes)}}, {});
+      EXPECT_TRUE(same_bytes(got.at(0), pattern(bytes, peer)));
+      EXPECT_TRUE(same_bytes(got.at(1), pattern(bytes, 7)));
+    }
+    co_await self.collectives->barrier(group, {});
+  });
+}
+
+TEST_P(CollectivesContract, AHeldCallKeepsItsPlaceAndHoldsNoOtherLane) {
+  Cluster(GetParam(), 2).run([](Member& self) -> Future<> {
+    Collectives& calls = *self.collectives;
+    self.timeline.start();
+    const Promise<> go;
+    const Buffer late = buffer_of<int>({0});
+    const Group gather = self.everyone(Lane::gather);
+    const auto held = calls.all_reduce(gather, late, int32, sum, {"held", go.future()});
+    const Future<> behind = calls.barrier(gather, {});
+    co_await calls.barrier(self.everyone(Lane::reduce), {});
+    EXPECT_FALSE(held.ready() || behind.ready());
+    late.as<int>()[0] = 21;
+    go.fulfil();
+    co_await behind;
+    EXPECT_THAT(values_of<int>(held.get()), ElementsAre(42));
+
+    const std::vector<Span> spans = self.timeline.spans();
+    EXPECT_EQ(spans.at(0).track, "reduce");
+    EXPECT_EQ(spans.at(1).track, "gather");
+    EXPECT_EQ(spans.at(1).name, "all_reduce held");
+    EXPECT_GE(spans.at(1).begin, spans.at(0).end);
+  });
+}
+
+TEST_P(CollectivesContract, ACallOutlivesItsCaller) {
+  Cluster(GetParam(), 2).run([](Member& self) -> Future<> {
+    const Buffer buffer = ramp(50'000, 1);
+    Scope(self.loop).run(
+        [&] { self.collectives->all_reduce(self.everyone(), buffer, int32, sum, {}); });
+    co_await self.collectives->close();
+    EXPECT_TRUE(same_bytes(buffer, ramp(50'000, 2)));
+  });
+}
+
+INSTANTIATE_TEST_SUITE_P(, CollectivesContract, every_network(), testing::PrintToStringParamName());
+
+TEST(Collectives, RefuseBadArgumentsAndCarryOn) {
+  Cluster(Network::simulated, 2).run([](Member& self) {
+    Collectives& calls = *self.collectives;
+    const Group all = self.everyone();
+    const Buffer whole = Buffer::allocate(16);
+    Buffer on_gpu = whole;
+    on_gpu.kind = MemoryKind::device;
+    const auto refuses = [](const char* fault, const std::function<void()>& call) {
+      EXPECT_THAT(call, ThrowsMessage<UsageError>(HasSubstr(fault)));
+    };
+    refuses("is not in the group", [&] { calls.barrier({}, {}); });
+    refuses("names rank 2, in a job of 2", [&] { calls.barrier({{0, 1, 2}}, {}); });
+    refuses("names rank 1 twice", [&] { calls.barrier({{1, 0, 1}}, {}); });
+    refuses("the root, rank 5", [&] { calls.broadcast(all, whole, int32, 5, {}); });
+    refuses("whole number", [&] { calls.all_reduce(all, whole.slice(0, 6), int32, sum, {}); });
+    refuses("not 2 shards of 16", [&] { calls.all_gather(all, whole, whole, int32, {}); });
+    refuses("overlaps", [&] { calls.all_gather(all, whole.slice(4, 8), whole, int32, {}); });
+    refuses("mix host and GPU", [&] { calls.all_gather(all, whole, on_gpu, int32, {}); });
+    refuses("computes on the CPU", [&] { calls.all_reduce(all, on_gpu, int32, sum, {}); });
+    refuses("not another member", [&] { calls.exchange(all, {{self.rank, whole}}, {}, {}); });
+    return call_everything(self, all, 3);
+  });
+}
+
+TEST(Collectives, SmallCallsOnAThousandRanksTakeFewSteps) {
+  static constexpr int size = 1000;
+  Cluster cluster(Network::simulated, size);
+  cluster.run([](Member& self) -> Future<> {
+    const Buffer count =
+        co_await self.collectives->all_reduce(self.everyone(), buffer_of<int>({1}), int32, sum, {});
+    EXPECT_THAT(values_of<int>(count), ElementsAre(size));
+    co_await self.collectives->broadcast(self.everyone(), count, int32, 7, {});
+    co_await self.collectives->barrier(self.everyone(), {});
+  });
+  EXPECT_LT(cluster.simulation().now().time_since_epoch(), 40 * SimulationOptions{}.max_latency);
+}
+
+}  // namespace
+}  // namespace stretto::detail

@@ -1,0 +1,187 @@
+// Ranks that differ, leave or stall get an error that says so; ranks without work can follow.
+#include "tests/transports/cluster.hpp"
+
+namespace stretto::detail {
+namespace {
+
+using namespace std::chrono_literals;
+using testing::Each;
+using testing::HasSubstr;
+
+Future<> sum_floats(Member& self, const Group& group, std::size_t count, std::string label = "") {
+  return self.collectives
+      ->all_reduce(group, buffer_of(std::vector<float>(count)), DType::float32, Reduction::sum,
+                   {std::move(label)})
+      .done();
+}
+
+class JournalContract : public testing::TestWithParam<Network> {};
+
+TEST_P(JournalContract, DifferentCallsNameBothRanks) {
+  EXPECT_THAT(Cluster(GetParam(), 2).attempt([](Member& self) {
+    return self.rank == 0 ? self.collectives->barrier(self.everyone(), {})
+                          : sum_floats(self, self.everyone(), 8);
+  }),
+              Each("ranks diverged: rank 1 called all_reduce of 8 float32 where rank 0 called "
+                   "barrier"));
+}
+
+TEST_P(JournalContract, CallsThatDifferOnlyInLabelExchangeNoBytes) {
+  Cluster(GetParam(), 2).run([](Member& self) -> Future<> {
+    const Buffer whole = buffer_of<int>({self.rank, self.rank});
+    const Buffer shard = whole.slice(sizeof(int) * self.rank, sizeof(int));
+    EXPECT_THROW(co_await self.collectives->all_gather(self.everyone(Lane::gather), shard, whole,
+                                                       DType::int32, {std::to_string(self.rank)}),
+                 Error);
+    EXPECT_THAT(values_of<int>(whole), Each(self.rank));
+  });
+}
+
+TEST_P(JournalContract, OnlyGatherAndReduceResultsComeBeforeTheirMatch) {
+  Cluster cluster(GetParam(), 2);
+  const Promise<> release;
+  cluster.run([&](Member& self) -> Future<> {
+    if (self.rank == 1) co_await release.future();
+    // An empty call moves nothing, so only the journal can hold it.
+    co_await sum_floats(self, self.everyone(Lane::reduce), 0);
+    const Future<> general = sum_floats(self, self.everyone(), 0);
+    const Future<> verified = self.journal().verified();
+    if (self.rank == 0) {
+      co_await self.scope.sleep(1ms);
+      EXPECT_FALSE(general.ready() || verified.ready());
+      release.fulfil();
+    }
+    co_await when_all({general, verified});
+  });
+}
+
+TEST_P(JournalContract, ExchangesOfDifferentSizesAreNamed) {
+  EXPECT_THAT(Cluster(GetParam(), 2).attempt([](Member& self) {
+    if (self.rank == 0) {
+      return self.collectives->exchange(self.everyone(), {{1, pattern(4, 0)}}, {}, {}).done();
+    }
+    return self.collectives->exchange(self.everyone(), {}, {{0, pattern(8, 0)}}, {}).done();
+  }),
+              Each(HasSubstr("8 bytes from rank 0 to rank 1 where rank 0 called exchange of 4")));
+}
+
+TEST_P(JournalContract, ACallAfterAnyMemberLeftFailsWhateverTheOthersDo) {
+  for (const Group& group : {Group{{0, 1, 2, 3}}, Group{{0, 2}}}) {
+    Cluster cluster(GetParam(), 4);
+    cluster.run([](Member& self) { return self.collectives->barrier(self.everyone(), {}); });
+    cluster.run_on(0, [](Member& self) { return self.collectives->close(); });
+    EXPECT_EQ(cluster.wait(cluster.start(
+                  2, [&](Member& self) { return self.collectives->barrier(group, {}); })),
+              "ranks diverged: rank 2 called barrier where rank 0 left the job");
+  }
+}
+
+TEST_P(JournalContract, MeetingsStandOutsideIt) {
+  Cluster(GetParam(), 3).run([](Member& self) -> Future<> {
+    Future<> meeting;
+    if (self.rank == 0) meeting = sum_floats(self, self.everyone(Lane::meeting), 1);
+    co_await self.collectives->barrier(self.everyone(), {});
+    if (self.rank != 0) meeting = sum_floats(self, self.everyone(Lane::meeting), 1);
+    co_await meeting;
+    EXPECT_EQ(self.journal().position(self.everyone().members), 1);
+    co_await self.collectives->close();
+    EXPECT_THROW(self.collectives->barrier(self.everyone(), {}), UsageError);
+    co_await self.collectives->barrier(self.everyone(Lane::meeting), {});
+  });
+}
+
+TEST_P(JournalContract, IdleRanksFollowAWorkingOneUntilItLeaves) {
+  Cluster(GetParam(), 4).run([](Member& self) -> Future<> {
+    const Group all = self.everyone(Lane::gather);
+    for (std::size_t count = 1; count <= 5; ++count) {
+      Entry entry{"called a unit", std::to_string(count), 2};
+      if (self.rank != 2) entry = co_await self.journal().peek(all.members);
+      EXPECT_EQ(entry.origin, 2);
+      self.journal().record(all.members, entry);
+      co_await sum_floats(self, all, std::stoul(entry.replay));
+    }
+    if (self.rank != 2) {
+      const Entry last = co_await self.journal().peek(all.members);
+      EXPECT_EQ(last.what, "left the job");
+      EXPECT_EQ(last.origin, 2);
+    }
+    co_await self.collectives->close();
+  });
+}
+
+TEST_P(JournalContract, TheSystemsFirstCauseEndsEveryWaitAndEveryLaterCall) {
+  Cluster cluster(GetParam(), 2);
+  std::vector<Future<>> waits;
+  cluster.run_on(0, [&](Member& self) -> Future<> {
+    const Group all = self.everyone();
+    const auto wait_for_everything = [&] {
+      waits.insert(waits.end(), {sum_floats(self, all, 8), self.journal().verified(),
+                                 self.journal().peek(all.members).done()});
+    };
+    wait_for_everything();
+    self.system->fail(std::make_exception_ptr(Error("first")));
+    self.system->fail(std::make_exception_ptr(Error("second")));
+    EXPECT_THROW(co_await waits.front(), Error);
+    wait_for_everything();
+    waits.push_back(self.collectives->close());
+  });
+  for (const Future<>& wait : waits) EXPECT_EQ(cluster.wait(wait), "first");
+}
+
+TEST_P(JournalContract, AStallNamesTheCallAndItsPeer) {
+  Cluster cluster(GetParam(), 2, {.stall_timeout = 50ms});
+  EXPECT_EQ(cluster.wait(cluster.start(
+                1, [](Member& self) { return sum_floats(self, self.everyone(), 8, "loss"); })),
+            "rank 1 waited 0.05 s in all_reduce of 8 float32 for \"loss\" with rank 0; rank 0 has "
+            "not done anything there");
+}
+
+INSTANTIATE_TEST_SUITE_P(, JournalContract, every_network(), testing::PrintToStringParamName());
+
+TEST(Stall, SaysWhatTheNeighbourLastDid) {
+  Cluster cluster(Network::simulated, 2, {.stall_timeout = 10s});
+  cluster.run([](Member& self) { return self.collectives->barrier(self.everyone(), {}); });
+  cluster.simulation().freeze(0);
+  EXPECT_EQ(cluster.wait(cluster.start(1,
+                                       [](Member& self) {
+                                         self.journal().record({0, 1}, {"took a step", "", 1});
+                                         return self.journal().verified();
+                                       })),
+            "rank 1 waited 10 s for rank 0 after it took a step; rank 0 is behind, and last called "
+            "barrier");
+}
+
+TEST(Stall, IsNotOneWhileOtherCallsComplete) {
+  Cluster(Network::simulated, 2, {.stall_timeout = 10s}).run([](Member& self) -> Future<> {
+    const Group meeting = self.everyone(Lane::meeting);
+    const Future<> met = self.rank == 0 ? self.collectives->barrier(meeting, {}) : Future<>();
+    for (int step = 0; step < 5; ++step) {
+      co_await self.scope.sleep(9s);
+      co_await self.collectives->barrier(self.everyone(), {});
+    }
+    co_await (self.rank == 0 ? met : self.collectives->barrier(meeting, {}));
+  });
+}
+
+TEST(Loss, FailsTheCallThatWaitsForThatRank) {
+  Cluster cluster(Network::simulated, 2);
+  const Future<> call =
+      cluster.start(0, [](Member& self) { return sum_floats(self, self.everyone(), 100'000); });
+  cluster.kill(1);
+  EXPECT_EQ(cluster.wait(call), "rank 0 lost rank 1: it was killed");
+}
+
+TEST(Journal, IsBounded) {
+  Cluster cluster(Network::simulated, 2);
+  EXPECT_THAT(cluster.wait(cluster.start(0,
+                                         [](Member& self) {
+                                           for (int i = 0; i < 300'000; ++i) {
+                                             self.journal().record({0, 1}, {});
+                                           }
+                                           return self.journal().verified();
+                                         })),
+              HasSubstr("calls apart"));
+}
+
+}  // namespace
+}  // namespace stretto::detail
