@@ -1,0 +1,12 @@
+add_subdirectory(../transports/tcp ${PROJECT_BINARY_DIR}/stretto/tcp)
+
+# The job's actors and its processes: all that the `stretto` command needs, and no UCX.
+stretto_library(launcher
+  SOURCES
+    agent.cpp coordinator.cpp heartbeat.cpp roster.cpp membership.cpp printer.cpp
+    verdict.cpp
+    process/agent_process.cpp process/children.cpp process/launcher.cpp process/local_machine.cpp
+    process/resources.cpp process/signals.cpp process/stdio_console.cpp process/ticket.cpp
+  LINK stretto_tcp)
+
+stretto_library(actors SOURCES node.cpp LINK stretto_launcher stretto_transports)

@@ -7,6 +7,7 @@
 #include <string>
 
 #include "stretto/actors/device_choice.hpp"
+#include "stretto/actors/placement.hpp"
 #include "stretto/runtime/device.hpp"
 #include "stretto/runtime/scope.hpp"
 #include "stretto/runtime/system.hpp"
@@ -15,12 +16,9 @@
 
 namespace stretto::detail {
 
-struct Placement {
-  Rank rank = 0;
-  int size = 1;
-  int local_rank = 0;
-  int local_size = 1;
-};
+/// Marks an exception that the coordinator reports, so that whoever catches it should not. Node's
+/// constructor throws such, since there is then no Node whose fail() could say so.
+struct Reported {};
 
 class Node {
  public:

@@ -1,0 +1,10 @@
+# Link this instead of CLI11::CLI11, which would compile all of CLI11 into every file.
+add_library(stretto_cli11 STATIC cli11.cpp)
+target_link_libraries(stretto_cli11 PUBLIC CLI11::CLI11)
+target_compile_definitions(stretto_cli11 PUBLIC CLI11_COMPILE)
+target_compile_options(stretto_cli11 PRIVATE -O0)
+
+stretto_program(stretto
+  SOURCES launch_flags.cpp main.cpp run.cpp
+  LINK stretto_cli11 stretto_launcher)
+target_compile_definitions(stretto PRIVATE STRETTO_VERSION="${PROJECT_VERSION}")

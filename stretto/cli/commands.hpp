@@ -1,4 +1,5 @@
-// The subcommands of `stretto`. Each declares its flags, and returns what to do once they are parsed.
+// The subcommands of `stretto`. Each declares its flags, and returns what to do once they are
+// parsed.
 #pragma once
 
 #include <functional>

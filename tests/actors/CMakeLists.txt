@@ -1,0 +1,7 @@
+stretto_tests(actors
+  SOURCES job_test.cpp printer_test.cpp simulated_job.cpp star_test.cpp
+  LINK stretto_actors)
+
+# The rank program of tests/cli/test_run*.py.
+stretto_executable(test_rank tests SOURCES test_rank.cpp LINK stretto_actors)
+add_dependencies(programs test_rank)

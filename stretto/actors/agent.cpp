@@ -1,0 +1,96 @@
+#include "stretto/actors/agent.hpp"
+
+#include <csignal>
+
+#include "stretto/actors/heartbeat.hpp"
+
+namespace stretto::detail {
+using namespace control;
+using namespace std::chrono_literals;
+namespace {
+
+// For a rank's child that is still passing on its last output, as tee would be.
+constexpr Duration linger = 100ms;
+// A process that is stuck in a driver may never die.
+constexpr Duration kill_timeout = 10s;
+
+}  // namespace
+
+void Agent::on_start() {
+  coordinator_ = find<ToCoordinator>(coordinator_node, coordinator_name);
+  coordinator_.send(Enlist{machine_.cores()});
+  spawn<Heartbeat>("heartbeat", beat_interval_);
+}
+
+void Agent::handle(Start start) { supervise(start_ranks(std::move(start))); }
+
+Future<> Agent::start_ranks(Start start) {
+  ++running_;  // The first rank may end before the last has started.
+  try {
+    for (const Assignment& assigned : start.ranks) {
+      if (stopping_) break;
+      Command command = start.command;
+      command.variables.insert(assigned.variables.begin(), assigned.variables.end());
+      supervise(watch(assigned.rank, machine_.start(assigned.rank, assigned.node, command)));
+      for (const Channel channel : {Channel::out, Channel::err}) {
+        forwarding_.push_back(forward(assigned.rank, channel));
+      }
+      co_await sleep({});  // Heartbeats go on while many ranks start.
+    }
+  } catch (const Error& error) {
+    coordinator_.send(NotStarted{error.what(), dynamic_cast<const UsageError*>(&error) != nullptr});
+  }
+  if (--running_ == 0) supervise(wind_up());
+}
+
+Future<> Agent::watch(Rank rank, Future<Exit> exit) {
+  ++running_;
+  const Exit how = co_await exit;
+  coordinator_.send(Exited{rank, how, signals_sent_.contains(how.signal)});
+  if (--running_ == 0) supervise(wind_up());
+}
+
+// It fails only once the coordinator is lost, which on_peer_lost deals with.
+Future<> Agent::forward(Rank rank, Channel channel) {
+  const auto printer = find<Messages<Output>>(coordinator_node, printer_name);
+  for (bool open = true; open;) {
+    Output output{rank, channel, co_await machine_.read(rank, channel)};
+    open = !output.bytes.empty();
+    co_await printer.request(std::move(output), while_job_lasts);
+  }
+}
+
+void Agent::handle(Stop stop) {
+  stopping_ = true;
+  if (running_ == 0) supervise(wind_up());
+  if (stop.signal != 0) signal(stop.signal);
+  deadline_ = after(stop.grace, [this] {
+    signal(SIGKILL);
+    deadline_ = after(kill_timeout, [this] { supervise(wind_up()); });
+  });
+}
+
+void Agent::signal(int number) {
+  signals_sent_.insert(number);
+  machine_.signal(number);
+}
+
+Future<> Agent::wind_up() {
+  if (std::exchange(winding_up_, true)) co_return;
+  const Timer lingering = after(linger, [this] { machine_.sweep(); });
+  try {
+    co_await when_all(forwarding_);
+  } catch (const PeerError&) {
+    co_return;
+  }
+  machine_.sweep();
+  coordinator_.send(Idle{});
+}
+
+void Agent::on_peer_lost(Rank peer, const std::string& /*reason*/) {
+  if (peer != coordinator_node) return;
+  machine_.sweep();
+  dismissed_.fulfil();
+}
+
+}  // namespace stretto::detail

@@ -1,0 +1,201 @@
+#include "stretto/actors/coordinator.hpp"
+
+#include <csignal>
+
+#include <fmt/format.h>
+
+#include "stretto/actors/address_book.hpp"
+#include "stretto/actors/signal_name.hpp"
+
+namespace stretto::detail {
+using namespace control;
+using namespace std::chrono_literals;
+namespace {
+
+constexpr Duration agent_start_timeout = 14s;
+// How long a suspicion waits for the real cause. With the grace, it stays under a second.
+constexpr Duration suspicion_delay = 400ms;
+constexpr Duration interrupt_grace = 5s;
+// After the grace of an interrupt, how long output that nobody reads may hold the launcher.
+constexpr Duration interrupt_drain = 3s;
+
+}  // namespace
+
+Coordinator::Coordinator(Job job, Console& console, Promise<JobResult> done)
+    : job_(std::move(job)),
+      roster_(job_.hosts),
+      console_(console),
+      done_(std::move(done)),
+      verdict_(roster_, !job_.built_in),
+      vigil_(beat_interval(job_.heartbeat_timeout)) {}
+
+void Coordinator::on_start() {
+  printer_ = spawn<Printer>(printer_name, console_, job_.built_in);
+  spawn<AddressBook>(address_book_name);
+  for (int host = 0; host < roster_.hosts(); ++host) {
+    busy_.insert(host);
+    vigil_.expect(Roster::node_of_agent(host), agent_start_timeout);
+  }
+  tick();
+}
+
+void Coordinator::handle(Enlist enlist) {
+  cores_[Roster::agent_at(sender())] = enlist.cores;
+  if (std::ssize(cores_) == roster_.hosts() && !ending_) start_ranks();
+}
+
+void Coordinator::start_ranks() {
+  Rank rank = 0;
+  for (const auto& [host, cores] : cores_) {
+    const int ranks = job_.hosts[host].ranks;
+    const int threads = job_.threads > 0 ? job_.threads : std::max(cores / ranks, 1);
+    Start start{.command = job_.command};
+    for (; std::ssize(start.ranks) < ranks; ++rank) {
+      start.ranks.push_back({rank, roster_.node_of_rank(rank), roster_.variables(rank, threads)});
+    }
+    find<ToAgent>(Roster::node_of_agent(host), agent_name).send(std::move(start));
+  }
+}
+
+Future<Welcome> Coordinator::handle(Join /*join*/) {
+  const Rank rank = sending_rank();
+  // It is about to be stopped. An error from here would be a second report.
+  if (ending_) co_await meeting_.future();
+  if (joined_.empty()) {
+    join_deadline_ = after(job_.stall_timeout, [this, rank] {
+      Rank late = 0;
+      while (joined_.contains(late)) ++late;
+      verdict_.blame(late, fmt::format("has not joined the job {:g} s after rank {} did; see "
+                                       "--stall-timeout",
+                                       to_seconds(job_.stall_timeout), rank));
+      review();
+    });
+  }
+  joined_.insert(rank);
+  if (all_joined()) join_deadline_ = {};
+  review();
+  co_await gather();
+  co_return Welcome{roster_.placement(rank), job_.stall_timeout, roster_.hosts() == 1};
+}
+
+Future<> Coordinator::handle(Meet meet) {
+  if (meet.last) left_.insert(sending_rank());
+  return gather();
+}
+
+Future<> Coordinator::gather() {
+  Future<> met = meeting_.future();
+  if (++present_ == roster_.size() && !ending_) {
+    present_ = 0;
+    std::exchange(meeting_, {}).fulfil();
+  }
+  return met;
+}
+
+void Coordinator::handle(Beat /*beat*/) { vigil_.expect(sender(), job_.heartbeat_timeout); }
+
+void Coordinator::tick() {
+  const std::string silent = fmt::format("has been silent for {:g} s; see --heartbeat-timeout",
+                                         to_seconds(job_.heartbeat_timeout));
+  for (const Rank node : vigil_.tick()) {
+    if (const auto rank = roster_.rank_at(node)) {
+      verdict_.blame(*rank, silent);
+    } else {
+      const int host = Roster::agent_at(node);
+      lose_agent(host, cores_.contains(host) ? silent : "did not start in time");
+    }
+  }
+  review();
+  tick_ = after(vigil_.interval(), [this] { tick(); });
+}
+
+void Coordinator::handle(NotStarted failure) {
+  verdict_.blame(std::move(failure.why), failure.usage ? 2 : 1);
+  review();
+}
+
+void Coordinator::handle(Exited event) {
+  const bool joined = joined_.contains(event.rank);
+  vigil_.forget(roster_.node_of_rank(event.rank));
+  verdict_.exited(event, !joined || left_.contains(event.rank));
+  if (!joined && !absentee_) absentee_ = event.rank;
+  review();
+}
+
+void Coordinator::handle(Fail failure) {
+  verdict_.failed(sending_rank(), failure);
+  review();
+}
+
+void Coordinator::on_peer_lost(Rank node, const std::string& reason) {
+  vigil_.forget(node);
+  if (const auto rank = roster_.rank_at(node)) {
+    if (!left_.contains(*rank)) verdict_.dropped(*rank);
+    review();
+  } else {
+    lose_agent(Roster::agent_at(node), "was lost: " + reason);
+  }
+}
+
+void Coordinator::handle(AgentExited event) {
+  // One that has enlisted closes its connection only after its ranks are gone: wait for that.
+  if (!cores_.contains(event.host)) lose_agent(event.host, describe(event.exit) + " as it started");
+}
+
+void Coordinator::handle(Idle /*idle*/) { retire_agent(Roster::agent_at(sender())); }
+
+void Coordinator::lose_agent(int host, const std::string& what) {
+  if (!busy_.contains(host)) return;
+  verdict_.blame(fmt::format("the agent on {} {}", job_.hosts[host].name, what));
+  review();
+  retire_agent(host);
+}
+
+void Coordinator::retire_agent(int host) {
+  if (busy_.erase(host) != 0 && busy_.empty()) supervise(finish());
+}
+
+void Coordinator::handle(Interrupt interrupt) {
+  verdict_.blame("stopped by " + signal_name(interrupt.signal), status_of_signal(interrupt.signal));
+  const Duration grace = ending_ ? 0s : interrupt_grace;
+  stop_ranks({interrupt.signal, grace});
+  last_deadline_ = after(grace + interrupt_drain, [this] { done_.fulfil(verdict_.result()); });
+}
+
+// Acts on whatever has just been learned.
+void Coordinator::review() {
+  if (ending_) return;
+  if (absentee_ && !joined_.empty()) {
+    verdict_.blame(*absentee_, "exited without joining the job, and other ranks wait for it");
+  }
+  if (verdict_.is_settled()) {
+    abort();
+  } else if (verdict_.suspects() && !suspicion_) {
+    suspicion_ = after(suspicion_delay, [this] { abort(); });
+  }
+}
+
+void Coordinator::abort() {
+  if (ending_) return;
+  const bool listening = all_joined() && std::ssize(left_) < roster_.size();
+  for (Rank rank = 0; listening && rank < roster_.size(); ++rank) {
+    find<ToRank>(roster_.node_of_rank(rank), rank_name).send(Abort{verdict_.cause()});
+  }
+  stop_ranks({listening ? 0 : SIGTERM, failure_grace});
+}
+
+void Coordinator::stop_ranks(Stop stop) {
+  ending_ = true;
+  verdict_.close();
+  for (const int host : busy_) find<ToAgent>(Roster::node_of_agent(host), agent_name).send(stop);
+}
+
+Future<> Coordinator::finish() {
+  ending_ = true;
+  verdict_.close();
+  const JobResult result = verdict_.result();
+  co_await printer_.request(Printer::Report{result.report}, while_job_lasts);
+  done_.fulfil(result);
+}
+
+}  // namespace stretto::detail

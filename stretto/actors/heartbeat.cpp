@@ -1,0 +1,28 @@
+#include "stretto/actors/heartbeat.hpp"
+
+#include <algorithm>
+
+namespace stretto::detail {
+
+Duration beat_interval(Duration heartbeat_timeout) {
+  constexpr int beats_per_timeout = 8;
+  return std::min<Duration>(heartbeat_timeout / beats_per_timeout, std::chrono::milliseconds(500));
+}
+
+void Heartbeat::beat() {
+  find<control::ToCoordinator>(control::coordinator_node, control::coordinator_name)
+      .send(control::Beat{});
+  next_ = after(interval_, [this] { beat(); });
+}
+
+std::vector<Rank> Vigil::tick() {
+  std::vector<Rank> overdue;
+  for (auto& [node, patience] : patience_) {
+    patience -= interval_;
+    if (patience <= Duration::zero()) overdue.push_back(node);
+  }
+  for (const Rank node : overdue) forget(node);
+  return overdue;
+}
+
+}  // namespace stretto::detail

@@ -1,0 +1,26 @@
+// A host's processes, as its agent sees them. Loop thread only.
+#pragma once
+
+#include <string>
+
+#include "stretto/actors/protocol.hpp"
+
+namespace stretto::detail {
+
+class Machine {
+ public:
+  virtual ~Machine() = default;
+
+  virtual int cores() const = 0;
+  /// Starts a rank that will join as `node`. Throws UsageError if the program cannot be run.
+  virtual Future<control::Exit> start(Rank rank, Rank node, const Command& command) = 0;
+  /// The next piece that the rank has written, or nothing at the end. Call it from a coroutine.
+  virtual Future<std::string> read(Rank rank, control::Channel channel) = 0;
+  /// To every rank that is still running, and to its process group.
+  virtual void signal(int number) = 0;
+  /// Kills every process that is left, the ranks' descendants included. Each channel then ends
+  /// after what it holds.
+  virtual void sweep() = 0;
+};
+
+}  // namespace stretto::detail

@@ -1,0 +1,41 @@
+// A rank's side of its dealings with the coordinator. It lives on a System of its own, so that
+// heartbeats and the news of a failure never wait for the rank's other work. Any thread may call
+// it.
+#pragma once
+
+#include <functional>
+
+#include "stretto/actors/protocol.hpp"
+#include "stretto/runtime/system.hpp"
+#include "stretto/transports/directory.hpp"
+
+namespace stretto::detail {
+
+class Membership final : public Directory {
+ public:
+  /// If the coordinator is lost after the rank has joined, `exit` is called after a short grace.
+  Membership(System& control, Duration beat_interval, std::function<void()> exit);
+
+  /// Ready once every rank has joined. The calls below need that.
+  Future<control::Welcome> join();
+  /// Ready once every rank has come as far. Fails as aborted() does.
+  Future<> meet(control::Meet meet);
+  /// Ready once the coordinator knows.
+  Future<> report(const std::exception_ptr& cause);
+  /// Fails with a PeerError that holds the first cause, if the job fails. It never succeeds.
+  Future<> aborted() const { return aborted_.future(); }
+
+  void publish(std::string address) override;
+  Future<std::string> lookup(Rank rank) override;
+
+ private:
+  ActorRef<control::ToCoordinator> coordinator_;
+  ActorRef<control::ToAddressBook> address_book_;
+  Promise<control::Welcome> welcome_;
+  Promise<> aborted_;
+};
+
+/// Settles as `work` does, unless `failure` fails first.
+Future<> unless_failed(const Future<>& failure, const Future<>& work);
+
+}  // namespace stretto::detail

@@ -1,0 +1,164 @@
+#include "stretto/actors/node.hpp"
+
+#include <cstdlib>
+
+#include "stretto/actors/membership.hpp"
+#include "stretto/actors/process/ticket.hpp"
+#include "stretto/transports/open.hpp"
+#include "stretto/transports/ucx/ucx_fabric.hpp"
+
+namespace stretto::detail {
+namespace {
+
+// The control thread, and all that lives on it.
+struct Control {
+  explicit Control(const Ticket& ticket)
+      : transport(make_spoke(loop, ticket.star, ticket.node)),
+        system(loop, transport.get(), ticket.node, ticket.star.nodes),
+        membership(system, ticket.beat_interval, [] { std::_Exit(1); }) {
+    loop.start("stretto-control");
+  }
+  ~Control() { loop.stop(); }
+
+  AsioLoop loop;
+  std::unique_ptr<Transport> transport;
+  System system;
+  Membership membership;
+};
+
+class LoneDirectory final : public Directory {
+ public:
+  void publish(std::string address) override { address_.fulfil(std::move(address)); }
+  Future<std::string> lookup(Rank /*rank*/) override { return address_.future(); }
+
+ private:
+  Promise<std::string> address_;
+};
+
+std::unique_ptr<Device> open_device(DeviceChoice choice, int local_rank) {
+  const bool gpu =
+      choice == DeviceChoice::cuda || (choice == DeviceChoice::automatic && !why_no_gpu());
+  return gpu ? open_cuda_device(local_rank) : make_host_device();
+}
+
+// The loop thread, and all that lives on it.
+struct Work {
+  Work(DeviceChoice choice, const control::Welcome& job, Directory& directory)
+      : device(open_device(choice, job.placement.local_rank)),
+        fabric(make_ucx_fabric(loop, directory,
+                               {job.placement.rank, job.placement.size, job.single_host})),
+        system(loop, fabric.get(), job.placement.rank, job.placement.size),
+        collectives(make_collectives({loop, system, *fabric, *device, timeline, job.placement.rank,
+                                      job.placement.size, job.stall_timeout})) {}
+  ~Work() { loop.stop(); }
+
+  AsioLoop loop;
+  Timeline timeline;
+  std::unique_ptr<Device> device;
+  std::unique_ptr<Fabric> fabric;
+  System system;
+  std::unique_ptr<Collectives> collectives;
+  /// A scope cannot cancel itself, so this one does it for the users'.
+  Scope own{loop};
+  Scope users{loop};
+};
+
+template <class E>
+struct ReportedError : E, Reported {
+  using E::E;
+};
+
+}  // namespace
+
+struct Node::Parts {
+  ~Parts() {
+    // Each thread calls into the other's objects, so both stop before any is destroyed.
+    if (work) work->loop.stop();
+    if (control) control->loop.stop();
+  }
+
+  // A failure on either side becomes one on the other.
+  void connect_failures() {
+    const Future<> ended = work->system.ended();
+    ended.on_ready(work->own.bind([this, ended] {
+      if (!ended.error()) return;
+      if (control) control->membership.report(ended.error());
+      work->users.cancel(ended.error());
+    }));
+    if (!control) return;
+    const Future<> aborted = control->membership.aborted();
+    aborted.on_ready(work->own.bind([this, aborted] { work->system.fail(aborted.error()); }));
+  }
+
+  bool report(const std::exception_ptr& cause) {
+    if (!control) return false;
+    try {
+      control->membership.report(cause).get();
+      return true;
+    } catch (const Error&) {
+      return false;
+    }
+  }
+
+  Future<> meet(control::Meet meet) {
+    return control ? control->membership.meet(meet) : Future<>();
+  }
+
+  std::optional<Control> control;
+  LoneDirectory lone_directory;
+  control::Welcome job;
+  std::optional<Work> work;
+  bool left = false;
+};
+
+Node::Node(DeviceChoice device) : parts_(std::make_unique<Parts>()) {
+  Directory* directory = &parts_->lone_directory;
+  if (const std::optional<Ticket> ticket = inherited_ticket()) {
+    Membership& membership = parts_->control.emplace(*ticket).membership;
+    parts_->job = membership.join().get();
+    directory = &membership;
+  }
+  try {
+    parts_->work.emplace(device, parts_->job, *directory);
+  } catch (const std::exception& error) {
+    if (!parts_->report(std::current_exception())) throw;
+    if (dynamic_cast<const UsageError*>(&error)) throw ReportedError<UsageError>(error.what());
+    throw ReportedError<Error>(error.what());
+  }
+  parts_->connect_failures();
+  parts_->work->loop.start("stretto-loop");
+}
+
+Node::~Node() {
+  // The coordinator would take a failure that has not reached it yet for dropping out.
+  if (const std::exception_ptr cause = system().ended().error()) parts_->report(cause);
+}
+
+const Placement& Node::placement() const { return parts_->job.placement; }
+Duration Node::stall_timeout() const { return parts_->job.stall_timeout; }
+System& Node::system() { return parts_->work->system; }
+Device& Node::device() { return *parts_->work->device; }
+Timeline& Node::timeline() { return parts_->work->timeline; }
+Scope& Node::scope() { return parts_->work->users; }
+Collectives& Node::collectives() { return *parts_->work->collectives; }
+
+bool Node::fail(const std::exception_ptr& cause) {
+  // If the System failed first, `cause` is likely to be its consequence.
+  if (const std::exception_ptr first = system().ended().error()) parts_->report(first);
+  const bool reported = parts_->report(cause);
+  system().fail(cause);
+  return reported;
+}
+
+void Node::leave() {
+  if (parts_->left) return;
+  const Future<> ended = system().ended();
+  unless_failed(ended, scope().submit([this] { return collectives().close(); })).get();
+  unless_failed(ended, parts_->meet({})).get();
+  system().shutdown(stall_timeout()).get();
+  // A rank's last messages can leave only while its peers still drive their transports.
+  parts_->meet({.last = true}).get();
+  parts_->left = true;
+}
+
+}  // namespace stretto::detail

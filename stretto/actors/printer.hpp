@@ -1,0 +1,51 @@
+// Shows the ranks' output as whole lines, each tagged with its rank. It answers a piece of output
+// only once that is written, so a slow reader holds the ranks back and nothing piles up.
+#pragma once
+
+#include <map>
+#include <string>
+
+#include "stretto/actors/protocol.hpp"
+#include "stretto/runtime/actor.hpp"
+
+namespace stretto::detail {
+
+/// Where a job's output goes. Writes happen in order, and never block the caller.
+class Console {
+ public:
+  virtual ~Console() = default;
+
+  virtual Future<> print(control::Channel channel, std::string text) = 0;
+  virtual void log(Rank rank, std::string bytes) = 0;
+};
+
+class Printer : public Actor {
+ public:
+  /// A longer line is broken.
+  static constexpr std::size_t max_line_bytes = std::size_t{1} << 20;
+
+  /// The launcher's last word, if it has one. Answered once all before it is written.
+  struct Report {
+    std::string text;
+    using Reply = void;
+  };
+  using Accepts = Messages<control::Output, Report>;
+
+  /// With `pass_rank_zero`, what rank 0 writes is shown as it is, and at once.
+  Printer(Console& console, bool pass_rank_zero)
+      : console_(console), pass_rank_zero_(pass_rank_zero) {}
+
+  Future<> handle(control::Output output);
+  Future<> handle(Report report);
+
+ private:
+  Future<> print_lines(control::Channel channel, std::string lines);
+
+  Console& console_;
+  bool pass_rank_zero_;
+  std::map<std::pair<Rank, control::Channel>, std::string> unfinished_;
+  /// Where rank 0 has left a line open, as a progress line does.
+  std::optional<control::Channel> open_line_;
+};
+
+}  // namespace stretto::detail

@@ -1,0 +1,47 @@
+// Starting processes, and making sure that none is left. No shell is ever involved.
+#pragma once
+
+#include <optional>
+
+#include <sys/types.h>
+
+#include "stretto/actors/protocol.hpp"
+#include "stretto/transports/tcp/descriptor.hpp"
+
+namespace stretto::detail {
+
+struct Pipe {
+  Descriptor read_end;
+  Descriptor write_end;
+};
+
+Pipe make_pipe();
+Descriptor open_null();
+
+struct SpawnOptions {
+  /// Become its standard input, output and error.
+  std::array<int, 3> streams{};
+  /// What it gets if the calling thread ends first.
+  int orphan_signal = 0;
+};
+
+/// Starts the command in a session of its own, with every signal at its default, and returns its
+/// process id. Throws UsageError if the program cannot be run.
+pid_t spawn(const Command& command, const SpawnOptions& options);
+
+struct Reaped {
+  pid_t process = 0;
+  control::Exit exit;
+};
+
+/// Collects that child, or any if `process` is -1, provided that it has ended.
+std::optional<Reaped> reap(pid_t process);
+
+/// From now on, descendants whose parent dies become this process's children, where
+/// kill_descendants() finds them. Only a process that has no children of its own yet may ask.
+void adopt_orphans();
+
+/// Kills and collects every descendant, and removes what they leave in /dev/shm.
+void kill_descendants();
+
+}  // namespace stretto::detail

@@ -1,0 +1,21 @@
+// The two programs behind a job: the launcher, which is its coordinator, and a host's agent.
+// Each takes over its process's signals, so call it from the only thread, and exit afterwards.
+#pragma once
+
+#include <csignal>
+
+#include "stretto/actors/job.hpp"
+
+namespace stretto::detail {
+
+/// Makes an agent kill its ranks and exit, at once and without a word to the coordinator.
+constexpr int dismissal_signal = SIGHUP;
+
+/// Runs the job and prints any report. Returns the exit status, once no process of it is left.
+/// `agent` is the command that calls run_agent().
+int run_job(Job job, const Command& agent);
+
+/// Serves the coordinator whose ticket is on standard input.
+int run_agent();
+
+}  // namespace stretto::detail

@@ -1,0 +1,78 @@
+#include "stretto/actors/process/local_machine.hpp"
+
+#include <cerrno>
+
+#include <fmt/format.h>
+#include <unistd.h>
+
+#include "stretto/actors/process/children.hpp"
+#include "stretto/actors/process/resources.hpp"
+
+namespace stretto::detail {
+using namespace control;
+
+LocalMachine::LocalMachine(AsioLoop& loop, Ticket ticket)
+    : loop_(loop),
+      ticket_(std::move(ticket)),
+      child_ended_(loop, {SIGCHLD}, [this](int /*number*/) { collect(); }) {
+  adopt_orphans();
+}
+
+LocalMachine::~LocalMachine() { kill_descendants(); }
+
+int LocalMachine::cores() const { return usable_cores(); }
+
+Future<Exit> LocalMachine::start(Rank rank, Rank node, const Command& command) {
+  Running process{.ticket = store_ticket({ticket_.star, node, ticket_.beat_interval})};
+  // Unlike an inherited descriptor, this path survives a wrapper that closes them all.
+  Command ticketed = command;
+  ticketed.variables[ticket_variable] =
+      fmt::format("/proc/{}/fd/{}", getpid(), process.ticket.number());
+
+  const Descriptor null = open_null();
+  Pipe out = make_pipe();
+  Pipe err = make_pipe();
+  const pid_t id =
+      spawn(ticketed, {{null.number(), out.write_end.number(), err.write_end.number()}, SIGKILL});
+  pipes_.try_emplace({rank, Channel::out}, loop_, std::move(out.read_end));
+  pipes_.try_emplace({rank, Channel::err}, loop_, std::move(err.read_end));
+  swept_ = false;
+  return running_.emplace(id, std::move(process)).first->second.exit.future();
+}
+
+Future<std::string> LocalMachine::read(Rank rank, Channel channel) {
+  constexpr std::size_t piece_bytes = std::size_t{64} << 10;
+  Watched& pipe = pipes_.at({rank, channel});
+  while (true) {
+    std::string piece(piece_bytes, '\0');
+    const ssize_t got = ::read(pipe.number(), piece.data(), piece.size());
+    if (got > 0) co_return piece.substr(0, got);
+    // After a sweep, whoever still holds the pipe open is no part of the job.
+    if (got == 0 || errno != EAGAIN || swept_) break;
+    co_await pipe.readable();
+  }
+  pipes_.erase({rank, channel});
+  co_return "";
+}
+
+void LocalMachine::signal(int number) {
+  for (const auto& [id, process] : running_) kill(-id, number);
+}
+
+void LocalMachine::sweep() {
+  signal(SIGKILL);
+  kill_descendants();
+  for (const auto& [id, process] : std::exchange(running_, {})) {
+    process.exit.fulfil({.signal = SIGKILL});
+  }
+  swept_ = true;
+  for (auto& [source, pipe] : pipes_) pipe.wake();
+}
+
+void LocalMachine::collect() {
+  while (const std::optional<Reaped> child = reap(-1)) {
+    if (auto ended = running_.extract(child->process)) ended.mapped().exit.fulfil(child->exit);
+  }
+}
+
+}  // namespace stretto::detail

@@ -1,0 +1,43 @@
+// The real processes of this host. It collects every child of this process, so there is one at
+// most.
+#pragma once
+
+#include <map>
+
+#include <sys/types.h>
+
+#include "stretto/actors/machine.hpp"
+#include "stretto/actors/process/signals.hpp"
+#include "stretto/actors/process/ticket.hpp"
+
+namespace stretto::detail {
+
+class LocalMachine final : public Machine {
+ public:
+  /// Each rank gets the agent's ticket, with its own number.
+  LocalMachine(AsioLoop& loop, Ticket ticket);
+  ~LocalMachine() override;
+
+  int cores() const override;
+  Future<control::Exit> start(Rank rank, Rank node, const Command& command) override;
+  Future<std::string> read(Rank rank, control::Channel channel) override;
+  void signal(int number) override;
+  void sweep() override;
+
+ private:
+  struct Running {
+    Promise<control::Exit> exit;
+    Descriptor ticket;
+  };
+
+  void collect();
+
+  AsioLoop& loop_;
+  Ticket ticket_;
+  std::map<pid_t, Running> running_;
+  std::map<std::pair<Rank, control::Channel>, Watched> pipes_;
+  bool swept_ = false;
+  SignalWatch child_ended_;
+};
+
+}  // namespace stretto::detail

@@ -1,0 +1,16 @@
+// What this host offers a job, found without loading any driver.
+#pragma once
+
+#include <filesystem>
+
+namespace stretto::detail {
+
+/// Those that this process may run on, within its control group's quota.
+int usable_cores();
+
+/// NVIDIA devices, less those that CUDA_VISIBLE_DEVICES hides.
+int visible_gpus();
+
+std::filesystem::path running_program();
+
+}  // namespace stretto::detail

@@ -1,0 +1,93 @@
+#include "stretto/actors/process/stdio_console.hpp"
+
+#include <condition_variable>
+#include <deque>
+#include <mutex>
+#include <thread>
+
+#include <fcntl.h>
+#include <fmt/format.h>
+#include <unistd.h>
+
+#include "stretto/transports/tcp/descriptor.hpp"
+
+namespace stretto::detail {
+
+// Shared with the thread, which may be stuck in a write for longer than the console lives. The
+// queue is bounded by its callers: each channel of each rank has one piece in flight.
+struct StdioConsole::Writer {
+  struct Piece {
+    int descriptor;
+    std::string bytes;
+    Promise<> written;
+  };
+
+  Future<> add(int descriptor, std::string bytes) {
+    const std::scoped_lock lock(mutex);
+    changed.notify_one();
+    return queue.emplace_back(Piece{descriptor, std::move(bytes)}).written.future();
+  }
+
+  void run() {
+    std::unique_lock lock(mutex);
+    while (true) {
+      changed.wait(lock, [this] { return closed || !queue.empty(); });
+      if (closed) return;
+      const Piece& piece = queue.front();
+      lock.unlock();
+      write(piece);
+      lock.lock();
+      if (!closed) piece.written.fulfil();
+      queue.pop_front();
+    }
+  }
+
+  // Output that cannot be kept is no reason to end a job.
+  void write(const Piece& piece) {
+    if (write_all(piece.descriptor, piece.bytes) || std::exchange(warned, true)) return;
+    write_all(STDERR_FILENO,
+              fmt::format("stretto: some output is lost: {}\n", last_system_error()));
+  }
+
+  std::vector<Descriptor> logs;
+  bool warned = false;
+  std::mutex mutex;
+  std::condition_variable changed;
+  std::deque<Piece> queue;
+  bool closed = false;
+};
+
+StdioConsole::StdioConsole(const std::filesystem::path& log_folder, int ranks)
+    : writer_(std::make_shared<Writer>()) {
+  std::error_code error;
+  if (!log_folder.empty()) std::filesystem::create_directories(log_folder, error);
+  for (Rank rank = 0; rank < ranks && !log_folder.empty(); ++rank) {
+    const std::filesystem::path path = log_folder / fmt::format("rank-{}.log", rank);
+    const int file = open(path.c_str(), O_WRONLY | O_APPEND | O_CREAT | O_CLOEXEC, 0666);
+    if (file < 0) {
+      const std::string why = error ? error.message() : last_system_error();
+      throw UsageError(fmt::format("cannot write {:?}: {}", path.string(), why));
+    }
+    writer_->logs.emplace_back(file);
+  }
+  std::thread([writer = writer_] { writer->run(); }).detach();
+}
+
+StdioConsole::~StdioConsole() {
+  const std::scoped_lock lock(writer_->mutex);
+  writer_->closed = true;
+  // Here, and not on the thread, since whoever waits for them may be gone by then.
+  for (const Writer::Piece& piece : writer_->queue) piece.written.fulfil();
+  writer_->changed.notify_one();
+}
+
+Future<> StdioConsole::print(control::Channel channel, std::string text) {
+  return writer_->add(channel == control::Channel::out ? STDOUT_FILENO : STDERR_FILENO,
+                      std::move(text));
+}
+
+void StdioConsole::log(Rank rank, std::string bytes) {
+  if (!writer_->logs.empty()) writer_->add(writer_->logs.at(rank).number(), std::move(bytes));
+}
+
+}  // namespace stretto::detail

@@ -1,0 +1,155 @@
+// All that a job's coordinator, agents and ranks say to each other. Agents and ranks talk only to
+// the actors on the coordinator's node, which know a sender by its node's number.
+#pragma once
+
+#include <map>
+#include <string>
+#include <vector>
+
+#include "stretto/actors/job.hpp"
+#include "stretto/actors/placement.hpp"
+#include "stretto/runtime/actor_ref.hpp"
+
+namespace stretto::detail::control {
+
+constexpr Rank coordinator_node = 0;
+constexpr const char* coordinator_name = "coordinator";
+constexpr const char* address_book_name = "address book";
+constexpr const char* printer_name = "printer";
+constexpr const char* agent_name = "agent";
+constexpr const char* rank_name = "rank";
+
+/// For a request that the coordinator ends, by its reply, by ending the job or by going away.
+constexpr Duration while_job_lasts = Duration::max();
+
+/// How a process ended: by a signal, or else with a status.
+struct Exit {
+  int status = 0;
+  int signal = 0;
+};
+
+enum class Channel : std::uint8_t { out, err };
+
+// To the coordinator, from anyone.
+
+struct Beat {};
+
+/// A signal has asked the job to stop.
+struct Interrupt {
+  int signal = 0;
+};
+
+// To the coordinator, from an agent.
+
+struct Enlist {
+  int cores = 1;
+};
+
+struct NotStarted {
+  std::string why;
+  bool usage = false;
+};
+
+struct Exited {
+  Rank rank = 0;
+  Exit exit;
+  /// It ended by a signal from its agent, which makes that a consequence.
+  bool stopped = false;
+};
+
+/// No process of the job is left on this host, and all their output has been printed.
+struct Idle {};
+
+// To the coordinator, from a rank.
+
+struct Welcome {
+  Placement placement;
+  Duration stall_timeout = std::chrono::minutes(10);
+  bool single_host = true;
+};
+
+/// Answered once every rank has sent it.
+struct Join {
+  using Reply = Welcome;
+};
+
+/// Answered once every rank has sent it. After the last, a rank is free to go.
+struct Meet {
+  bool last = false;
+  using Reply = void;
+};
+
+enum class Blame : std::uint8_t { own, usage, peer };
+
+struct Fail {
+  Blame blame = Blame::own;
+  std::string message;
+  using Reply = void;
+};
+
+// To the coordinator, from the launcher.
+
+/// The process that was to be or to start this host's agent has ended.
+struct AgentExited {
+  int host = 0;
+  Exit exit;
+};
+
+// To the address book, from a rank.
+
+struct Publish {
+  Rank rank = 0;
+  std::string address;
+};
+
+struct Lookup {
+  Rank rank = 0;
+  using Reply = std::string;
+};
+
+// To the printer, from an agent.
+
+/// Answered once printed. No bytes mean that the channel has closed.
+struct Output {
+  Rank rank = 0;
+  Channel channel = Channel::out;
+  std::string bytes;
+  using Reply = void;
+};
+
+// To an agent.
+
+struct Assignment {
+  Rank rank = 0;
+  Rank node = 0;
+  /// The command's own variables win over these.
+  std::map<std::string, std::string> variables;
+};
+
+struct Start {
+  Command command;
+  std::vector<Assignment> ranks;
+};
+
+/// Sends every rank this signal, if it is not 0, and kills those that outlast the grace.
+struct Stop {
+  int signal = 0;
+  Duration grace{};
+};
+
+// To a rank.
+
+struct Abort {
+  std::string cause;
+};
+
+using ToCoordinator =
+    Messages<Beat, Interrupt, Enlist, NotStarted, Exited, Idle, Join, Meet, Fail, AgentExited>;
+using ToAddressBook = Messages<Publish, Lookup>;
+using ToAgent = Messages<Start, Stop>;
+using ToRank = Messages<Abort>;
+
+/// How long a rank has to unwind once its job has failed. All must be gone within a second.
+constexpr Duration failure_grace = std::chrono::milliseconds(400);
+
+}  // namespace stretto::detail::control

@@ -1,0 +1,41 @@
+// Which host runs each rank, and each process's number among the nodes that exchange control
+// messages: the coordinator is 0, then come the agents, then the ranks.
+#pragma once
+
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "stretto/actors/job.hpp"
+#include "stretto/actors/placement.hpp"
+
+namespace stretto::detail {
+
+class Roster {
+ public:
+  explicit Roster(std::vector<Host> hosts);
+
+  int size() const { return static_cast<int>(host_of_.size()); }
+  int hosts() const { return static_cast<int>(hosts_.size()); }
+  int host_of(Rank rank) const { return host_of_[rank]; }
+  Placement placement(Rank rank) const;
+  /// As in "rank 2 (node1)".
+  std::string describe(Rank rank) const;
+  /// What torchrun would set for this rank, but for the master's address and port.
+  std::map<std::string, std::string> variables(Rank rank, int threads) const;
+
+  int nodes() const { return 1 + hosts() + size(); }
+  static Rank node_of_agent(int host) { return 1 + host; }
+  Rank node_of_rank(Rank rank) const { return 1 + hosts() + rank; }
+  /// Nothing if that node is an agent.
+  std::optional<Rank> rank_at(Rank node) const;
+  static int agent_at(Rank node) { return node - 1; }
+
+ private:
+  std::vector<Host> hosts_;
+  std::vector<int> host_of_;
+  std::vector<Rank> first_rank_;
+};
+
+}  // namespace stretto::detail

@@ -1,0 +1,120 @@
+#include "stretto/cli/launch_flags.hpp"
+
+#include <charconv>
+#include <cstdlib>
+
+#include <CLI/CLI.hpp>
+#include <fmt/format.h>
+#include <unistd.h>
+
+#include "stretto/actors/process/launcher.hpp"
+#include "stretto/actors/process/resources.hpp"
+#include "stretto/actors/roster.hpp"
+#include "stretto/runtime/error.hpp"
+
+namespace stretto::detail {
+namespace {
+
+constexpr int max_threads = 4096;
+
+template <class T>
+CLI::Validator between(T least, T most, const char* what) {
+  const auto check = [=](const std::string& text) {
+    T value{};
+    const bool fits = CLI::detail::lexical_cast(text, value) && value >= least && value <= most;
+    return fits ? "" : fmt::format("{:?} is not {} from {} to {}", text, what, least, most);
+  };
+  return CLI::Validator(check, "");
+}
+
+Duration from_seconds(double seconds) {
+  return std::chrono::duration_cast<Duration>(std::chrono::duration<double>(seconds));
+}
+
+std::pair<std::string, std::string> parse_variable(const std::string& text) {
+  const std::size_t equals = text.find('=');
+  const std::string name = text.substr(0, equals);
+  if (name.empty()) throw UsageError(fmt::format("-x {:?} names no variable", text));
+  if (equals != std::string::npos) return {name, text.substr(equals + 1)};
+  const char* value = std::getenv(name.c_str());
+  if (value == nullptr) {
+    throw UsageError(fmt::format("-x {:?}: it is not set; set it, or write -x NAME=VALUE", name));
+  }
+  return {name, value};
+}
+
+/// What the user has asked of OpenMP, or 0.
+int inherited_threads(const Command& command) {
+  const auto passed = command.variables.find("OMP_NUM_THREADS");
+  const char* value =
+      passed != command.variables.end() ? passed->second.c_str() : std::getenv("OMP_NUM_THREADS");
+  const std::string_view text = value != nullptr ? value : "";
+  int threads = 0;
+  std::from_chars(text.data(), text.data() + text.size(), threads);
+  return std::max(threads, 0);
+}
+
+}  // namespace
+
+void add_launch_flags(CLI::App& command, LaunchFlags& flags) {
+  const auto add = [&](const char* name, auto& value, const char* type, const char* help) {
+    return command.add_option(name, value, help)->type_name(type)->group("Launching");
+  };
+  const CLI::Validator seconds = between(0.1, 1e7, "a number of seconds");
+
+  add("-n,--ranks", flags.ranks, "N", "Ranks in all (one per visible GPU, or else 1)")
+      ->check(between(1, max_ranks_per_host, "a whole number"));
+  add("-x", flags.variables, "NAME[=VALUE]", "Pass a variable to every rank; repeatable")
+      ->allow_extra_args(false);
+  add("--threads", flags.threads, "N", "Compute threads per rank (the cores, divided among ranks)")
+      ->check(between(1, max_threads, "a whole number"));
+  add("--heartbeat-timeout", flags.heartbeat_timeout_seconds, "SECONDS",
+      "Silence after which a rank or host counts as lost (10)")
+      ->check(seconds);
+  add("--stall-timeout", flags.stall_timeout_seconds, "SECONDS",
+      "How long ranks wait for one that is alive but does not join them (600)")
+      ->check(seconds);
+  add("--log-dir", flags.log_folder, "DIR", "Also append each rank's output to DIR/rank-N.log");
+  command
+      .add_flag("--dry-run", flags.dry_run, "Start nothing; print RANK HOST LOCAL_RANK per rank")
+      ->group("Launching");
+}
+
+Job make_job(const LaunchFlags& flags, Program program) {
+  Job job{.command = {.arguments = std::move(program.arguments)},
+          .hosts = {{"localhost", flags.ranks > 0 ? flags.ranks : std::max(visible_gpus(), 1)}},
+          .heartbeat_timeout = from_seconds(flags.heartbeat_timeout_seconds),
+          .stall_timeout = from_seconds(flags.stall_timeout_seconds),
+          .log_folder = std::move(program.log_folder),
+          .built_in = program.built_in};
+  if (!flags.log_folder.empty()) job.log_folder = flags.log_folder;
+  job.command.variables[terminal_variable] = isatty(STDOUT_FILENO) != 0 ? "1" : "0";
+  for (const std::string& text : flags.variables) {
+    auto [name, value] = parse_variable(text);
+    job.command.variables[name] = std::move(value);
+  }
+  job.threads = flags.threads > 0 ? flags.threads : inherited_threads(job.command);
+  return job;
+}
+
+int launch(const LaunchFlags& flags, Program program) {
+  Job job = make_job(flags, std::move(program));
+  if (!flags.dry_run) return run_job(std::move(job), {.arguments = {running_program(), "agent"}});
+
+  const Roster roster(job.hosts);
+  for (Rank rank = 0; rank < roster.size(); ++rank) {
+    fmt::print("{} {} {}\n", rank, job.hosts[roster.host_of(rank)].name,
+               roster.placement(rank).local_rank);
+  }
+  return 0;
+}
+
+std::filesystem::path sibling_program(const std::string& name) {
+  std::filesystem::path path = running_program().parent_path() / name;
+  if (access(path.c_str(), X_OK) != 0) {
+    throw Error(fmt::format("{:?} is missing; it belongs beside stretto", path.string()));
+  }
+  return path;
+}
+
+}  // namespace stretto::detail

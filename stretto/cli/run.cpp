@@ -1,0 +1,35 @@
+// `stretto run`, and the hidden `stretto agent` that it starts on each host.
+#include <memory>
+
+#include <CLI/CLI.hpp>
+
+#include "stretto/actors/process/launcher.hpp"
+#include "stretto/cli/commands.hpp"
+#include "stretto/cli/launch_flags.hpp"
+#include "stretto/runtime/error.hpp"
+
+namespace stretto::detail {
+
+Action define_run(CLI::App& command) {
+  auto flags = std::make_shared<LaunchFlags>();
+  add_launch_flags(command, *flags);
+  command.usage("stretto run [OPTIONS] -- PROGRAM [ARGS...]");
+  command.footer("Example: stretto run -n 4 -- ./my_trainer --epochs 3");
+  // A positional option would interpret the program's arguments, splitting "[a,b]" for one.
+  command.prefix_command();
+
+  return [flags, &command] {
+    std::vector<std::string> arguments = command.remaining();
+    if (!arguments.empty() && arguments.front() == "--") {
+      arguments.erase(arguments.begin());
+    } else if (!arguments.empty() && arguments.front().starts_with('-')) {
+      throw UsageError(fmt::format("unknown flag {:?}; see stretto run --help", arguments.front()));
+    }
+    if (arguments.empty()) throw UsageError("name a program: stretto run -n 2 -- PROGRAM ARGS...");
+    return launch(*flags, {.arguments = std::move(arguments)});
+  };
+}
+
+Action define_agent(CLI::App& /*command*/) { return run_agent; }
+
+}  // namespace stretto::detail

@@ -1,0 +1,4 @@
+stretto_library(tcp
+  SOURCES connection.cpp descriptor.cpp handshake.cpp socket.cpp star.cpp
+  LINK stretto_runtime)
+target_link_libraries(stretto_tcp PRIVATE stretto_sodium)

@@ -1,0 +1,36 @@
+// Frames on a socket: a length in four bytes, then that many. The reader states how long a frame
+// may be, so a peer never makes it allocate more than that.
+#pragma once
+
+#include <deque>
+#include <memory>
+#include <string>
+
+#include "stretto/transports/tcp/descriptor.hpp"
+
+namespace stretto::detail {
+
+/// Hold it in a shared_ptr, and call it from a Scope.
+class Connection : public std::enable_shared_from_this<Connection> {
+ public:
+  Connection(AsioLoop& loop, Descriptor socket) : socket_(loop, std::move(socket)) {}
+
+  /// One at a time. Once the connection has ended, it fails with the reason.
+  Future<std::string> receive(std::size_t limit_bytes);
+  void send(std::string frame);
+  /// Ready once all that was sent has left, or cannot.
+  Future<> flushed() const { return writing_; }
+  /// Only the first reason counts.
+  void close(const std::string& reason);
+
+ private:
+  Future<std::string> read(std::size_t bytes);
+  Future<> write_queue();
+
+  Watched socket_;
+  std::deque<std::string> queue_;
+  Future<> writing_;
+  std::string closed_because_;
+};
+
+}  // namespace stretto::detail

@@ -1,0 +1,31 @@
+// The transport of a job's control messages: TCP in a star, apart from the data path that may be
+// the thing that broke. Node 0 is the hub, and every other node talks to it alone. Only a holder of
+// the secret gets in, and each number only once; whatever else reaches the port changes nothing.
+#pragma once
+
+#include <memory>
+
+#include "stretto/runtime/transport.hpp"
+#include "stretto/transports/tcp/handshake.hpp"
+#include "stretto/transports/tcp/socket.hpp"
+
+namespace stretto::detail {
+
+constexpr Rank hub_node = 0;
+/// A larger packet loses the connection.
+constexpr std::size_t max_frame_bytes = std::size_t{16} << 20;
+
+struct Star {
+  Endpoint hub;
+  Secret secret{};
+  /// The hub included.
+  int nodes = 1;
+  Duration handshake_timeout = std::chrono::seconds(30);
+};
+
+/// Build and destroy both kinds on the loop's thread, or while the loop does not run.
+std::unique_ptr<Transport> make_hub(AsioLoop& loop, const Star& star, Descriptor listener);
+/// If it cannot get in, it loses the hub, with the reason.
+std::unique_ptr<Transport> make_spoke(AsioLoop& loop, const Star& star, Rank node);
+
+}  // namespace stretto::detail

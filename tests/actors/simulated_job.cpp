@@ -1,0 +1,87 @@
+#include "tests/actors/simulated_job.hpp"
+
+#include <csignal>
+
+#include "stretto/actors/agent.hpp"
+
+namespace stretto::detail {
+using namespace control;
+
+class SimulatedJob::PlayedMachine final : public Machine {
+ public:
+  explicit PlayedMachine(SimulatedJob& job) : job_(job) {}
+
+  int cores() const override { return 8; }
+
+  Future<Exit> start(Rank rank, Rank /*node*/, const Command& command) override {
+    ranks_.push_back(rank);
+    job_.ranks[rank].command = command;
+    return job_.ranks[rank].exit.future();
+  }
+
+  Future<std::string> read(Rank rank, Channel /*channel*/) override {
+    return job_.ranks[rank].exit.future().then([](Exit) { return std::string(); });
+  }
+
+  void signal(int number) override {
+    for (const Rank rank : ranks_) job_.end(rank, {.signal = number});
+  }
+
+  void sweep() override { signal(SIGKILL); }
+
+ private:
+  SimulatedJob& job_;
+  std::vector<Rank> ranks_;
+};
+
+SimulatedJob::SimulatedJob(std::uint64_t seed, const Job& job)
+    : roster(job.hosts),
+      simulation(seed, roster.nodes(), {.max_latency = std::chrono::milliseconds(20)}),
+      beat_interval_(beat_interval(job.heartbeat_timeout)) {
+  systems_.push_back(make_system(coordinator_node));
+  coordinator_ = systems_[0]->spawn<Coordinator>(coordinator_name, job, std::ref(console), done_);
+  for (int host = 0; host < roster.hosts(); ++host) {
+    Machine& machine = *machines_.emplace_back(std::make_unique<PlayedMachine>(*this));
+    systems_.push_back(make_system(Roster::node_of_agent(host)));
+    systems_.back()->spawn<Agent>(agent_name, std::ref(machine), beat_interval_, Promise<>());
+  }
+  simulation.run_while([this] { return std::ssize(ranks) < roster.size(); });
+}
+
+SimulatedJob::~SimulatedJob() = default;
+
+std::unique_ptr<System> SimulatedJob::make_system(Rank node) {
+  return std::make_unique<System>(simulation.loop(node), &simulation.fabric(node), node,
+                                  roster.nodes());
+}
+
+Future<Welcome> SimulatedJob::join(Rank rank) {
+  Process& process = ranks.at(rank);
+  process.system = make_system(roster.node_of_rank(rank));
+  process.membership = std::make_unique<Membership>(*process.system, beat_interval_,
+                                                    [&process] { process.gave_up = true; });
+  return process.membership->join();
+}
+
+void SimulatedJob::join_all() {
+  std::vector<Future<>> joins;
+  joins.reserve(ranks.size());
+  for (const auto& [rank, process] : ranks) joins.push_back(join(rank).done());
+  simulation.run_until(when_all(joins));
+}
+
+void SimulatedJob::end(Rank rank, Exit exit) {
+  Process& process = ranks.at(rank);
+  if (process.exit.future().ready()) return;
+  if (process.system) simulation.kill(roster.node_of_rank(rank));
+  process.exit.fulfil(exit);
+}
+
+void SimulatedJob::interrupt(int signal) { coordinator_.send(Interrupt{signal}); }
+
+int SimulatedJob::running() const {
+  return static_cast<int>(std::ranges::count_if(
+      ranks, [](const auto& entry) { return !entry.second.exit.future().ready(); }));
+}
+
+}  // namespace stretto::detail

@@ -1,0 +1,111 @@
+// A rank for tests on real processes: `test_rank ACT [OTHER_ACT]`. Rank 1 plays OTHER_ACT if given.
+#include <csignal>
+#include <cstdio>
+#include <cstdlib>
+#include <numeric>
+
+#include <fmt/format.h>
+#include <unistd.h>
+
+#include "stretto/actors/node.hpp"
+
+namespace stretto::detail {
+namespace {
+
+void say(const std::string& line) {
+  fmt::print("{}\n", line);
+  std::fflush(stdout);
+}
+
+Group everyone(const Node& node) {
+  Group group{std::vector<Rank>(node.placement().size)};
+  std::iota(group.members.begin(), group.members.end(), 0);
+  return group;
+}
+
+void barrier(Node& node) {
+  node.scope().submit([&] { return node.collectives().barrier(everyone(node), {}); }).get();
+}
+
+// Every rank gives its number, from 1, in each of many elements.
+std::int64_t sum_ranks(Node& node) {
+  const Buffer buffer = Buffer::allocate(100'000 * sizeof(std::int64_t));
+  const auto values = buffer.as<std::int64_t>();
+  std::ranges::fill(values, node.placement().rank + 1);
+  const auto reduce = [&] {
+    return node.collectives().all_reduce(everyone(node), buffer, DType::int64, Reduction::sum, {});
+  };
+  node.scope().submit(reduce).get();
+  if (std::ranges::count(values, values[0]) != std::ssize(values)) throw Error("uneven sums");
+  return values[0];
+}
+
+void announce(Node& node) {
+  barrier(node);
+  say(fmt::format("ready {}", getpid()));
+}
+
+class Faulty : public Actor {
+  void on_start() override { throw std::runtime_error("out of ideas"); }
+};
+
+// Keeps both the user's thread and the loop's from doing anything else.
+void hog(Node& node) {
+  node.scope().submit([] { std::this_thread::sleep_for(std::chrono::seconds(5)); }).get();
+}
+
+int count_signal_handlers() {
+  int handlers = 0;
+  for (int number = 1; number < SIGRTMIN; ++number) {
+    struct sigaction action{};
+    if (sigaction(number, nullptr, &action) == 0 && action.sa_handler != SIG_DFL) ++handlers;
+  }
+  return handlers;
+}
+
+void play(Node& node, const std::string& act) {
+  if (act == "sum") return say(fmt::format("sum {}", sum_ranks(node)));
+  if (act == "handlers") return say(fmt::format("handlers {}", count_signal_handlers()));
+  if (act == "hog") return hog(node);
+  if (act == "leave") return;
+  if (act == "throw") throw std::runtime_error("the disk is on fire");
+  if (act == "misuse") throw UsageError("no such file: data.txt");
+  if (act == "quit") std::_Exit(0);
+  if (act == "actor") node.system().spawn<Faulty>("muse");
+  if (act == "spin") {
+    announce(node);
+    while (true) sum_ranks(node);
+  }
+  if (act == "idle") {
+    sum_ranks(node);
+    announce(node);
+  }
+  node.system().ended().get();
+}
+
+int run(const std::vector<std::string>& acts) {
+  Node node(acts.front() == "cuda" ? DeviceChoice::cuda : DeviceChoice::cpu);
+  try {
+    play(node, node.placement().rank == 1 ? acts.back() : acts.front());
+    node.leave();
+    return 0;
+  } catch (const std::exception& error) {
+    if (dynamic_cast<const PeerError*>(&error)) say(fmt::format("told: {}", error.what()));
+    if (!node.fail(std::current_exception())) throw;
+    return 1;
+  }
+}
+
+}  // namespace
+}  // namespace stretto::detail
+
+int main(int argc, char** argv) {
+  try {
+    return stretto::detail::run({argv + 1, argv + argc});
+  } catch (const stretto::detail::Reported&) {
+    return 1;
+  } catch (const std::exception& error) {
+    std::fprintf(stderr, "%s\n", error.what());
+    return 1;
+  }
+}

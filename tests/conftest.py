@@ -1,0 +1,25 @@
+"""Fixtures for tests that run the built programs."""
+
+from pathlib import Path
+
+import pytest
+
+BUILD = Path(__file__).resolve().parents[1] / "build"
+
+
+def built(name):
+    path = BUILD / name
+    assert path.exists(), f"{path} is missing: run ./dev build"
+    return str(path)
+
+
+@pytest.fixture(scope="session")
+def stretto():
+    """The path of the `stretto` command."""
+    return built("bin/stretto")
+
+
+@pytest.fixture(scope="session")
+def rank_program():
+    """The path of the program made from tests/actors/test_rank.cpp."""
+    return built("tests/test_rank")
