@@ -4,6 +4,14 @@ stretto_library(transports
     host/host_backend.cpp host/kernels.cpp host/ring.cpp host/team.cpp host/tree.cpp
     sim/sim_fabric.cpp sim/sim_loop.cpp sim/simulation.cpp
     ucx/context.cpp ucx/ucx_fabric.cpp ucx/worker.cpp
-    cuda/absent.cpp
   LINK stretto_runtime)
 target_link_libraries(stretto_transports PRIVATE ucx::ucp ucx::ucs ${CMAKE_DL_LIBS})
+
+include(${PROJECT_SOURCE_DIR}/cmake/cuda.cmake)
+if(STRETTO_HAS_CUDA)
+  target_sources(stretto_transports PRIVATE
+    cuda/api.cpp cuda/communicator.cpp cuda/cuda_device.cpp cuda/nccl_backend.cpp cuda/open.cpp)
+  target_link_libraries(stretto_transports PRIVATE $<BUILD_INTERFACE:stretto_cuda_headers>)
+else()
+  target_sources(stretto_transports PRIVATE cuda/absent.cpp)
+endif()

@@ -241,6 +241,7 @@ class Front final : public Collectives {
     }
     scope_.cancel(cause_);
     journal_.end(cause_);
+    if (device_) device_->end();
   }
 
   CollectivesParts parts_;

@@ -17,8 +17,9 @@ namespace stretto::detail {
 /// What is missing, as in "the NVIDIA driver finds no GPU". Nothing if a GPU can be used.
 std::optional<std::string> why_no_gpu();
 
-/// The visible GPU with that number. Throws UsageError if there is none.
-std::unique_ptr<Device> open_cuda_device(int local_rank);
+/// The visible GPU with that number. Throws UsageError if there is none. It sets NCCL's variables,
+/// so call it before starting threads. `interface`, if given, is the only one for NCCL's sockets.
+std::unique_ptr<Device> open_cuda_device(int local_rank, const std::string& interface = "");
 
 /// Each part outlives the collectives.
 struct CollectivesParts {

@@ -3,3 +3,8 @@ stretto_tests(transports SHARDS 2
     cluster.cpp collectives_test.cpp fabric_test.cpp journal_test.cpp kernels_test.cpp
     simulation_test.cpp ucx_test.cpp
   LINK stretto_transports)
+
+if(STRETTO_HAS_CUDA)
+  target_sources(transports_tests PRIVATE fake_cuda.cpp nccl_test.cpp)
+  target_link_libraries(transports_tests PRIVATE stretto_cuda_headers)
+endif()

@@ -10,7 +10,9 @@ constexpr const char* reason = "this build of Stretto was made without CUDA and 
 
 std::optional<std::string> why_no_gpu() { return reason; }
 
-std::unique_ptr<Device> open_cuda_device(int /*local_rank*/) { throw UsageError(reason); }
+std::unique_ptr<Device> open_cuda_device(int /*local_rank*/, const std::string& /*interface*/) {
+  throw UsageError(reason);
+}
 
 std::unique_ptr<Backend> make_nccl_backend(const CollectivesParts& /*parts*/) {
   throw UsageError(reason);

@@ -1,0 +1,56 @@
+// All that Stretto calls in the CUDA driver and in NCCL. Nothing links either library: the table is
+// filled at run time, so a build works where they are missing, and a test can stand behind it.
+#pragma once
+
+#include <string_view>
+
+#include <cuda.h>
+#include <nccl.h>
+
+namespace stretto::detail {
+
+struct CudaApi {
+  decltype(&cuInit) init;
+  decltype(&cuGetErrorString) error_text;
+  decltype(&cuDeviceGetCount) count_devices;
+  decltype(&cuDeviceGet) get_device;
+  decltype(&cuDevicePrimaryCtxRetain) retain_context;
+  decltype(&cuDevicePrimaryCtxRelease) release_context;
+  decltype(&cuCtxPushCurrent) push_context;
+  decltype(&cuCtxPopCurrent) pop_context;
+  decltype(&cuMemAlloc) allocate;
+  decltype(&cuMemFree) free;
+  decltype(&cuMemcpyAsync) copy;
+  decltype(&cuStreamCreate) create_stream;
+  decltype(&cuStreamDestroy) destroy_stream;
+  decltype(&cuStreamWaitEvent) wait_event;
+  decltype(&cuEventCreate) create_event;
+  decltype(&cuEventDestroy) destroy_event;
+  decltype(&cuEventRecord) record_event;
+  decltype(&cuEventQuery) query_event;
+
+  decltype(&ncclGetVersion) nccl_version;
+  decltype(&ncclGetErrorString) nccl_error_text;
+  decltype(&ncclGetLastError) nccl_last_error;
+  decltype(&ncclGetUniqueId) make_id;
+  decltype(&ncclCommInitRankConfig) create_communicator;
+  decltype(&ncclCommGetAsyncError) poll_communicator;
+  decltype(&ncclCommAbort) abort_communicator;
+  decltype(&ncclGroupStart) start_group;
+  decltype(&ncclGroupEnd) end_group;
+  decltype(&ncclAllGather) all_gather;
+  decltype(&ncclReduceScatter) reduce_scatter;
+  decltype(&ncclAllReduce) all_reduce;
+  decltype(&ncclBroadcast) broadcast;
+  decltype(&ncclSend) send;
+  decltype(&ncclRecv) receive;
+
+  // These throw on a failure, which ncclInProgress is not. `action` completes "could not ...".
+  void check(CUresult result, std::string_view action) const;
+  void check(ncclResult_t result, std::string_view action) const;
+};
+
+/// The installed libraries, which stay loaded. Throws UsageError, which says what is missing.
+CudaApi load_cuda_api();
+
+}  // namespace stretto::detail

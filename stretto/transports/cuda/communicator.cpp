@@ -1,0 +1,62 @@
+#include "stretto/transports/cuda/communicator.hpp"
+
+#include <algorithm>
+#include <cstring>
+#include <utility>
+
+namespace stretto::detail {
+
+Future<> Pause::next() {
+  const Duration longer = std::min<Duration>(2 * length_, std::chrono::milliseconds(1));
+  return Scope::current()->sleep(std::exchange(length_, longer));
+}
+
+Communicator::~Communicator() {
+  if (!handle_) return;
+  // ncclCommDestroy would wait for the other members.
+  const CudaContext::Use use(*context_);
+  context_->api().abort_communicator(handle_);
+}
+
+Future<> Communicator::open(Rank rank, Backend& host, Fabric::Tag tag) {
+  const CudaApi& api = context_->api();
+  ncclUniqueId id{};
+  if (rank == members_.front()) {
+    const CudaContext::Use use(*context_);
+    api.check(api.make_id(&id), "make an id");
+  }
+  const Call share{.operation = Operation::broadcast,
+                   .group = {members_},
+                   .root = members_.front(),
+                   .whole = Buffer::copy_of(std::as_bytes(std::span(&id, 1))),
+                   .tag = tag};
+  co_await host.launch(share);
+  std::memcpy(&id, share.whole.data, sizeof id);
+
+  ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+  config.blocking = 0;
+  {
+    const CudaContext::Use use(*context_);
+    api.check(api.create_communicator(&handle_, static_cast<int>(members_.size()), id,
+                                      number_of(rank), &config),
+              "create a communicator");
+  }
+  co_await settle();
+}
+
+bool Communicator::poll() const {
+  const CudaApi& api = context_->api();
+  const CudaContext::Use use(*context_);
+  ncclResult_t state = ncclSuccess;
+  const ncclResult_t asked = api.poll_communicator(handle_, &state);
+  if (asked != ncclSuccess) state = asked;
+  if (state == ncclSuccess) return true;
+  api.check(state, "communicate among " + describe_ranks(members_));
+  return false;
+}
+
+Future<> Communicator::settle() const {
+  for (Pause pause; !poll();) co_await pause.next();
+}
+
+}  // namespace stretto::detail

@@ -1,0 +1,115 @@
+#include "stretto/transports/cuda/cuda_device.hpp"
+
+#include <bit>
+
+#include <fmt/format.h>
+
+#include "stretto/runtime/error.hpp"
+
+namespace stretto::detail {
+namespace {
+
+struct CudaEvent final : Event {
+  ~CudaEvent() override {
+    if (!handle) return;
+    const CudaContext::Use use(*context);
+    context->api().destroy_event(handle);
+  }
+
+  std::shared_ptr<const CudaContext> context;
+  CUevent handle = nullptr;
+  /// The memory that a copy reads.
+  std::shared_ptr<void> source;
+};
+
+CUevent handle_of(const Event& event) { return dynamic_cast<const CudaEvent&>(event).handle; }
+
+CUdeviceptr address_of(const void* data) { return std::bit_cast<CUdeviceptr>(data); }
+
+}  // namespace
+
+CudaContext::Use::Use(const CudaContext& context)
+    : context_(context), is_pushed_(context.api_.push_context(context.handle_) == CUDA_SUCCESS) {}
+
+CudaContext::Use::~Use() {
+  CUcontext popped = nullptr;
+  if (is_pushed_) context_.api_.pop_context(&popped);
+}
+
+CudaContext::CudaContext(const CudaApi& api, int index) : api_(api) {
+  const std::string action = fmt::format("open GPU {}", index);
+  api.check(api.get_device(&device_, index), action);
+  api.check(api.retain_context(&handle_, device_), action);
+}
+
+CudaContext::~CudaContext() { api_.release_context(device_); }
+
+CudaDevice::CudaDevice(const CudaApi& api, int index)
+    : context_(std::make_shared<CudaContext>(api, index)), api_(context_->api()), index_(index) {}
+
+CudaDevice::~CudaDevice() {
+  const CudaContext::Use use(*context_);
+  for (CUstream stream : streams_) api_.destroy_stream(stream);
+}
+
+Buffer CudaDevice::allocate(std::size_t bytes) {
+  if (bytes == 0) return {.kind = MemoryKind::device};  // The driver refuses it.
+  const CudaContext::Use use(*context_);
+  CUdeviceptr address = 0;
+  api_.check(api_.allocate(&address, bytes),
+             fmt::format("allocate {} bytes on GPU {}", bytes, index_));
+  auto* const data = std::bit_cast<std::byte*>(address);
+  const auto release = [context = context_](void* memory) {
+    const CudaContext::Use again(*context);
+    context->api().free(address_of(memory));
+  };
+  return {.data = data, .bytes = bytes, .kind = MemoryKind::device, .owner = {data, release}};
+}
+
+Stream CudaDevice::create_stream() {
+  const CudaContext::Use use(*context_);
+  CUstream stream = nullptr;
+  // Any other kind takes turns with the default stream, on which LibTorch computes.
+  api_.check(api_.create_stream(&stream, CU_STREAM_NON_BLOCKING), "create a stream");
+  const std::scoped_lock lock(mutex_);
+  return {streams_.emplace_back(stream)};
+}
+
+std::shared_ptr<Event> CudaDevice::record(Stream stream, std::shared_ptr<void> source) {
+  const CudaContext::Use use(*context_);
+  auto event = std::make_shared<CudaEvent>();
+  event->context = context_;
+  event->source = std::move(source);
+  api_.check(api_.create_event(&event->handle, CU_EVENT_DISABLE_TIMING), "create an event");
+  api_.check(api_.record_event(event->handle, handle_of(stream)), "record an event");
+  return event;
+}
+
+void CudaDevice::wait(Stream stream, const std::shared_ptr<Event>& event) {
+  if (!event) return;
+  const CudaContext::Use use(*context_);
+  api_.check(api_.wait_event(handle_of(stream), handle_of(*event), 0), "wait for an event");
+}
+
+bool CudaDevice::has_happened(const std::shared_ptr<Event>& event) {
+  if (!event) return true;
+  const CudaContext::Use use(*context_);
+  const CUresult state = api_.query_event(handle_of(*event));
+  if (state != CUDA_ERROR_NOT_READY) api_.check(state, "finish its work");
+  return state == CUDA_SUCCESS;
+}
+
+Buffer CudaDevice::copy(const Buffer& from, Buffer to, Stream stream) {
+  invariant(from.bytes == to.bytes, "a copy's buffers are of one size");
+  wait(stream, from.ready);
+  wait(stream, to.ready);
+  if (from.bytes > 0 && from.data != to.data) {
+    const CudaContext::Use use(*context_);
+    api_.check(api_.copy(address_of(to.data), address_of(from.data), from.bytes, handle_of(stream)),
+               "copy memory");
+  }
+  to.ready = record(stream, from.owner);
+  return to;
+}
+
+}  // namespace stretto::detail

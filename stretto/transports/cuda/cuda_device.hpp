@@ -1,0 +1,72 @@
+// A GPU, through the driver's primary context, which LibTorch shares. Each call makes that context
+// current only while it runs, so the caller's thread is left as it was.
+#pragma once
+
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include "stretto/runtime/device.hpp"
+#include "stretto/transports/cuda/api.hpp"
+
+namespace stretto::detail {
+
+/// Held by memory, events and communicators, which may all outlive the device.
+class CudaContext {
+ public:
+  /// Makes the context current while it lives. Never hold one across a co_await.
+  class Use {
+   public:
+    explicit Use(const CudaContext& context);
+    ~Use();
+    Use(const Use&) = delete;
+    Use& operator=(const Use&) = delete;
+
+   private:
+    const CudaContext& context_;
+    /// If not, the call that follows reports why.
+    bool is_pushed_;
+  };
+
+  CudaContext(const CudaApi& api, int index);
+  ~CudaContext();
+  CudaContext(const CudaContext&) = delete;
+  CudaContext& operator=(const CudaContext&) = delete;
+
+  const CudaApi& api() const { return api_; }
+
+ private:
+  CudaApi api_;
+  CUdevice device_ = 0;
+  CUcontext handle_ = nullptr;
+};
+
+class CudaDevice final : public Device {
+ public:
+  CudaDevice(const CudaApi& api, int index);
+  ~CudaDevice() override;
+
+  const std::shared_ptr<const CudaContext>& context() const { return context_; }
+
+  MemoryKind memory() const override { return MemoryKind::device; }
+  int index() const override { return index_; }
+  Buffer allocate(std::size_t bytes) override;
+  Stream create_stream() override;
+  std::shared_ptr<Event> record(Stream stream) override { return record(stream, nullptr); }
+  void wait(Stream stream, const std::shared_ptr<Event>& event) override;
+  bool has_happened(const std::shared_ptr<Event>& event) override;
+  Buffer copy(const Buffer& from, Buffer to, Stream stream) override;
+
+ private:
+  std::shared_ptr<Event> record(Stream stream, std::shared_ptr<void> source);
+
+  std::shared_ptr<const CudaContext> context_;
+  const CudaApi& api_;
+  int index_;
+  std::mutex mutex_;
+  std::vector<CUstream> streams_;
+};
+
+inline CUstream handle_of(Stream stream) { return static_cast<CUstream>(stream.handle); }
+
+}  // namespace stretto::detail

@@ -1,0 +1,242 @@
+// Collectives on GPU memory. Each group has a stream and a communicator per lane. An exchange
+// involves only the peers that it names, so it runs on a communicator per pair instead.
+#include <array>
+#include <future>
+#include <list>
+#include <map>
+#include <set>
+#include <thread>
+
+#include "stretto/runtime/hash.hpp"
+#include "stretto/transports/cuda/communicator.hpp"
+
+namespace stretto::detail {
+namespace {
+
+constexpr Duration abort_timeout = std::chrono::seconds(5);
+
+// Each in the order of its enum.
+constexpr std::array nccl_types{ncclUint8,   ncclInt8,     ncclInt32,   ncclInt64,
+                                ncclFloat16, ncclBfloat16, ncclFloat32, ncclFloat64};
+constexpr std::array nccl_reductions{ncclSum, ncclProd, ncclMin, ncclMax};
+
+/// What a ring would send. NCCL does not say what it did.
+std::uint64_t bytes_sent_by(const Call& call, Rank rank) {
+  const std::uint64_t size = call.group.members.size();
+  if (call.has_shard()) return call.shard.bytes * (size - 1);
+  if (call.operation == Operation::all_reduce) return 2 * call.whole.bytes * (size - 1) / size;
+  if (call.operation == Operation::broadcast) {
+    const Rank next = call.group.members[(index_of(call.group.members, rank) + 1) % size];
+    return next == call.root ? 0 : call.whole.bytes;
+  }
+  std::uint64_t bytes = 0;
+  for (const Transfer& send : call.sends) bytes += send.buffer.bytes;
+  return bytes;
+}
+
+class NcclBackend final : public Backend {
+ public:
+  explicit NcclBackend(const CollectivesParts& parts)
+      : rank_(parts.rank),
+        device_(dynamic_cast<CudaDevice&>(parts.device)),
+        api_(device_.context()->api()),
+        host_(make_host_backend(parts)) {}
+
+  ~NcclBackend() override {
+    end();
+    // A thread that is stuck in NCCL owns all that it uses, and ends with the process.
+    aborted_.wait_for(abort_timeout) == std::future_status::ready ? aborter_.join()
+                                                                  : aborter_.detach();
+  }
+
+  Future<Launch> launch(const Call& call) override {
+    Channel& channel = channel_of(call.group);
+    Peers peers;
+    if (call.operation == Operation::exchange) {
+      for (const Rank peer : peers_of(call)) peers[peer] = co_await connect(channel, call, peer);
+    } else if (call.group.members.size() > 1 && call.whole.bytes > 0) {
+      peers[rank_] = co_await connect(channel, call, rank_);
+    }
+
+    const auto held = held_.memory.emplace(held_.memory.end());
+    for (const Buffer* buffer : call.buffers()) {
+      held->push_back(*buffer);
+      device_.wait(channel.stream, buffer->ready);
+    }
+    if (!peers.empty()) {
+      co_await issue(call, peers, channel.stream);
+    } else if (call.operation == Operation::all_gather) {
+      device_.copy(call.shard, call.whole.slice(0, call.shard.bytes), channel.stream);
+    } else if (call.operation == Operation::reduce_scatter) {
+      device_.copy(call.whole.slice(0, call.shard.bytes), call.shard, channel.stream);
+    }
+    sent_bytes_ += bytes_sent_by(call, rank_);
+    const std::shared_ptr<Event> ready = device_.record(channel.stream);
+    channel.last = follow(channel.last, ready, std::move(peers), held);
+    co_return Launch{ready, channel.last};
+  }
+
+  std::uint64_t sent_bytes() const override { return sent_bytes_; }
+
+  /// Only an abort frees a stream that waits for a dead peer, and the abort itself may hang.
+  void end() override {
+    if (aborter_.joinable()) return;
+    std::promise<void> done;
+    aborted_ = done.get_future();
+    aborter_ = std::thread([held = std::move(held_), done = std::move(done)]() mutable {
+      while (!held.communicators.empty()) held.communicators.pop_front();
+      held.memory.clear();
+      done.set_value();
+    });
+  }
+
+ private:
+  /// The communicator for each peer. That of the whole group is under this rank's own number.
+  using Peers = std::map<Rank, const Communicator*>;
+  using Memory = std::list<std::vector<Buffer>>;
+
+  struct Channel {
+    Stream stream;
+    Peers communicators;
+    Future<> last;
+  };
+
+  /// Freeing memory waits for the device, so after a failure it goes only once NCCL has stopped.
+  struct Held {
+    Memory memory;
+    std::list<Communicator> communicators;
+  };
+
+  /// In rising order, which is how ranks that all connect at once avoid waiting in a circle.
+  static std::set<Rank> peers_of(const Call& call) {
+    std::set<Rank> peers;
+    for (const auto* transfers : {&call.sends, &call.receives}) {
+      for (const Transfer& transfer : *transfers) peers.insert(transfer.peer);
+    }
+    return peers;
+  }
+
+  Channel& channel_of(const Group& group) {
+    const auto [place, is_new] = channels_.try_emplace({group.members, group.lane});
+    if (is_new) place->second.stream = device_.create_stream();
+    return place->second;
+  }
+
+  Future<const Communicator*> connect(Channel& channel, const Call& call, Rank peer) {
+    const Communicator*& known = channel.communicators[peer];
+    if (known) co_return known;
+    const bool is_pair = peer != rank_;
+    const std::vector<Rank> members =
+        is_pair ? std::vector{std::min(rank_, peer), std::max(rank_, peer)} : call.group.members;
+    Communicator& made = held_.communicators.emplace_back(device_.context(), members);
+    co_await made.open(rank_, *host_,
+                       hash_of(call.group.members, call.group.lane, members, is_pair));
+    co_await warm_up(made, members, peer, channel.stream);
+    co_return known = &made;
+  }
+
+  /// NCCL connects on first use, which waits for the peer. Later calls then need not.
+  Future<> warm_up(const Communicator& communicator, std::vector<Rank> members, Rank peer,
+                   Stream stream) {
+    constexpr std::size_t bytes = 256;
+    const Buffer memory = device_.allocate(members.size() * bytes);
+    held_.memory.push_back({memory});
+    std::vector<Call> calls;
+    if (peer != rank_) {
+      calls.push_back({.operation = Operation::exchange,
+                       .sends = {{{peer, memory.slice(0, bytes)}}},
+                       .receives = {{{peer, memory.slice(bytes, bytes)}}}});
+    } else {
+      const Buffer shard = memory.slice(index_of(members, rank_) * bytes, bytes);
+      calls.push_back({.operation = Operation::all_gather, .whole = memory, .shard = shard});
+      calls.push_back({.operation = Operation::all_reduce, .whole = memory});
+    }
+    const Peers peers{{peer, &communicator}};
+    for (const Call& call : calls) co_await issue(call, peers, stream);
+  }
+
+  /// Ready once the call is on the stream.
+  Future<> issue(const Call& call, const Peers& peers, Stream stream) {
+    {
+      const CudaContext::Use use(*device_.context());
+      api_.check(call.operation == Operation::exchange
+                     ? start_exchange(call, peers, handle_of(stream))
+                     : start_collective(call, *peers.at(rank_), handle_of(stream)),
+                 "launch " + call.name());
+    }
+    for (const auto& [peer, communicator] : peers) co_await communicator->settle();
+  }
+
+  ncclResult_t start_collective(const Call& call, const Communicator& communicator,
+                                CUstream stream) const {
+    const ncclDataType_t type = nccl_types.at(static_cast<std::size_t>(call.dtype));
+    const ncclRedOp_t how = nccl_reductions.at(static_cast<std::size_t>(call.reduction));
+    const std::size_t count =
+        (call.has_shard() ? call.shard : call.whole).bytes / size_of(call.dtype);
+    ncclComm_t handle = communicator.handle();
+    std::byte* const whole = call.whole.data;
+    switch (call.operation) {
+      case Operation::all_gather:
+        return api_.all_gather(call.shard.data, whole, count, type, handle, stream);
+      case Operation::reduce_scatter:
+        return api_.reduce_scatter(whole, call.shard.data, count, type, how, handle, stream);
+      case Operation::all_reduce:
+        return api_.all_reduce(whole, whole, count, type, how, handle, stream);
+      case Operation::broadcast:
+        return api_.broadcast(whole, whole, count, type, communicator.number_of(call.root), handle,
+                              stream);
+      default:
+        return ncclInvalidUsage;
+    }
+  }
+
+  /// As one NCCL group, or opposing transfers would wait for each other.
+  ncclResult_t start_exchange(const Call& call, const Peers& peers, CUstream stream) const {
+    api_.check(api_.start_group(), "start a group");
+    ncclResult_t failure = ncclSuccess;
+    const auto start_all = [&](const std::vector<TaggedTransfer>& transfers, auto start) {
+      for (const Transfer& transfer : transfers) {
+        const Communicator& pair = *peers.at(transfer.peer);
+        const ncclResult_t result = start(transfer.buffer.data, transfer.buffer.bytes, ncclUint8,
+                                          pair.number_of(transfer.peer), pair.handle(), stream);
+        if (result != ncclSuccess && result != ncclInProgress) failure = result;
+      }
+    };
+    start_all(call.sends, api_.send);
+    start_all(call.receives, api_.receive);
+    const ncclResult_t ended = api_.end_group();
+    return failure == ncclSuccess ? ended : failure;
+  }
+
+  /// Only the oldest call on a stream polls.
+  Future<> follow(Future<> earlier, std::shared_ptr<Event> ready, Peers peers,
+                  Memory::iterator held) {
+    co_await earlier;
+    for (Pause pause;; co_await pause.next()) {
+      // A failed kernel also ends, so the communicators are asked after the event.
+      const bool has_ended = device_.has_happened(ready);
+      for (const auto& [peer, communicator] : peers) communicator->poll();
+      if (has_ended) break;
+    }
+    held_.memory.erase(held);
+  }
+
+  Rank rank_;
+  CudaDevice& device_;
+  const CudaApi& api_;
+  /// Carries the communicators' ids.
+  std::unique_ptr<Backend> host_;
+  std::map<std::pair<std::vector<Rank>, Lane>, Channel> channels_;
+  Held held_;
+  std::uint64_t sent_bytes_ = 0;
+  std::thread aborter_;
+  std::future<void> aborted_;
+};
+
+}  // namespace
+
+std::unique_ptr<Backend> make_nccl_backend(const CollectivesParts& parts) {
+  return std::make_unique<NcclBackend>(parts);
+}
+
+}  // namespace stretto::detail
