@@ -62,12 +62,12 @@ Future<Welcome> Coordinator::handle(Join /*join*/) {
   // It is about to be stopped. An error from here would be a second report.
   if (ending_) co_await meeting_.future();
   if (joined_.empty()) {
-    join_deadline_ = after(job_.stall_timeout, [this, rank] {
+    join_deadline_ = after(job_.stall_timeout, [this] {
       Rank late = 0;
       while (joined_.contains(late)) ++late;
-      verdict_.blame(late, fmt::format("has not joined the job {:g} s after rank {} did; see "
-                                       "--stall-timeout",
-                                       to_seconds(job_.stall_timeout), rank));
+      verdict_.blame(late,
+                     fmt::format("has kept the others waiting {:g} s to join; see --stall-timeout",
+                                 to_seconds(job_.stall_timeout)));
       review();
     });
   }
@@ -156,6 +156,10 @@ void Coordinator::retire_agent(int host) {
 }
 
 void Coordinator::handle(Interrupt interrupt) {
+  // A scheduler signals all processes at once. Only a second signal to the launcher means "now".
+  const bool first = interrupted_.empty();
+  const bool again = !interrupted_.insert(sender()).second && sender() == coordinator_node;
+  if (!first && !again) return;
   verdict_.blame("stopped by " + signal_name(interrupt.signal), status_of_signal(interrupt.signal));
   const Duration grace = ending_ ? 0s : interrupt_grace;
   stop_ranks({interrupt.signal, grace});

@@ -64,6 +64,8 @@ class Coordinator : public Actor {
   std::optional<Rank> absentee_;
   Promise<> meeting_;
   int present_ = 0;
+  /// Nodes that have had a signal.
+  std::set<Rank> interrupted_;
   bool ending_ = false;
 
   Timer tick_;

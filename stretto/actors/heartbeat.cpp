@@ -15,6 +15,15 @@ void Heartbeat::beat() {
   next_ = after(interval_, [this] { beat(); });
 }
 
+void Vigil::expect(Rank node, Duration timeout) {
+  if (!forgotten_.contains(node)) patience_[node] = timeout + interval_;
+}
+
+void Vigil::forget(Rank node) {
+  patience_.erase(node);
+  forgotten_.insert(node);
+}
+
 std::vector<Rank> Vigil::tick() {
   std::vector<Rank> overdue;
   for (auto& [node, patience] : patience_) {

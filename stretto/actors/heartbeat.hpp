@@ -2,6 +2,7 @@
 #pragma once
 
 #include <map>
+#include <set>
 #include <vector>
 
 #include "stretto/actors/protocol.hpp"
@@ -32,14 +33,16 @@ class Vigil {
 
   Duration interval() const { return interval_; }
   /// The node must be heard from again within `timeout`.
-  void expect(Rank node, Duration timeout) { patience_[node] = timeout + interval_; }
-  void forget(Rank node) { patience_.erase(node); }
+  void expect(Rank node, Duration timeout);
+  /// For good: a rank's last beat may come after the news of its exit.
+  void forget(Rank node);
   /// Call it every interval. Returns the nodes that are now overdue, and forgets them.
   std::vector<Rank> tick();
 
  private:
   Duration interval_;
   std::map<Rank, Duration> patience_;
+  std::set<Rank> forgotten_;
 };
 
 }  // namespace stretto::detail

@@ -128,8 +128,7 @@ TEST_P(JobTest, ARankThatNeverJoinsFailsOnlyAJobThatWaitsForIt) {
 
 TEST_P(JobTest, TheWaitForALateRankEnds) {
   for (const Rank rank : {0, 1, 3}) job.join(rank);
-  expect_end(1, "rank 2 (b) has not joined the job 600 s after rank 0 did; see --stall-timeout",
-             601s);
+  expect_end(1, "rank 2 (b) has kept the others waiting 600 s to join; see --stall-timeout", 601s);
 }
 
 TEST_P(JobTest, AFrozenRankIsNamedAfterTheTimeoutAndNotBefore) {

@@ -158,7 +158,9 @@ def test_the_first_cause_is_the_report(start, rank_program, act, status, cause):
     assert (outcome[0], outcome[2]) == (status, f"stretto: rank 1 (localhost) {cause}\n")
 
 
-@pytest.mark.parametrize(("act", "cause"), [("misuse", "no such file: data.txt"), ("cuda", "GPU|CUDA")])
+@pytest.mark.parametrize(
+    ("act", "cause"), [("misuse", "no such file: data.txt"), ("cuda", "GPU|CUDA")]
+)
 def test_a_mistake_of_every_rank_gets_one_line(start, rank_program, act, cause):
     job = start("-n", 4, "-x", "CUDA_VISIBLE_DEVICES=", "--", rank_program, act)
     status, _, report = job.finish()
@@ -197,6 +199,15 @@ def test_a_second_signal_kills_ranks_that_ignore_the_first(start):
         job.launcher.terminate()
     assert job.finish()[0] == 143
     assert job.processes() == []
+
+
+def test_a_signal_to_every_process_counts_once(start):
+    script = "trap 'sleep 1; echo saved; exit' TERM; echo ready $$; sleep 600 & wait"
+    job = start("-n", 1, "--", "sh", "-c", script)
+    agent = parent_of(job.ready(1)[0])
+    for process in (agent, job.launcher.pid):
+        os.kill(process, signal.SIGTERM)
+    assert job.finish() == (143, ["[rank 0] saved"], "stretto: stopped by SIGTERM\n")
 
 
 @pytest.mark.parametrize("generations", [0, 1, 2, 3], ids=["rank", "agent", "warden", "launcher"])
