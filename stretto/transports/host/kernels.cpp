@@ -2,6 +2,7 @@
 
 #include <array>
 #include <bit>
+#include <cmath>
 #include <cstdint>
 #include <cstring>
 #include <type_traits>
@@ -64,7 +65,7 @@ template <Reduction How, class T>
 T combine(T left, T right) {
   if constexpr (How == Reduction::min || How == Reduction::max) {
     const bool is_better = How == Reduction::min ? left < right : left > right;
-    return is_better || left != left ? left : right;
+    return is_better || std::isnan(left) ? left : right;
   } else if constexpr (std::is_signed_v<T> && std::is_integral_v<T>) {
     return static_cast<T>(combine<How, std::make_unsigned_t<T>>(left, right));
   } else {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cstring>
+#include <list>
 #include <map>
 #include <optional>
 #include <utility>
@@ -128,7 +129,7 @@ class UcxFabric final : public Fabric {
     /// The reason.
     std::optional<std::string> lost;
     /// Not empty exactly while the address is being looked up.
-    std::vector<std::function<void()>> waiting;
+    std::list<std::function<void()>> waiting;
     bool needs_flush = false;
     std::uint64_t parts_sent = 0;
     std::uint64_t parts_taken = 0;
@@ -173,10 +174,7 @@ class UcxFabric final : public Fabric {
       } catch (const std::exception& error) {
         lose(peer, error.what());
       }
-      for (std::size_t next = 0; next < peer.waiting.size(); ++next) {
-        std::exchange(peer.waiting[next], {})();  // It may add to the list.
-      }
-      peer.waiting = {};
+      for (; !peer.waiting.empty(); peer.waiting.pop_front()) peer.waiting.front()();
     }));
   }
 
