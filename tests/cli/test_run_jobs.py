@@ -243,7 +243,7 @@ def test_children_do_not_outlive_a_job_that_ends_well(start):
 def test_output_that_nobody_reads_holds_a_rank_back_but_not_the_end(start):
     job = start("-n", 1, "--", "sh", "-c", "echo ready $$; exec yes")
     (rank,) = job.ready(1)
-    eventually(lambda: "pipe_write" in Path(f"/proc/{rank}/wchan").read_text())
+    eventually(lambda: "(yes) S" in Path(f"/proc/{rank}/stat").read_text())
     job.launcher.terminate()
     eventually(lambda: rank not in job.processes())
     assert job.finish()[0] == 143
