@@ -67,6 +67,11 @@ class StarTest : public testing::Test {
   static End spoke(const Star& star, Rank node) {
     return End([&](AsioLoop& loop) { return make_spoke(loop, star, node); });
   }
+  static std::string refusal(const Star& star, Rank node) {
+    End caller = spoke(star, node);
+    caller.post(hub_node, {"let me in"});
+    return caller.next().loss;
+  }
   // Also shows that nothing else has reached the hub.
   void expect_node_gets_in(Rank node) {
     End member = spoke(star, node);
@@ -128,9 +133,7 @@ TEST_F(StarTest, AWrongSecretIsRefusedAndTakesNoPlace) {
   open_hub();
   Star other_job = star;
   other_job.secret = make_secret();
-  End stale = spoke(other_job, 1);
-  stale.post(hub_node, {"from another job"});
-  EXPECT_EQ(stale.next().loss, "the connection closed");
+  EXPECT_EQ(refusal(other_job, 1), "the connection closed");
   expect_node_gets_in(1);
 }
 
@@ -139,7 +142,7 @@ TEST_F(StarTest, EachPlaceIsTakenOnce) {
   expect_node_gets_in(1);
   EXPECT_EQ(hub->next().loss, "the connection closed");
   for (const Rank node : {1, hub_node, -1, star.nodes}) {
-    EXPECT_THAT(spoke(star, node).next().loss, HasSubstr("taken")) << node;
+    EXPECT_THAT(refusal(star, node), HasSubstr("taken")) << node;
   }
   expect_node_gets_in(2);
 }
@@ -164,7 +167,7 @@ TEST_F(StarTest, SilentCallersCannotCrowdOutANode) {
 
 TEST_F(StarTest, AHandshakeHasADeadline) {
   star.handshake_timeout = 20ms;
-  EXPECT_EQ(spoke(star, 1).next().loss, "no answer in 0.02 s");
+  EXPECT_EQ(refusal(star, 1), "no answer in 0.02 s");
   open_hub();
   say_to_hub("");
 }

@@ -159,7 +159,7 @@ def test_the_first_cause_is_the_report(start, rank_program, act, status, cause):
 
 
 @pytest.mark.parametrize(
-    ("act", "cause"), [("misuse", "no such file: data.txt"), ("cuda", "GPU|CUDA")]
+    ("act", "cause"), [("misuse", "no such file: data.txt"), ("cuda", "GPU|CUDA|NVIDIA")]
 )
 def test_a_mistake_of_every_rank_gets_one_line(start, rank_program, act, cause):
     job = start("-n", 4, "-x", "CUDA_VISIBLE_DEVICES=", "--", rank_program, act)

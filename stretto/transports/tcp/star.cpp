@@ -47,13 +47,12 @@ class StarTransport final : public Transport {
     scope_.post([this] { accept(); });
   }
 
-  void call(Rank node) {
-    scope_.post([this, node] { visit_hub(node); });
-  }
+  void call_as(Rank node) { caller_ = node; }
 
   void attach(Receiver* receiver) override { receiver_ = receiver; }
 
   void post(Rank to, Packet packet) override {
+    if (caller_) scope_.post([this, node = *std::exchange(caller_, {})] { visit_hub(node); });
     Peer& peer = peers_[to];
     if (peer.lost) return;
     peer.backlog.push_back(to_frame(std::move(packet)));
@@ -168,6 +167,8 @@ class StarTransport final : public Transport {
   Star star_;
   Receiver* receiver_ = nullptr;
   std::optional<Watched> listener_;
+  /// A spoke's own number, until it has called the hub.
+  std::optional<Rank> caller_;
   std::map<Rank, Peer> peers_;
   std::map<std::uint64_t, std::shared_ptr<Connection>> strangers_;
   std::uint64_t arrivals_ = 0;
@@ -184,7 +185,7 @@ std::unique_ptr<Transport> make_hub(AsioLoop& loop, const Star& star, Descriptor
 
 std::unique_ptr<Transport> make_spoke(AsioLoop& loop, const Star& star, Rank node) {
   auto spoke = std::make_unique<StarTransport>(loop, star);
-  spoke->call(node);
+  spoke->call_as(node);
   return spoke;
 }
 

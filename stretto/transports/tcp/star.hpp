@@ -25,7 +25,8 @@ struct Star {
 
 /// Build and destroy both kinds on the loop's thread, or while the loop does not run.
 std::unique_ptr<Transport> make_hub(AsioLoop& loop, const Star& star, Descriptor listener);
-/// If it cannot get in, it loses the hub, with the reason.
+/// If it cannot get in, it loses the hub, with the reason. It calls only with its first packet, so
+/// that an actor is there by then to hear of that.
 std::unique_ptr<Transport> make_spoke(AsioLoop& loop, const Star& star, Rank node);
 
 }  // namespace stretto::detail
