@@ -9,17 +9,6 @@
 namespace stretto::detail {
 namespace {
 
-template <class E>
-bool is_a(const std::exception_ptr& error) {
-  try {
-    std::rethrow_exception(error);
-  } catch (const E&) {
-    return true;
-  } catch (...) {
-    return false;
-  }
-}
-
 // Stretto's own errors already say who; they also keep their type, which decides the exit status.
 std::exception_ptr with_name(const Failure& failure) {
   if (is_a<Error>(failure.cause)) return failure.cause;

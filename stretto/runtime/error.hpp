@@ -41,6 +41,17 @@ namespace detail {
 
 std::string describe(const std::exception_ptr& error);
 
+template <class E>
+bool is_a(const std::exception_ptr& error) {
+  try {
+    std::rethrow_exception(error);
+  } catch (const E&) {
+    return true;
+  } catch (...) {
+    return false;
+  }
+}
+
 /// Aborts if an invariant of Stretto's own is broken. Bad input throws instead.
 void invariant(bool holds, const char* what,
                std::source_location where = std::source_location::current());

@@ -47,6 +47,7 @@ class Writer {
   void write_bytes(const void* data, std::size_t bytes);
   void attach(const Buffer& buffer);
 
+  bool only_measures() const { return packet_ == nullptr; }
   /// Bytes written, buffers included.
   std::size_t size() const { return size_; }
 

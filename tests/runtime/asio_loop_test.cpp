@@ -1,0 +1,103 @@
+#include "stretto/runtime/asio_loop.hpp"
+
+#include <thread>
+
+#include "tests/runtime/cluster.hpp"
+
+namespace stretto::testing {
+namespace {
+
+struct Count {
+  int thread;
+  int number;
+};
+struct Total {
+  using Reply = int;
+};
+struct Compute {
+  using Reply = bool;
+};
+struct Race {
+  using Reply = int;
+};
+
+class Tally : public Actor {
+ public:
+  using Accepts = Messages<Count, Total, Compute, Race>;
+
+  void handle(Count count) {
+    EXPECT_EQ(count.number, next_[count.thread]++);
+    ++total_;
+  }
+  int handle(Total) { return total_; }
+  Future<bool> handle(Compute) {
+    const auto worker = co_await offload([] { return std::this_thread::get_id(); });
+    co_return worker != std::this_thread::get_id();
+  }
+  // Both timers are due at once, and each drops the other.
+  Future<int> handle(Race) {
+    int fired = 0;
+    std::array<Timer, 2> timers;
+    for (Timer& timer : timers) {
+      timer = after(0s, [&] {
+        ++fired;
+        timers = {};
+      });
+    }
+    co_await sleep(1ms);
+    co_return fired;
+  }
+
+ private:
+  std::map<int, int> next_;
+  int total_ = 0;
+};
+
+class RealLoop : public ::testing::Test {
+ protected:
+  RealLoop() { loop.start("test"); }
+  ~RealLoop() override { loop.stop(); }
+
+  detail::AsioLoop loop;
+  System system{loop, nullptr, 0, 1, {.mailbox_bytes = 4096}};
+};
+
+TEST_F(RealLoop, ThreadsBlockOnAFullMailboxAndKeepTheirOrder) {
+  const auto tally = system.spawn<Tally>("tally");
+  {
+    std::vector<std::jthread> threads(4);
+    for (int thread = 0; thread < 4; ++thread) {
+      threads[thread] = std::jthread([&, thread] {
+        for (int number = 0; number < 2000; ++number)
+          EXPECT_TRUE(tally.send(Count{thread, number}).ready());
+      });
+    }
+  }
+  EXPECT_EQ(tally.request(Total{}, 1min).get(), 8000);
+  system.shutdown(1min).get();
+}
+
+TEST_F(RealLoop, AFailureFreesABlockedSender) {
+  const auto absent = system.find<Tally>(0, "absent");
+  const Promise<> started;
+  std::jthread sender([&] {
+    started.fulfil();
+    auto flood = [&] {
+      for (int number = 0; number < 1000; ++number) absent.send(Count{});
+    };
+    EXPECT_THAT(flood, ThrowsMessage<Error>("cause"));
+  });
+  started.future().get();
+  system.fail(std::make_exception_ptr(Error("cause")));
+}
+
+TEST_F(RealLoop, LongWorkRunsOnAnotherThread) {
+  EXPECT_TRUE(system.spawn<Tally>("tally").request(Compute{}, 1min).get());
+}
+
+TEST_F(RealLoop, ADroppedTimerNeverFiresEvenIfDue) {
+  EXPECT_EQ(system.spawn<Tally>("tally").request(Race{}, 1min).get(), 1);
+}
+
+}  // namespace
+}  // namespace stretto::testing
