@@ -10,6 +10,7 @@
 #include "stretto/actors/device_choice.hpp"
 #include "stretto/runtime/system.hpp"
 #include "stretto/tensors/pending.hpp"
+#include "stretto/tensors/tensor_codec.hpp"
 #include "stretto/transports/reduction.hpp"
 
 namespace stretto {

@@ -1,0 +1,83 @@
+#include "stretto/tensors/site.hpp"
+
+#include <ATen/Context.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
+#include <fmt/format.h>
+
+#include "stretto/tensors/tensor_buffer.hpp"
+
+namespace stretto::detail {
+namespace {
+
+DeviceChoice within_libtorch(DeviceChoice choice) {
+  if (choice == DeviceChoice::cpu || at::hasCUDA()) return choice;
+  if (choice == DeviceChoice::automatic) return DeviceChoice::cpu;
+  throw UsageError(at::detail::getCUDAHooks().isBuilt()
+                       ? "the device is cuda, but LibTorch finds no GPU: is the driver loaded?"
+                       : "the device is cuda, but this LibTorch was built without CUDA");
+}
+
+at::Device device_of(const Device& device) {
+  if (device.memory() == MemoryKind::host) return at::kCPU;
+  return {at::kCUDA, static_cast<at::DeviceIndex>(device.index())};
+}
+
+}  // namespace
+
+Site::Site(const WorldOptions& options)
+    : node_(within_libtorch(options.device)), device_(device_of(node_.device())) {
+  // Or a bare torch::kCUDA would mean GPU 0 on every rank.
+  if (device_.is_cuda()) c10::impl::VirtualGuardImpl(at::kCUDA).setDevice(device_);
+}
+
+Site::~Site() {
+  try {
+    if (!left_ && std::uncaught_exceptions() > exceptions_at_start_) {
+      throw Error("its program threw an exception; start it with stretto::run to see it here");
+    }
+    leave();
+  } catch (...) {
+    const bool had_left = left_;
+    if (!fail(std::current_exception()) && had_left) {
+      fmt::print(stderr, "stretto: {}\n", describe(std::current_exception()));
+    }
+  }
+}
+
+void Site::leave() {
+  if (!std::exchange(left_, true)) node_.leave();
+}
+
+bool Site::fail(const std::exception_ptr& cause) {
+  left_ = true;
+  return node_.fail(cause);
+}
+
+Stream Site::current_stream() const {
+  if (device_.is_cpu()) return {};
+  return {c10::impl::VirtualGuardImpl(device_.type()).getStream(device_).native_handle()};
+}
+
+std::shared_ptr<Event> Site::now() { return node_.device().record(current_stream()); }
+
+Buffer Site::lend(const at::Tensor& tensor) {
+  if (!tensor.is_cpu() && tensor.device() != device_) {
+    throw UsageError(fmt::format("a tensor is on {}, and this rank's device is {}",
+                                 tensor.device().str(), device_.str()));
+  }
+  Buffer buffer = as_buffer(tensor);
+  if (!tensor.is_cpu()) buffer.ready = now();
+  return buffer;
+}
+
+Buffer Site::receive(const Future<Buffer>& result) {
+  Buffer buffer = wait(result);
+  node_.device().wait(current_stream(), buffer.ready);
+  return buffer;
+}
+
+void Site::count_wait_since(TimePoint start) {
+  waited_ += (std::chrono::steady_clock::now() - start).count();
+}
+
+}  // namespace stretto::detail

@@ -1,0 +1,80 @@
+// This process's Node as LibTorch's threads see it. All ordering between a caller's stream and the
+// collectives' streams happens here: lend() on the way in, and receive() on the way out.
+#pragma once
+
+#include <map>
+#include <memory>
+#include <vector>
+
+#include <ATen/core/Tensor.h>
+
+#include "stretto/actors/node.hpp"
+#include "stretto/tensors/world.hpp"
+
+namespace stretto::detail {
+
+class Site {
+ public:
+  explicit Site(const WorldOptions& options);
+  ~Site();
+
+  Node& node() { return node_; }
+  at::Device device() const { return device_; }
+
+  /// Runs `call(collectives)` on the loop. Calls keep their order, among themselves and among the
+  /// messages that this thread sends to local actors.
+  template <class F>
+  auto submit(F call) {
+    return node_.scope().submit(
+        [this, call = std::move(call)] { return call(node_.collectives()); });
+  }
+
+  /// Happens after all that the caller's stream has been given.
+  std::shared_ptr<Event> now();
+  /// The tensor's memory, ready once the caller's stream has finished with it.
+  Buffer lend(const at::Tensor& tensor);
+  /// Waits for a result, and orders the caller's stream after it.
+  Buffer receive(const Future<Buffer>& result);
+
+  template <class T>
+  T wait(const Future<T>& future) {
+    const TimePoint start = std::chrono::steady_clock::now();
+    if constexpr (std::is_void_v<T>) {
+      future.get();
+      count_wait_since(start);
+    } else {
+      T value = future.get();
+      count_wait_since(start);
+      return value;
+    }
+  }
+  /// The time spent in wait() and receive().
+  Duration waited() const { return Duration(waited_); }
+
+  /// Does nothing once the rank has left or failed.
+  void leave();
+  bool fail(const std::exception_ptr& cause);
+
+  /// Lets a higher layer keep one object per set of ranks.
+  std::shared_ptr<void>& attachment(const std::vector<Rank>& members) {
+    return attachments_[members];
+  }
+
+ private:
+  Stream current_stream() const;
+  void count_wait_since(TimePoint start);
+
+  Node node_;
+  at::Device device_;
+  std::atomic<Duration::rep> waited_ = 0;
+  const int exceptions_at_start_ = std::uncaught_exceptions();
+  bool left_ = false;
+  std::map<std::vector<Rank>, std::shared_ptr<void>> attachments_;
+};
+
+struct WorldAccess {
+  static const std::shared_ptr<Site>& site(const World& world) { return world.site_; }
+  static const std::vector<Rank>& members(const World& world) { return world.members_; }
+};
+
+}  // namespace stretto::detail

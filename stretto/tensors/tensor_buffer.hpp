@@ -1,0 +1,19 @@
+// Tensors as Buffers and back. Both ways share the memory and keep it alive.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include "stretto/runtime/buffer.hpp"
+#include "stretto/transports/dtype.hpp"
+
+namespace stretto::detail {
+
+/// Of a contiguous tensor. It carries no event: Site::lend adds one.
+Buffer as_buffer(const at::Tensor& tensor);
+/// One-dimensional.
+at::Tensor as_tensor(const Buffer& buffer, const at::TensorOptions& options);
+
+/// Throws UsageError for a type that collectives cannot combine.
+DType dtype_of(at::ScalarType type);
+
+}  // namespace stretto::detail
