@@ -5,29 +5,14 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
-#include <optional>
 #include <string>
 #include <vector>
 
 #include "stretto/strategies/blueprint.hpp"
-#include "stretto/strategies/optimizers.hpp"
-#include "stretto/strategies/sharding_mode.hpp"
+#include "stretto/strategies/engine_options.hpp"
 #include "stretto/tensors/world.hpp"
 
 namespace stretto {
-
-struct EngineOptions {
-  Sharding sharding = Sharding::fsdp;
-  /// The greatest global norm of the gradient. 0 does not clip.
-  double clip = 0;
-  std::vector<ParameterGroup> groups;
-  /// Without one, the rate is constant.
-  Schedule schedule;
-  /// Decides a blueprint's initial weights, and the random numbers drawn inside units.
-  std::optional<std::uint64_t> seed;
-  /// Off, every transfer is waited for where it starts. The results are the same, bit for bit.
-  bool overlap = true;
-};
 
 /// A loss summed over `count` items, such as tokens or samples. Every item of a step weighs the
 /// same, whichever rank and microbatch holds it.
@@ -54,51 +39,74 @@ using LossFunction = std::function<Loss(const Tensors& outputs, const Tensors& t
 struct StepResult {
   /// From 1.
   std::int64_t step = 0;
-  /// The mean over all ranks' items.
+  /// The mean over all ranks' items. NaN after a plain backward(), whose loss no engine sees.
   double loss = 0;
   std::int64_t count = 0;
   /// Before clipping.
   double grad_norm = 0;
   double lr = 0;
-  /// The gradient was not finite, so no rank changed anything.
+  /// The gradient was not finite, or the count was 0, so no rank changed a parameter.
   bool skipped = false;
+  /// What the loss was multiplied by for backward: 1 unless the precision is fp16.
+  double loss_scale = 1;
   /// How long this rank's thread waited for communication since the last step.
   double wait_seconds = 0;
 };
 
-/// One thread drives an engine. Unless noted, every rank makes each call.
+/// One thread drives an engine. Every rank makes the same calls, except that a rank may run fewer
+/// microbatches than others before step(), and fewer steps before finish().
 class Engine {
  public:
+  /// Takes over the module's parameters, with the values that rank 0 has, and moves the module to
+  /// the World's device. The module must outlive the engine.
+  Engine(const World& world, torch::nn::Module& module, const Optimizer& optimizer,
+         const EngineOptions& options = {});
   Engine(const World& world, const Blueprint& model, const Optimizer& optimizer,
          const EngineOptions& options = {});
   ~Engine();
   Engine(Engine&&) noexcept;
   Engine& operator=(Engine&&) noexcept;
 
-  /// Runs forward and backward over a global batch of a blueprint's model, adding to the gradient.
-  /// Microbatch k goes to rank k modulo the World's size.
-  void run(const Microbatches& microbatches, const LossFunction& loss);
+  /// Adds the gradient of a loss summed over `count` items. A plain `loss.backward()` on a mean
+  /// works too: then each rank that ran one weighs the same.
+  void backward(const at::Tensor& loss_sum, std::int64_t count);
+  /// The same, for a microbatch that is not this rank's last of the step. Under ddp and zero1 it
+  /// sends nothing.
+  void accumulate(const at::Tensor& loss_sum, std::int64_t count);
+  /// Drops the gradient gathered since the last step. step() does so itself.
+  void zero_grad();
 
   /// Divides the gradient by the global count, clips it, and updates the parameters.
   StepResult step();
+  /// Replaces the optimizer's `lr` from the next step on.
+  void set_lr(double lr);
 
-  /// The mean loss of a blueprint's model, in evaluation mode and without gradients.
-  double evaluate(const Microbatches& microbatches, const LossFunction& loss);
-
-  /// Passes inputs through a blueprint's blocks. Ranks that call it less often than others call
-  /// finish() or step() next.
-  Tensors forward(const Tensors& inputs);
-
-  /// Says that this rank is out of work, and serves the others until they are too. The engine may
-  /// be used again afterwards.
+  /// Says that this rank is out of work, and serves the others, in every engine of this World,
+  /// until they are too. The engine may be used again afterwards.
   void finish();
 
-  /// The model, for train() and eval(). This rank alone may call it.
-  torch::nn::Module& module();
-  /// Every parameter in the model's order, a tied one once. This rank alone may call it.
-  std::vector<ParameterInfo> parameters() const;
-  /// A copy of a whole parameter, in full precision, on the CPU.
+  /// Runs forward and backward over a global batch of a blueprint's model, adding to the gradient.
+  /// Microbatch k goes to rank k modulo the World's size.
+  void run(const Microbatches& microbatches, const LossFunction& loss);
+  /// The mean loss of a blueprint's model, in evaluation mode and without gradients.
+  double evaluate(const Microbatches& microbatches, const LossFunction& loss);
+  /// Passes inputs through a blueprint's blocks.
+  Tensors forward(const Tensors& inputs);
+
+  /// A copy of a whole parameter or buffer, in full precision, on the CPU.
   at::Tensor get_parameter(const std::string& name);
+  /// Gives a whole parameter or buffer the value that rank 0 passes.
+  void set_parameter(const std::string& name, const at::Tensor& value);
+  /// Fills the parameters and buffers of a module that no engine has, by name.
+  void copy_to(torch::nn::Module& copy);
+
+  // A rank may call these alone.
+
+  torch::nn::Module& module();
+  /// Every parameter in the model's order, a tied one once.
+  std::vector<ParameterInfo> parameters() const;
+  /// The type that floating inputs must have.
+  at::ScalarType dtype() const;
 
  private:
   struct Parts;

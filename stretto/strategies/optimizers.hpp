@@ -3,10 +3,13 @@
 
 #include <cstdint>
 #include <functional>
+#include <memory>
 #include <optional>
 #include <string>
 #include <variant>
 #include <vector>
+
+#include <torch/optim/optimizer.h>
 
 namespace stretto {
 
@@ -18,6 +21,15 @@ struct AdamW {
   double weight_decay = 1e-2;
 };
 
+/// Its weight decay is added to the gradient.
+struct Adam {
+  double lr = 1e-3;
+  double beta1 = 0.9;
+  double beta2 = 0.999;
+  double eps = 1e-8;
+  double weight_decay = 0;
+};
+
 struct Sgd {
   double lr = 1e-3;
   double momentum = 0;
@@ -25,7 +37,18 @@ struct Sgd {
   bool nesterov = false;
 };
 
-using Optimizer = std::variant<AdamW, Sgd>;
+/// Any torch::optim::Optimizer that treats each element on its own, as RMSprop and Adagrad do.
+struct TorchOptimizer {
+  double lr = 1e-3;
+  double weight_decay = 0;
+  /// Called once per parameter group, with this rank's one-dimensional pieces of it. The engine
+  /// sets the rate before each step.
+  std::function<std::unique_ptr<torch::optim::Optimizer>(std::vector<at::Tensor> pieces,
+                                                         double weight_decay)>
+      make;
+};
+
+using Optimizer = std::variant<AdamW, Adam, Sgd, TorchOptimizer>;
 
 /// A parameter as the model declared it, however it is sharded.
 struct ParameterInfo {

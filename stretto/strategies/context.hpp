@@ -1,0 +1,42 @@
+// What all parts of one engine share.
+#pragma once
+
+#include "stretto/strategies/parameter_table.hpp"
+#include "stretto/strategies/sharding_actor.hpp"
+#include "stretto/tensors/site.hpp"
+
+namespace stretto::detail {
+
+struct Context {
+  Context(const World& world, EngineOptions options)
+      : world(world),
+        site(*WorldAccess::site(world)),
+        options(std::move(options)),
+        layout(WorldAccess::members(world), world.rank(), this->options),
+        table(layout, this->options) {}
+  Context(const Context&) = delete;
+  Context& operator=(const Context&) = delete;
+
+  /// Asks the sharding actor. The request needs no deadline of its own, because the collectives
+  /// behind it have the stall timeout.
+  template <class M>
+  Future<Buffer> ask(M request) const {
+    Future<Buffer> reply = actor.request(std::move(request), Duration::max());
+    if (!options.overlap) site.receive(reply);
+    return reply;
+  }
+
+  at::TensorOptions on_device(at::ScalarType type) const {
+    return at::TensorOptions(type).device(site.device());
+  }
+
+  const World world;
+  Site& site;
+  const EngineOptions options;
+  const Layout layout;
+  ParameterTable table;
+  /// Empty until the table is complete.
+  ActorRef<ShardingActor> actor;
+};
+
+}  // namespace stretto::detail

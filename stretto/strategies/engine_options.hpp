@@ -1,0 +1,36 @@
+// How an Engine spreads and updates its model. Every rank gives the same.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+#include "stretto/strategies/optimizers.hpp"
+#include "stretto/strategies/precision.hpp"
+#include "stretto/strategies/sharding_mode.hpp"
+
+namespace stretto {
+
+struct EngineOptions {
+  Sharding sharding = Sharding::fsdp;
+  /// Shard within groups of this many consecutive ranks, and replicate across them. 0 is all.
+  int shard_group = 0;
+  Precision precision = Precision::fp32;
+  /// The innermost units keep only their inputs, and run again in backward.
+  bool recompute = false;
+  /// The greatest global norm of the gradient. 0 does not clip.
+  double clip = 0;
+  std::vector<ParameterGroup> groups;
+  /// Without one, the rate is constant.
+  Schedule schedule;
+  /// Decides a blueprint's initial weights (0 if unset). If set, random numbers drawn inside units
+  /// follow the step, microbatch and unit, and no longer the rank's global generator.
+  std::optional<std::uint64_t> seed;
+  /// Off, every transfer is waited for where it starts. The results are the same, bit for bit.
+  bool overlap = true;
+  /// The gradients of parameters outside every unit are reduced in buckets of about this size.
+  std::size_t bucket_bytes = std::size_t{16} << 20;
+};
+
+}  // namespace stretto

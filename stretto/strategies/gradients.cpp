@@ -1,0 +1,132 @@
+#include "stretto/strategies/gradients.hpp"
+
+#include <ATen/ops/empty.h>
+
+#include "stretto/tensors/tensor_buffer.hpp"
+
+namespace stretto::detail {
+namespace {
+
+Pool pool_of(const Flat& flat) { return flat.unit == root_unit ? Pool::root : Pool::units; }
+
+void zero(const at::Tensor& flat, std::int64_t begin, std::int64_t end) {
+  if (begin < end) flat.narrow(0, begin, end - begin).zero_();
+}
+
+}  // namespace
+
+Gradients::Gradients(const Context& context)
+    : context_(context),
+      flats_(context.table.flats.size()),
+      used_(context.table.parameters.size()),
+      written_(context.table.parameters.size()) {
+  for (Index index = 0; index < flats_.size(); ++index) {
+    const Flat& flat = context.table.flats[index];
+    if (!flat.trainable) continue;
+    State& state = flats_[index];
+    const auto options = context.on_device(flat.master_type);
+    if (context.layout.cuts_gradients) {
+      state.shard = at::empty({flat.shard.count}, options);
+    } else {
+      state.whole = at::empty({flat.count}, options);
+      state.shard = flat.shard.of(state.whole);
+    }
+  }
+}
+
+// Two buffers are enough to fill one while the other is reduced.
+std::array<ShardingPlan::PoolSize, 2> Gradients::pool_sizes() const {
+  std::array<ShardingPlan::PoolSize, 2> sizes;
+  for (const Flat& flat : context_.table.flats) {
+    if (!flat.trainable) continue;
+    auto& [bytes, depth] = sizes[static_cast<std::size_t>(pool_of(flat))];
+    bytes = std::max<std::size_t>(bytes, flat.count * c10::elementSize(flat.master_type));
+    depth = std::min<std::size_t>(depth + 1, 2);
+  }
+  return sizes;
+}
+
+void Gradients::open(Index index) {
+  State& state = flats_[index];
+  if (std::exchange(state.is_open, true)) return;
+  const Flat& flat = context_.table.flats[index];
+  bool holds_sum = false;
+  if (context_.layout.cuts_gradients) {
+    state.borrowed = context_.site.receive(context_.ask(BorrowBuffer{pool_of(flat)}));
+    state.whole = as_tensor(state.borrowed, state.shard.options());
+  } else if (sum(index).defined()) {
+    const Range kept = context_.layout.is_first_replica ? flat.shard : Range{};
+    zero(state.whole, 0, kept.begin);
+    zero(state.whole, kept.end(), flat.count);
+    holds_sum = true;
+  }
+  for (const Index parameter : flat.parameters) written_[parameter] = holds_sum;
+}
+
+void Gradients::add(Index index, const at::Tensor& gradient) {
+  const Parameter& parameter = context_.table.parameters[index];
+  open(parameter.flat);
+  const at::Tensor view =
+      parameter.range.of(flats_[parameter.flat].whole).view(parameter.info.shape);
+  const at::Tensor value = gradient.detach();
+  if (written_[index]) {
+    view.add_(value);
+  } else if (value.is_sparse()) {
+    view.zero_().add_(value);
+  } else {
+    view.copy_(value);
+  }
+  written_[index] = used_[index] = true;
+}
+
+void Gradients::zero_unwritten(Index index) {
+  const Flat& flat = context_.table.flats[index];
+  std::int64_t begin = 0;
+  for (const Index parameter : flat.parameters) {
+    if (!written_[parameter]) continue;
+    const Range& range = context_.table.parameters[parameter].range;
+    zero(flats_[index].whole, begin, range.begin);
+    begin = range.end();
+  }
+  zero(flats_[index].whole, begin, flat.count);
+}
+
+void Gradients::reduce(Index index) {
+  open(index);
+  zero_unwritten(index);
+  const Flat& flat = context_.table.flats[index];
+  State& state = flats_[index];
+  std::optional<Pool> pool;
+  if (context_.layout.cuts_gradients) {
+    pool = pool_of(flat);
+    const at::Tensor so_far = sum(index);
+    if (so_far.defined() && context_.layout.is_first_replica)
+      flat.shard.of(state.whole).add_(so_far);
+  }
+
+  const Buffer shard = context_.site.lend(state.shard);
+  Buffer whole = pool ? std::exchange(state.borrowed, {}) : as_buffer(state.whole);
+  whole.ready = shard.ready;
+  if (pool) state.whole.reset();
+  state.is_open = false;
+  state.reduction =
+      context_.ask(Reduce{flat.label, whole, shard, dtype_of(flat.master_type), pool});
+}
+
+at::Tensor Gradients::sum(Index flat) {
+  const State& state = flats_[flat];
+  if (!state.reduction) return {};
+  context_.site.receive(*state.reduction);
+  return state.shard;
+}
+
+void Gradients::clear() {
+  for (Index flat = 0; flat < flats_.size(); ++flat) {
+    sum(flat);  // The next step must not write where a reduction still does.
+    flats_[flat].reduction.reset();
+    flats_[flat].is_open = false;
+  }
+  used_.assign(used_.size(), false);
+}
+
+}  // namespace stretto::detail

@@ -1,0 +1,54 @@
+// Where a step's gradients add up, in the master type. Autograd's results go straight into a flat
+// twin of the parameters, which the engine either keeps or borrows from the sharding actor.
+//
+// A flat may be reduced any number of times in a step. The sum so far is folded into the next
+// reduction by the one rank that speaks for each range, so it counts exactly once.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "stretto/strategies/context.hpp"
+
+namespace stretto::detail {
+
+class Gradients {
+ public:
+  explicit Gradients(const Context& context);
+
+  std::array<ShardingPlan::PoolSize, 2> pool_sizes() const;
+
+  void add(Index index, const at::Tensor& gradient);
+  /// Starts summing the flat over all ranks. A rank that has added nothing adds zeros.
+  void reduce(Index index);
+
+  /// Whether this rank has added to the parameter in this step.
+  bool is_used(Index parameter) const { return used_[parameter]; }
+  /// Whether this rank has added to the flat since its last reduction.
+  bool is_unreduced(Index flat) const { return flats_[flat].is_open; }
+  /// Waits for this rank's range of the sum. Undefined if the step has not reduced the flat.
+  at::Tensor sum(Index flat);
+
+  void clear();
+
+ private:
+  struct State {
+    /// What ranks add to. If borrowed, it is defined only while open.
+    at::Tensor whole;
+    Buffer borrowed;
+    at::Tensor shard;
+    bool is_open = false;
+    std::optional<Future<Buffer>> reduction;
+  };
+
+  void open(Index index);
+  void zero_unwritten(Index index);
+
+  const Context& context_;
+  std::vector<State> flats_;
+  std::vector<bool> used_;
+  // Of an open flat's parameters. The first gradient is copied, which spares zeroing the buffer.
+  std::vector<bool> written_;
+};
+
+}  // namespace stretto::detail

@@ -1,0 +1,32 @@
+// Which ranks share what. DDP, ZeRO and FSDP are one mechanism: a gradient is reduce-scattered
+// within a shard group and all-reduced across its replicas. DDP is shard groups of one rank.
+#pragma once
+
+#include <vector>
+
+#include "stretto/runtime/types.hpp"
+#include "stretto/strategies/engine_options.hpp"
+
+namespace stretto::detail {
+
+struct Layout {
+  /// `members` are ranks of the job, and `index` is this one's place among them.
+  Layout(std::vector<Rank> members, int index, const EngineOptions& options);
+
+  int size() const { return static_cast<int>(everyone.size()); }
+  int shards() const { return static_cast<int>(shard_group.size()); }
+
+  std::vector<Rank> everyone;
+  int index;
+  /// The ranks that hold one whole model between them, and this rank's place there.
+  std::vector<Rank> shard_group;
+  int shard = 0;
+  /// The ranks that hold the same shard. The first speaks for all when sums are taken.
+  std::vector<Rank> replicas;
+  bool is_first_replica = true;
+
+  bool cuts_gradients = false;
+  bool cuts_parameters = false;
+};
+
+}  // namespace stretto::detail

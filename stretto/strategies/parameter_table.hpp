@@ -1,0 +1,103 @@
+// Every logical parameter of a model: its names, shape, group and place. Sharding, clipping and
+// the optimizer all read this one table, and it is the same on every rank.
+//
+// Parameters of one unit, type and trainability lie end to end in a flat, which is cut into equal
+// ranges, one per shard. A parameter's piece on a rank is its overlap with that rank's range.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <string>
+#include <vector>
+
+#include <ATen/core/Tensor.h>
+
+#include "stretto/strategies/engine_options.hpp"
+#include "stretto/strategies/layout.hpp"
+
+namespace stretto::detail {
+
+using Index = std::size_t;
+
+/// The unit of the parameters that lie in no other. Nothing says when the model is about to use
+/// them, so they are whole on every rank at all times.
+constexpr Index root_unit = 0;
+
+struct Range {
+  std::int64_t begin = 0;
+  std::int64_t count = 0;
+
+  std::int64_t end() const { return begin + count; }
+  at::Tensor of(const at::Tensor& flat) const { return flat.narrow(0, begin, count); }
+};
+
+struct Parameter {
+  ParameterInfo info;
+  /// The model's own tensors for it: several if a blueprint ties it.
+  std::vector<at::Tensor> handles;
+  Index unit = root_unit;
+  /// BatchNorm's kernels want parameters of the type of their running statistics.
+  bool keeps_type = false;
+  /// 0 for the optimizer's own settings, or else one more than its place in the options' groups.
+  Index group = 0;
+  Index flat = 0;
+  Range range;
+};
+
+struct Flat {
+  Index unit = root_unit;
+  bool trainable = false;
+  at::ScalarType compute_type = at::kFloat;
+  /// Of the value that is kept, updated and saved, and of the gradient.
+  at::ScalarType master_type = at::kFloat;
+  std::vector<Index> parameters;
+  /// Padding included.
+  std::int64_t count = 0;
+  Range shard;
+  /// Unique, for reports.
+  std::string label;
+};
+
+struct UnitEntry {
+  std::string name;
+  std::vector<Index> flats;
+  bool is_innermost = true;
+};
+
+struct Piece {
+  Range in_parameter;
+  Range in_shard;
+};
+
+class ParameterTable {
+ public:
+  ParameterTable(const Layout& layout, const EngineOptions& options);
+
+  Index add_unit(std::string name, Index enclosing);
+  /// Lays these out in new flats, after those that there are.
+  void add_parameters(std::vector<Parameter> added);
+  /// Another name for a parameter.
+  void add_alias(const std::string& name, Index parameter, const at::Tensor& handle);
+  /// Call it when the table is complete.
+  void assign_groups(const std::vector<ParameterGroup>& groups);
+
+  /// Null if there is none.
+  const Index* find(const std::string& name) const;
+  Piece piece(const Parameter& parameter) const;
+
+  std::vector<Parameter> parameters;
+  std::vector<Flat> flats;
+  std::vector<UnitEntry> units;
+
+ private:
+  void add_name(const std::string& name, Index parameter);
+  Index choose_flat(const Parameter& parameter, Index first_open);
+
+  const Layout& layout_;
+  const EngineOptions& options_;
+  std::map<std::string, Index> names_;
+};
+
+at::ScalarType type_of(Precision precision);
+
+}  // namespace stretto::detail

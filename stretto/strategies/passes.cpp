@@ -1,0 +1,282 @@
+#include "stretto/strategies/passes.hpp"
+
+#include <set>
+
+#include <ATen/SequenceNumber.h>
+#include <ATen/ops/zeros.h>
+#include <fmt/ranges.h>
+#include <torch/csrc/autograd/engine.h>
+
+#include "stretto/runtime/hash.hpp"
+#include "stretto/strategies/random.hpp"
+#include "stretto/strategies/recompute.hpp"
+
+namespace stretto::detail {
+
+using torch::autograd::variable_list;
+
+/// Lives as long as a node of its outputs does.
+struct Passes::TrackedCall {
+  UnitCall call;
+  std::set<const GraphNode*> nodes;
+};
+
+class Passes::OutputHook final : public torch::autograd::FunctionPreHook {
+ public:
+  OutputHook(std::weak_ptr<Passes> passes, std::shared_ptr<TrackedCall> call, const GraphNode* node)
+      : passes_(std::move(passes)), call_(std::move(call)), node_(node) {}
+  ~OutputHook() override { call_->nodes.erase(node_); }
+
+  variable_list operator()(const variable_list& gradients) override {
+    if (const auto passes = passes_.lock()) passes->on_output(call_->call, node_);
+    return gradients;
+  }
+
+ private:
+  std::weak_ptr<Passes> passes_;
+  std::shared_ptr<TrackedCall> call_;
+  const GraphNode* node_;
+};
+
+class Passes::ParameterHook final : public torch::autograd::FunctionPreHook {
+ public:
+  ParameterHook(std::weak_ptr<Passes> passes, Index index)
+      : passes_(std::move(passes)), index_(index) {}
+
+  bool is_live() const { return !passes_.expired(); }
+
+  variable_list operator()(const variable_list& gradients) override {
+    const auto passes = passes_.lock();
+    if (!passes) return gradients;
+    passes->on_gradient(index_, gradients.front());
+    return {at::Tensor()};
+  }
+
+ private:
+  std::weak_ptr<Passes> passes_;
+  Index index_;
+};
+
+Passes::Passes(ShardedModel& model)
+    : model_(model),
+      context_(model.context()),
+      anchor_(at::zeros({}, context_.on_device(at::kFloat)).requires_grad_()),
+      microbatch_(context_.layout.index) {}
+
+void Passes::expect_unclaimed(const std::string& name, const at::Tensor& parameter) {
+  const auto accumulator = torch::autograd::impl::try_get_grad_accumulator(parameter);
+  if (!accumulator) return;
+  for (const auto& hook : accumulator->pre_hooks()) {
+    if (const auto* own = dynamic_cast<ParameterHook*>(hook.get()); own && own->is_live()) {
+      throw UsageError(fmt::format(
+          "parameter {:?} already belongs to an engine: give each engine its own modules", name));
+    }
+  }
+}
+
+void Passes::attach() {
+  for (Index index = 0; index < context_.table.parameters.size(); ++index) {
+    const Parameter& parameter = context_.table.parameters[index];
+    if (!context_.table.flats[parameter.flat].trainable) continue;
+    for (const at::Tensor& handle : parameter.handles) {
+      accumulators_.push_back({torch::autograd::impl::gradient_edge(handle), parameter.flat});
+      accumulators_.back().edge.function->add_pre_hook(
+          std::make_unique<ParameterHook>(weak_from_this(), index));
+    }
+  }
+  for (const auto& [module, unit] : model_.survey().attached)
+    module->attach(weak_from_this(), unit);
+}
+
+bool Passes::trains(Index unit) const {
+  return std::ranges::any_of(context_.table.units[unit].flats,
+                             [&](Index flat) { return context_.table.flats[flat].trainable; });
+}
+
+void Passes::expect_idle(const char* call) const {
+  if (depth_ == 0 && !pass_) return;
+  const bool is_running = depth_ > 0 || torch::autograd::get_current_graph_task_id() >= 0;
+  throw UsageError(fmt::format(
+      is_running ? fmt::runtime("{} was called from inside a unit or a backward pass")
+                 : fmt::runtime("{} was called after a backward pass that failed halfway, "
+                                "and the engine cannot go on: end the job"),
+      call));
+}
+
+void Passes::start_microbatch(std::int64_t index) {
+  microbatch_ = index;
+  calls_in_microbatch_.clear();
+}
+
+void Passes::record_span(const char* phase, Index unit, TimePoint began) const {
+  Timeline& timeline = context_.site.node().timeline();
+  if (!timeline.is_recording()) return;
+  timeline.record({"compute", fmt::format("{} {}", phase, context_.table.units[unit].name), began,
+                   std::chrono::steady_clock::now()});
+}
+
+void Passes::call(Index unit, bool is_training, const std::function<TensorSlots(bool)>& body) {
+  if (pass_) expect_idle("a unit that is not registered inside the unit that calls it");
+  const Phase phase = at::GradMode::is_enabled() ? Phase::forward : Phase::inference;
+  const bool gathers = model_.weights().gathers(unit);
+  if (gathers) model_.make({Move::Kind::enter, unit, phase});
+  auto leave = [&] {
+    --depth_;
+    if (gathers) model_.make({Move::Kind::leave, unit, phase});
+  };
+
+  ++depth_;
+  const std::uint64_t began = ++clock_;
+  const std::uint64_t first_node = at::sequence_number::peek();
+  const TimePoint start = std::chrono::steady_clock::now();
+  try {
+    std::optional<RandomGuard> random;
+    if (const auto& seed = context_.options.seed; seed && is_training) {
+      random.emplace(context_.site.device(),
+                     hash_of(*seed, model_.stepper().number(), microbatch_, unit, phase,
+                             calls_in_microbatch_[{unit, phase}]++));
+    }
+    const TensorSlots outputs = body(phase == Phase::forward && context_.options.recompute &&
+                                     context_.table.units[unit].is_innermost);
+    if (phase == Phase::forward) track({unit, began, ++clock_}, outputs, first_node);
+  } catch (...) {
+    leave();
+    throw;
+  }
+  record_span("forward", unit, start);
+  leave();
+}
+
+Tensors Passes::recompute(Index unit, const torch::nn::Module& module, const Tensors& inputs,
+                          TensorFunction body) {
+  return run_recomputed(std::move(body), inputs, trains(unit) ? anchor_ : anchor_.detach(),
+                        module.buffers());
+}
+
+void Passes::track(UnitCall call, const TensorSlots& outputs, std::uint64_t first_node) {
+  const auto tracked = std::make_shared<TrackedCall>(call);
+  auto hook = [&](const at::TensorBase& tensor) {
+    GraphNode* node = tensor.grad_fn().get();
+    if (node && node->sequence_nr() >= first_node && tracked->nodes.insert(node).second) {
+      node->add_pre_hook(std::make_unique<OutputHook>(weak_from_this(), tracked, node));
+    }
+  };
+  for (const at::Tensor* output : outputs) {
+    hook(*output);
+    // An in-place change to a view routes backward around the view's own node.
+    if (output->is_view()) hook(output->_base());
+  }
+  // A rank whose branch did nothing still goes back through this call, as its peers do.
+  if (tracked->nodes.empty()) {
+    for (at::Tensor* output : outputs) {
+      if (!output->is_floating_point() || !(trains(call.unit) || output->requires_grad())) continue;
+      hook(*output = *output + anchor_.to(output->options()));
+    }
+  }
+  while (!calls_.empty() && calls_.front().expired()) calls_.pop_front();
+  calls_.push_back(tracked);
+}
+
+void Passes::backward(const at::Tensor& loss_sum, std::int64_t count, bool is_last) {
+  expect_idle("Engine::backward");
+  if (!loss_sum.defined() || loss_sum.numel() != 1 || count < 0) {
+    throw UsageError(
+        "Engine::backward takes a loss summed to one number, and a count of 0 or more");
+  }
+  if (!loss_sum.requires_grad() && count > 0) {
+    throw UsageError("the loss has no gradient: was it computed under NoGradGuard, or detached?");
+  }
+  model_.stepper().count_loss(loss_sum, count);
+  if (!loss_sum.requires_grad()) return;
+  starter_ = is_last || context_.layout.cuts_gradients ? Starter::backward : Starter::accumulate;
+  // With nothing counted it adds nothing, but the pass is made: other ranks make theirs.
+  const double scale = count == 0 ? 0 : model_.stepper().loss_scale();
+  loss_sum.backward(at::full_like(loss_sum, scale));
+  starter_ = Starter::user;
+}
+
+void Passes::begin_pass(const GraphNode* first) {
+  if (pass_) return;
+  // The set leaves out the graph's root. A hook on the root is the first to fire.
+  const auto& graph = *torch::autograd::get_current_graph_task_nodes_in_graph();
+  auto is_in_graph = [&](const GraphNode* node) {
+    return node == first || graph.contains(const_cast<GraphNode*>(node));
+  };
+  std::vector<UnitCall> calls;
+  calls_.remove_if([](const auto& weak) { return weak.expired(); });
+  for (const auto& weak : calls_) {
+    const auto tracked = weak.lock();
+    if (tracked && std::ranges::any_of(tracked->nodes, is_in_graph)) calls.push_back(tracked->call);
+  }
+
+  const ParameterTable& table = context_.table;
+  pass_ = Pass{.script = write_backward_script(table, calls),
+               .entered = std::vector<int>(table.units.size()),
+               .awaited = std::vector<int>(table.flats.size())};
+  for (const auto& [edge, flat] : accumulators_) {
+    if (is_in_graph(edge.function.get())) ++pass_->awaited[flat];
+  }
+  torch::autograd::Engine::get_default_engine().queue_callback(
+      [self = shared_from_this()] { self->end_pass(); });
+}
+
+void Passes::on_output(const UnitCall& call, const GraphNode* node) {
+  begin_pass(node);
+  while (pass_->next < pass_->script.size() && pass_->script[pass_->next].time >= call.ended) {
+    play_next();
+  }
+}
+
+void Passes::on_gradient(Index index, const at::Tensor& gradient) {
+  begin_pass(nullptr);
+  const Parameter& parameter = context_.table.parameters[index];
+  int& awaited = pass_->awaited[parameter.flat];
+  if (gradient.defined()) {
+    if (parameter.unit != root_unit && pass_->entered[parameter.unit] == 0) {
+      throw UsageError(fmt::format(
+          "parameter {:?} was used outside its unit's forward: call the unit {:?} itself, or move "
+          "the parameter out of it",
+          parameter.info.name, context_.table.units[parameter.unit].name));
+    }
+    if (awaited < 0) {
+      throw UsageError(fmt::format(
+          "parameter {:?} got a gradient from a nested backward pass: use EngineOptions::recompute",
+          parameter.info.name));
+    }
+    const at::NoGradGuard no_grad;
+    model_.gradients().add(index, gradient);
+    if (starter_ == Starter::user) model_.stepper().count_plain_pass();
+  }
+  if (awaited > 0) --awaited;
+
+  // The root's buckets have no call to say when they are complete.
+  while (pass_->next < pass_->script.size()) {
+    const Move& move = pass_->script[pass_->next].move;
+    if (move.kind != Move::Kind::reduce || pass_->awaited[move.subject] > 0) break;
+    play_next();
+  }
+}
+
+void Passes::play_next() {
+  const Move move = pass_->script[pass_->next++].move;
+  if (move.kind == Move::Kind::leave) {
+    --pass_->entered[move.subject];
+    record_span("backward", move.subject, pass_->began.back());
+    pass_->began.pop_back();
+  }
+  if (starter_ != Starter::accumulate) model_.make(move);
+  if (move.kind == Move::Kind::enter) {
+    ++pass_->entered[move.subject];
+    pass_->began.push_back(std::chrono::steady_clock::now());
+  } else if (move.kind == Move::Kind::reduce) {
+    pass_->awaited[move.subject] = -1;
+  }
+}
+
+void Passes::end_pass() {
+  while (pass_->next < pass_->script.size()) play_next();
+  pass_.reset();
+  start_microbatch(microbatch_ + context_.layout.size());
+}
+
+}  // namespace stretto::detail

@@ -1,0 +1,81 @@
+// Turns what the user's model does into Moves: it is told of each unit's forward, and hooks
+// autograd to hear of backward, whoever starts it. Gradients never reach a parameter's `grad`.
+#pragma once
+
+#include <list>
+#include <memory>
+#include <optional>
+
+#include <torch/csrc/autograd/function.h>
+
+#include "stretto/strategies/backward_script.hpp"
+#include "stretto/strategies/sharded_model.hpp"
+
+namespace stretto::detail {
+
+/// Hooks hold it weakly, so a graph may outlive the engine.
+class Passes final : public UnitHost, public std::enable_shared_from_this<Passes> {
+ public:
+  explicit Passes(ShardedModel& model);
+  void attach();
+  /// Throws if a living engine has this parameter.
+  static void expect_unclaimed(const std::string& name, const at::Tensor& parameter);
+
+  void call(Index unit, bool is_training, const std::function<TensorSlots(bool)>& body) override;
+  Tensors recompute(Index unit, const torch::nn::Module& module, const Tensors& inputs,
+                    TensorFunction body) override;
+  at::Tensor sum(const at::Tensor& values) override { return model_.sum(values); }
+
+  void backward(const at::Tensor& loss_sum, std::int64_t count, bool is_last);
+  /// Which microbatch of the step's global batch comes next. Each backward pass moves it on by the
+  /// number of ranks.
+  void start_microbatch(std::int64_t index);
+  /// Throws if a unit or a backward pass is running, or one has failed halfway.
+  void expect_idle(const char* call) const;
+
+ private:
+  using GraphNode = torch::autograd::Node;
+  struct TrackedCall;
+  class OutputHook;
+  class ParameterHook;
+  struct Accumulator {
+    torch::autograd::Edge edge;
+    Index flat;
+  };
+  struct Pass {
+    std::vector<ScriptLine> script;
+    Index next = 0;
+    /// By unit: calls entered and not yet left.
+    std::vector<int> entered;
+    /// By flat: the parameters in the graph whose gradient has not come, or -1 once reduced.
+    std::vector<int> awaited;
+    std::vector<TimePoint> began;
+  };
+  enum class Starter { user, backward, accumulate };
+
+  bool trains(Index unit) const;
+  void track(UnitCall call, const TensorSlots& outputs, std::uint64_t first_node);
+  void begin_pass(const GraphNode* first);
+  void on_output(const UnitCall& call, const GraphNode* node);
+  void on_gradient(Index index, const at::Tensor& gradient);
+  void play_next();
+  void end_pass();
+  void record_span(const char* phase, Index unit, TimePoint began) const;
+
+  ShardedModel& model_;
+  const Context& context_;
+  // Autograd would drop these, and their hooks, between passes.
+  std::vector<Accumulator> accumulators_;
+  const at::Tensor anchor_;
+
+  std::list<std::weak_ptr<TrackedCall>> calls_;
+  std::uint64_t clock_ = 0;
+  int depth_ = 0;
+  std::optional<Pass> pass_;
+  Starter starter_ = Starter::user;
+
+  std::int64_t microbatch_;
+  std::map<std::pair<Index, Phase>, std::uint64_t> calls_in_microbatch_;
+};
+
+}  // namespace stretto::detail

@@ -1,0 +1,86 @@
+#include "stretto/strategies/recompute.hpp"
+
+#include <ATen/ops/empty.h>
+#include <torch/csrc/autograd/autograd.h>
+#include <torch/csrc/autograd/custom_function.h>
+
+#include "stretto/strategies/random.hpp"
+
+namespace stretto::detail {
+namespace {
+
+using torch::autograd::AutogradContext;
+using torch::autograd::variable_list;
+
+struct Job : torch::CustomClassHolder {
+  Job(TensorFunction body, variable_list buffers, at::Device device)
+      : body(std::move(body)), buffers(std::move(buffers)), device(device), random(device) {}
+
+  TensorFunction body;
+  variable_list buffers;
+  at::Device device;
+  RandomState random;
+};
+
+void backward_through(const Job& job, const variable_list& inputs, const variable_list& gradients) {
+  const RandomGuard same_numbers(job.device, job.random);
+  const at::AutoGradMode with_graph(true);
+  const variable_list outputs = job.body(inputs);
+  variable_list roots;
+  variable_list seeds;
+  for (std::size_t index = 0; index < outputs.size(); ++index) {
+    if (!outputs[index].requires_grad() || !gradients[index].defined()) continue;
+    roots.push_back(outputs[index]);
+    seeds.push_back(gradients[index]);
+  }
+  if (!roots.empty()) torch::autograd::backward(roots, seeds);
+}
+
+struct Recomputed : torch::autograd::Function<Recomputed> {
+  static variable_list forward(AutogradContext* context, at::TensorList inputs,
+                               const at::Tensor& /*anchor*/, const c10::intrusive_ptr<Job>& job) {
+    context->set_materialize_grads(false);
+    context->save_for_backward(inputs.vec());
+    context->saved_data["job"] = c10::IValue::make_capsule(job);
+    return job->body(inputs.vec());
+  }
+
+  static variable_list backward(AutogradContext* context, const variable_list& gradients) {
+    const auto job =
+        c10::static_intrusive_pointer_cast<Job>(context->saved_data["job"].toCapsule());
+    variable_list inputs = context->get_saved_variables();
+    for (at::Tensor& input : inputs) input = input.detach().requires_grad_(input.requires_grad());
+
+    variable_list values;
+    for (const at::Tensor& buffer : job->buffers) values.push_back(buffer.clone());
+    backward_through(*job, inputs, gradients);
+    for (std::size_t index = 0; index < values.size(); ++index) {
+      job->buffers[index].variable_data().copy_(values[index]);
+    }
+
+    variable_list results;
+    for (const at::Tensor& input : inputs) results.push_back(input.grad());
+    results.resize(inputs.size() + 2);
+    return results;
+  }
+};
+
+}  // namespace
+
+std::vector<at::Tensor> run_recomputed(TensorFunction body, std::vector<at::Tensor> inputs,
+                                       const at::Tensor& anchor, std::vector<at::Tensor> buffers) {
+  const auto job = c10::make_intrusive<Job>(std::move(body), std::move(buffers), anchor.device());
+  return Recomputed::apply(at::TensorList(inputs), anchor, job);
+}
+
+std::vector<at::Tensor> swap_tensors(const TensorSlots& slots,
+                                     const std::vector<at::Tensor>& values) {
+  std::vector<at::Tensor> before;
+  before.reserve(slots.size());
+  for (at::Tensor* slot : slots) {
+    before.push_back(std::exchange(*slot, values.empty() ? at::empty({0}) : values[before.size()]));
+  }
+  return before;
+}
+
+}  // namespace stretto::detail

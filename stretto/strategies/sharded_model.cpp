@@ -1,0 +1,227 @@
+#include "stretto/strategies/sharded_model.hpp"
+
+#include <ATen/ATen.h>
+#include <fmt/ranges.h>
+
+#include "stretto/runtime/hash.hpp"
+
+namespace stretto::detail {
+namespace {
+
+std::string describe_tensor(const at::Tensor& tensor) {
+  return fmt::format("{}{}", c10::toString(tensor.scalar_type()), tensor.sizes().vec());
+}
+
+std::string describe_settings(const Optimizer& optimizer, const EngineOptions& options) {
+  constexpr std::array modes{"ddp", "zero1", "zero2", "fsdp"};
+  const std::string settings = std::visit(
+      []<class Settings>(const Settings& all) {
+        if constexpr (std::is_same_v<Settings, TorchOptimizer>) {
+          return fmt::format("{}", std::pair(all.lr, all.weight_decay));
+        } else {
+          return fmt::format("{}", boost::pfr::structure_to_tuple(all));
+        }
+      },
+      optimizer);
+  constexpr std::array optimizers{"AdamW", "Adam", "Sgd", "TorchOptimizer"};
+  return fmt::format("made an engine with {}{}, {}, shard_group {}, {}, clip {} and overlap {}",
+                     optimizers[optimizer.index()], settings,
+                     modes[static_cast<int>(options.sharding)], options.shard_group,
+                     c10::toString(type_of(options.precision)), options.clip, options.overlap);
+}
+
+}  // namespace
+
+ShardedModel::ShardedModel(const World& world, const Optimizer& optimizer,
+                           const EngineOptions& options)
+    : context_(world, options),
+      optimizer_(optimizer),
+      lockstep_(Lockstep::of(world)),
+      weights_(context_) {
+  validate(optimizer, options);
+  lockstep_.announce(describe_settings(optimizer, options));
+  number_ = lockstep_.enrol([this](const Move& move) { follow(move); });
+}
+
+ShardedModel::~ShardedModel() {
+  lockstep_.withdraw(number_);
+  if (!actor_name_.empty()) context_.world.actors().stop(actor_name_);
+}
+
+void ShardedModel::adopt_new() {
+  const ParameterTable& table = context_.table;
+  for (; checked_parameters_ < table.parameters.size(); ++checked_parameters_) {
+    const Parameter& parameter = table.parameters[checked_parameters_];
+    const at::Tensor& handle = parameter.handles.front();
+    lockstep_.announce(fmt::format(
+        "built a model with {} parameter {:?}, {}, in {}",
+        handle.requires_grad() ? "the" : "the frozen", parameter.info.name, describe_tensor(handle),
+        parameter.unit == root_unit ? "no unit"
+                                    : fmt::format("unit {:?}", table.units[parameter.unit].name)));
+  }
+  lockstep_.announce("built a model with no further parameter there");
+  lockstep_.verify();
+  weights_.adopt_new();
+}
+
+void ShardedModel::seal() {
+  ParameterTable& table = context_.table;
+  if (std::ranges::none_of(table.flats, &Flat::trainable)) {
+    throw UsageError("the model has no parameter to train: are its modules registered?");
+  }
+  table.assign_groups(context_.options.groups);
+  for (const auto& [name, buffer] : survey_.buffers) {
+    lockstep_.announce(
+        fmt::format("built a model with the buffer {:?}, {}", name, describe_tensor(buffer)));
+    buffer.set_data(buffer.to(context_.site.device()));
+  }
+  lockstep_.announce("built a model with no further buffer");
+  agree_on_buffers(0);
+
+  weights_.seal();
+  gradients_.emplace(context_);
+  stepper_.emplace(context_, weights_, *gradients_, optimizer_);
+  Node& node = context_.site.node();
+  actor_name_ = fmt::format("stretto.sharding.{:x}", hash_of(context_.layout.everyone, number_));
+  context_.actor = node.system().spawn<ShardingActor>(
+      actor_name_, node.collectives(), node.device(),
+      ShardingPlan{context_.layout.shard_group, context_.layout.replicas, weights_.gather_plans(),
+                   context_.options.overlap, gradients_->pool_sizes()});
+  context_.actor.send(ShardsChanged{context_.site.now()});
+}
+
+std::string ShardedModel::describe(const Move& move) const {
+  const ParameterTable& table = context_.table;
+  switch (move.kind) {
+    case Move::Kind::enter: {
+      constexpr std::array phases{"called unit {:?} without gradients", "called unit {:?}",
+                                  "went back through a call of unit {:?}"};
+      return fmt::format(fmt::runtime(phases[static_cast<int>(move.phase)]),
+                         table.units[move.subject].name);
+    }
+    case Move::Kind::leave:
+      return fmt::format("came to the end of unit {:?}", table.units[move.subject].name);
+    case Move::Kind::reduce:
+      return fmt::format("had the whole gradient of {:?}", table.flats[move.subject].label);
+    case Move::Kind::sum:
+      return fmt::format("summed {} batch statistics", move.subject);
+    case Move::Kind::read:
+      return fmt::format("read parameter {:?}", table.parameters[move.subject].info.name);
+    case Move::Kind::discard:
+      return "called Engine::zero_grad";
+    case Move::Kind::step:
+      break;
+  }
+  return fmt::format("called Engine::step with lr {}", move.lr);
+}
+
+void ShardedModel::announce(Move move) {
+  move.engine = number_;
+  if (!lockstep_.is_alone()) lockstep_.announce(move, describe(move));
+}
+
+void ShardedModel::make(Move move) {
+  announce(move);
+  follow(move);
+}
+
+void ShardedModel::follow(const Move& move) {
+  const at::NoGradGuard no_grad;
+  switch (move.kind) {
+    case Move::Kind::enter:
+      return weights_.enter(move.subject, move.phase);
+    case Move::Kind::leave:
+      return weights_.leave(move.subject);
+    case Move::Kind::reduce:
+      return gradients_->reduce(move.subject);
+    case Move::Kind::sum:
+      add_up(at::zeros({static_cast<std::int64_t>(move.subject)}, context_.on_device(at::kDouble)));
+      return;
+    case Move::Kind::read:
+      weights_.read(move.subject);
+      return;
+    case Move::Kind::discard:
+      return stepper_->discard();
+    case Move::Kind::step:
+      take_step(move.lr);
+  }
+}
+
+StepResult ShardedModel::step(double lr) {
+  weights_.check_handles();
+  lockstep_.meet("Engine::step");
+  announce({.kind = Move::Kind::step, .lr = lr});
+  return take_step(lr);
+}
+
+StepResult ShardedModel::take_step(double lr) {
+  // Each rank verifies before it joins the step's all-reduce, so once that is done, all have.
+  lockstep_.verify();
+  if (!survey_.buffers.empty() && !lockstep_.is_alone()) {
+    const World& world = context_.world;
+    const at::Tensor first_worker =
+        at::tensor(stepper_->has_worked() ? world.rank() : world.size());
+    world.all_reduce(first_worker, Reduction::min);
+    agree_on_buffers(first_worker.item<int>() % world.size());
+  }
+  return stepper_->step(lr);
+}
+
+// As one message, of bytes.
+void ShardedModel::agree_on_buffers(Rank source) {
+  if (survey_.buffers.empty() || lockstep_.is_alone()) return;
+  std::vector<at::Tensor> parts;
+  for (const auto& [name, buffer] : survey_.buffers) {
+    parts.push_back(buffer.detach().clone(at::MemoryFormat::Contiguous).view(-1).view(at::kByte));
+  }
+  const at::Tensor bytes = at::cat(parts);
+  context_.world.broadcast(bytes, source);
+  std::int64_t offset = 0;
+  for (Index index = 0; index < parts.size(); ++index) {
+    const at::Tensor buffer = survey_.buffers[index].second.variable_data();
+    const at::Tensor part = parts[index].copy_(bytes.narrow(0, offset, parts[index].numel()));
+    buffer.copy_(part.view(buffer.scalar_type()).view(buffer.sizes()));
+    offset += part.numel();
+  }
+}
+
+at::Tensor ShardedModel::add_up(at::Tensor values) {
+  context_.world.all_reduce(values);
+  return values;
+}
+
+at::Tensor ShardedModel::sum(const at::Tensor& values) {
+  announce({Move::Kind::sum, static_cast<std::uint64_t>(values.numel())});
+  return add_up(values.detach().clone());
+}
+
+const at::Tensor& ShardedModel::buffer_named(const std::string& name) const {
+  for (const auto& [own, buffer] : survey_.buffers) {
+    if (own == name) return buffer;
+  }
+  throw UsageError(fmt::format("the model has no parameter or buffer {:?}; names look like {:?}",
+                               name, context_.table.parameters.front().info.name));
+}
+
+at::Tensor ShardedModel::read(const std::string& name) {
+  const Index* index = context_.table.find(name);
+  if (!index) return buffer_named(name).detach().to(at::kCPU, false, /*copy=*/true);
+  announce({Move::Kind::read, *index});
+  return weights_.read(*index);
+}
+
+void ShardedModel::write(const std::string& name, const at::Tensor& value) {
+  const Index* index = context_.table.find(name);
+  const at::Tensor& target =
+      index ? context_.table.parameters[*index].handles.front() : buffer_named(name);
+  if (!value.defined() || value.sizes() != target.sizes()) {
+    throw UsageError(fmt::format("{:?} has the shape {}, and cannot take {}", name,
+                                 target.sizes().vec(),
+                                 value.defined() ? describe_tensor(value) : "an undefined tensor"));
+  }
+  lockstep_.announce(fmt::format("set {:?}", name));
+  if (index) return weights_.write(*index, value);
+  context_.world.broadcast(target.variable_data().copy_(value.detach()), 0);
+}
+
+}  // namespace stretto::detail

@@ -1,0 +1,47 @@
+#include "stretto/strategies/sharding_actor.hpp"
+
+namespace stretto::detail {
+
+ShardingActor::ShardingActor(Collectives& collectives, Device& device, ShardingPlan plan)
+    : collectives_(collectives),
+      device_(device),
+      plan_(std::move(plan)),
+      cache_(collectives, device, {plan_.shard_group, Lane::gather}, plan_.units,
+             plan_.prefetches) {}
+
+Future<Buffer> ShardingActor::handle(Spread request) {
+  return collectives_.all_gather({plan_.shard_group, Lane::gather}, request.shard, request.whole,
+                                 DType::uint8, {.label = request.label});
+}
+
+Future<Buffer> ShardingActor::handle(BorrowBuffer request) {
+  const auto pool = static_cast<std::size_t>(request.pool);
+  std::deque<Future<Buffer>>& returned = returned_[pool];
+  if (returned.size() < plan_.pools[pool].depth) {
+    return make_ready_future(device_.allocate(plan_.pools[pool].buffer_bytes));
+  }
+  Future<Buffer> oldest = returned.front();
+  returned.pop_front();
+  return oldest;
+}
+
+Future<Buffer> ShardingActor::handle(Reduce request) {
+  Future<Buffer> sum = make_ready_future(request.shard);
+  if (plan_.shard_group.size() > 1) {
+    const Buffer whole = request.whole.slice(0, request.shard.bytes * plan_.shard_group.size());
+    sum = collectives_.reduce_scatter({plan_.shard_group, Lane::reduce}, whole, request.shard,
+                                      request.dtype, Reduction::sum, {.label = request.label});
+  }
+  if (request.pool) {
+    returned_[static_cast<std::size_t>(*request.pool)].push_back(
+        sum.then([buffer = request.whole](const Buffer& result) mutable {
+          buffer.ready = result.ready;
+          return buffer;
+        }));
+  }
+  if (plan_.replicas.size() == 1) return sum;
+  return collectives_.all_reduce({plan_.replicas, Lane::reduce}, request.shard, request.dtype,
+                                 Reduction::sum, {.label = request.label, .after = sum.done()});
+}
+
+}  // namespace stretto::detail

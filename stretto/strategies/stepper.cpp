@@ -1,0 +1,152 @@
+#include "stretto/strategies/stepper.hpp"
+
+#include <cmath>
+
+#include <ATen/ATen.h>
+#include <fmt/format.h>
+
+namespace stretto::detail {
+namespace {
+
+// The loss is a sum, whose gradient is already larger than a mean's by the count. So the scale
+// starts far lower than PyTorch's, and may fall below 1.
+constexpr double first_loss_scale = 16;
+constexpr double least_loss_scale = 0x1p-24;
+constexpr double greatest_loss_scale = 0x1p24;
+constexpr int steps_between_doublings = 500;
+
+// Short enough that a norm in fp32 loses no digit that matters.
+constexpr std::int64_t norm_chunk = 1 << 16;
+
+}  // namespace
+
+Stepper::Stepper(const Context& context, Weights& weights, Gradients& gradients,
+                 Optimizer optimizer)
+    : context_(context),
+      weights_(weights),
+      gradients_(gradients),
+      updater_(context, weights, std::move(optimizer)),
+      loss_scale_(context.options.precision == Precision::fp16 ? first_loss_scale : 1),
+      waited_at_last_step_(context.site.waited()) {}
+
+void Stepper::count_loss(const at::Tensor& loss_sum, std::int64_t count) {
+  const at::Tensor value =
+      loss_sum.detach().to(context_.on_device(at::kDouble), false, true).view({});
+  tally_.loss_sum = tally_.loss_sum.defined() ? tally_.loss_sum + value : value;
+  tally_.count += count;
+}
+
+at::Tensor Stepper::squared_norm() {
+  at::Tensor total = at::zeros({}, context_.on_device(at::kDouble));
+  for (Index flat = 0; flat < context_.table.flats.size(); ++flat) {
+    const at::Tensor sum = gradients_.sum(flat);
+    if (!sum.defined() || !context_.layout.is_first_replica || gradients_.is_unreduced(flat))
+      continue;
+    total += at::stack(at::_foreach_norm(sum.split(norm_chunk))).to(at::kDouble).square().sum();
+  }
+  return total;
+}
+
+Stepper::Totals Stepper::add_up() {
+  const ParameterTable& table = context_.table;
+  std::vector<double> own{0, 0, static_cast<double>(tally_.count),
+                          tally_.loss_sum.defined() ? 1. : 0., tally_.has_plain_pass ? 1. : 0.};
+  for (Index index = 0; index < table.parameters.size(); ++index) {
+    own.push_back(gradients_.is_used(index) ? 1 : 0);
+  }
+  for (Index flat = 0; flat < table.flats.size(); ++flat) {
+    own.push_back(gradients_.is_unreduced(flat) ? 1 : 0);
+  }
+  at::Tensor sums = at::tensor(own, at::kDouble).to(context_.site.device(), /*non_blocking=*/true);
+  sums[0].copy_(squared_norm());
+  if (tally_.loss_sum.defined()) sums[1].copy_(tally_.loss_sum);
+  context_.world.all_reduce(sums);
+
+  sums = sums.cpu();
+  const double* next = sums.const_data_ptr<double>();
+  Totals totals{*next++, *next++, *next++, *next++, *next++};
+  while (totals.used.size() < table.parameters.size()) totals.used.push_back(*next++ > 0);
+  for (Index flat = 0; flat < table.flats.size(); ++flat) {
+    if (*next++ > 0) totals.unreduced.push_back(flat);
+  }
+  return totals;
+}
+
+void Stepper::check_passes(const Totals& totals) {
+  const char* fault = nullptr;
+  if (totals.counting_ranks + totals.plain_ranks == 0) {
+    fault = "no rank has run a backward pass since the last step: call Engine::backward first";
+  } else if (totals.counting_ranks > 0 && totals.plain_ranks > 0) {
+    fault =
+        "this step has gradients from Engine::backward and from a backward pass that it did not "
+        "start: use one kind, or call zero_grad() after another engine's loss has passed through";
+  } else if (totals.plain_ranks > 0 && context_.options.precision == Precision::fp16) {
+    fault = "fp16 has to scale the loss: call Engine::backward instead of loss.backward()";
+  }
+  if (!fault) return;
+  discard();
+  throw UsageError(fmt::format("step {}: {}", number(), fault));
+}
+
+StepResult Stepper::step(double lr) {
+  const at::NoGradGuard no_grad;
+  Totals totals = add_up();
+  // Only when some rank's last pass was an accumulate().
+  if (!totals.unreduced.empty()) {
+    for (const Index flat : totals.unreduced) gradients_.reduce(flat);
+    totals = add_up();
+  }
+  check_passes(totals);
+
+  const EngineOptions& options = context_.options;
+  const bool is_plain = totals.plain_ranks > 0;
+  const double count = is_plain ? totals.plain_ranks : totals.count;
+  StepResult result{.step = number(),
+                    .count = static_cast<std::int64_t>(count),
+                    .lr = options.schedule ? options.schedule(number(), lr) : lr,
+                    .skipped = true,
+                    .loss_scale = loss_scale_};
+  if (count > 0) {
+    double divisor = count * loss_scale_;
+    result.loss = is_plain ? NAN : totals.loss_sum / count;
+    result.grad_norm = std::sqrt(totals.squared_norm) / divisor;
+    result.skipped = !std::isfinite(result.grad_norm);
+    // As torch.nn.utils.clip_grad_norm_ has it.
+    if (options.clip > 0) divisor *= std::max(1.0, (result.grad_norm + 1e-6) / options.clip);
+    if (!result.skipped) update(totals, divisor, result.lr);
+    if (options.precision == Precision::fp16) adapt_loss_scale(!result.skipped);
+  }
+  discard();
+  ++steps_;
+  const Duration waited = context_.site.waited();
+  result.wait_seconds = to_seconds(waited - std::exchange(waited_at_last_step_, waited));
+  return result;
+}
+
+// Each flat is spread while the next is updated.
+void Stepper::update(const Totals& totals, double divisor, double lr) {
+  weights_.begin_change();
+  for (Index flat = 0; flat < context_.table.flats.size(); ++flat) {
+    const at::Tensor sum = gradients_.sum(flat);
+    if (!sum.defined()) continue;
+    updater_.update(flat, sum, divisor, totals.used, lr);
+    weights_.publish(flat);
+  }
+  weights_.end_change();
+}
+
+void Stepper::adapt_loss_scale(bool was_finite) {
+  finite_steps_ = was_finite ? finite_steps_ + 1 : 0;
+  if (!was_finite) {
+    loss_scale_ = std::max(loss_scale_ / 2, least_loss_scale);
+  } else if (finite_steps_ % steps_between_doublings == 0) {
+    loss_scale_ = std::min(loss_scale_ * 2, greatest_loss_scale);
+  }
+}
+
+void Stepper::discard() {
+  gradients_.clear();
+  tally_ = {};
+}
+
+}  // namespace stretto::detail

@@ -1,0 +1,61 @@
+// The optimizer step. One all-reduce gives every rank the same norm, count and set of used
+// parameters, so all clip alike, and all skip a step or none does.
+#pragma once
+
+#include "stretto/strategies/engine.hpp"
+#include "stretto/strategies/gradients.hpp"
+#include "stretto/strategies/updater.hpp"
+
+namespace stretto::detail {
+
+class Stepper {
+ public:
+  Stepper(const Context& context, Weights& weights, Gradients& gradients, Optimizer optimizer);
+
+  /// The number of the step in progress.
+  std::int64_t number() const { return steps_ + 1; }
+  double loss_scale() const { return loss_scale_; }
+
+  void count_loss(const at::Tensor& loss_sum, std::int64_t count);
+  /// A backward pass that the engine did not start has added to the gradient.
+  void count_plain_pass() { tally_.has_plain_pass = true; }
+  bool has_worked() const { return tally_.loss_sum.defined() || tally_.has_plain_pass; }
+
+  /// Every rank calls it at the same point, with all that came before verified.
+  StepResult step(double lr);
+  void discard();
+
+ private:
+  struct Tally {
+    at::Tensor loss_sum;
+    std::int64_t count = 0;
+    bool has_plain_pass = false;
+  };
+  struct Totals {
+    double squared_norm = 0;
+    double loss_sum = 0;
+    double count = 0;
+    double counting_ranks = 0;
+    double plain_ranks = 0;
+    std::vector<bool> used;
+    std::vector<Index> unreduced;
+  };
+
+  at::Tensor squared_norm();
+  Totals add_up();
+  void check_passes(const Totals& totals);
+  void update(const Totals& totals, double divisor, double lr);
+  void adapt_loss_scale(bool was_finite);
+
+  const Context& context_;
+  Weights& weights_;
+  Gradients& gradients_;
+  Updater updater_;
+  Tally tally_;
+  std::int64_t steps_ = 0;
+  double loss_scale_;
+  int finite_steps_ = 0;
+  Duration waited_at_last_step_;
+};
+
+}  // namespace stretto::detail

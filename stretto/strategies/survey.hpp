@@ -1,0 +1,29 @@
+// Reads a module tree into the parameter table: its units, each parameter once however many names
+// it has, and the unit that each belongs to, which is the nearest that encloses all its names.
+#pragma once
+
+#include <map>
+#include <string>
+#include <vector>
+
+#include <torch/nn/module.h>
+
+#include "stretto/strategies/parameter_table.hpp"
+#include "stretto/strategies/unit.hpp"
+
+namespace stretto::detail {
+
+struct Survey {
+  /// Adds a module whose names begin with `name`, inside the unit `enclosing`.
+  void add(ParameterTable& table, torch::nn::Module& module, const std::string& name,
+           Index enclosing);
+
+  /// A blueprint's ties, which reach across calls of add(), and so belong to the root.
+  std::map<std::string, std::string> ties;
+
+  /// The modules that want to hear from the engine, each with its unit.
+  std::map<Attached*, Index> attached;
+  std::vector<std::pair<std::string, at::Tensor>> buffers;
+};
+
+}  // namespace stretto::detail

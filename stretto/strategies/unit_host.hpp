@@ -1,0 +1,82 @@
+// What modules inside a model ask of the engine that has it. Nothing here is public.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <optional>
+#include <tuple>
+#include <vector>
+
+#include <ATen/core/Tensor.h>
+#include <boost/pfr/core.hpp>
+#include <torch/nn/module.h>
+
+namespace stretto::detail {
+
+using TensorSlots = std::vector<at::Tensor*>;
+using TensorFunction = std::function<std::vector<at::Tensor>(const std::vector<at::Tensor>&)>;
+
+class UnitHost {
+ public:
+  virtual ~UnitHost() = default;
+
+  /// Runs `body` with the unit's parameters whole. `body` is told whether to go through
+  /// recompute(), and returns where its outputs are.
+  virtual void call(std::size_t unit, bool is_training,
+                    const std::function<TensorSlots(bool recomputes)>& body) = 0;
+  /// Runs `body` now without a graph, and again in backward with one.
+  virtual std::vector<at::Tensor> recompute(std::size_t unit, const torch::nn::Module& module,
+                                            const std::vector<at::Tensor>& inputs,
+                                            TensorFunction body) = 0;
+  /// The sum over all ranks of a one-dimensional fp64 tensor. A rank that is out of work adds
+  /// zeros.
+  virtual at::Tensor sum(const at::Tensor& values) = 0;
+};
+
+/// A base of the modules that work with an engine. Without one, they work alone.
+class Attached {
+ public:
+  Attached() = default;
+  // A copy of a module belongs to no engine.
+  Attached(const Attached& /*other*/) {}
+  Attached& operator=(const Attached&) = delete;
+  virtual ~Attached() = default;
+
+  void attach(std::weak_ptr<UnitHost> host, std::size_t unit) {
+    host_ = std::move(host);
+    unit_ = unit;
+  }
+
+ protected:
+  std::weak_ptr<UnitHost> host_;
+  std::size_t unit_ = 0;
+};
+
+/// Finds the defined tensors in a value, however it nests them.
+template <class T>
+void find_tensors(T& value, TensorSlots& slots) {
+  if constexpr (std::is_same_v<T, at::Tensor>) {
+    if (value.defined()) slots.push_back(&value);
+  } else if constexpr (requires { value.has_value() && &*value; }) {
+    if (value.has_value()) find_tensors(*value, slots);
+  } else if constexpr (requires { std::tuple_size<T>::value; }) {
+    std::apply([&](auto&... items) { (find_tensors(items, slots), ...); }, value);
+  } else if constexpr (requires { &*std::begin(value); }) {
+    for (auto& item : value) find_tensors(item, slots);
+  } else if constexpr (std::is_aggregate_v<T>) {
+    boost::pfr::for_each_field(value, [&](auto& field) { find_tensors(field, slots); });
+  }
+}
+
+template <class T>
+TensorSlots tensors_in(T& value) {
+  TensorSlots slots;
+  find_tensors(value, slots);
+  return slots;
+}
+
+/// Puts `values` in the slots, or empty tensors if there are none, and returns what was there.
+std::vector<at::Tensor> swap_tensors(const TensorSlots& slots,
+                                     const std::vector<at::Tensor>& values = {});
+
+}  // namespace stretto::detail

@@ -1,0 +1,192 @@
+#include "stretto/strategies/weights.hpp"
+
+#include <ATen/ops/empty.h>
+#include <ATen/ops/zeros.h>
+#include <fmt/ranges.h>
+
+namespace stretto::detail {
+
+Weights::~Weights() {
+  for (Index unit = 0; unit < entries_.size(); ++unit) {
+    if (gathers(unit)) point_at(unit, nullptr);
+  }
+}
+
+bool Weights::gathers(Index unit) const {
+  return context_.layout.cuts_parameters && unit != root_unit &&
+         !context_.table.units[unit].flats.empty();
+}
+
+void Weights::adopt_new() {
+  const ParameterTable& table = context_.table;
+  gather_bytes_.resize(table.units.size());
+  while (flats_.size() < table.flats.size()) adopt(flats_.size());
+  entries_.resize(table.units.size());
+}
+
+void Weights::adopt(Index index) {
+  const Flat& flat = context_.table.flats[index];
+  const auto options = context_.on_device(flat.compute_type);
+  const std::size_t bytes = flat.count * c10::elementSize(flat.compute_type);
+  Memory& memory = flats_.emplace_back();
+  if (gathers(flat.unit)) {
+    memory.storage = at::Storage({}, bytes, at::DataPtr(nullptr, options.device()));
+    memory.shard = at::zeros({flat.shard.count}, options);
+    memory.gather_offset_bytes = gather_bytes_[flat.unit];
+    gather_bytes_[flat.unit] += bytes;
+  } else {
+    memory.whole = at::zeros({flat.count}, options);
+    memory.storage = memory.whole.storage();
+    memory.shard = flat.shard.of(memory.whole);
+  }
+  memory.master = memory.shard.to(flat.master_type);
+
+  for (const Index member : flat.parameters) {
+    const Parameter& parameter = context_.table.parameters[member];
+    store(parameter, first_ranks(parameter.handles.front(), flat.master_type));
+    bind(parameter);
+  }
+  memory.shard.copy_(memory.master);
+}
+
+void Weights::bind(const Parameter& parameter) {
+  const auto options = context_.on_device(context_.table.flats[parameter.flat].compute_type);
+  for (const at::Tensor& handle : parameter.handles) {
+    handle.mutable_grad().reset();
+    handle.set_data(
+        at::empty({0}, options)
+            .set_(flats_[parameter.flat].storage, parameter.range.begin, parameter.info.shape));
+  }
+}
+
+void Weights::seal() {
+  for (const Parameter& parameter : context_.table.parameters) {
+    if (parameter.handles.size() > 1) bind(parameter);
+  }
+  for (Index unit = 0; unit < entries_.size(); ++unit) {
+    if (gathers(unit)) point_at(unit, nullptr);
+  }
+}
+
+at::Tensor Weights::first_ranks(const at::Tensor& value, at::ScalarType type) const {
+  const at::Tensor copy = value.detach().to(context_.on_device(type), /*non_blocking=*/false,
+                                            /*copy=*/true, at::MemoryFormat::Contiguous);
+  context_.world.broadcast(copy, 0);
+  return copy.view(-1);
+}
+
+void Weights::store(const Parameter& parameter, const at::Tensor& value) {
+  const Memory& memory = flats_[parameter.flat];
+  const Piece piece = context_.table.piece(parameter);
+  piece.in_shard.of(memory.master).copy_(piece.in_parameter.of(value));
+  if (memory.whole.defined()) parameter.range.of(memory.whole).copy_(value);
+}
+
+std::vector<GatherPlan> Weights::gather_plans() const {
+  std::vector<GatherPlan> plans(context_.table.units.size());
+  for (Index unit = 0; unit < plans.size(); ++unit) {
+    if (!gathers(unit)) continue;
+    plans[unit].bytes = gather_bytes_[unit];
+    for (const Index flat : context_.table.units[unit].flats) {
+      plans[unit].parts.push_back({context_.table.flats[flat].label,
+                                   context_.site.lend(flats_[flat].shard),
+                                   flats_[flat].gather_offset_bytes});
+    }
+  }
+  return plans;
+}
+
+void Weights::point_at(Index unit, std::byte* buffer) {
+  const UnitEntry& entry = context_.table.units[unit];
+  for (const Index flat : entry.flats) {
+    const Memory& memory = flats_[flat];
+    c10::StorageImpl& storage = *memory.storage.unsafeGetStorageImpl();
+    storage.set_data_ptr_noswap(
+        {buffer ? buffer + memory.gather_offset_bytes : nullptr, context_.site.device()});
+    if (buffer) {
+      storage.clear_data_ptr_access_error_msg_();
+    } else {
+      storage.release_data_and_set_meta_custom_data_ptr_error_msg_(fmt::format(
+          "a sharded parameter of unit {:?} was used outside that unit's forward: call the unit "
+          "itself, move the parameter out of it, or read it with Engine::get_parameter",
+          entry.name));
+    }
+  }
+}
+
+void Weights::enter(Index unit, Phase phase) {
+  if (!gathers(unit)) return;
+  point_at(unit, context_.site.receive(context_.ask(AcquireUnit{unit, phase})).data);
+  ++entries_[unit];
+}
+
+void Weights::leave(Index unit) {
+  if (!gathers(unit)) return;
+  if (--entries_[unit] == 0) point_at(unit, nullptr);
+  context_.actor.send(ReleaseUnit{unit, context_.site.now()});
+}
+
+void Weights::begin_change() {
+  if (context_.layout.cuts_parameters) context_.site.receive(context_.ask(ShardsWillChange{}));
+}
+
+void Weights::publish(Index flat) {
+  const Memory& memory = flats_[flat];
+  if (!memory.shard.is_same(memory.master)) memory.shard.copy_(memory.master);
+  if (!memory.whole.defined() || context_.layout.shards() == 1) return;
+  Site& site = context_.site;
+  spreading_.push_back(context_.ask(
+      Spread{context_.table.flats[flat].label, site.lend(memory.shard), site.lend(memory.whole)}));
+}
+
+// The program may read a resident parameter at any time, so none is left half spread.
+void Weights::end_change() {
+  if (context_.layout.cuts_parameters) context_.actor.send(ShardsChanged{context_.site.now()});
+  for (const auto& spread : std::exchange(spreading_, {})) context_.site.receive(spread);
+}
+
+at::Tensor Weights::read(Index index) const {
+  const Parameter& parameter = context_.table.parameters[index];
+  const at::Tensor& shard = master(parameter.flat);
+  const Piece piece = context_.table.piece(parameter);
+  const at::Tensor value = at::zeros({parameter.range.count}, shard.options());
+  piece.in_parameter.of(value).copy_(piece.in_shard.of(shard));
+  // Each byte is zero on all ranks but one, so a sum of bytes is exact for every type.
+  Site& site = context_.site;
+  site.receive(site.submit([group = Group{context_.layout.shard_group}, bytes = site.lend(value),
+                            label = parameter.info.name](Collectives& collectives) {
+    return collectives.all_reduce(group, bytes, DType::uint8, Reduction::sum, {.label = label});
+  }));
+  return value.view(parameter.info.shape).cpu();
+}
+
+void Weights::write(Index index, const at::Tensor& value) {
+  const Parameter& parameter = context_.table.parameters[index];
+  const at::Tensor agreed = first_ranks(value, master(parameter.flat).scalar_type());
+  begin_change();
+  store(parameter, agreed);
+  const Memory& memory = flats_[parameter.flat];
+  const Piece piece = context_.table.piece(parameter);
+  piece.in_shard.of(memory.shard).copy_(piece.in_parameter.of(agreed));
+  end_change();
+}
+
+void Weights::check_handles() const {
+  for (const Parameter& parameter : context_.table.parameters) {
+    for (const at::Tensor& handle : parameter.handles) {
+      if (!handle.storage().is_alias_of(flats_[parameter.flat].storage)) {
+        throw UsageError(fmt::format(
+            "parameter {:?} was replaced, by to() or a load, after the engine took it: do that "
+            "before making the engine, or use Engine::set_parameter",
+            parameter.info.name));
+      }
+      if (handle.requires_grad() && !context_.table.flats[parameter.flat].trainable) {
+        throw UsageError(fmt::format(
+            "parameter {:?} was frozen when the engine took it: make a new engine to train it",
+            parameter.info.name));
+      }
+    }
+  }
+}
+
+}  // namespace stretto::detail

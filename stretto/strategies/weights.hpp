@@ -1,0 +1,68 @@
+// The memory behind a model's parameters. The model's own tensors are views of one storage per
+// flat, each with its own version counter. A flat is either resident, and whole at all times, or
+// its storage points into a gather buffer while its unit is in use and throws when touched
+// otherwise.
+#pragma once
+
+#include <vector>
+
+#include "stretto/strategies/context.hpp"
+
+namespace stretto::detail {
+
+class Weights {
+ public:
+  explicit Weights(const Context& context) : context_(context) {}
+  ~Weights();
+
+  /// Takes over the table's new parameters, with the values that the first rank has.
+  void adopt_new();
+  /// Call it when the table is complete.
+  void seal();
+  std::vector<GatherPlan> gather_plans() const;
+
+  /// Whether entering this unit takes all ranks.
+  bool gathers(Index unit) const;
+  /// Calls nest.
+  void enter(Index unit, Phase phase);
+  void leave(Index unit);
+
+  /// This rank's range, in the master type.
+  const at::Tensor& master(Index flat) const { return flats_[flat].master; }
+  /// Masters may be written only between these two, and each written flat is then published.
+  void begin_change();
+  void publish(Index flat);
+  void end_change();
+
+  at::Tensor read(Index index) const;
+  void write(Index index, const at::Tensor& value);
+
+  /// Throws if the model has been changed in a way that training would silently miss.
+  void check_handles() const;
+
+ private:
+  struct Memory {
+    at::Storage storage;
+    /// Defined if resident.
+    at::Tensor whole;
+    /// In the compute type. One tensor with `master` if the types agree.
+    at::Tensor shard;
+    at::Tensor master;
+    std::size_t gather_offset_bytes = 0;
+  };
+
+  void adopt(Index index);
+  void bind(const Parameter& parameter);
+  at::Tensor first_ranks(const at::Tensor& value, at::ScalarType type) const;
+  void store(const Parameter& parameter, const at::Tensor& value);
+  void point_at(Index unit, std::byte* buffer);
+
+  const Context& context_;
+  std::vector<Memory> flats_;
+  // By unit.
+  std::vector<int> entries_;
+  std::vector<std::size_t> gather_bytes_;
+  std::vector<Future<Buffer>> spreading_;
+};
+
+}  // namespace stretto::detail
