@@ -5,6 +5,8 @@ target_compile_definitions(stretto_cli11 PUBLIC CLI11_COMPILE)
 target_compile_options(stretto_cli11 PRIVATE -O0)
 
 stretto_program(stretto
-  SOURCES launch_flags.cpp main.cpp run.cpp
-  LINK stretto_cli11 stretto_launcher)
+  SOURCES launch_flags.cpp main.cpp run.cpp train.cpp train_flags.cpp
+  LINK stretto_cli11 stretto_launcher stretto_training_inputs)
 target_compile_definitions(stretto PRIVATE STRETTO_VERSION="${PROJECT_VERSION}")
+
+stretto_program(stretto-rank TORCH SOURCES rank_main.cpp LINK stretto_training)

@@ -14,6 +14,8 @@ namespace stretto::detail {
 using Action = std::function<int()>;
 
 Action define_run(CLI::App& command);
+Action define_train(CLI::App& command);
+Action define_demo(CLI::App& command);
 Action define_agent(CLI::App& command);
 
 }  // namespace stretto::detail

@@ -1,0 +1,65 @@
+// `stretto train`, and `stretto demo`, which is `train` with a default for everything.
+#include <memory>
+#include <utility>
+
+#include <CLI/CLI.hpp>
+
+#include "stretto/actors/roster.hpp"
+#include "stretto/cli/commands.hpp"
+#include "stretto/cli/launch_flags.hpp"
+#include "stretto/cli/train_flags.hpp"
+#include "stretto/training/run/inputs.hpp"
+#include "stretto/training/run/record.hpp"
+
+namespace stretto::detail {
+namespace {
+
+struct Flags {
+  LaunchFlags launch;
+  TrainSettings training;
+};
+
+Action define_training(CLI::App& command, Flags defaults) {
+  auto flags = std::make_shared<Flags>(std::move(defaults));
+  add_launch_flags(command, flags->launch);
+  add_train_flags(command, flags->training);
+  return [flags] {
+    const int ranks = Roster(make_job(flags->launch, {}).hosts).size();
+    const TrainSettings settings = checked(flags->training, ranks);
+    return launch(flags->launch,
+                  {.arguments = {sibling_program("stretto-rank"), encode_settings(settings)},
+                   .log_folder = settings.out ? logs_folder(*settings.out) : "",
+                   .built_in = true});
+  };
+}
+
+}  // namespace
+
+Action define_train(CLI::App& command) {
+  Action action = define_training(command, {});
+  command.get_option("--data")->required();
+  command.get_option("--out")->required();
+  command.footer(
+      "Example: stretto train -n 2 --model gpt2-nano --data book.txt --steps 2000 --seq-len 64 "
+      "--global-batch 12 --lr 1e-3 --out run");
+  return action;
+}
+
+Action define_demo(CLI::App& command) {
+  command.footer(
+      "It trains gpt2-tiny on a built-in page of text, and writes nothing without --out.");
+  return define_training(command, {.launch = {.ranks = 2},
+                                   .training = {.model = "gpt2-tiny",
+                                                .steps = 900,
+                                                .seq_len = 32,
+                                                .global_batch = 32,
+                                                .lr = 5e-3,
+                                                .min_lr = 1e-4,
+                                                .warmup = 30,
+                                                .lr_schedule = Decay::cosine,
+                                                .generate = 400,
+                                                .prompt = "A fugue begins",
+                                                .temperature = 0.3}});
+}
+
+}  // namespace stretto::detail

@@ -1,0 +1,131 @@
+#include "stretto/cli/train_flags.hpp"
+
+#include <charconv>
+#include <functional>
+#include <ranges>
+#include <type_traits>
+
+#include <CLI/CLI.hpp>
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include "stretto/runtime/error.hpp"
+#include "stretto/training/formats/files.hpp"
+#include "stretto/training/models/presets.hpp"
+
+namespace stretto::detail {
+namespace {
+
+template <class Enum>
+std::string choices(std::string_view separator) {
+  return fmt::to_string(fmt::join(std::views::keys(words_for(Enum{})), separator));
+}
+
+/// Stricter than CLI11, which takes "" for 0 and "010" for 8.
+template <class T>
+void parse(const std::string& flag, const std::string& text, T& value) {
+  const auto wrong = [&](const std::string& wanted) {
+    return UsageError(fmt::format("{} is {}: it must be {}", flag, shown(text), wanted));
+  };
+  if constexpr (std::is_enum_v<T>) {
+    for (const auto& [word, meaning] : words_for(value)) {
+      if (word != text) continue;
+      value = meaning;
+      return;
+    }
+    throw wrong("one of " + choices<T>(", "));
+  } else if constexpr (std::is_arithmetic_v<T>) {
+    const char* end = text.data() + text.size();
+    const auto [rest, error] = std::from_chars(text.data(), end, value);
+    if (error == std::errc::result_out_of_range)
+      throw UsageError(fmt::format("{} is {}, which is out of range", flag, shown(text)));
+    if (error != std::errc() || rest != end) {
+      throw wrong(std::is_integral_v<T> ? "a whole number" : "a number");
+    }
+  } else if constexpr (std::is_same_v<T, std::string>) {
+    value = text;
+  } else {
+    parse(flag, text, value.emplace());
+  }
+}
+
+/// Declares flags under one heading of the help.
+struct Group {
+  CLI::App& command;
+  const char* heading;
+
+  template <class T>
+  CLI::Option* add(const std::string& flag, T& value, const std::string& type,
+                   std::string help) const {
+    if constexpr (std::is_enum_v<T>) {
+      help += fmt::format(": {} ({})", choices<T>(", "), word_for(value));
+    } else if constexpr (std::is_floating_point_v<T>) {
+      help += fmt::format(" ({})", value);
+    } else if constexpr (std::is_integral_v<T>) {
+      if (value != 0) help += fmt::format(" ({})", value);
+    }
+    const auto store = [flag, &value](const std::string& text) { parse(flag, text, value); };
+    // As in Python's argparse, so that a script may override a flag by adding it.
+    return command.add_option_function<std::string>(flag, store, help)
+        ->type_name(type)
+        ->group(heading)
+        ->take_last();
+  }
+};
+
+}  // namespace
+
+void add_train_flags(CLI::App& command, TrainSettings& settings) {
+  const Group inputs{command, "Model and data"};
+  inputs
+      .add("--model", settings.model, "DIR|PRESET",
+           "A Hugging Face folder, or one of " + preset_names())
+      ->required(settings.model.empty());
+  inputs.add("--dropout", settings.dropout, "P", "Override every dropout rate of the model");
+  inputs.add("--data", settings.data, "FILE",
+             "Text, in which a byte is a token, or a .npy file of tokens");
+  inputs.add("--val-data", settings.val_data, "FILE", "Held-out data, evaluated at the last step");
+  inputs.add("--data-format", settings.data_format, "FORMAT", "How to read both");
+  inputs.add("--seq-len", settings.seq_len, "T", "Tokens in a sample")
+      ->required(settings.seq_len == 0);
+  inputs.add("--seed", settings.seed, "N", "Decides initial weights, data order and dropout (0)");
+  command.add_flag("--no-shuffle", settings.no_shuffle, "Take samples in the order of the file")
+      ->group(inputs.heading);
+
+  const Group layout{command, "Batches and layout"};
+  layout.add("--steps", settings.steps, "N", "Updates to make")->required(settings.steps == 0);
+  layout.add("--global-batch", settings.global_batch, "B", "Samples in a step, over all ranks")
+      ->required(settings.global_batch == 0);
+  layout.add("--micro-batch", settings.micro_batch, "M",
+             "Samples in one pass of one rank (its share of the batch, if that fits)");
+  layout.add("--sharding", settings.sharding, "MODE", "What the ranks divide among them");
+  layout.add("--shard-group", settings.shard_group, "N",
+             "Shard within groups of N ranks, and replicate across them");
+  layout.add("--precision", settings.precision, "DTYPE", "What to compute in");
+  command.add_flag("--recompute", settings.recompute, "Keep only each block's inputs for backward")
+      ->group(layout.heading);
+  layout.add("--device", settings.device, "KIND", "What to compute on");
+
+  const Group optimizer{command, "Optimizer"};
+  optimizer.add("--optimizer", settings.optimizer, "NAME", "The update rule");
+  optimizer.add("--lr", settings.lr, "X", "The learning rate after the warm-up");
+  optimizer.add("--min-lr", settings.min_lr, "X", "The rate at the last step of a decay");
+  optimizer.add("--warmup", settings.warmup, "N", "Steps over which the rate rises to --lr");
+  optimizer.add("--lr-schedule", settings.lr_schedule, "NAME", "The decay");
+  optimizer.add("--beta1", settings.beta1, "X", "AdamW's decay of its mean");
+  optimizer.add("--beta2", settings.beta2, "X", "AdamW's decay of its mean square");
+  optimizer.add("--momentum", settings.momentum, "X", "SGD's momentum");
+  optimizer.add("--weight-decay", settings.weight_decay, "X", "Not applied to biases or norms");
+  optimizer.add("--clip", settings.clip, "X", "The greatest gradient norm; 0 does not clip");
+
+  const Group results{command, "Results"};
+  results.add("--out", settings.out, "DIR", "The run's folder, for metrics, logs and the model");
+  results.add("--save-dtype", settings.save_dtype, "DTYPE", "Of the saved model");
+  results.add("--eval-every", settings.eval_every, "N", "Also evaluate every N steps");
+  results.add("--generate", settings.generate, "N", "End by printing N bytes of the model's text");
+  results.add("--prompt", settings.prompt, "TEXT", "What that text starts with");
+  results.add("--temperature", settings.temperature, "X",
+              "How freely that text is drawn; 0 takes the likeliest byte");
+}
+
+}  // namespace stretto::detail

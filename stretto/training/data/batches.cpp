@@ -1,0 +1,43 @@
+#include "stretto/training/data/batches.hpp"
+
+#include <algorithm>
+#include <utility>
+
+#include <ATen/CPUGeneratorImpl.h>
+#include <torch/types.h>
+
+namespace stretto::detail {
+
+std::vector<std::int64_t> SampleOrder::slice(std::int64_t first, std::int64_t size) {
+  std::vector<std::int64_t> samples(size);
+  for (std::int64_t& sample : samples) sample = sample_at(first++);
+  return samples;
+}
+
+std::int64_t SampleOrder::sample_at(std::int64_t place) {
+  if (!seed_) return place % count_;
+  if (place / count_ != epoch_) {
+    epoch_ = place / count_;
+    permutation_ = at::randperm(count_, at::detail::createCPUGenerator(*seed_ + epoch_), at::kLong);
+  }
+  return permutation_.const_data_ptr<std::int64_t>()[place % count_];
+}
+
+Microbatches microbatches_of(const Samples& samples, std::vector<std::int64_t> chosen,
+                             std::int64_t size, at::Device device) {
+  const std::int64_t count = (std::ssize(chosen) + size - 1) / size;
+  auto load = [&samples, chosen = std::move(chosen), size, device](std::int64_t index) {
+    const std::int64_t first = index * size;
+    const std::int64_t length = samples.seq_len() + 1;
+    at::Tensor rows = at::empty({std::min(size, std::ssize(chosen) - first), length}, at::kLong);
+    for (std::int64_t row = 0; row < rows.size(0); ++row) {
+      samples.read(chosen[first + row], {rows.data_ptr<std::int64_t>() + (row * length),
+                                         static_cast<std::size_t>(length)});
+    }
+    rows = rows.to(device);
+    return Microbatch{{rows.slice(1, 0, -1).contiguous()}, {rows.slice(1, 1).contiguous()}};
+  };
+  return {count, std::move(load)};
+}
+
+}  // namespace stretto::detail

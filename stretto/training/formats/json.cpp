@@ -1,0 +1,169 @@
+#include "stretto/training/formats/json.hpp"
+
+#include <algorithm>
+#include <limits>
+#include <set>
+
+#include <fmt/format.h>
+#include <nlohmann/json.hpp>
+
+#include "stretto/training/formats/files.hpp"
+
+namespace stretto::detail {
+namespace {
+
+using Json = nlohmann::json;
+
+/// Copying and printing a value recurse.
+constexpr int max_depth = 64;
+constexpr std::size_t max_bytes = 100'000'000;
+constexpr std::size_t max_shown_bytes = 160;
+
+std::string shortened(std::string text) {
+  if (text.size() <= max_shown_bytes) return text;
+  text.resize(max_shown_bytes);
+  return valid_utf8(text) + "...";
+}
+
+bool is_integer(const Json& value) {
+  return value.is_number_unsigned()
+             ? value.get<std::uint64_t>() <= std::numeric_limits<std::int64_t>::max()
+             : value.is_number_integer();
+}
+
+Json parse_strictly(std::string_view text, const std::filesystem::path& origin) {
+  std::vector<std::set<std::string>> open_objects;
+  const auto watch = [&](int depth, Json::parse_event_t event, const Json& value) {
+    if (depth > max_depth) refuse(origin, fmt::format("JSON nested more than {} deep", max_depth));
+    if (event == Json::parse_event_t::object_start) open_objects.emplace_back();
+    if (event == Json::parse_event_t::object_end) open_objects.pop_back();
+    if (event == Json::parse_event_t::key &&
+        !open_objects.back().insert(value.get<std::string>()).second) {
+      refuse(origin, fmt::format("the key {} comes twice", shortened(value.dump())));
+    }
+    return true;
+  };
+  try {
+    return Json::parse(text, watch);
+  } catch (const Json::exception& error) {
+    // The library's message opens with its own code, in brackets.
+    const std::string_view what = error.what();
+    refuse(origin, "not valid JSON: " + shortened(valid_utf8(what.substr(what.find("] ") + 2))));
+  }
+}
+
+}  // namespace
+
+struct JsonObject::Node {
+  Json value;
+  std::filesystem::path origin;
+  /// The keys that lead here, for messages.
+  std::string trail;
+
+  const Json* find(const std::string& key) const {
+    const auto found = value.find(key);
+    return found == value.end() || found->is_null() ? nullptr : &*found;
+  }
+};
+
+JsonObject JsonObject::parse(std::string_view text, const std::filesystem::path& origin) {
+  if (text.size() > max_bytes) refuse(origin, "JSON longer than 100 MB");
+  if (text.starts_with("\xff\xfe") || text.starts_with("\xfe\xff")) {
+    refuse(origin, "is UTF-16 text; save it as UTF-8");
+  }
+  Json value = parse_strictly(text, origin);
+  if (!value.is_object()) {
+    refuse(origin, fmt::format("holds a JSON {}, where an object is needed", value.type_name()));
+  }
+  return JsonObject(std::make_shared<Node>(Node{std::move(value), origin, ""}));
+}
+
+JsonObject JsonObject::read(const std::filesystem::path& file) {
+  return parse(MappedFile(file).bytes(), file);
+}
+
+std::vector<std::string> JsonObject::keys() const {
+  std::vector<std::string> keys;
+  keys.reserve(node_->value.size());
+  for (const auto& item : node_->value.items()) keys.push_back(item.key());
+  return keys;
+}
+
+bool JsonObject::is_set(const std::string& key) const {
+  const Json* value = node_->find(key);
+  return value != nullptr && *value != Json(value->type());
+}
+
+bool JsonObject::contains(const std::string& key) const { return node_->value.contains(key); }
+
+std::optional<bool> JsonObject::boolean(const std::string& key) const {
+  const Json* value = node_->find(key);
+  if (value == nullptr) return std::nullopt;
+  if (!value->is_boolean()) refuse_key(key, "it must be true or false");
+  return value->get<bool>();
+}
+
+std::optional<std::int64_t> JsonObject::integer(const std::string& key) const {
+  const Json* value = node_->find(key);
+  if (value == nullptr) return std::nullopt;
+  if (!is_integer(*value)) refuse_key(key, "it must be a whole number");
+  return value->get<std::int64_t>();
+}
+
+std::optional<double> JsonObject::number(const std::string& key) const {
+  const Json* value = node_->find(key);
+  if (value == nullptr) return std::nullopt;
+  if (!value->is_number()) refuse_key(key, "it must be a number");
+  return value->get<double>();
+}
+
+std::optional<std::string> JsonObject::string(const std::string& key) const {
+  const Json* value = node_->find(key);
+  if (value == nullptr) return std::nullopt;
+  if (!value->is_string()) refuse_key(key, "it must be a string");
+  return value->get<std::string>();
+}
+
+std::optional<std::vector<std::int64_t>> JsonObject::integers(const std::string& key) const {
+  const Json* value = node_->find(key);
+  if (value == nullptr) return std::nullopt;
+  if (!value->is_array() || !std::ranges::all_of(*value, is_integer)) {
+    refuse_key(key, "it must be a list of whole numbers");
+  }
+  return value->get<std::vector<std::int64_t>>();
+}
+
+std::optional<JsonObject> JsonObject::object(const std::string& key) const {
+  const Json* value = node_->find(key);
+  if (value == nullptr) return std::nullopt;
+  if (!value->is_object()) refuse_key(key, "it must be an object");
+  const std::string trail = fmt::format("{}{}: ", node_->trail, shortened(json_string(key)));
+  return JsonObject(std::make_shared<Node>(Node{*value, node_->origin, trail}));
+}
+
+JsonObject JsonObject::with(const std::string& key, std::string_view json) const {
+  auto copy = std::make_shared<Node>(*node_);
+  copy->value[key] = parse_strictly(json, node_->origin);
+  return JsonObject(std::move(copy));
+}
+
+std::string JsonObject::dump() const { return node_->value.dump(2) + "\n"; }
+
+void JsonObject::refuse_key(const std::string& key, std::string_view why) const {
+  const std::string value = contains(key) ? shortened(node_->value.at(key).dump()) : "missing";
+  refuse(node_->origin,
+         fmt::format("{}{} is {}: {}", node_->trail, shortened(json_string(key)), value, why));
+}
+
+std::string json_string(std::string_view text) {
+  return Json(text).dump(-1, ' ', false, Json::error_handler_t::replace);
+}
+
+std::string json_number(double value) { return Json(value).dump(); }
+
+std::string valid_utf8(std::string_view text) {
+  const std::string json = json_string(text);
+  return Json::parse(std::string_view(json)).get<std::string>();
+}
+
+}  // namespace stretto::detail

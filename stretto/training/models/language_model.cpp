@@ -1,0 +1,71 @@
+#include "stretto/training/models/language_model.hpp"
+
+#include <algorithm>
+#include <cstring>
+#include <variant>
+
+#include <ATen/CPUGeneratorImpl.h>
+#include <torch/types.h>
+#include <torch/utils.h>
+
+#include "stretto/training/models/gpt2.hpp"
+
+namespace stretto::detail {
+namespace {
+
+constexpr std::int64_t byte_values = 256;
+
+void load(const StoredTensor& stored, const at::Tensor& value) {
+  const std::string& dtype = stored.layout.dtype;
+  const at::ScalarType type = dtype == "F32"   ? at::kFloat
+                              : dtype == "F16" ? at::kHalf
+                                               : at::kBFloat16;
+  // The file's bytes need not be aligned, so no operator may read them where they lie.
+  const at::Tensor aligned = at::empty(stored.layout.shape, type);
+  std::memcpy(aligned.data_ptr(), stored.bytes.data(), stored.bytes.size());
+  stored.file.release_pages();
+  const torch::NoGradGuard no_grad;
+  value.copy_(aligned);
+}
+
+}  // namespace
+
+Blueprint blueprint_of(const ModelSource& source) {
+  Blueprint model =
+      std::visit([](const auto& each) { return blueprint_of(each); }, source.architecture);
+  if (!source.weights.empty()) {
+    model.initialise = [weights = source.weights](const std::string& name, at::Tensor value) {
+      load(weights.at(name), value);
+    };
+  }
+  return model;
+}
+
+Loss next_token_loss(const Tensors& outputs, const Tensors& targets) {
+  const at::Tensor logits = outputs.at(0).flatten(0, 1).to(at::kFloat);
+  return {at::cross_entropy_loss(logits, targets.at(0).flatten(), {}, at::Reduction::Sum),
+          targets.at(0).numel()};
+}
+
+std::string generate_text(Engine& engine, at::Device device, const TextRequest& request) {
+  const torch::NoGradGuard no_grad;
+  const bool was_training = engine.module().is_training();
+  engine.module().eval();
+  const at::Generator generator = at::detail::createCPUGenerator(request.seed);
+  std::string text = request.prompt;
+  for (std::int64_t made = 0; made < request.bytes; ++made) {
+    const std::int64_t seen = std::min(std::ssize(text), request.context);
+    const at::Tensor window = at::from_blob(&text[text.size() - seen], {1, seen}, at::kByte);
+    const at::Tensor outputs = engine.forward({window.to(device, at::kLong)}).at(0);
+    const at::Tensor logits = outputs[0][-1].slice(0, 0, byte_values).to(at::kCPU, at::kDouble);
+    // The greatest of the logits plus Gumbel noise is a draw from their softmax. Unlike
+    // multinomial, it takes a temperature of 0, and a model that has diverged.
+    const at::Tensor noise = -at::empty_like(logits).exponential_(1, generator).log();
+    const at::Tensor next = (logits + request.temperature * noise).argmax();
+    text.push_back(static_cast<char>(next.item<std::int64_t>()));
+  }
+  engine.module().train(was_training);
+  return text;
+}
+
+}  // namespace stretto::detail

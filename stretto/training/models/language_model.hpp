@@ -1,0 +1,33 @@
+// What is done alike with every architecture: building it, scoring it, and drawing text from it.
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "stretto/strategies/engine.hpp"
+#include "stretto/training/models/source.hpp"
+
+namespace stretto::detail {
+
+/// Loads the source's weights one at a time as its blocks are built, if it has any.
+Blueprint blueprint_of(const ModelSource& source);
+
+/// The cross-entropy of logits against the next tokens, in fp32 whatever the model computes in.
+Loss next_token_loss(const Tensors& outputs, const Tensors& targets);
+
+struct TextRequest {
+  /// Not empty.
+  std::string prompt;
+  std::int64_t bytes = 0;
+  /// How many of the latest bytes the model sees.
+  std::int64_t context = 0;
+  /// 0 always takes the likeliest byte.
+  double temperature = 1;
+  std::uint64_t seed = 0;
+};
+
+/// The prompt and its continuation by a model whose tokens are bytes. One rank may call it while
+/// the others are in finish().
+std::string generate_text(Engine& engine, at::Device device, const TextRequest& request);
+
+}  // namespace stretto::detail

@@ -1,0 +1,16 @@
+// Writes a trained model as a Hugging Face folder. The folder appears whole or not at all, and no
+// rank holds more than one whole parameter meanwhile.
+#pragma once
+
+#include <filesystem>
+
+#include "stretto/strategies/engine.hpp"
+#include "stretto/training/models/source.hpp"
+
+namespace stretto::detail {
+
+/// Every rank calls it, and rank 0 writes.
+void save_model(const World& world, Engine& engine, const ModelSource& source, Precision precision,
+                const std::filesystem::path& folder);
+
+}  // namespace stretto::detail

@@ -1,0 +1,37 @@
+// The model that --model names: a Hugging Face folder or a preset, checked but not yet built.
+#pragma once
+
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "stretto/training/formats/json.hpp"
+#include "stretto/training/formats/safetensors.hpp"
+#include "stretto/training/models/gpt2_config.hpp"
+#include "stretto/training/models/outline.hpp"
+
+namespace stretto::detail {
+
+/// Each has an outline_of() and a blueprint_of().
+using Architecture = std::variant<Gpt2Config>;
+
+struct ModelSource {
+  /// Nothing for a preset.
+  std::optional<std::filesystem::path> folder;
+  JsonObject config;
+  Architecture architecture;
+  ModelOutline outline;
+  /// Empty if the model starts from the seed.
+  StoredTensors weights;
+  /// The files of the tokenizer and the like, which a trained model keeps.
+  std::vector<std::filesystem::path> companions;
+  bool has_tokenizer = false;
+};
+
+/// A folder with a config.json wins over a preset of the same name. `dropout` overrides every rate
+/// of the architecture, and leaves `config` as it was. Throws a UsageError.
+ModelSource open_model(const std::string& folder_or_preset, std::optional<double> dropout);
+
+}  // namespace stretto::detail

@@ -1,0 +1,89 @@
+#include "stretto/training/run/inputs.hpp"
+
+#include <algorithm>
+#include <filesystem>
+#include <utility>
+
+#include <fmt/format.h>
+
+#include "stretto/runtime/error.hpp"
+#include "stretto/training/data/demo_text.hpp"
+#include "stretto/training/run/record.hpp"
+
+namespace stretto::detail {
+namespace {
+
+/// Reading all of a huge file would hold up the start. Ranks check the rest as they come to it.
+constexpr std::int64_t tokens_checked_ahead = 100'000'000;
+constexpr std::int64_t activation_budget_bytes = std::int64_t{2} << 30;
+
+std::int64_t divide_up(std::int64_t total, std::int64_t parts) {
+  return (total + parts - 1) / parts;
+}
+
+Samples open_samples(const std::optional<std::string>& path, const TrainSettings& settings,
+                     const ModelSource& model) {
+  Tokens tokens = path ? open_tokens(*path, settings.data_format) : demo_tokens();
+  if (tokens.are_bytes && model.has_tokenizer && settings.data_format != DataFormat::text) {
+    refuse(tokens.origin,
+           fmt::format("is text, and {} has a tokenizer whose tokens are not bytes; give it a .npy "
+                       "file of tokens, or pass --data-format text to train on bytes anyway",
+                       shown(settings.model)));
+  }
+  return Samples(std::move(tokens), settings.seq_len, model.outline.vocabulary);
+}
+
+void check_generation(const TrainSettings& settings, const RunInputs& inputs) {
+  if (!inputs.training.are_bytes()) {
+    throw UsageError("--generate needs a model whose tokens are bytes, and --data is not text");
+  }
+  for (const char letter : settings.prompt) {
+    const int byte = static_cast<unsigned char>(letter);
+    if (byte >= inputs.model.outline.vocabulary) {
+      throw UsageError(fmt::format("--prompt has byte {}, outside the model's vocabulary of {}",
+                                   byte, inputs.model.outline.vocabulary));
+    }
+  }
+}
+
+}  // namespace
+
+RunInputs open_inputs(const TrainSettings& settings) {
+  ModelSource model = open_model(settings.model, settings.dropout);
+  if (settings.seq_len > model.outline.positions) {
+    throw UsageError(fmt::format("--seq-len is {}, and {} has only {} positions", settings.seq_len,
+                                 shown(settings.model), model.outline.positions));
+  }
+  Samples training = open_samples(settings.data, settings, model);
+  std::optional<Samples> validation;
+  if (settings.val_data) validation = open_samples(settings.val_data, settings, model);
+  return {std::move(model), std::move(training), std::move(validation)};
+}
+
+TrainSettings checked(TrainSettings settings, int ranks) {
+  check_values(settings);
+  if (const int group = settings.shard_group.value_or(1); group < 1 || ranks % group != 0) {
+    throw UsageError(fmt::format("--shard-group is {}: it must divide the {} ranks", group, ranks));
+  }
+  const RunInputs inputs = open_inputs(settings);
+  if (settings.out) check_run_folder(*settings.out);
+  if (settings.generate > 0) check_generation(settings, inputs);
+  inputs.training.check_vocabulary(tokens_checked_ahead);
+  if (inputs.validation) inputs.validation->check_vocabulary(tokens_checked_ahead);
+
+  if (inputs.model.folder) settings.model = std::filesystem::absolute(settings.model);
+  for (auto* path : {&settings.data, &settings.val_data, &settings.out}) {
+    if (*path) *path = std::filesystem::absolute(**path);
+  }
+  return settings;
+}
+
+std::int64_t micro_batch_for(const TrainSettings& settings, const ModelOutline& model, int ranks) {
+  if (settings.micro_batch) return *settings.micro_batch;
+  const std::int64_t share = divide_up(settings.global_batch, ranks);
+  const std::int64_t token_bytes = model.activations_per_token * std::int64_t{sizeof(float)};
+  const std::int64_t fitting = activation_budget_bytes / token_bytes / settings.seq_len;
+  return divide_up(share, divide_up(share, std::max<std::int64_t>(fitting, 1)));
+}
+
+}  // namespace stretto::detail

@@ -1,0 +1,39 @@
+// What a run tells the person who watches it. A few lines stay as a history; on a terminal, one
+// more is redrawn in place between them.
+#pragma once
+
+#include <cstdint>
+#include <cstdio>
+#include <string>
+#include <string_view>
+
+#include "stretto/training/run/record.hpp"
+#include "stretto/training/run/settings.hpp"
+
+namespace stretto::detail {
+
+class Progress {
+ public:
+  Progress(const TrainSettings& settings, std::FILE* output, bool on_terminal);
+
+  void stepped(const StepMetrics& metrics);
+  /// A line that stays.
+  void say(std::string_view line);
+  /// Bytes from a model, less any that could drive the terminal.
+  void quote(std::string_view bytes);
+
+ private:
+  std::string line_for(const StepMetrics& metrics) const;
+
+  std::FILE* output_;
+  bool on_terminal_;
+  std::int64_t steps_;
+  std::int64_t tokens_per_step_;
+  /// Since the last line that stayed.
+  std::int64_t recent_steps_ = 0;
+  double recent_seconds_ = 0;
+  double seconds_since_drawn_ = 0;
+  bool last_was_skipped_ = false;
+};
+
+}  // namespace stretto::detail

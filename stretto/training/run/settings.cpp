@@ -1,0 +1,158 @@
+#include "stretto/training/run/settings.hpp"
+
+#include <charconv>
+#include <cmath>
+#include <type_traits>
+
+#include <boost/pfr/core_name.hpp>
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include "stretto/runtime/error.hpp"
+#include "stretto/runtime/wire.hpp"
+#include "stretto/training/formats/json.hpp"
+
+namespace stretto::detail {
+namespace {
+
+// Their product, the number of samples in a run, fits 63 bits.
+constexpr std::int64_t max_steps = 1'000'000'000;
+constexpr std::int64_t max_batch = 10'000'000;
+constexpr std::int64_t max_generated_bytes = 1'000'000;
+constexpr std::size_t max_prompt_bytes = 10'000;
+
+/// Changes whenever TrainSettings does.
+constexpr std::string_view encoding_version = "train-1:";
+
+void check_count(std::string_view flag, std::int64_t value, std::int64_t least, std::int64_t most) {
+  if (value < least || value > most) {
+    throw UsageError(fmt::format("{} is {}: it must be {} to {}", flag, value, least, most));
+  }
+}
+
+void check_amount(std::string_view flag, double value) {
+  if (!std::isfinite(value) || value < 0) {
+    throw UsageError(fmt::format("{} is {}: it must be finite and at least 0", flag, value));
+  }
+}
+
+void check_fraction(std::string_view flag, double value) {
+  if (std::isnan(value) || value < 0 || value >= 1) {
+    throw UsageError(fmt::format("{} is {}: it must be at least 0 and less than 1", flag, value));
+  }
+}
+
+void check_not_empty(std::string_view flag, const std::optional<std::string>& value) {
+  if (value && value->empty()) throw UsageError(fmt::format("{} is empty", flag));
+}
+
+template <class T>
+std::string to_json(const T& value) {
+  if constexpr (std::is_enum_v<T>) {
+    return json_string(word_for(value));
+  } else if constexpr (std::is_integral_v<T>) {
+    return fmt::to_string(value);
+  } else if constexpr (std::is_floating_point_v<T>) {
+    return json_number(value);
+  } else if constexpr (std::is_same_v<T, std::string>) {
+    return json_string(value);
+  } else {
+    return value ? to_json(*value) : "null";
+  }
+}
+
+}  // namespace
+
+Words<DataFormat> words_for(DataFormat) {
+  return {{"auto", DataFormat::automatic}, {"text", DataFormat::text}, {"npy", DataFormat::npy}};
+}
+
+Words<Sharding> words_for(Sharding) {
+  return {{"ddp", Sharding::ddp},   {"zero1", Sharding::zero1}, {"zero2", Sharding::zero2},
+          {"fsdp", Sharding::fsdp}, {"zero3", Sharding::fsdp},  {"oss", Sharding::zero1},
+          {"sdp", Sharding::zero2}};
+}
+
+Words<DeviceChoice> words_for(DeviceChoice) {
+  return {
+      {"auto", DeviceChoice::automatic}, {"cpu", DeviceChoice::cpu}, {"cuda", DeviceChoice::cuda}};
+}
+
+Words<OptimizerKind> words_for(OptimizerKind) {
+  return {{"adamw", OptimizerKind::adamw}, {"sgd", OptimizerKind::sgd}};
+}
+
+Words<Decay> words_for(Decay) {
+  return {{"constant", Decay::constant}, {"cosine", Decay::cosine}, {"linear", Decay::linear}};
+}
+
+Words<Precision> words_for(Precision) {
+  return {{"fp32", Precision::fp32}, {"bf16", Precision::bf16}, {"fp16", Precision::fp16}};
+}
+
+void check_values(const TrainSettings& settings) {
+  check_not_empty("--model", settings.model);
+  check_not_empty("--data", settings.data);
+  check_not_empty("--val-data", settings.val_data);
+  check_not_empty("--out", settings.out);
+  check_not_empty("--prompt", settings.prompt);
+  check_count("--steps", settings.steps, 1, max_steps);
+  check_count("--seq-len", settings.seq_len, 1, max_batch);
+  check_count("--global-batch", settings.global_batch, 1, max_batch);
+  check_count("--micro-batch", settings.micro_batch.value_or(1), 1, max_batch);
+  check_count("--warmup", settings.warmup, 0, max_steps);
+  check_count("--eval-every", settings.eval_every.value_or(1), 1, max_steps);
+  check_count("--generate", settings.generate, 0, max_generated_bytes);
+  check_amount("--lr", settings.lr);
+  check_amount("--min-lr", settings.min_lr);
+  check_amount("--momentum", settings.momentum);
+  check_amount("--weight-decay", settings.weight_decay);
+  check_amount("--clip", settings.clip);
+  check_amount("--temperature", settings.temperature);
+  check_fraction("--beta1", settings.beta1);
+  check_fraction("--beta2", settings.beta2);
+  check_fraction("--dropout", settings.dropout.value_or(0));
+  if (settings.eval_every && !settings.val_data) throw UsageError("--eval-every needs --val-data");
+  if (settings.prompt.size() > max_prompt_bytes) {
+    throw UsageError(fmt::format("--prompt is longer than {} bytes", max_prompt_bytes));
+  }
+}
+
+std::string settings_json(const TrainSettings& settings) {
+  constexpr auto names = boost::pfr::names_as_array<TrainSettings>();
+  std::vector<std::string> members;
+  boost::pfr::for_each_field(settings, [&](const auto& field, std::size_t index) {
+    members.push_back(fmt::format("\"{}\": {}", names.at(index), to_json(field)));
+  });
+  return fmt::format("{{{}}}", fmt::join(members, ", "));
+}
+
+std::string encode_settings(const TrainSettings& settings) {
+  const Packet packet = wire::encode(settings);
+  std::string argument(encoding_version);
+  for (const char byte : packet.bytes) {
+    argument += fmt::format("{:02x}", static_cast<unsigned char>(byte));
+  }
+  return argument;
+}
+
+TrainSettings decode_settings(std::string_view argument) {
+  const UsageError foreign(
+      "the rank program takes its settings from `stretto train` of the same version");
+  if (!argument.starts_with(encoding_version)) throw UsageError(foreign);
+  argument.remove_prefix(encoding_version.size());
+  Packet packet;
+  for (; argument.size() >= 2; argument.remove_prefix(2)) {
+    unsigned char byte = 0;
+    const char* digits = &argument.front();
+    if (std::from_chars(digits, digits + 2, byte, 16).ptr != digits + 2) throw UsageError(foreign);
+    packet.bytes.push_back(static_cast<char>(byte));
+  }
+  try {
+    return wire::decode<TrainSettings>(packet);
+  } catch (const Error&) {
+    throw UsageError(foreign);
+  }
+}
+
+}  // namespace stretto::detail

@@ -1,0 +1,92 @@
+// Everything that decides a training run, as plain data. The command checks it once, and hands the
+// same bytes to every rank. A field is named as its flag is.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "stretto/actors/device_choice.hpp"
+#include "stretto/strategies/precision.hpp"
+#include "stretto/strategies/schedule.hpp"
+#include "stretto/strategies/sharding_mode.hpp"
+#include "stretto/training/data/samples.hpp"
+
+namespace stretto::detail {
+
+enum class OptimizerKind { adamw, sgd };
+
+struct TrainSettings {
+  std::string model;
+  /// Without it, the text that is built in for the demo.
+  std::optional<std::string> data;
+  std::optional<std::string> val_data;
+  DataFormat data_format = DataFormat::automatic;
+  std::int64_t steps = 0;
+  std::int64_t seq_len = 0;
+  std::int64_t global_batch = 0;
+  std::optional<std::int64_t> micro_batch;
+  std::optional<double> dropout;
+  Sharding sharding = Sharding::fsdp;
+  std::optional<int> shard_group;
+  Precision precision = Precision::fp32;
+  bool recompute = false;
+  DeviceChoice device = DeviceChoice::automatic;
+
+  OptimizerKind optimizer = OptimizerKind::adamw;
+  double lr = 3e-4;
+  double min_lr = 0;
+  std::int64_t warmup = 0;
+  Decay lr_schedule = Decay::constant;
+  double beta1 = 0.9;
+  double beta2 = 0.95;
+  double momentum = 0;
+  double weight_decay = 0.1;
+  double clip = 1;
+  std::int64_t seed = 0;
+  bool no_shuffle = false;
+
+  /// Without it, nothing is written.
+  std::optional<std::string> out;
+  Precision save_dtype = Precision::fp32;
+  std::optional<std::int64_t> eval_every;
+  std::int64_t generate = 0;
+  std::string prompt = "\n";
+  double temperature = 0.8;
+};
+
+/// The words that users type for the values of an enum. A value's first word is its own, and any
+/// others are aliases.
+template <class Enum>
+using Words = std::vector<std::pair<std::string_view, Enum>>;
+
+Words<DataFormat> words_for(DataFormat);
+Words<Sharding> words_for(Sharding);
+Words<DeviceChoice> words_for(DeviceChoice);
+Words<OptimizerKind> words_for(OptimizerKind);
+Words<Decay> words_for(Decay);
+Words<Precision> words_for(Precision);
+
+template <class Enum>
+std::string_view word_for(Enum value) {
+  for (const auto& [word, meaning] : words_for(value)) {
+    if (meaning == value) return word;
+  }
+  return {};
+}
+
+/// Throws a UsageError for a value that no run could have. It looks at no file.
+void check_values(const TrainSettings& settings);
+
+/// The settings as one JSON object, for the record.
+std::string settings_json(const TrainSettings& settings);
+
+/// As one argument for the rank program, in which paths and numbers stay exact.
+std::string encode_settings(const TrainSettings& settings);
+/// Throws a UsageError for anything that encode_settings of this version did not make.
+TrainSettings decode_settings(std::string_view argument);
+
+}  // namespace stretto::detail

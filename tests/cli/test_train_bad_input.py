@@ -1,0 +1,138 @@
+"""Bad input to `stretto train` gets one line and status 2, with nothing started or overwritten."""
+
+import json
+
+import numpy as np
+import pytest
+from train_support import Setting, call, make_model, make_text
+
+
+def contents(folder):
+    return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+
+
+@pytest.fixture
+def flags(tmp_path, monkeypatch):
+    """A call that is right, to which a test adds one fault."""
+    monkeypatch.chdir(tmp_path)
+    make_model(tmp_path / "source")
+    make_text(tmp_path / "text.txt", 200, seed=1)
+    return ["train", "-n", 2, *Setting(model="source", data="text.txt").flags(), "--out=run"]
+
+
+@pytest.fixture
+def refusal(stretto, flags, tmp_path):
+    def run(*more):
+        before = contents(tmp_path)
+        result = call(stretto, *flags, *more)
+        assert (result.returncode, result.stdout) == (2, ""), result.stderr
+        assert len(result.stderr.splitlines()) == 1, result.stderr
+        assert contents(tmp_path) == before
+        return result.stderr
+
+    return run
+
+
+def test_the_call_without_a_fault_is_accepted(stretto, flags, tmp_path):
+    result = call(stretto, *flags, "--dry-run")
+    assert (result.returncode, len(result.stdout.splitlines())) == (0, 2)
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    ("flag", "value", "words"),
+    [
+        ("--data", "lost.txt", "lost.txt: No such file"),
+        ("--data", "two\nlines", r'"two\nlines": No such file'),
+        ("--data", "source", "source: is a folder"),
+        ("--val-data", "lost.txt", "lost.txt: No such file"),
+        ("--model", "gpt3", "gpt3: no such folder, and no such preset"),
+        ("--model", ".", "config.json: No such file"),
+        ("--model", "source/config.json", "takes the folder"),
+        ("--stepz", "3", "--stepz"),
+        ("--steps", "0", "--steps is 0"),
+        ("--steps", "1.5", "--steps is 1.5"),
+        ("--steps", "9" * 30, "--steps is 999"),
+        ("--global-batch", "-1", "--global-batch is -1"),
+        ("--micro-batch", "0", "--micro-batch is 0"),
+        ("--seq-len", "20", "only 19 positions"),
+        ("--lr", "nan", "--lr is nan"),
+        ("--lr", "0,001", "--lr is 0,001"),
+        ("--beta2", "1", "--beta2 is 1"),
+        ("--dropout", "10", "--dropout is 10"),
+        ("--sharding", "zero4", "one of ddp, zero1, zero2, fsdp"),
+        ("--shard-group", "3", "must divide the 2 ranks"),
+        ("--eval-every", "5", "needs --val-data"),
+        ("--data-format", "npy", "not a .npy file"),
+        ("--out", "text.txt", "is not a folder"),
+        ("--out", "", "--out is empty"),
+    ],
+)
+def test_a_bad_flag(refusal, flag, value, words):
+    assert words in refusal(flag, value)
+
+
+def test_a_missing_flag(refusal, flags):
+    flags.remove("--out=run")
+    assert "--out is required" in refusal()
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        (b"", "shorter than one sample"),
+        (b"sixteen letters.", "it has 16 bytes, and --seq-len 16 needs 17"),
+        ("café au lait, twice over".encode(), "byte 195 at offset 3"),
+    ],
+)
+def test_bad_text(refusal, tmp_path, text, words):
+    (tmp_path / "bad.txt").write_bytes(text)
+    assert words in refusal("--data", "bad.txt")
+    assert words in refusal("--val-data", "bad.txt")
+
+
+def test_a_token_outside_the_vocabulary(refusal, tmp_path):
+    np.save(tmp_path / "tokens.npy", np.array([1] * 9 + [-100] + [1] * 30))
+    assert "tokens.npy: token -100 at offset 9" in refusal("--data", "tokens.npy")
+
+
+@pytest.mark.parametrize(
+    ("damage", "words"),
+    [
+        (lambda whole: whole[:-10], "cut short by 10 bytes"),
+        (lambda whole: whole[:100], "its header claims"),
+        (lambda whole: whole[:8] + b"\0" * 8 + whole[16:], "not valid JSON"),
+    ],
+)
+def test_a_damaged_safetensors_file(refusal, tmp_path, damage, words):
+    path = tmp_path / "source/model.safetensors"
+    path.write_bytes(damage(path.read_bytes()))
+    line = refusal()
+    assert "source/model.safetensors: " in line
+    assert words in line
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"model_type": "bert"}, '"model_type" is "bert"'),
+        ({"activation_function": "mish"}, '"activation_function" is "mish"'),
+        ({"n_layer": 3}, "lacks transformer.h.2.ln_1.weight"),
+        ({"vocab_size": 256}, "has shape [131, 24]"),
+    ],
+)
+def test_a_bad_config(refusal, tmp_path, change, words):
+    path = tmp_path / "source/config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | change))
+    assert words in refusal()
+
+
+def test_bytes_for_a_model_with_a_tokenizer(refusal, tmp_path):
+    (tmp_path / "source/vocab.json").write_text("{}")
+    assert "--data-format text" in refusal()
+
+
+def test_a_folder_that_holds_a_run(refusal, tmp_path):
+    (tmp_path / "run").mkdir()
+    (tmp_path / "run/metrics.jsonl").write_text('{"step": 1}\n')
+    assert "run: already holds a run" in refusal()

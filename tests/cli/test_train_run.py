@@ -1,0 +1,116 @@
+"""What `stretto train` and `stretto demo` print and leave behind."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from train_support import Setting, call, load_weights, make_model, make_text, read_lines
+
+DEMO_TEXT = Path(__file__).parents[2] / "stretto/training/data/demo_text.txt"
+
+
+@pytest.fixture
+def train(stretto, tmp_path):
+    text = make_text(tmp_path / "my téxt.txt", 400, seed=1)
+
+    def run(model, name, *more):
+        flags = Setting(model=model, data=text, steps=3).flags()
+        result = call(stretto, "train", *flags, "--out", tmp_path / name, *more)
+        assert result.returncode == 0, result.stderr
+        return result
+
+    return run
+
+
+def test_the_folder_of_a_run(train, tmp_path):
+    source, run = tmp_path / "source", tmp_path / "a run"
+    make_model(source, note="kept", attn_pdrop=0.25)
+    (source / "tokenizer.json").write_text("{}")
+    more = ["--data-format", "text", "--save-dtype", "bf16", "--dropout", 0, "--lr", 0.1 + 0.2]
+    result = train(source, run.name, "-n", 2, *more)
+
+    assert re.findall(r"^step (\d)/3  loss ", result.stdout, re.M) == ["1", "2", "3"]
+    assert not set(result.stdout) & {"\r", "\x1b"}
+    assert {path.name for path in run.iterdir()} == {
+        "events.jsonl",
+        "logs",
+        "metrics.jsonl",
+        "model",
+    }
+    assert "step 3/3" in (run / "logs/rank-0.log").read_text()
+    for line in read_lines(run / "metrics.jsonl"):
+        assert line["lr"] == 0.1 + 0.2
+        assert 0 <= line["comm_wait_seconds"] < 600
+        assert line["step_seconds"] > 0
+        assert 10**7 < line["peak_rss_bytes"] < 10**10
+    start, save, end = read_lines(run / "events.jsonl")
+    assert [start["event"], save["event"], end["event"]] == ["start", "save", "end"]
+    assert (start["format_version"], start["ranks"], start["settings"]["micro_batch"]) == (1, 2, 4)
+
+    original = json.loads((source / "config.json").read_text())
+    assert json.loads((run / "model/config.json").read_text()) == original | {"dtype": "bfloat16"}
+    assert (run / "model/tokenizer.json").read_text() == "{}"
+    assert {weight.dtype for weight in load_weights(run / "model").values()} == {torch.bfloat16}
+
+
+def test_a_preset_starts_as_gpt2_does_from_the_seed_alone(train, tmp_path):
+    def start(ranks, seed):
+        train("gpt2-tiny", f"{ranks}-{seed}", "-n", ranks, "--seed", seed, "--lr", 0)
+        return load_weights(tmp_path / f"{ranks}-{seed}/model")
+
+    one, three, other = start(1, 7), start(3, 7), start(1, 8)
+    for name, weight in one.items():
+        assert torch.equal(weight, three[name])
+        if weight.ndim == 1:
+            assert (weight == name.endswith("weight")).all()
+        else:
+            assert weight.std().item() == pytest.approx(
+                0.01 if "c_proj" in name else 0.02, rel=0.05
+            )
+            assert not torch.equal(weight, other[name])
+
+
+def test_dropout_is_on_in_training_alone_and_alike_on_every_layout(train, tmp_path):
+    make_model(tmp_path / "source", attn_pdrop=0.3, embd_pdrop=0.3, resid_pdrop=0.3)
+    held_out = make_text(tmp_path / "held-out.txt", 100, seed=2)
+
+    def metrics(name, *more):
+        frozen = ["--lr", 0, "--micro-batch", 2, "--val-data", held_out, "--eval-every", 1]
+        train(tmp_path / "source", name, *frozen, *more)
+        return read_lines(tmp_path / name / "metrics.jsonl")
+
+    runs = metrics("one", "-n", 1), metrics("three", "-n", 3), metrics("off", "--dropout", 0)
+    for one, three, off in zip(*runs, strict=True):
+        assert one["loss"] == pytest.approx(three["loss"], abs=1e-4)
+        assert one["loss"] != pytest.approx(off["loss"], abs=1e-3)
+        assert one["val_loss"] == pytest.approx(off["val_loss"], abs=1e-5)
+
+
+def test_a_step_that_is_not_finite_is_reported_in_valid_json(train, tmp_path):
+    make_model(tmp_path / "source")
+    tensors = {k: v.clone() for k, v in load_file(tmp_path / "source/model.safetensors").items()}
+    tensors["transformer.ln_f.bias"][0] = torch.nan
+    save_file(tensors, tmp_path / "source/model.safetensors")
+    result = train(tmp_path / "source", "run", "-n", 2)
+    assert "not finite" in result.stdout
+    lines = read_lines(tmp_path / "run/metrics.jsonl")
+    assert [(line["loss"], line["skipped"]) for line in lines] == [(None, True)] * 3
+
+
+def test_the_demo_learns_its_text_and_writes_nothing(stretto, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    result = call(stretto, "demo")
+    assert result.returncode == 0, result.stderr
+    report, sample = result.stdout.split("A sample of what the model writes:")
+    assert "fsdp on 2 " in report
+    losses = [float(loss) for loss in re.findall(r"loss (\S+)", report)]
+    assert losses[0] > 5
+    assert losses[-1] < 1
+    known = set(DEMO_TEXT.read_text().split())
+    words = sample.split()
+    assert len(set(words)) > 20
+    assert sum(word in known for word in words) > 0.8 * len(words)
+    assert not list(tmp_path.iterdir())
