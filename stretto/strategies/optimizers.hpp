@@ -1,15 +1,15 @@
 // How an engine updates its shards. Fields and defaults are those of PyTorch's optimizers.
 #pragma once
 
-#include <cstdint>
 #include <functional>
 #include <memory>
-#include <optional>
-#include <string>
 #include <variant>
 #include <vector>
 
 #include <torch/optim/optimizer.h>
+
+#include "stretto/strategies/parameter_group.hpp"
+#include "stretto/strategies/schedule.hpp"
 
 namespace stretto {
 
@@ -49,35 +49,5 @@ struct TorchOptimizer {
 };
 
 using Optimizer = std::variant<AdamW, Adam, Sgd, TorchOptimizer>;
-
-/// A parameter as the model declared it, however it is sharded.
-struct ParameterInfo {
-  std::string name;
-  std::vector<std::int64_t> shape;
-};
-
-/// Other settings for some parameters. A parameter joins the first group that matches it. A group
-/// that gets no parameter is an error.
-struct ParameterGroup {
-  std::function<bool(const ParameterInfo&)> matches;
-  /// Multiplies the rate of every step.
-  double lr_scale = 1;
-  std::optional<double> weight_decay;
-};
-
-/// The learning rate of a step, counted from 1, given the optimizer's `lr`.
-using Schedule = std::function<double(std::int64_t step, double lr)>;
-
-enum class Decay { constant, linear, cosine };
-
-/// A linear warm-up to the optimizer's rate, then a decay that reaches `min_lr` at step `steps`.
-struct WarmupDecay {
-  std::int64_t warmup = 0;
-  std::int64_t steps = 0;
-  Decay decay = Decay::cosine;
-  double min_lr = 0;
-
-  double operator()(std::int64_t step, double lr) const;
-};
 
 }  // namespace stretto
