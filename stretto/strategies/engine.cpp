@@ -139,7 +139,7 @@ double Engine::evaluate(const Microbatches& microbatches, const LossFunction& lo
   const at::Tensor own = at::zeros({2}, context.on_device(at::kDouble));
   for (std::int64_t index = world.rank(); index < microbatches.count; index += world.size()) {
     const Loss result = parts_->loss_of(microbatches, index, loss);
-    own[0] += result.sum.view({});
+    own[0] += result.sum.reshape({});
     own[1] += result.count;
   }
   parts_->model.lockstep().meet("Engine::evaluate");

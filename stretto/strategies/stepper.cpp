@@ -31,7 +31,7 @@ Stepper::Stepper(const Context& context, Weights& weights, Gradients& gradients,
 
 void Stepper::count_loss(const at::Tensor& loss_sum, std::int64_t count) {
   const at::Tensor value =
-      loss_sum.detach().to(context_.on_device(at::kDouble), false, true).view({});
+      loss_sum.detach().to(context_.on_device(at::kDouble), false, true).reshape({});
   tally_.loss_sum = tally_.loss_sum.defined() ? tally_.loss_sum + value : value;
   tally_.count += count;
 }
