@@ -51,13 +51,11 @@ GatherCache::Slot& GatherCache::slot_with(std::size_t unit) {
 
 // Gathers of one lane complete in order, so the last stands for all before it.
 void GatherCache::fill(Slot& slot, std::size_t unit) {
-  const CallOptions after_earlier_fill{.after = slot.filled.done()};
   for (const GatherPlan::Part& part : units_[unit].parts) {
     Buffer shard = part.shard;
     shard.ready = shards_ready_;
     const Buffer whole = slot.memory.slice(part.offset_bytes, shard.bytes * group_.members.size());
-    CallOptions options = after_earlier_fill;
-    options.label = part.label;
+    const CallOptions options{.label = part.label, .after = slot.filled};
     last_gather_ = collectives_.all_gather(group_, shard, whole, DType::uint8, options);
   }
   slot.unit = unit;

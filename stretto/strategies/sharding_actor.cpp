@@ -41,7 +41,7 @@ Future<Buffer> ShardingActor::handle(Reduce request) {
   }
   if (plan_.replicas.size() == 1) return sum;
   return collectives_.all_reduce({plan_.replicas, Lane::reduce}, request.shard, request.dtype,
-                                 Reduction::sum, {.label = request.label, .after = sum.done()});
+                                 Reduction::sum, {.label = request.label, .after = sum});
 }
 
 }  // namespace stretto::detail

@@ -186,7 +186,7 @@ class Front final : public Collectives {
     const Watchdog::Watch watch(watchdog_, [this, &call] { return describe_wait(call); });
     try {
       co_await turn;
-      co_await call.options.after;
+      if (call.options.after) co_await *call.options.after;
       const TimePoint begin = parts_.loop.now();
       const Launch launch =
           co_await (call.memory() == MemoryKind::device ? device_ : host_)->launch(call);
@@ -224,7 +224,7 @@ class Front final : public Collectives {
                std::ranges::count(call.receives, peer, &Transfer::peer) == 0;
       });
     }
-    if (peers.empty() || !call.options.after.ready()) {
+    if (peers.empty() || (call.options.after && !call.options.after->ready())) {
       return fmt::format("to start {}", call.fingerprint());
     }
     std::string text = fmt::format("in {} with {}", call.fingerprint(), describe_ranks(peers));

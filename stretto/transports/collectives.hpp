@@ -7,6 +7,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -33,8 +34,9 @@ struct Group {
 struct CallOptions {
   /// What the call is for, such as a unit's name. Equal on every member.
   std::string label;
-  /// The call starts only once this is ready. It keeps its place in the order meanwhile.
-  Future<> after;
+  /// An earlier call's result, which this one starts after, its event included. It keeps its place
+  /// in the order meanwhile.
+  std::optional<Future<Buffer>> after;
 };
 
 struct Transfer {

@@ -1,0 +1,2 @@
+stretto_tests(tensors TORCH SOURCES world_test.cpp LINK stretto_test_support)
+add_dependencies(tensors_tests stretto)

@@ -137,7 +137,7 @@ TEST_P(CollectivesContract, AHeldCallKeepsItsPlaceAndHoldsNoOtherLane) {
   Cluster(GetParam(), 2).run([](Member& self) -> Future<> {
     Collectives& calls = *self.collectives;
     self.timeline.start();
-    const Promise<> go;
+    const Promise<Buffer> go;
     const Buffer late = buffer_of<int>({0});
     const Group gather = self.everyone(Lane::gather);
     const auto held = calls.all_reduce(gather, late, int32, sum, {"held", go.future()});
@@ -145,7 +145,7 @@ TEST_P(CollectivesContract, AHeldCallKeepsItsPlaceAndHoldsNoOtherLane) {
     co_await calls.barrier(self.everyone(Lane::reduce), {});
     EXPECT_FALSE(held.ready() || behind.ready());
     late.as<int>()[0] = 21;
-    go.fulfil();
+    go.fulfil(Buffer{});
     co_await behind;
     EXPECT_THAT(values_of<int>(held.get()), ElementsAre(42));
 

@@ -66,8 +66,8 @@ TEST_F(Nccl, EveryCallWaitsForItsInputAndGivesAnEvent) {
 TEST_F(Nccl, LanesHaveTheirOwnCommunicatorsAndOneLaunchOrder) {
   Cluster cluster = cluster_of(2);
   cluster.run([](Member& self) -> Future<> {
-    const Promise<> go;
-    const auto reduce = [&](Lane lane, Future<> after) {
+    const Promise<Buffer> go;
+    const auto reduce = [&](Lane lane, std::optional<Future<Buffer>> after) {
       return self.collectives->all_reduce(self.everyone(lane), self.device->allocate(4), int32, sum,
                                           {.after = after});
     };

@@ -63,6 +63,7 @@ class NcclBackend final : public Backend {
       held->push_back(*buffer);
       device_.wait(channel.stream, buffer->ready);
     }
+    if (call.options.after) device_.wait(channel.stream, call.options.after->get().ready);
     if (!peers.empty()) {
       co_await issue(call, peers, channel.stream);
     } else if (call.operation == Operation::all_gather) {

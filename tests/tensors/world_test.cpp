@@ -1,0 +1,127 @@
+#include <torch/torch.h>
+
+#include "tests/support/ranks.hpp"
+
+namespace stretto::testing {
+namespace {
+
+using namespace std::chrono_literals;
+using ::testing::AllOf;
+using ::testing::HasSubstr;
+using ::testing::ThrowsMessage;
+
+void check_collectives(const World& world) {
+  const int size = world.size();
+  const int total = size * (size + 1) / 2;
+  for (const auto type : {at::kFloat, at::kDouble, at::kBFloat16, at::kHalf, at::kLong, at::kByte}) {
+    const at::Tensor base = torch::arange(6).view({2, 3}).to(type);
+    const at::Tensor own = base * (world.rank() + 1);
+
+    const at::Tensor summed = own.clone();
+    world.all_reduce(summed.t());
+    EXPECT_TRUE(summed.equal(base * total)) << type;
+
+    const at::Tensor greatest = own.clone();
+    world.all_reduce(greatest, Reduction::max);
+    EXPECT_TRUE(greatest.equal(base * size));
+
+    const at::Tensor copied = own.clone();
+    world.broadcast(copied, size - 1);
+    EXPECT_TRUE(copied.equal(base * size));
+
+    const at::Tensor stacked = world.all_gather(own);
+    for (int rank = 0; rank < size; ++rank) EXPECT_TRUE(stacked[rank].equal(base * (rank + 1)));
+
+    const at::Tensor before = stacked.clone();
+    EXPECT_TRUE(world.reduce_scatter(stacked).equal(own * size));
+    EXPECT_TRUE(stacked.equal(before));
+  }
+  EXPECT_EQ(world.all_gather(torch::empty({0, 2})).sizes(), at::IntArrayRef({size, 0, 2}));
+  EXPECT_EQ(world.all_gather(torch::tensor(world.rank() == 0)).sum().item<int>(), 1);
+  world.barrier();
+}
+
+TEST(World, AProgramStartedByHandIsAJobOfOneRank) {
+  check_collectives(World::join({.device = DeviceChoice::cpu}));
+}
+
+TEST(World, CollectivesWorkOnAllRanksAndOnSubsets) {
+  on_ranks(3, [](World& world) {
+    check_collectives(world);
+    if (world.rank() == 1) return;
+    const World pair = world.subset({2, 0});
+    EXPECT_EQ(pair.rank(), world.rank() == 2 ? 0 : 1);
+    check_collectives(pair);
+  });
+}
+
+TEST(World, AsynchronousCallsMayBeWaitedForInAnyOrder) {
+  on_ranks(2, [](World& world) {
+    Pending large = world.all_reduce_async(torch::ones({1 << 20}));
+    Pending small = world.all_gather_async(torch::tensor(world.rank()));
+    Pending barrier = world.barrier_async();
+    barrier.wait();
+    if (world.rank() == 0) large.wait();
+    EXPECT_TRUE(small.wait().equal(torch::arange(2)));
+    EXPECT_TRUE(large.wait().eq(2).all().item<bool>());
+  });
+}
+
+TEST(World, BadArgumentsAreRefusedAndChangeNothing) {
+  on_ranks(2, [](World& world) {
+    EXPECT_THROW(world.all_reduce(at::Tensor()), UsageError);
+    EXPECT_THROW(world.all_reduce(torch::ones({2}, at::kBool)), UsageError);
+    EXPECT_THROW(world.broadcast(torch::ones({2}), 2), UsageError);
+    EXPECT_THROW(world.reduce_scatter(torch::ones({3})), UsageError);
+    EXPECT_THROW(world.subset({1 - world.rank()}), UsageError);
+    EXPECT_THROW(world.subset({0, 1, 1}), UsageError);
+    world.barrier();
+  });
+}
+
+TEST(World, RanksWhoseTensorsDifferAreNamed) {
+  fails_on_ranks(2, AllOf(HasSubstr("diverged"), HasSubstr("Float[2, 3]"), HasSubstr("Float[3, 2]")),
+                 [](World& world) {
+                   world.all_reduce(torch::ones({2 + world.rank(), 3 - world.rank()}));
+                 });
+}
+
+struct Scale {
+  using Reply = std::vector<at::Tensor>;
+  std::vector<at::Tensor> tensors;
+};
+
+class Doubler : public Actor {
+ public:
+  using Accepts = Messages<Scale>;
+  std::vector<at::Tensor> handle(Scale scale) {
+    for (at::Tensor& tensor : scale.tensors) {
+      if (tensor.defined()) tensor = tensor * 2;
+    }
+    return scale.tensors;
+  }
+};
+
+TEST(World, TensorsTravelInMessagesAndAFinishedRankStillAnswers) {
+  on_ranks(2, [](World& world) {
+    if (world.rank() == 0) {
+      world.actors().spawn<Doubler>("doubler");
+      return;
+    }
+    const std::vector<at::Tensor> sent{torch::randn({700, 500}).t(), torch::tensor(3),
+                                       torch::ones({0, 4}, at::kBFloat16), at::Tensor()};
+    const auto back = world.actors().find<Doubler>(0, "doubler").request(Scale{sent}, 2min).get();
+    for (const int index : {0, 1, 2}) EXPECT_TRUE(back[index].equal(sent[index] * 2)) << index;
+    EXPECT_FALSE(back[3].defined());
+  });
+}
+
+TEST(World, ATensorWhoseShapeWasDamagedIsRefused) {
+  Packet packet = wire::encode(torch::ones({4}));
+  packet.bytes[packet.bytes.find('\4')] = '\5';
+  EXPECT_THAT([&] { wire::decode<at::Tensor>(packet); },
+              ThrowsMessage<Error>(HasSubstr("shape and size disagree")));
+}
+
+}  // namespace
+}  // namespace stretto::testing
