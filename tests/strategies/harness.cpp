@@ -26,7 +26,9 @@ std::unique_ptr<torch::optim::Optimizer> libtorch_twin(const Optimizer& optimize
                                                  .weight_decay(decay.value_or(sgd->weight_decay)));
   }
   auto adam_options = [&](auto options, const auto& own) {
-    return options.betas({own.beta1, own.beta2}).eps(own.eps).weight_decay(decay.value_or(own.weight_decay));
+    return options.betas({own.beta1, own.beta2})
+        .eps(own.eps)
+        .weight_decay(decay.value_or(own.weight_decay));
   };
   if (const auto* adam = std::get_if<stretto::Adam>(&optimizer)) {
     return std::make_unique<torch::optim::Adam>(parameters, adam_options(AdamOptions(), *adam));
@@ -91,7 +93,8 @@ History train_alone(const Case& test, const EngineOptions& options) {
       return group.matches({named.key(), named->sizes().vec()});
     });
     const ParameterGroup group = found == options.groups.end() ? ParameterGroup{} : *found;
-    optimizers.emplace_back(libtorch_twin(test.optimizer, {*named}, group.weight_decay), group.lr_scale);
+    optimizers.emplace_back(libtorch_twin(test.optimizer, {*named}, group.weight_decay),
+                            group.lr_scale);
   }
 
   History history;
@@ -125,7 +128,8 @@ History train(const World& world, const Case& test, const EngineOptions& options
   const int count = static_cast<int>(test.microbatches.size());
   for (int step = 1; step <= test.steps; ++step) {
     for (int index = world.rank(); index < count; index += world.size()) {
-      const at::Tensor loss = loss_of(net->forward(microbatch(test, step, index).to(engine.dtype())));
+      const at::Tensor loss =
+          loss_of(net->forward(microbatch(test, step, index).to(engine.dtype())));
       const bool defers = test.accumulates && index + world.size() < count;
       defers ? engine.accumulate(loss, test.microbatches[index])
              : engine.backward(loss, test.microbatches[index]);
@@ -156,7 +160,8 @@ void expect_same(const History& actual, const History& expected, double toleranc
   }
 }
 
-void expect_one_process_numbers(const World& world, const Case& test, const EngineOptions& options) {
+void expect_one_process_numbers(const World& world, const Case& test,
+                                const EngineOptions& options) {
   expect_same(train(world, test, options), train_alone(test, options), test.tolerance);
 }
 

@@ -52,7 +52,9 @@ struct Case {
   int steps = 3;
   Optimizer optimizer = Sgd{.lr = 0.1, .momentum = 0.5, .weight_decay = 0.05};
   /// Changes a microbatch, given its step and index.
-  std::function<at::Tensor(at::Tensor, int, int)> prepare = [](at::Tensor x, int, int) { return x; };
+  std::function<at::Tensor(at::Tensor, int, int)> prepare = [](at::Tensor x, int, int) {
+    return x;
+  };
   /// Calls accumulate() for all but a rank's last microbatch.
   bool accumulates = false;
   double tolerance = 1e-5;
@@ -71,6 +73,7 @@ void expect_one_process_numbers(const World& world, const Case& test, const Engi
 
 /// Runs the body in all four modes on 1, 2, 3 and 4 real ranks, and in shard groups of 2 on 4.
 void on_every_layout(const std::function<void(const World&, EngineOptions)>& body);
-void expect_one_process_numbers_on_every_layout(const Case& test, const EngineOptions& options = {});
+void expect_one_process_numbers_on_every_layout(const Case& test,
+                                                const EngineOptions& options = {});
 
 }  // namespace stretto::testing

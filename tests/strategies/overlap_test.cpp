@@ -15,7 +15,8 @@ Timeline& timeline_of(const World& world) {
   return detail::WorldAccess::site(world)->node().timeline();
 }
 
-std::optional<Span> find_span(const World& world, const std::string& track, const std::string& end) {
+std::optional<Span> find_span(const World& world, const std::string& track,
+                              const std::string& end) {
   const auto spans = timeline_of(world).spans();
   const auto found = std::ranges::find_if(
       spans, [&](const Span& span) { return span.track == track && span.name.ends_with(end); });

@@ -13,7 +13,8 @@ using ::testing::ThrowsMessage;
 void check_collectives(const World& world) {
   const int size = world.size();
   const int total = size * (size + 1) / 2;
-  for (const auto type : {at::kFloat, at::kDouble, at::kBFloat16, at::kHalf, at::kLong, at::kByte}) {
+  for (const auto type :
+       {at::kFloat, at::kDouble, at::kBFloat16, at::kHalf, at::kLong, at::kByte}) {
     const at::Tensor base = torch::arange(6).view({2, 3}).to(type);
     const at::Tensor own = base * (world.rank() + 1);
 
@@ -80,10 +81,9 @@ TEST(World, BadArgumentsAreRefusedAndChangeNothing) {
 }
 
 TEST(World, RanksWhoseTensorsDifferAreNamed) {
-  fails_on_ranks(2, AllOf(HasSubstr("diverged"), HasSubstr("Float[2, 3]"), HasSubstr("Float[3, 2]")),
-                 [](World& world) {
-                   world.all_reduce(torch::ones({2 + world.rank(), 3 - world.rank()}));
-                 });
+  fails_on_ranks(
+      2, AllOf(HasSubstr("diverged"), HasSubstr("Float[2, 3]"), HasSubstr("Float[3, 2]")),
+      [](World& world) { world.all_reduce(torch::ones({2 + world.rank(), 3 - world.rank()})); });
 }
 
 struct Scale {
