@@ -111,7 +111,7 @@ struct Node::Parts {
   bool left = false;
 };
 
-Node::Node(DeviceChoice device) : parts_(std::make_unique<Parts>()) {
+Node::Node(DeviceChoice device, const std::optional<std::string>& gpu_obstacle) : parts_(std::make_unique<Parts>()) {
   Directory* directory = &parts_->lone_directory;
   if (const std::optional<Ticket> ticket = inherited_ticket()) {
     Membership& membership = parts_->control.emplace(*ticket).membership;
@@ -119,7 +119,10 @@ Node::Node(DeviceChoice device) : parts_(std::make_unique<Parts>()) {
     directory = &membership;
   }
   try {
-    parts_->work.emplace(device, parts_->job, *directory);
+    if (gpu_obstacle && device == DeviceChoice::cuda) {
+      throw UsageError("the device is cuda, but " + *gpu_obstacle);
+    }
+    parts_->work.emplace(gpu_obstacle ? DeviceChoice::cpu : device, parts_->job, *directory);
   } catch (const std::exception& error) {
     if (!parts_->report(std::current_exception())) throw;
     if (dynamic_cast<const UsageError*>(&error)) throw ReportedError<UsageError>(error.what());

@@ -4,6 +4,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <string>
 
 #include "stretto/actors/device_choice.hpp"
@@ -23,7 +24,8 @@ struct Reported {};
 class Node {
  public:
   /// Joins the job that launched this process, or is a job of one rank if none did.
-  explicit Node(DeviceChoice device);
+  /// `gpu_obstacle` is why the caller cannot use a GPU, even where there is one.
+  explicit Node(DeviceChoice device, const std::optional<std::string>& gpu_obstacle = {});
   /// Without leave(), the job counts this rank as failed.
   ~Node();
   Node(const Node&) = delete;

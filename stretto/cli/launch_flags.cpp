@@ -21,7 +21,10 @@ template <class T>
 CLI::Validator between(T least, T most, const char* what) {
   const auto check = [=](const std::string& text) {
     T value{};
-    const bool fits = CLI::detail::lexical_cast(text, value) && value >= least && value <= most;
+    // CLI11 would read "010" as 8.
+    const bool is_octal = std::is_integral_v<T> && text.size() > 1 && text.front() == '0';
+    const bool fits =
+        !is_octal && CLI::detail::lexical_cast(text, value) && value >= least && value <= most;
     return fits ? "" : fmt::format("{:?} is not {} from {} to {}", text, what, least, most);
   };
   return CLI::Validator(check, "");
@@ -57,12 +60,12 @@ int inherited_threads(const Command& command) {
 }  // namespace
 
 void add_launch_flags(CLI::App& command, LaunchFlags& flags) {
-  const auto add = [&](const char* name, auto& value, const char* type, const char* help) {
+  const auto add = [&](const char* name, auto& value, const char* type, const std::string& help) {
     return command.add_option(name, value, help)->type_name(type)->group("Launching");
   };
   const CLI::Validator seconds = between(0.1, 1e7, "a number of seconds");
 
-  add("-n,--ranks", flags.ranks, "N", "Ranks in all (one per visible GPU, or else 1)")
+  add("-n,--ranks", flags.ranks, "N", fmt::format("Ranks in all ({})", flags.ranks > 0 ? std::to_string(flags.ranks) : "one per visible GPU, or else 1"))
       ->check(between(1, max_ranks_per_host, "a whole number"));
   add("-x", flags.variables, "NAME[=VALUE]", "Pass a variable to every rank; repeatable")
       ->allow_extra_args(false);

@@ -50,7 +50,7 @@ Action define_demo(CLI::App& command) {
       "It trains gpt2-tiny on a built-in page of text, and writes nothing without --out.");
   return define_training(command, {.launch = {.ranks = 2},
                                    .training = {.model = "gpt2-tiny",
-                                                .steps = 900,
+                                                .steps = 600,
                                                 .seq_len = 32,
                                                 .global_batch = 32,
                                                 .lr = 5e-3,

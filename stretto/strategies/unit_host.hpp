@@ -59,7 +59,7 @@ void find_tensors(T& value, TensorSlots& slots) {
     if (value.defined()) slots.push_back(&value);
   } else if constexpr (requires { value.has_value() && &*value; }) {
     if (value.has_value()) find_tensors(*value, slots);
-  } else if constexpr (requires { std::tuple_size<T>::value; }) {
+  } else if constexpr (requires { sizeof(std::tuple_size<T>); }) {
     std::apply([&](auto&... items) { (find_tensors(items, slots), ...); }, value);
   } else if constexpr (requires { &*std::begin(value); }) {
     for (auto& item : value) find_tensors(item, slots);

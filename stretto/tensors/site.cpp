@@ -9,12 +9,10 @@
 namespace stretto::detail {
 namespace {
 
-DeviceChoice within_libtorch(DeviceChoice choice) {
-  if (choice == DeviceChoice::cpu || at::hasCUDA()) return choice;
-  if (choice == DeviceChoice::automatic) return DeviceChoice::cpu;
-  throw UsageError(at::detail::getCUDAHooks().isBuilt()
-                       ? "the device is cuda, but LibTorch finds no GPU: is the driver loaded?"
-                       : "the device is cuda, but this LibTorch was built without CUDA");
+std::optional<std::string> gpu_obstacle(DeviceChoice choice) {
+  if (choice == DeviceChoice::cpu || at::hasCUDA()) return std::nullopt;
+  return at::detail::getCUDAHooks().isBuilt() ? "LibTorch finds no GPU: is the driver loaded?"
+                                              : "this LibTorch was built without CUDA";
 }
 
 at::Device device_of(const Device& device) {
@@ -25,7 +23,7 @@ at::Device device_of(const Device& device) {
 }  // namespace
 
 Site::Site(const WorldOptions& options)
-    : node_(within_libtorch(options.device)), device_(device_of(node_.device())) {
+    : node_(options.device, gpu_obstacle(options.device)), device_(device_of(node_.device())) {
   // Or a bare torch::kCUDA would mean GPU 0 on every rank.
   if (device_.is_cuda()) c10::impl::VirtualGuardImpl(at::kCUDA).setDevice(device_);
 }

@@ -100,6 +100,17 @@ def test_a_step_that_is_not_finite_is_reported_in_valid_json(train, tmp_path):
     assert [(line["loss"], line["skipped"]) for line in lines] == [(None, True)] * 3
 
 
+def test_a_run_that_has_diverged_fails_and_saves_no_model(stretto, tmp_path):
+    data = make_text(tmp_path / "text.txt", 2000, seed=1)
+    flags = ["--model", "gpt2-tiny", "--data", data, "--seq-len", 8, "--global-batch", 2]
+    flags += ["--steps", 100, "--lr", 1e30, "--out", tmp_path / "run"]
+    result = call(stretto, "train", "-n", 2, *flags)
+    assert result.returncode == 1
+    assert result.stderr.count("the run has diverged") == 1
+    assert all(line["skipped"] for line in read_lines(tmp_path / "run/metrics.jsonl")[-50:])
+    assert not (tmp_path / "run/model").exists()
+
+
 def test_the_demo_learns_its_text_and_writes_nothing(stretto, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     result = call(stretto, "demo")

@@ -102,7 +102,9 @@ ModelOutline outline_of(const Gpt2Config& config) {
       .base_prefix = "transformer.",
       .obsolete_suffixes = {".attn.bias", ".attn.masked_bias"},
       .activations_per_token =
-          (config.layers * ((10 * width) + (2 * config.mlp_width))) + (3 * config.vocabulary)};
+          (config.layers * ((10 * width) + (2 * config.mlp_width))) + (3 * config.vocabulary),
+      // Dropout needs the scores, their mask and the product.
+      .activations_per_pair = config.attention_dropout > 0 ? 3 * config.layers * config.heads : 0};
   const auto add = [&](const std::string& name, const std::vector<std::int64_t>& weight_shape) {
     outline.parameters.push_back({name + ".weight", weight_shape});
     outline.parameters.push_back({name + ".bias", {weight_shape.back()}});

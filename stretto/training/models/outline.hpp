@@ -26,6 +26,8 @@ struct ModelOutline {
   std::vector<std::string> obsolete_suffixes;
   /// Roughly how many numbers a forward pass keeps for each token.
   std::int64_t activations_per_token = 0;
+  /// And for each pair of tokens in a sample, where attention has to keep its scores.
+  std::int64_t activations_per_pair = 0;
 
   std::int64_t parameter_count() const {
     std::int64_t total = 0;

@@ -8,6 +8,7 @@
 #include <torch/types.h>
 
 #include "stretto/strategies/engine.hpp"
+#include "stretto/tensors/site.hpp"
 #include "stretto/training/data/batches.hpp"
 #include "stretto/training/models/language_model.hpp"
 #include "stretto/training/models/save.hpp"
@@ -19,6 +20,9 @@ namespace stretto::detail {
 namespace {
 
 using Clock = std::chrono::steady_clock;
+
+/// More than fp16 needs to halve its loss scale from the first value to the least.
+constexpr std::int64_t most_skipped_in_a_row = 50;
 
 Optimizer optimizer_for(const TrainSettings& settings) {
   if (settings.optimizer == OptimizerKind::sgd) {
@@ -77,9 +81,10 @@ class Trainer {
       if (evaluates_at(step)) metrics.val_loss = evaluate(*inputs_.validation);
       if (record_) record_->stepped(metrics);
       if (progress_) progress_->stepped(metrics);
+      expect_progress(metrics);
     }
     if (settings_.out) save(model_folder(*settings_.out));
-    if (settings_.generate > 0 && progress_) generate();
+    if (settings_.generate > 0) generate();
     engine_.finish();
     if (record_) record_->ended(settings_.steps);
   }
@@ -101,14 +106,17 @@ class Trainer {
 
   StepMetrics train_step(std::int64_t step) {
     const Clock::time_point start = Clock::now();
+    const Duration waited_before = WorldAccess::site(world_)->waited();
     const std::int64_t batch = settings_.global_batch;
     engine_.run(microbatches_of(inputs_.training, order_.slice((step - 1) * batch, batch),
                                 *settings_.micro_batch, world_.device()),
                 next_token_loss);
     const StepResult result = engine_.step();
 
+    // Not the result's own figure, which would include the last evaluation.
+    const Duration waited = WorldAccess::site(world_)->waited() - waited_before;
     at::Tensor greatest =
-        at::tensor({result.wait_seconds, peak_rss_bytes()}, at::kDouble).to(world_.device());
+        at::tensor({to_seconds(waited), peak_rss_bytes()}, at::kDouble).to(world_.device());
     world_.all_reduce(greatest, Reduction::max);
     greatest = greatest.cpu();
     return {.step = step,
@@ -119,6 +127,16 @@ class Trainer {
             .comm_wait_seconds = greatest[0].item<double>(),
             .peak_rss_bytes = greatest[1].item<std::int64_t>(),
             .skipped = result.skipped};
+  }
+
+  void expect_progress(const StepMetrics& metrics) {
+    skipped_in_a_row_ = metrics.skipped ? skipped_in_a_row_ + 1 : 0;
+    if (skipped_in_a_row_ < most_skipped_in_a_row) return;
+    // So that no rank ends the job before rank 0 has recorded the step.
+    world_.barrier();
+    throw Error(fmt::format(
+        "the run has diverged: the gradient was not finite in any of steps {} to {}; lower --lr",
+        metrics.step - skipped_in_a_row_ + 1, metrics.step));
   }
 
   bool evaluates_at(std::int64_t step) const {
@@ -139,14 +157,17 @@ class Trainer {
     if (progress_) progress_->say("saved the model to " + shown(folder.native()));
   }
 
+  // Every rank writes it, so that none waits for a time that depends on its length.
   void generate() {
+    const std::string text = generate_text(engine_, world_.device(),
+                                           {.prompt = settings_.prompt,
+                                            .bytes = settings_.generate,
+                                            .context = settings_.seq_len,
+                                            .temperature = settings_.temperature,
+                                            .seed = static_cast<std::uint64_t>(settings_.seed)});
+    if (!progress_) return;
     progress_->say("\nA sample of what the model writes:\n");
-    progress_->quote(generate_text(engine_, world_.device(),
-                                   {.prompt = settings_.prompt,
-                                    .bytes = settings_.generate,
-                                    .context = settings_.seq_len,
-                                    .temperature = settings_.temperature,
-                                    .seed = static_cast<std::uint64_t>(settings_.seed)}));
+    progress_->quote(text);
   }
 
   World world_;
@@ -156,6 +177,7 @@ class Trainer {
   Engine engine_;
   std::optional<Progress> progress_;
   std::optional<RunRecord> record_;
+  std::int64_t skipped_in_a_row_ = 0;
 };
 
 }  // namespace
