@@ -18,5 +18,6 @@ endforeach()
 
 if(STRETTO_BUILD_TESTS)
   enable_testing()
+  add_subdirectory(examples)
   add_subdirectory(tests)
 endif()

@@ -23,3 +23,9 @@ def stretto():
 def rank_program():
     """The path of the program made from tests/actors/test_rank.cpp."""
     return built("tests/test_rank")
+
+
+@pytest.fixture(scope="session")
+def example():
+    """Gives the path of an example's program from its name."""
+    return lambda name: built(f"examples/{name}")

@@ -108,6 +108,15 @@ class UnitImpl<Impl> : public detail::AnyUnit<Impl> {
 
 /// Takes the arguments of `Impl`'s constructor.
 template <class Impl>
-using Unit = torch::nn::ModuleHolder<UnitImpl<Impl>>;
+class Unit : public torch::nn::ModuleHolder<UnitImpl<Impl>> {
+ public:
+  using torch::nn::ModuleHolder<UnitImpl<Impl>>::ModuleHolder;
+
+  /// ModuleHolder's own returns void for a forward that is a template.
+  template <class... Args>
+  auto operator()(Args&&... arguments) {
+    return this->get()->forward(std::forward<Args>(arguments)...);
+  }
+};
 
 }  // namespace stretto

@@ -15,5 +15,7 @@ target_include_directories(stretto_training_inputs PRIVATE ${CMAKE_CURRENT_BINAR
 
 stretto_library(training TORCH
   SOURCES
-    data/batches.cpp models/gpt2.cpp models/language_model.cpp models/save.cpp run/trainer.cpp
+    data/batches.cpp data/epoch_order.cpp data/prefetcher.cpp data/sampler.cpp
+    data/token_batches.cpp
+    models/gpt2.cpp models/language_model.cpp models/save.cpp run/trainer.cpp
   LINK stretto_training_inputs stretto_strategies)

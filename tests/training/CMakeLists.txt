@@ -1,3 +1,9 @@
 stretto_tests(training TORCH
-  SOURCES gpt2_test.cpp model_source_test.cpp run_test.cpp safetensors_test.cpp samples_test.cpp
-  LINK stretto_training)
+  SOURCES
+    gpt2_test.cpp loader_test.cpp model_source_test.cpp run_test.cpp safetensors_test.cpp
+    sampler_test.cpp samples_test.cpp token_batches_test.cpp
+  LINK stretto_training stretto_test_support)
+
+# What test_sampler_order.py compares with PyTorch.
+stretto_executable(print_batches tests TORCH SOURCES print_batches.cpp LINK stretto_training)
+add_dependencies(training_tests stretto print_batches)

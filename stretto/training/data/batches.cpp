@@ -3,8 +3,9 @@
 #include <algorithm>
 #include <utility>
 
-#include <ATen/CPUGeneratorImpl.h>
 #include <torch/types.h>
+
+#include "stretto/training/data/epoch_order.hpp"
 
 namespace stretto::detail {
 
@@ -15,12 +16,11 @@ std::vector<std::int64_t> SampleOrder::slice(std::int64_t first, std::int64_t si
 }
 
 std::int64_t SampleOrder::sample_at(std::int64_t place) {
-  if (!seed_) return place % count_;
   if (place / count_ != epoch_) {
     epoch_ = place / count_;
-    permutation_ = at::randperm(count_, at::detail::createCPUGenerator(*seed_ + epoch_), at::kLong);
+    order_ = epoch_order(count_, seed_, epoch_);
   }
-  return permutation_.const_data_ptr<std::int64_t>()[place % count_];
+  return order_[place % count_];
 }
 
 Microbatches microbatches_of(const Samples& samples, std::vector<std::int64_t> chosen,

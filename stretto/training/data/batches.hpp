@@ -12,7 +12,7 @@
 
 namespace stretto::detail {
 
-/// Epoch after epoch of all samples, each epoch in the order of PyTorch's DistributedSampler.
+/// Epoch after epoch of all samples, each in its epoch_order().
 class SampleOrder {
  public:
   /// Without a seed, every epoch is in the order of the file.
@@ -27,7 +27,7 @@ class SampleOrder {
   std::int64_t count_;
   std::optional<std::uint64_t> seed_;
   std::int64_t epoch_ = -1;
-  at::Tensor permutation_;
+  std::vector<std::int64_t> order_;
 };
 
 /// Microbatch k is `size` of `chosen`, from place k * size; the last may be short. Its one input

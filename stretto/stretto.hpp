@@ -1,0 +1,12 @@
+// All of Stretto's public API.
+#pragma once
+
+#include "stretto/runtime/actor.hpp"
+#include "stretto/runtime/error.hpp"
+#include "stretto/runtime/system.hpp"
+#include "stretto/strategies/engine.hpp"
+#include "stretto/strategies/unit.hpp"
+#include "stretto/tensors/world.hpp"
+#include "stretto/training/data/loader.hpp"
+#include "stretto/training/data/sampler.hpp"
+#include "stretto/training/data/token_batches.hpp"
