@@ -4,6 +4,7 @@
 
 #include <ATen/SequenceNumber.h>
 #include <ATen/ops/zeros.h>
+#include <c10/util/ScopeExit.h>
 #include <fmt/ranges.h>
 #include <torch/csrc/autograd/engine.h>
 
@@ -186,13 +187,16 @@ void Passes::backward(const at::Tensor& loss_sum, std::int64_t count, bool is_la
   if (!loss_sum.requires_grad() && count > 0) {
     throw UsageError("the loss has no gradient: was it computed under NoGradGuard, or detached?");
   }
-  model_.stepper().count_loss(loss_sum, count);
+  model_.stepper().count_loss(count == 0 ? at::zeros_like(loss_sum) : loss_sum, count);
   if (!loss_sum.requires_grad()) return;
   starter_ = is_last || context_.layout.cuts_gradients ? Starter::backward : Starter::accumulate;
   // With nothing counted it adds nothing, but the pass is made: other ranks make theirs.
-  const double scale = count == 0 ? 0 : model_.stepper().loss_scale();
-  loss_sum.backward(at::full_like(loss_sum, scale));
-  starter_ = Starter::user;
+  adds_ = count > 0;
+  const auto restore = c10::make_scope_exit([&] {
+    starter_ = Starter::user;
+    adds_ = true;
+  });
+  loss_sum.backward(at::full_like(loss_sum, model_.stepper().loss_scale()));
 }
 
 void Passes::begin_pass(const GraphNode* first) {
@@ -244,7 +248,7 @@ void Passes::on_gradient(Index index, const at::Tensor& gradient) {
           parameter.info.name));
     }
     const at::NoGradGuard no_grad;
-    model_.gradients().add(index, gradient);
+    if (adds_) model_.gradients().add(index, gradient);
     if (starter_ == Starter::user) model_.stepper().count_plain_pass();
   }
   if (awaited > 0) --awaited;

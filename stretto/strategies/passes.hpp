@@ -73,6 +73,7 @@ class Passes final : public UnitHost, public std::enable_shared_from_this<Passes
   int depth_ = 0;
   std::optional<Pass> pass_;
   Starter starter_ = Starter::user;
+  bool adds_ = true;
 
   std::int64_t microbatch_;
   std::map<std::pair<Index, Phase>, std::uint64_t> calls_in_microbatch_;

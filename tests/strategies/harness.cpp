@@ -59,13 +59,15 @@ Piece::Forward Piece::block(const std::string& name, std::int64_t features) {
   });
 }
 
-Piece::Forward three_blocks(Piece& net) {
-  const std::array parts{net.linear("stem"), net.block("a"), net.block("b"), net.block("c"),
-                         net.linear("head")};
-  return [=](at::Tensor x) {
+Piece::Forward in_turn(std::vector<Piece::Forward> parts) {
+  return [parts = std::move(parts)](at::Tensor x) {
     for (const auto& part : parts) x = part(x);
     return x;
   };
+}
+
+Piece::Forward three_blocks(Piece& net) {
+  return in_turn({net.linear("stem"), net.block("a"), net.block("b"), net.block("c"), net.linear("head")});
 }
 
 std::shared_ptr<Piece> make(const Build& build) {

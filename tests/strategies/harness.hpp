@@ -36,6 +36,7 @@ class Piece : public torch::nn::Module {
 
 using Build = std::function<Piece::Forward(Piece&)>;
 
+Piece::Forward in_turn(std::vector<Piece::Forward> parts);
 /// A stem and a head outside every unit, around three blocks.
 Piece::Forward three_blocks(Piece& net);
 /// With the same weights on every call.

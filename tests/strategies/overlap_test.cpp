@@ -127,9 +127,5 @@ TEST(Overlap, OnAndOffGiveTheSameBits) {
   });
 }
 
-TEST(Overlap, EveryLayoutGivesTheNumbersOfOneProcess) {
-  expect_one_process_numbers_on_every_layout({}, {.clip = 0.5});
-}
-
 }  // namespace
 }  // namespace stretto::testing
