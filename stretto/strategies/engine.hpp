@@ -71,7 +71,7 @@ class Engine {
   /// works too: then each rank that ran one weighs the same.
   void backward(const at::Tensor& loss_sum, std::int64_t count);
   /// The same, for a microbatch that is not this rank's last of the step. Under ddp and zero1 it
-  /// sends nothing.
+  /// sends nothing, unless the model has a SyncBatchNorm.
   void accumulate(const at::Tensor& loss_sum, std::int64_t count);
   /// Drops the gradient gathered since the last step. step() does so itself.
   void zero_grad();

@@ -7,6 +7,7 @@
 
 #include <functional>
 #include <map>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -23,6 +24,8 @@ struct Move {
   Phase phase = Phase::forward;
   double lr = 0;
   std::uint64_t engine = 0;
+  /// For `sum`, the module that asks, if any does.
+  std::optional<std::uint64_t> summer;
 };
 
 class Lockstep {

@@ -3,6 +3,8 @@
 #include <set>
 
 #include <ATen/SequenceNumber.h>
+#include <ATen/ops/cat.h>
+#include <ATen/ops/tensor.h>
 #include <ATen/ops/zeros.h>
 #include <c10/util/ScopeExit.h>
 #include <fmt/ranges.h>
@@ -85,8 +87,8 @@ void Passes::attach() {
           std::make_unique<ParameterHook>(weak_from_this(), index));
     }
   }
-  for (const auto& [module, unit] : model_.survey().attached)
-    module->attach(weak_from_this(), unit);
+  for (const auto& [module, number] : model_.survey().attached)
+    module->attach(weak_from_this(), number);
 }
 
 bool Passes::trains(Index unit) const {
@@ -154,6 +156,27 @@ Tensors Passes::recompute(Index unit, const torch::nn::Module& module, const Ten
                         module.buffers());
 }
 
+// When a bucket is complete depends on the branches that a rank took, and all ranks must put its
+// reduction on the same side of each sum. So the sums also tell which buckets are complete on all.
+at::Tensor Passes::sum(Index summer, const at::Tensor& values) {
+  if (torch::autograd::get_current_graph_task_id() < 0) return model_.sum(values, summer);
+  begin_pass(nullptr);
+  std::vector<int> awaited;
+  for (Index line = pass_->next; is_reduce(line); ++line) {
+    awaited.push_back(pass_->awaited[pass_->script[line].move.subject]);
+  }
+  const at::Tensor own = at::cat({values, at::tensor(awaited).to(values.options())});
+  const at::Tensor totals = model_.sum(own, summer, Phase::backward);
+  for (auto next = values.numel(); next < own.numel() && totals[next].item<int>() == 0; ++next) {
+    play_next();
+  }
+  return totals.narrow(0, 0, values.numel());
+}
+
+bool Passes::is_reduce(Index line) const {
+  return line < pass_->script.size() && pass_->script[line].move.kind == Move::Kind::reduce;
+}
+
 void Passes::track(UnitCall call, const TensorSlots& outputs, std::uint64_t first_node) {
   const auto tracked = std::make_shared<TrackedCall>(call);
   auto hook = [&](const at::TensorBase& tensor) {
@@ -189,7 +212,9 @@ void Passes::backward(const at::Tensor& loss_sum, std::int64_t count, bool is_la
   }
   model_.stepper().count_loss(count == 0 ? at::zeros_like(loss_sum) : loss_sum, count);
   if (!loss_sum.requires_grad()) return;
-  starter_ = is_last || context_.layout.cuts_gradients ? Starter::backward : Starter::accumulate;
+  // A pass with sums runs beside a peer's pass, which may be that peer's last.
+  const bool reduces = is_last || context_.layout.cuts_gradients || has_summers();
+  starter_ = reduces ? Starter::backward : Starter::accumulate;
   // With nothing counted it adds nothing, but the pass is made: other ranks make theirs.
   adds_ = count > 0;
   const auto restore = c10::make_scope_exit([&] {
@@ -254,9 +279,8 @@ void Passes::on_gradient(Index index, const at::Tensor& gradient) {
   if (awaited > 0) --awaited;
 
   // The root's buckets have no call to say when they are complete.
-  while (pass_->next < pass_->script.size()) {
-    const Move& move = pass_->script[pass_->next].move;
-    if (move.kind != Move::Kind::reduce || pass_->awaited[move.subject] > 0) break;
+  if (has_summers()) return;
+  while (is_reduce(pass_->next) && pass_->awaited[pass_->script[pass_->next].move.subject] == 0) {
     play_next();
   }
 }

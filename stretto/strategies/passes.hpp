@@ -24,7 +24,7 @@ class Passes final : public UnitHost, public std::enable_shared_from_this<Passes
   void call(Index unit, bool is_training, const std::function<TensorSlots(bool)>& body) override;
   Tensors recompute(Index unit, const torch::nn::Module& module, const Tensors& inputs,
                     TensorFunction body) override;
-  at::Tensor sum(const at::Tensor& values) override { return model_.sum(values); }
+  at::Tensor sum(Index summer, const at::Tensor& values) override;
 
   void backward(const at::Tensor& loss_sum, std::int64_t count, bool is_last);
   /// Which microbatch of the step's global batch comes next. Each backward pass moves it on by the
@@ -54,6 +54,8 @@ class Passes final : public UnitHost, public std::enable_shared_from_this<Passes
   enum class Starter { user, backward, accumulate };
 
   bool trains(Index unit) const;
+  bool has_summers() const { return !model_.survey().summers.empty(); }
+  bool is_reduce(Index line) const;
   void track(UnitCall call, const TensorSlots& outputs, std::uint64_t first_node);
   void begin_pass(const GraphNode* first);
   void on_output(const UnitCall& call, const GraphNode* node);

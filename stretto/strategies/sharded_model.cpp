@@ -104,7 +104,9 @@ std::string ShardedModel::describe(const Move& move) const {
     case Move::Kind::reduce:
       return fmt::format("had the whole gradient of {:?}", table.flats[move.subject].label);
     case Move::Kind::sum:
-      return fmt::format("summed {} batch statistics", move.subject);
+      if (!move.summer) return fmt::format("summed {} numbers", move.subject);
+      return fmt::format("{} {:?}", move.phase == Phase::forward ? "called" : "went back through",
+                         survey_.summers[*move.summer].first);
     case Move::Kind::read:
       return fmt::format("read parameter {:?}", table.parameters[move.subject].info.name);
     case Move::Kind::discard:
@@ -135,7 +137,8 @@ void ShardedModel::follow(const Move& move) {
     case Move::Kind::reduce:
       return gradients_->reduce(move.subject);
     case Move::Kind::sum:
-      add_up(at::zeros({static_cast<std::int64_t>(move.subject)}, context_.on_device(at::kDouble)));
+      add_up(move,
+             at::zeros({static_cast<std::int64_t>(move.subject)}, context_.on_device(at::kDouble)));
       return;
     case Move::Kind::read:
       weights_.read(move.subject);
@@ -185,14 +188,21 @@ void ShardedModel::agree_on_buffers(Rank source) {
   }
 }
 
-at::Tensor ShardedModel::add_up(at::Tensor values) {
+at::Tensor ShardedModel::add_up(const Move& move, at::Tensor values) {
   context_.world.all_reduce(values);
+  if (move.summer && move.phase == Phase::forward) {
+    survey_.summers[*move.summer].second->on_sum(values);
+  }
   return values;
 }
 
-at::Tensor ShardedModel::sum(const at::Tensor& values) {
-  announce({Move::Kind::sum, static_cast<std::uint64_t>(values.numel())});
-  return add_up(values.detach().clone());
+at::Tensor ShardedModel::sum(const at::Tensor& values, std::optional<Index> summer, Phase phase) {
+  const Move move{.kind = Move::Kind::sum,
+                  .subject = static_cast<std::uint64_t>(values.numel()),
+                  .phase = phase,
+                  .summer = summer};
+  announce(move);
+  return add_up(move, values.detach().clone());
 }
 
 const at::Tensor& ShardedModel::buffer_named(const std::string& name) const {

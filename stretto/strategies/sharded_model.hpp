@@ -32,7 +32,8 @@ class ShardedModel {
   /// Announces a move and makes it.
   void make(Move move);
   StepResult step(double lr);
-  at::Tensor sum(const at::Tensor& values);
+  at::Tensor sum(const at::Tensor& values, std::optional<Index> summer = {},
+                 Phase phase = Phase::forward);
   at::Tensor read(const std::string& name);
   void write(const std::string& name, const at::Tensor& value);
 
@@ -41,7 +42,7 @@ class ShardedModel {
   std::string describe(const Move& move) const;
   void follow(const Move& move);
   StepResult take_step(double lr);
-  at::Tensor add_up(at::Tensor values);
+  at::Tensor add_up(const Move& move, at::Tensor values);
   const at::Tensor& buffer_named(const std::string& name) const;
   void agree_on_buffers(Rank source);
 

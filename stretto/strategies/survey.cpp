@@ -42,10 +42,13 @@ class Walk {
 
  private:
   bool enter(torch::nn::Module& module, const std::string& name) {
-    auto* attached = dynamic_cast<Attached*>(&module);
-    if (!attached) return false;
-    const auto [known, is_new] = survey_.attached.emplace(attached, units_.back());
-    if (!dynamic_cast<UnitBase*>(attached)) return false;
+    auto* summer = dynamic_cast<Summer*>(&module);
+    if (summer && survey_.attached.emplace(summer, survey_.summers.size()).second) {
+      survey_.summers.emplace_back(name, summer);
+    }
+    auto* unit = dynamic_cast<UnitBase*>(&module);
+    if (!unit) return false;
+    const auto [known, is_new] = survey_.attached.try_emplace(unit);
     if (is_new) known->second = table_.add_unit(name.empty() ? module.name() : name, units_.back());
     units_.push_back(known->second);
     return true;

@@ -21,8 +21,9 @@ struct Survey {
   /// A blueprint's ties, which reach across calls of add(), and so belong to the root.
   std::map<std::string, std::string> ties;
 
-  /// The modules that want to hear from the engine, each with its unit.
+  /// The modules that want to hear from the engine, each with its number.
   std::map<Attached*, Index> attached;
+  std::vector<std::pair<std::string, Summer*>> summers;
   std::vector<std::pair<std::string, at::Tensor>> buffers;
 };
 

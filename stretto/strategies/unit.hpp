@@ -30,7 +30,7 @@ class UnitBase : public Attached {
     const std::shared_ptr<UnitHost> host = host_.lock();
     if (!host) return Result(body(std::forward<Args>(arguments)...));
     std::optional<Result> result;
-    host->call(unit_, module.is_training(), [&](bool recomputes) {
+    host->call(number_, module.is_training(), [&](bool recomputes) {
       result.emplace(recomputes ? recompute<Result>(*host, module, body, arguments...)
                                 : body(std::forward<Args>(arguments)...));
       return tensors_in(*result);
@@ -46,7 +46,7 @@ class UnitBase : public Attached {
       std::tuple<std::decay_t<Args>...> kept(arguments...);
       const auto inputs = swap_tensors(tensors_in(kept));
       auto result = std::make_shared<std::optional<Result>>();
-      const auto outputs = host.recompute(unit_, module, inputs, [=](const auto& tensors) {
+      const auto outputs = host.recompute(number_, module, inputs, [=](const auto& tensors) {
         auto copy = kept;
         swap_tensors(tensors_in(copy), tensors);
         return swap_tensors(tensors_in(result->emplace(std::apply(body, copy))));

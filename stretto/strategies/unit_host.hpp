@@ -28,9 +28,9 @@ class UnitHost {
   virtual std::vector<at::Tensor> recompute(std::size_t unit, const torch::nn::Module& module,
                                             const std::vector<at::Tensor>& inputs,
                                             TensorFunction body) = 0;
-  /// The sum over all ranks of a one-dimensional fp64 tensor. A rank that is out of work adds
-  /// zeros.
-  virtual at::Tensor sum(const at::Tensor& values) = 0;
+  /// The sum over all ranks of a Summer's one-dimensional fp64 tensor, in forward or in backward. A
+  /// rank that is out of work adds zeros.
+  virtual at::Tensor sum(std::size_t summer, const at::Tensor& values) = 0;
 };
 
 /// A base of the modules that work with an engine. Without one, they work alone.
@@ -39,17 +39,26 @@ class Attached {
   Attached() = default;
   // A copy of a module belongs to no engine.
   Attached(const Attached& /*other*/) {}
-  Attached& operator=(const Attached&) = delete;
+  // NOLINTNEXTLINE(bugprone-unhandled-self-assignment): it copies nothing.
+  Attached& operator=(const Attached& /*other*/) { return *this; }
   virtual ~Attached() = default;
 
-  void attach(std::weak_ptr<UnitHost> host, std::size_t unit) {
+  void attach(std::weak_ptr<UnitHost> host, std::size_t number) {
     host_ = std::move(host);
-    unit_ = unit;
+    number_ = number;
   }
 
  protected:
   std::weak_ptr<UnitHost> host_;
-  std::size_t unit_ = 0;
+  /// Among the model's units, or among its Summers.
+  std::size_t number_ = 0;
+};
+
+/// A module that calls UnitHost::sum.
+class Summer : public Attached {
+ public:
+  /// Gets each sum of its forward, on ranks that are out of work too. Recomputation is no forward.
+  virtual void on_sum(const at::Tensor& totals) = 0;
 };
 
 /// Finds the defined tensors in a value, however it nests them.

@@ -1,3 +1,3 @@
 stretto_library(tensors TORCH
-  SOURCES site.cpp tensor_buffer.cpp tensor_codec.cpp world.cpp
+  SOURCES metrics.cpp site.cpp tensor_buffer.cpp tensor_codec.cpp world.cpp
   LINK stretto_actors)

@@ -1,0 +1,40 @@
+#include "stretto/tensors/metrics.hpp"
+
+#include <ranges>
+
+#include <ATen/ops/empty.h>
+#include <fmt/ranges.h>
+
+#include "stretto/tensors/site.hpp"
+
+namespace stretto {
+
+Metrics PendingMetrics::wait() {
+  const double* next = sums_.wait().const_data_ptr<double>();
+  for (double& value : metrics_ | std::views::values) value = *next++;
+  return metrics_;
+}
+
+PendingMetrics sum_metrics_async(const World& world, Metrics own) {
+  const auto& site = detail::WorldAccess::site(world);
+  const at::Tensor values = at::empty({std::ssize(own)}, at::kDouble);
+  std::ranges::copy(own | std::views::values, values.data_ptr<double>());
+  // The label is part of the call's fingerprint, so the names are compared at no further cost.
+  const Future<Buffer> call = site->submit(
+      [group = detail::Group{detail::WorldAccess::members(world)}, buffer = site->lend(values),
+       label =
+           fmt::format("metrics {}", own | std::views::keys)](detail::Collectives& collectives) {
+        return collectives.all_reduce(group, buffer, detail::DType::float64, Reduction::sum,
+                                      {.label = label});
+      });
+  return {std::move(own), Pending([site, call, values] {
+            site->receive(call);
+            return values;
+          })};
+}
+
+Metrics sum_metrics(const World& world, Metrics own) {
+  return sum_metrics_async(world, std::move(own)).wait();
+}
+
+}  // namespace stretto
