@@ -111,7 +111,8 @@ struct Node::Parts {
   bool left = false;
 };
 
-Node::Node(DeviceChoice device, const std::optional<std::string>& gpu_obstacle) : parts_(std::make_unique<Parts>()) {
+Node::Node(DeviceChoice device, const std::optional<std::string>& gpu_obstacle)
+    : parts_(std::make_unique<Parts>()) {
   Directory* directory = &parts_->lone_directory;
   if (const std::optional<Ticket> ticket = inherited_ticket()) {
     Membership& membership = parts_->control.emplace(*ticket).membership;

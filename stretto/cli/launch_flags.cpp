@@ -65,7 +65,9 @@ void add_launch_flags(CLI::App& command, LaunchFlags& flags) {
   };
   const CLI::Validator seconds = between(0.1, 1e7, "a number of seconds");
 
-  add("-n,--ranks", flags.ranks, "N", fmt::format("Ranks in all ({})", flags.ranks > 0 ? std::to_string(flags.ranks) : "one per visible GPU, or else 1"))
+  add("-n,--ranks", flags.ranks, "N",
+      fmt::format("Ranks in all ({})",
+                  flags.ranks > 0 ? std::to_string(flags.ranks) : "one per visible GPU, or else 1"))
       ->check(between(1, max_ranks_per_host, "a whole number"));
   add("-x", flags.variables, "NAME[=VALUE]", "Pass a variable to every rank; repeatable")
       ->allow_extra_args(false);

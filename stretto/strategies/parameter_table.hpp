@@ -62,6 +62,8 @@ struct UnitEntry {
   std::string name;
   std::vector<Index> flats;
   bool is_innermost = true;
+  /// Its modules have a trainable parameter, which may belong to another unit.
+  bool trains = false;
 };
 
 struct Piece {

@@ -91,11 +91,6 @@ void Passes::attach() {
     module->attach(weak_from_this(), number);
 }
 
-bool Passes::trains(Index unit) const {
-  return std::ranges::any_of(context_.table.units[unit].flats,
-                             [&](Index flat) { return context_.table.flats[flat].trainable; });
-}
-
 void Passes::expect_idle(const char* call) const {
   if (depth_ == 0 && !pass_) return;
   const bool is_running = depth_ > 0 || torch::autograd::get_current_graph_task_id() >= 0;

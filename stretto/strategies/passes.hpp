@@ -53,7 +53,7 @@ class Passes final : public UnitHost, public std::enable_shared_from_this<Passes
   };
   enum class Starter { user, backward, accumulate };
 
-  bool trains(Index unit) const;
+  bool trains(Index unit) const { return context_.table.units[unit].trains; }
   bool has_summers() const { return !model_.survey().summers.empty(); }
   bool is_reduce(Index line) const;
   void track(UnitCall call, const TensorSlots& outputs, std::uint64_t first_node);

@@ -35,11 +35,14 @@ History train_in_runs(const World& world, EngineOptions options, std::vector<std
   History history;
   for (int step = 0; step < 2; ++step) {
     std::int64_t first = 0;
-    for (const std::int64_t count : runs) engine.run(batch(count, std::exchange(first, first + count)), loss);
+    for (const std::int64_t count : runs)
+      engine.run(batch(count, std::exchange(first, first + count)), loss);
     history.steps.push_back(engine.step());
   }
-  for (const auto& [name, shape] : engine.parameters()) history.weights[name] = engine.get_parameter(name);
-  EXPECT_TRUE(engine.get_parameter("last.layer.weight").equal(history.weights["first.layer.weight"]));
+  for (const auto& [name, shape] : engine.parameters())
+    history.weights[name] = engine.get_parameter(name);
+  EXPECT_TRUE(
+      engine.get_parameter("last.layer.weight").equal(history.weights["first.layer.weight"]));
   return history;
 }
 
@@ -73,7 +76,8 @@ TEST(Blueprint, EvaluationCountsEachMicrobatchOnceWithoutDropout) {
     Engine engine(world, tied_model(), Sgd{}, options);
     for (const std::int64_t count : {5, 3, 1}) {
       Tensors all;
-      for (std::int64_t index = 0; index < count; ++index) all.push_back(batch(count).load(index).inputs[0]);
+      for (std::int64_t index = 0; index < count; ++index)
+        all.push_back(batch(count).load(index).inputs[0]);
       at::Tensor x = torch::cat(all);
       for (const std::string block : {"first", "middle", "last"}) {
         const at::Tensor weight = engine.get_parameter(block + ".layer.weight");

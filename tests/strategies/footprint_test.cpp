@@ -52,7 +52,8 @@ Footprint measure(const World& world, const Optimizer& optimizer, const EngineOp
   Blueprint model;
   for (int index = 0; index < blocks; ++index) {
     model.blocks.push_back({std::to_string(index), [&, index] {
-                              return std::make_shared<Square>(index < trained_blocks, footprint.peak_bytes);
+                              return std::make_shared<Square>(index < trained_blocks,
+                                                              footprint.peak_bytes);
                             }});
   }
   world.barrier();
@@ -114,7 +115,8 @@ TEST(Footprint, NoRankEverHoldsAsMuchAsTheWholeModel) {
 TEST(Footprint, FrozenUnitsHaveNoGradientOrStateAndAreFreedInBackward) {
   on_ranks(4, [](World& world) {
     warm_up(world, {});
-    const double expected = (4 * elements / 4) + (12 * block_elements / 4) + (3 * 4 * block_elements);
+    const double expected =
+        (4 * elements / 4) + (12 * block_elements / 4) + (3 * 4 * block_elements);
     EXPECT_NEAR(measure(world, AdamW{}, {}, 1).peak_bytes, expected, 0.15 * expected);
   });
 }

@@ -59,7 +59,8 @@ TEST(Hangs, RanksMayTakeDifferentBranchesInsideAUnit) {
         return x.size(0) == 2 ? left(x) : x.size(0) == 3 ? right(x) : left(right(x));
       };
     };
-    return in_turn({net.unit("first", branching), net.linear("between"), net.unit("last", branching)});
+    return in_turn(
+        {net.unit("first", branching), net.linear("between"), net.unit("last", branching)});
   };
   for (const bool recompute : {false, true}) {
     expect_one_process_numbers_on_every_layout({.build = build}, {.recompute = recompute});

@@ -67,7 +67,8 @@ Piece::Forward in_turn(std::vector<Piece::Forward> parts) {
 }
 
 Piece::Forward three_blocks(Piece& net) {
-  return in_turn({net.linear("stem"), net.block("a"), net.block("b"), net.block("c"), net.linear("head")});
+  return in_turn(
+      {net.linear("stem"), net.block("a"), net.block("b"), net.block("c"), net.linear("head")});
 }
 
 std::shared_ptr<Piece> make(const Build& build) {

@@ -22,7 +22,8 @@ TEST(Misuse, AGroupThatMatchesNothingIsRefused) {
   on_every_layout([](const World& world, EngineOptions options) {
     options.groups = {{.matches = [](auto& parameter) { return parameter.name == "bais"; }}};
     const auto net = make(three_blocks);
-    expect_refusal("matches no parameter", [&] { const Engine engine(world, *net, Sgd{}, options); });
+    expect_refusal("matches no parameter",
+                   [&] { const Engine engine(world, *net, Sgd{}, options); });
   });
 }
 
@@ -44,13 +45,14 @@ TEST(Misuse, AShardedParameterCannotBeUsedOutsideItsUnit) {
 
 // It would work until the day that the program moves to FSDP or to more ranks.
 TEST(Misuse, NorCanItInTheOtherModes) {
-  fails_on_ranks(2, HasSubstr("\"b.up.weight\" was used outside its unit's forward"), [](World& world) {
-    const auto net = make(three_blocks);
-    Engine engine(world, *net, Sgd{}, {.sharding = Sharding::ddp});
-    const at::Tensor loss = loss_of(net->forward(rows(2, 0)));
-    const at::Tensor weight = net->named_parameters()["b.up.weight"];
-    engine.backward(weight.square().sum() + loss.detach(), 2);
-  });
+  fails_on_ranks(2, HasSubstr("\"b.up.weight\" was used outside its unit's forward"),
+                 [](World& world) {
+                   const auto net = make(three_blocks);
+                   Engine engine(world, *net, Sgd{}, {.sharding = Sharding::ddp});
+                   const at::Tensor loss = loss_of(net->forward(rows(2, 0)));
+                   const at::Tensor weight = net->named_parameters()["b.up.weight"];
+                   engine.backward(weight.square().sum() + loss.detach(), 2);
+                 });
 }
 
 void expect_models_to_differ(const ::testing::Matcher<std::string>& report,
@@ -63,9 +65,9 @@ void expect_models_to_differ(const ::testing::Matcher<std::string>& report,
 }
 
 TEST(Misuse, ModelsThatDifferBetweenRanksAreNamed) {
-  expect_models_to_differ(AllOf(HasSubstr("[3, 4]"), HasSubstr("[4, 3]")), [](Piece& net, bool odd) {
-    return net.linear("layer", odd ? 3 : 4, odd ? 4 : 3);
-  });
+  expect_models_to_differ(
+      AllOf(HasSubstr("[3, 4]"), HasSubstr("[4, 3]")),
+      [](Piece& net, bool odd) { return net.linear("layer", odd ? 3 : 4, odd ? 4 : 3); });
   expect_models_to_differ(HasSubstr("extra.weight"), [](Piece& net, bool odd) {
     auto layer = net.linear("layer");
     return odd ? net.linear("extra") : layer;
@@ -108,7 +110,8 @@ TEST(Misuse, MistakesOfOneRankAreRefused) {
   on_ranks(1, [](World& world) {
     const auto net = make(three_blocks);
     expect_refusal("lr is -1", [&] { const Engine engine(world, *net, Sgd{.lr = -1}); });
-    expect_refusal("do not divide", [&] { const Engine engine(world, *net, Sgd{}, {.shard_group = 2}); });
+    expect_refusal("do not divide",
+                   [&] { const Engine engine(world, *net, Sgd{}, {.shard_group = 2}); });
     torch::nn::Module empty;
     expect_refusal("no parameter to train", [&] { const Engine engine(world, empty, Sgd{}); });
 

@@ -130,7 +130,8 @@ TEST(Numbers, ParametersMayBeSmallerThanTheWorld) {
 TEST(Numbers, FrozenWeightsGetNoGradientOrDecay) {
   const Build build = [](Piece& net) {
     auto forward = three_blocks(net);
-    for (const auto& named : net.named_parameters()) named->set_requires_grad(named.key() == "b.up.bias");
+    for (const auto& named : net.named_parameters())
+      named->set_requires_grad(named.key() == "b.up.bias");
     return forward;
   };
   for (const bool recompute : {false, true}) {
@@ -182,10 +183,11 @@ TEST(Numbers, GroupsSeeTheOriginalNamesAndShapes) {
 }
 
 TEST(Numbers, EveryOptimizerMatchesLibTorchs) {
-  const TorchOptimizer rmsprop{.lr = 0.01, .weight_decay = 0.1, .make = [](Tensors pieces, double decay) {
-    return std::make_unique<torch::optim::RMSprop>(
-        pieces, torch::optim::RMSpropOptions().momentum(0.5).eps(1e-3).weight_decay(decay));
-  }};
+  const TorchOptimizer rmsprop{
+      .lr = 0.01, .weight_decay = 0.1, .make = [](Tensors pieces, double decay) {
+        return std::make_unique<torch::optim::RMSprop>(
+            pieces, torch::optim::RMSpropOptions().momentum(0.5).eps(1e-3).weight_decay(decay));
+      }};
   const std::vector<Optimizer> optimizers{
       Adam{.lr = 0.01, .beta1 = 0.8, .eps = 1e-3, .weight_decay = 0.1},
       AdamW{.lr = 0.01, .beta2 = 0.9, .eps = 1e-3, .weight_decay = 0.5},
@@ -193,7 +195,8 @@ TEST(Numbers, EveryOptimizerMatchesLibTorchs) {
   on_every_layout([&](const World& world, EngineOptions options) {
     options.clip = 1;
     for (const Optimizer& optimizer : optimizers) {
-      expect_one_process_numbers(world, {.microbatches = {2, 3, 1}, .optimizer = optimizer}, options);
+      expect_one_process_numbers(world, {.microbatches = {2, 3, 1}, .optimizer = optimizer},
+                                 options);
     }
   });
 }

@@ -33,7 +33,8 @@ TEST(Precision, SumsAndMasterWeightsKeepWhatBf16WouldLose) {
       engine.backward(output.sum(), 1);
     }
     EXPECT_NEAR(engine.step().grad_norm, 266.0 / 11, 1e-5);
-    EXPECT_NEAR(engine.get_parameter("unit.factor").item<double>(), 1 - (266.0 / 11 * 0x1p-20), 1e-7);
+    EXPECT_NEAR(engine.get_parameter("unit.factor").item<double>(), 1 - (266.0 / 11 * 0x1p-20),
+                1e-7);
   });
 }
 

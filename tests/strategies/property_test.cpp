@@ -31,13 +31,15 @@ Piece::Forward grow(Piece& self, Dice& dice, Tensors& weights, int depth) {
       parts.emplace_back([=](const at::Tensor& x) { return x.matmul(weight).tanh(); });
     } else if (kind <= 3) {
       const int hidden = 1 + dice.below(40);
-      const auto layers = in_turn({self.linear(name + "up", width, hidden), self.linear(name + "down", hidden)});
+      const auto layers =
+          in_turn({self.linear(name + "up", width, hidden), self.linear(name + "down", hidden)});
       // Whether a microbatch skips it depends on the number of its rows.
       parts.emplace_back([=, skipped = dice.below(8)](const at::Tensor& x) {
         return x.size(0) == skipped ? x : x + layers(x).tanh();
       });
     } else {
-      parts.push_back(self.unit(name, [&](Piece& unit) { return grow(unit, dice, weights, depth + 1); }));
+      parts.push_back(
+          self.unit(name, [&](Piece& unit) { return grow(unit, dice, weights, depth + 1); }));
     }
   }
   return in_turn(parts);
@@ -48,7 +50,8 @@ Build random_model(std::uint64_t seed) {
     Dice dice(seed);
     Tensors weights;
     const auto body = grow(net, dice, weights, 0);
-    for (const at::Tensor& parameter : net.parameters()) parameter.set_requires_grad(!dice.one_in(4));
+    for (const at::Tensor& parameter : net.parameters())
+      parameter.set_requires_grad(!dice.one_in(4));
     return in_turn({body, dice.one_in(2) ? net.linear("head") : net.block("head")});
   };
 }
@@ -68,13 +71,14 @@ TEST(Property, AnyModelOnAnyLayoutGivesTheNumbersOfOneProcess) {
                 .optimizer = Sgd{.lr = 0.02, .momentum = 0.5 * dice.below(2), .weight_decay = 0.1},
                 .accumulates = dice.one_in(2)};
       for (std::int64_t& count : test.microbatches) count = 1 + dice.below(4);
-      expect_one_process_numbers(world.subset(ranks), test,
-                                 {.sharding = all_modes.at(dice.below(4)),
+      const EngineOptions options{.sharding = all_modes.at(dice.below(4)),
                                   .shard_group = ranks.size() == 4 ? 2 * dice.below(2) : 0,
                                   .recompute = dice.one_in(3),
                                   .clip = 0.3 * dice.below(2),
                                   .overlap = !dice.one_in(5),
-                                  .bucket_bytes = std::size_t{1} << dice.below(16)});
+                                  .bucket_bytes = std::size_t{1} << dice.below(16)};
+      SCOPED_TRACE(fmt::format("{} ranks, mode {}, recompute {}, accumulate {}, microbatches {}", ranks.size(), static_cast<int>(options.sharding), options.recompute, test.accumulates, test.microbatches));
+      expect_one_process_numbers(world.subset(ranks), test, options);
     }
   });
 }

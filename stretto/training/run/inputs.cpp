@@ -81,7 +81,9 @@ TrainSettings checked(TrainSettings settings, int ranks) {
 std::int64_t micro_batch_for(const TrainSettings& settings, const ModelOutline& model, int ranks) {
   if (settings.micro_batch) return *settings.micro_batch;
   const std::int64_t share = divide_up(settings.global_batch, ranks);
-  const std::int64_t token_bytes = (model.activations_per_token + (model.activations_per_pair * settings.seq_len)) * std::int64_t{sizeof(float)};
+  const std::int64_t token_bytes =
+      (model.activations_per_token + (model.activations_per_pair * settings.seq_len)) *
+      std::int64_t{sizeof(float)};
   const std::int64_t fitting = activation_budget_bytes / token_bytes / settings.seq_len;
   return divide_up(share, divide_up(share, std::max<std::int64_t>(fitting, 1)));
 }
