@@ -35,7 +35,8 @@ class Walk {
       see(join(name, parameter.key()), *parameter, statistics && statistics->defined());
     }
     for (const auto& parameter : module.named_parameters(/*recurse=*/false)) {
-      if (!parameter->requires_grad() && !survey_.ties.contains(join(name, parameter.key()))) continue;
+      if (!parameter->requires_grad() && !survey_.ties.contains(join(name, parameter.key())))
+        continue;
       for (const Index unit : units_) table_.units[unit].trains = true;
     }
     for (const auto& child : module.named_children()) visit(**child, join(name, child.key()));

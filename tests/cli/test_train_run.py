@@ -82,11 +82,13 @@ def test_dropout_is_on_in_training_alone_and_alike_on_every_layout(train, tmp_pa
         train(tmp_path / "source", name, *frozen, *more)
         return read_lines(tmp_path / name / "metrics.jsonl")
 
-    runs = metrics("one", "-n", 1), metrics("three", "-n", 3), metrics("off", "--dropout", 0)
-    for one, three, off in zip(*runs, strict=True):
-        assert one["loss"] == pytest.approx(three["loss"], abs=1e-4)
+    alone = metrics("alone", "-n", 1)
+    for one, off in zip(alone, metrics("off", "--dropout", 0), strict=True):
         assert one["loss"] != pytest.approx(off["loss"], abs=1e-3)
         assert one["val_loss"] == pytest.approx(off["val_loss"], abs=1e-5)
+    for ranks, mode in [(2, "ddp"), (4, "zero1"), (2, "zero2"), (3, "fsdp")]:
+        losses = [line["loss"] for line in metrics(mode, "-n", ranks, "--sharding", mode)]
+        assert losses == pytest.approx([line["loss"] for line in alone], abs=1e-4)
 
 
 def test_a_step_that_is_not_finite_is_reported_in_valid_json(train, tmp_path):

@@ -77,7 +77,9 @@ TEST(Property, AnyModelOnAnyLayoutGivesTheNumbersOfOneProcess) {
                                   .clip = 0.3 * dice.below(2),
                                   .overlap = !dice.one_in(5),
                                   .bucket_bytes = std::size_t{1} << dice.below(16)};
-      SCOPED_TRACE(fmt::format("{} ranks, mode {}, recompute {}, accumulate {}, microbatches {}", ranks.size(), static_cast<int>(options.sharding), options.recompute, test.accumulates, test.microbatches));
+      SCOPED_TRACE(fmt::format("{} ranks, mode {}, recompute {}, accumulate {}, microbatches {}",
+                               ranks.size(), static_cast<int>(options.sharding), options.recompute,
+                               test.accumulates, test.microbatches));
       expect_one_process_numbers(world.subset(ranks), test, options);
     }
   });
