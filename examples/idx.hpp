@@ -22,20 +22,24 @@ inline torch::Tensor read_idx(std::string path, const std::vector<std::int64_t>&
   if (!file) throw fault("cannot be opened: " + std::generic_category().message(errno));
 
   // It grows as the bytes come, so a damaged header cannot claim all memory.
-  auto read = [&](std::size_t size) {
+  auto read = [&](std::size_t least, std::size_t most) {
     std::vector<std::uint8_t> bytes;
-    while (bytes.size() < size) {
-      const int piece = static_cast<int>(std::min<std::size_t>(size - bytes.size(), 1 << 20));
-      bytes.resize(bytes.size() + piece);
-      if (gzread(file.get(), &*(bytes.end() - piece), piece) != piece) {
-        throw fault("is damaged or cut short");
-      }
+    for (std::size_t got = 0; got < most;) {
+      bytes.resize(std::min(most, got + (1 << 20)));
+      const std::size_t asked = bytes.size();
+      got += gzfread(&bytes[got], 1, asked - got, file.get());
+      int status = Z_OK;
+      gzerror(file.get(), &status);
+      if (status != Z_OK || got < std::min(asked, least)) throw fault("is damaged or cut short");
+      if (got == asked) continue;
+      bytes.resize(got);
+      break;
     }
     return bytes;
   };
   auto read_number = [&] {
     std::int64_t number = 0;
-    for (const std::uint8_t byte : read(4)) number = (number << 8) | byte;
+    for (const std::uint8_t byte : read(4, 4)) number = (number << 8) | byte;
     return number;
   };
 
@@ -46,13 +50,9 @@ inline torch::Tensor read_idx(std::string path, const std::vector<std::int64_t>&
   for (const std::int64_t size : item_shape) {
     if (shape.emplace_back(read_number()) != size) throw fault(wanted);
   }
-  std::vector<std::uint8_t> values = read(c10::multiply_integers(shape));
-
-  // zlib checks its checksum only on reading to the end, and tries that again once cleared.
-  gzclearerr(file.get());
-  if (gzgetc(file.get()) != -1) throw fault("is longer than its header says");
-  int status = Z_OK;
-  gzerror(file.get(), &status);
-  if (status != Z_OK) throw fault("is damaged or cut short");
+  // Asking for one byte more takes zlib to the end, where it checks its checksum.
+  const std::size_t size = c10::multiply_integers(shape);
+  std::vector<std::uint8_t> values = read(size, size + 1);
+  if (values.size() > size) throw fault("is longer than its header says");
   return torch::from_blob(values.data(), shape, torch::kByte).clone();
 }

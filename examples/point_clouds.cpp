@@ -61,7 +61,7 @@ struct PointNet : nn::Module {
   torch::Tensor forward(const Batch& batch) {
     std::vector<torch::Tensor> pooled;
     for (const torch::Tensor& cloud : second(first(batch.points)).split(batch.sizes)) {
-      pooled.push_back(cloud.mean(0));
+      pooled.push_back(cloud.amax(0));
     }
     return head(torch::stack(pooled));
   }
@@ -75,8 +75,9 @@ void train(stretto::World& world, const Arguments& arguments) {
   torch::manual_seed(0);
   PointNet model;
   const int steps = arguments.count(1, 200);
-  stretto::Engine engine(world, model, stretto::Adam{.lr = 1e-2},
-                         {.sharding = arguments.sharding(0)});
+  stretto::Engine engine(
+      world, model, stretto::Adam{.lr = 1e-2},
+      {.sharding = arguments.sharding(0), .schedule = stretto::WarmupDecay{.steps = steps}});
 
   std::int64_t next_cloud = 0;
   for (int step = 1; step <= steps; ++step) {

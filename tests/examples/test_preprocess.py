@@ -60,9 +60,8 @@ def test_after_a_kill_it_does_only_what_is_missing(images, expected, tmp_path):
     with open(os.open(partial, os.O_RDONLY | os.O_NONBLOCK), "rb") as pipe:
         with subprocess.Popen(command("preprocess", 2, images, tmp_path)) as job:
             try:
-                assert select.select([pipe], [], [], 300)[0]
                 deadline = time.monotonic() + 300
-                while not (tmp_path / NAMES[6]).exists():
+                while not (select.select([pipe], [], [], 0)[0] and (tmp_path / NAMES[6]).exists()):
                     assert job.poll() is None and time.monotonic() < deadline
                     time.sleep(0.01)
             finally:
