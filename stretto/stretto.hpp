@@ -7,6 +7,7 @@
 #include "stretto/strategies/engine.hpp"
 #include "stretto/strategies/published.hpp"
 #include "stretto/strategies/sync_batch_norm.hpp"
+#include "stretto/strategies/tensor/layers.hpp"
 #include "stretto/strategies/unit.hpp"
 #include "stretto/tensors/metrics.hpp"
 #include "stretto/tensors/world.hpp"

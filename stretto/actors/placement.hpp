@@ -10,6 +10,8 @@ struct Placement {
   int size = 1;
   int local_rank = 0;
   int local_size = 1;
+  /// Its host's place among the job's hosts. A host's ranks are consecutive.
+  int host = 0;
 };
 
 }  // namespace stretto::detail

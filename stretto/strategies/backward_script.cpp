@@ -16,9 +16,16 @@ std::vector<ScriptLine> write_backward_script(const ParameterTable& table,
     auto& first = first_use.try_emplace(call.unit, call.began).first->second;
     first = std::min(first, call.began);
   }
+  // A rank may have several stages, and a tied weight need not be in this one.
+  auto is_due = [&](const Flat& flat) {
+    return flat.trainable &&
+           (flat.tied_units.empty() || std::ranges::any_of(flat.tied_units, [&](Index unit) {
+              return first_use.contains(unit);
+            }));
+  };
   for (const auto& [unit, time] : first_use) {
     for (const Index flat : table.units[unit].flats | std::views::reverse) {
-      if (table.flats[flat].trainable) script.push_back({{Move::Kind::reduce, flat}, time});
+      if (is_due(table.flats[flat])) script.push_back({{Move::Kind::reduce, flat}, time});
     }
   }
   std::ranges::stable_sort(script, std::greater{}, &ScriptLine::time);

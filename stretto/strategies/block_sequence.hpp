@@ -1,5 +1,5 @@
-// A Blueprint's model. Each block is built, initialised and sharded before the next is built, so
-// a rank holds at most one whole block beside its shards.
+// This rank's stages of a Blueprint's model. Each block is built, initialised and sharded before
+// the next is built, so a rank holds at most one whole block beside its shards.
 #pragma once
 
 #include <deque>
@@ -13,19 +13,23 @@ class BlockSequence : public torch::nn::Module {
  public:
   BlockSequence(const Blueprint& blueprint, ShardedModel& model);
 
-  /// Moves the inputs to the device, and floating ones to the compute type.
-  Tensors forward(Tensors values);
+  /// Of the whole pipeline.
+  int stages() const { return static_cast<int>(stages_.size()); }
+  /// The first stage moves the inputs to the device, and floating ones to the compute type.
+  Tensors forward(int stage, Tensors values);
 
  private:
-  struct Stage {
+  struct Member {
     std::shared_ptr<Block> block;
     UnitBase unit;
   };
 
-  void build(const Blueprint& blueprint, const BlockFactory& factory, ShardedModel& model);
+  void build(const Blueprint& blueprint, std::uint64_t position, Member& member,
+             ShardedModel& model);
 
   const Context& context_;
-  std::deque<Stage> stages_;
+  // Those of other ranks are empty.
+  std::deque<std::deque<Member>> stages_;
 };
 
 }  // namespace stretto::detail

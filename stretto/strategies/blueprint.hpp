@@ -25,6 +25,8 @@ struct BlockFactory {
   std::string name;
   /// Builds the block on the CPU, with the global generator seeded by the block's position.
   std::function<std::shared_ptr<Block>()> make;
+  /// Its time beside that of the other blocks, by which a pipeline's stages are balanced.
+  double cost = 1;
 };
 
 struct Blueprint {

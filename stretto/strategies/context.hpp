@@ -1,6 +1,7 @@
 // What all parts of one engine share.
 #pragma once
 
+#include "stretto/strategies/mesh.hpp"
 #include "stretto/strategies/parameter_table.hpp"
 #include "stretto/strategies/sharding_actor.hpp"
 #include "stretto/tensors/site.hpp"
@@ -8,12 +9,7 @@
 namespace stretto::detail {
 
 struct Context {
-  Context(const World& world, EngineOptions options)
-      : world(world),
-        site(*WorldAccess::site(world)),
-        options(std::move(options)),
-        layout(WorldAccess::members(world), world.rank(), this->options),
-        table(layout, this->options) {}
+  Context(const World& world, const EngineOptions& options);
   Context(const Context&) = delete;
   Context& operator=(const Context&) = delete;
 
@@ -30,9 +26,14 @@ struct Context {
     return at::TensorOptions(type).device(site.device());
   }
 
-  const World world;
+  /// Whether a data replica is more than one rank.
+  bool splits_model() const { return mesh.data.size() < everyone.size(); }
+
+  const World everyone;
   Site& site;
   const EngineOptions options;
+  const Mesh mesh;
+  /// Of the data ranks.
   const Layout layout;
   ParameterTable table;
   /// Empty until the table is complete.

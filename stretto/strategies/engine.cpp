@@ -1,10 +1,8 @@
 #include "stretto/strategies/engine.hpp"
 
-#include <ATen/ops/zeros.h>
 #include <fmt/format.h>
 
-#include "stretto/strategies/block_sequence.hpp"
-#include "stretto/strategies/passes.hpp"
+#include "stretto/strategies/pipeline/pipeline.hpp"
 
 namespace stretto {
 namespace {
@@ -41,19 +39,17 @@ struct Engine::Parts {
     passes->attach();
   }
 
-  detail::BlockSequence& sequence(const char* call) const {
-    if (blocks) return *blocks;
+  detail::Pipeline& pipeline_for(const char* call) {
+    if (pipeline) return *pipeline;
     throw UsageError(fmt::format(
         "{} needs an engine made from a Blueprint: with a module, call its own forward", call));
   }
 
-  Loss loss_of(const Microbatches& microbatches, std::int64_t index,
-               const LossFunction& loss) const {
-    Microbatch microbatch = microbatches.load(index);
-    for (at::Tensor& target : microbatch.targets) {
-      target = target.to(model.context().site.device(), /*non_blocking=*/true);
+  void backward(const at::Tensor& loss_sum, std::int64_t count, bool is_last) const {
+    if (model.context().mesh.pipeline.size() > 1) {
+      throw UsageError("a pipeline decides when backward runs: use Engine::run");
     }
-    return loss(blocks->forward(microbatch.inputs), microbatch.targets);
+    passes->backward(loss_sum, count, {.is_last = is_last});
   }
 
   detail::ShardedModel model;
@@ -61,18 +57,22 @@ struct Engine::Parts {
   std::shared_ptr<detail::BlockSequence> blocks;
   torch::nn::Module* module = nullptr;
   std::shared_ptr<detail::Passes> passes;
+  std::optional<detail::Pipeline> pipeline;
   /// The microbatches that run() has dealt in this step.
   std::int64_t dealt = 0;
 };
 
 Engine::Engine(const World& world, torch::nn::Module& module, const Optimizer& optimizer,
                const EngineOptions& options) {
+  if (options.pipeline.ranks != 1) {
+    throw UsageError("a pipeline needs the model as a sequence of blocks: give it a Blueprint");
+  }
   for (const auto& parameter : module.named_parameters()) {
     detail::Passes::expect_unclaimed(parameter.key(), *parameter);
   }
   parts_ = std::make_unique<Parts>(world, optimizer, options);
   detail::ShardedModel& model = parts_->model;
-  model.survey().add(model.table(), module, "", detail::root_unit);
+  model.survey().add(model.table(), module);
   model.adopt_new();
   parts_->seal(module);
 }
@@ -82,6 +82,7 @@ Engine::Engine(const World& world, const Blueprint& model, const Optimizer& opti
     : parts_(std::make_unique<Parts>(world, optimizer, options)) {
   parts_->blocks = std::make_shared<detail::BlockSequence>(model, parts_->model);
   parts_->seal(*parts_->blocks);
+  parts_->pipeline.emplace(parts_->model, *parts_->passes, *parts_->blocks);
 }
 
 Engine::~Engine() = default;
@@ -89,11 +90,11 @@ Engine::Engine(Engine&&) noexcept = default;
 Engine& Engine::operator=(Engine&&) noexcept = default;
 
 void Engine::backward(const at::Tensor& loss_sum, std::int64_t count) {
-  parts_->passes->backward(loss_sum, count, /*is_last=*/true);
+  parts_->backward(loss_sum, count, /*is_last=*/true);
 }
 
 void Engine::accumulate(const at::Tensor& loss_sum, std::int64_t count) {
-  parts_->passes->backward(loss_sum, count, /*is_last=*/false);
+  parts_->backward(loss_sum, count, /*is_last=*/false);
 }
 
 void Engine::zero_grad() {
@@ -119,36 +120,18 @@ void Engine::finish() {
 }
 
 void Engine::run(const Microbatches& microbatches, const LossFunction& loss) {
-  parts_->sequence("Engine::run");
-  const World& world = parts_->model.context().world;
-  // All ranks reduce in the same round, the last, whether they work in it or follow.
-  const std::int64_t last_round = (microbatches.count - 1) / world.size();
-  for (std::int64_t index = world.rank(); index < microbatches.count; index += world.size()) {
-    parts_->passes->start_microbatch(parts_->dealt + index);
-    const Loss result = parts_->loss_of(microbatches, index, loss);
-    parts_->passes->backward(result.sum, result.count, index / world.size() == last_round);
-  }
+  parts_->pipeline_for("Engine::run").run(microbatches, loss, parts_->dealt);
   parts_->dealt += microbatches.count;
-  if (microbatches.count % world.size() != 0) parts_->model.lockstep().meet("Engine::run");
 }
 
 double Engine::evaluate(const Microbatches& microbatches, const LossFunction& loss) {
-  const Evaluating evaluating(parts_->sequence("Engine::evaluate"));
-  const detail::Context& context = parts_->model.context();
-  const World& world = context.world;
-  const at::Tensor own = at::zeros({2}, context.on_device(at::kDouble));
-  for (std::int64_t index = world.rank(); index < microbatches.count; index += world.size()) {
-    const Loss result = parts_->loss_of(microbatches, index, loss);
-    own[0] += result.sum.reshape({});
-    own[1] += result.count;
-  }
-  parts_->model.lockstep().meet("Engine::evaluate");
-  const at::Tensor totals = parts_->model.sum(own);
-  return (totals[0] / totals[1]).item<double>();
+  detail::Pipeline& pipeline = parts_->pipeline_for("Engine::evaluate");
+  const Evaluating evaluating(module());
+  return pipeline.evaluate(microbatches, loss);
 }
 
 Tensors Engine::forward(const Tensors& inputs) {
-  return parts_->sequence("Engine::forward").forward(inputs);
+  return parts_->pipeline_for("Engine::forward").forward(inputs);
 }
 
 at::Tensor Engine::get_parameter(const std::string& name) {
@@ -174,13 +157,12 @@ void Engine::copy_to(torch::nn::Module& copy) {
   }
 }
 
+const Mesh& Engine::mesh() const { return parts_->model.context().mesh; }
+
 torch::nn::Module& Engine::module() { return *parts_->module; }
 
 std::vector<ParameterInfo> Engine::parameters() const {
-  std::vector<ParameterInfo> all;
-  for (const auto& parameter : parts_->model.context().table.parameters)
-    all.push_back(parameter.info);
-  return all;
+  return parts_->model.catalogue().parameters();
 }
 
 at::ScalarType Engine::dtype() const {

@@ -1,5 +1,5 @@
-// Trains one model on the ranks of a World. The layout never changes the maths: every setting of
-// `sharding` and every number of ranks gives the updates of one process.
+// Trains one model on the ranks of a World. The layout never changes the maths: every mix of
+// sharding, pipeline and tensor ranks gives the updates of one process.
 #pragma once
 
 #include <cstdint>
@@ -10,6 +10,7 @@
 
 #include "stretto/strategies/blueprint.hpp"
 #include "stretto/strategies/engine_options.hpp"
+#include "stretto/strategies/mesh.hpp"
 #include "stretto/tensors/world.hpp"
 
 namespace stretto {
@@ -86,11 +87,12 @@ class Engine {
   void finish();
 
   /// Runs forward and backward over a global batch of a blueprint's model, adding to the gradient.
-  /// Microbatch k goes to rank k modulo the World's size.
+  /// Microbatch k goes to data rank k modulo their number. Only the first and last stage load it.
   void run(const Microbatches& microbatches, const LossFunction& loss);
   /// The mean loss of a blueprint's model, in evaluation mode and without gradients.
   double evaluate(const Microbatches& microbatches, const LossFunction& loss);
-  /// Passes inputs through a blueprint's blocks.
+  /// Passes inputs through a blueprint's blocks. A pipeline takes the first stage's inputs, gives
+  /// every stage the outputs, and keeps no graph.
   Tensors forward(const Tensors& inputs);
 
   /// A copy of a whole parameter or buffer, in full precision, on the CPU.
@@ -102,6 +104,8 @@ class Engine {
 
   // A rank may call these alone.
 
+  const Mesh& mesh() const;
+  /// In a pipeline it has only this rank's blocks.
   torch::nn::Module& module();
   /// Every parameter in the model's order, a tied one once.
   std::vector<ParameterInfo> parameters() const;

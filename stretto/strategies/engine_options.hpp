@@ -6,6 +6,7 @@
 #include <optional>
 #include <vector>
 
+#include "stretto/strategies/model_split.hpp"
 #include "stretto/strategies/optimizers.hpp"
 #include "stretto/strategies/precision.hpp"
 #include "stretto/strategies/sharding_mode.hpp"
@@ -14,8 +15,11 @@ namespace stretto {
 
 struct EngineOptions {
   Sharding sharding = Sharding::fsdp;
-  /// Shard within groups of this many consecutive ranks, and replicate across them. 0 is all.
+  /// Shard within groups of this many consecutive data ranks, and replicate across them. 0 is all.
   int shard_group = 0;
+  /// The ranks that these two leave are data ranks, and `sharding` is among those.
+  PipelineOptions pipeline;
+  TensorParallelOptions tensor;
   Precision precision = Precision::fp32;
   /// The innermost units keep only their inputs, and run again in backward.
   bool recompute = false;
@@ -25,7 +29,8 @@ struct EngineOptions {
   /// Without one, the rate is constant.
   Schedule schedule;
   /// Decides a blueprint's initial weights (0 if unset). If set, random numbers drawn inside units
-  /// follow the step, microbatch and unit, and no longer the rank's global generator.
+  /// follow the step, microbatch and unit, and no longer the rank's global generator. Tensor ranks
+  /// always have one.
   std::optional<std::uint64_t> seed;
   /// Off, every transfer is waited for where it starts. The results are the same, bit for bit.
   bool overlap = true;

@@ -66,8 +66,7 @@ void Gradients::open(Index index) {
 void Gradients::add(Index index, const at::Tensor& gradient) {
   const Parameter& parameter = context_.table.parameters[index];
   open(parameter.flat);
-  const at::Tensor view =
-      parameter.range.of(flats_[parameter.flat].whole).view(parameter.info.shape);
+  const at::Tensor view = parameter.range.of(flats_[parameter.flat].whole).view(parameter.shape);
   const at::Tensor value = gradient.detach();
   if (written_[index]) {
     view.add_(value);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include <c10/util/accumulate.h>
 #include <fmt/ranges.h>
 
 #include "stretto/runtime/error.hpp"
@@ -28,23 +29,45 @@ Flat kind_of_flat(const Parameter& parameter, Precision precision) {
       tensor.is_floating_point() && precision != Precision::fp32 && !parameter.keeps_type;
   return {.unit = parameter.unit,
           .trainable = tensor.requires_grad(),
+          .is_split = parameter.cut.has_value(),
           .compute_type = converts ? type_of(precision) : own,
           .master_type = tensor.requires_grad() ? at::promote_types(own, at::kFloat) : own};
 }
 
+std::vector<std::int64_t> own_shape(const Parameter& parameter, TensorPlace place) {
+  std::vector<std::int64_t> shape = parameter.info.shape;
+  if (!parameter.cut) return shape;
+  const auto [dimension, parts, granule] = *parameter.cut;
+  const std::int64_t runs = shape[dimension] / parts / granule;
+  if (runs < place.size || (granule > 1 && runs % place.size != 0)) {
+    throw UsageError(fmt::format("{} tensor ranks cannot share the {} {} of {:?}", place.size, runs,
+                                 granule > 1 ? "heads" : "features", parameter.info.name));
+  }
+  shape[dimension] = parts * place.share_of(shape[dimension] / parts).count;
+  return shape;
+}
+
 }  // namespace
+
+Index group_of(const ParameterInfo& info, const EngineOptions& options) {
+  const auto group = std::ranges::find_if(options.groups, [&](const ParameterGroup& each) {
+    return each.matches && each.matches(info);
+  });
+  return group == options.groups.end() ? 0 : group - options.groups.begin() + 1;
+}
 
 at::ScalarType type_of(Precision precision) {
   if (precision == Precision::fp32) return at::kFloat;
   return precision == Precision::bf16 ? at::kBFloat16 : at::kHalf;
 }
 
-ParameterTable::ParameterTable(const Layout& layout, const EngineOptions& options)
-    : units(1), layout_(layout), options_(options) {}
+ParameterTable::ParameterTable(const Layout& layout, TensorPlace place,
+                               const EngineOptions& options)
+    : place(place), units(1), layout_(layout), options_(options) {}
 
-Index ParameterTable::add_unit(std::string name, Index enclosing) {
+Index ParameterTable::add_unit(std::string name, std::uint64_t key, Index enclosing) {
   units[enclosing].is_innermost = false;
-  units.push_back({.name = std::move(name)});
+  units.push_back({.name = std::move(name), .key = key});
   return units.size() - 1;
 }
 
@@ -60,7 +83,8 @@ Index ParameterTable::choose_flat(const Parameter& parameter, Index first_open) 
   std::vector<Index>& of_unit = units[parameter.unit].flats;
   for (const Index index : std::views::reverse(of_unit)) {
     const Flat& flat = flats[index];
-    if (index < first_open) break;
+    if (index < first_open || parameter.is_tied) break;
+    if (parameters[flat.parameters.front()].is_tied || flat.is_split != wanted.is_split) continue;
     if (flat.trainable != wanted.trainable || flat.compute_type != wanted.compute_type ||
         flat.master_type != wanted.master_type) {
       continue;
@@ -82,7 +106,12 @@ void ParameterTable::add_parameters(std::vector<Parameter> added) {
   const Index first_new = flats.size();
   for (Parameter& parameter : added) {
     add_name(parameter.info.name, parameters.size());
-    parameter.range.count = parameter.handles.front().numel();
+    for (const std::string& name : parameter.names) {
+      if (name != parameter.info.name) add_name(name, parameters.size());
+    }
+    parameter.group = group_of(parameter.info, options_);
+    parameter.shape = own_shape(parameter, place);
+    parameter.range.count = c10::multiply_integers(parameter.shape);
     parameter.flat = choose_flat(parameter, first_new);
     Flat& flat = flats[parameter.flat];
     parameter.range.begin = flat.count;
@@ -97,34 +126,22 @@ void ParameterTable::add_parameters(std::vector<Parameter> added) {
   }
 }
 
-void ParameterTable::add_alias(const std::string& name, Index parameter, const at::Tensor& handle) {
+void ParameterTable::add_alias(const std::string& name, Index parameter, const at::Tensor& handle,
+                               const std::optional<Cut>& cut) {
   Parameter& original = parameters[parameter];
   if (handle.sizes() != at::IntArrayRef(original.info.shape)) {
     throw UsageError(fmt::format("{:?} of shape {} cannot be tied to {:?} of shape {}", name,
                                  handle.sizes().vec(), original.info.name, original.info.shape));
   }
+  if (cut != original.cut) {
+    throw UsageError(fmt::format("{:?} and {:?} are one parameter: split both the same way", name,
+                                 original.info.name));
+  }
   add_name(name, parameter);
+  original.names.push_back(name);
   if (std::ranges::none_of(original.handles, [&](auto& known) { return known.is_same(handle); })) {
     handle.set_requires_grad(flats[original.flat].trainable);
     original.handles.push_back(handle);
-  }
-}
-
-void ParameterTable::assign_groups(const std::vector<ParameterGroup>& groups) {
-  for (Index group = 1; group <= groups.size(); ++group) {
-    const auto& matches = groups[group - 1].matches;
-    bool matched = false;
-    for (Parameter& parameter : parameters) {
-      if (parameter.group != 0 || !matches || !matches(parameter.info)) continue;
-      parameter.group = group;
-      matched = true;
-    }
-    if (!matched) {
-      throw UsageError(fmt::format(
-          "parameter group {} matches no parameter that an earlier group has not taken; "
-          "names look like {:?}",
-          group - 1, parameters.front().info.name));
-    }
   }
 }
 

@@ -8,6 +8,7 @@
 #include <ATen/ops/zeros.h>
 #include <c10/util/ScopeExit.h>
 #include <fmt/ranges.h>
+#include <torch/csrc/autograd/autograd.h>
 #include <torch/csrc/autograd/engine.h>
 
 #include "stretto/runtime/hash.hpp"
@@ -82,6 +83,7 @@ void Passes::attach() {
     const Parameter& parameter = context_.table.parameters[index];
     if (!context_.table.flats[parameter.flat].trainable) continue;
     for (const at::Tensor& handle : parameter.handles) {
+      parameter_of_handle_.emplace(handle.unsafeGetTensorImpl(), index);
       accumulators_.push_back({torch::autograd::impl::gradient_edge(handle), parameter.flat});
       accumulators_.back().edge.function->add_pre_hook(
           std::make_unique<ParameterHook>(weak_from_this(), index));
@@ -130,9 +132,10 @@ void Passes::call(Index unit, bool is_training, const std::function<TensorSlots(
   try {
     std::optional<RandomGuard> random;
     if (const auto& seed = context_.options.seed; seed && is_training) {
-      random.emplace(context_.site.device(),
-                     hash_of(*seed, model_.stepper().number(), microbatch_, unit, phase,
-                             calls_in_microbatch_[{unit, phase}]++));
+      random.emplace(context_.site.device(), hash_of(*seed, model_.stepper().number(), microbatch_,
+                                                     context_.table.units[unit].key, phase,
+                                                     splits_sequence() ? tensor_ranks().rank() : 0,
+                                                     calls_in_microbatch_[{unit, phase}]++));
     }
     const TensorSlots outputs = body(phase == Phase::forward && context_.options.recompute &&
                                      context_.table.units[unit].is_innermost);
@@ -196,27 +199,84 @@ void Passes::track(UnitCall call, const TensorSlots& outputs, std::uint64_t firs
   calls_.push_back(tracked);
 }
 
-void Passes::backward(const at::Tensor& loss_sum, std::int64_t count, bool is_last) {
-  expect_idle("Engine::backward");
+bool Passes::splits_sequence() const {
+  return context_.options.tensor.splits_sequence && tensor_ranks().size() > 1;
+}
+
+bool Passes::splits_backward() const {
+  const PipelineOptions& pipeline = context_.options.pipeline;
+  return pipeline.ranks > 1 && pipeline.schedule == PipelineSchedule::zero_bubble;
+}
+
+void Passes::check_loss(const at::Tensor& loss_sum, std::int64_t count, bool trains) {
   if (!loss_sum.defined() || loss_sum.numel() != 1 || count < 0) {
-    throw UsageError(
-        "Engine::backward takes a loss summed to one number, and a count of 0 or more");
+    throw UsageError("an engine takes a loss summed to one number, and a count of 0 or more");
   }
-  if (!loss_sum.requires_grad() && count > 0) {
+  if (trains && !loss_sum.requires_grad() && count > 0) {
     throw UsageError("the loss has no gradient: was it computed under NoGradGuard, or detached?");
   }
+}
+
+void Passes::backward(const at::Tensor& loss_sum, std::int64_t count, const PassOptions& options) {
+  expect_idle("Engine::backward");
+  check_loss(loss_sum, count, /*trains=*/true);
   model_.stepper().count_loss(count == 0 ? at::zeros_like(loss_sum) : loss_sum, count);
   if (!loss_sum.requires_grad()) return;
-  // A pass with sums runs beside a peer's pass, which may be that peer's last.
-  const bool reduces = is_last || context_.layout.cuts_gradients || has_summers();
-  starter_ = reduces ? Starter::backward : Starter::accumulate;
   // With nothing counted it adds nothing, but the pass is made: other ranks make theirs.
-  adds_ = count > 0;
+  make_pass({loss_sum}, {at::full_like(loss_sum, model_.stepper().loss_scale())}, options,
+            count > 0);
+}
+
+void Passes::backward(const Tensors& outputs, const Tensors& gradients,
+                      const PassOptions& options) {
+  model_.stepper().count_stage_pass();
+  Tensors roots;
+  Tensors seeds;
+  for (Index index = 0; index < outputs.size(); ++index) {
+    if (!gradients[index].defined()) continue;
+    roots.push_back(outputs[index]);
+    seeds.push_back(gradients[index]);
+  }
+  if (!roots.empty()) make_pass(roots, seeds, options, /*adds=*/true);
+}
+
+void Passes::make_pass(const Tensors& roots, const Tensors& gradients, const PassOptions& options,
+                       bool adds) {
+  // A pass with sums runs beside a peer's pass, which may be that peer's last.
+  const bool reduces = options.is_last || context_.layout.cuts_gradients || has_summers();
+  starter_ = reduces ? Starter::backward : Starter::accumulate;
+  adds_ = adds;
+  put_off_ = options.put_off;
   const auto restore = c10::make_scope_exit([&] {
     starter_ = Starter::user;
     adds_ = true;
+    put_off_ = nullptr;
   });
-  loss_sum.backward(at::full_like(loss_sum, model_.stepper().loss_scale()));
+  torch::autograd::backward(roots, gradients);
+}
+
+// Gradients that are ready wait too, or each unit would hold a whole gradient buffer meanwhile.
+void Passes::now_or_later(std::function<void()> work) {
+  put_off_ ? put_off_->push_back(std::move(work)) : work();
+}
+
+void Passes::add_gradient(Index index, std::function<at::Tensor()> gradient) {
+  if (!adds_) return;
+  now_or_later([this, index, gradient = std::move(gradient)] {
+    const at::NoGradGuard no_grad;
+    model_.gradients().add(index, gradient());
+  });
+}
+
+bool Passes::put_off(const at::Tensor& weight, std::function<at::Tensor()> gradient) {
+  const auto found = parameter_of_handle_.find(weight.unsafeGetTensorImpl());
+  if (!put_off_ || found == parameter_of_handle_.end()) return false;
+  add_gradient(found->second, std::move(gradient));
+  return true;
+}
+
+void Passes::catch_up(PutOff work) {
+  for (auto& item : work) std::exchange(item, nullptr)();
 }
 
 void Passes::begin_pass(const GraphNode* first) {
@@ -267,8 +327,7 @@ void Passes::on_gradient(Index index, const at::Tensor& gradient) {
           "parameter {:?} got a gradient from a nested backward pass: use EngineOptions::recompute",
           parameter.info.name));
     }
-    const at::NoGradGuard no_grad;
-    if (adds_) model_.gradients().add(index, gradient);
+    add_gradient(index, [gradient] { return gradient; });
     if (starter_ == Starter::user) model_.stepper().count_plain_pass();
   }
   if (awaited > 0) --awaited;
@@ -287,7 +346,10 @@ void Passes::play_next() {
     record_span("backward", move.subject, pass_->began.back());
     pass_->began.pop_back();
   }
-  if (starter_ != Starter::accumulate) model_.make(move);
+  if (starter_ != Starter::accumulate) {
+    const auto make = [this, move] { model_.make(move); };
+    move.kind == Move::Kind::reduce ? now_or_later(make) : make();
+  }
   if (move.kind == Move::Kind::enter) {
     ++pass_->entered[move.subject];
     pass_->began.push_back(std::chrono::steady_clock::now());

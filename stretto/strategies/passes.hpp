@@ -5,6 +5,7 @@
 #include <list>
 #include <memory>
 #include <optional>
+#include <unordered_map>
 
 #include <torch/csrc/autograd/function.h>
 
@@ -12,6 +13,16 @@
 #include "stretto/strategies/sharded_model.hpp"
 
 namespace stretto::detail {
+
+/// What a backward pass has left for later, in order: adding to gradients, and reducing them.
+using PutOff = std::vector<std::function<void()>>;
+
+struct PassOptions {
+  /// This rank makes no further pass over these parameters in this step.
+  bool is_last = true;
+  /// If set, the pass computes only what its inputs' gradients need, and leaves the rest here.
+  PutOff* put_off = nullptr;
+};
 
 /// Hooks hold it weakly, so a graph may outlive the engine.
 class Passes final : public UnitHost, public std::enable_shared_from_this<Passes> {
@@ -25,8 +36,17 @@ class Passes final : public UnitHost, public std::enable_shared_from_this<Passes
   Tensors recompute(Index unit, const torch::nn::Module& module, const Tensors& inputs,
                     TensorFunction body) override;
   at::Tensor sum(Index summer, const at::Tensor& values) override;
+  const World& tensor_ranks() const override { return context_.mesh.tensor; }
+  bool splits_sequence() const override;
+  bool splits_backward() const override;
+  bool put_off(const at::Tensor& weight, std::function<at::Tensor()> gradient) override;
 
-  void backward(const at::Tensor& loss_sum, std::int64_t count, bool is_last);
+  /// Throws unless it is a loss, and with `trains` one that has a gradient.
+  static void check_loss(const at::Tensor& loss_sum, std::int64_t count, bool trains);
+  void backward(const at::Tensor& loss_sum, std::int64_t count, const PassOptions& options);
+  /// From a stage's outputs. Some outputs and gradients may be undefined.
+  void backward(const Tensors& outputs, const Tensors& gradients, const PassOptions& options);
+  static void catch_up(PutOff work);
   /// Which microbatch of the step's global batch comes next. Each backward pass moves it on by the
   /// number of ranks.
   void start_microbatch(std::int64_t index);
@@ -57,6 +77,10 @@ class Passes final : public UnitHost, public std::enable_shared_from_this<Passes
   bool has_summers() const { return !model_.survey().summers.empty(); }
   bool is_reduce(Index line) const;
   void track(UnitCall call, const TensorSlots& outputs, std::uint64_t first_node);
+  void make_pass(const Tensors& roots, const Tensors& gradients, const PassOptions& options,
+                 bool adds);
+  void now_or_later(std::function<void()> work);
+  void add_gradient(Index index, std::function<at::Tensor()> gradient);
   void begin_pass(const GraphNode* first);
   void on_output(const UnitCall& call, const GraphNode* node);
   void on_gradient(Index index, const at::Tensor& gradient);
@@ -68,6 +92,7 @@ class Passes final : public UnitHost, public std::enable_shared_from_this<Passes
   const Context& context_;
   // Autograd would drop these, and their hooks, between passes.
   std::vector<Accumulator> accumulators_;
+  std::unordered_map<const void*, Index> parameter_of_handle_;
   const at::Tensor anchor_;
 
   std::list<std::weak_ptr<TrackedCall>> calls_;
@@ -76,6 +101,7 @@ class Passes final : public UnitHost, public std::enable_shared_from_this<Passes
   std::optional<Pass> pass_;
   Starter starter_ = Starter::user;
   bool adds_ = true;
+  PutOff* put_off_ = nullptr;
 
   std::int64_t microbatch_;
   std::map<std::pair<Index, Phase>, std::uint64_t> calls_in_microbatch_;

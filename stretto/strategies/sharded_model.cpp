@@ -24,10 +24,14 @@ std::string describe_settings(const Optimizer& optimizer, const EngineOptions& o
       },
       optimizer);
   constexpr std::array optimizers{"AdamW", "Adam", "Sgd", "TorchOptimizer"};
-  return fmt::format("made an engine with {}{}, {}, shard_group {}, {}, clip {} and overlap {}",
-                     optimizers[optimizer.index()], settings,
-                     modes[static_cast<int>(options.sharding)], options.shard_group,
-                     c10::toString(type_of(options.precision)), options.clip, options.overlap);
+  const auto& [stages, schedule, chunks, blocks_per_stage] = options.pipeline;
+  return fmt::format(
+      "made an engine with {}{}, {}, shard_group {}, pipeline {}, tensor {}, {}, clip {} and "
+      "overlap {}",
+      optimizers[optimizer.index()], settings, modes[static_cast<int>(options.sharding)],
+      options.shard_group, std::tuple(stages, static_cast<int>(schedule), chunks, blocks_per_stage),
+      boost::pfr::structure_to_tuple(options.tensor), c10::toString(type_of(options.precision)),
+      options.clip, options.overlap);
 }
 
 }  // namespace
@@ -36,16 +40,17 @@ ShardedModel::ShardedModel(const World& world, const Optimizer& optimizer,
                            const EngineOptions& options)
     : context_(world, options),
       optimizer_(optimizer),
-      lockstep_(Lockstep::of(world)),
+      everyone_(Lockstep::of(world)),
+      lockstep_(Lockstep::of(context_.mesh.data)),
       weights_(context_) {
   validate(optimizer, options);
-  lockstep_.announce(describe_settings(optimizer, options));
+  everyone_.announce(describe_settings(optimizer, options));
   number_ = lockstep_.enrol([this](const Move& move) { follow(move); });
 }
 
 ShardedModel::~ShardedModel() {
   lockstep_.withdraw(number_);
-  if (!actor_name_.empty()) context_.world.actors().stop(actor_name_);
+  if (!actor_name_.empty()) context_.everyone.actors().stop(actor_name_);
 }
 
 void ShardedModel::adopt_new() {
@@ -60,16 +65,12 @@ void ShardedModel::adopt_new() {
                                     : fmt::format("unit {:?}", table.units[parameter.unit].name)));
   }
   lockstep_.announce("built a model with no further parameter there");
-  lockstep_.verify();
+  everyone_.verify();
   weights_.adopt_new();
 }
 
 void ShardedModel::seal() {
-  ParameterTable& table = context_.table;
-  if (std::ranges::none_of(table.flats, &Flat::trainable)) {
-    throw UsageError("the model has no parameter to train: are its modules registered?");
-  }
-  table.assign_groups(context_.options.groups);
+  catalogue_.emplace(context_, survey_);
   for (const auto& [name, buffer] : survey_.buffers) {
     lockstep_.announce(
         fmt::format("built a model with the buffer {:?}, {}", name, describe_tensor(buffer)));
@@ -80,14 +81,20 @@ void ShardedModel::seal() {
 
   weights_.seal();
   gradients_.emplace(context_);
-  stepper_.emplace(context_, weights_, *gradients_, optimizer_);
+  copies_.emplace(context_, *catalogue_);
+  stepper_.emplace(context_, weights_, *gradients_, *copies_, optimizer_);
   Node& node = context_.site.node();
-  actor_name_ = fmt::format("stretto.sharding.{:x}", hash_of(context_.layout.everyone, number_));
+  actor_name_ = actor_name("sharding");
   context_.actor = node.system().spawn<ShardingActor>(
       actor_name_, node.collectives(), node.device(),
       ShardingPlan{context_.layout.shard_group, context_.layout.replicas, weights_.gather_plans(),
                    context_.options.overlap, gradients_->pool_sizes()});
   context_.actor.send(ShardsChanged{context_.site.now()});
+  copies_->agree(weights_);
+}
+
+std::string ShardedModel::actor_name(std::string_view kind) const {
+  return fmt::format("stretto.{}.{:x}", kind, hash_of(context_.layout.everyone, number_));
 }
 
 std::string ShardedModel::describe(const Move& move) const {
@@ -159,9 +166,9 @@ StepResult ShardedModel::step(double lr) {
 
 StepResult ShardedModel::take_step(double lr) {
   // Each rank verifies before it joins the step's all-reduce, so once that is done, all have.
-  lockstep_.verify();
+  everyone_.verify();
   if (!survey_.buffers.empty() && !lockstep_.is_alone()) {
-    const World& world = context_.world;
+    const World& world = context_.mesh.data;
     const at::Tensor first_worker =
         at::tensor(stepper_->has_worked() ? world.rank() : world.size());
     world.all_reduce(first_worker, Reduction::min);
@@ -178,7 +185,7 @@ void ShardedModel::agree_on_buffers(Rank source) {
     parts.push_back(buffer.detach().clone(at::MemoryFormat::Contiguous).view(-1).view(at::kByte));
   }
   const at::Tensor bytes = at::cat(parts);
-  context_.world.broadcast(bytes, source);
+  context_.mesh.data.broadcast(bytes, source);
   std::int64_t offset = 0;
   for (Index index = 0; index < parts.size(); ++index) {
     const at::Tensor buffer = survey_.buffers[index].second.variable_data();
@@ -189,7 +196,7 @@ void ShardedModel::agree_on_buffers(Rank source) {
 }
 
 at::Tensor ShardedModel::add_up(const Move& move, at::Tensor values) {
-  context_.world.all_reduce(values);
+  context_.mesh.data.all_reduce(values);
   if (move.summer && move.phase == Phase::forward) {
     survey_.summers[*move.summer].second->on_sum(values);
   }
@@ -205,33 +212,48 @@ at::Tensor ShardedModel::sum(const at::Tensor& values, std::optional<Index> summ
   return add_up(move, values.detach().clone());
 }
 
-const at::Tensor& ShardedModel::buffer_named(const std::string& name) const {
+const at::Tensor* ShardedModel::buffer_named(const std::string& name) const {
   for (const auto& [own, buffer] : survey_.buffers) {
-    if (own == name) return buffer;
+    if (own == name) return &buffer;
   }
-  throw UsageError(fmt::format("the model has no parameter or buffer {:?}; names look like {:?}",
-                               name, context_.table.parameters.front().info.name));
+  return nullptr;
 }
 
 at::Tensor ShardedModel::read(const std::string& name) {
-  const Index* index = context_.table.find(name);
-  if (!index) return buffer_named(name).detach().to(at::kCPU, false, /*copy=*/true);
-  announce({Move::Kind::read, *index});
-  return weights_.read(*index);
+  const Listing& listing = catalogue_->at(name);
+  const World& stages = context_.mesh.pipeline;
+  const Rank holder = listing.holders.front();
+  at::Tensor value;
+  if (stages.rank() != holder) {
+    value = at::empty(listing.info.shape, context_.on_device(listing.type));
+  } else if (listing.is_buffer) {
+    value = buffer_named(name)->detach().clone(at::MemoryFormat::Contiguous);
+  } else {
+    const Index index = *context_.table.find(listing.info.name);
+    announce({Move::Kind::read, index});
+    value = weights_.read(index);
+  }
+  if (stages.size() > 1) stages.broadcast(value, holder);
+  return value.cpu();
 }
 
 void ShardedModel::write(const std::string& name, const at::Tensor& value) {
-  const Index* index = context_.table.find(name);
-  const at::Tensor& target =
-      index ? context_.table.parameters[*index].handles.front() : buffer_named(name);
-  if (!value.defined() || value.sizes() != target.sizes()) {
+  const Listing& listing = catalogue_->at(name);
+  if (!value.defined() || value.sizes() != at::IntArrayRef(listing.info.shape)) {
     throw UsageError(fmt::format("{:?} has the shape {}, and cannot take {}", name,
-                                 target.sizes().vec(),
+                                 listing.info.shape,
                                  value.defined() ? describe_tensor(value) : "an undefined tensor"));
   }
-  lockstep_.announce(fmt::format("set {:?}", name));
-  if (index) return weights_.write(*index, value);
-  context_.world.broadcast(target.variable_data().copy_(value.detach()), 0);
+  everyone_.announce(fmt::format("set {:?}", name));
+  at::Tensor agreed = value.detach();
+  // Weights::write takes the value of its stage's first rank.
+  const World& ranks = listing.is_buffer ? context_.everyone : context_.mesh.pipeline;
+  if (ranks.size() > 1) {
+    agreed = agreed.to(context_.on_device(listing.type), /*non_blocking=*/false, /*copy=*/true);
+    ranks.broadcast(agreed, 0);
+  }
+  if (const at::Tensor* buffer = buffer_named(name)) buffer->variable_data().copy_(agreed);
+  if (const Index* index = context_.table.find(listing.info.name)) weights_.write(*index, agreed);
 }
 
 }  // namespace stretto::detail

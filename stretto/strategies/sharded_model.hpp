@@ -24,6 +24,10 @@ class ShardedModel {
   void seal();
 
   const Context& context() const { return context_; }
+  const Catalogue& catalogue() const { return *catalogue_; }
+  /// For an actor of this engine, distinct from those of other engines on the rank.
+  std::string actor_name(std::string_view kind) const;
+  /// Of the data ranks.
   Lockstep& lockstep() { return lockstep_; }
   Weights& weights() { return weights_; }
   Gradients& gradients() { return *gradients_; }
@@ -43,16 +47,20 @@ class ShardedModel {
   void follow(const Move& move);
   StepResult take_step(double lr);
   at::Tensor add_up(const Move& move, at::Tensor values);
-  const at::Tensor& buffer_named(const std::string& name) const;
+  /// Null if another stage has it.
+  const at::Tensor* buffer_named(const std::string& name) const;
   void agree_on_buffers(Rank source);
 
   Context context_;
   const Optimizer optimizer_;
+  Lockstep& everyone_;
   Lockstep& lockstep_;
   std::uint64_t number_;
   Survey survey_;
   Index checked_parameters_ = 0;
   Weights weights_;
+  std::optional<Catalogue> catalogue_;
+  std::optional<Copies> copies_;
   std::optional<Gradients> gradients_;
   std::optional<Stepper> stepper_;
   std::string actor_name_;

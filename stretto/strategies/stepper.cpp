@@ -20,11 +20,12 @@ constexpr std::int64_t norm_chunk = 1 << 16;
 
 }  // namespace
 
-Stepper::Stepper(const Context& context, Weights& weights, Gradients& gradients,
+Stepper::Stepper(const Context& context, Weights& weights, Gradients& gradients, Copies& copies,
                  Optimizer optimizer)
     : context_(context),
       weights_(weights),
       gradients_(gradients),
+      copies_(copies),
       updater_(context, weights, std::move(optimizer)),
       loss_scale_(context.options.precision == Precision::fp16 ? first_loss_scale : 1),
       waited_at_last_step_(context.site.waited()) {}
@@ -40,8 +41,7 @@ at::Tensor Stepper::squared_norm() {
   at::Tensor total = at::zeros({}, context_.on_device(at::kDouble));
   for (Index flat = 0; flat < context_.table.flats.size(); ++flat) {
     const at::Tensor sum = gradients_.sum(flat);
-    if (!sum.defined() || !context_.layout.is_first_replica || gradients_.is_unreduced(flat))
-      continue;
+    if (!sum.defined() || !copies_.speaks_for(flat) || gradients_.is_unreduced(flat)) continue;
     total += at::stack(at::_foreach_norm(sum.split(norm_chunk))).to(at::kDouble).square().sum();
   }
   return total;
@@ -58,9 +58,9 @@ Stepper::Totals Stepper::add_up() {
     own.push_back(gradients_.is_unreduced(flat) ? 1 : 0);
   }
   at::Tensor sums = at::tensor(own, at::kDouble).to(context_.site.device(), /*non_blocking=*/true);
-  sums[0].copy_(squared_norm());
+  if (!context_.splits_model()) sums[0].copy_(squared_norm());
   if (tally_.loss_sum.defined()) sums[1].copy_(tally_.loss_sum);
-  context_.world.all_reduce(sums);
+  context_.mesh.data.all_reduce(sums);
 
   sums = sums.cpu();
   const double* next = sums.const_data_ptr<double>();
@@ -70,6 +70,22 @@ Stepper::Totals Stepper::add_up() {
     if (*next++ > 0) totals.unreduced.push_back(flat);
   }
   return totals;
+}
+
+// The data ranks of a stage have the same totals by now, and so do its tensor ranks.
+void Stepper::add_up_across_model(Totals& totals) {
+  copies_.combine(gradients_, totals.used);
+  const bool speaks = context_.mesh.data.rank() == 0 && context_.mesh.tensor.rank() == 0;
+  const std::array fields{&totals.squared_norm, &totals.loss_sum, &totals.count,
+                          &totals.counting_ranks, &totals.plain_ranks};
+  std::vector<double> own;
+  for (const double* field : fields) own.push_back(speaks ? *field : 0);
+  at::Tensor sums = at::tensor(own, at::kDouble).to(context_.site.device(), /*non_blocking=*/true);
+  sums[0].copy_(squared_norm());
+  context_.everyone.all_reduce(sums);
+  sums = sums.cpu();
+  const double* next = sums.const_data_ptr<double>();
+  for (double* field : fields) *field = *next++;
 }
 
 void Stepper::check_passes(const Totals& totals) {
@@ -96,6 +112,7 @@ StepResult Stepper::step(double lr) {
     for (const Index flat : totals.unreduced) gradients_.reduce(flat);
     totals = add_up();
   }
+  if (context_.splits_model()) add_up_across_model(totals);
   check_passes(totals);
 
   const EngineOptions& options = context_.options;

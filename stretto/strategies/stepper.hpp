@@ -1,7 +1,8 @@
 // The optimizer step. One all-reduce gives every rank the same norm, count and set of used
-// parameters, so all clip alike, and all skip a step or none does.
+// parameters, so all clip alike, and all skip a step or none does. A split model takes a second.
 #pragma once
 
+#include "stretto/strategies/copies.hpp"
 #include "stretto/strategies/engine.hpp"
 #include "stretto/strategies/gradients.hpp"
 #include "stretto/strategies/updater.hpp"
@@ -10,7 +11,8 @@ namespace stretto::detail {
 
 class Stepper {
  public:
-  Stepper(const Context& context, Weights& weights, Gradients& gradients, Optimizer optimizer);
+  Stepper(const Context& context, Weights& weights, Gradients& gradients, Copies& copies,
+          Optimizer optimizer);
 
   /// The number of the step in progress.
   std::int64_t number() const { return steps_ + 1; }
@@ -19,7 +21,11 @@ class Stepper {
   void count_loss(const at::Tensor& loss_sum, std::int64_t count);
   /// A backward pass that the engine did not start has added to the gradient.
   void count_plain_pass() { tally_.has_plain_pass = true; }
-  bool has_worked() const { return tally_.loss_sum.defined() || tally_.has_plain_pass; }
+  /// A stage before the last has gone back through a microbatch.
+  void count_stage_pass() { tally_.has_stage_pass = true; }
+  bool has_worked() const {
+    return tally_.loss_sum.defined() || tally_.has_plain_pass || tally_.has_stage_pass;
+  }
 
   /// Every rank calls it at the same point, with all that came before verified.
   StepResult step(double lr);
@@ -30,6 +36,7 @@ class Stepper {
     at::Tensor loss_sum;
     std::int64_t count = 0;
     bool has_plain_pass = false;
+    bool has_stage_pass = false;
   };
   struct Totals {
     double squared_norm = 0;
@@ -43,6 +50,7 @@ class Stepper {
 
   at::Tensor squared_norm();
   Totals add_up();
+  void add_up_across_model(Totals& totals);
   void check_passes(const Totals& totals);
   void update(const Totals& totals, double divisor, double lr);
   void adapt_loss_scale(bool was_finite);
@@ -50,6 +58,7 @@ class Stepper {
   const Context& context_;
   Weights& weights_;
   Gradients& gradients_;
+  Copies& copies_;
   Updater updater_;
   Tally tally_;
   std::int64_t steps_ = 0;

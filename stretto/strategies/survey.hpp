@@ -14,12 +14,17 @@
 namespace stretto::detail {
 
 struct Survey {
-  /// Adds a module whose names begin with `name`, inside the unit `enclosing`.
-  void add(ParameterTable& table, torch::nn::Module& module, const std::string& name,
-           Index enclosing);
+  /// Adds a module whose names begin with `name`, inside the unit `enclosing`. `block` is its
+  /// position in a blueprint.
+  void add(ParameterTable& table, torch::nn::Module& module, const std::string& name = "",
+           Index enclosing = root_unit, std::uint64_t block = 0);
+  /// The name at the end of a chain of ties.
+  const std::string& original_of(const std::string& name) const;
 
   /// A blueprint's ties, which reach across calls of add(), and so belong to the root.
   std::map<std::string, std::string> ties;
+  /// If not, the original of a tie may be on another rank.
+  bool sees_every_block = true;
 
   /// The modules that want to hear from the engine, each with its number.
   std::map<Attached*, Index> attached;

@@ -11,6 +11,12 @@
 #include <boost/pfr/core.hpp>
 #include <torch/nn/module.h>
 
+#include "stretto/strategies/tensor/cut.hpp"
+
+namespace stretto {
+class World;
+}
+
 namespace stretto::detail {
 
 using TensorSlots = std::vector<at::Tensor*>;
@@ -31,6 +37,13 @@ class UnitHost {
   /// The sum over all ranks of a Summer's one-dimensional fp64 tensor, in forward or in backward. A
   /// rank that is out of work adds zeros.
   virtual at::Tensor sum(std::size_t summer, const at::Tensor& values) = 0;
+
+  virtual const World& tensor_ranks() const = 0;
+  virtual bool splits_sequence() const = 0;
+  /// Whether backward passes may want weight gradients put off.
+  virtual bool splits_backward() const = 0;
+  /// In backward. If true, the engine computes this gradient of the weight later.
+  virtual bool put_off(const at::Tensor& weight, std::function<at::Tensor()> gradient) = 0;
 };
 
 /// A base of the modules that work with an engine. Without one, they work alone.
@@ -59,6 +72,13 @@ class Summer : public Attached {
  public:
   /// Gets each sum of its forward, on ranks that are out of work too. Recomputation is no forward.
   virtual void on_sum(const at::Tensor& totals) = 0;
+};
+
+/// A module whose parameters tensor ranks may divide.
+class SplitLayer : public Attached {
+ public:
+  /// Of one of its own parameters.
+  virtual std::optional<Cut> cut_of(const std::string& parameter) const = 0;
 };
 
 /// Finds the defined tensors in a value, however it nests them.

@@ -43,7 +43,7 @@ void Weights::adopt(Index index) {
 
   for (const Index member : flat.parameters) {
     const Parameter& parameter = context_.table.parameters[member];
-    store(parameter, first_ranks(parameter.handles.front(), flat.master_type));
+    store(parameter, own_share(parameter, parameter.handles.front()));
     bind(parameter);
   }
   memory.shard.copy_(memory.master);
@@ -55,7 +55,7 @@ void Weights::bind(const Parameter& parameter) {
     handle.mutable_grad().reset();
     handle.set_data(
         at::empty({0}, options)
-            .set_(flats_[parameter.flat].storage, parameter.range.begin, parameter.info.shape));
+            .set_(flats_[parameter.flat].storage, parameter.range.begin, parameter.shape));
   }
 }
 
@@ -68,11 +68,15 @@ void Weights::seal() {
   }
 }
 
-at::Tensor Weights::first_ranks(const at::Tensor& value, at::ScalarType type) const {
-  const at::Tensor copy = value.detach().to(context_.on_device(type), /*non_blocking=*/false,
-                                            /*copy=*/true, at::MemoryFormat::Contiguous);
-  context_.world.broadcast(copy, 0);
-  return copy.view(-1);
+// Of the value that the stage's first rank has.
+at::Tensor Weights::own_share(const Parameter& parameter, const at::Tensor& whole) const {
+  const auto options = context_.on_device(context_.table.flats[parameter.flat].master_type);
+  at::Tensor value = whole.detach().to(options, /*non_blocking=*/false, /*copy=*/true,
+                                       at::MemoryFormat::Contiguous);
+  if (context_.table.place.size > 1) context_.mesh.tensor.broadcast(value, 0);
+  if (parameter.cut) value = parameter.cut->view_of(value, context_.table.place).contiguous();
+  context_.mesh.data.broadcast(value, 0);
+  return value.view(-1);
 }
 
 void Weights::store(const Parameter& parameter, const at::Tensor& value) {
@@ -151,18 +155,29 @@ at::Tensor Weights::read(Index index) const {
   const Piece piece = context_.table.piece(parameter);
   const at::Tensor value = at::zeros({parameter.range.count}, shard.options());
   piece.in_parameter.of(value).copy_(piece.in_shard.of(shard));
-  // Each byte is zero on all ranks but one, so a sum of bytes is exact for every type.
+  overlay(context_.layout.shard_group, value, parameter.info.name);
+  if (!parameter.cut) return value.view(parameter.shape);
+
+  const at::Tensor whole = at::zeros(parameter.info.shape, shard.options());
+  const at::Tensor share = parameter.cut->view_of(whole, context_.table.place);
+  share.copy_(value.view_as(share));
+  overlay(WorldAccess::members(context_.mesh.tensor), whole, parameter.info.name);
+  return whole;
+}
+
+// Each byte is zero on all ranks but one, so a sum of bytes is exact for every type.
+void Weights::overlay(const std::vector<Rank>& ranks, const at::Tensor& value,
+                      const std::string& label) const {
   Site& site = context_.site;
-  site.receive(site.submit([group = Group{context_.layout.shard_group}, bytes = site.lend(value),
-                            label = parameter.info.name](Collectives& collectives) {
-    return collectives.all_reduce(group, bytes, DType::uint8, Reduction::sum, {.label = label});
-  }));
-  return value.view(parameter.info.shape).cpu();
+  site.receive(site.submit(
+      [group = Group{ranks}, bytes = site.lend(value), label](Collectives& collectives) {
+        return collectives.all_reduce(group, bytes, DType::uint8, Reduction::sum, {.label = label});
+      }));
 }
 
 void Weights::write(Index index, const at::Tensor& value) {
   const Parameter& parameter = context_.table.parameters[index];
-  const at::Tensor agreed = first_ranks(value, master(parameter.flat).scalar_type());
+  const at::Tensor agreed = own_share(parameter, value);
   begin_change();
   store(parameter, agreed);
   const Memory& memory = flats_[parameter.flat];

@@ -34,6 +34,7 @@ class Weights {
   void publish(Index flat);
   void end_change();
 
+  /// Whole, and on the device.
   at::Tensor read(Index index) const;
   void write(Index index, const at::Tensor& value);
 
@@ -53,7 +54,9 @@ class Weights {
 
   void adopt(Index index);
   void bind(const Parameter& parameter);
-  at::Tensor first_ranks(const at::Tensor& value, at::ScalarType type) const;
+  at::Tensor own_share(const Parameter& parameter, const at::Tensor& whole) const;
+  void overlay(const std::vector<Rank>& ranks, const at::Tensor& value,
+               const std::string& label) const;
   void store(const Parameter& parameter, const at::Tensor& value);
   void point_at(Index unit, std::byte* buffer);
 

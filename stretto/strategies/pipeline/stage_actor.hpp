@@ -1,0 +1,55 @@
+// Moves a pipeline rank's activations and gradients while the user's thread computes. A header that
+// describes the tensors travels ahead of them, so their number, types and shapes may vary.
+//
+// Each direction between two ranks is a group of its own, so none queues behind another.
+#pragma once
+
+#include <functional>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "stretto/runtime/actor.hpp"
+#include "stretto/transports/collectives.hpp"
+
+namespace stretto::detail {
+
+constexpr std::size_t parcel_header_bytes = 4096;
+
+struct SendParcel {
+  static constexpr bool local_only = true;
+  using Reply = void;
+  Rank peer;
+  std::string label;
+  Buffer header;
+  std::vector<Buffer> contents;
+};
+
+struct ReceiveParcel {
+  static constexpr bool local_only = true;
+  using Reply = std::vector<Buffer>;
+  Rank peer;
+  std::string label;
+  /// Makes room for what a header describes. It runs on the loop's thread.
+  std::function<std::vector<Buffer>(const Buffer& header)> allocate;
+};
+
+class StageActor : public Actor {
+ public:
+  using Accepts = Messages<SendParcel, ReceiveParcel>;
+
+  explicit StageActor(Collectives& collectives) : collectives_(collectives) {}
+
+  Future<> handle(SendParcel parcel);
+  Future<std::vector<Buffer>> handle(ReceiveParcel parcel);
+
+ private:
+  Future<std::vector<Buffer>> move(Rank from, Rank to, const std::vector<Buffer>& buffers,
+                                   const std::string& label);
+
+  Collectives& collectives_;
+  // By peer: ready once the last parcel's contents have their place in the order.
+  std::map<Rank, Future<>> turns_;
+};
+
+}  // namespace stretto::detail

@@ -1,0 +1,104 @@
+#include "stretto/strategies/tensor/product.hpp"
+
+#include <ATen/ATen.h>
+#include <torch/csrc/autograd/custom_function.h>
+
+#include "stretto/strategies/tensor/transfers.hpp"
+
+namespace stretto::detail {
+namespace {
+
+using torch::autograd::AutogradContext;
+using torch::autograd::variable_list;
+
+at::Tensor as_rows(const at::Tensor& x) { return x.dim() == 1 ? x.unsqueeze(0) : x.flatten(0, -2); }
+
+at::Tensor outputs_by_inputs(const Factor& factor) {
+  return factor.is_transposed ? factor.weight.t() : factor.weight;
+}
+
+variable_list products(const at::Tensor& input, const std::vector<Factor>& factors) {
+  variable_list outputs;
+  for (const Factor& factor : factors) {
+    outputs.push_back(at::linear(input, outputs_by_inputs(factor), factor.bias));
+  }
+  return outputs;
+}
+
+struct Setting : torch::CustomClassHolder {
+  Setting(std::weak_ptr<UnitHost> host, std::vector<Factor> factors, bool spreads)
+      : host(std::move(host)), factors(std::move(factors)), spreads(spreads) {}
+
+  std::weak_ptr<UnitHost> host;
+  std::vector<Factor> factors;
+  bool spreads;
+};
+
+// Its operands are the input, and then each factor's weight and, if it has one, its bias.
+struct Product : torch::autograd::Function<Product> {
+  static variable_list forward(AutogradContext* context, at::TensorList operands,
+                               const c10::intrusive_ptr<Setting>& setting) {
+    context->save_for_backward(operands.vec());
+    context->saved_data["setting"] = c10::IValue::make_capsule(setting);
+    const at::Tensor& input = operands.front();
+    variable_list outputs = products(
+        setting->spreads ? start_spread(*expect_alive(setting->host), input).wait() : input,
+        setting->factors);
+    // Autograd would forbid changing an output in place if it were a view.
+    for (at::Tensor& output : outputs) output = output.variable_data();
+    return outputs;
+  }
+
+  static variable_list backward(AutogradContext* context, const variable_list& gradients) {
+    const auto setting =
+        c10::static_intrusive_pointer_cast<Setting>(context->saved_data["setting"].toCapsule());
+    const auto host = expect_alive(setting->host);
+    const std::vector<Factor>& factors = setting->factors;
+    const at::Tensor input = context->get_saved_variables().front().detach();
+    // Only this rank's part of the sequence was kept.
+    Pending whole_input =
+        setting->spreads ? start_spread(*host, input) : Pending([=] { return input; });
+
+    at::Tensor terms;
+    for (std::size_t index = 0; index < factors.size() && context->needs_input_grad(0); ++index) {
+      const at::Tensor term = gradients[index].matmul(outputs_by_inputs(factors[index]));
+      terms = terms.defined() ? terms.add_(term) : term;
+    }
+    Pending sum = setting->spreads && terms.defined() ? start_sum(*host, terms)
+                                                      : Pending([=] { return terms; });
+
+    const at::Tensor x = as_rows(whole_input.wait());
+    variable_list results(1);
+    for (std::size_t index = 0; index < factors.size(); ++index) {
+      const Factor& factor = factors[index];
+      const at::Tensor dy = as_rows(gradients[index]);
+      auto of_weight = [x, dy, is_transposed = factor.is_transposed] {
+        return is_transposed ? x.t().mm(dy) : dy.t().mm(x);
+      };
+      const bool is_due =
+          context->needs_input_grad(results.size()) && !host->put_off(factor.weight, of_weight);
+      results.push_back(is_due ? of_weight() : at::Tensor());
+      if (!factor.bias.defined()) continue;
+      results.push_back(context->needs_input_grad(results.size()) ? dy.sum(0) : at::Tensor());
+    }
+    results.front() = sum.wait();
+    results.emplace_back();
+    return results;
+  }
+};
+
+}  // namespace
+
+std::vector<at::Tensor> multiply(const std::shared_ptr<UnitHost>& host, const at::Tensor& input,
+                                 const std::vector<Factor>& factors, bool spreads) {
+  if (!spreads && !(host && host->splits_backward())) return products(input, factors);
+  variable_list operands{input};
+  for (const Factor& factor : factors) {
+    operands.push_back(factor.weight);
+    if (factor.bias.defined()) operands.push_back(factor.bias);
+  }
+  return Product::apply(at::TensorList(operands),
+                        c10::make_intrusive<Setting>(host, factors, spreads));
+}
+
+}  // namespace stretto::detail
