@@ -176,6 +176,12 @@ bool Passes::is_reduce(Index line) const {
 }
 
 void Passes::track(UnitCall call, const TensorSlots& outputs, std::uint64_t first_node) {
+  if (outputs.empty() && trains(call.unit)) {
+    throw UsageError(fmt::format(
+        "unit {:?} returned no tensor that the engine can find, so it would not train: return "
+        "tensors, or tuples, containers or plain structs of them",
+        context_.table.units[call.unit].name));
+  }
   const auto tracked = std::make_shared<TrackedCall>(call);
   auto hook = [&](const at::TensorBase& tensor) {
     GraphNode* node = tensor.grad_fn().get();

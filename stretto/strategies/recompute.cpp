@@ -4,6 +4,7 @@
 #include <torch/csrc/autograd/autograd.h>
 #include <torch/csrc/autograd/custom_function.h>
 
+#include "stretto/runtime/error.hpp"
 #include "stretto/strategies/random.hpp"
 
 namespace stretto::detail {
@@ -36,13 +37,26 @@ void backward_through(const Job& job, const variable_list& inputs, const variabl
   if (!roots.empty()) torch::autograd::backward(roots, seeds);
 }
 
+std::int64_t changes_of(at::TensorList tensors) {
+  std::int64_t changes = 0;
+  for (const at::Tensor& tensor : tensors) changes += tensor._version();
+  return changes;
+}
+
 struct Recomputed : torch::autograd::Function<Recomputed> {
   static variable_list forward(AutogradContext* context, at::TensorList inputs,
                                const at::Tensor& /*anchor*/, const c10::intrusive_ptr<Job>& job) {
     context->set_materialize_grads(false);
     context->save_for_backward(inputs.vec());
     context->saved_data["job"] = c10::IValue::make_capsule(job);
-    return job->body(inputs.vec());
+    const std::int64_t before = changes_of(inputs);
+    variable_list outputs = job->body(inputs.vec());
+    if (changes_of(inputs) != before) {
+      throw UsageError(
+          "a recomputed unit changed its input in place, so it cannot run again: write "
+          "`x = x + y` for `x += y`, and begin with no in-place ReLU");
+    }
+    return outputs;
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& gradients) {

@@ -56,6 +56,8 @@ void Weights::bind(const Parameter& parameter) {
     handle.set_data(
         at::empty({0}, options)
             .set_(flats_[parameter.flat].storage, parameter.range.begin, parameter.shape));
+    // The engine never writes through a handle, so any later version is the program's doing.
+    handle.unsafeGetTensorImpl()->set_version_counter(c10::VariableVersion(0));
   }
 }
 
@@ -193,6 +195,13 @@ void Weights::check_handles() const {
         throw UsageError(fmt::format(
             "parameter {:?} was replaced, by to() or a load, after the engine took it: do that "
             "before making the engine, or use Engine::set_parameter",
+            parameter.info.name));
+      }
+      // It would miss the master in 16 bits, be lost with a gather buffer, or part the replicas.
+      if (handle._version() != 0) {
+        throw UsageError(fmt::format(
+            "parameter {:?} was changed in place after the engine took it: do that before making "
+            "the engine, use Engine::set_parameter, or make it a buffer",
             parameter.info.name));
       }
       if (handle.requires_grad() && !context_.table.flats[parameter.flat].trainable) {

@@ -131,6 +131,55 @@ TEST(Misuse, MistakesOfOneRankAreRefused) {
   });
 }
 
+TEST(Misuse, AParameterChangedInPlaceIsRefused) {
+  on_ranks(2, [](World& world) {
+    for (const Sharding sharding : all_modes) {
+      // Inside its unit's forward, an embedding with max_norm rescales its own rows.
+      for (const std::string name : {"head.weight", "table.weight"}) {
+        const auto net = make([&](Piece& self) -> Piece::Forward {
+          torch::nn::EmbeddingOptions options(3, width);
+          if (name == "table.weight") options.max_norm(1);
+          const auto table = self.register_module("table", Unit<torch::nn::EmbeddingImpl>(options));
+          return [=, head = self.linear("head")](auto ids) { return head(table->forward(ids)); };
+        });
+        Engine engine(world, *net, Sgd{}, {.sharding = sharding});
+        if (name == "head.weight") torch::nn::init::zeros_(net->named_parameters()[name]);
+        engine.backward(loss_of(net->forward(torch::arange(3))), 3);
+        expect_refusal(name + "\" was changed in place", [&] { engine.step(); });
+      }
+    }
+  });
+}
+
+TEST(Misuse, ARecomputedUnitThatChangesItsInputIsRefused) {
+  on_ranks(1, [](World& world) {
+    const auto net = make([](Piece& self) {
+      return self.unit("doubling", [](Piece& unit) {
+        return [layer = unit.linear("layer")](const at::Tensor& x) { return layer(x.mul_(2)); };
+      });
+    });
+    const Engine engine(world, *net, Sgd{}, {.recompute = true});
+    expect_refusal("changed its input in place", [&] { net->forward(rows(2, 0)); });
+  });
+}
+
+// A PackedSequence keeps its tensors private.
+struct Packer : torch::nn::Module {
+  auto forward(const at::Tensor& x) { return torch::nn::utils::rnn::pack_sequence({x * gain}); }
+  at::Tensor gain = register_parameter("gain", torch::ones({width}));
+};
+
+TEST(Misuse, AUnitThatHidesItsOutputsIsRefused) {
+  on_ranks(1, [](World& world) {
+    for (const bool recompute : {false, true}) {
+      torch::nn::Module net;
+      const auto packer = net.register_module("packer", Unit<Packer>());
+      const Engine engine(world, net, Sgd{}, {.recompute = recompute});
+      expect_refusal("unit \"packer\" returned no tensor", [&] { packer->forward(rows(2, 0)); });
+    }
+  });
+}
+
 TEST(Misuse, AGraphMayOutliveItsEngine) {
   on_ranks(2, [](World& world) {
     const auto net = make(three_blocks);

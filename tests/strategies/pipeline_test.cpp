@@ -49,6 +49,53 @@ TEST(Pipeline, DropoutAndOverlapChangeNothing) {
   });
 }
 
+// 't' trains, 'f' is frozen, 'n' has no parameter, and '0' has an infinite gradient.
+struct Root : Block {
+  explicit Root(char kind) : offset(torch::full({width}, kind == '0' ? 0.0 : 2.0)) {
+    if (kind != 'n') register_parameter("offset", offset, kind != 'f');
+  }
+  Tensors forward(const Tensors& inputs) override { return {(inputs[0] + offset.sqrt()).sin()}; }
+  at::Tensor offset;
+};
+
+// One step on three microbatches.
+History step_roots(const World& world, const std::string& kinds, const EngineOptions& options) {
+  Blueprint model;
+  for (const char kind : kinds) {
+    model.blocks.push_back(
+        {std::to_string(model.blocks.size()), [kind] { return std::make_shared<Root>(kind); }});
+  }
+  Engine engine(world, model, Sgd{.lr = 0.1}, options);
+  engine.run({3, [](std::int64_t index) { return Microbatch{{rows(2, index)}, {}}; }},
+             [](const Tensors& outputs, const Tensors&) { return Loss{loss_of(outputs[0]), 2}; });
+  History history{.steps = {engine.step()}};
+  for (const auto& [name, shape] : engine.parameters()) {
+    history.weights[name] = engine.get_parameter(name);
+  }
+  return history;
+}
+
+TEST(Pipeline, AStageMayBeFrozenOrHaveNoParameter) {
+  on_ranks(4, [](World& world) {
+    for (const std::string kinds : {"fftt", "ttff", "nntt", "ttnn"}) {
+      const History alone = step_roots(world.subset({world.rank()}), kinds, {});
+      for (const PipelineSchedule schedule : all_schedules) {
+        expect_same(step_roots(world, kinds, {.pipeline = {2, schedule}}), alone, 1e-5);
+      }
+    }
+  });
+}
+
+TEST(Pipeline, AGradientThatIsNotFiniteInOneStageMakesAllSkipTheStep) {
+  on_ranks(4, [](World& world) {
+    for (const PipelineSchedule schedule : all_schedules) {
+      const History history = step_roots(world, "0ttt", {.pipeline = {2, schedule}});
+      EXPECT_TRUE(history.steps[0].skipped);
+      EXPECT_TRUE(history.weights.at("3.offset").eq(2).all().item<bool>());
+    }
+  });
+}
+
 TEST(Pipeline, HalfPrecisionStaysClose) {
   on_ranks(2, [](World& world) {
     expect_plain_numbers(world, {.pipeline = {2, zero_bubble}, .precision = Precision::bf16},
