@@ -53,8 +53,8 @@ def test_each_result_is_written_once_and_a_second_run_does_nothing(images, expec
 
 
 def test_after_a_kill_it_does_only_what_is_missing(images, expected, tmp_path):
-    # A part is larger than a pipe holds. So rank 1 sticks in the middle of writing part 3, and never
-    # comes to part 5, while rank 0 does the even ones.
+    # A part is larger than a pipe holds. So rank 1 sticks in the middle of writing part 3, and
+    # never comes to part 5, while rank 0 does the even ones.
     partial = tmp_path / "part-00003.pt.partial"
     os.mkfifo(partial)
     with open(os.open(partial, os.O_RDONLY | os.O_NONBLOCK), "rb") as pipe:
