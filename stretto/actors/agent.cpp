@@ -18,7 +18,7 @@ constexpr Duration kill_timeout = 10s;
 
 void Agent::on_start() {
   coordinator_ = find<ToCoordinator>(coordinator_node, coordinator_name);
-  coordinator_.send(Enlist{machine_.cores()});
+  coordinator_.send(Enlist{machine_.facts()});
   spawn<Heartbeat>("heartbeat", beat_interval_);
 }
 

@@ -12,7 +12,6 @@ using namespace control;
 using namespace std::chrono_literals;
 namespace {
 
-constexpr Duration agent_start_timeout = 14s;
 // How long a suspicion waits for the real cause. With the grace, it stays under a second.
 constexpr Duration suspicion_delay = 400ms;
 constexpr Duration interrupt_grace = 5s;
@@ -24,6 +23,7 @@ constexpr Duration interrupt_drain = 3s;
 Coordinator::Coordinator(Job job, Console& console, Promise<JobResult> done)
     : job_(std::move(job)),
       roster_(job_.hosts),
+      muster_(job_.hosts),
       console_(console),
       done_(std::move(done)),
       verdict_(roster_, !job_.built_in),
@@ -34,22 +34,29 @@ void Coordinator::on_start() {
   spawn<AddressBook>(address_book_name);
   for (int host = 0; host < roster_.hosts(); ++host) {
     busy_.insert(host);
-    vigil_.expect(Roster::node_of_agent(host), agent_start_timeout);
+    vigil_.expect(Roster::node_of_agent(host), job_.reach.start_timeout);
   }
   tick();
 }
 
 void Coordinator::handle(Enlist enlist) {
-  cores_[Roster::agent_at(sender())] = enlist.cores;
-  if (std::ssize(cores_) == roster_.hosts() && !ending_) start_ranks();
+  muster_.enlist(Roster::agent_at(sender()), std::move(enlist.host));
+  if (muster_.is_complete() && !ending_) start_ranks();
 }
 
 void Coordinator::start_ranks() {
+  try {
+    setups_ = set_up_hosts(job_, muster_.facts());
+  } catch (const UsageError& error) {
+    verdict_.blame(error.what(), 2);
+    return review();
+  }
   Rank rank = 0;
-  for (const auto& [host, cores] : cores_) {
+  for (int host = 0; host < roster_.hosts(); ++host) {
     const int ranks = job_.hosts[host].ranks;
+    const int cores = muster_.facts()[host].cores;
     const int threads = job_.threads > 0 ? job_.threads : std::max(cores / ranks, 1);
-    Start start{.command = job_.command};
+    Start start{.command = setups_[host].command};
     for (; std::ssize(start.ranks) < ranks; ++rank) {
       start.ranks.push_back({rank, roster_.node_of_rank(rank), roster_.variables(rank, threads)});
     }
@@ -75,7 +82,8 @@ Future<Welcome> Coordinator::handle(Join /*join*/) {
   if (all_joined()) join_deadline_ = {};
   review();
   co_await gather();
-  co_return Welcome{roster_.placement(rank), job_.stall_timeout, roster_.hosts() == 1};
+  co_return Welcome{roster_.placement(rank), job_.stall_timeout, roster_.hosts() == 1,
+                    setups_.at(roster_.host_of(rank)).interface};
 }
 
 Future<> Coordinator::handle(Meet meet) {
@@ -102,7 +110,7 @@ void Coordinator::tick() {
       verdict_.blame(*rank, silent);
     } else {
       const int host = Roster::agent_at(node);
-      lose_agent(host, cores_.contains(host) ? silent : "did not start in time");
+      lose_agent(host, muster_.has(host) ? silent : muster_.lateness(job_.reach.start_timeout));
     }
   }
   review();
@@ -110,6 +118,8 @@ void Coordinator::tick() {
 }
 
 void Coordinator::handle(NotStarted failure) {
+  const Host& host = job_.hosts[Roster::agent_at(sender())];
+  if (host.access != Access::direct) failure.why = fmt::format("on {}: {}", host.name, failure.why);
   verdict_.blame(std::move(failure.why), failure.usage ? 2 : 1);
   review();
 }
@@ -139,14 +149,18 @@ void Coordinator::on_peer_lost(Rank node, const std::string& reason) {
 
 void Coordinator::handle(AgentExited event) {
   // One that has enlisted closes its connection only after its ranks are gone: wait for that.
-  if (!cores_.contains(event.host)) lose_agent(event.host, describe(event.exit) + " as it started");
+  if (!muster_.has(event.host)) {
+    lose_agent(event.host, "did not start: its command " + describe(event.exit));
+  }
 }
+
+void Coordinator::handle(const AgentSaid& said) { muster_.hear(said.host, said.bytes); }
 
 void Coordinator::handle(Idle /*idle*/) { retire_agent(Roster::agent_at(sender())); }
 
 void Coordinator::lose_agent(int host, const std::string& what) {
   if (!busy_.contains(host)) return;
-  verdict_.blame(fmt::format("the agent on {} {}", job_.hosts[host].name, what));
+  verdict_.blame(muster_.report(host, what));
   review();
   retire_agent(host);
 }
@@ -192,6 +206,10 @@ void Coordinator::stop_ranks(Stop stop) {
   ending_ = true;
   verdict_.close();
   for (const int host : busy_) find<ToAgent>(Roster::node_of_agent(host), agent_name).send(stop);
+  // One that has not come has no ranks, and may never come.
+  for (int host = 0; host < roster_.hosts(); ++host) {
+    if (!muster_.has(host)) retire_agent(host);
+  }
 }
 
 Future<> Coordinator::finish() {

@@ -6,6 +6,8 @@
 #include <vector>
 
 #include "stretto/actors/heartbeat.hpp"
+#include "stretto/actors/host_setup.hpp"
+#include "stretto/actors/muster.hpp"
 #include "stretto/actors/printer.hpp"
 #include "stretto/actors/roster.hpp"
 #include "stretto/actors/verdict.hpp"
@@ -29,6 +31,7 @@ class Coordinator : public Actor {
   Future<> handle(control::Meet meet);
   void handle(control::Fail failure);
   void handle(control::AgentExited event);
+  void handle(const control::AgentSaid& said);
 
  private:
   void on_start() override;
@@ -48,14 +51,15 @@ class Coordinator : public Actor {
 
   Job job_;
   Roster roster_;
+  Muster muster_;
   Console& console_;
   Promise<JobResult> done_;
   Verdict verdict_;
   Vigil vigil_;
   ActorRef<Printer> printer_;
 
-  /// The cores of each host whose agent has enlisted.
-  std::map<int, int> cores_;
+  /// One for each host, once the ranks have been started.
+  std::vector<HostSetup> setups_;
   /// Hosts whose agent is neither idle nor lost.
   std::set<int> busy_;
   std::set<Rank> joined_;

@@ -1,8 +1,10 @@
 // What to run and where: the plan that a coordinator carries out. It is plain data.
 #pragma once
 
+#include <algorithm>
 #include <filesystem>
 #include <map>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -12,16 +14,41 @@ namespace stretto::detail {
 
 /// It keeps an agent within the usual limit of 1,024 open files.
 constexpr int max_ranks_per_host = 256;
+constexpr int max_hosts = 4096;
+constexpr int max_ranks = 65536;
 
 /// A program with its arguments, and the variables to add to those that it inherits.
 struct Command {
   std::vector<std::string> arguments;
   std::map<std::string, std::string> variables;
+  /// Where it runs. Empty is where its parent does.
+  std::string folder;
 };
+
+/// How a host's agent is started.
+enum class Access : std::uint8_t { direct, remote_shell, srun };
 
 struct Host {
   std::string name;
   int ranks = 1;
+  /// Each rank's slot, which picks its GPU, in rising order. Empty means the first ones.
+  std::vector<int> slots;
+  Access access = Access::direct;
+  /// For the remote shell. Empty and 0 leave them to it.
+  std::string user;
+  int port = 0;
+};
+
+/// How the launcher reaches the hosts, and they it.
+struct Reach {
+  std::vector<std::string> remote_shell{"ssh"};
+  /// Comes before the agent's command on every host.
+  std::vector<std::string> prefix;
+  /// The only address to listen on. Empty is all of them, or loopback if every host is this one.
+  std::string address;
+  /// 0 is any.
+  std::uint16_t port = 0;
+  Duration start_timeout = std::chrono::seconds(12);
 };
 
 struct Job {
@@ -37,6 +64,15 @@ struct Job {
   /// The program is Stretto's own. Rank 0's output then passes through untagged and at once, and
   /// a failed job has status 1 or 2, however its rank ended.
   bool built_in = false;
+  Reach reach;
+  /// Each rank takes one of the GPUs that CUDA_VISIBLE_DEVICES names, if it names any.
+  bool takes_gpus = true;
+  /// CUDA_VISIBLE_DEVICES for the hosts that have none of their own.
+  std::optional<std::string> default_devices;
+
+  bool is_local() const {
+    return std::ranges::count(hosts, Access::direct, &Host::access) == std::ssize(hosts);
+  }
 };
 
 }  // namespace stretto::detail

@@ -11,7 +11,7 @@ class Machine {
  public:
   virtual ~Machine() = default;
 
-  virtual int cores() const = 0;
+  virtual control::HostFacts facts() const = 0;
   /// Starts a rank that will join as `node`. Throws UsageError if the program cannot be run.
   virtual Future<control::Exit> start(Rank rank, Rank node, const Command& command) = 0;
   /// The next piece that the rank has written, or nothing at the end. Call it from a coroutine.

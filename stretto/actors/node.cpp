@@ -35,18 +35,20 @@ class LoneDirectory final : public Directory {
   Promise<std::string> address_;
 };
 
-std::unique_ptr<Device> open_device(DeviceChoice choice, int local_rank, bool single_host) {
+std::unique_ptr<Device> open_device(DeviceChoice choice, const control::Welcome& job) {
   const bool gpu =
       choice == DeviceChoice::cuda || (choice == DeviceChoice::automatic && !why_no_gpu());
-  return gpu ? open_cuda_device(local_rank, single_host ? "lo" : "") : make_host_device();
+  return gpu ? open_cuda_device(job.placement.local_rank, job.single_host ? "lo" : job.interface)
+             : make_host_device();
 }
 
 // The loop thread, and all that lives on it.
 struct Work {
   Work(DeviceChoice choice, const control::Welcome& job, Directory& directory)
-      : device(open_device(choice, job.placement.local_rank, job.single_host)),
-        fabric(make_ucx_fabric(loop, directory,
-                               {job.placement.rank, job.placement.size, job.single_host})),
+      : device(open_device(choice, job)),
+        fabric(make_ucx_fabric(
+            loop, directory,
+            {job.placement.rank, job.placement.size, job.single_host, job.interface})),
         system(loop, fabric.get(), job.placement.rank, job.placement.size),
         collectives(make_collectives({loop, system, *fabric, *device, timeline, job.placement.rank,
                                       job.placement.size, job.stall_timeout})) {}

@@ -41,8 +41,20 @@ struct Interrupt {
 
 // To the coordinator, from an agent.
 
-struct Enlist {
+struct HostFacts {
   int cores = 1;
+  /// The two ends of its route to the coordinator. They are equal on the coordinator's own host.
+  std::string address;
+  std::string hub_address;
+  /// Their names, by address.
+  std::map<std::string, std::string> interfaces;
+  std::uint16_t free_port = 0;
+  /// Those of host_variables that are set there.
+  std::map<std::string, std::string> variables;
+};
+
+struct Enlist {
+  HostFacts host;
 };
 
 struct NotStarted {
@@ -66,6 +78,8 @@ struct Welcome {
   Placement placement;
   Duration stall_timeout = std::chrono::minutes(10);
   bool single_host = true;
+  /// The one that leads to the other hosts. Empty if unknown.
+  std::string interface;
 };
 
 /// Answered once every rank has sent it.
@@ -93,6 +107,12 @@ struct Fail {
 struct AgentExited {
   int host = 0;
   Exit exit;
+};
+
+/// That process has written this to its standard error.
+struct AgentSaid {
+  int host = 0;
+  std::string bytes;
 };
 
 // To the address book, from a rank.
@@ -143,8 +163,8 @@ struct Abort {
   std::string cause;
 };
 
-using ToCoordinator =
-    Messages<Beat, Interrupt, Enlist, NotStarted, Exited, Idle, Join, Meet, Fail, AgentExited>;
+using ToCoordinator = Messages<Beat, Interrupt, Enlist, NotStarted, Exited, Idle, Join, Meet, Fail,
+                               AgentExited, AgentSaid>;
 using ToAddressBook = Messages<Publish, Lookup>;
 using ToAgent = Messages<Start, Stop>;
 using ToRank = Messages<Abort>;

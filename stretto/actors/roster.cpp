@@ -13,7 +13,7 @@ Roster::Roster(std::vector<Host> hosts) : hosts_(std::move(hosts)) {
 
 Placement Roster::placement(Rank rank) const {
   const int host = host_of(rank);
-  return {rank, size(), rank - first_rank_[host], hosts_[host].ranks};
+  return {rank, size(), rank - first_rank_[host], hosts_[host].ranks, host};
 }
 
 std::string Roster::describe(Rank rank) const {

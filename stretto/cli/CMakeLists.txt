@@ -5,7 +5,7 @@ target_compile_definitions(stretto_cli11 PUBLIC CLI11_COMPILE)
 target_compile_options(stretto_cli11 PRIVATE -O0)
 
 stretto_program(stretto
-  SOURCES launch_flags.cpp main.cpp run.cpp train.cpp train_flags.cpp
+  SOURCES host_flags.cpp launch_flags.cpp main.cpp run.cpp train.cpp train_flags.cpp
   LINK stretto_cli11 stretto_launcher stretto_training_inputs)
 target_compile_definitions(stretto PRIVATE STRETTO_VERSION="${PROJECT_VERSION}")
 

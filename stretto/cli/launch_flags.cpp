@@ -67,8 +67,25 @@ void add_launch_flags(CLI::App& command, LaunchFlags& flags) {
 
   add("-n,--ranks", flags.ranks, "N",
       fmt::format("Ranks in all ({})",
-                  flags.ranks > 0 ? std::to_string(flags.ranks) : "one per visible GPU, or else 1"))
-      ->check(between(1, max_ranks_per_host, "a whole number"));
+                  flags.ranks > 0 ? std::to_string(flags.ranks)
+                                  : "every slot of the hosts, else one per visible GPU, else 1"))
+      ->check(between(1, max_ranks, "a whole number"));
+  HostFlags& hosts = flags.hosts;
+  CLI::Option* hostfile =
+      add("--hostfile", hosts.hostfile, "FILE", "The hosts, with lines such as \"node1 slots=8\"");
+  add("--hosts", hosts.list, "LIST", "The hosts, as in a:2,b[01-04]:8")->excludes(hostfile);
+  add("--include", hosts.include, "SPEC", "Use only these hosts and slots, as in a@b:0,2");
+  add("--exclude", hosts.exclude, "SPEC", "Leave out these hosts and slots");
+  add("--rsh", hosts.remote_shell, "CMD", "The remote shell, called as CMD HOST COMMAND (ssh)");
+  add("--command-prefix", hosts.prefix, "CMD",
+      "Run each host's agent under this, as in a container");
+  add("--address", hosts.address, "IP",
+      "This host's address on the network that the job should use");
+  add("--port", hosts.port, "N", "The port that hosts connect to here (any free one)")
+      ->check(between(1, UINT16_MAX, "a port"));
+  add("--start-timeout", hosts.start_timeout_seconds, "SECONDS",
+      "How long a host may take to start its agent (12)")
+      ->check(seconds);
   add("-x", flags.variables, "NAME[=VALUE]", "Pass a variable to every rank; repeatable")
       ->allow_extra_args(false);
   add("--threads", flags.threads, "N", "Compute threads per rank (the cores, divided among ranks)")
@@ -87,17 +104,23 @@ void add_launch_flags(CLI::App& command, LaunchFlags& flags) {
 
 Job make_job(const LaunchFlags& flags, Program program) {
   Job job{.command = {.arguments = std::move(program.arguments)},
-          .hosts = {{"localhost", flags.ranks > 0 ? flags.ranks : std::max(visible_gpus(), 1)}},
+          .hosts = choose_hosts(flags.hosts, flags.ranks),
           .heartbeat_timeout = from_seconds(flags.heartbeat_timeout_seconds),
           .stall_timeout = from_seconds(flags.stall_timeout_seconds),
           .log_folder = std::move(program.log_folder),
-          .built_in = program.built_in};
+          .built_in = program.built_in,
+          .reach = make_reach(flags.hosts),
+          .takes_gpus = program.takes_gpus};
+  if (flags.hosts.start_timeout_seconds) {
+    job.reach.start_timeout = from_seconds(*flags.hosts.start_timeout_seconds);
+  }
   if (!flags.log_folder.empty()) job.log_folder = flags.log_folder;
   job.command.variables[terminal_variable] = isatty(STDOUT_FILENO) != 0 ? "1" : "0";
   for (const std::string& text : flags.variables) {
     auto [name, value] = parse_variable(text);
     job.command.variables[name] = std::move(value);
   }
+  if (!job.is_local()) share_surroundings(job);
   job.threads = flags.threads > 0 ? flags.threads : inherited_threads(job.command);
   return job;
 }

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "stretto/actors/job.hpp"
+#include "stretto/cli/host_flags.hpp"
 
 namespace CLI {
 class App;
@@ -18,7 +19,7 @@ namespace stretto::detail {
 constexpr const char* terminal_variable = "STRETTO_TERMINAL";
 
 struct LaunchFlags {
-  /// 0 means one per visible GPU, or else 1.
+  /// 0 means one for each slot.
   int ranks = 0;
   std::vector<std::string> variables;
   int threads = 0;
@@ -26,6 +27,7 @@ struct LaunchFlags {
   double stall_timeout_seconds = 600;
   bool dry_run = false;
   std::string log_folder;
+  HostFlags hosts;
 };
 
 struct Program {
@@ -35,6 +37,8 @@ struct Program {
   std::filesystem::path log_folder;
   /// See Job::built_in.
   bool built_in = false;
+  /// See Job::takes_gpus.
+  bool takes_gpus = true;
 };
 
 /// `flags` must outlive the parse. What it holds now are the defaults.

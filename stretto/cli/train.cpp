@@ -29,7 +29,8 @@ Action define_training(CLI::App& command, Flags defaults) {
     return launch(flags->launch,
                   {.arguments = {sibling_program("stretto-rank"), encode_settings(settings)},
                    .log_folder = settings.out ? logs_folder(*settings.out) : "",
-                   .built_in = true});
+                   .built_in = true,
+                   .takes_gpus = settings.device != DeviceChoice::cpu});
   };
 }
 

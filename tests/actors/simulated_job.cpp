@@ -11,7 +11,7 @@ class SimulatedJob::PlayedMachine final : public Machine {
  public:
   explicit PlayedMachine(SimulatedJob& job) : job_(job) {}
 
-  int cores() const override { return 8; }
+  HostFacts facts() const override { return {.cores = 8}; }
 
   Future<Exit> start(Rank rank, Rank /*node*/, const Command& command) override {
     ranks_.push_back(rank);

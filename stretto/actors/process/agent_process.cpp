@@ -1,26 +1,48 @@
 // An agent is two processes, so that whichever of them is killed, the other is there to adopt and
 // kill what the ranks have started. The child does the work; the parent, its warden, only waits.
+#include <poll.h>
 #include <sys/prctl.h>
+#include <sys/signalfd.h>
 #include <unistd.h>
 
 #include "stretto/actors/agent.hpp"
+#include "stretto/actors/process/briefing.hpp"
 #include "stretto/actors/process/children.hpp"
 #include "stretto/actors/process/launcher.hpp"
 #include "stretto/actors/process/local_machine.hpp"
 #include "stretto/runtime/system.hpp"
+#include "stretto/transports/tcp/find_hub.hpp"
 
 namespace stretto::detail {
 using namespace control;
 namespace {
 
+// The end of standard input dismisses it, as the signal does.
 int guard(pid_t agent, const sigset_t& signals) {
+  const Descriptor caught(signalfd(-1, &signals, SFD_CLOEXEC), "watch for signals");
+  std::array<pollfd, 2> events{{{caught.number(), POLLIN}, {STDIN_FILENO, POLLIN}}};
   std::optional<Exit> exit;
-  for (int number = 0; !exit && sigwait(&signals, &number) == 0 && number != dismissal_signal;) {
+  while (!exit && TEMP_FAILURE_RETRY(poll(events.data(), events.size(), -1)) > 0) {
+    signalfd_siginfo signal{};
+    if (events[0].revents == 0 || read(caught.number(), &signal, sizeof signal) <= 0) break;
+    const int number = static_cast<int>(signal.ssi_signo);
+    if (number == dismissal_signal) break;
     if (number != SIGCHLD) kill(agent, number);
     if (const std::optional<Reaped> ended = reap(agent)) exit = ended->exit;
   }
   kill_descendants();
   return exit && (exit->status != 0 || exit->signal != 0) ? 1 : 0;
+}
+
+// The network that ssh came by is the one that the user has named.
+Ticket find_coordinator(Briefing briefing) {
+  const char* connection = std::getenv("SSH_CONNECTION");
+  const std::string_view words = connection != nullptr ? connection : "";
+  std::ranges::stable_partition(briefing.hub_addresses, [&](const std::string& address) {
+    return address == words.substr(0, words.find(' '));
+  });
+  briefing.ticket.star.hub.address = find_hub(briefing.ticket.star, briefing.hub_addresses);
+  return briefing.ticket;
 }
 
 int serve(const Ticket& ticket, const std::vector<int>& signals) {
@@ -51,7 +73,7 @@ int serve(const Ticket& ticket, const std::vector<int>& signals) {
 }  // namespace
 
 int run_agent() {
-  const Ticket ticket = read_ticket(STDIN_FILENO);
+  const Briefing briefing = read_briefing(STDIN_FILENO);
   const std::vector<int> requests{dismissal_signal, SIGINT, SIGTERM};
   std::vector<int> all = requests;
   all.push_back(SIGCHLD);
@@ -63,7 +85,7 @@ int run_agent() {
   if (agent < 0) throw Error("cannot start the agent: " + last_system_error());
   if (agent > 0) return guard(agent, blocked);
   prctl(PR_SET_PDEATHSIG, dismissal_signal);
-  return getppid() == warden ? serve(ticket, requests) : 1;
+  return getppid() == warden ? serve(find_coordinator(briefing), requests) : 1;
 }
 
 }  // namespace stretto::detail

@@ -42,11 +42,21 @@ std::vector<char*> pointers_to(std::vector<std::string>& strings) {
   return pointers;
 }
 
+Descriptor open_folder(const std::string& path) {
+  if (path.empty()) return {};
+  const int folder = open(path.c_str(), O_PATH | O_DIRECTORY | O_CLOEXEC);
+  if (folder < 0) {
+    throw UsageError(
+        fmt::format("cannot enter the working folder {:?}: {}", path, last_system_error()));
+  }
+  return Descriptor(folder);
+}
+
 // Runs between fork and exec, so it allocates nothing. Returns only if it fails.
-void become(char** arguments, char** variables, SpawnOptions options, pid_t parent) {
+void become(char** arguments, char** variables, int folder, SpawnOptions options, pid_t parent) {
   setsid();
   prctl(PR_SET_PDEATHSIG, options.orphan_signal);
-  if (getppid() != parent) return;
+  if (getppid() != parent || (folder >= 0 && fchdir(folder) != 0)) return;
   // Out of the way first: if a standard stream was closed, one of these may have its number.
   for (int& stream : options.streams) stream = fcntl(stream, F_DUPFD_CLOEXEC, STDERR_FILENO + 1);
   for (int target = 0; target <= STDERR_FILENO; ++target) dup2(options.streams[target], target);
@@ -114,13 +124,14 @@ pid_t spawn(const Command& command, const SpawnOptions& options) {
   std::vector<std::string> variables = environment_for(command);
   std::vector<char*> argv = pointers_to(arguments);
   std::vector<char*> envp = pointers_to(variables);
+  const Descriptor folder = open_folder(command.folder);
   Pipe failure = make_pipe();  // A successful exec closes it with nothing written.
 
   const pid_t parent = getpid();
   const pid_t child = fork();
   if (child < 0) throw Error("cannot start a process: " + last_system_error());
   if (child == 0) {
-    become(argv.data(), envp.data(), options, parent);
+    become(argv.data(), envp.data(), folder.number(), options, parent);
     const int cause = errno;
     write_all(failure.write_end.number(), {reinterpret_cast<const char*>(&cause), sizeof cause});
     _exit(1);

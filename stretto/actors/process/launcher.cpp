@@ -1,54 +1,54 @@
 #include "stretto/actors/process/launcher.hpp"
 
-#include <sys/wait.h>
+#include <fmt/format.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include "stretto/actors/coordinator.hpp"
+#include "stretto/actors/hosts/host_command.hpp"
+#include "stretto/actors/process/carriers.hpp"
 #include "stretto/actors/process/children.hpp"
 #include "stretto/actors/process/signals.hpp"
 #include "stretto/actors/process/stdio_console.hpp"
-#include "stretto/actors/process/ticket.hpp"
 #include "stretto/runtime/system.hpp"
+#include "stretto/transports/tcp/interfaces.hpp"
 
 namespace stretto::detail {
 using namespace control;
 namespace {
 
-// The agent of this host. It does not outlive this object, nor this process.
-class LocalAgent {
- public:
-  LocalAgent(const Command& command, const Ticket& ticket) {
-    const Descriptor input = store_ticket(ticket);
-    const Descriptor null = open_null();
-    process_ = spawn(command, {{input.number(), null.number(), STDERR_FILENO}, dismissal_signal});
-  }
-  LocalAgent(const LocalAgent&) = delete;
-  LocalAgent& operator=(const LocalAgent&) = delete;
+// A host that is cut off gives up only after the coordinator has given up on it.
+constexpr Duration link_margin = std::chrono::seconds(2);
 
-  ~LocalAgent() {
-    if (!process_) return;
-    kill(*process_, dismissal_signal);
-    kill(*process_, SIGCONT);
-    waitpid(*process_, nullptr, 0);
-  }
-
-  /// Says once how it has ended.
-  std::optional<Exit> collect() {
-    const std::optional<Reaped> ended = process_ ? reap(*process_) : std::nullopt;
-    if (!ended) return std::nullopt;
-    process_.reset();
-    return ended->exit;
-  }
-
- private:
-  std::optional<pid_t> process_;
+// The coordinator's port, and the addresses at which agents may find it.
+struct Door {
+  Descriptor listener;
+  std::vector<std::string> addresses;
 };
 
-// For programs that bring their own rendezvous, as torch.distributed does. Stretto needs none.
-void offer_rendezvous(Command& command) {
-  const Descriptor probe = listen_on({loopback_address});
-  command.variables.try_emplace("MASTER_ADDR", loopback_address);
-  command.variables.try_emplace("MASTER_PORT", std::to_string(port_of(probe.number())));
+Door open_door(const Job& job) try {
+  const Reach& reach = job.reach;
+  if (!reach.address.empty()) return {listen_on({reach.address, reach.port}), {reach.address}};
+  if (job.is_local()) return {listen_on({loopback_address, reach.port}), {loopback_address}};
+  Door door{listen_on({any_address(), reach.port})};
+  for (const Interface& interface : list_interfaces()) door.addresses.push_back(interface.address);
+  door.addresses.resize(std::min(door.addresses.size(), max_hub_addresses));
+  return door;
+} catch (const Error& error) {
+  throw UsageError(fmt::format("{}; see --address and --port", error.what()));
+}
+
+// A node may have a stranger beside it at the door, a rank has a log, and a host two pipes.
+void allow_enough_files(const Roster& roster) {
+  constexpr int others = 128;
+  const rlim_t needed = (2 * roster.nodes()) + roster.size() + (2 * roster.hosts()) + others;
+  rlimit files{};
+  if (getrlimit(RLIMIT_NOFILE, &files) != 0 || files.rlim_cur >= needed) return;
+  files.rlim_cur = needed;
+  if (setrlimit(RLIMIT_NOFILE, &files) != 0) {
+    throw UsageError(fmt::format("this job needs {} open files, and `ulimit -Hn` allows {}", needed,
+                                 files.rlim_max));
+  }
 }
 
 // Otherwise a socket would take the number of a closed stream, and get what is printed.
@@ -63,30 +63,33 @@ void fill_closed_streams() {
 int run_job(Job job, const Command& agent_command) {
   fill_closed_streams();
   const Roster roster(job.hosts);
-  invariant(roster.hosts() == 1, "a launched job has one host");
+  allow_enough_files(roster);
   std::vector<int> signals = stop_signals();
   signals.push_back(SIGCHLD);
   block_signals(signals);
 
   AsioLoop loop;
+  Door door = open_door(job);
   StdioConsole console(job.log_folder, roster.size());
-  Descriptor listener = listen_on({loopback_address});
-  const Star star{{loopback_address, port_of(listener.number())}, make_secret(), roster.nodes()};
-  const auto hub = make_hub(loop, star, std::move(listener));
-  offer_rendezvous(job.command);
-  LocalAgent agent(agent_command,
-                   {star, Roster::node_of_agent(0), beat_interval(job.heartbeat_timeout)});
-
+  const Star star{.hub = {.port = port_of(door.listener.number())},
+                  .secret = make_secret(),
+                  .nodes = roster.nodes(),
+                  .link_timeout = job.heartbeat_timeout + link_margin};
+  const auto hub = make_hub(loop, star, std::move(door.listener));
   System system(loop, hub.get(), coordinator_node, star.nodes);
   const Promise<JobResult> done;
   const auto coordinator =
-      system.spawn<Coordinator>(coordinator_name, std::move(job), std::ref(console), done);
+      system.spawn<Coordinator>(coordinator_name, job, std::ref(console), done);
+
+  Carriers carriers(loop, system.find<ToCoordinator>(coordinator_node, coordinator_name));
+  for (int host = 0; host < roster.hosts(); ++host) {
+    const Ticket ticket{star, Roster::node_of_agent(host), beat_interval(job.heartbeat_timeout)};
+    carriers.start(host, {command_on(job.hosts[host], job.reach, agent_command.arguments)},
+                   {ticket, door.addresses});
+  }
   const SignalWatch watch(loop, signals, [&](int number) {
-    if (number != SIGCHLD) {
-      coordinator.send(Interrupt{number});
-    } else if (const std::optional<Exit> exit = agent.collect()) {
-      coordinator.send(AgentExited{0, *exit});
-    }
+    if (number == SIGCHLD) return carriers.collect();
+    coordinator.send(Interrupt{number});
   });
   system.ended().on_ready([done, ended = system.ended()] {
     if (ended.error()) done.fail(ended.error());

@@ -15,7 +15,7 @@ constexpr int dismissal_signal = SIGHUP;
 /// `agent` is the command that calls run_agent().
 int run_job(Job job, const Command& agent);
 
-/// Serves the coordinator whose ticket is on standard input.
+/// Serves the coordinator whose briefing is on standard input.
 int run_agent();
 
 }  // namespace stretto::detail

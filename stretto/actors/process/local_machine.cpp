@@ -5,8 +5,10 @@
 #include <fmt/format.h>
 #include <unistd.h>
 
+#include "stretto/actors/host_setup.hpp"
 #include "stretto/actors/process/children.hpp"
 #include "stretto/actors/process/resources.hpp"
+#include "stretto/transports/tcp/interfaces.hpp"
 
 namespace stretto::detail {
 using namespace control;
@@ -20,7 +22,17 @@ LocalMachine::LocalMachine(AsioLoop& loop, Ticket ticket)
 
 LocalMachine::~LocalMachine() { kill_descendants(); }
 
-int LocalMachine::cores() const { return usable_cores(); }
+HostFacts LocalMachine::facts() const {
+  HostFacts facts{.cores = usable_cores(),
+                  .address = address_towards(ticket_.star.hub.address),
+                  .hub_address = ticket_.star.hub.address,
+                  .free_port = free_port()};
+  for (const auto& [address, name] : list_interfaces()) facts.interfaces.try_emplace(address, name);
+  for (const char* name : host_variables) {
+    if (const char* value = std::getenv(name)) facts.variables[name] = value;
+  }
+  return facts;
+}
 
 Future<Exit> LocalMachine::start(Rank rank, Rank node, const Command& command) {
   Running process{.ticket = store_ticket({ticket_.star, node, ticket_.beat_interval})};

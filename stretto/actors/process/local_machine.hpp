@@ -18,7 +18,7 @@ class LocalMachine final : public Machine {
   LocalMachine(AsioLoop& loop, Ticket ticket);
   ~LocalMachine() override;
 
-  int cores() const override;
+  control::HostFacts facts() const override;
   Future<control::Exit> start(Rank rank, Rank node, const Command& command) override;
   Future<std::string> read(Rank rank, control::Channel channel) override;
   void signal(int number) override;

@@ -3,10 +3,11 @@
 #include <algorithm>
 #include <cstdlib>
 #include <fstream>
-#include <sstream>
 #include <thread>
 
 #include <sched.h>
+
+#include "stretto/actors/host_setup.hpp"
 
 namespace stretto::detail {
 namespace {
@@ -49,17 +50,9 @@ int visible_gpus() {
     const std::string name = entry.path().filename();
     if (name.starts_with(prefix) && name.find_first_of("0123456789") == prefix.size()) ++devices;
   }
-  const char* chosen = std::getenv("CUDA_VISIBLE_DEVICES");
+  const char* chosen = std::getenv(devices_variable);
   if (chosen == nullptr) return devices;
-
-  // CUDA stops reading the list at the first entry that names no device, such as -1.
-  int entries = 0;
-  std::istringstream list(chosen);
-  for (std::string entry; std::getline(list >> std::ws, entry, ',');) {
-    if (entry.empty() || entry.starts_with('-')) break;
-    ++entries;
-  }
-  return std::min(devices, entries);
+  return std::min(devices, static_cast<int>(device_entries(chosen).size()));
 }
 
 fs::path running_program() { return fs::read_symlink("/proc/self/exe"); }

@@ -20,6 +20,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
   void send(std::string frame);
   /// Ready once all that was sent has left, or cannot.
   Future<> flushed() const { return writing_; }
+  int socket() const { return socket_.number(); }
   /// Only the first reason counts.
   void close(const std::string& reason);
 

@@ -37,6 +37,24 @@ bool write_all(int descriptor, std::string_view bytes) {
   return true;
 }
 
+std::string read_up_to(int descriptor, std::size_t bytes) {
+  std::string data(bytes, '\0');
+  std::size_t filled = 0;
+  while (filled < bytes) {
+    const ssize_t got = ::read(descriptor, data.data() + filled, bytes - filled);
+    if (got > 0) {
+      filled += got;
+    } else if (got < 0 && errno == EAGAIN) {
+      pollfd more{.fd = descriptor, .events = POLLIN};
+      ::poll(&more, 1, -1);
+    } else if (got == 0 || errno != EINTR) {
+      break;
+    }
+  }
+  data.resize(filled);
+  return data;
+}
+
 struct Watched::State {
   asio::posix::basic_stream_descriptor<asio::io_context::executor_type> descriptor;
 

@@ -37,6 +37,9 @@ class Descriptor {
 /// Blocks until all is written. False if it cannot be, with errno set.
 bool write_all(int descriptor, std::string_view bytes);
 
+/// Blocks until it has that many, or the input ends or fails.
+std::string read_up_to(int descriptor, std::size_t bytes);
+
 /// A descriptor in a loop, made non-blocking. Loop thread only.
 class Watched {
  public:

@@ -69,6 +69,21 @@ Future<T> receive(Connection& connection) {
   co_return wire::decode<T>({.bytes = co_await connection.receive(handshake_bytes)});
 }
 
+// Whether the hub, once it has proved itself, gives that place.
+Future<bool> ask_for(Connection& connection, Secret secret, Rank node) {
+  const Challenge challenge = co_await receive<Challenge>(connection);
+  if (challenge.version != protocol_version) {
+    throw Error(fmt::format("it speaks version {} of Stretto's protocol, and this program {}",
+                            challenge.version, protocol_version));
+  }
+  Response response{.node = node, .nonce = random_bytes()};
+  response.proof = sign(secret, Role::caller, challenge, response);
+  connection.send(wire::encode(response).bytes);
+  const Decision decision = co_await receive<Decision>(connection);
+  verify(decision.proof, sign(secret, Role::hub, challenge, response));
+  co_return decision.admitted;
+}
+
 }  // namespace
 
 Secret make_secret() { return random_bytes(); }
@@ -84,17 +99,13 @@ Future<> admit(Connection& connection, Secret secret, std::function<bool(Rank)> 
 }
 
 Future<> introduce(Connection& connection, Secret secret, Rank node) {
-  const Challenge challenge = co_await receive<Challenge>(connection);
-  if (challenge.version != protocol_version) {
-    throw Error(fmt::format("it speaks version {} of Stretto's protocol, and this program {}",
-                            challenge.version, protocol_version));
-  }
-  Response response{.node = node, .nonce = random_bytes()};
-  response.proof = sign(secret, Role::caller, challenge, response);
-  connection.send(wire::encode(response).bytes);
-  const Decision decision = co_await receive<Decision>(connection);
-  verify(decision.proof, sign(secret, Role::hub, challenge, response));
-  if (!decision.admitted) throw Error("this place in the job has been taken already");
+  const bool admitted = co_await ask_for(connection, secret, node);
+  if (!admitted) throw Error("this place in the job has been taken already");
+}
+
+Future<> recognize(Connection& connection, Secret secret) {
+  constexpr Rank nobody = -1;
+  co_await ask_for(connection, secret, nobody);
 }
 
 }  // namespace stretto::detail

@@ -23,4 +23,7 @@ Future<> admit(Connection& connection, Secret secret, std::function<bool(Rank)> 
 /// The caller's side. Fails if it is refused, or if the hub does not hold the secret.
 Future<> introduce(Connection& connection, Secret secret, Rank node);
 
+/// Fails unless the other end is the hub that holds the secret. It takes no place.
+Future<> recognize(Connection& connection, Secret secret);
+
 }  // namespace stretto::detail

@@ -14,6 +14,7 @@ namespace {
 // Unproved connections that the hub keeps, beyond one for each node. The oldest makes way.
 constexpr std::size_t max_strangers = 64;
 constexpr Duration accept_retry = std::chrono::milliseconds(50);
+constexpr Duration link_check_interval = std::chrono::seconds(1);
 
 // A packet's bytes, then each of its buffers.
 using Parts = std::vector<std::string>;
@@ -113,9 +114,19 @@ class StarTransport final : public Transport {
     try {
       const auto connection = std::make_shared<Connection>(loop_, connect_to(star_.hub));
       co_await in_time(*connection, introduce(*connection, star_.secret, node));
-      serve(hub_node, connection);
+      watch_link(connection, serve(hub_node, connection));
     } catch (const std::exception& error) {
       lose(hub_node, error.what());
+    }
+  }
+
+  // TCP alone would try for a quarter of an hour.
+  Future<> watch_link(std::shared_ptr<Connection> connection, Future<> served) {
+    while (!served.ready()) {
+      if (unanswered_for(connection->socket()) > star_.link_timeout) {
+        connection->close(fmt::format("no answer in {:g} s", to_seconds(star_.link_timeout)));
+      }
+      co_await scope_.sleep(link_check_interval);
     }
   }
 

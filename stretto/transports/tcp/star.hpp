@@ -21,6 +21,8 @@ struct Star {
   /// The hub included.
   int nodes = 1;
   Duration handshake_timeout = std::chrono::seconds(30);
+  /// A spoke loses a hub whose host has acknowledged nothing for this long.
+  Duration link_timeout = std::chrono::minutes(1);
 };
 
 /// Build and destroy both kinds on the loop's thread, or while the loop does not run.

@@ -1,0 +1,30 @@
+// Settles, from what each agent has found on its host, which network and which GPUs its ranks use.
+// No name is ever resolved: a host's interface is the one by which it reached the coordinator.
+#pragma once
+
+#include <map>
+#include <string>
+#include <vector>
+
+#include "stretto/actors/protocol.hpp"
+
+namespace stretto::detail {
+
+constexpr const char* devices_variable = "CUDA_VISIBLE_DEVICES";
+/// Those whose values on the host itself an agent reports.
+constexpr std::array host_variables{devices_variable, "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"};
+
+struct HostSetup {
+  /// Empty in a job on one host.
+  std::string interface;
+  /// The job's command, with this host's variables.
+  Command command;
+};
+
+/// `facts` has an entry for each of the job's hosts. Throws UsageError if one lacks GPUs.
+std::vector<HostSetup> set_up_hosts(const Job& job, const std::vector<control::HostFacts>& facts);
+
+/// The GPUs that a value of CUDA_VISIBLE_DEVICES names.
+std::vector<std::string> device_entries(std::string_view value);
+
+}  // namespace stretto::detail

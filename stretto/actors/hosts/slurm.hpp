@@ -1,0 +1,21 @@
+// The Slurm allocation that this process runs in, as its variables describe it.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "stretto/actors/job.hpp"
+
+namespace stretto::detail {
+
+/// Empty outside an allocation. A host has a slot for each task, or for each GPU if every host has
+/// one task. Throws UsageError if the variables cannot be read.
+std::vector<Host> allocated_hosts();
+
+/// Whether srun has started this process as one of several.
+bool is_one_of_many_tasks();
+
+/// What runs the words after it on that host, once, with all that the allocation has there.
+std::vector<std::string> srun_words(const Host& host);
+
+}  // namespace stretto::detail

@@ -1,0 +1,112 @@
+#include "stretto/cli/host_flags.hpp"
+
+#include <array>
+#include <climits>
+#include <cstdlib>
+#include <set>
+
+#include <fcntl.h>
+#include <fmt/format.h>
+#include <unistd.h>
+
+#include "stretto/actors/host_setup.hpp"
+#include "stretto/actors/hosts/host_command.hpp"
+#include "stretto/actors/hosts/hostfile.hpp"
+#include "stretto/actors/hosts/selection.hpp"
+#include "stretto/actors/hosts/slurm.hpp"
+#include "stretto/actors/process/resources.hpp"
+#include "stretto/training/formats/files.hpp"
+#include "stretto/transports/tcp/descriptor.hpp"
+
+namespace stretto::detail {
+namespace {
+
+namespace fs = std::filesystem;
+
+// It may be a pipe, as `--hostfile <(...)` makes it.
+std::vector<Host> read_hostfile(const std::string& path) {
+  if (path.empty()) throw UsageError("--hostfile names no file");
+  const Descriptor file(open(path.c_str(), O_RDONLY | O_CLOEXEC));
+  if (file.number() < 0) refuse(path, "cannot be read as a hostfile: " + last_system_error());
+  if (fs::is_directory(path)) refuse(path, "is a folder, not a hostfile");
+  return parse_hostfile(read_up_to(file.number(), max_hostfile_bytes + 1), shown(path));
+}
+
+bool is_this_host(const Host& host) {
+  std::array<char, HOST_NAME_MAX + 1> own{};
+  gethostname(own.data(), own.size() - 1);
+  return host.user.empty() && host.port == 0 &&
+         (host.name == "localhost" || host.name == own.data());
+}
+
+std::vector<Host> offered_hosts(const HostFlags& flags, int ranks) {
+  if (flags.hostfile) return read_hostfile(*flags.hostfile);
+  if (flags.list) return parse_host_list(*flags.list, "--hosts");
+  if (std::vector<Host> allocated = allocated_hosts(); !allocated.empty()) {
+    if (is_one_of_many_tasks()) {
+      throw UsageError(
+          "srun has started this launcher several times, and each would take the whole "
+          "allocation; start it once, without srun, or give each --hosts localhost:N");
+    }
+    return allocated;
+  }
+  if (ranks > max_ranks_per_host) {
+    throw UsageError(fmt::format("-n is {}, and one host runs from 1 to {} ranks; see --hostfile",
+                                 ranks, max_ranks_per_host));
+  }
+  return {{"localhost", std::max({ranks, visible_gpus(), 1})}};
+}
+
+// The shell's name for it is likelier to hold on other hosts than one with its links resolved.
+std::string working_folder() {
+  const char* named = std::getenv("PWD");
+  std::error_code error;
+  if (named != nullptr && named[0] == '/' && fs::equivalent(named, ".", error)) return named;
+  return fs::current_path();
+}
+
+}  // namespace
+
+std::vector<Host> choose_hosts(const HostFlags& flags, int ranks) {
+  std::vector<Host> hosts = select_slots(offered_hosts(flags, ranks), flags.include, flags.exclude);
+  if (ranks > 0) hosts = fill_hosts(hosts, ranks);
+
+  std::set<std::string> by_srun;
+  if (!flags.remote_shell) {
+    for (const Host& host : allocated_hosts()) by_srun.insert(host.name);
+  }
+  for (Host& host : hosts) {
+    // Even this host goes through srun, or its ranks might get none of the allocation's GPUs.
+    host.access = by_srun.contains(host.name) ? Access::srun
+                  : is_this_host(host)        ? Access::direct
+                                              : Access::remote_shell;
+  }
+  return hosts;
+}
+
+Reach make_reach(const HostFlags& flags) {
+  Reach reach{.address = flags.address, .port = static_cast<std::uint16_t>(flags.port)};
+  if (flags.remote_shell) reach.remote_shell = split_words(*flags.remote_shell, "--rsh");
+  if (flags.prefix) reach.prefix = split_words(*flags.prefix, "--command-prefix");
+  return reach;
+}
+
+void share_surroundings(Job& job) {
+  Command& command = job.command;
+  command.folder = working_folder();
+  command.variables.try_emplace("PWD", command.folder);
+  for (char** entry = environ; *entry != nullptr; ++entry) {
+    const std::string_view text = *entry;
+    const std::string name(text.substr(0, text.find('=')));
+    const std::string value(text.substr(std::min(name.size() + 1, text.size())));
+    if (name == "PATH" || name == "LD_LIBRARY_PATH" || name == "PYTHONPATH" ||
+        name.starts_with("UCX_") || name.starts_with("NCCL_")) {
+      command.variables.try_emplace(name, value);
+    }
+    // A UUID means nothing on another host.
+    const bool has_uuid = value.find("GPU-") != value.npos || value.find("MIG-") != value.npos;
+    if (name == devices_variable && !has_uuid) job.default_devices = value;
+  }
+}
+
+}  // namespace stretto::detail

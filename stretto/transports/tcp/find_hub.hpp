@@ -1,0 +1,16 @@
+// Finds a hub among its host's addresses. Some lead nowhere from here, and some, such as loopback
+// or a Docker bridge, lead to another host, so only a proof of the secret counts.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "stretto/transports/tcp/star.hpp"
+
+namespace stretto::detail {
+
+/// Blocks for a few seconds at most. Earlier addresses get a head start. If none leads to the hub,
+/// it throws with what became of each.
+std::string find_hub(const Star& star, const std::vector<std::string>& addresses);
+
+}  // namespace stretto::detail

@@ -1,0 +1,22 @@
+// This host's network interfaces.
+#pragma once
+
+#include <string>
+#include <vector>
+
+struct sockaddr;
+
+namespace stretto::detail {
+
+struct Interface {
+  std::string address;
+  std::string name;
+};
+
+/// An entry for each address of each interface that is up, IPv4 first. IPv6's link-local addresses
+/// are left out, since they mean nothing without a zone.
+std::vector<Interface> list_interfaces();
+
+std::string numeric_address(const sockaddr& address);
+
+}  // namespace stretto::detail
