@@ -30,30 +30,6 @@ std::string address_in_job(const HostFacts& host, const std::vector<HostFacts>& 
   return other != all.end() ? other->hub_address : host.address;
 }
 
-// Nothing leaves the variable as it is.
-std::optional<std::string> choose_devices(const Job& job, const Host& host, const Variables& own) {
-  std::optional<std::string> given = look_up(job.command.variables, devices_variable);
-  if (!given) given = look_up(own, devices_variable);
-  if (!given) given = job.default_devices;
-  if (!given) {
-    return host.slots.empty() ? given : fmt::to_string(fmt::join(host.slots, ","));
-  }
-  const std::vector<std::string> entries = device_entries(*given);
-  if (entries.empty() || !job.takes_gpus) return given;
-
-  const int needed = host.slots.empty() ? host.ranks : host.slots.back() + 1;
-  if (needed > std::ssize(entries)) {
-    throw UsageError(fmt::format(
-        "{} needs {} GPUs for its ranks, and {}={:?} names {}; start fewer ranks there, or set it "
-        "to nothing to use no GPU",
-        host.name, needed, devices_variable, *given, entries.size()));
-  }
-  std::vector<std::string> chosen;
-  chosen.reserve(host.slots.size());
-  for (const int slot : host.slots) chosen.push_back(entries[slot]);
-  return fmt::to_string(fmt::join(host.slots.empty() ? entries : chosen, ","));
-}
-
 HostSetup set_up(const Job& job, int host, const std::vector<HostFacts>& all) {
   const HostFacts& facts = all[host];
   HostSetup setup{.command = job.command};
@@ -85,6 +61,29 @@ std::vector<HostSetup> set_up_hosts(const Job& job, const std::vector<HostFacts>
   setups.reserve(facts.size());
   for (int host = 0; host < std::ssize(facts); ++host) setups.push_back(set_up(job, host, facts));
   return setups;
+}
+
+std::optional<std::string> choose_devices(const Job& job, const Host& host, const Variables& own) {
+  std::optional<std::string> given = look_up(job.command.variables, devices_variable);
+  if (!given) given = look_up(own, devices_variable);
+  if (!given) given = job.default_devices;
+  if (!given) {
+    return host.slots.empty() ? given : fmt::to_string(fmt::join(host.slots, ","));
+  }
+  const std::vector<std::string> entries = device_entries(*given);
+  if (entries.empty() || !job.takes_gpus) return given;
+
+  const int needed = host.slots.empty() ? host.ranks : host.slots.back() + 1;
+  if (needed > std::ssize(entries)) {
+    throw UsageError(fmt::format(
+        "{} needs {} GPUs for its ranks, and {}={:?} names {}; start fewer ranks there, or set it "
+        "to nothing to use no GPU",
+        host.name, needed, devices_variable, *given, entries.size()));
+  }
+  std::vector<std::string> chosen;
+  chosen.reserve(host.slots.size());
+  for (const int slot : host.slots) chosen.push_back(entries[slot]);
+  return fmt::to_string(fmt::join(host.slots.empty() ? entries : chosen, ","));
 }
 
 // CUDA stops reading the list at the first entry that names no device, such as -1.

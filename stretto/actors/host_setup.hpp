@@ -24,6 +24,11 @@ struct HostSetup {
 /// `facts` has an entry for each of the job's hosts. Throws UsageError if one lacks GPUs.
 std::vector<HostSetup> set_up_hosts(const Job& job, const std::vector<control::HostFacts>& facts);
 
+/// What CUDA_VISIBLE_DEVICES becomes on a host that has these variables of its own. Nothing leaves
+/// it unset. Throws UsageError if it names too few GPUs.
+std::optional<std::string> choose_devices(const Job& job, const Host& host,
+                                          const std::map<std::string, std::string>& own);
+
 /// The GPUs that a value of CUDA_VISIBLE_DEVICES names.
 std::vector<std::string> device_entries(std::string_view value);
 

@@ -48,6 +48,10 @@ std::vector<Host> offered_hosts(const HostFlags& flags, int ranks) {
           "srun has started this launcher several times, and each would take the whole "
           "allocation; start it once, without srun, or give each --hosts localhost:N");
     }
+    // On one host -n is free, as it is outside Slurm.
+    if (allocated.size() == 1 && ranks <= max_ranks_per_host) {
+      allocated.front().ranks = std::max(allocated.front().ranks, ranks);
+    }
     return allocated;
   }
   if (ranks > max_ranks_per_host) {

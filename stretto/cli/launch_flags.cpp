@@ -7,6 +7,7 @@
 #include <fmt/format.h>
 #include <unistd.h>
 
+#include "stretto/actors/host_setup.hpp"
 #include "stretto/actors/process/launcher.hpp"
 #include "stretto/actors/process/resources.hpp"
 #include "stretto/actors/roster.hpp"
@@ -129,6 +130,9 @@ int launch(const LaunchFlags& flags, Program program) {
   Job job = make_job(flags, std::move(program));
   if (!flags.dry_run) return run_job(std::move(job), {.arguments = {running_program(), "agent"}});
 
+  for (const Host& host : job.hosts) {
+    if (host.access == Access::direct) choose_devices(job, host, own_host_variables());
+  }
   const Roster roster(job.hosts);
   for (Rank rank = 0; rank < roster.size(); ++rank) {
     fmt::print("{} {} {}\n", rank, job.hosts[roster.host_of(rank)].name,

@@ -5,7 +5,6 @@
 #include <fmt/format.h>
 #include <unistd.h>
 
-#include "stretto/actors/host_setup.hpp"
 #include "stretto/actors/process/children.hpp"
 #include "stretto/actors/process/resources.hpp"
 #include "stretto/transports/tcp/interfaces.hpp"
@@ -26,11 +25,9 @@ HostFacts LocalMachine::facts() const {
   HostFacts facts{.cores = usable_cores(),
                   .address = address_towards(ticket_.star.hub.address),
                   .hub_address = ticket_.star.hub.address,
-                  .free_port = free_port()};
+                  .free_port = free_port(),
+                  .variables = own_host_variables()};
   for (const auto& [address, name] : list_interfaces()) facts.interfaces.try_emplace(address, name);
-  for (const char* name : host_variables) {
-    if (const char* value = std::getenv(name)) facts.variables[name] = value;
-  }
   return facts;
 }
 

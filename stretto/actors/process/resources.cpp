@@ -55,6 +55,14 @@ int visible_gpus() {
   return std::min(devices, static_cast<int>(device_entries(chosen).size()));
 }
 
+std::map<std::string, std::string> own_host_variables() {
+  std::map<std::string, std::string> variables;
+  for (const char* name : host_variables) {
+    if (const char* value = std::getenv(name)) variables[name] = value;
+  }
+  return variables;
+}
+
 fs::path running_program() { return fs::read_symlink("/proc/self/exe"); }
 
 }  // namespace stretto::detail

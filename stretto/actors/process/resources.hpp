@@ -2,6 +2,8 @@
 #pragma once
 
 #include <filesystem>
+#include <map>
+#include <string>
 
 namespace stretto::detail {
 
@@ -10,6 +12,9 @@ int usable_cores();
 
 /// NVIDIA devices, less those that CUDA_VISIBLE_DEVICES hides.
 int visible_gpus();
+
+/// Those of host_variables that are set.
+std::map<std::string, std::string> own_host_variables();
 
 std::filesystem::path running_program();
 

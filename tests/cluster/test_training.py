@@ -1,0 +1,21 @@
+"""`stretto train` across hosts gives the numbers of one host."""
+
+from train_support import Setting, disagreements, make_model, make_text, one_process, read_outcome
+
+
+def test_training_from_a_hostfile(cluster, stretto, tmp_path):
+    make_model(tmp_path / "model")
+    text = make_text(tmp_path / "train.txt", 23 * 16 + 9, seed=1)
+    setting = Setting(tmp_path / "model", text, optimizer="sgd", lr=0.1)
+    (tmp_path / "hostfile").write_text("b slots=2\na\nc:1\n")
+
+    def train(out, *where):
+        flags = [*setting.flags(), "--out", out]
+        result = cluster.hosts[0].run(stretto, "train", *where, *flags, cwd=tmp_path)
+        assert (result.returncode, result.stderr) == (0, "")
+        return read_outcome(tmp_path / out)
+
+    across, here = train("across", "--hostfile", "hostfile"), train("here", "-n", 4)
+    assert [step["loss"] for step in across.metrics] == [step["loss"] for step in here.metrics]
+    assert disagreements(across, one_process(setting)) == set()
+    assert len(list((tmp_path / "across" / "logs").iterdir())) == 4
