@@ -25,7 +25,6 @@ namespace fs = std::filesystem;
 
 // It may be a pipe, as `--hostfile <(...)` makes it.
 std::vector<Host> read_hostfile(const std::string& path) {
-  if (path.empty()) throw UsageError("--hostfile names no file");
   const Descriptor file(open(path.c_str(), O_RDONLY | O_CLOEXEC));
   if (file.number() < 0) refuse(path, "cannot be read as a hostfile: " + last_system_error());
   if (fs::is_directory(path)) refuse(path, "is a folder, not a hostfile");
@@ -40,8 +39,8 @@ bool is_this_host(const Host& host) {
 }
 
 std::vector<Host> offered_hosts(const HostFlags& flags, int ranks) {
-  if (flags.hostfile) return read_hostfile(*flags.hostfile);
-  if (flags.list) return parse_host_list(*flags.list, "--hosts");
+  if (!flags.hostfile.empty()) return read_hostfile(flags.hostfile);
+  if (!flags.list.empty()) return parse_host_list(flags.list, "--hosts");
   if (std::vector<Host> allocated = allocated_hosts(); !allocated.empty()) {
     if (is_one_of_many_tasks()) {
       throw UsageError(
@@ -76,7 +75,7 @@ std::vector<Host> choose_hosts(const HostFlags& flags, int ranks) {
   if (ranks > 0) hosts = fill_hosts(hosts, ranks);
 
   std::set<std::string> by_srun;
-  if (!flags.remote_shell) {
+  if (flags.remote_shell.empty()) {
     for (const Host& host : allocated_hosts()) by_srun.insert(host.name);
   }
   for (Host& host : hosts) {
@@ -90,8 +89,8 @@ std::vector<Host> choose_hosts(const HostFlags& flags, int ranks) {
 
 Reach make_reach(const HostFlags& flags) {
   Reach reach{.address = flags.address, .port = static_cast<std::uint16_t>(flags.port)};
-  if (flags.remote_shell) reach.remote_shell = split_words(*flags.remote_shell, "--rsh");
-  if (flags.prefix) reach.prefix = split_words(*flags.prefix, "--command-prefix");
+  if (!flags.remote_shell.empty()) reach.remote_shell = split_words(flags.remote_shell, "--rsh");
+  if (!flags.prefix.empty()) reach.prefix = split_words(flags.prefix, "--command-prefix");
   return reach;
 }
 

@@ -9,14 +9,13 @@
 
 namespace stretto::detail {
 
-/// A flag that is given as nothing, as an unset variable leaves it, is not one that is absent.
 struct HostFlags {
-  std::optional<std::string> hostfile;
-  std::optional<std::string> list;
+  std::string hostfile;
+  std::string list;
   std::string include;
   std::string exclude;
-  std::optional<std::string> remote_shell;
-  std::optional<std::string> prefix;
+  std::string remote_shell;
+  std::string prefix;
   std::string address;
   int port = 0;
   std::optional<double> start_timeout_seconds;

@@ -87,6 +87,11 @@ void add_launch_flags(CLI::App& command, LaunchFlags& flags) {
   add("--start-timeout", hosts.start_timeout_seconds, "SECONDS",
       "How long a host may take to start its agent (12)")
       ->check(seconds);
+  // An unset variable in a script must not turn into a quiet run on one host.
+  for (const char* name : {"--hostfile", "--hosts", "--include", "--rsh"}) {
+    command.get_option(name)->check(
+        [](const std::string& text) { return text.empty() ? "its value is empty" : ""; });
+  }
   add("-x", flags.variables, "NAME[=VALUE]", "Pass a variable to every rank; repeatable")
       ->allow_extra_args(false);
   add("--threads", flags.threads, "N", "Compute threads per rank (the cores, divided among ranks)")

@@ -74,7 +74,7 @@ class Host:
             "hosts": f"127.0.0.1 localhost\n127.0.1.1 {name}\n" + "".join(others),
             "passwd": "".join(f"{user}:*:0:0::{cluster.home}:/bin/sh\n" for user in ("root", "ada"))
             + "sshd:*:65534:65534::/run/sshd:/bin/false\n",
-            "shadow": "",
+            "shadow": "root:*:::::::\nada:*:::::::\n",
         }
         for file, text in files.items():
             (self.folder / file).write_text(text)

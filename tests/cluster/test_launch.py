@@ -87,6 +87,7 @@ def test_a_prefix_wraps_every_agent_and_any_path_survives_the_shell(cluster, str
 
 def test_a_fixed_port_is_all_that_a_firewall_must_open(cluster, run):
     cluster.hosts[1].shell("""
+        ip address flush dev net-b to fd77::/64
         ip rule add pref 1 ipproto tcp dport 7000 lookup main
         ip rule add pref 2 ipproto tcp sport 22 lookup main
         ip rule add pref 3 ipproto tcp prohibit""")
@@ -150,8 +151,9 @@ def test_torch_distributed_finds_its_way(run):
     assert outcome(result)[:2] == (0, ["[rank 0] met", "[rank 1] met"]), result.stderr
 
 
-def test_many_ranks_fit_in_64_mb_of_shared_memory(run, rank_program):
-    status, lines, report = outcome(run("--hosts", "b:24", rank_program, "sum"))
+@pytest.mark.parametrize("hosts", ["b:24", "a,b:23"])
+def test_many_ranks_fit_in_64_mb_of_shared_memory(run, rank_program, hosts):
+    status, lines, report = outcome(run("--hosts", hosts, rank_program, "sum"))
     assert (status, lines, report) == (0, sorted(sums(24)[1]), "")
 
 

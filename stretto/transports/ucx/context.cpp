@@ -46,6 +46,21 @@ std::string with_rdma_ports(std::string devices) {
   return devices;
 }
 
+bool is_bridge(const std::string& interface) {
+  std::error_code absent;
+  return std::filesystem::exists(fmt::format("/sys/class/net/{}/bridge", interface), absent);
+}
+
+/// UCX's "posix" transport takes 4.3 MB there for each rank, and crashes if that runs out. Its
+/// "sysv" transport does the same work with no file system.
+bool is_short_of_dev_shm(int ranks) {
+  constexpr std::uintmax_t bytes_per_rank = std::uintmax_t{8} << 20;
+  constexpr int most_ranks_on_a_host = 256;
+  std::error_code absent;
+  const std::uintmax_t available = std::filesystem::space("/dev/shm", absent).available;
+  return absent || available < bytes_per_rank * std::min(ranks, most_ranks_on_a_host);
+}
+
 }  // namespace
 
 void check_ucx(ucs_status_t status, std::string_view action) {
@@ -66,11 +81,17 @@ UcxContext open_ucx_context(const UcxOptions& options) {
   prefer("MM_ERROR_HANDLING", "y");
   // UCX warns of the setting above if the user's UCX_TLS has no shared memory.
   if (is_set("TLS")) prefer("WARN_INVALID_CONFIG", "n");
+  const bool cramped = is_short_of_dev_shm(options.size);
   if (options.single_host) {
-    prefer("TLS", "sm,self");
+    prefer("TLS", cramped ? "sysv,cma,self" : "sm,self");
     if (is_set("TLS")) prefer("NET_DEVICES", "lo");
-  } else if (!options.interface.empty()) {
-    prefer("NET_DEVICES", with_rdma_ports(options.interface));
+  } else {
+    if (cramped) prefer("TLS", "^posix");
+    if (!options.interface.empty()) {
+      prefer("NET_DEVICES", with_rdma_ports(options.interface));
+      // UCX passes over bridges, to keep off Docker's. This one is known to lead somewhere.
+      if (is_bridge(options.interface)) prefer("TCP_BRIDGE_ENABLE", "y");
+    }
   }
 
   ucp_params_t parameters{};
