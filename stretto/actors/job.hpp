@@ -37,6 +37,8 @@ struct Host {
   /// For the remote shell. Empty and 0 leave them to it.
   std::string user;
   int port = 0;
+  /// For srun: how many GPUs the allocation has here.
+  int allocated_gpus = 0;
 };
 
 /// How the launcher reaches the hosts, and they it.

@@ -3,7 +3,6 @@
 #include <array>
 #include <climits>
 #include <cstdlib>
-#include <set>
 
 #include <fcntl.h>
 #include <fmt/format.h>
@@ -38,10 +37,10 @@ bool is_this_host(const Host& host) {
          (host.name == "localhost" || host.name == own.data());
 }
 
-std::vector<Host> offered_hosts(const HostFlags& flags, int ranks) {
+std::vector<Host> offered_hosts(const HostFlags& flags, std::vector<Host> allocated, int ranks) {
   if (!flags.hostfile.empty()) return read_hostfile(flags.hostfile);
   if (!flags.list.empty()) return parse_host_list(flags.list, "--hosts");
-  if (std::vector<Host> allocated = allocated_hosts(); !allocated.empty()) {
+  if (!allocated.empty()) {
     if (is_one_of_many_tasks()) {
       throw UsageError(
           "srun has started this launcher several times, and each would take the whole "
@@ -71,18 +70,20 @@ std::string working_folder() {
 }  // namespace
 
 std::vector<Host> choose_hosts(const HostFlags& flags, int ranks) {
-  std::vector<Host> hosts = select_slots(offered_hosts(flags, ranks), flags.include, flags.exclude);
+  const std::vector<Host> allocated = allocated_hosts();
+  std::vector<Host> hosts =
+      select_slots(offered_hosts(flags, allocated, ranks), flags.include, flags.exclude);
   if (ranks > 0) hosts = fill_hosts(hosts, ranks);
 
-  std::set<std::string> by_srun;
-  if (flags.remote_shell.empty()) {
-    for (const Host& host : allocated_hosts()) by_srun.insert(host.name);
-  }
   for (Host& host : hosts) {
     // Even this host goes through srun, or its ranks might get none of the allocation's GPUs.
-    host.access = by_srun.contains(host.name) ? Access::srun
-                  : is_this_host(host)        ? Access::direct
-                                              : Access::remote_shell;
+    const auto allocation = std::ranges::find(allocated, host.name, &Host::name);
+    if (allocation != allocated.end() && flags.remote_shell.empty()) {
+      host.access = Access::srun;
+      host.allocated_gpus = allocation->allocated_gpus;
+    } else {
+      host.access = is_this_host(host) ? Access::direct : Access::remote_shell;
+    }
   }
   return hosts;
 }

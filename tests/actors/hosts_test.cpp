@@ -7,6 +7,7 @@
 #include "stretto/actors/hosts/host_command.hpp"
 #include "stretto/actors/hosts/hostfile.hpp"
 #include "stretto/actors/hosts/selection.hpp"
+#include "stretto/actors/hosts/slurm.hpp"
 #include "stretto/runtime/error.hpp"
 
 namespace stretto::detail {
@@ -14,7 +15,6 @@ namespace {
 
 using testing::ElementsAre;
 using testing::HasSubstr;
-using testing::ThrowsMessage;
 using Cases = std::vector<std::pair<std::string, std::string>>;
 
 std::string show(const std::vector<Host>& hosts) {
@@ -27,6 +27,17 @@ std::string show(const std::vector<Host>& hosts) {
   }
   return fmt::to_string(fmt::join(words, " "));
 }
+
+std::string refusal(const std::function<void(const std::string&)>& call, const std::string& text) {
+  try {
+    call(text);
+  } catch (const UsageError& error) {
+    return error.what();
+  }
+  return "accepted";
+}
+
+void read_hostfile(const std::string& text) { parse_hostfile(text, "f"); }
 
 TEST(Hostfile, ReadsEveryDialect) {
   for (const auto& [text, hosts] : Cases{
@@ -72,7 +83,7 @@ TEST(Hostfile, NamesTheLineAndTheMistake) {
              {std::string("a\0\x1b", 3), R"("a\x00\x1b")"},
              {std::string(254, 'a'), "over 253 bytes"},
              {"\xff\xfe", "UTF-16"}}) {
-    EXPECT_THAT([&] { parse_hostfile(text, "f"); }, ThrowsMessage<UsageError>(HasSubstr(cause)));
+    EXPECT_THAT(refusal(read_hostfile, text), HasSubstr(cause));
   }
 }
 
@@ -84,7 +95,7 @@ TEST(Hostfile, KeepsToItsLimits) {
                                          {"n[1-4096]:17", "65536 slots"},
                                          {"a:256\na", "256 slots on a"},
                                          {std::string(max_hostfile_bytes + 1, '\n'), "4 MiB"}}) {
-    EXPECT_THAT([&] { parse_hostfile(text, "f"); }, ThrowsMessage<UsageError>(HasSubstr(cause)));
+    EXPECT_THAT(refusal(read_hostfile, text), HasSubstr(cause));
   }
 }
 
@@ -111,15 +122,27 @@ TEST(Selection, FollowsDeepSpeedsGrammar) {
   EXPECT_EQ(show(select_slots(hosts, "b:2,0@a", "")), "a*2 b*2(0,2)");
   EXPECT_EQ(show(select_slots(hosts, "", "a:0,1@b:0@[::1]:1")), "b*3(1,2,3) ::1*1(0)");
   EXPECT_EQ(show(fill_hosts(select_slots(hosts, "b@::1", "b:1"), 2)), "b*2(0,2)");
+  const auto exclude = [&](const std::string& text) { select_slots(hosts, "", text); };
   for (const auto& [text, cause] :
        Cases{{"c", "c is not among the hosts"},
              {"a:2", "slot \"2\" of a is not a whole number from 0 to 1"},
              {"a:", "slot \"\""},
              {"a@", "name is missing"},
              {"a@b@::1", "leaves no slot"}}) {
-    EXPECT_THAT([&] { select_slots(hosts, "", text); },
-                ThrowsMessage<UsageError>(HasSubstr(cause)));
+    EXPECT_THAT(refusal(exclude, text), HasSubstr(cause));
   }
+}
+
+TEST(Slurm, CountsEachHostsGpus) {
+  const std::string job = R"(JobId=7 JobName=GRES=gpu:9(IDX:0-8)
+   NumNodes=5 NumCPUs=4 NumTasks=4 CPUs/Task=1 ReqB:S:C:T=0:0:*:*
+   JOB_GRES=gpu:9
+     Nodes=a,n[1-2] CPU_IDs=0-1 Mem=0 GRES=gpu:2(IDX:0-1)
+     Nodes=b CPU_IDs=0-1 Mem=0 GRES=gpu:a100:2(IDX:0,2),nic:1(IDX:0),gpu:v100:1(IDX:3)
+     Nodes=c CPU_IDs=0-1 Mem=0 GRES=
+)";
+  const std::map<std::string, int> gpus{{"a", 2}, {"n1", 2}, {"n2", 2}, {"b", 3}, {"c", 0}};
+  EXPECT_EQ(parse_gpus_by_host(job), gpus);
 }
 
 TEST(HostCommand, SplitsWordsAndExpandsNothing) {

@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -97,14 +98,21 @@ def test_slots_become_visible_devices(run):
 
 
 def allocation(nodes, tasks, **more):
-    return {"SLURM_JOB_ID": "7", "SLURM_JOB_NODELIST": nodes, "SLURM_TASKS_PER_NODE": tasks} | more
+    """Its scontrol is a stand-in that prints $DETAILS."""
+    job = {"SLURM_JOB_ID": "7", "SLURM_JOB_NODELIST": nodes, "SLURM_TASKS_PER_NODE": tasks}
+    return job | {"PATH": f"{Path(__file__).parent / 'slurm'}:{os.environ['PATH']}"} | more
+
+
+UNEVEN = "Nodes=a Mem=0 GRES=gpu:2(IDX:0-1)\nNodes=b Mem=0 GRES=gpu:1(IDX:3)"
 
 
 @pytest.mark.parametrize(
     ("env", "flags", "expected"),
     [
         (allocation("g[08-09],x", "2(x2),1"), [], "g080 g081 g090 g091 x0"),
-        (allocation("a,b", "1(x2)", SLURM_GPUS_ON_NODE="2"), [], "a0 a1 b0 b1"),
+        (allocation("a,b", "1(x2)", DETAILS=UNEVEN, SLURM_NTASKS="2"), [], "a0 a1 b0"),
+        (allocation("a,b", "64(x2)", DETAILS=UNEVEN), [], "a0 a1 b0"),
+        (allocation("a,b", "1,2", DETAILS=UNEVEN, SLURM_NTASKS="3"), [], "a0 b0 b1"),
         (allocation("a", "1"), ["-n", 2], "a0 a1"),
         (allocation("a,b", "1(x2)"), ["--hosts", "c"], "c0"),
     ],

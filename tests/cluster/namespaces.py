@@ -133,7 +133,7 @@ class Host:
 
 
 class Cluster:
-    """Unpacks into its hosts. Run launchers on one of them: nothing else can reach their network."""
+    """Unpacks into its hosts. Run launchers on one of them: nothing else can reach them."""
 
     def __init__(self, folder, names=("a", "b", "c")):
         self.folder = folder

@@ -14,7 +14,7 @@ std::vector<Interface> list_interfaces() {
   if (getifaddrs(&first) != 0) return {};  // Some sandboxes forbid it, and one host needs none.
   const std::unique_ptr<ifaddrs, decltype(&freeifaddrs)> release(first, freeifaddrs);
   std::vector<Interface> interfaces;
-  for (const int family : {AF_INET, AF_INET6}) {
+  for (const sa_family_t family : {AF_INET, AF_INET6}) {
     for (const ifaddrs* entry = first; entry != nullptr; entry = entry->ifa_next) {
       if (entry->ifa_addr == nullptr || entry->ifa_addr->sa_family != family) continue;
       std::string address = numeric_address(*entry->ifa_addr);

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-struct sockaddr;
+#include <sys/socket.h>
 
 namespace stretto::detail {
 
