@@ -10,7 +10,8 @@ def test_training_from_a_hostfile(cluster, stretto, tmp_path):
     (tmp_path / "hostfile").write_text("b slots=2\na\nc:1\n")
 
     def train(out, *where):
-        flags = [*setting.flags(), "--out", out]
+        # Hosts would divide their cores differently, and threads change the last bits.
+        flags = [*setting.flags(), "--threads", 1, "--out", out]
         result = cluster.hosts[0].run(stretto, "train", *where, *flags, cwd=tmp_path)
         assert (result.returncode, result.stderr) == (0, "")
         return read_outcome(tmp_path / out)
