@@ -32,6 +32,7 @@ Coordinator::Coordinator(Job job, Console& console, Promise<JobResult> done)
 void Coordinator::on_start() {
   printer_ = spawn<Printer>(printer_name, console_, job_.built_in);
   spawn<AddressBook>(address_book_name);
+  injector_ = spawn<Injector>(injector_name, job_.faults, std::cref(roster_), printer_);
   for (int host = 0; host < roster_.hosts(); ++host) {
     busy_.insert(host);
     vigil_.expect(Roster::node_of_agent(host), job_.reach.start_timeout);
@@ -216,6 +217,7 @@ Future<> Coordinator::finish() {
   ending_ = true;
   verdict_.close();
   const JobResult result = verdict_.result();
+  co_await injector_.request(Injector::Conclude{}, while_job_lasts);
   co_await printer_.request(Printer::Report{result.report}, while_job_lasts);
   done_.fulfil(result);
 }

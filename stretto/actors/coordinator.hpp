@@ -5,6 +5,7 @@
 #include <set>
 #include <vector>
 
+#include "stretto/actors/faults/injector.hpp"
 #include "stretto/actors/heartbeat.hpp"
 #include "stretto/actors/host_setup.hpp"
 #include "stretto/actors/muster.hpp"
@@ -57,6 +58,7 @@ class Coordinator : public Actor {
   Verdict verdict_;
   Vigil vigil_;
   ActorRef<Printer> printer_;
+  ActorRef<Injector> injector_;
 
   /// One for each host, once the ranks have been started.
   std::vector<HostSetup> setups_;

@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "stretto/actors/faults.hpp"
 #include "stretto/runtime/types.hpp"
 
 namespace stretto::detail {
@@ -71,6 +72,7 @@ struct Job {
   bool takes_gpus = true;
   /// CUDA_VISIBLE_DEVICES for the hosts that have none of their own.
   std::optional<std::string> default_devices;
+  std::vector<Fault> faults;
 
   bool is_local() const {
     return std::ranges::count(hosts, Access::direct, &Host::access) == std::ssize(hosts);

@@ -2,6 +2,8 @@
 
 #include <cstdlib>
 
+#include "stretto/actors/faults/cuttable_link.hpp"
+#include "stretto/actors/faults/saboteur.hpp"
 #include "stretto/actors/membership.hpp"
 #include "stretto/actors/process/ticket.hpp"
 #include "stretto/transports/open.hpp"
@@ -13,15 +15,15 @@ namespace {
 // The control thread, and all that lives on it.
 struct Control {
   explicit Control(const Ticket& ticket)
-      : transport(make_spoke(loop, ticket.star, ticket.node)),
-        system(loop, transport.get(), ticket.node, ticket.star.nodes),
+      : link(loop, make_spoke(loop, ticket.star, ticket.node), ticket.star.link_timeout),
+        system(loop, &link, ticket.node, ticket.star.nodes),
         membership(system, ticket.beat_interval, [] { std::_Exit(1); }) {
     loop.start("stretto-control");
   }
   ~Control() { loop.stop(); }
 
   AsioLoop loop;
-  std::unique_ptr<Transport> transport;
+  CuttableLink link;
   System system;
   Membership membership;
 };
@@ -92,6 +94,16 @@ struct Node::Parts {
     aborted.on_ready(work->own.bind([this, aborted] { work->system.fail(aborted.error()); }));
   }
 
+  // Only the loop thread drives UCX and NCCL, so holding it silences every kind of data path.
+  void cut_link() {
+    control->loop.post([this] { control->link.cut(); });
+    work->loop.post([aborted = control->membership.aborted()] {
+      const Promise<> over;
+      aborted.on_ready([over] { over.fulfil(); });
+      over.future().get();
+    });
+  }
+
   bool report(const std::exception_ptr& cause) {
     if (!control) return false;
     try {
@@ -110,6 +122,7 @@ struct Node::Parts {
   LoneDirectory lone_directory;
   control::Welcome job;
   std::optional<Work> work;
+  std::optional<Saboteur> saboteur;
   bool left = false;
 };
 
@@ -133,6 +146,10 @@ Node::Node(DeviceChoice device, const std::optional<std::string>& gpu_obstacle)
   }
   parts_->connect_failures();
   parts_->work->loop.start("stretto-loop");
+  if (auto& control = parts_->control) {
+    parts_->saboteur.emplace(control->system, control->membership.aborted(),
+                             [this] { parts_->cut_link(); });
+  }
 }
 
 Node::~Node() {
@@ -147,6 +164,10 @@ Device& Node::device() { return *parts_->work->device; }
 Timeline& Node::timeline() { return parts_->work->timeline; }
 Scope& Node::scope() { return parts_->work->users; }
 Collectives& Node::collectives() { return *parts_->work->collectives; }
+
+FaultEffects Node::reach(FaultPoint point, std::int64_t step) {
+  return parts_->saboteur ? parts_->saboteur->reach(point, step) : FaultEffects{};
+}
 
 bool Node::fail(const std::exception_ptr& cause) {
   // If the System failed first, `cause` is likely to be its consequence.

@@ -8,6 +8,7 @@
 #include <string>
 
 #include "stretto/actors/device_choice.hpp"
+#include "stretto/actors/faults.hpp"
 #include "stretto/actors/placement.hpp"
 #include "stretto/runtime/device.hpp"
 #include "stretto/runtime/scope.hpp"
@@ -41,6 +42,10 @@ class Node {
   Scope& scope();
   /// Loop thread only.
   Collectives& collectives();
+
+  /// Fires the faults that are due here: it may kill, freeze or delay the process, or throw. Any
+  /// thread but the loop's. A fault inside a save is due in the first one at or after its step.
+  FaultEffects reach(FaultPoint point, std::int64_t step);
 
   /// Fails this rank, and so the job. Returns once the coordinator knows. True if the coordinator
   /// prints the report, so that the caller should not.

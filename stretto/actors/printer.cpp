@@ -43,6 +43,10 @@ Future<> Printer::handle(Report report) {
   return print_lines(Channel::err, report.text.empty() ? "" : "stretto: " + report.text + "\n");
 }
 
+void Printer::handle(const Notice& notice) {
+  print_lines(Channel::err, "stretto: " + notice.text + "\n");
+}
+
 Future<> Printer::print_lines(Channel channel, std::string lines) {
   if (!lines.empty() && open_line_) console_.print(*std::exchange(open_line_, std::nullopt), "\n");
   return console_.print(channel, std::move(lines));

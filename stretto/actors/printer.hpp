@@ -29,7 +29,11 @@ class Printer : public Actor {
     std::string text;
     using Reply = void;
   };
-  using Accepts = Messages<control::Output, Report>;
+  /// A line of the launcher's own, while the job runs.
+  struct Notice {
+    std::string text;
+  };
+  using Accepts = Messages<control::Output, Report, Notice>;
 
   /// With `pass_rank_zero`, what rank 0 writes is shown as it is, and at once.
   Printer(Console& console, bool pass_rank_zero)
@@ -37,6 +41,7 @@ class Printer : public Actor {
 
   Future<> handle(control::Output output);
   Future<> handle(Report report);
+  void handle(const Notice& notice);
 
  private:
   Future<> print_lines(control::Channel channel, std::string lines);

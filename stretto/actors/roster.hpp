@@ -19,6 +19,7 @@ class Roster {
   int size() const { return static_cast<int>(host_of_.size()); }
   int hosts() const { return static_cast<int>(hosts_.size()); }
   int host_of(Rank rank) const { return host_of_[rank]; }
+  const std::string& name_of(int host) const { return hosts_[host].name; }
   Placement placement(Rank rank) const;
   /// As in "rank 2 (node1)".
   std::string describe(Rank rank) const;

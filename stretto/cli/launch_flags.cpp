@@ -102,6 +102,8 @@ void add_launch_flags(CLI::App& command, LaunchFlags& flags) {
   add("--stall-timeout", flags.stall_timeout_seconds, "SECONDS",
       "How long ranks wait for one that is alive but does not join them (600)")
       ->check(seconds);
+  add("--fault", flags.faults, "SPEC", "Inject a fault, as in kill:rank=1,step=7; repeatable")
+      ->allow_extra_args(false);
   add("--log-dir", flags.log_folder, "DIR", "Also append each rank's output to DIR/rank-N.log");
   command
       .add_flag("--dry-run", flags.dry_run, "Start nothing; print RANK HOST LOCAL_RANK per rank")
@@ -126,6 +128,7 @@ Job make_job(const LaunchFlags& flags, Program program) {
     auto [name, value] = parse_variable(text);
     job.command.variables[name] = std::move(value);
   }
+  job.faults = parse_faults(flags.faults, job.hosts);
   if (!job.is_local()) share_surroundings(job);
   job.threads = flags.threads > 0 ? flags.threads : inherited_threads(job.command);
   return job;

@@ -25,6 +25,7 @@ struct LaunchFlags {
   int threads = 0;
   double heartbeat_timeout_seconds = 10;
   double stall_timeout_seconds = 600;
+  std::vector<std::string> faults;
   bool dry_run = false;
   std::string log_folder;
   HostFlags hosts;

@@ -1,6 +1,9 @@
 #include "stretto/strategies/gradients.hpp"
 
+#include <cmath>
+
 #include <ATen/ops/empty.h>
+#include <ATen/ops/full.h>
 
 #include "stretto/tensors/tensor_buffer.hpp"
 
@@ -76,6 +79,15 @@ void Gradients::add(Index index, const at::Tensor& gradient) {
     view.copy_(value);
   }
   written_[index] = used_[index] = true;
+}
+
+void Gradients::spoil() {
+  for (Index index = 0; index < context_.table.parameters.size(); ++index) {
+    const Parameter& parameter = context_.table.parameters[index];
+    const Flat& flat = context_.table.flats[parameter.flat];
+    if (!flat.trainable || parameter.range.count == 0) continue;
+    return add(index, at::full({}, NAN, context_.on_device(flat.master_type)));
+  }
 }
 
 void Gradients::zero_unwritten(Index index) {

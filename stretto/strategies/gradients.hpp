@@ -19,6 +19,8 @@ class Gradients {
   std::array<ShardingPlan::PoolSize, 2> pool_sizes() const;
 
   void add(Index index, const at::Tensor& gradient);
+  /// Adds NaN to the first trainable parameter's gradient, as a backward pass might.
+  void spoil();
   /// Starts summing the flat over all ranks. A rank that has added nothing adds zeros.
   void reduce(Index index);
 

@@ -165,6 +165,9 @@ StepResult ShardedModel::step(double lr) {
 }
 
 StepResult ShardedModel::take_step(double lr) {
+  if (context_.site.node().reach(FaultPoint::step, stepper_->number()).nan_gradient) {
+    gradients_->spoil();
+  }
   // Each rank verifies before it joins the step's all-reduce, so once that is done, all have.
   everyone_.verify();
   if (!survey_.buffers.empty() && !lockstep_.is_alone()) {

@@ -54,6 +54,20 @@ void hog(Node& node) {
   node.scope().submit([] { std::this_thread::sleep_for(std::chrono::seconds(5)); }).get();
 }
 
+// Ten steps, with a checkpoint after every fourth and a snapshot after every third.
+void take_steps(Node& node) {
+  for (int step = 1; step <= 10; ++step) {
+    barrier(node);
+    if (node.reach(FaultPoint::step, step).nan_gradient) say(fmt::format("nan in {}", step));
+    sum_ranks(node);
+    if (node.placement().rank == 0) say(fmt::format("step {}", step));
+    if (step % 3 == 0) node.reach(FaultPoint::snapshot, step);
+    if (step % 4 == 0 && node.reach(FaultPoint::checkpoint, step).disk_full) {
+      say(fmt::format("disk full in {}", step));
+    }
+  }
+}
+
 int count_signal_handlers() {
   int handlers = 0;
   for (int number = 1; number < SIGRTMIN; ++number) {
@@ -66,6 +80,7 @@ int count_signal_handlers() {
 void play(Node& node, const std::string& act) {
   if (act == "sum") return say(fmt::format("sum {}", sum_ranks(node)));
   if (act == "handlers") return say(fmt::format("handlers {}", count_signal_handlers()));
+  if (act == "steps") return take_steps(node);
   if (act == "hog") return hog(node);
   if (act == "leave") return;
   if (act == "throw") throw std::runtime_error("the disk is on fire");

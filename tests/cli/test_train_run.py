@@ -127,3 +127,12 @@ def test_the_demo_learns_its_text_and_writes_nothing(stretto, tmp_path, monkeypa
     assert len(set(words)) > 20
     assert sum(word in known for word in words) > 0.8 * len(words)
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("sharding", ["ddp", "fsdp"])
+def test_a_nan_on_a_rank_without_work_makes_all_skip_that_step_alone(train, tmp_path, sharding):
+    flags = ["-n", 2, "--sharding", sharding, "--micro-batch", 64]
+    train("gpt2-tiny", "run", *flags, "--fault", "nan:rank=1,step=2")
+    lines = read_lines(tmp_path / "run/metrics.jsonl")
+    assert [line.get("skipped", False) for line in lines] == [False, True, False]
+    assert all(weight.isfinite().all() for weight in load_weights(tmp_path / "run/model").values())

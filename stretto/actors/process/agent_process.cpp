@@ -6,6 +6,8 @@
 #include <unistd.h>
 
 #include "stretto/actors/agent.hpp"
+#include "stretto/actors/faults/cuttable_link.hpp"
+#include "stretto/actors/faults/victim.hpp"
 #include "stretto/actors/process/briefing.hpp"
 #include "stretto/actors/process/children.hpp"
 #include "stretto/actors/process/launcher.hpp"
@@ -48,12 +50,13 @@ Ticket find_coordinator(Briefing briefing) {
 int serve(const Ticket& ticket, const std::vector<int>& signals) {
   AsioLoop loop;
   // It closes last, so that a coordinator that has lost this agent finds the ranks gone.
-  const auto spoke = make_spoke(loop, ticket.star, ticket.node);
+  CuttableLink link(loop, make_spoke(loop, ticket.star, ticket.node), ticket.star.link_timeout);
   LocalMachine machine(loop, ticket);
-  System system(loop, spoke.get(), ticket.node, ticket.star.nodes);
+  System system(loop, &link, ticket.node, ticket.star.nodes);
 
   const Promise<> dismissed;
   system.spawn<Agent>(agent_name, std::ref(machine), ticket.beat_interval, dismissed);
+  system.spawn<Victim>(victim_name, [&link] { link.cut(); }, [] { std::raise(SIGKILL); });
   const SignalWatch watch(loop, signals, [&](int number) {
     if (number == dismissal_signal) {
       dismissed.fulfil();

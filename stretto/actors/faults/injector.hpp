@@ -1,0 +1,38 @@
+// The job's one record of which faults have fired. It outlives every rank, and a rank asks it
+// before acting, so no fault fires twice and none goes unrecorded.
+#pragma once
+
+#include "stretto/actors/faults/messages.hpp"
+#include "stretto/actors/printer.hpp"
+#include "stretto/actors/roster.hpp"
+#include "stretto/runtime/actor.hpp"
+
+namespace stretto::detail {
+
+class Injector : public Actor {
+ public:
+  /// Has it name the faults that never fired.
+  struct Conclude {
+    using Reply = void;
+  };
+  using Accepts = Messages<control::Arm, control::Fire, Conclude>;
+
+  /// `roster` is the coordinator's, and says where the ranks are now.
+  Injector(std::vector<Fault> faults, const Roster& roster, ActorRef<Printer> printer)
+      : faults_(std::move(faults)), roster_(roster), printer_(std::move(printer)) {}
+
+  control::Arm::Reply handle(control::Arm arm);
+  bool handle(control::Fire fire);
+  void handle(Conclude conclude);
+
+ private:
+  void spread(FaultKind kind, Rank source);
+
+  std::vector<Fault> faults_;
+  const Roster& roster_;
+  ActorRef<Printer> printer_;
+  /// The node that fired each.
+  std::map<std::uint32_t, Rank> fired_;
+};
+
+}  // namespace stretto::detail

@@ -1,0 +1,31 @@
+// What ranks and agents say to the injector, which lives on the coordinator's node, and it to them.
+#pragma once
+
+#include "stretto/actors/faults.hpp"
+#include "stretto/actors/protocol.hpp"
+
+namespace stretto::detail::control {
+
+constexpr const char* injector_name = "injector";
+constexpr const char* victim_name = "victim";
+
+/// Asks for the sender's faults that have not fired, by their place on the command line.
+struct Arm {
+  using Reply = std::map<std::uint32_t, Fault>;
+};
+
+/// The sender has reached this fault. It may go ahead if the reply is true, and the fault is on
+/// record by then.
+struct Fire {
+  std::uint32_t fault = 0;
+  std::int64_t step = 0;
+  using Reply = bool;
+};
+
+/// To the other processes of a host whose link is cut.
+struct CutLink {};
+
+/// To an agent.
+struct LoseHost {};
+
+}  // namespace stretto::detail::control

@@ -1,0 +1,29 @@
+// Does to a rank's real process what its faults say.
+#pragma once
+
+#include <functional>
+#include <mutex>
+
+#include "stretto/actors/faults/trigger.hpp"
+
+namespace stretto::detail {
+
+class Saboteur {
+ public:
+  /// `aborted` fails when the job does. `cut` silences this process, and any thread may call it.
+  Saboteur(System& control, Future<> aborted, std::function<void()> cut);
+
+  /// See Node::reach.
+  FaultEffects reach(FaultPoint point, std::int64_t step);
+
+ private:
+  void strike(const Fault& fault, FaultEffects& effects);
+
+  Trigger trigger_;
+  Future<> aborted_;
+  std::function<void()> cut_;
+  std::once_flag has_faults_;
+  control::Arm::Reply faults_;
+};
+
+}  // namespace stretto::detail
