@@ -44,6 +44,12 @@ void parse(const std::string& flag, const std::string& text, T& value) {
     }
   } else if constexpr (std::is_same_v<T, std::string>) {
     value = text;
+  } else if constexpr (std::is_same_v<T, std::vector<int>>) {
+    if (text.empty()) throw wrong("numbers with commas between");
+    value.clear();
+    for (const auto part : std::views::split(text, ',')) {
+      parse("a number of " + flag, std::string(part.begin(), part.end()), value.emplace_back());
+    }
   } else {
     parse(flag, text, value.emplace());
   }
@@ -97,10 +103,21 @@ void add_train_flags(CLI::App& command, TrainSettings& settings) {
   layout.add("--global-batch", settings.global_batch, "B", "Samples in a step, over all ranks")
       ->required(settings.global_batch == 0);
   layout.add("--micro-batch", settings.micro_batch, "M",
-             "Samples in one pass of one rank (its share of the batch, if that fits)");
-  layout.add("--sharding", settings.sharding, "MODE", "What the ranks divide among them");
+             "Samples in one pass of one rank (chosen from the layout)");
+  layout.add("--sharding", settings.sharding, "MODE", "What the data ranks divide among them");
   layout.add("--shard-group", settings.shard_group, "N",
-             "Shard within groups of N ranks, and replicate across them");
+             "Shard within groups of N data ranks, and replicate across them");
+  layout.add("--pipeline", settings.pipeline, "N", "Ranks that a microbatch passes through");
+  layout.add("--schedule", settings.schedule, "NAME", "The pipeline's order of work");
+  layout.add("--chunks", settings.chunks, "N", "Stages of each rank, when interleaved (2)");
+  layout.add("--stages", settings.stages, "A,B,...",
+             "Blocks in each stage, counting the embeddings and the head (balanced)");
+  layout.add("--tensor", settings.tensor, "N",
+             "Ranks that split each layer; what is left of -n are data ranks");
+  command
+      .add_flag("--sequence-parallel", settings.sequence_parallel,
+                "Tensor ranks also split the tokens between layers")
+      ->group(layout.heading);
   layout.add("--precision", settings.precision, "DTYPE", "What to compute in");
   command.add_flag("--recompute", settings.recompute, "Keep only each block's inputs for backward")
       ->group(layout.heading);

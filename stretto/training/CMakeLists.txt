@@ -3,9 +3,10 @@ stretto_library(training_inputs
   SOURCES
     data/demo_text.cpp data/samples.cpp
     formats/files.cpp formats/json.cpp formats/npy.cpp formats/safetensors.cpp
-    models/gpt2_config.cpp models/presets.cpp models/source.cpp models/weights.cpp
-    run/inputs.cpp run/progress.cpp run/record.cpp run/settings.cpp
-  LINK stretto_runtime)
+    models/config_keys.cpp models/gpt2_config.cpp models/llama_config.cpp models/outline.cpp
+    models/presets.cpp models/source.cpp models/weights.cpp
+    run/inputs.cpp run/layouts.cpp run/progress.cpp run/record.cpp run/settings.cpp
+  LINK stretto_plans)
 target_link_libraries(stretto_training_inputs PRIVATE nlohmann_json::nlohmann_json)
 
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS data/demo_text.txt)
@@ -17,5 +18,6 @@ stretto_library(training TORCH
   SOURCES
     data/batches.cpp data/epoch_order.cpp data/prefetcher.cpp data/sampler.cpp
     data/token_batches.cpp
-    models/gpt2.cpp models/language_model.cpp models/save.cpp run/trainer.cpp
+    models/gpt2.cpp models/language_model.cpp models/llama.cpp models/parts.cpp
+    models/rotary.cpp models/save.cpp run/trainer.cpp
   LINK stretto_training_inputs stretto_strategies)

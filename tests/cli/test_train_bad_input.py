@@ -1,10 +1,8 @@
-"""Bad input to `stretto train` gets one line and status 2, with nothing started or overwritten."""
-
-import json
+"""Bad input to `stretto train` gets its cause and status 2, with nothing started or overwritten."""
 
 import numpy as np
 import pytest
-from train_support import Setting, call, make_model, make_text
+from train_support import Setting, call, edit_config, make_model, make_text
 
 
 def contents(folder):
@@ -22,11 +20,11 @@ def flags(tmp_path, monkeypatch):
 
 @pytest.fixture
 def refusal(stretto, flags, tmp_path):
-    def run(*more):
+    def run(*more, lines=1):
         before = contents(tmp_path)
         result = call(stretto, *flags, *more)
         assert (result.returncode, result.stdout) == (2, ""), result.stderr
-        assert len(result.stderr.splitlines()) == 1, result.stderr
+        assert len(result.stderr.splitlines()) == lines, result.stderr
         assert contents(tmp_path) == before
         return result.stderr
 
@@ -61,7 +59,12 @@ def test_the_call_without_a_fault_is_accepted(stretto, flags, tmp_path):
         ("--beta2", "1", "--beta2 is 1"),
         ("--dropout", "10", "--dropout is 10"),
         ("--sharding", "zero4", "one of ddp, zero1, zero2, fsdp"),
-        ("--shard-group", "3", "must divide the 2 ranks"),
+        ("--shard-group", "0", "must be 1 to"),
+        ("--pipeline", "0", "--pipeline is 0"),
+        ("--tensor", "-2", "--tensor is -2"),
+        ("--schedule", "zb", "one of gpipe, 1f1b, interleaved, zero-bubble"),
+        ("--chunks", "2", "needs --schedule interleaved"),
+        ("--stages", "2,,2", "a number of --stages is"),
         ("--eval-every", "5", "needs --val-data"),
         ("--data-format", "npy", "not a .npy file"),
         ("--out", "text.txt", "is not a folder"),
@@ -70,6 +73,34 @@ def test_the_call_without_a_fault_is_accepted(stretto, flags, tmp_path):
 )
 def test_a_bad_flag(refusal, flag, value, words):
     assert words in refusal(flag, value)
+
+
+@pytest.mark.parametrize(
+    ("layout", "words", "nearest"),
+    [
+        ("-n 2 --tensor 2", "the model's 3 attention heads", ["-n 2", "-n 2 --pipeline 2"]),
+        ("-n 5 --pipeline 5", "has only 4 blocks", ["-n 5"]),
+        ("-n 1 --pipeline 2", "does not divide -n 1", ["-n 1", "-n 2 --pipeline 2"]),
+        ("-n 2 --pipeline 2 --stages 1,2", "adding up to 4", ["-n 2 --pipeline 2", "-n 2"]),
+        (
+            "-n 3 --tensor 3 --sequence-parallel",
+            "does not divide --seq-len 16",
+            ["-n 3 --tensor 3", "-n 3", "-n 3 --pipeline 3"],
+        ),
+        (
+            "-n 2 --pipeline 2 --shard-group 2",
+            "must divide the 1 data rank",
+            ["-n 2 --pipeline 2", "-n 4 --pipeline 2 --shard-group 2", "-n 2 --shard-group 2"],
+        ),
+    ],
+)
+def test_a_layout_that_cannot_work(stretto, refusal, flags, layout, words, nearest):
+    del flags[1:3]
+    fault, *offers = refusal(*layout.split(), lines=1 + len(nearest)).splitlines()
+    assert words in fault
+    assert [offer.strip() for offer in offers] == nearest
+    for offer in offers:
+        assert call(stretto, *flags, *offer.split(), "--dry-run").returncode == 0
 
 
 def test_a_missing_flag(refusal, flags):
@@ -122,8 +153,7 @@ def test_a_damaged_safetensors_file(refusal, tmp_path, damage, words):
     ],
 )
 def test_a_bad_config(refusal, tmp_path, change, words):
-    path = tmp_path / "source/config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | change))
+    edit_config(tmp_path / "source", **change)
     assert words in refusal()
 
 

@@ -1,6 +1,6 @@
 """Models, text and flags for the tests of `stretto train`, and the numbers that it must give.
 
-The numbers come from one process that runs transformers' GPT-2 under PyTorch's own optimizers and
+The numbers come from one process that runs transformers' models under PyTorch's own optimizers and
 sampler. It shares no code with Stretto.
 """
 
@@ -15,7 +15,14 @@ from pathlib import Path
 import numpy as np
 import torch
 from torch.utils.data import DistributedSampler
-from transformers import GPT2Config, GPT2LMHeadModel
+from transformers import (
+    AutoModelForCausalLM,
+    GPT2Config,
+    GPT2LMHeadModel,
+    LlamaConfig,
+    LlamaForCausalLM,
+    PreTrainedModel,
+)
 
 
 @dataclass(frozen=True)
@@ -61,19 +68,40 @@ def call(stretto: str, *arguments: object) -> subprocess.CompletedProcess[str]:
     return subprocess.CompletedProcess(command, result.returncode, output, errors)
 
 
-def make_model(folder: Path, **changes: object) -> GPT2LMHeadModel:
-    """Saves a GPT-2 whose weights are large enough for every part of the maths to show."""
-    shape = {"vocab_size": 131, "n_positions": 19, "n_embd": 24, "n_layer": 2, "n_head": 3}
-    rates = {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0}
-    tokens = {"bos_token_id": None, "eos_token_id": None}
-    model = GPT2LMHeadModel(GPT2Config(**(shape | rates | tokens | changes)))
+def save_with_noise(model: PreTrainedModel, folder: Path) -> PreTrainedModel:
+    """Gives it weights that are large enough for every part of the maths to show."""
     generator = torch.Generator().manual_seed(1)
     with torch.no_grad():
         for name, parameter in model.named_parameters():
-            is_gain = "ln_" in name and name.endswith("weight")
+            is_gain = parameter.ndim == 1 and name.endswith("weight")
             parameter.normal_(1.0 if is_gain else 0.0, 0.25, generator=generator)
     model.save_pretrained(folder)
     return model
+
+
+def make_model(folder: Path, **changes: object) -> PreTrainedModel:
+    """Saves a GPT-2."""
+    shape = {"vocab_size": 131, "n_positions": 19, "n_embd": 24, "n_layer": 2, "n_head": 3}
+    rates = {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0}
+    tokens = {"bos_token_id": None, "eos_token_id": None}
+    config = GPT2Config(**(shape | rates | tokens | changes))
+    return save_with_noise(GPT2LMHeadModel(config), folder)
+
+
+def make_llama(folder: Path, **changes: object) -> PreTrainedModel:
+    """Saves a Llama 3. Its heads have a rotation in each band, and "e" is its padding token."""
+    shape = {"vocab_size": 131, "hidden_size": 24, "intermediate_size": 37, "num_hidden_layers": 3}
+    heads = {"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 6}
+    band = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
+    rotary = {"rope_type": "llama3", "rope_theta": 100.0, "factor": 8.0} | band
+    others = {"rope_parameters": rotary, "pad_token_id": ord("e")}
+    config = LlamaConfig(**(shape | heads | others | changes))
+    return save_with_noise(LlamaForCausalLM(config), folder)
+
+
+def edit_config(folder: Path, **changes: object) -> None:
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
 def make_text(path: Path, size: int, seed: int) -> Path:
@@ -90,7 +118,7 @@ def read_lines(path: Path) -> list[dict[str, float]]:
 
 
 def load_weights(folder: Path) -> dict[str, torch.Tensor]:
-    model, report = GPT2LMHeadModel.from_pretrained(folder, output_loading_info=True)
+    model, report = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
     assert not any(report.values()), report
     return dict(model.state_dict())
 
@@ -105,7 +133,7 @@ def cut(path: Path, length: int) -> torch.Tensor:
     return torch.tensor([tokens[start : start + length + 1] for start in starts])
 
 
-def mean_loss(model: GPT2LMHeadModel, rows: torch.Tensor) -> torch.Tensor:
+def mean_loss(model: PreTrainedModel, rows: torch.Tensor) -> torch.Tensor:
     logits = model(input_ids=rows[:, :-1]).logits
     return torch.nn.functional.cross_entropy(logits.transpose(1, 2), rows[:, 1:])
 
@@ -134,7 +162,7 @@ def batches(setting: Setting) -> torch.Tensor:
     return samples[order[:needed]].view(setting.steps, setting.global_batch, -1)
 
 
-def optimizer_for(model: GPT2LMHeadModel, setting: Setting) -> torch.optim.Optimizer:
+def optimizer_for(model: PreTrainedModel, setting: Setting) -> torch.optim.Optimizer:
     decay = given(setting.weight_decay, 0.1)
     groups = [{"params": [p], "weight_decay": decay * (p.ndim > 1)} for p in model.parameters()]
     if setting.optimizer == "sgd":
@@ -146,7 +174,7 @@ def optimizer_for(model: GPT2LMHeadModel, setting: Setting) -> torch.optim.Optim
 def one_process(setting: Setting) -> Outcome:
     torch.set_num_threads(1)
     # It stays in evaluation mode, which is training without dropout.
-    model = GPT2LMHeadModel.from_pretrained(setting.model, dtype=torch.float32)
+    model = AutoModelForCausalLM.from_pretrained(setting.model, dtype=torch.float32)
     optimizer = optimizer_for(model, setting)
     metrics = []
     for step, (rows, rate) in enumerate(zip(batches(setting), rates(setting), strict=True), 1):

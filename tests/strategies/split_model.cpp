@@ -24,8 +24,9 @@ struct Gated : Block {
 
   Tensors forward(const Tensors& inputs) override {
     const Tensors halves = fused(inputs[0] * gain).chunk(2, -1);
-    at::Tensor inner =
-        halves[0].tanh() * (halves[1] + inputs[1].unsqueeze(-1).to(gain.dtype()) / 8) * fused->shared(inner_gain);
+    at::Tensor inner = halves[0].tanh() *
+                       (halves[1] + inputs[1].unsqueeze(-1).to(gain.dtype()) / 8) *
+                       fused->shared(inner_gain);
     {
       const SplitRandom random(*fused);
       inner = torch::dropout(inner, dropout, is_training());

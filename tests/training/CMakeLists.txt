@@ -1,6 +1,7 @@
 stretto_tests(training TORCH
   SOURCES
-    gpt2_test.cpp loader_test.cpp model_source_test.cpp run_test.cpp safetensors_test.cpp
+    architectures_test.cpp layouts_test.cpp llama_config_test.cpp
+    loader_test.cpp model_source_test.cpp run_test.cpp safetensors_test.cpp
     sampler_test.cpp samples_test.cpp token_batches_test.cpp
   LINK stretto_training stretto_test_support)
 

@@ -10,7 +10,7 @@ class ModelFolder : public testing::Test {
  protected:
   ModelFolder() {
     configure("");
-    for (const auto& [name, shape] : open().outline.parameters)
+    for (const auto& [name, shape] : open().outline.parameters())
       tensors.push_back({name, "F32", shape});
   }
 
@@ -46,6 +46,8 @@ TEST(Presets, HaveThePublishedSizes) {
   EXPECT_EQ(open_model("gpt2-medium", {}).outline.parameter_count(), 354'823'168);
   EXPECT_EQ(open_model("gpt2-large", {}).outline.parameter_count(), 774'030'080);
   EXPECT_EQ(open_model("gpt2-xl", {}).outline.parameter_count(), 1'557'611'200);
+  EXPECT_EQ(open_model("llama-1b", {}).outline.parameter_count(), 1'235'814'400);
+  EXPECT_EQ(open_model("llama-8b", {}).outline.parameter_count(), 8'030'261'248);
   EXPECT_THAT([] { open_model("gpt-2", {}); }, refuses("gpt2-tiny, gpt2-nano"));
 }
 

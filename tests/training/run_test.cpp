@@ -14,6 +14,7 @@ TEST(Settings, ReachARankExactly) {
   const TrainSettings sent{.model = "caf\xe9 $(x)\n",
                            .data = "a b",
                            .sharding = Sharding::zero2,
+                           .stages = {3, 1},
                            .lr = 0.1 + 0.2,
                            .seed = -1};
   const std::string argument = encode_settings(sent);
@@ -32,6 +33,13 @@ TEST(MicroBatch, IsARanksShareUnlessThatIsTooLarge) {
   EXPECT_EQ(
       micro_batch_for({.seq_len = 1024, .global_batch = 512}, open_model("gpt2-xl", {}).outline, 8),
       1);
+}
+
+TEST(MicroBatch, FollowsTheDataRanksAndFillsThePipeline) {
+  const ModelOutline tiny = open_model("llama-tiny", {}).outline;
+  EXPECT_EQ(micro_batch_for({.seq_len = 64, .global_batch = 64, .tensor = 2}, tiny, 4), 32);
+  EXPECT_EQ(micro_batch_for({.seq_len = 64, .global_batch = 64, .pipeline = 2}, tiny, 4), 4);
+  EXPECT_EQ(micro_batch_for({.seq_len = 64, .global_batch = 3, .pipeline = 4}, tiny, 4), 1);
 }
 
 TEST(RunRecord, WritesNumbersExactlyAndOthersAsNull) {

@@ -4,12 +4,10 @@
 #include <cstdint>
 #include <optional>
 
-#include "stretto/training/formats/json.hpp"
+#include "stretto/training/models/config_keys.hpp"
 #include "stretto/training/models/outline.hpp"
 
 namespace stretto::detail {
-
-enum class Activation { gelu, gelu_tanh, quick_gelu, relu, silu };
 
 /// The defaults are those of transformers.
 struct Gpt2Config {

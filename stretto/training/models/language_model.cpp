@@ -8,7 +8,9 @@
 #include <torch/types.h>
 #include <torch/utils.h>
 
+#include "stretto/strategies/tensor/layers.hpp"
 #include "stretto/training/models/gpt2.hpp"
+#include "stretto/training/models/llama.hpp"
 
 namespace stretto::detail {
 namespace {
@@ -30,9 +32,12 @@ void load(const StoredTensor& stored, const at::Tensor& value) {
 
 }  // namespace
 
-Blueprint blueprint_of(const ModelSource& source) {
+Blueprint blueprint_of(const ModelSource& source, std::int64_t seq_len) {
   Blueprint model =
       std::visit([](const auto& each) { return blueprint_of(each); }, source.architecture);
+  for (std::size_t index = 0; index < model.blocks.size(); ++index) {
+    model.blocks[index].cost = source.outline.blocks.at(index).cost(seq_len);
+  }
   if (!source.weights.empty()) {
     model.initialise = [weights = source.weights](const std::string& name, at::Tensor value) {
       load(weights.at(name), value);
@@ -41,10 +46,11 @@ Blueprint blueprint_of(const ModelSource& source) {
   return model;
 }
 
-Loss next_token_loss(const Tensors& outputs, const Tensors& targets) {
-  const at::Tensor logits = outputs.at(0).flatten(0, 1).to(at::kFloat);
-  return {at::cross_entropy_loss(logits, targets.at(0).flatten(), {}, at::Reduction::Sum),
-          targets.at(0).numel()};
+LossFunction next_token_loss(const World& tensor_ranks) {
+  return [tensor_ranks](const Tensors& outputs, const Tensors& targets) {
+    return Loss{split_cross_entropy(tensor_ranks, outputs.at(0), targets.at(0)),
+                targets.at(0).numel()};
+  };
 }
 
 std::string generate_text(Engine& engine, at::Device device, const TextRequest& request) {
@@ -56,8 +62,13 @@ std::string generate_text(Engine& engine, at::Device device, const TextRequest& 
   for (std::int64_t made = 0; made < request.bytes; ++made) {
     const std::int64_t seen = std::min(std::ssize(text), request.context);
     const at::Tensor window = at::from_blob(&text[text.size() - seen], {1, seen}, at::kByte);
-    const at::Tensor outputs = engine.forward({window.to(device, at::kLong)}).at(0);
-    const at::Tensor logits = outputs[0][-1].slice(0, 0, byte_values).to(at::kCPU, at::kDouble);
+    // No token attends to those after it, so padding at the end changes nothing.
+    const std::int64_t spare = (request.granule - (seen % request.granule)) % request.granule;
+    const at::Tensor ids = at::constant_pad_nd(window, {0, spare}).to(device, at::kLong);
+    const at::Tensor share = engine.forward({ids}).at(0)[0][seen - 1].to(at::kFloat);
+    const at::Tensor logits = join_split(engine.mesh().tensor, share, 0)
+                                  .slice(0, 0, byte_values)
+                                  .to(at::kCPU, at::kDouble);
     // The greatest of the logits plus Gumbel noise is a draw from their softmax. Unlike
     // multinomial, it takes a temperature of 0, and a model that has diverged.
     const at::Tensor noise = -at::empty_like(logits).exponential_(1, generator).log();

@@ -9,25 +9,28 @@
 
 namespace stretto::detail {
 
-/// Loads the source's weights one at a time as its blocks are built, if it has any.
-Blueprint blueprint_of(const ModelSource& source);
+/// Loads the source's weights one at a time as its blocks are built, if it has any. The blocks'
+/// costs are for samples of `seq_len` tokens.
+Blueprint blueprint_of(const ModelSource& source, std::int64_t seq_len);
 
 /// The cross-entropy of logits against the next tokens, in fp32 whatever the model computes in.
-Loss next_token_loss(const Tensors& outputs, const Tensors& targets);
+LossFunction next_token_loss(const World& tensor_ranks);
 
 struct TextRequest {
   /// Not empty.
   std::string prompt;
   std::int64_t bytes = 0;
-  /// How many of the latest bytes the model sees.
+  /// How many of the latest bytes the model sees: a length that it can be trained on.
   std::int64_t context = 0;
+  /// The model takes only lengths that are a multiple of this, as a split sequence must be.
+  std::int64_t granule = 1;
   /// 0 always takes the likeliest byte.
   double temperature = 1;
   std::uint64_t seed = 0;
 };
 
-/// The prompt and its continuation by a model whose tokens are bytes. One rank may call it while
-/// the others are in finish().
+/// The prompt and its continuation by a model whose tokens are bytes. Every rank calls it, and gets
+/// the same.
 std::string generate_text(Engine& engine, at::Device device, const TextRequest& request);
 
 }  // namespace stretto::detail

@@ -7,7 +7,7 @@
 
 namespace stretto::detail {
 
-/// From the smallest up, with commas between.
+/// Each family from the smallest up, with commas between.
 std::string preset_names();
 
 std::optional<std::string> preset_config(std::string_view name);

@@ -31,13 +31,18 @@ constexpr auto companions = std::to_array<Companion>({
 });
 
 Architecture read_architecture(const JsonObject& config, std::optional<double> dropout) {
-  if (config.string("model_type") != "gpt2") {
-    config.refuse_key("model_type", "the supported type is \"gpt2\"");
+  const auto type = config.string("model_type");
+  if (type != "gpt2" && type != "llama") {
+    config.refuse_key("model_type", R"(the supported types are "gpt2" and "llama")");
   }
   if (config.is_set("auto_map")) config.refuse_key("auto_map", "custom code is not supported");
   if (config.is_set("quantization_config")) {
     config.refuse_key("quantization_config", "quantized models are not supported");
   }
+  if (config.is_set("pruned_heads")) config.refuse_key("pruned_heads", "that is not supported");
+  if (!read_truth(config, "is_causal", true))
+    config.refuse_key("is_causal", "that is not supported");
+  if (type == "llama") return read_llama_config(config, dropout);
   return read_gpt2_config(config, dropout);
 }
 

@@ -10,12 +10,13 @@
 #include "stretto/training/formats/json.hpp"
 #include "stretto/training/formats/safetensors.hpp"
 #include "stretto/training/models/gpt2_config.hpp"
+#include "stretto/training/models/llama_config.hpp"
 #include "stretto/training/models/outline.hpp"
 
 namespace stretto::detail {
 
 /// Each has an outline_of() and a blueprint_of().
-using Architecture = std::variant<Gpt2Config>;
+using Architecture = std::variant<Gpt2Config, LlamaConfig>;
 
 struct ModelSource {
   /// Nothing for a preset.

@@ -92,7 +92,7 @@ void check_layout(const StoredTensor& tensor, const ParameterInfo& parameter) {
 
 StoredTensors match(StoredTensors stored, const ModelOutline& outline, const fs::path& origin) {
   StoredTensors weights;
-  for (const ParameterInfo& parameter : outline.parameters) {
+  for (const ParameterInfo& parameter : outline.parameters()) {
     auto tensor = take_tied(stored, parameter.name, outline);
     if (!tensor)
       refuse(origin, fmt::format("lacks {}, which config.json calls for", parameter.name));

@@ -16,6 +16,9 @@ namespace {
 /// Reading all of a huge file would hold up the start. Ranks check the rest as they come to it.
 constexpr std::int64_t tokens_checked_ahead = 100'000'000;
 constexpr std::int64_t activation_budget_bytes = std::int64_t{2} << 30;
+/// With this many for each of its ranks, a pipeline of equal stages idles under a fifth of the
+/// time.
+constexpr std::int64_t microbatches_per_pipeline_rank = 4;
 
 std::int64_t divide_up(std::int64_t total, std::int64_t parts) {
   return (total + parts - 1) / parts;
@@ -46,6 +49,22 @@ void check_generation(const TrainSettings& settings, const RunInputs& inputs) {
   }
 }
 
+/// Of one sample in the whole model, on one tensor rank.
+double activation_bytes(const ModelOutline& model, const TensorParallelOptions& tensor,
+                        std::int64_t seq_len) {
+  const auto length = static_cast<double>(seq_len);
+  double whole = 0;
+  double split = 0;
+  for (const BlockOutline& block : model.blocks) {
+    const Activations& kept = block.activations;
+    whole += static_cast<double>(kept.whole_per_token);
+    split += static_cast<double>(kept.split_per_token + kept.passing_per_token +
+                                 (kept.split_per_pair * seq_len));
+  }
+  if (tensor.splits_sequence) whole /= tensor.ranks;
+  return (whole + (split / tensor.ranks)) * length * sizeof(float);
+}
+
 }  // namespace
 
 RunInputs open_inputs(const TrainSettings& settings) {
@@ -62,10 +81,8 @@ RunInputs open_inputs(const TrainSettings& settings) {
 
 TrainSettings checked(TrainSettings settings, int ranks) {
   check_values(settings);
-  if (const int group = settings.shard_group.value_or(1); group < 1 || ranks % group != 0) {
-    throw UsageError(fmt::format("--shard-group is {}: it must divide the {} ranks", group, ranks));
-  }
   const RunInputs inputs = open_inputs(settings);
+  check_layout(layout_of(settings, ranks), inputs.model.outline, settings.seq_len);
   if (settings.out) check_run_folder(*settings.out);
   if (settings.generate > 0) check_generation(settings, inputs);
   inputs.training.check_vocabulary(tokens_checked_ahead);
@@ -78,14 +95,27 @@ TrainSettings checked(TrainSettings settings, int ranks) {
   return settings;
 }
 
+RunLayout layout_of(const TrainSettings& settings, int ranks) {
+  return {.ranks = ranks,
+          .pipeline = {.ranks = settings.pipeline,
+                       .schedule = settings.schedule,
+                       .chunks = settings.chunks.value_or(PipelineOptions().chunks),
+                       .blocks_per_stage = settings.stages},
+          .tensor = {.ranks = settings.tensor, .splits_sequence = settings.sequence_parallel},
+          .shard_group = settings.shard_group.value_or(0)};
+}
+
 std::int64_t micro_batch_for(const TrainSettings& settings, const ModelOutline& model, int ranks) {
   if (settings.micro_batch) return *settings.micro_batch;
-  const std::int64_t share = divide_up(settings.global_batch, ranks);
-  const std::int64_t token_bytes =
-      (model.activations_per_token + (model.activations_per_pair * settings.seq_len)) *
-      std::int64_t{sizeof(float)};
-  const std::int64_t fitting = activation_budget_bytes / token_bytes / settings.seq_len;
-  return divide_up(share, divide_up(share, std::max<std::int64_t>(fitting, 1)));
+  const RunLayout layout = layout_of(settings, ranks);
+  const std::int64_t share = divide_up(settings.global_batch, layout.data_ranks());
+  // Under 1F1B, the first of P stages holds P microbatches: as much as one in the whole model.
+  auto most = static_cast<std::int64_t>(activation_budget_bytes /
+                                        activation_bytes(model, layout.tensor, settings.seq_len));
+  if (settings.pipeline > 1) {
+    most = std::min(most, share / (microbatches_per_pipeline_rank * settings.pipeline));
+  }
+  return divide_up(share, divide_up(share, std::max<std::int64_t>(most, 1)));
 }
 
 }  // namespace stretto::detail

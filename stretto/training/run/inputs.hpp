@@ -7,6 +7,7 @@
 
 #include "stretto/training/data/samples.hpp"
 #include "stretto/training/models/source.hpp"
+#include "stretto/training/run/layouts.hpp"
 #include "stretto/training/run/settings.hpp"
 
 namespace stretto::detail {
@@ -24,7 +25,10 @@ RunInputs open_inputs(const TrainSettings& settings);
 /// paths. Throws a UsageError.
 TrainSettings checked(TrainSettings settings, int ranks);
 
-/// --micro-batch, or else a rank's share of the batch, cut evenly until its activations fit 2 GiB.
+RunLayout layout_of(const TrainSettings& settings, int ranks);
+
+/// --micro-batch, or else a data rank's share of the batch, cut evenly until there are enough
+/// microbatches to keep a pipeline busy and those that a rank holds at once fit 2 GiB.
 std::int64_t micro_batch_for(const TrainSettings& settings, const ModelOutline& model, int ranks);
 
 }  // namespace stretto::detail

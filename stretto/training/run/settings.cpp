@@ -18,11 +18,13 @@ namespace {
 // Their product, the number of samples in a run, fits 63 bits.
 constexpr std::int64_t max_steps = 1'000'000'000;
 constexpr std::int64_t max_batch = 10'000'000;
+constexpr std::int64_t max_ranks_together = 1 << 16;
+constexpr std::int64_t max_chunks = 1024;
 constexpr std::int64_t max_generated_bytes = 1'000'000;
 constexpr std::size_t max_prompt_bytes = 10'000;
 
 /// Changes whenever TrainSettings does.
-constexpr std::string_view encoding_version = "train-1:";
+constexpr std::string_view encoding_version = "train-2:";
 
 void check_count(std::string_view flag, std::int64_t value, std::int64_t least, std::int64_t most) {
   if (value < least || value > most) {
@@ -56,6 +58,8 @@ std::string to_json(const T& value) {
     return json_number(value);
   } else if constexpr (std::is_same_v<T, std::string>) {
     return json_string(value);
+  } else if constexpr (std::is_same_v<T, std::vector<int>>) {
+    return fmt::format("{}", value);
   } else {
     return value ? to_json(*value) : "null";
   }
@@ -71,6 +75,13 @@ Words<Sharding> words_for(Sharding) {
   return {{"ddp", Sharding::ddp},   {"zero1", Sharding::zero1}, {"zero2", Sharding::zero2},
           {"fsdp", Sharding::fsdp}, {"zero3", Sharding::fsdp},  {"oss", Sharding::zero1},
           {"sdp", Sharding::zero2}};
+}
+
+Words<PipelineSchedule> words_for(PipelineSchedule) {
+  return {{"gpipe", PipelineSchedule::gpipe},
+          {"1f1b", PipelineSchedule::one_f_one_b},
+          {"interleaved", PipelineSchedule::interleaved},
+          {"zero-bubble", PipelineSchedule::zero_bubble}};
 }
 
 Words<DeviceChoice> words_for(DeviceChoice) {
@@ -100,6 +111,10 @@ void check_values(const TrainSettings& settings) {
   check_count("--seq-len", settings.seq_len, 1, max_batch);
   check_count("--global-batch", settings.global_batch, 1, max_batch);
   check_count("--micro-batch", settings.micro_batch.value_or(1), 1, max_batch);
+  check_count("--shard-group", settings.shard_group.value_or(1), 1, max_ranks_together);
+  check_count("--pipeline", settings.pipeline, 1, max_ranks_together);
+  check_count("--chunks", settings.chunks.value_or(1), 1, max_chunks);
+  check_count("--tensor", settings.tensor, 1, max_ranks_together);
   check_count("--warmup", settings.warmup, 0, max_steps);
   check_count("--eval-every", settings.eval_every.value_or(1), 1, max_steps);
   check_count("--generate", settings.generate, 0, max_generated_bytes);
@@ -113,6 +128,9 @@ void check_values(const TrainSettings& settings) {
   check_fraction("--beta2", settings.beta2);
   check_fraction("--dropout", settings.dropout.value_or(0));
   if (settings.eval_every && !settings.val_data) throw UsageError("--eval-every needs --val-data");
+  if (settings.chunks && settings.schedule != PipelineSchedule::interleaved) {
+    throw UsageError("--chunks needs --schedule interleaved");
+  }
   if (settings.prompt.size() > max_prompt_bytes) {
     throw UsageError(fmt::format("--prompt is longer than {} bytes", max_prompt_bytes));
   }

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "stretto/actors/device_choice.hpp"
+#include "stretto/strategies/model_split.hpp"
 #include "stretto/strategies/precision.hpp"
 #include "stretto/strategies/schedule.hpp"
 #include "stretto/strategies/sharding_mode.hpp"
@@ -32,6 +33,12 @@ struct TrainSettings {
   std::optional<double> dropout;
   Sharding sharding = Sharding::fsdp;
   std::optional<int> shard_group;
+  int pipeline = 1;
+  PipelineSchedule schedule = PipelineSchedule::one_f_one_b;
+  std::optional<int> chunks;
+  std::vector<int> stages;
+  int tensor = 1;
+  bool sequence_parallel = false;
   Precision precision = Precision::fp32;
   bool recompute = false;
   DeviceChoice device = DeviceChoice::automatic;
@@ -65,6 +72,7 @@ using Words = std::vector<std::pair<std::string_view, Enum>>;
 
 Words<DataFormat> words_for(DataFormat);
 Words<Sharding> words_for(Sharding);
+Words<PipelineSchedule> words_for(PipelineSchedule);
 Words<DeviceChoice> words_for(DeviceChoice);
 Words<OptimizerKind> words_for(OptimizerKind);
 Words<Decay> words_for(Decay);

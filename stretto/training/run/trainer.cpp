@@ -35,12 +35,14 @@ Optimizer optimizer_for(const TrainSettings& settings) {
                .weight_decay = settings.weight_decay};
 }
 
-EngineOptions options_for(const TrainSettings& settings) {
+EngineOptions options_for(const TrainSettings& settings, const RunLayout& layout) {
   const ParameterGroup biases_and_norms{
       .matches = [](const ParameterInfo& parameter) { return parameter.shape.size() < 2; },
       .weight_decay = 0.0};
   return {.sharding = settings.sharding,
-          .shard_group = settings.shard_group.value_or(0),
+          .shard_group = layout.shard_group,
+          .pipeline = layout.pipeline,
+          .tensor = layout.tensor,
           .precision = settings.precision,
           .recompute = settings.recompute,
           .clip = settings.clip,
@@ -63,11 +65,13 @@ class Trainer {
   Trainer(const World& world, const TrainSettings& settings, bool on_terminal)
       : world_(world),
         settings_(settings),
+        layout_(layout_of(settings, world.size())),
         inputs_(open_inputs(settings)),
         order_(inputs_.training.count(),
                settings.no_shuffle ? std::nullopt : std::optional<std::uint64_t>(settings.seed)),
-        engine_(world, blueprint_of(inputs_.model), optimizer_for(settings),
-                options_for(settings)) {
+        engine_(world, blueprint_of(inputs_.model, settings.seq_len), optimizer_for(settings),
+                options_for(settings, layout_)),
+        loss_(next_token_loss(engine_.mesh().tensor)) {
     settings_.micro_batch = micro_batch_for(settings, inputs_.model.outline, world.size());
     if (world.rank() != 0) return;
     progress_.emplace(settings_, stdout, on_terminal);
@@ -102,6 +106,9 @@ class Trainer {
         word_for(settings_.sharding), world_.size(), world_.device().is_cuda() ? "GPU" : "CPU",
         world_.size() == 1 ? "" : "s", settings_.global_batch,
         fmt::group_digits(inputs_.training.count()), *settings_.micro_batch));
+    if (layout_.data_ranks() < world_.size()) {
+      progress_->say(describe(layout_, inputs_.model.outline, settings_.seq_len));
+    }
   }
 
   StepMetrics train_step(std::int64_t step) {
@@ -110,7 +117,7 @@ class Trainer {
     const std::int64_t batch = settings_.global_batch;
     engine_.run(microbatches_of(inputs_.training, order_.slice((step - 1) * batch, batch),
                                 *settings_.micro_batch, world_.device()),
-                next_token_loss);
+                loss_);
     const StepResult result = engine_.step();
 
     // Not the result's own figure, which would include the last evaluation.
@@ -148,7 +155,7 @@ class Trainer {
     SampleOrder in_turn(samples.count(), std::nullopt);
     return engine_.evaluate(microbatches_of(samples, in_turn.slice(0, samples.count()),
                                             *settings_.micro_batch, world_.device()),
-                            next_token_loss);
+                            loss_);
   }
 
   void save(const std::filesystem::path& folder) {
@@ -159,12 +166,14 @@ class Trainer {
 
   // Every rank writes it, so that none waits for a time that depends on its length.
   void generate() {
-    const std::string text = generate_text(engine_, world_.device(),
-                                           {.prompt = settings_.prompt,
-                                            .bytes = settings_.generate,
-                                            .context = settings_.seq_len,
-                                            .temperature = settings_.temperature,
-                                            .seed = static_cast<std::uint64_t>(settings_.seed)});
+    const std::string text =
+        generate_text(engine_, world_.device(),
+                      {.prompt = settings_.prompt,
+                       .bytes = settings_.generate,
+                       .context = settings_.seq_len,
+                       .granule = settings_.sequence_parallel ? settings_.tensor : 1,
+                       .temperature = settings_.temperature,
+                       .seed = static_cast<std::uint64_t>(settings_.seed)});
     if (!progress_) return;
     progress_->say("\nA sample of what the model writes:\n");
     progress_->quote(text);
@@ -172,9 +181,11 @@ class Trainer {
 
   World world_;
   TrainSettings settings_;
+  RunLayout layout_;
   RunInputs inputs_;
   SampleOrder order_;
   Engine engine_;
+  LossFunction loss_;
   std::optional<Progress> progress_;
   std::optional<RunRecord> record_;
   std::int64_t skipped_in_a_row_ = 0;
