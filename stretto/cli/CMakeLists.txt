@@ -5,8 +5,10 @@ target_compile_definitions(stretto_cli11 PUBLIC CLI11_COMPILE)
 target_compile_options(stretto_cli11 PRIVATE -O0)
 
 stretto_program(stretto
-  SOURCES host_flags.cpp launch_flags.cpp main.cpp run.cpp train.cpp train_flags.cpp
-  LINK stretto_cli11 stretto_launcher stretto_training_inputs)
+  SOURCES
+    host_flags.cpp launch_flags.cpp main.cpp plan.cpp plan_flags.cpp run.cpp train.cpp
+    train_flags.cpp
+  LINK stretto_cli11 stretto_launcher stretto_planner stretto_training_inputs)
 target_compile_definitions(stretto PRIVATE STRETTO_VERSION="${PROJECT_VERSION}")
 
 stretto_program(stretto-rank TORCH SOURCES rank_main.cpp LINK stretto_training)

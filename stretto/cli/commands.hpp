@@ -15,6 +15,7 @@ using Action = std::function<int()>;
 
 Action define_run(CLI::App& command);
 Action define_train(CLI::App& command);
+Action define_plan(CLI::App& command);
 Action define_demo(CLI::App& command);
 Action define_agent(CLI::App& command);
 

@@ -22,6 +22,8 @@ struct Subcommand {
 constexpr std::array subcommands{
     Subcommand{"run", "Start a program as the ranks of a job", define_run},
     Subcommand{"train", "Train a language model", define_train},
+    Subcommand{"plan", "Find the layouts that fit a cluster, without starting anything",
+               define_plan},
     Subcommand{"demo", "Train a small GPT on 2 ranks, with no file of yours", define_demo},
     Subcommand{"agent", nullptr, define_agent},
 };

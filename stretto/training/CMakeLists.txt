@@ -14,6 +14,13 @@ file(READ data/demo_text.txt demo_text)
 file(CONFIGURE OUTPUT demo_text.inc CONTENT "R\"text(@demo_text@)text\"\n" @ONLY)
 target_include_directories(stretto_training_inputs PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
 
+# What `stretto plan` works out. It links no LibTorch either.
+stretto_library(planner
+  SOURCES
+    plan/chart.cpp plan/flow.cpp plan/memory.cpp plan/portions.cpp plan/report.cpp plan/search.cpp
+    plan/traffic.cpp
+  LINK stretto_training_inputs)
+
 stretto_library(training TORCH
   SOURCES
     data/batches.cpp data/epoch_order.cpp data/prefetcher.cpp data/sampler.cpp

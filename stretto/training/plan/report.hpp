@@ -1,0 +1,25 @@
+// A plan, for people and for programs.
+#pragma once
+
+#include <cstddef>
+#include <string>
+#include <vector>
+
+#include "stretto/training/plan/search.hpp"
+
+namespace stretto::detail {
+
+struct ReportOptions {
+  /// The most layouts in the table. JSON has them all.
+  std::size_t rows = 10;
+  /// Adds the first layout's schedule.
+  bool has_timeline = false;
+};
+
+/// `estimates` are as plan() gives them.
+std::string plan_text(const Question& question, const std::vector<Estimate>& estimates,
+                      const ReportOptions& options);
+std::string plan_json(const Question& question, const std::vector<Estimate>& estimates,
+                      const ReportOptions& options);
+
+}  // namespace stretto::detail
