@@ -6,10 +6,12 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "stretto/actors/device_choice.hpp"
 #include "stretto/actors/faults.hpp"
 #include "stretto/actors/placement.hpp"
+#include "stretto/actors/snapshots.hpp"
 #include "stretto/runtime/device.hpp"
 #include "stretto/runtime/scope.hpp"
 #include "stretto/runtime/system.hpp"
@@ -53,6 +55,25 @@ class Node {
   /// Waits for every rank to leave, serving their messages meanwhile, then stops the actors.
   /// Throws if the job fails first.
   void leave();
+
+  /// How often the job's ranks have been started again.
+  int restarts() const;
+  /// Any thread. The state up to this step is safe. A higher step than ever before is progress,
+  /// after which the job may be restarted as often as at its start.
+  void secured(std::int64_t step);
+  /// Any thread. Null if they are off. A rank keeps snapshots with one set of members at a time.
+  std::shared_ptr<Snapshots> snapshots(const std::vector<Rank>& members);
+  /// Steps between snapshots. 0 leaves that to the caller.
+  std::int64_t snapshot_every() const;
+
+  /// This process now catches SIGINT, SIGTERM and SIGUSR1, and will save and leave by itself. It
+  /// gets such a signal when any part of the job does, and the stall timeout to act on it.
+  void heed_signals();
+  /// The job stops early and on purpose: it ends with this status and this line, and is not
+  /// restarted. Call it on every rank, before leave().
+  void stopped(int status, const std::string& report);
+  /// What this process should exit with once it has left: 0, unless it has stopped.
+  int exit_status() const;
 
  private:
   struct Parts;

@@ -13,7 +13,8 @@ namespace {
 // Each in the order of its enum.
 constexpr std::array operation_names{"all_gather", "reduce_scatter", "all_reduce",
                                      "broadcast",  "barrier",        "exchange"};
-constexpr std::array lane_names{"general", "gather", "reduce", "tensor", "pipeline", "meeting"};
+constexpr std::array lane_names{"general",  "gather",  "reduce",   "tensor",
+                                "pipeline", "meeting", "snapshot", "checkpoint"};
 constexpr std::array reduction_names{"sum", "product", "min", "max"};
 
 std::string_view name_of(Operation operation) {
@@ -131,8 +132,8 @@ void check_call(const Call& call, Rank rank, int size) {
                                name_of(call.dtype)));
     }
   }
-  if (memory == MemoryKind::device && call.group.lane == Lane::meeting) {
-    refuse(call, "the meeting lane takes only host memory");
+  if (memory == MemoryKind::device && !is_journalled(call.group.lane)) {
+    refuse(call, fmt::format("the {} lane takes only host memory", name_of(call.group.lane)));
   }
   if (call.operation == Operation::broadcast &&
       std::ranges::count(call.group.members, call.root) == 0) {

@@ -158,7 +158,7 @@ class Front final : public Collectives {
   Future<> enter(Call& call, Channel& channel) {
     const std::string what = "called " + call.fingerprint();
     call.tag = hash_of(channel.id, channel.calls++, what);
-    if (call.group.lane == Lane::meeting) return {};
+    if (!is_journalled(call.group.lane)) return {};
     return journal_.enter({call.group.members}, {.what = what, .origin = parts_.rank});
   }
 
@@ -171,7 +171,7 @@ class Front final : public Collectives {
           fmt::format("called exchange of {} bytes from rank {} to rank {}{}",
                       transfer.buffer.bytes, pair[0], pair[1], on_device ? " on the GPU" : "");
       transfer.tag = hash_of(channel.id, channel.transfers[pair]++, what);
-      if (call.group.lane == Lane::meeting) return;
+      if (!is_journalled(call.group.lane)) return;
       matches.push_back(journal_.enter({pair, channel.id}, {.what = what, .origin = parts_.rank}));
     };
     for (TaggedTransfer& send : call.sends) enter_transfer(send, {parts_.rank, send.peer});
@@ -228,7 +228,7 @@ class Front final : public Collectives {
       return fmt::format("to start {}", call.fingerprint());
     }
     std::string text = fmt::format("in {} with {}", call.fingerprint(), describe_ranks(peers));
-    if (call.operation != Operation::exchange && call.group.lane != Lane::meeting) {
+    if (call.operation != Operation::exchange && is_journalled(call.group.lane)) {
       text += "; " + journal_.last_heard({call.group.members});
     }
     return text;

@@ -21,9 +21,11 @@
 namespace stretto::detail {
 
 /// Calls of one group in one lane complete in order; no lane queues behind another's transfers.
-/// `meeting` is for host memory only and stands outside the Journal: ranks join its calls at
-/// different points of their programs.
-enum class Lane { general, gather, reduce, tensor, pipeline, meeting };
+enum class Lane { general, gather, reduce, tensor, pipeline, meeting, snapshot, checkpoint };
+
+/// The other lanes are for host memory only and stand outside the Journal: ranks join their calls
+/// at different points of their programs.
+constexpr bool is_journalled(Lane lane) { return lane < Lane::meeting; }
 
 struct Group {
   /// Distinct, this rank among them, in the same order on each. Shard i is that of `members[i]`.

@@ -1,0 +1,38 @@
+// Snapshots in memory, as opaque bytes: one file for each member. A file lies in memory that its
+// host's agent holds, and a copy on another host, so it outlives its rank and its host. A snapshot
+// stays until the next is whole everywhere, across restarts on any number of ranks.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <optional>
+
+#include "stretto/runtime/buffer.hpp"
+#include "stretto/runtime/future.hpp"
+
+namespace stretto::detail {
+
+struct Snapshot {
+  std::int64_t step = 0;
+  /// How many members saved it. A file's number is its member's place among them.
+  int files = 0;
+  /// The files in this host's memory. They may be read until the next commit.
+  std::map<int, Buffer> here;
+};
+
+/// Call it from a coroutine on the loop thread. Every call is collective over the members, and
+/// starts only after the last has finished.
+class Snapshots {
+ public:
+  virtual ~Snapshots() = default;
+
+  /// The newest of which every file is on some member's host. It stays until the next commit.
+  virtual Future<std::optional<Snapshot>> recover() = 0;
+  /// Memory for this rank's file, which any thread may then fill. Nothing, on every member, if some
+  /// host has no room. It need not be followed by a commit.
+  virtual Future<std::optional<Buffer>> begin(std::size_t bytes) = 0;
+  /// Call it once the file is filled. Ready when the snapshot is whole everywhere.
+  virtual Future<> commit(std::int64_t step) = 0;
+};
+
+}  // namespace stretto::detail
