@@ -10,6 +10,9 @@ stretto_library(launcher
     hosts/selection.cpp hosts/slurm.cpp process/briefing.cpp process/carriers.cpp
     process/agent_process.cpp process/children.cpp process/launcher.cpp process/local_machine.cpp
     process/resources.cpp process/signals.cpp process/stdio_console.cpp process/ticket.cpp
+    events.cpp generation.cpp lineup.cpp retries.cpp process/shared_shelves.cpp
   LINK stretto_tcp)
+target_link_libraries(stretto_launcher PRIVATE nlohmann_json::nlohmann_json)
 
 stretto_library(actors SOURCES node.cpp LINK stretto_launcher stretto_transports)
+target_sources(stretto_actors PRIVATE snapshots/keeper.cpp snapshots/shelf.cpp)

@@ -22,18 +22,26 @@ void Agent::on_start() {
   spawn<Heartbeat>("heartbeat", beat_interval_);
 }
 
-void Agent::handle(Start start) { supervise(start_ranks(std::move(start))); }
+void Agent::handle(Start start) {
+  signals_sent_.clear();
+  errands_.clear();
+  stopping_ = winding_up_ = false;
+  deadline_ = {};
+  supervise(start_ranks(std::move(start)));
+}
 
 Future<> Agent::start_ranks(Start start) {
   ++running_;  // The first rank may end before the last has started.
   try {
+    if (start.keeps_snapshots) machine_.keep_snapshots(static_cast<int>(start.ranks.size()));
     for (const Assignment& assigned : start.ranks) {
       if (stopping_) break;
       Command command = start.command;
       command.variables.insert(assigned.variables.begin(), assigned.variables.end());
-      supervise(watch(assigned.rank, machine_.start(assigned.rank, assigned.node, command)));
+      const Future<Exit> exit = machine_.start(assigned.rank, assigned.node, command);
+      supervise(errands_.emplace_back(watch(assigned.rank, exit)));
       for (const Channel channel : {Channel::out, Channel::err}) {
-        forwarding_.push_back(forward(assigned.rank, channel));
+        errands_.push_back(forward(assigned.rank, channel));
       }
       co_await sleep({});  // Heartbeats go on while many ranks start.
     }
@@ -79,7 +87,7 @@ Future<> Agent::wind_up() {
   if (std::exchange(winding_up_, true)) co_return;
   const Timer lingering = after(linger, [this] { machine_.sweep(); });
   try {
-    co_await when_all(forwarding_);
+    co_await when_all(errands_);
   } catch (const PeerError&) {
     co_return;
   }
@@ -88,7 +96,11 @@ Future<> Agent::wind_up() {
 }
 
 void Agent::on_peer_lost(Rank peer, const std::string& /*reason*/) {
-  if (peer != coordinator_node) return;
+  if (peer == coordinator_node) handle(Dismiss{});
+}
+
+void Agent::handle(Dismiss /*dismiss*/) {
+  stopping_ = true;
   machine_.sweep();
   dismissed_.fulfil();
 }

@@ -1,5 +1,6 @@
 // The actor that runs one host's ranks: it starts and stops them, forwards their output and reports
 // how they end. It decides nothing, and when it says that it is idle, no process of theirs is left.
+// It says so once for each Start, and may then be given the next.
 #pragma once
 
 #include <set>
@@ -20,6 +21,8 @@ class Agent : public Actor {
 
   void handle(control::Start start);
   void handle(control::Stop stop);
+  void handle(control::Rest /*rest*/) { machine_.keep_snapshots(0); }
+  void handle(control::Dismiss dismiss);
 
  private:
   void on_start() override;
@@ -37,7 +40,8 @@ class Agent : public Actor {
   ActorRef<control::ToCoordinator> coordinator_;
   int running_ = 0;
   std::set<int> signals_sent_;
-  std::vector<Future<>> forwarding_;
+  /// The waits for this generation's output and exits.
+  std::vector<Future<>> errands_;
   bool stopping_ = false;
   bool winding_up_ = false;
   Timer deadline_;

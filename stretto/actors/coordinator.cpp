@@ -4,7 +4,7 @@
 
 #include <fmt/format.h>
 
-#include "stretto/actors/address_book.hpp"
+#include "stretto/actors/hosts/selection.hpp"
 #include "stretto/actors/signal_name.hpp"
 
 namespace stretto::detail {
@@ -20,132 +20,146 @@ constexpr Duration interrupt_drain = 3s;
 
 }  // namespace
 
-Coordinator::Coordinator(Job job, Console& console, Promise<JobResult> done)
+Coordinator::Coordinator(Job job, Console& console, Promise<JobResult> done, Summon summon)
     : job_(std::move(job)),
-      roster_(job_.hosts),
-      muster_(job_.hosts),
       console_(console),
       done_(std::move(done)),
-      verdict_(roster_, !job_.built_in),
-      vigil_(beat_interval(job_.heartbeat_timeout)) {}
+      summon_(std::move(summon)),
+      muster_(job_.pool()),
+      lineup_(job_),
+      retries_(job_.max_restarts),
+      vigil_(beat_interval(job_.heartbeat_timeout)),
+      roster_(job_.hosts) {}
 
 void Coordinator::on_start() {
   printer_ = spawn<Printer>(printer_name, console_, job_.built_in);
-  spawn<AddressBook>(address_book_name);
+  address_book_ = spawn<AddressBook>(address_book_name);
   injector_ = spawn<Injector>(injector_name, job_.faults, std::cref(roster_), printer_);
-  for (int host = 0; host < roster_.hosts(); ++host) {
-    busy_.insert(host);
-    vigil_.expect(Roster::node_of_agent(host), job_.reach.start_timeout);
-  }
+  begin(lineup_.cast().value(), Roster::node_of_agent(muster_.size()), 0);
   tick();
 }
 
+std::optional<int> Coordinator::agent_at(Rank node) const {
+  const int number = Roster::agent_at(node);
+  return number >= 0 && number < muster_.size() ? std::optional(number) : std::nullopt;
+}
+
+Rank Coordinator::sending_rank() const {
+  if (const auto rank = roster_.rank_at(sender())) return *rank;
+  throw Refusal("the job has gone on without this rank");
+}
+
+ActorRef<ToAgent> Coordinator::agent(int number) const {
+  return find<ToAgent>(Roster::node_of_agent(number), agent_name);
+}
+
+void Coordinator::dismiss(Rank node) {
+  find<Messages<Dismiss>>(node, agent_at(node) ? agent_name : rank_name).send(Dismiss{});
+}
+
+// Starting a generation.
+
+void Coordinator::begin(Cast cast, Rank first_node, int restarts) {
+  roster_ = Roster(cast, first_node);
+  generation_ = std::make_unique<Generation>(job_, std::move(cast.hosts), roster_, restarts);
+  join_deadline_.reset();
+  suspicion_.reset();
+  try {
+    for (const int number : roster_.agents()) {
+      if (!muster_.call(number)) continue;
+      vigil_.expect(Roster::node_of_agent(number), job_.reach.start_timeout);
+      if (summon_) summon_(number);
+    }
+  } catch (const Error& error) {
+    generation_->close();
+    return supervise(finish({is_a<UsageError>(std::current_exception()) ? 2 : 1, error.what()}));
+  }
+  start_ranks();
+}
+
 void Coordinator::handle(Enlist enlist) {
-  muster_.enlist(Roster::agent_at(sender()), std::move(enlist.host));
-  if (muster_.is_complete() && !ending_) start_ranks();
+  const int number = agent_at(sender()).value();
+  if (muster_.is_lost(number)) return dismiss(sender());
+  muster_.enlist(number, std::move(enlist.host));
+  start_ranks();
 }
 
 void Coordinator::start_ranks() {
+  const std::vector<int>& agents = roster_.agents();
+  if (generation_->has_started() || generation_->is_closed() || !muster_.has_all(agents)) return;
+  std::vector<Start> starts;
   try {
-    setups_ = set_up_hosts(job_, muster_.facts());
+    starts = generation_->start(muster_.facts());
   } catch (const UsageError& error) {
-    verdict_.blame(error.what(), 2);
+    verdict().blame(error.what(), 2);
     return review();
   }
-  Rank rank = 0;
-  for (int host = 0; host < roster_.hosts(); ++host) {
-    const int ranks = job_.hosts[host].ranks;
-    const int cores = muster_.facts()[host].cores;
-    const int threads = job_.threads > 0 ? job_.threads : std::max(cores / ranks, 1);
-    Start start{.command = setups_[host].command};
-    for (; std::ssize(start.ranks) < ranks; ++rank) {
-      start.ranks.push_back({rank, roster_.node_of_rank(rank), roster_.variables(rank, threads)});
-    }
-    find<ToAgent>(Roster::node_of_agent(host), agent_name).send(std::move(start));
+  has_run_ = true;
+  busy_.insert(agents.begin(), agents.end());
+  for (std::size_t host = 0; host < agents.size(); ++host) {
+    agent(agents[host]).send(std::move(starts[host]));
+  }
+  for (int number = 0; number < muster_.size(); ++number) {
+    if (muster_.has(number) && !busy_.contains(number)) agent(number).send(Rest{});
   }
 }
 
+// What ranks say.
+
 Future<Welcome> Coordinator::handle(Join /*join*/) {
-  const Rank rank = sending_rank();
-  // It is about to be stopped. An error from here would be a second report.
-  if (ending_) co_await meeting_.future();
-  if (joined_.empty()) {
+  Future<Welcome> welcome = generation_->join(sending_rank());
+  if (!join_deadline_) {
     join_deadline_ = after(job_.stall_timeout, [this] {
-      Rank late = 0;
-      while (joined_.contains(late)) ++late;
-      verdict_.blame(late,
-                     fmt::format("has kept the others waiting {:g} s to join; see --stall-timeout",
-                                 to_seconds(job_.stall_timeout)));
+      const std::optional<Rank> late = generation_->latecomer();
+      if (!late) return;
+      verdict().blame(*late,
+                      fmt::format("has kept the others waiting {:g} s to join; see --stall-timeout",
+                                  to_seconds(job_.stall_timeout)));
       review();
     });
   }
-  joined_.insert(rank);
-  if (all_joined()) join_deadline_ = {};
   review();
-  co_await gather();
-  co_return Welcome{roster_.placement(rank), job_.stall_timeout, roster_.hosts() == 1,
-                    setups_.at(roster_.host_of(rank)).interface};
+  return welcome;
 }
 
-Future<> Coordinator::handle(Meet meet) {
-  if (meet.last) left_.insert(sending_rank());
-  return gather();
-}
+Future<> Coordinator::handle(Meet meet) { return generation_->meet(sending_rank(), meet); }
 
-Future<> Coordinator::gather() {
-  Future<> met = meeting_.future();
-  if (++present_ == roster_.size() && !ending_) {
-    present_ = 0;
-    std::exchange(meeting_, {}).fulfil();
-  }
-  return met;
-}
-
-void Coordinator::handle(Beat /*beat*/) { vigil_.expect(sender(), job_.heartbeat_timeout); }
-
-void Coordinator::tick() {
-  const std::string silent = fmt::format("has been silent for {:g} s; see --heartbeat-timeout",
-                                         to_seconds(job_.heartbeat_timeout));
-  for (const Rank node : vigil_.tick()) {
-    if (const auto rank = roster_.rank_at(node)) {
-      verdict_.blame(*rank, silent);
-    } else {
-      const int host = Roster::agent_at(node);
-      lose_agent(host, muster_.has(host) ? silent : muster_.lateness(job_.reach.start_timeout));
-    }
-  }
+void Coordinator::handle(Fail failure) {
+  verdict().failed(sending_rank(), failure);
   review();
-  tick_ = after(vigil_.interval(), [this] { tick(); });
 }
+
+void Coordinator::handle(Secured progress) {
+  if (roster_.rank_at(sender())) retries_.secured(progress.step);
+}
+
+Future<int> Coordinator::handle(Heed /*heed*/) {
+  sending_rank();
+  return generation_->heed();
+}
+
+void Coordinator::handle(const Stopped& stop) { generation_->stopped(sending_rank(), stop); }
+
+// What agents and the launcher say.
 
 void Coordinator::handle(NotStarted failure) {
-  const Host& host = job_.hosts[Roster::agent_at(sender())];
+  const int number = agent_at(sender()).value();
+  if (!busy_.contains(number)) return;
+  const Host& host = job_.pool()[number];
   if (host.access != Access::direct) failure.why = fmt::format("on {}: {}", host.name, failure.why);
-  verdict_.blame(std::move(failure.why), failure.usage ? 2 : 1);
+  verdict().blame(std::move(failure.why), failure.usage ? 2 : 1);
   review();
 }
 
 void Coordinator::handle(Exited event) {
-  const bool joined = joined_.contains(event.rank);
+  if (!busy_.contains(agent_at(sender()).value())) return;
   vigil_.forget(roster_.node_of_rank(event.rank));
-  verdict_.exited(event, !joined || left_.contains(event.rank));
-  if (!joined && !absentee_) absentee_ = event.rank;
+  generation_->exited(event);
   review();
 }
 
-void Coordinator::handle(Fail failure) {
-  verdict_.failed(sending_rank(), failure);
-  review();
-}
-
-void Coordinator::on_peer_lost(Rank node, const std::string& reason) {
-  vigil_.forget(node);
-  if (const auto rank = roster_.rank_at(node)) {
-    if (!left_.contains(*rank)) verdict_.dropped(*rank);
-    review();
-  } else {
-    lose_agent(Roster::agent_at(node), "was lost: " + reason);
-  }
+void Coordinator::handle(Idle /*idle*/) {
+  if (busy_.erase(agent_at(sender()).value()) != 0 && busy_.empty()) conclude();
 }
 
 void Coordinator::handle(AgentExited event) {
@@ -157,66 +171,154 @@ void Coordinator::handle(AgentExited event) {
 
 void Coordinator::handle(const AgentSaid& said) { muster_.hear(said.host, said.bytes); }
 
-void Coordinator::handle(Idle /*idle*/) { retire_agent(Roster::agent_at(sender())); }
+// Watching.
 
-void Coordinator::lose_agent(int host, const std::string& what) {
-  if (!busy_.contains(host)) return;
-  verdict_.blame(muster_.report(host, what));
+void Coordinator::handle(Beat /*beat*/) {
+  if (!agent_at(sender()) && !roster_.rank_at(sender())) return dismiss(sender());
+  vigil_.expect(sender(), job_.heartbeat_timeout);
+}
+
+void Coordinator::tick() {
+  const std::string silent = fmt::format("has been silent for {:g} s; see --heartbeat-timeout",
+                                         to_seconds(job_.heartbeat_timeout));
+  for (const Rank node : vigil_.tick()) {
+    if (const auto rank = roster_.rank_at(node)) verdict().blame(*rank, silent);
+    if (const auto number = agent_at(node)) {
+      const Duration patience = job_.reach.start_timeout;
+      lose_agent(*number, muster_.has(*number) ? silent : muster_.lateness(*number, patience));
+    }
+  }
   review();
-  retire_agent(host);
+  tick_ = after(vigil_.interval(), [this] { tick(); });
 }
 
-void Coordinator::retire_agent(int host) {
-  if (busy_.erase(host) != 0 && busy_.empty()) supervise(finish());
+void Coordinator::on_peer_lost(Rank node, const std::string& reason) {
+  vigil_.forget(node);
+  if (const auto number = agent_at(node)) return lose_agent(*number, "was lost: " + reason);
+  if (const auto rank = roster_.rank_at(node)) generation_->disconnected(*rank);
+  review();
 }
+
+void Coordinator::lose_agent(int number, const std::string& what) {
+  if (result_ || muster_.is_lost(number)) return;
+  // It may only be slow. Then neither it nor its ranks may work on beside their successors.
+  if (muster_.has(number)) dismiss(Roster::node_of_agent(number));
+  muster_.lose(number);
+  lineup_.lose(number);
+  const bool was_busy = busy_.erase(number) != 0;
+  const bool is_awaited =
+      !generation_->has_started() && std::ranges::count(roster_.agents(), number) != 0;
+  if (!was_busy && !is_awaited) return;
+
+  verdict().blame(muster_.report(number, what));
+  for (Rank rank = 0; was_busy && rank < roster_.size(); ++rank) {
+    if (roster_.agents()[roster_.host_of(rank)] == number) dismiss(roster_.node_of_rank(rank));
+  }
+  busy_.empty() ? conclude() : review();
+}
+
+// Ending a generation.
 
 void Coordinator::handle(Interrupt interrupt) {
-  // A scheduler signals all processes at once. Only a second signal to the launcher means "now".
-  const bool first = interrupted_.empty();
+  const int signal = interrupt.signal;
+  const bool can_be_heeded = signal == SIGINT || signal == SIGTERM || signal == SIGUSR1;
+  const bool heeded = can_be_heeded && generation_->is_heeding() && !generation_->is_closed();
+  // A scheduler signals all processes at once. Only a second signal to the launcher means "now",
+  // and while ranks save, only one from the keyboard: schedulers warn with one, then send another.
   const bool again = !interrupted_.insert(sender()).second && sender() == coordinator_node;
-  if (!first && !again) return;
-  verdict_.blame("stopped by " + signal_name(interrupt.signal), status_of_signal(interrupt.signal));
-  const Duration grace = ending_ ? 0s : interrupt_grace;
-  stop_ranks({interrupt.signal, grace});
-  last_deadline_ = after(grace + interrupt_drain, [this] { done_.fulfil(verdict_.result()); });
+  if (interruption_ && (!again || (heeded && signal != SIGINT))) return;
+
+  const bool first = !interruption_;
+  if (first) interruption_ = {status_of_signal(signal), "stopped by " + signal_name(signal)};
+  if (first && heeded) {
+    generation_->ask_to_stop(signal);
+    stop_deadline_ = after(job_.stall_timeout, [this] {
+      verdict().blame(fmt::format("its ranks had not saved after {:g} s; see --stall-timeout",
+                                  to_seconds(job_.stall_timeout)));
+      review();
+    });
+    return;
+  }
+  const Duration grace = first && !generation_->is_closed() ? interrupt_grace : 0s;
+  stop_deadline_ = after(grace + interrupt_drain,
+                         [this] { done_.fulfil(result_.value_or(verdict().result())); });
+  verdict().blame(interruption_->report, interruption_->status);
+  stop_ranks({signal, grace});
 }
 
 // Acts on whatever has just been learned.
 void Coordinator::review() {
-  if (ending_) return;
-  if (absentee_ && !joined_.empty()) {
-    verdict_.blame(*absentee_, "exited without joining the job, and other ranks wait for it");
-  }
-  if (verdict_.is_settled()) {
+  if (generation_->is_closed()) return;
+  if (verdict().is_settled()) {
     abort();
-  } else if (verdict_.suspects() && !suspicion_) {
+  } else if (verdict().suspects() && !suspicion_) {
     suspicion_ = after(suspicion_delay, [this] { abort(); });
   }
 }
 
 void Coordinator::abort() {
-  if (ending_) return;
-  const bool listening = all_joined() && std::ssize(left_) < roster_.size();
+  if (generation_->is_closed()) return;
+  if (may_retry(verdict().result())) return stop_ranks({SIGKILL, 0s});
+  const bool listening = generation_->is_listening();
   for (Rank rank = 0; listening && rank < roster_.size(); ++rank) {
-    find<ToRank>(roster_.node_of_rank(rank), rank_name).send(Abort{verdict_.cause()});
+    find<ToRank>(roster_.node_of_rank(rank), rank_name).send(Abort{verdict().cause()});
   }
   stop_ranks({listening ? 0 : SIGTERM, failure_grace});
 }
 
 void Coordinator::stop_ranks(Stop stop) {
-  ending_ = true;
-  verdict_.close();
-  for (const int host : busy_) find<ToAgent>(Roster::node_of_agent(host), agent_name).send(stop);
-  // One that has not come has no ranks, and may never come.
-  for (int host = 0; host < roster_.hosts(); ++host) {
-    if (!muster_.has(host)) retire_agent(host);
-  }
+  generation_->close();
+  for (const int number : busy_) agent(number).send(stop);
+  if (busy_.empty()) conclude();
 }
 
-Future<> Coordinator::finish() {
-  ending_ = true;
-  verdict_.close();
-  const JobResult result = verdict_.result();
+// Hosts that fail before any rank has run are more likely a mistake than an accident. A spare that
+// does not start costs no retry: there are only so many.
+bool Coordinator::may_retry(const JobResult& failure) const {
+  if (!has_run_ || interruption_ || generation_->is_stopping() || failure.is_misuse()) return false;
+  return roster_.nodes() < max_nodes - max_ranks &&
+         (retries_.allow(failure) || !generation_->has_started());
+}
+
+// No rank of this generation is left on any host that answers.
+void Coordinator::conclude() {
+  if (result_) return;
+  generation_->close();
+  const std::optional<JobResult> planned = generation_->planned_stop();
+  JobResult result = planned.value_or(verdict().result());
+  if (result.status == 0 && !planned) return supervise(finish(result));
+
+  const bool is_failure = !planned && result != interruption_;
+  if (is_failure && has_run_ && !result.is_misuse()) console_.record(failure_event(result));
+  if (is_failure && may_retry(result)) {
+    if (std::optional<Cast> cast = lineup_.cast()) return restart(result, std::move(*cast));
+    result.report += "; " + lineup_.shortage();
+  } else if (is_failure && interruption_ && (job_.max_restarts > 0 || generation_->is_heeding())) {
+    // But for the signal the job would have gone on, or saved. It may also be what killed a rank.
+    result = {interruption_->status, interruption_->report + ", and " + result.report};
+  } else if (is_failure) {
+    result = retries_.give_up(result);
+  }
+  if (has_run_ && (planned || interruption_)) console_.record(stop_event(result));
+  supervise(finish(result));
+}
+
+void Coordinator::restart(const JobResult& failure, Cast cast) {
+  const bool counts = generation_->has_started();
+  if (counts) retries_.spend(failure);
+  const int restarts = generation_->restarts() + (counts ? 1 : 0);
+  const int ranks = count_ranks(cast.hosts);
+  console_.record(restart_event(restarts, cast.hosts));
+  printer_.request(Printer::Report{fmt::format("{}; restarting on {} rank{}", failure.report, ranks,
+                                               ranks == 1 ? "" : "s")},
+                   while_job_lasts);
+  const Rank first_node = roster_.nodes();
+  address_book_.send(AddressBook::Forget{first_node});
+  begin(std::move(cast), first_node, restarts);
+}
+
+Future<> Coordinator::finish(JobResult result) {
+  result_ = result;
   co_await injector_.request(Injector::Conclude{}, while_job_lasts);
   co_await printer_.request(Printer::Report{result.report}, while_job_lasts);
   done_.fulfil(result);

@@ -1,26 +1,32 @@
-// The actor that runs a job. It has the agents start the ranks, lets the ranks meet, watches them
-// all, and ends them all on the first failure. It is done when every agent is idle or lost.
+// The actor that runs a job. It has the agents start a generation of ranks, watches them all, and
+// ends them all on the first failure. Once every agent is idle or lost, it starts the next
+// generation or reports. Agents last as long as the job; each rank has a node's number that no
+// other ever gets, so one of an earlier generation is known, and changes nothing.
 #pragma once
 
+#include <functional>
+#include <memory>
 #include <set>
-#include <vector>
 
+#include "stretto/actors/address_book.hpp"
 #include "stretto/actors/faults/injector.hpp"
+#include "stretto/actors/generation.hpp"
 #include "stretto/actors/heartbeat.hpp"
-#include "stretto/actors/host_setup.hpp"
+#include "stretto/actors/lineup.hpp"
 #include "stretto/actors/muster.hpp"
 #include "stretto/actors/printer.hpp"
-#include "stretto/actors/roster.hpp"
-#include "stretto/actors/verdict.hpp"
+#include "stretto/actors/retries.hpp"
 
 namespace stretto::detail {
 
 class Coordinator : public Actor {
  public:
   using Accepts = control::ToCoordinator;
+  /// Starts the agent of that host of the job's pool, without waiting for it. It may throw Error.
+  using Summon = std::function<void(int agent)>;
 
-  /// Fulfils `done` once it has printed its report.
-  Coordinator(Job job, Console& console, Promise<JobResult> done);
+  /// Fulfils `done` once it has printed its report. Without `summon`, agents come by themselves.
+  Coordinator(Job job, Console& console, Promise<JobResult> done, Summon summon = {});
 
   void handle(control::Beat beat);
   void handle(control::Interrupt interrupt);
@@ -31,6 +37,9 @@ class Coordinator : public Actor {
   Future<control::Welcome> handle(control::Join join);
   Future<> handle(control::Meet meet);
   void handle(control::Fail failure);
+  void handle(control::Secured progress);
+  Future<int> handle(control::Heed heed);
+  void handle(const control::Stopped& stop);
   void handle(control::AgentExited event);
   void handle(const control::AgentSaid& said);
 
@@ -38,46 +47,53 @@ class Coordinator : public Actor {
   void on_start() override;
   void on_peer_lost(Rank node, const std::string& reason) override;
 
-  Rank sending_rank() const { return roster_.rank_at(sender()).value(); }
-  bool all_joined() const { return std::ssize(joined_) == roster_.size(); }
+  Verdict& verdict() { return generation_->verdict(); }
+  /// Nothing if that node is a rank or the coordinator.
+  std::optional<int> agent_at(Rank node) const;
+  /// Refuses the request of a rank of an earlier generation.
+  Rank sending_rank() const;
+  ActorRef<control::ToAgent> agent(int number) const;
+  void dismiss(Rank node);
+
+  void begin(Cast cast, Rank first_node, int restarts);
   void start_ranks();
-  Future<> gather();
   void tick();
-  void lose_agent(int host, const std::string& what);
-  void retire_agent(int host);
+  void lose_agent(int number, const std::string& what);
   void review();
   void abort();
   void stop_ranks(control::Stop stop);
-  Future<> finish();
+  bool may_retry(const JobResult& failure) const;
+  void conclude();
+  void restart(const JobResult& failure, Cast cast);
+  Future<> finish(JobResult result);
 
   Job job_;
-  Roster roster_;
-  Muster muster_;
   Console& console_;
   Promise<JobResult> done_;
-  Verdict verdict_;
+  Summon summon_;
+  Muster muster_;
+  Lineup lineup_;
+  Retries retries_;
   Vigil vigil_;
   ActorRef<Printer> printer_;
+  ActorRef<AddressBook> address_book_;
   ActorRef<Injector> injector_;
 
-  /// One for each host, once the ranks have been started.
-  std::vector<HostSetup> setups_;
-  /// Hosts whose agent is neither idle nor lost.
+  Roster roster_;
+  std::unique_ptr<Generation> generation_;
+  /// Agents that have started this generation's ranks, and are neither idle nor lost.
   std::set<int> busy_;
-  std::set<Rank> joined_;
-  std::set<Rank> left_;
-  /// The first rank that ended well without joining.
-  std::optional<Rank> absentee_;
-  Promise<> meeting_;
-  int present_ = 0;
-  /// Nodes that have had a signal.
+  /// Whether any rank has ever been started.
+  bool has_run_ = false;
+  /// What the first signal makes of the job, and the nodes that have had one.
+  std::optional<JobResult> interruption_;
   std::set<Rank> interrupted_;
-  bool ending_ = false;
+  std::optional<JobResult> result_;
 
   Timer tick_;
-  Timer join_deadline_;
+  std::optional<Timer> join_deadline_;
   std::optional<Timer> suspicion_;
-  Timer last_deadline_;
+  Timer stop_deadline_;
 };
 
 }  // namespace stretto::detail

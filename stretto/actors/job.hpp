@@ -17,6 +17,8 @@ namespace stretto::detail {
 constexpr int max_ranks_per_host = 256;
 constexpr int max_hosts = 4096;
 constexpr int max_ranks = 65536;
+/// Processes over a job's whole life, restarts included.
+constexpr int max_nodes = 1 << 30;
 
 /// A program with its arguments, and the variables to add to those that it inherits.
 struct Command {
@@ -74,8 +76,27 @@ struct Job {
   std::optional<std::string> default_devices;
   std::vector<Fault> faults;
 
+  /// In a row without progress.
+  int max_restarts = 0;
+  /// The fewest ranks to go on with. 0 means all.
+  int min_ranks = 0;
+  /// A job that goes on with fewer ranks has a multiple of this.
+  int rank_multiple = 1;
+  /// `hosts` with all their slots, then the spare hosts. Empty if there is nothing to spare.
+  std::vector<Host> offered;
+  /// Steps between snapshots in memory. 0 is automatic, and nothing is off.
+  std::optional<std::int64_t> snapshot_every = 0;
+  /// Where failures, restarts and stops are noted. Empty notes none.
+  std::filesystem::path events_file;
+
+  /// Every host that may come to run ranks.
+  const std::vector<Host>& pool() const { return offered.empty() ? hosts : offered; }
+  /// Without restarts, nobody would ever read one.
+  std::optional<std::int64_t> snapshots() const {
+    return max_restarts > 0 ? snapshot_every : std::nullopt;
+  }
   bool is_local() const {
-    return std::ranges::count(hosts, Access::direct, &Host::access) == std::ssize(hosts);
+    return std::ranges::count(pool(), Access::direct, &Host::access) == std::ssize(pool());
   }
 };
 

@@ -12,6 +12,8 @@ class Machine {
   virtual ~Machine() = default;
 
   virtual control::HostFacts facts() const = 0;
+  /// From now on it holds memory for the snapshots of at least that many ranks. 0 frees it all.
+  virtual void keep_snapshots(int ranks) = 0;
   /// Starts a rank that will join as `node`. Throws UsageError if the program cannot be run.
   virtual Future<control::Exit> start(Rank rank, Rank node, const Command& command) = 0;
   /// The next piece that the rank has written, or nothing at the end. Call it from a coroutine.

@@ -20,6 +20,8 @@ class RankActor : public Actor {
     aborted_.fail(std::make_exception_ptr(PeerError(abort.cause)));
   }
 
+  void handle(Dismiss /*dismiss*/) { exit_(); }
+
  private:
   void on_peer_lost(Rank peer, const std::string& reason) override {
     if (peer != coordinator_node) return;
@@ -27,7 +29,7 @@ class RankActor : public Actor {
       welcome_.fail(std::make_exception_ptr(Error("cannot join the job: " + reason)));
       return;
     }
-    handle({"the launcher was lost: " + reason});
+    handle(Abort{"the launcher was lost: " + reason});
     grace_ = after(failure_grace, exit_);
   }
 
@@ -52,7 +54,8 @@ Blame blame_for(const std::exception_ptr& cause) {
 }  // namespace
 
 Membership::Membership(System& control, Duration beat_interval, std::function<void()> exit)
-    : coordinator_(control.find<ToCoordinator>(coordinator_node, coordinator_name)),
+    : node_(control.rank()),
+      coordinator_(control.find<ToCoordinator>(coordinator_node, coordinator_name)),
       address_book_(control.find<ToAddressBook>(coordinator_node, address_book_name)) {
   control.spawn<RankActor>(rank_name, welcome_, aborted_, std::move(exit));
   control.spawn<Heartbeat>("heartbeat", beat_interval);
@@ -75,12 +78,21 @@ Future<> Membership::report(const std::exception_ptr& cause) {
                               report_timeout);
 }
 
-void Membership::publish(std::string address) {
-  address_book_.send(Publish{welcome_.future().get().placement.rank, std::move(address)});
+void Membership::secured(std::int64_t step) { coordinator_.send(Secured{step}); }
+
+Future<int> Membership::heed() { return coordinator_.request(Heed{}, while_job_lasts); }
+
+Future<> Membership::stopped(int status, const std::string& report) {
+  const Stopped stop{status, report.substr(0, max_message_bytes)};
+  return unless_failed(aborted(), coordinator_.request(stop, while_job_lasts));
 }
 
+void Membership::publish(std::string address) { address_book_.send(Publish{std::move(address)}); }
+
+// The nodes of one generation are numbered as its ranks are.
 Future<std::string> Membership::lookup(Rank rank) {
-  return address_book_.request(Lookup{rank}, welcome_.future().get().stall_timeout);
+  const Welcome job = welcome_.future().get();
+  return address_book_.request(Lookup{node_ - job.placement.rank + rank}, job.stall_timeout);
 }
 
 Future<> unless_failed(const Future<>& failure, const Future<>& work) {

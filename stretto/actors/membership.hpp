@@ -14,6 +14,7 @@ namespace stretto::detail {
 class Membership final : public Directory {
  public:
   /// If the coordinator is lost after the rank has joined, `exit` is called after a short grace.
+  /// If it dismisses the rank, that is at once.
   Membership(System& control, Duration beat_interval, std::function<void()> exit);
 
   /// Ready once every rank has joined. The calls below need that.
@@ -25,10 +26,17 @@ class Membership final : public Directory {
   /// Fails with a PeerError that holds the first cause, if the job fails. It never succeeds.
   Future<> aborted() const { return aborted_.future(); }
 
+  void secured(std::int64_t step);
+  /// Gives the signal that asks the job to stop, if one ever does.
+  Future<int> heed();
+  /// Ready once the coordinator knows.
+  Future<> stopped(int status, const std::string& report);
+
   void publish(std::string address) override;
   Future<std::string> lookup(Rank rank) override;
 
  private:
+  Rank node_;
   ActorRef<control::ToCoordinator> coordinator_;
   ActorRef<control::ToAddressBook> address_book_;
   Promise<control::Welcome> welcome_;

@@ -32,8 +32,18 @@ Muster::Muster(const std::vector<Host>& hosts) : facts_(hosts.size()) {
   for (const Host& host : hosts) members_.push_back({host.name});
 }
 
+bool Muster::call(int host) {
+  if (members_.at(host).state != State::spare) return false;
+  members_[host].state = State::called;
+  return true;
+}
+
+bool Muster::has_all(const std::vector<int>& hosts) const {
+  return std::ranges::all_of(hosts, [this](int host) { return has(host); });
+}
+
 void Muster::enlist(int host, control::HostFacts facts) {
-  if (!std::exchange(members_.at(host).enlisted, true)) ++enlisted_;
+  members_.at(host).state = State::enlisted;
   members_[host].said.clear();  // Banners and warnings, which have stopped nothing.
   facts_[host] = std::move(facts);
 }
@@ -44,17 +54,18 @@ void Muster::hear(int host, const std::string& bytes) {
   if (said.size() > max_said_bytes) said.erase(0, said.size() - max_said_bytes);
 }
 
-std::string Muster::lateness(Duration timeout) const {
-  std::vector<std::string_view> late;
-  for (std::size_t host = 0; host < members_.size() && late.size() <= max_names; ++host) {
-    if (!members_[host].enlisted) late.push_back(members_[host].name);
+std::string Muster::lateness(int host, Duration timeout) const {
+  std::vector<std::string_view> others;
+  for (int other = 0; other < size(); ++other) {
+    const Member& member = members_[other];
+    if (other != host && member.state == State::called) others.push_back(member.name);
   }
   std::string text = fmt::format("did not start in {:g} s", to_seconds(timeout));
-  if (late.size() > 1) {
-    text += fmt::format(", nor did that on {}", fmt::join(std::span(late).subspan(1), ", "));
+  const std::size_t named = std::min(others.size(), max_names);
+  if (named > 0) {
+    text += fmt::format(", nor did that on {}", fmt::join(std::span(others).first(named), ", "));
   }
-  const std::size_t unnamed = members_.size() - enlisted_ - late.size();
-  if (unnamed > 0) text += fmt::format(" and {} more", unnamed);
+  if (named < others.size()) text += fmt::format(" and {} more", others.size() - named);
   return text + "; check that it can be reached, or see --start-timeout";
 }
 

@@ -1,4 +1,5 @@
-// Which agents have come, what they have found, and what to say of one that is missing.
+// Which agents have been called and have come, what they have found, and what to say of one that is
+// missing.
 #pragma once
 
 #include <string>
@@ -12,29 +13,34 @@ class Muster {
  public:
   explicit Muster(const std::vector<Host>& hosts);
 
+  int size() const { return static_cast<int>(members_.size()); }
+  /// False if it has been called before.
+  bool call(int host);
   void enlist(int host, control::HostFacts facts);
-  bool has(int host) const { return members_[host].enlisted; }
-  bool is_complete() const { return enlisted_ == std::ssize(members_); }
+  void lose(int host) { members_.at(host).state = State::lost; }
+  bool has(int host) const { return members_[host].state == State::enlisted; }
+  bool has_all(const std::vector<int>& hosts) const;
+  bool is_lost(int host) const { return members_[host].state == State::lost; }
   /// By host. Blank for those that have not come.
   const std::vector<control::HostFacts>& facts() const { return facts_; }
 
   /// Keeps the end of what ssh, or whatever starts that agent, writes to its standard error.
   void hear(int host, const std::string& bytes);
-  /// What has befallen the first host that is missing, naming any others.
-  std::string lateness(Duration timeout) const;
+  /// What has befallen a host that is missing, naming any others.
+  std::string lateness(int host, Duration timeout) const;
   /// One line. `what` completes "the agent on node1 ...", and what was heard follows it.
   std::string report(int host, const std::string& what) const;
 
  private:
+  enum class State { spare, called, enlisted, lost };
   struct Member {
     std::string name;
-    bool enlisted = false;
+    State state = State::spare;
     std::string said;
   };
 
   std::vector<Member> members_;
   std::vector<control::HostFacts> facts_;
-  int enlisted_ = 0;
 };
 
 }  // namespace stretto::detail

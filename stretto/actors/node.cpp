@@ -1,11 +1,18 @@
 #include "stretto/actors/node.hpp"
 
+#include <atomic>
+#include <csignal>
 #include <cstdlib>
+#include <mutex>
+
+#include <unistd.h>
 
 #include "stretto/actors/faults/cuttable_link.hpp"
 #include "stretto/actors/faults/saboteur.hpp"
 #include "stretto/actors/membership.hpp"
+#include "stretto/actors/process/shared_shelves.hpp"
 #include "stretto/actors/process/ticket.hpp"
+#include "stretto/actors/snapshots/keeper.hpp"
 #include "stretto/transports/open.hpp"
 #include "stretto/transports/ucx/ucx_fabric.hpp"
 
@@ -118,12 +125,18 @@ struct Node::Parts {
     return control ? control->membership.meet(meet) : Future<>();
   }
 
+  // First, as the control thread reads them.
+  std::atomic<bool> heeding = false;
+  std::atomic<int> exit_status = 0;
   std::optional<Control> control;
   LoneDirectory lone_directory;
   control::Welcome job;
   std::optional<Work> work;
   std::optional<Saboteur> saboteur;
   bool left = false;
+  std::mutex snapshots_mutex;
+  std::vector<Rank> snapshot_members;
+  std::shared_ptr<Snapshots> snapshots;
 };
 
 Node::Node(DeviceChoice device, const std::optional<std::string>& gpu_obstacle)
@@ -186,6 +199,44 @@ void Node::leave() {
   // A rank's last messages can leave only while its peers still drive their transports.
   parts_->meet({.last = true}).get();
   parts_->left = true;
+}
+
+int Node::restarts() const { return parts_->job.restarts; }
+std::int64_t Node::snapshot_every() const { return parts_->job.snapshot_every.value_or(0); }
+int Node::exit_status() const { return parts_->exit_status; }
+
+void Node::secured(std::int64_t step) {
+  if (parts_->control) parts_->control->membership.secured(step);
+}
+
+std::shared_ptr<Snapshots> Node::snapshots(const std::vector<Rank>& members) {
+  if (!parts_->job.snapshot_every) return nullptr;
+  const std::scoped_lock lock(parts_->snapshots_mutex);
+  if (parts_->snapshots && members == parts_->snapshot_members) return parts_->snapshots;
+  if (parts_->snapshots.use_count() > 1) {
+    throw UsageError("a rank keeps snapshots with one set of ranks at a time");
+  }
+  parts_->snapshot_members = members;
+  return parts_->snapshots =
+             make_snapshots(collectives(), inherited_shelves(), placement(), members, restarts());
+}
+
+// The signal comes by way of the coordinator, not the agent, so that it reaches this process alone:
+// a wrapper around it, or a child of it, would die of it.
+void Node::heed_signals() {
+  if (!parts_->control || parts_->heeding.exchange(true)) return;
+  parts_->control->membership.heed().then([&status = parts_->exit_status](int signal) {
+    if (status == 0) kill(getpid(), signal);
+  });
+}
+
+void Node::stopped(int status, const std::string& report) {
+  parts_->exit_status = status;
+  if (parts_->control) {
+    parts_->control->membership.stopped(status, report).get();
+  } else {
+    write_all(STDERR_FILENO, "stretto: " + report + "\n");
+  }
 }
 
 }  // namespace stretto::detail

@@ -5,6 +5,7 @@
 #include <map>
 #include <string>
 
+#include "stretto/actors/events.hpp"
 #include "stretto/actors/protocol.hpp"
 #include "stretto/runtime/actor.hpp"
 
@@ -17,6 +18,7 @@ class Console {
 
   virtual Future<> print(control::Channel channel, std::string text) = 0;
   virtual void log(Rank rank, std::string bytes) = 0;
+  virtual void record(const JobEvent& /*event*/) {}
 };
 
 class Printer : public Actor {
@@ -24,7 +26,8 @@ class Printer : public Actor {
   /// A longer line is broken.
   static constexpr std::size_t max_line_bytes = std::size_t{1} << 20;
 
-  /// The launcher's last word, if it has one. Answered once all before it is written.
+  /// A line of the launcher's own, if not empty, once no rank is left. Answered once all before it
+  /// is written.
   struct Report {
     std::string text;
     using Reply = void;

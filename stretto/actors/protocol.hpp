@@ -3,6 +3,7 @@
 #pragma once
 
 #include <map>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -80,6 +81,9 @@ struct Welcome {
   bool single_host = true;
   /// The one that leads to the other hosts. Empty if unknown.
   std::string interface;
+  int restarts = 0;
+  /// As Job::snapshots().
+  std::optional<std::int64_t> snapshot_every;
 };
 
 /// Answered once every rank has sent it.
@@ -101,6 +105,23 @@ struct Fail {
   using Reply = void;
 };
 
+/// The state up to this step is safe.
+struct Secured {
+  std::int64_t step = 0;
+};
+
+/// This rank will stop the job by itself when asked to. Answered with the signal that asks.
+struct Heed {
+  using Reply = int;
+};
+
+/// The job stops early and on purpose.
+struct Stopped {
+  int status = 0;
+  std::string report;
+  using Reply = void;
+};
+
 // To the coordinator, from the launcher.
 
 /// The process that was to be or to start this host's agent has ended.
@@ -118,12 +139,11 @@ struct AgentSaid {
 // To the address book, from a rank.
 
 struct Publish {
-  Rank rank = 0;
   std::string address;
 };
 
 struct Lookup {
-  Rank rank = 0;
+  Rank node = 0;
   using Reply = std::string;
 };
 
@@ -149,7 +169,11 @@ struct Assignment {
 struct Start {
   Command command;
   std::vector<Assignment> ranks;
+  bool keeps_snapshots = false;
 };
+
+/// The job goes on without this host for now, so its snapshots are of no more use.
+struct Rest {};
 
 /// Sends every rank this signal, if it is not 0, and kills those that outlast the grace.
 struct Stop {
@@ -163,11 +187,16 @@ struct Abort {
   std::string cause;
 };
 
+// To an agent or a rank.
+
+/// It has been given up on, and must end at once.
+struct Dismiss {};
+
 using ToCoordinator = Messages<Beat, Interrupt, Enlist, NotStarted, Exited, Idle, Join, Meet, Fail,
-                               AgentExited, AgentSaid>;
+                               Secured, Heed, Stopped, AgentExited, AgentSaid>;
 using ToAddressBook = Messages<Publish, Lookup>;
-using ToAgent = Messages<Start, Stop>;
-using ToRank = Messages<Abort>;
+using ToAgent = Messages<Start, Stop, Rest, Dismiss>;
+using ToRank = Messages<Abort, Dismiss>;
 
 /// How long a rank has to unwind once its job has failed. All must be gone within a second.
 constexpr Duration failure_grace = std::chrono::milliseconds(400);

@@ -1,10 +1,19 @@
 #include "stretto/actors/roster.hpp"
 
+#include <numeric>
+
 #include <fmt/format.h>
 
 namespace stretto::detail {
 
-Roster::Roster(std::vector<Host> hosts) : hosts_(std::move(hosts)) {
+Roster::Roster(const std::vector<Host>& hosts)
+    : Roster({hosts, std::vector<int>(hosts.size())},
+             node_of_agent(static_cast<int>(hosts.size()))) {
+  std::iota(agents_.begin(), agents_.end(), 0);
+}
+
+Roster::Roster(Cast cast, Rank first_node)
+    : hosts_(std::move(cast.hosts)), agents_(std::move(cast.agents)), first_node_(first_node) {
   for (int host = 0; host < this->hosts(); ++host) {
     first_rank_.push_back(size());
     host_of_.insert(host_of_.end(), hosts_[host].ranks, host);
@@ -39,7 +48,7 @@ std::map<std::string, std::string> Roster::variables(Rank rank, int threads) con
 
 std::optional<Rank> Roster::rank_at(Rank node) const {
   const Rank rank = node - node_of_rank(0);
-  return rank >= 0 ? std::optional(rank) : std::nullopt;
+  return rank >= 0 && rank < size() ? std::optional(rank) : std::nullopt;
 }
 
 }  // namespace stretto::detail

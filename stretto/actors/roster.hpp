@@ -1,5 +1,5 @@
 // Which host runs each rank, and each process's number among the nodes that exchange control
-// messages: the coordinator is 0, then come the agents, then the ranks.
+// messages: the coordinator is 0, then come the agents, then the ranks of each generation.
 #pragma once
 
 #include <map>
@@ -12,9 +12,18 @@
 
 namespace stretto::detail {
 
+struct Cast {
+  /// With the ranks and slots that each is to use.
+  std::vector<Host> hosts;
+  /// Each one's place in the job's pool, which is the number of its agent.
+  std::vector<int> agents;
+};
+
 class Roster {
  public:
-  explicit Roster(std::vector<Host> hosts);
+  Roster(Cast cast, Rank first_node);
+  /// The first of a job that has no spare host.
+  explicit Roster(const std::vector<Host>& hosts);
 
   int size() const { return static_cast<int>(host_of_.size()); }
   int hosts() const { return static_cast<int>(hosts_.size()); }
@@ -26,15 +35,20 @@ class Roster {
   /// What torchrun would set for this rank, but for the master's address and port.
   std::map<std::string, std::string> variables(Rank rank, int threads) const;
 
-  int nodes() const { return 1 + hosts() + size(); }
-  static Rank node_of_agent(int host) { return 1 + host; }
-  Rank node_of_rank(Rank rank) const { return 1 + hosts() + rank; }
-  /// Nothing if that node is an agent.
+  /// By host.
+  const std::vector<int>& agents() const { return agents_; }
+  /// Those of earlier generations included.
+  int nodes() const { return first_node_ + size(); }
+  static Rank node_of_agent(int agent) { return 1 + agent; }
+  Rank node_of_rank(Rank rank) const { return first_node_ + rank; }
+  /// Nothing if that node is an agent, or a rank of another generation.
   std::optional<Rank> rank_at(Rank node) const;
   static int agent_at(Rank node) { return node - 1; }
 
  private:
   std::vector<Host> hosts_;
+  std::vector<int> agents_;
+  Rank first_node_;
   std::vector<int> host_of_;
   std::vector<Rank> first_rank_;
 };

@@ -49,7 +49,8 @@ void Verdict::dropped(Rank rank) {
 void Verdict::exited(const Exited& event, bool expected) {
   const int status =
       event.exit.signal != 0 ? status_of_signal(event.exit.signal) : event.exit.status;
-  if (event.stopped || bystanders_.contains(event.rank) || (status == 0 && expected)) return;
+  const bool in_order = expected && (status == 0 || status == excused_);
+  if (event.stopped || bystanders_.contains(event.rank) || in_order) return;
   consider(Weight::certain, event.rank,
            {1, fmt::format("{} {}{}", roster_.describe(event.rank), describe(event.exit),
                            status == 0 ? " without leaving the job" : "")});

@@ -16,6 +16,9 @@ struct JobResult {
   int status = 0;
   /// Empty if all went well.
   std::string report;
+
+  bool is_misuse() const { return status == 2; }
+  bool operator==(const JobResult&) const = default;
 };
 
 /// As in "was killed by SIGKILL".
@@ -36,6 +39,8 @@ class Verdict {
   void dropped(Rank rank);
   /// `expected` says whether status 0 is in order: the rank has left, or never joined.
   void exited(const control::Exited& event, bool expected);
+  /// This status is now in order wherever 0 is.
+  void excuse(int status) { excused_ = status; }
   /// The ranks are being told to end, so what they do from now on proves nothing.
   void close() { closed_ = true; }
 
@@ -55,6 +60,7 @@ class Verdict {
   const Roster& roster_;
   bool pass_on_status_;
   bool closed_ = false;
+  int excused_ = 0;
   Weight weight_ = Weight::none;
   std::optional<Rank> culprit_;
   JobResult result_;

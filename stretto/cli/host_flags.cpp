@@ -73,7 +73,6 @@ std::vector<Host> choose_hosts(const HostFlags& flags, int ranks) {
   const std::vector<Host> allocated = allocated_hosts();
   std::vector<Host> hosts =
       select_slots(offered_hosts(flags, allocated, ranks), flags.include, flags.exclude);
-  if (ranks > 0) hosts = fill_hosts(hosts, ranks);
 
   for (Host& host : hosts) {
     // Even this host goes through srun, or its ranks might get none of the allocation's GPUs.

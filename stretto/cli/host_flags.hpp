@@ -21,7 +21,8 @@ struct HostFlags {
   std::optional<double> start_timeout_seconds;
 };
 
-/// Those of the flags, else of the Slurm allocation, else this one. 0 ranks fill every slot.
+/// Those of the flags, else of the Slurm allocation, else this one, with all the slots that
+/// the job may use. `ranks` is -n, or 0.
 std::vector<Host> choose_hosts(const HostFlags& flags, int ranks);
 
 Reach make_reach(const HostFlags& flags);

@@ -8,6 +8,7 @@
 #include <unistd.h>
 
 #include "stretto/actors/host_setup.hpp"
+#include "stretto/actors/hosts/selection.hpp"
 #include "stretto/actors/process/launcher.hpp"
 #include "stretto/actors/process/resources.hpp"
 #include "stretto/actors/roster.hpp"
@@ -17,6 +18,7 @@ namespace stretto::detail {
 namespace {
 
 constexpr int max_threads = 4096;
+constexpr int max_count = 1'000'000'000;
 
 template <class T>
 CLI::Validator between(T least, T most, const char* what) {
@@ -56,6 +58,30 @@ int inherited_threads(const Command& command) {
   int threads = 0;
   std::from_chars(text.data(), text.data() + text.size(), threads);
   return std::max(threads, 0);
+}
+
+std::optional<std::int64_t> parse_snapshot_every(const std::string& text) {
+  if (text == "off") return std::nullopt;
+  if (text == "auto") return 0;
+  int steps = 0;
+  const char* end = text.data() + text.size();
+  if (std::from_chars(text.data(), end, steps).ptr != end || steps < 1 || steps > max_count) {
+    throw UsageError(fmt::format("--snapshot-every: {:?} is not auto, off or a number from 1 to {}",
+                                 text, max_count));
+  }
+  return steps;
+}
+
+void plan_recovery(Job& job, const LaunchFlags& flags, std::vector<Host> offered) {
+  job.max_restarts = flags.max_restarts;
+  job.min_ranks = flags.min_ranks;
+  if (const int ranks = count_ranks(job.hosts); job.min_ranks > ranks) {
+    throw UsageError(
+        fmt::format("--min-ranks is {}, and the job starts with only {}", job.min_ranks, ranks));
+  }
+  if (job.max_restarts > 0) job.offered = std::move(offered);
+  job.snapshot_every = parse_snapshot_every(flags.snapshot_every);
+  if (!flags.events_file.empty()) job.events_file = flags.events_file;
 }
 
 }  // namespace
@@ -104,6 +130,15 @@ void add_launch_flags(CLI::App& command, LaunchFlags& flags) {
       ->check(seconds);
   add("--fault", flags.faults, "SPEC", "Inject a fault, as in kill:rank=1,step=7; repeatable")
       ->allow_extra_args(false);
+  add("--max-restarts", flags.max_restarts, "K",
+      fmt::format("Restart after a failure, up to K times in a row without progress ({})",
+                  flags.max_restarts))
+      ->check(between(0, max_count, "a whole number"));
+  add("--min-ranks", flags.min_ranks, "M", "With a host lost and no spare, go on with as few (all)")
+      ->check(between(1, max_ranks, "a whole number"));
+  add("--snapshot-every", flags.snapshot_every, "auto|N|off",
+      "Steps between the snapshots in memory that a restart goes on from (auto)");
+  add("--events", flags.events_file, "FILE", "Append failures, restarts and stops, as JSON lines");
   add("--log-dir", flags.log_folder, "DIR", "Also append each rank's output to DIR/rank-N.log");
   command
       .add_flag("--dry-run", flags.dry_run, "Start nothing; print RANK HOST LOCAL_RANK per rank")
@@ -111,14 +146,18 @@ void add_launch_flags(CLI::App& command, LaunchFlags& flags) {
 }
 
 Job make_job(const LaunchFlags& flags, Program program) {
+  std::vector<Host> offered = choose_hosts(flags.hosts, flags.ranks);
   Job job{.command = {.arguments = std::move(program.arguments)},
-          .hosts = choose_hosts(flags.hosts, flags.ranks),
+          .hosts = flags.ranks > 0 ? fill_hosts(offered, flags.ranks) : offered,
           .heartbeat_timeout = from_seconds(flags.heartbeat_timeout_seconds),
           .stall_timeout = from_seconds(flags.stall_timeout_seconds),
           .log_folder = std::move(program.log_folder),
           .built_in = program.built_in,
           .reach = make_reach(flags.hosts),
-          .takes_gpus = program.takes_gpus};
+          .takes_gpus = program.takes_gpus,
+          .rank_multiple = program.rank_multiple,
+          .events_file = std::move(program.events_file)};
+  plan_recovery(job, flags, std::move(offered));
   if (flags.hosts.start_timeout_seconds) {
     job.reach.start_timeout = from_seconds(*flags.hosts.start_timeout_seconds);
   }

@@ -29,6 +29,11 @@ struct LaunchFlags {
   bool dry_run = false;
   std::string log_folder;
   HostFlags hosts;
+  int max_restarts = 0;
+  /// 0 means all.
+  int min_ranks = 0;
+  std::string snapshot_every = "auto";
+  std::string events_file;
 };
 
 struct Program {
@@ -40,6 +45,10 @@ struct Program {
   bool built_in = false;
   /// See Job::takes_gpus.
   bool takes_gpus = true;
+  /// See Job::rank_multiple.
+  int rank_multiple = 1;
+  /// Used unless --events is given.
+  std::filesystem::path events_file;
 };
 
 /// `flags` must outlive the parse. What it holds now are the defaults.

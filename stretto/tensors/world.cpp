@@ -160,8 +160,9 @@ int run(const std::function<void(World&)>& body, const WorldOptions& options) {
   int status = 1;
   try {
     body(world.emplace(World::join(options)));
-    detail::WorldAccess::site(*world)->leave();
-    return 0;
+    detail::Site& site = *detail::WorldAccess::site(*world);
+    site.leave();
+    return site.node().exit_status();
   } catch (const UsageError&) {
     cause = std::current_exception();
     status = 2;

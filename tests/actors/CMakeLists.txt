@@ -5,3 +5,10 @@ stretto_tests(actors
 # The rank program of tests/cli/test_run*.py.
 stretto_executable(test_rank tests SOURCES test_rank.cpp LINK stretto_actors)
 add_dependencies(programs test_rank)
+
+# That of the tests of recovery.
+stretto_executable(counting_rank tests SOURCES counting_rank.cpp tally.cpp LINK stretto_actors)
+add_dependencies(programs counting_rank)
+
+target_sources(actors_tests PRIVATE
+  ordeal.cpp ordeal_test.cpp played_rank.cpp restart_test.cpp tally.cpp)

@@ -13,6 +13,8 @@ class SimulatedJob::PlayedMachine final : public Machine {
 
   HostFacts facts() const override { return {.cores = 8}; }
 
+  void keep_snapshots(int /*ranks*/) override {}
+
   Future<Exit> start(Rank rank, Rank /*node*/, const Command& command) override {
     ranks_.push_back(rank);
     job_.ranks[rank].command = command;

@@ -129,7 +129,8 @@ class Host:
 
     def power_off(self):
         """Ends every process here, and drops its memory."""
-        self._holder.communicate(timeout=PATIENCE)
+        if self._holder.returncode is None:
+            self._holder.communicate(timeout=PATIENCE)
 
 
 class Cluster:

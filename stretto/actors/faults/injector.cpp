@@ -34,7 +34,7 @@ bool Injector::handle(Fire fire) {
 // The source cuts its own link, once it has the reply.
 void Injector::spread(FaultKind kind, Rank source) {
   const int host = roster_.host_of(source);
-  const Rank agent = Roster::node_of_agent(host);
+  const Rank agent = Roster::node_of_agent(roster_.agents()[host]);
   if (kind == FaultKind::lose_host) find<Victim>(agent, victim_name).send(LoseHost{});
   if (kind != FaultKind::cut_link) return;
   find<Victim>(agent, victim_name).send(CutLink{});

@@ -77,7 +77,7 @@ int serve(const Ticket& ticket, const std::vector<int>& signals) {
 
 int run_agent() {
   const Briefing briefing = read_briefing(STDIN_FILENO);
-  const std::vector<int> requests{dismissal_signal, SIGINT, SIGTERM};
+  const std::vector<int> requests{dismissal_signal, SIGINT, SIGTERM, SIGUSR1};
   std::vector<int> all = requests;
   all.push_back(SIGCHLD);
   const sigset_t blocked = block_signals(all);

@@ -21,6 +21,9 @@ constexpr Duration relay_pause = 10ms;
 constexpr Duration dismissal_grace = 1s;
 // More than an agent takes to give up on a process that will not die.
 constexpr Duration signal_grace = 6s;
+// A request to stop that is sent to every process must not end ssh, and with it ranks that are
+// saving. An agent still reads them.
+constexpr std::array stop_requests{SIGINT, SIGTERM, SIGUSR1};
 
 }  // namespace
 
@@ -40,9 +43,10 @@ void Carriers::start(int host, const Command& command, const Briefing& briefing)
   write_briefing(input.write_end.number(), briefing);
   // Its output is dropped: login scripts chat there, and a terminal would echo the secret.
   const Descriptor null = open_null();
-  const pid_t process = spawn(
-      command,
-      {{input.read_end.number(), null.number(), errors.write_end.number()}, dismissal_signal});
+  const pid_t process =
+      spawn(command, {{input.read_end.number(), null.number(), errors.write_end.number()},
+                      dismissal_signal,
+                      stop_requests});
   Carrier& carrier = carriers_.emplace_back(loop_, host, process, std::move(input.write_end),
                                             std::move(errors.read_end));
   scope_.post([this, &carrier] { listen(carrier); });

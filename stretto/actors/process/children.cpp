@@ -61,9 +61,13 @@ void become(char** arguments, char** variables, int folder, SpawnOptions options
   for (int& stream : options.streams) stream = fcntl(stream, F_DUPFD_CLOEXEC, STDERR_FILENO + 1);
   for (int target = 0; target <= STDERR_FILENO; ++target) dup2(options.streams[target], target);
   for (int number = 1; number < NSIG; ++number) std::signal(number, SIG_DFL);
-  sigset_t none;
-  sigemptyset(&none);
-  pthread_sigmask(SIG_SETMASK, &none, nullptr);
+  sigset_t blocked;
+  sigemptyset(&blocked);
+  for (const int number : options.muted) {
+    std::signal(number, SIG_IGN);
+    sigaddset(&blocked, number);
+  }
+  pthread_sigmask(SIG_SETMASK, &blocked, nullptr);
   environ = variables;  // The search for the program follows the command's own PATH.
   execvp(arguments[0], arguments);
 }

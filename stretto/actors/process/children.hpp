@@ -2,6 +2,7 @@
 #pragma once
 
 #include <optional>
+#include <span>
 
 #include <sys/types.h>
 
@@ -23,10 +24,12 @@ struct SpawnOptions {
   std::array<int, 3> streams{};
   /// What it gets if the calling thread ends first.
   int orphan_signal = 0;
+  /// It starts with these signals ignored and blocked.
+  std::span<const int> muted;
 };
 
-/// Starts the command in a session of its own, with every signal at its default, and returns its
-/// process id. Throws UsageError if the program cannot be run.
+/// Starts the command in a session of its own, with every other signal at its default, and returns
+/// its process id. Throws UsageError if the program cannot be run.
 pid_t spawn(const Command& command, const SpawnOptions& options);
 
 struct Reaped {

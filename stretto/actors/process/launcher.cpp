@@ -1,13 +1,14 @@
 #include "stretto/actors/process/launcher.hpp"
 
 #include <fmt/format.h>
-#include <sys/resource.h>
 #include <unistd.h>
 
 #include "stretto/actors/coordinator.hpp"
 #include "stretto/actors/hosts/host_command.hpp"
+#include "stretto/actors/hosts/selection.hpp"
 #include "stretto/actors/process/carriers.hpp"
 #include "stretto/actors/process/children.hpp"
+#include "stretto/actors/process/resources.hpp"
 #include "stretto/actors/process/signals.hpp"
 #include "stretto/actors/process/stdio_console.hpp"
 #include "stretto/runtime/system.hpp"
@@ -39,16 +40,9 @@ Door open_door(const Job& job) try {
 }
 
 // A node may have a stranger beside it at the door, a rank has a log, and a host two pipes.
-void allow_enough_files(const Roster& roster) {
+void allow_enough_files(int hosts, int ranks) {
   constexpr int others = 128;
-  const rlim_t needed = (2 * roster.nodes()) + roster.size() + (2 * roster.hosts()) + others;
-  rlimit files{};
-  if (getrlimit(RLIMIT_NOFILE, &files) != 0 || files.rlim_cur >= needed) return;
-  files.rlim_cur = needed;
-  if (setrlimit(RLIMIT_NOFILE, &files) != 0) {
-    throw UsageError(fmt::format("this job needs {} open files, and `ulimit -Hn` allows {}", needed,
-                                 files.rlim_max));
-  }
+  allow_open_files((2 * (1 + hosts + ranks)) + ranks + (2 * hosts) + others);
 }
 
 // Otherwise a socket would take the number of a closed stream, and get what is printed.
@@ -62,31 +56,33 @@ void fill_closed_streams() {
 
 int run_job(Job job, const Command& agent_command) {
   fill_closed_streams();
-  const Roster roster(job.hosts);
-  allow_enough_files(roster);
+  const int hosts = static_cast<int>(job.pool().size());
+  const int ranks = count_ranks(job.hosts);
+  allow_enough_files(hosts, ranks);
   std::vector<int> signals = stop_signals();
   signals.push_back(SIGCHLD);
   block_signals(signals);
 
   AsioLoop loop;
   Door door = open_door(job);
-  StdioConsole console(job.log_folder, roster.size());
+  StdioConsole console(job.log_folder, ranks, job.events_file);
   const Star star{.hub = {.port = port_of(door.listener.number())},
                   .secret = make_secret(),
-                  .nodes = roster.nodes(),
-                  .link_timeout = job.heartbeat_timeout + link_margin};
+                  .nodes = max_nodes,
+                  .link_timeout = job.heartbeat_timeout + link_margin,
+                  .crowd = 1 + hosts + ranks};
   const auto hub = make_hub(loop, star, std::move(door.listener));
   System system(loop, hub.get(), coordinator_node, star.nodes);
-  const Promise<JobResult> done;
-  const auto coordinator =
-      system.spawn<Coordinator>(coordinator_name, job, std::ref(console), done);
 
   Carriers carriers(loop, system.find<ToCoordinator>(coordinator_node, coordinator_name));
-  for (int host = 0; host < roster.hosts(); ++host) {
-    const Ticket ticket{star, Roster::node_of_agent(host), beat_interval(job.heartbeat_timeout)};
-    carriers.start(host, {command_on(job.hosts[host], job.reach, agent_command.arguments)},
+  const auto summon = [&](int agent) {
+    const Ticket ticket{star, Roster::node_of_agent(agent), beat_interval(job.heartbeat_timeout)};
+    carriers.start(agent, {command_on(job.pool()[agent], job.reach, agent_command.arguments)},
                    {ticket, door.addresses});
-  }
+  };
+  const Promise<JobResult> done;
+  const auto coordinator =
+      system.spawn<Coordinator>(coordinator_name, job, std::ref(console), done, summon);
   const SignalWatch watch(loop, signals, [&](int number) {
     if (number == SIGCHLD) return carriers.collect();
     coordinator.send(Interrupt{number});

@@ -31,12 +31,19 @@ HostFacts LocalMachine::facts() const {
   return facts;
 }
 
+void LocalMachine::keep_snapshots(int ranks) {
+  ranks > 0 ? shelves_.provide(ranks) : shelves_.drop();
+}
+
 Future<Exit> LocalMachine::start(Rank rank, Rank node, const Command& command) {
   Running process{.ticket = store_ticket({ticket_.star, node, ticket_.beat_interval})};
   // Unlike an inherited descriptor, this path survives a wrapper that closes them all.
   Command ticketed = command;
   ticketed.variables[ticket_variable] =
       fmt::format("/proc/{}/fd/{}", getpid(), process.ticket.number());
+  if (std::string shelves = shelves_.location(); !shelves.empty()) {
+    ticketed.variables[shelves_variable] = std::move(shelves);
+  }
 
   const Descriptor null = open_null();
   Pipe out = make_pipe();

@@ -7,6 +7,7 @@
 #include <sys/types.h>
 
 #include "stretto/actors/machine.hpp"
+#include "stretto/actors/process/shared_shelves.hpp"
 #include "stretto/actors/process/signals.hpp"
 #include "stretto/actors/process/ticket.hpp"
 
@@ -19,6 +20,7 @@ class LocalMachine final : public Machine {
   ~LocalMachine() override;
 
   control::HostFacts facts() const override;
+  void keep_snapshots(int ranks) override;
   Future<control::Exit> start(Rank rank, Rank node, const Command& command) override;
   Future<std::string> read(Rank rank, control::Channel channel) override;
   void signal(int number) override;
@@ -34,6 +36,7 @@ class LocalMachine final : public Machine {
 
   AsioLoop& loop_;
   Ticket ticket_;
+  ShelfFiles shelves_;
   std::map<pid_t, Running> running_;
   std::map<std::pair<Rank, control::Channel>, Watched> pipes_;
   bool swept_ = false;

@@ -3,33 +3,57 @@
 #include <algorithm>
 #include <cstdlib>
 #include <fstream>
+#include <limits>
 #include <thread>
 
+#include <fmt/format.h>
 #include <sched.h>
+#include <sys/resource.h>
 
 #include "stretto/actors/host_setup.hpp"
+#include "stretto/runtime/error.hpp"
 
 namespace stretto::detail {
 namespace {
 
 namespace fs = std::filesystem;
 
-// The tightest quota from this process's group (version 2) up to the root.
-int limit_by_quota(int cores) {
-  std::ifstream groups("/proc/self/cgroup");
+// The folders of this process's control group and of those above it. Version 1 has a hierarchy for
+// each controller; version 2 has one, which names none.
+std::vector<fs::path> control_groups(const fs::path& root, const std::string& controller) {
+  std::vector<fs::path> folders;
+  std::ifstream groups(root / "proc/self/cgroup");
+  const std::string marker = ":" + controller + ":/";
   for (std::string line; std::getline(groups, line);) {
-    if (!line.starts_with("0::/")) continue;
-    for (fs::path group = line.substr(3);; group = group.parent_path()) {
-      std::ifstream limit("/sys/fs/cgroup" / group.relative_path() / "cpu.max");
-      long quota = 0;
-      long period = 0;
-      if (limit >> quota >> period && period > 0) {
-        cores = static_cast<int>(std::clamp<long>(quota / period, 1, cores));
-      }
+    const std::size_t start = line.find(':');
+    if (start == std::string::npos || line.compare(start, marker.size(), marker) != 0) continue;
+    for (fs::path group = line.substr(start + marker.size());; group = group.parent_path()) {
+      folders.push_back(root / "sys/fs/cgroup" / controller / group);
       if (!group.has_relative_path()) break;
     }
   }
+  return folders;
+}
+
+int limit_by_quota(int cores) {
+  for (const fs::path& group : control_groups("/", "")) {
+    std::ifstream limit(group / "cpu.max");
+    long quota = 0;
+    long period = 0;
+    if (limit >> quota >> period && period > 0) {
+      cores = static_cast<int>(std::clamp<long>(quota / period, 1, cores));
+    }
+  }
   return cores;
+}
+
+// The number after that word in the file, or the first if `key` is empty.
+std::optional<std::size_t> number_in(const fs::path& file, const std::string& key = "") {
+  std::ifstream words(file);
+  for (std::string word; word != key && words >> word;) {
+  }
+  std::size_t number = 0;
+  return words >> number ? std::optional(number) : std::nullopt;
 }
 
 }  // namespace
@@ -40,6 +64,30 @@ int usable_cores() {
   const int cores =
       known ? CPU_COUNT(&allowed) : static_cast<int>(std::thread::hardware_concurrency());
   return limit_by_quota(std::max(cores, 1));
+}
+
+std::size_t free_memory_bytes(const fs::path& root) {
+  const auto kibibytes = number_in(root / "proc/meminfo", "MemAvailable:");
+  std::size_t free = kibibytes ? *kibibytes << 10 : std::numeric_limits<std::size_t>::max();
+  const auto limit_by = [&](const fs::path& limit, const char* usage, const std::string& prefix) {
+    const fs::path group = limit.parent_path();
+    const std::optional<std::size_t> most = number_in(limit);
+    if (!most) return;
+    std::size_t used = number_in(group / usage).value_or(0);
+    // Cached files make way.
+    for (const char* cache : {"active_file", "inactive_file"}) {
+      used -= std::min(used, number_in(group / "memory.stat", prefix + cache).value_or(0));
+    }
+    free = std::min(free, *most - std::min(*most, used));
+  };
+  for (const fs::path& group : control_groups(root, "")) {
+    limit_by(group / "memory.max", "memory.current", "");
+    limit_by(group / "memory.high", "memory.current", "");
+  }
+  for (const fs::path& group : control_groups(root, "memory")) {
+    limit_by(group / "memory.limit_in_bytes", "memory.usage_in_bytes", "total_");
+  }
+  return free;
 }
 
 int visible_gpus() {
@@ -61,6 +109,16 @@ std::map<std::string, std::string> own_host_variables() {
     if (const char* value = std::getenv(name)) variables[name] = value;
   }
   return variables;
+}
+
+void allow_open_files(std::size_t needed) {
+  rlimit files{};
+  if (getrlimit(RLIMIT_NOFILE, &files) != 0 || files.rlim_cur >= needed) return;
+  files.rlim_cur = needed;
+  if (setrlimit(RLIMIT_NOFILE, &files) != 0) {
+    throw UsageError(fmt::format("this job needs {} open files, and `ulimit -Hn` allows {}", needed,
+                                 files.rlim_max));
+  }
 }
 
 fs::path running_program() { return fs::read_symlink("/proc/self/exe"); }

@@ -10,11 +10,18 @@ namespace stretto::detail {
 /// Those that this process may run on, within its control group's quota.
 int usable_cores();
 
+/// What can be allocated without swapping, within the limits of this process's control groups.
+/// `root` is where /proc and /sys are.
+std::size_t free_memory_bytes(const std::filesystem::path& root = "/");
+
 /// NVIDIA devices, less those that CUDA_VISIBLE_DEVICES hides.
 int visible_gpus();
 
 /// Those of host_variables that are set.
 std::map<std::string, std::string> own_host_variables();
+
+/// Raises this process's limit if it is lower. Throws UsageError if it cannot.
+void allow_open_files(std::size_t needed);
 
 std::filesystem::path running_program();
 

@@ -14,7 +14,7 @@ Descriptor open_signals(const std::vector<int>& numbers) {
 }  // namespace
 
 std::vector<int> stop_signals() {
-  std::vector<int> numbers{SIGINT, SIGQUIT, SIGTERM};
+  std::vector<int> numbers{SIGINT, SIGQUIT, SIGTERM, SIGUSR1};
   struct sigaction hangup{};
   sigaction(SIGHUP, nullptr, &hangup);
   if (hangup.sa_handler != SIG_IGN) numbers.push_back(SIGHUP);

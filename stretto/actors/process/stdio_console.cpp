@@ -16,6 +16,9 @@ namespace stretto::detail {
 // Shared with the thread, which may be stuck in a write for longer than the console lives. The
 // queue is bounded by its callers: each channel of each rank has one piece in flight.
 struct StdioConsole::Writer {
+  /// In place of a descriptor.
+  static constexpr int to_events = -1;
+
   struct Piece {
     int descriptor;
     std::string bytes;
@@ -44,12 +47,15 @@ struct StdioConsole::Writer {
 
   // Output that cannot be kept is no reason to end a job.
   void write(const Piece& piece) {
-    if (write_all(piece.descriptor, piece.bytes) || std::exchange(warned, true)) return;
+    const bool written = piece.descriptor == to_events ? append_to(events_file, piece.bytes)
+                                                       : write_all(piece.descriptor, piece.bytes);
+    if (written || std::exchange(warned, true)) return;
     write_all(STDERR_FILENO,
               fmt::format("stretto: some output is lost: {}\n", last_system_error()));
   }
 
   std::vector<Descriptor> logs;
+  std::filesystem::path events_file;
   bool warned = false;
   std::mutex mutex;
   std::condition_variable changed;
@@ -57,8 +63,11 @@ struct StdioConsole::Writer {
   bool closed = false;
 };
 
-StdioConsole::StdioConsole(const std::filesystem::path& log_folder, int ranks)
+StdioConsole::StdioConsole(const std::filesystem::path& log_folder, int ranks,
+                           const std::filesystem::path& events_file)
     : writer_(std::make_shared<Writer>()) {
+  if (!events_file.empty()) check_events_file(events_file);
+  writer_->events_file = events_file;
   std::error_code error;
   if (!log_folder.empty()) std::filesystem::create_directories(log_folder, error);
   for (Rank rank = 0; rank < ranks && !log_folder.empty(); ++rank) {
@@ -88,6 +97,10 @@ Future<> StdioConsole::print(control::Channel channel, std::string text) {
 
 void StdioConsole::log(Rank rank, std::string bytes) {
   if (!writer_->logs.empty()) writer_->add(writer_->logs.at(rank).number(), std::move(bytes));
+}
+
+void StdioConsole::record(const JobEvent& event) {
+  if (!writer_->events_file.empty()) writer_->add(Writer::to_events, event_line(event));
 }
 
 }  // namespace stretto::detail

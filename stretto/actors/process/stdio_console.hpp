@@ -1,5 +1,5 @@
-// This process's standard output and error, and a log file per rank. A thread of its own writes
-// them, so that a reader or a disk that stalls never holds up the coordinator.
+// This process's standard output and error, a log file per rank, and the file of events. A thread
+// of its own writes them, so that a reader or a disk that stalls never holds up the coordinator.
 #pragma once
 
 #include <filesystem>
@@ -11,13 +11,15 @@ namespace stretto::detail {
 
 class StdioConsole final : public Console {
  public:
-  /// Keeps no logs if `log_folder` is empty. Throws UsageError if it cannot open them.
-  StdioConsole(const std::filesystem::path& log_folder, int ranks);
+  /// Keeps no logs or events where the path is empty. Throws UsageError if it cannot write them.
+  StdioConsole(const std::filesystem::path& log_folder, int ranks,
+               const std::filesystem::path& events_file);
   /// Does not wait for what is still unwritten.
   ~StdioConsole() override;
 
   Future<> print(control::Channel channel, std::string text) override;
   void log(Rank rank, std::string bytes) override;
+  void record(const JobEvent& event) override;
 
  private:
   struct Writer;

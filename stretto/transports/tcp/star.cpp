@@ -97,7 +97,7 @@ class StarTransport final : public Transport {
     const auto connection = std::make_shared<Connection>(loop_, std::move(socket));
     const std::uint64_t arrival = ++arrivals_;
     strangers_[arrival] = connection;
-    if (strangers_.size() > max_strangers + star_.nodes) {
+    if (strangers_.size() > max_strangers + std::min(star_.nodes, star_.crowd)) {
       strangers_.extract(strangers_.begin()).mapped()->close("too many callers");
     }
     Rank node = hub_node;

@@ -3,6 +3,7 @@
 // the secret gets in, and each number only once; whatever else reaches the port changes nothing.
 #pragma once
 
+#include <limits>
 #include <memory>
 
 #include "stretto/runtime/transport.hpp"
@@ -23,6 +24,8 @@ struct Star {
   Duration handshake_timeout = std::chrono::seconds(30);
   /// A spoke loses a hub whose host has acknowledged nothing for this long.
   Duration link_timeout = std::chrono::minutes(1);
+  /// The most nodes that there are at any one time, if that is fewer.
+  int crowd = std::numeric_limits<int>::max();
 };
 
 /// Build and destroy both kinds on the loop's thread, or while the loop does not run.

@@ -1,0 +1,91 @@
+#include "stretto/actors/snapshots/shelf.hpp"
+
+#include <atomic>
+
+#include "stretto/runtime/error.hpp"
+
+namespace stretto::detail {
+namespace {
+
+constexpr std::size_t page_bytes = 4096;
+
+// The high half is the format's version, so a shelf of another counts as blank.
+enum class State : std::uint64_t { blank = 0, sealed = 0x1'0000'0001, confirmed = 0x1'0000'0002 };
+
+struct Head {
+  std::atomic<State> state;
+  Label label;
+  std::size_t entries;
+};
+
+struct Entry {
+  std::int64_t number;
+  std::size_t offset;
+  std::size_t bytes;
+};
+
+std::size_t in_pages(std::size_t bytes) {
+  return (bytes + page_bytes - 1) / page_bytes * page_bytes;
+}
+
+std::size_t table_bytes(std::size_t entries) {
+  return in_pages(sizeof(Head) + (entries * sizeof(Entry)));
+}
+
+Head& head_of(const Buffer& memory) { return memory.as<Head>().front(); }
+
+State state_of(const Buffer& memory) {
+  return memory.bytes < sizeof(Head) ? State::blank : head_of(memory).state.load();
+}
+
+std::span<Entry> entries_of(const Buffer& memory) {
+  return memory.slice(sizeof(Head), head_of(memory).entries * sizeof(Entry)).as<Entry>();
+}
+
+}  // namespace
+
+std::size_t Shelf::bytes_for(const FileSizes& sizes) {
+  std::size_t total = table_bytes(sizes.size());
+  for (const auto& [number, bytes] : sizes) total += in_pages(bytes);
+  return total;
+}
+
+std::optional<Label> Shelf::label() const {
+  const State state = state_of(memory_);
+  if (state != State::sealed && state != State::confirmed) return std::nullopt;
+  return head_of(memory_).label;
+}
+
+bool Shelf::is_confirmed() const { return state_of(memory_) == State::confirmed; }
+
+std::map<int, Buffer> Shelf::files() const {
+  std::map<int, Buffer> files;
+  for (const Entry& entry : entries_of(memory_)) {
+    files[static_cast<int>(entry.number)] = memory_.slice(entry.offset, entry.bytes);
+  }
+  return files;
+}
+
+void Shelf::clear() {
+  if (state_of(memory_) != State::blank) head_of(memory_).state = State::blank;
+}
+
+void Shelf::arrange(const FileSizes& sizes) {
+  invariant(!label() && memory_.bytes >= bytes_for(sizes), "a shelf is blank, and large enough");
+  head_of(memory_).entries = sizes.size();
+  auto entry = entries_of(memory_).begin();
+  std::size_t offset = table_bytes(sizes.size());
+  for (const auto& [number, bytes] : sizes) {
+    *entry++ = {number, offset, bytes};
+    offset += in_pages(bytes);
+  }
+}
+
+void Shelf::seal(const Label& label) {
+  head_of(memory_).label = label;
+  head_of(memory_).state = State::sealed;
+}
+
+void Shelf::confirm() { head_of(memory_).state = State::confirmed; }
+
+}  // namespace stretto::detail

@@ -1,0 +1,34 @@
+// One simulated job under random faults. The seed alone picks the hosts, the program, the faults
+// and their instants, and the order of all messages.
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "tests/actors/played_host.hpp"
+
+namespace stretto::detail {
+
+/// Ways for a test to put a bug between the job and its parts.
+struct Tampering {
+  std::function<std::shared_ptr<HeapShelves>()> shelves = [] {
+    return std::make_shared<HeapShelves>();
+  };
+  std::function<std::shared_ptr<Snapshots>(std::shared_ptr<Snapshots>)> snapshots;
+};
+
+struct Ordeal {
+  /// The first promise that the job broke.
+  std::optional<std::string> offence;
+  /// Each fault, restart and report, with its time.
+  std::string history;
+  int status = 0;
+  /// Generations that went on from a snapshot: in all, without one of its hosts, on fewer ranks.
+  int recoveries = 0;
+  int recoveries_from_copies = 0;
+  int recoveries_on_fewer = 0;
+};
+
+Ordeal run_ordeal(std::uint64_t seed, const Tampering& tampering = {});
+
+}  // namespace stretto::detail

@@ -1,0 +1,113 @@
+// STRETTO_SEEDS sets how many seeds run, and STRETTO_SEED the first.
+#include "tests/actors/ordeal.hpp"
+
+#include <cstdlib>
+
+#include <fmt/format.h>
+#include <gmock/gmock.h>
+
+namespace stretto::detail {
+namespace {
+
+using testing::HasSubstr;
+
+constexpr std::uint64_t usual_seeds = 1000;
+
+std::uint64_t number_in(const char* variable, std::uint64_t otherwise) {
+  const char* value = std::getenv(variable);
+  return value != nullptr ? std::stoull(value) : otherwise;
+}
+
+// A broken invariant aborts, and must name its seed too.
+std::array<char, 80> replay_hint;
+
+void print_hint_and_die(int number) {
+  std::fputs(replay_hint.data(), stderr);
+  std::signal(number, SIG_DFL);
+  std::raise(number);
+}
+
+TEST(OrdealTest, AJobEndsRightAndLosesNoWholeSnapshot) {
+  const std::uint64_t first = number_in("STRETTO_SEED", 0);
+  const std::uint64_t seeds = number_in("STRETTO_SEEDS", usual_seeds);
+  const auto earlier_handler = std::signal(SIGABRT, print_hint_and_die);
+  Ordeal sum;
+  int successes = 0;
+  for (std::uint64_t seed = first; seed < first + seeds && !HasFailure(); ++seed) {
+    *fmt::format_to(replay_hint.data(), "replay with STRETTO_SEED={} STRETTO_SEEDS=1\n", seed) = 0;
+    SCOPED_TRACE(replay_hint.data());
+    const Ordeal ordeal = run_ordeal(seed);
+    EXPECT_EQ(ordeal.offence, std::nullopt) << ordeal.history;
+    successes += ordeal.status == 0 ? 1 : 0;
+    sum.recoveries += ordeal.recoveries;
+    sum.recoveries_from_copies += ordeal.recoveries_from_copies;
+    sum.recoveries_on_fewer += ordeal.recoveries_on_fewer;
+  }
+  std::signal(SIGABRT, earlier_handler);
+  fmt::print("{} of {} jobs finished, after {} recoveries: {} from copies, {} on fewer ranks\n",
+             successes, seeds, sum.recoveries, sum.recoveries_from_copies, sum.recoveries_on_fewer);
+  // Or the faults have stopped reaching what they are meant to try.
+  if (seeds < usual_seeds || HasFailure()) return;
+  EXPECT_GT(successes, seeds / 2);
+  EXPECT_GT(sum.recoveries_from_copies, seeds / 20);
+  EXPECT_GT(sum.recoveries_on_fewer, seeds / 50);
+}
+
+// Both of a rank's shelves are one, so a snapshot is written over the last.
+class OneShelf final : public HeapShelves {
+  Buffer open(int shelf) override { return HeapShelves::open(shelf & ~1); }
+  Buffer resize(int shelf, std::size_t bytes) override {
+    return HeapShelves::resize(shelf & ~1, bytes);
+  }
+};
+
+// It calls a snapshot whole while the copies are still on their way.
+class Hasty final : public Snapshots {
+ public:
+  explicit Hasty(std::shared_ptr<Snapshots> real) : real_(std::move(real)) {}
+
+  Future<std::optional<Snapshot>> recover() override { return real_->recover(); }
+  Future<std::optional<Buffer>> begin(std::size_t bytes) override {
+    co_await committed_;
+    co_return co_await real_->begin(bytes);
+  }
+  Future<> commit(std::int64_t step) override {
+    committed_ = [](auto real, auto step) -> Future<> { co_await real->commit(step); }(real_, step);
+    return {};
+  }
+
+ private:
+  std::shared_ptr<Snapshots> real_;
+  Future<> committed_;
+};
+
+void expect_caught(const Tampering& bug) {
+  for (std::uint64_t seed = 0; seed < usual_seeds; ++seed) {
+    const Ordeal ordeal = run_ordeal(seed, bug);
+    if (!ordeal.offence || !ordeal.offence->ends_with("its snapshot was whole")) continue;
+    EXPECT_EQ(run_ordeal(seed, bug).history, ordeal.history);
+    EXPECT_EQ(run_ordeal(seed).offence, std::nullopt);
+    return;
+  }
+  FAIL() << "no seed finds the bug";
+}
+
+TEST(OrdealTest, ItCatchesASnapshotThatOverwritesTheLast) {
+  expect_caught({.shelves = [] { return std::make_shared<OneShelf>(); }});
+}
+
+TEST(OrdealTest, ItCatchesACommitThatDoesNotWait) {
+  expect_caught({.snapshots = [](auto real) { return std::make_shared<Hasty>(real); }});
+}
+
+TEST(OrdealTest, ASeedReplaysExactly) {
+  for (std::uint64_t seed = 0; seed < 20; ++seed) {
+    const std::string history = run_ordeal(seed).history;
+    EXPECT_THAT(history, HasSubstr("\n"));
+    EXPECT_EQ(run_ordeal(seed).history, history);
+    EXPECT_NE(run_ordeal(seed + 1).history, history);
+  }
+}
+
+}  // namespace
+}  // namespace stretto::detail
