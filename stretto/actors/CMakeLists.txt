@@ -5,6 +5,7 @@ stretto_library(launcher
   SOURCES
     agent.cpp coordinator.cpp heartbeat.cpp roster.cpp membership.cpp printer.cpp
     verdict.cpp
+    diagnosis/investigator.cpp diagnosis/pace_watch.cpp diagnosis/scene.cpp
     faults/injector.cpp faults/parse.cpp faults/saboteur.cpp
     host_setup.cpp muster.cpp hosts/host_command.cpp hosts/host_names.cpp hosts/hostfile.cpp
     hosts/selection.cpp hosts/slurm.cpp process/briefing.cpp process/carriers.cpp

@@ -4,6 +4,7 @@
 
 #include <fmt/format.h>
 
+#include "stretto/actors/diagnosis/pace_watch.hpp"
 #include "stretto/actors/hosts/selection.hpp"
 #include "stretto/actors/signal_name.hpp"
 
@@ -35,6 +36,8 @@ void Coordinator::on_start() {
   printer_ = spawn<Printer>(printer_name, console_, job_.built_in);
   address_book_ = spawn<AddressBook>(address_book_name);
   injector_ = spawn<Injector>(injector_name, job_.faults, std::cref(roster_), printer_);
+  investigator_ = spawn<Investigator>("investigator", job_.stall_timeout);
+  spawn<PaceWatch>(pace_watch_name, std::cref(roster_), printer_);
   begin(lineup_.cast().value(), Roster::node_of_agent(muster_.size()), 0);
   tick();
 }
@@ -64,6 +67,7 @@ void Coordinator::begin(Cast cast, Rank first_node, int restarts) {
   generation_ = std::make_unique<Generation>(job_, std::move(cast.hosts), roster_, restarts);
   join_deadline_.reset();
   suspicion_.reset();
+  inquiry_ = {};
   try {
     for (const int number : roster_.agents()) {
       if (!muster_.call(number)) continue;
@@ -124,9 +128,12 @@ Future<Welcome> Coordinator::handle(Join /*join*/) {
 
 Future<> Coordinator::handle(Meet meet) { return generation_->meet(sending_rank(), meet); }
 
-void Coordinator::handle(Fail failure) {
-  verdict().failed(sending_rank(), failure);
+Future<> Coordinator::handle(Fail failure) {
+  if (verdict().failed(sending_rank(), failure) && failure.blame == Blame::stall) {
+    supervise(investigate(std::nullopt));
+  }
   review();
+  return inquiry_;
 }
 
 void Coordinator::handle(Secured progress) {
@@ -182,7 +189,7 @@ void Coordinator::tick() {
   const std::string silent = fmt::format("has been silent for {:g} s; see --heartbeat-timeout",
                                          to_seconds(job_.heartbeat_timeout));
   for (const Rank node : vigil_.tick()) {
-    if (const auto rank = roster_.rank_at(node)) verdict().blame(*rank, silent);
+    if (const auto rank = roster_.rank_at(node)) blame_silence(*rank, silent);
     if (const auto number = agent_at(node)) {
       const Duration patience = job_.reach.start_timeout;
       lose_agent(*number, muster_.has(*number) ? silent : muster_.lateness(*number, patience));
@@ -190,6 +197,29 @@ void Coordinator::tick() {
   }
   review();
   tick_ = after(vigil_.interval(), [this] { tick(); });
+}
+
+// When a whole host falls silent, chance decides which of its nodes is overdue first.
+void Coordinator::blame_silence(Rank rank, const std::string& what) {
+  const int number = roster_.agents()[roster_.host_of(rank)];
+  if (vigil_.is_fading(Roster::node_of_agent(number))) return lose_agent(number, what);
+  if (verdict().blame(rank, what)) supervise(investigate(rank));
+}
+
+Future<> Coordinator::investigate(std::optional<Rank> silent) {
+  if (generation_->is_closed()) co_return;
+  Investigator::Inquire inquire{.roster = roster_, .report = verdict().cause(), .silent = silent};
+  for (Rank rank = 0; rank < roster_.size(); ++rank) {
+    if (!vigil_.is_fading(roster_.node_of_rank(rank))) inquire.witnesses.push_back(rank);
+  }
+  const Promise<> over;
+  inquiry_ = over.future();
+  const int nodes = roster_.nodes();
+  std::string report = co_await investigator_.request(std::move(inquire), while_job_lasts);
+  over.fulfil();
+  if (roster_.nodes() != nodes) co_return;  // The next generation has begun.
+  verdict().reword(std::move(report));
+  review();
 }
 
 void Coordinator::on_peer_lost(Rank node, const std::string& reason) {
@@ -257,7 +287,7 @@ void Coordinator::review() {
 }
 
 void Coordinator::abort() {
-  if (generation_->is_closed()) return;
+  if (generation_->is_closed() || !inquiry_.ready()) return;
   if (may_retry(verdict().result())) return stop_ranks({SIGKILL, 0s});
   const bool listening = generation_->is_listening();
   for (Rank rank = 0; listening && rank < roster_.size(); ++rank) {

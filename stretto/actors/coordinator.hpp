@@ -9,6 +9,7 @@
 #include <set>
 
 #include "stretto/actors/address_book.hpp"
+#include "stretto/actors/diagnosis/investigator.hpp"
 #include "stretto/actors/faults/injector.hpp"
 #include "stretto/actors/generation.hpp"
 #include "stretto/actors/heartbeat.hpp"
@@ -36,7 +37,7 @@ class Coordinator : public Actor {
   void handle(control::Idle idle);
   Future<control::Welcome> handle(control::Join join);
   Future<> handle(control::Meet meet);
-  void handle(control::Fail failure);
+  Future<> handle(control::Fail failure);
   void handle(control::Secured progress);
   Future<int> handle(control::Heed heed);
   void handle(const control::Stopped& stop);
@@ -58,6 +59,8 @@ class Coordinator : public Actor {
   void begin(Cast cast, Rank first_node, int restarts);
   void start_ranks();
   void tick();
+  void blame_silence(Rank rank, const std::string& what);
+  Future<> investigate(std::optional<Rank> silent);
   void lose_agent(int number, const std::string& what);
   void review();
   void abort();
@@ -78,11 +81,14 @@ class Coordinator : public Actor {
   ActorRef<Printer> printer_;
   ActorRef<AddressBook> address_book_;
   ActorRef<Injector> injector_;
+  ActorRef<Investigator> investigator_;
 
   Roster roster_;
   std::unique_ptr<Generation> generation_;
   /// Agents that have started this generation's ranks, and are neither idle nor lost.
   std::set<int> busy_;
+  /// Until it is ready, the ranks are being asked where they are, and must be left alive.
+  Future<> inquiry_;
   /// Whether any rank has ever been started.
   bool has_run_ = false;
   /// What the first signal makes of the job, and the nodes that have had one.

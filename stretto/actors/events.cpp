@@ -14,6 +14,11 @@ namespace stretto::detail {
 
 namespace fs = std::filesystem;
 
+JobEvent fault_event(const Fault& fault, Rank rank, std::int64_t step) {
+  return {"fault", fmt::format(R"("fault": {}, "rank": {}, "step": {})", json_quoted(fault.spec),
+                               rank, step)};
+}
+
 JobEvent failure_event(const JobResult& failure) {
   return {"failure", R"("cause": )" + json_quoted(failure.report)};
 }

@@ -17,6 +17,7 @@ struct JobEvent {
   std::string members;
 };
 
+JobEvent fault_event(const Fault& fault, Rank rank, std::int64_t step);
 JobEvent failure_event(const JobResult& failure);
 JobEvent restart_event(int restarts, const std::vector<Host>& hosts);
 JobEvent stop_event(const JobResult& result);

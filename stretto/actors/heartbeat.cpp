@@ -24,6 +24,11 @@ void Vigil::forget(Rank node) {
   forgotten_.insert(node);
 }
 
+bool Vigil::is_fading(Rank node) const {
+  const auto found = patience_.find(node);
+  return found == patience_.end() || found->second <= 3 * interval_;
+}
+
 std::vector<Rank> Vigil::tick() {
   std::vector<Rank> overdue;
   for (auto& [node, patience] : patience_) {

@@ -36,6 +36,8 @@ class Vigil {
   void expect(Rank node, Duration timeout);
   /// For good: a rank's last beat may come after the news of its exit.
   void forget(Rank node);
+  /// True if it is overdue, or will be within the few beats by which the nodes of one host differ.
+  bool is_fading(Rank node) const;
   /// Call it every interval. Returns the nodes that are now overdue, and forgets them.
   std::vector<Rank> tick();
 

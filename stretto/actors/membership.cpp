@@ -46,6 +46,8 @@ Blame blame_for(const std::exception_ptr& cause) {
     return Blame::usage;
   } catch (const PeerError&) {
     return Blame::peer;
+  } catch (const StallError&) {
+    return Blame::stall;
   } catch (...) {
     return Blame::own;
   }
@@ -56,7 +58,9 @@ Blame blame_for(const std::exception_ptr& cause) {
 Membership::Membership(System& control, Duration beat_interval, std::function<void()> exit)
     : node_(control.rank()),
       coordinator_(control.find<ToCoordinator>(coordinator_node, coordinator_name)),
-      address_book_(control.find<ToAddressBook>(coordinator_node, address_book_name)) {
+      address_book_(control.find<ToAddressBook>(coordinator_node, address_book_name)),
+      pace_watch_(control.find<Messages<Pace>>(coordinator_node, pace_watch_name)),
+      witness_(control.spawn<Witness>(Witness::name)) {
   control.spawn<RankActor>(rank_name, welcome_, aborted_, std::move(exit));
   control.spawn<Heartbeat>("heartbeat", beat_interval);
 }
@@ -85,6 +89,10 @@ Future<int> Membership::heed() { return coordinator_.request(Heed{}, while_job_l
 Future<> Membership::stopped(int status, const std::string& report) {
   const Stopped stop{status, report.substr(0, max_message_bytes)};
   return unless_failed(aborted(), coordinator_.request(stop, while_job_lasts));
+}
+
+void Membership::observe(std::function<FlightRecord()> read) {
+  witness_.send(Witness::Observe{std::move(read)});
 }
 
 void Membership::publish(std::string address) { address_book_.send(Publish{std::move(address)}); }

@@ -5,6 +5,8 @@
 
 #include <functional>
 
+#include "stretto/actors/diagnosis/pace.hpp"
+#include "stretto/actors/diagnosis/witness.hpp"
 #include "stretto/actors/protocol.hpp"
 #include "stretto/runtime/system.hpp"
 #include "stretto/transports/directory.hpp"
@@ -32,6 +34,10 @@ class Membership final : public Directory {
   /// Ready once the coordinator knows.
   Future<> stopped(int status, const std::string& report);
 
+  /// `read` is called on the control thread, when the coordinator asks where this rank is.
+  void observe(std::function<FlightRecord()> read);
+  void paced(const Pace& pace) { pace_watch_.send(pace); }
+
   void publish(std::string address) override;
   Future<std::string> lookup(Rank rank) override;
 
@@ -39,6 +45,8 @@ class Membership final : public Directory {
   Rank node_;
   ActorRef<control::ToCoordinator> coordinator_;
   ActorRef<control::ToAddressBook> address_book_;
+  ActorRef<Messages<Pace>> pace_watch_;
+  ActorRef<Witness> witness_;
   Promise<control::Welcome> welcome_;
   Promise<> aborted_;
 };

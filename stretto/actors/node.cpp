@@ -160,6 +160,7 @@ Node::Node(DeviceChoice device, const std::optional<std::string>& gpu_obstacle)
   parts_->connect_failures();
   parts_->work->loop.start("stretto-loop");
   if (auto& control = parts_->control) {
+    control->membership.observe([&recorder = collectives().recorder()] { return recorder.read(); });
     parts_->saboteur.emplace(control->system, control->membership.aborted(),
                              [this] { parts_->cut_link(); });
   }
@@ -180,6 +181,10 @@ Collectives& Node::collectives() { return *parts_->work->collectives; }
 
 FaultEffects Node::reach(FaultPoint point, std::int64_t step) {
   return parts_->saboteur ? parts_->saboteur->reach(point, step) : FaultEffects{};
+}
+
+void Node::paced(const Pace& pace) {
+  if (parts_->control) parts_->control->membership.paced(pace);
 }
 
 bool Node::fail(const std::exception_ptr& cause) {

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "stretto/actors/device_choice.hpp"
+#include "stretto/actors/diagnosis/pace.hpp"
 #include "stretto/actors/faults.hpp"
 #include "stretto/actors/placement.hpp"
 #include "stretto/actors/snapshots.hpp"
@@ -48,6 +49,8 @@ class Node {
   /// Fires the faults that are due here: it may kill, freeze or delay the process, or throw. Any
   /// thread but the loop's. A fault inside a save is due in the first one at or after its step.
   FaultEffects reach(FaultPoint point, std::int64_t step);
+  /// Any thread. The coordinator compares it with those of the cohort.
+  void paced(const Pace& pace);
 
   /// Fails this rank, and so the job. Returns once the coordinator knows. True if the coordinator
   /// prints the report, so that the caller should not.

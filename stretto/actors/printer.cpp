@@ -44,6 +44,7 @@ Future<> Printer::handle(Report report) {
 }
 
 void Printer::handle(const Notice& notice) {
+  if (notice.event) console_.record(*notice.event);
   print_lines(Channel::err, "stretto: " + notice.text + "\n");
 }
 

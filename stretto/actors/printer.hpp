@@ -35,6 +35,7 @@ class Printer : public Actor {
   /// A line of the launcher's own, while the job runs.
   struct Notice {
     std::string text;
+    std::optional<JobEvent> event;
   };
   using Accepts = Messages<control::Output, Report, Notice>;
 

@@ -97,7 +97,7 @@ struct Meet {
   using Reply = void;
 };
 
-enum class Blame : std::uint8_t { own, usage, peer };
+enum class Blame : std::uint8_t { own, usage, peer, stall };
 
 struct Fail {
   Blame blame = Blame::own;

@@ -26,11 +26,11 @@ void Verdict::blame(std::string report, int status) {
   consider(Weight::certain, std::nullopt, {status, std::move(report)});
 }
 
-void Verdict::blame(Rank rank, const std::string& what) {
-  consider(Weight::certain, rank, {1, fmt::format("{} {}", roster_.describe(rank), what)});
+bool Verdict::blame(Rank rank, const std::string& what) {
+  return consider(Weight::certain, rank, {1, fmt::format("{} {}", roster_.describe(rank), what)});
 }
 
-void Verdict::failed(Rank rank, const Fail& failure) {
+bool Verdict::failed(Rank rank, const Fail& failure) {
   const bool usage = failure.blame == Blame::usage;
   if (failure.blame == Blame::peer) bystanders_.insert(rank);
   const bool first = consider(
@@ -38,6 +38,7 @@ void Verdict::failed(Rank rank, const Fail& failure) {
       {usage ? 2 : 1, fmt::format("{} failed: {}", roster_.describe(rank), failure.message)});
   if (first && usage) misuse_ = failure.message;
   if (usage && misuse_ == failure.message) misusers_.insert(rank);
+  return first;
 }
 
 void Verdict::dropped(Rank rank) {

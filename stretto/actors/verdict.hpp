@@ -32,15 +32,17 @@ class Verdict {
 
   /// A cause that the coordinator has seen for itself.
   void blame(std::string report, int status = 1);
-  /// `what` completes "rank 2 (node1) ...".
-  void blame(Rank rank, const std::string& what);
-  void failed(Rank rank, const control::Fail& failure);
+  /// `what` completes "rank 2 (node1) ...". These two are true if that is now the cause.
+  bool blame(Rank rank, const std::string& what);
+  bool failed(Rank rank, const control::Fail& failure);
   /// Its connection closed before it had left.
   void dropped(Rank rank);
   /// `expected` says whether status 0 is in order: the rank has left, or never joined.
   void exited(const control::Exited& event, bool expected);
   /// This status is now in order wherever 0 is.
   void excuse(int status) { excused_ = status; }
+  /// Puts the same cause in better words.
+  void reword(std::string report) { result_.report = std::move(report); }
   /// The ranks are being told to end, so what they do from now on proves nothing.
   void close() { closed_ = true; }
 

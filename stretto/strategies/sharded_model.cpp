@@ -82,7 +82,7 @@ void ShardedModel::seal() {
   weights_.seal();
   gradients_.emplace(context_);
   copies_.emplace(context_, *catalogue_);
-  stepper_.emplace(context_, weights_, *gradients_, *copies_, optimizer_);
+  stepper_.emplace(context_, weights_, *gradients_, *copies_, optimizer_, number_);
   Node& node = context_.site.node();
   actor_name_ = actor_name("sharding");
   context_.actor = node.system().spawn<ShardingActor>(

@@ -5,6 +5,8 @@
 #include <ATen/ATen.h>
 #include <fmt/format.h>
 
+#include "stretto/runtime/hash.hpp"
+
 namespace stretto::detail {
 namespace {
 
@@ -18,23 +20,31 @@ constexpr int steps_between_doublings = 500;
 // Short enough that a norm in fp32 loses no digit that matters.
 constexpr std::int64_t norm_chunk = 1 << 16;
 
+Cohort cohort_of(const Context& context, std::uint64_t engine) {
+  const World& stages = context.mesh.pipeline;
+  return {hash_of(WorldAccess::members(context.everyone), engine, stages.rank()),
+          context.everyone.size() / stages.size()};
+}
+
 }  // namespace
 
 Stepper::Stepper(const Context& context, Weights& weights, Gradients& gradients, Copies& copies,
-                 Optimizer optimizer)
+                 Optimizer optimizer, std::uint64_t engine)
     : context_(context),
       weights_(weights),
       gradients_(gradients),
       copies_(copies),
       updater_(context, weights, std::move(optimizer)),
       loss_scale_(context.options.precision == Precision::fp16 ? first_loss_scale : 1),
-      waited_at_last_step_(context.site.waited()) {}
+      waited_at_last_step_(context.site.waited()),
+      pace_(cohort_of(context, engine)) {}
 
 void Stepper::count_loss(const at::Tensor& loss_sum, std::int64_t count) {
   const at::Tensor value =
       loss_sum.detach().to(context_.on_device(at::kDouble), false, true).reshape({});
   tally_.loss_sum = tally_.loss_sum.defined() ? tally_.loss_sum + value : value;
   tally_.count += count;
+  ++tally_.microbatches;
 }
 
 at::Tensor Stepper::squared_norm() {
@@ -133,11 +143,21 @@ StepResult Stepper::step(double lr) {
     if (!result.skipped) update(totals, divisor, result.lr);
     if (options.precision == Precision::fp16) adapt_loss_scale(!result.skipped);
   }
+  result.wait_seconds = to_seconds(time_step());
   discard();
   ++steps_;
-  const Duration waited = context_.site.waited();
-  result.wait_seconds = to_seconds(waited - std::exchange(waited_at_last_step_, waited));
   return result;
+}
+
+Duration Stepper::time_step() {
+  const TimePoint now = std::chrono::steady_clock::now();
+  const Duration so_far = context_.site.waited();
+  const Duration waited = so_far - std::exchange(waited_at_last_step_, so_far);
+  const Duration work = now - std::exchange(end_of_last_step_, now) - waited;
+  if (const auto pace = pace_.add(number(), work, tally_.microbatches)) {
+    context_.site.node().paced(*pace);
+  }
+  return waited;
 }
 
 // Each flat is spread while the next is updated.

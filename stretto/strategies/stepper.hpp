@@ -12,7 +12,7 @@ namespace stretto::detail {
 class Stepper {
  public:
   Stepper(const Context& context, Weights& weights, Gradients& gradients, Copies& copies,
-          Optimizer optimizer);
+          Optimizer optimizer, std::uint64_t engine);
 
   /// The number of the step in progress.
   std::int64_t number() const { return steps_ + 1; }
@@ -20,9 +20,15 @@ class Stepper {
 
   void count_loss(const at::Tensor& loss_sum, std::int64_t count);
   /// A backward pass that the engine did not start has added to the gradient.
-  void count_plain_pass() { tally_.has_plain_pass = true; }
+  void count_plain_pass() {
+    tally_.has_plain_pass = true;
+    ++tally_.microbatches;
+  }
   /// A stage before the last has gone back through a microbatch.
-  void count_stage_pass() { tally_.has_stage_pass = true; }
+  void count_stage_pass() {
+    tally_.has_stage_pass = true;
+    ++tally_.microbatches;
+  }
   bool has_worked() const {
     return tally_.loss_sum.defined() || tally_.has_plain_pass || tally_.has_stage_pass;
   }
@@ -35,6 +41,7 @@ class Stepper {
   struct Tally {
     at::Tensor loss_sum;
     std::int64_t count = 0;
+    std::int64_t microbatches = 0;
     bool has_plain_pass = false;
     bool has_stage_pass = false;
   };
@@ -53,6 +60,8 @@ class Stepper {
   void add_up_across_model(Totals& totals);
   void check_passes(const Totals& totals);
   void update(const Totals& totals, double divisor, double lr);
+  /// Returns how much of the step this rank has spent waiting.
+  Duration time_step();
   void adapt_loss_scale(bool was_finite);
 
   const Context& context_;
@@ -65,6 +74,8 @@ class Stepper {
   double loss_scale_;
   int finite_steps_ = 0;
   Duration waited_at_last_step_;
+  TimePoint end_of_last_step_ = std::chrono::steady_clock::now();
+  PaceMeter pace_;
 };
 
 }  // namespace stretto::detail

@@ -74,7 +74,14 @@ Buffer Site::receive(const Future<Buffer>& result) {
   return buffer;
 }
 
-void Site::count_wait_since(TimePoint start) {
+TimePoint Site::begin_wait() {
+  node_.collectives().recorder().set_waiting(true);
+  return std::chrono::steady_clock::now();
+}
+
+// A wait that fails does not come here, so the record still shows it.
+void Site::end_wait(TimePoint start) {
+  node_.collectives().recorder().set_waiting(false);
   waited_ += (std::chrono::steady_clock::now() - start).count();
 }
 

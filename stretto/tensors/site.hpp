@@ -38,13 +38,13 @@ class Site {
 
   template <class T>
   T wait(const Future<T>& future) {
-    const TimePoint start = std::chrono::steady_clock::now();
+    const TimePoint start = begin_wait();
     if constexpr (std::is_void_v<T>) {
       future.get();
-      count_wait_since(start);
+      end_wait(start);
     } else {
       T value = future.get();
-      count_wait_since(start);
+      end_wait(start);
       return value;
     }
   }
@@ -62,7 +62,8 @@ class Site {
 
  private:
   Stream current_stream() const;
-  void count_wait_since(TimePoint start);
+  TimePoint begin_wait();
+  void end_wait(TimePoint start);
 
   Node node_;
   at::Device device_;

@@ -5,7 +5,6 @@
 #include <functional>
 
 #include <fmt/format.h>
-#include <fmt/ranges.h>
 
 namespace stretto::detail {
 namespace {
@@ -91,15 +90,6 @@ std::string Call::fingerprint() const {
 }
 
 std::string_view name_of(Lane lane) { return lane_names.at(static_cast<std::size_t>(lane)); }
-
-std::string describe_ranks(const std::vector<Rank>& ranks) {
-  constexpr std::size_t shown = 8;
-  if (ranks.size() <= shown) {
-    return fmt::format("rank{} {}", ranks.size() == 1 ? "" : "s", fmt::join(ranks, ", "));
-  }
-  return fmt::format("ranks {} and {} more", fmt::join(std::span(ranks).first(shown), ", "),
-                     ranks.size() - shown);
-}
 
 std::size_t index_of(const std::vector<Rank>& members, Rank rank) {
   return static_cast<std::size_t>(std::ranges::find(members, rank) - members.begin());

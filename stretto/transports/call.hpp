@@ -8,6 +8,7 @@
 
 #include "stretto/runtime/transport.hpp"
 #include "stretto/transports/collectives.hpp"
+#include "stretto/transports/describe_ranks.hpp"
 
 namespace stretto::detail {
 
@@ -33,6 +34,8 @@ struct Call {
   /// A hash of the group, the call's place in its order, and its fingerprint, so calls that differ
   /// never exchange a byte. The call's transfers count up from it.
   Fabric::Tag tag = 0;
+  /// Those of the flight recorder that it has a place in.
+  std::vector<std::uint64_t> sequences;
 
   bool has_shard() const {
     return operation == Operation::all_gather || operation == Operation::reduce_scatter;
@@ -46,9 +49,6 @@ struct Call {
 };
 
 std::string_view name_of(Lane lane);
-
-/// As in "ranks 0, 1, 2". A long list is cut short.
-std::string describe_ranks(const std::vector<Rank>& ranks);
 
 /// Its place among the members, or their number if it is not one.
 std::size_t index_of(const std::vector<Rank>& members, Rank rank);

@@ -85,6 +85,7 @@ class Front final : public Collectives {
   }
 
   Journal& journal() override { return journal_; }
+  FlightRecorder& recorder() override { return recorder_; }
 
   std::uint64_t sent_bytes() const override {
     return host_->sent_bytes() + (device_ ? device_->sent_bytes() : 0);
@@ -156,7 +157,10 @@ class Front final : public Collectives {
   }
 
   Future<> enter(Call& call, Channel& channel) {
-    const std::string what = "called " + call.fingerprint();
+    const std::string fingerprint = call.fingerprint();
+    const std::string what = "called " + fingerprint;
+    recorder_.begin(call.sequences.emplace_back(channel.id), call.group.members,
+                    is_journalled(call.group.lane), fingerprint);
     call.tag = hash_of(channel.id, channel.calls++, what);
     if (!is_journalled(call.group.lane)) return {};
     return journal_.enter({call.group.members}, {.what = what, .origin = parts_.rank});
@@ -167,9 +171,12 @@ class Front final : public Collectives {
     const bool on_device = call.memory() == MemoryKind::device;
     std::vector<Future<>> matches;
     const auto enter_transfer = [&](TaggedTransfer& transfer, const std::vector<Rank>& pair) {
-      const std::string what =
-          fmt::format("called exchange of {} bytes from rank {} to rank {}{}",
-                      transfer.buffer.bytes, pair[0], pair[1], on_device ? " on the GPU" : "");
+      const std::string fingerprint =
+          fmt::format("exchange of {} bytes from rank {} to rank {}{}", transfer.buffer.bytes,
+                      pair[0], pair[1], on_device ? " on the GPU" : "");
+      const std::string what = "called " + fingerprint;
+      recorder_.begin(call.sequences.emplace_back(hash_of(channel.id, pair)), pair,
+                      is_journalled(call.group.lane), fingerprint);
       transfer.tag = hash_of(channel.id, channel.transfers[pair]++, what);
       if (!is_journalled(call.group.lane)) return;
       matches.push_back(journal_.enter({pair, channel.id}, {.what = what, .origin = parts_.rank}));
@@ -198,6 +205,7 @@ class Front final : public Collectives {
             {std::string(name_of(call.group.lane)), call.name(), begin, parts_.loop.now()});
       }
       co_await matched;
+      for (const std::uint64_t sequence : call.sequences) recorder_.end(sequence);
       if (--pending_calls_ == 0) idle_.fulfil();
       co_return;
     } catch (...) {
@@ -247,6 +255,7 @@ class Front final : public Collectives {
   CollectivesParts parts_;
   Watchdog watchdog_;
   RingJournal journal_;
+  FlightRecorder recorder_;
   std::unique_ptr<Backend> host_;
   std::unique_ptr<Backend> device_;
   std::map<std::pair<std::vector<Rank>, Lane>, Channel> channels_;

@@ -15,6 +15,7 @@
 #include "stretto/runtime/future.hpp"
 #include "stretto/runtime/types.hpp"
 #include "stretto/transports/dtype.hpp"
+#include "stretto/transports/flight_recorder.hpp"
 #include "stretto/transports/journal.hpp"
 #include "stretto/transports/reduction.hpp"
 
@@ -72,6 +73,8 @@ class Collectives {
                                                CallOptions options) = 0;
 
   virtual Journal& journal() = 0;
+  /// Any thread.
+  virtual FlightRecorder& recorder() = 0;
   /// Payload bytes that this rank has sent in these calls.
   virtual std::uint64_t sent_bytes() const = 0;
 

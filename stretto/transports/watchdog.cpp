@@ -27,8 +27,8 @@ void Watchdog::check() {
     return;
   }
   parts_.system.fail(std::make_exception_ptr(
-      TimeoutError(fmt::format("rank {} waited {:g} s {}", parts_.rank,
-                               to_seconds(parts_.stall_timeout), waits_.front().describe()))));
+      StallError(fmt::format("rank {} waited {:g} s {}", parts_.rank,
+                             to_seconds(parts_.stall_timeout), waits_.front().describe()))));
 }
 
 }  // namespace stretto::detail

@@ -1,5 +1,5 @@
 stretto_tests(actors
-  SOURCES hosts_test.cpp job_test.cpp printer_test.cpp simulated_job.cpp star_test.cpp
+  SOURCES diagnosis_test.cpp hosts_test.cpp job_test.cpp printer_test.cpp simulated_job.cpp star_test.cpp
   LINK stretto_actors)
 
 # The rank program of tests/cli/test_run*.py.

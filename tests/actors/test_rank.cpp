@@ -68,6 +68,20 @@ void take_steps(Node& node) {
   }
 }
 
+// Each rank waits for a byte from the next, which only the last can start.
+void pass_on(Node& node) {
+  const Rank rank = node.placement().rank;
+  const auto move = [&](const std::vector<Transfer>& sends, const std::vector<Transfer>& receives) {
+    node.scope()
+        .submit([&] { return node.collectives().exchange(everyone(node), sends, receives, {}); })
+        .get();
+  };
+  barrier(node);
+  node.reach(FaultPoint::step, 1);
+  if (rank + 1 < node.placement().size) move({}, {{rank + 1, Buffer::allocate(1)}});
+  if (rank > 0) move({{rank - 1, Buffer::allocate(1)}}, {});
+}
+
 int count_signal_handlers() {
   int handlers = 0;
   for (int number = 1; number < SIGRTMIN; ++number) {
@@ -81,6 +95,7 @@ void play(Node& node, const std::string& act) {
   if (act == "sum") return say(fmt::format("sum {}", sum_ranks(node)));
   if (act == "handlers") return say(fmt::format("handlers {}", count_signal_handlers()));
   if (act == "steps") return take_steps(node);
+  if (act == "chain") return pass_on(node);
   if (act == "hog") return hog(node);
   if (act == "leave") return;
   if (act == "throw") throw std::runtime_error("the disk is on fire");

@@ -10,9 +10,9 @@ HOSTS = ["--hosts", "a,b:2", "--address", "127.0.0.1", "--rsh", "sh -c 'exec sh 
 def inject(start, rank_program):  # noqa: F811
     """Runs ten steps, and returns the status, the ranks' lines and the launcher's."""
 
-    def inject(*specs, flags=("-n", 3)):
+    def inject(*specs, flags=("-n", 3), act="steps"):
         faults = [word for spec in specs for word in ("--fault", spec)]
-        job = start(*flags, *faults, "--", rank_program, "steps")
+        job = start(*flags, *faults, "--", rank_program, act)
         status, out, err = job.finish()
         eventually(lambda: not job.processes())
         own = [line for line in err.splitlines() if line.startswith("stretto: ")]
@@ -45,7 +45,27 @@ def test_a_fault_fires_before_its_step(inject, kind, status, cause):
 def test_a_frozen_rank_is_found_by_its_silence(inject):
     status, out, report = inject("freeze:rank=2,step=3", flags=["-n", 3, "--heartbeat-timeout", 2])
     assert (status, last_step(out)) == (1, 2)
-    assert report[-1].startswith("rank 2 (localhost) has been silent for 2 s")
+    assert report[-1] == (
+        "rank 2 (localhost) has been silent for 2 s; see --heartbeat-timeout; "
+        "ranks 0, 1 wait for it in all_reduce of 100000 int64"
+    )
+
+
+def test_a_stall_names_the_laggard_and_not_a_rank_that_waits_for_it(inject):
+    flags = ["-n", 4, "--stall-timeout", 4]
+    status, _, report = inject("slow:rank=3,step=1,seconds=100", flags=flags, act="chain")
+    assert status == 1
+    assert report[1:] == [
+        "the job has stalled for 4 s: rank 3 (localhost) has not reached exchange of 1 bytes from "
+        "rank 3 to rank 2, where rank 2 waits; it last called barrier; see --stall-timeout"
+    ]
+
+
+def test_a_step_that_outlasts_the_heartbeat_timeout_is_no_failure(inject):
+    status, out, _ = inject(
+        "slow:rank=1,step=2,seconds=4", flags=[*HOSTS, "--heartbeat-timeout", 2]
+    )
+    assert (status, last_step(out)) == (0, 10)
 
 
 @pytest.mark.parametrize(("save", "step"), [("checkpoint", 8), ("snapshot", 6)])
@@ -75,7 +95,7 @@ def test_a_lost_host_loses_its_agent(inject, target):
 def test_a_cut_link_closes_nothing_and_is_found_by_silence(inject):
     status, out, report = inject("cut-link:host=b,step=4", flags=[*HOSTS, "--heartbeat-timeout", 2])
     assert (status, last_step(out)) == (1, 3)
-    assert "has been silent for 2 s" in report[1]
+    assert report[1].startswith("the agent on b has been silent for 2 s")
 
 
 @pytest.mark.parametrize(

@@ -26,7 +26,8 @@ bool Injector::handle(Fire fire) {
   const auto [firing, is_first] = fired_.emplace(fire.fault, sender());
   if (!is_first) return fault.steps > 1 && firing->second == sender();
   printer_.send(Printer::Notice{fmt::format("--fault {} fires on {} at step {}", fault.spec,
-                                            roster_.describe(*rank), fire.step)});
+                                            roster_.describe(*rank), fire.step),
+                                fault_event(fault, *rank, fire.step)});
   spread(fault.kind, *rank);
   return true;
 }

@@ -1,0 +1,33 @@
+// Hands a rank's flight record to the coordinator. It lives on the control thread, so it answers
+// whatever the rank's other threads are stuck in.
+#pragma once
+
+#include <functional>
+
+#include "stretto/runtime/actor.hpp"
+#include "stretto/transports/flight_recorder.hpp"
+
+namespace stretto::detail {
+
+class Witness : public Actor {
+ public:
+  static constexpr const char* name = "witness";
+
+  /// From its own rank, once that has collectives.
+  struct Observe {
+    static constexpr bool local_only = true;
+    std::function<FlightRecord()> read;
+  };
+  struct Testify {
+    using Reply = FlightRecord;
+  };
+  using Accepts = Messages<Observe, Testify>;
+
+  void handle(Observe observe) { read_ = std::move(observe.read); }
+  FlightRecord handle(Testify /*request*/) { return read_ ? read_() : FlightRecord{}; }
+
+ private:
+  std::function<FlightRecord()> read_;
+};
+
+}  // namespace stretto::detail

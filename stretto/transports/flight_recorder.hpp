@@ -1,0 +1,77 @@
+// How far a rank has come in each sequence of collective calls that it shares with others. The loop
+// thread writes it, and another can read it however stuck that one is. A call that fails stays
+// open, so the record still shows the scene after the rank has failed.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <deque>
+#include <map>
+#include <mutex>
+#include <string>
+#include <vector>
+
+#include "stretto/runtime/error.hpp"
+#include "stretto/runtime/types.hpp"
+
+namespace stretto::detail {
+
+/// Other ranks have kept this one waiting for the stall timeout. The records can say which.
+class StallError : public TimeoutError {
+ public:
+  using TimeoutError::TimeoutError;
+};
+
+/// Evenly spaced ranks. Most groups are one such run, so records do not grow with the job.
+struct RankRun {
+  Rank first = 0;
+  int stride = 1;
+  int count = 1;
+};
+
+struct FlightRecord {
+  struct OpenCall {
+    std::uint64_t sequence = 0;
+    /// From 0.
+    std::uint64_t number = 0;
+    std::string what;
+    std::vector<RankRun> members;
+    /// Whether it is part of the program's own order, and not a meeting or background work.
+    bool is_journalled = true;
+  };
+
+  /// How many calls the rank has made, by sequence.
+  std::map<std::uint64_t, std::uint64_t> made;
+  /// The oldest unfinished call of each sequence that has one.
+  std::vector<OpenCall> open;
+  /// The newest journalled call.
+  std::string last;
+  /// Its program is waiting for a result, and not computing.
+  bool is_waiting = false;
+};
+
+class FlightRecorder {
+ public:
+  /// `sequence` is equal on all members. Its calls end in the order in which they began.
+  void begin(std::uint64_t sequence, const std::vector<Rank>& members, bool is_journalled,
+             const std::string& what);
+  void end(std::uint64_t sequence);
+  void set_waiting(bool is_waiting) { is_waiting_ = is_waiting; }
+
+  FlightRecord read() const;
+
+ private:
+  struct Sequence {
+    std::vector<RankRun> members;
+    bool is_journalled = true;
+    std::uint64_t made = 0;
+    std::deque<std::string> open;
+  };
+
+  mutable std::mutex mutex_;
+  std::map<std::uint64_t, Sequence> sequences_;
+  std::string last_;
+  std::atomic<bool> is_waiting_ = false;
+};
+
+}  // namespace stretto::detail
