@@ -4,6 +4,8 @@
 # two precompiled headers: with LibTorch (TORCH) or without. Sharing needs equal code generation
 # flags, which is why -fPIC is set for programs too.
 
+include(GNUInstallDirs)
+
 add_compile_options(-fPIC -pthread -Wall -Wextra -Wno-missing-field-initializers)
 add_link_options(LINKER:--as-needed)
 string(REPLACE "-O3" "-O2" CMAKE_CXX_FLAGS_RELEASE "${CMAKE_CXX_FLAGS_RELEASE}")
@@ -53,8 +55,10 @@ function(stretto_library name)
   add_library(stretto_${name} STATIC)
   add_library(stretto::${name} ALIAS stretto_${name})
   # A static library's files need not wait for the libraries that it links.
-  set_target_properties(stretto_${name} PROPERTIES OPTIMIZE_DEPENDENCIES ON)
+  set_target_properties(stretto_${name} PROPERTIES OPTIMIZE_DEPENDENCIES ON
+    EXPORT_NAME detail-${name})
   stretto_configure(stretto_${name} PUBLIC ${ARGN})
+  install(TARGETS stretto_${name} EXPORT stretto-targets)
 endfunction()
 
 function(stretto_executable name folder)
@@ -66,6 +70,8 @@ endfunction()
 function(stretto_program name)
   stretto_executable(${name} bin ${ARGN})
   add_dependencies(programs ${name})
+  set_target_properties(${name} PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
+  install(TARGETS ${name})
 endfunction()
 
 # build/tests/NAME_tests. CTest runs it as a few shards, since a process per case would spend

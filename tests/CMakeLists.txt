@@ -1,3 +1,3 @@
-foreach(folder support runtime transports actors tensors strategies training)
+foreach(folder support runtime transports actors tensors strategies training testing)
   add_subdirectory(${folder})
 endforeach()

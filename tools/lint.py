@@ -17,7 +17,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 BUILD = ROOT / "build"
 # Each layer may include only itself and those before it.
-LAYERS = ["runtime", "transports", "actors", "tensors", "strategies", "training", "cli"]
+LAYERS = ["runtime", "transports", "actors", "tensors", "strategies", "training", "testing", "cli"]
 TORCH_FREE_LAYERS = LAYERS[:3]
 PROJECT_INCLUDE = re.compile(r'^#include [<"]((?:stretto|tests|examples)/[^">]+|[^">]+(?="))', re.M)
 TORCH_INCLUDE = re.compile(r"^#include <(?:torch|ATen|c10)/", re.M)
@@ -54,7 +54,7 @@ def check_layers() -> bool:
             faults.extend(
                 f"{path}: {layer}/ may not include {header.relative_to(ROOT)}"
                 for header in direct_includes(path)
-                if header.relative_to(ROOT).parts[1] not in LAYERS[: index + 1]
+                if header.relative_to(ROOT).parts[1].removesuffix(".hpp") not in LAYERS[: index + 1]
             )
     for fault in faults:
         print(fault)

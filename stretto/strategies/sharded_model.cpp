@@ -184,6 +184,7 @@ StepResult ShardedModel::take_step(double lr) {
 void ShardedModel::agree_on_buffers(Rank source) {
   if (survey_.buffers.empty() || lockstep_.is_alone()) return;
   std::vector<at::Tensor> parts;
+  parts.reserve(survey_.buffers.size());
   for (const auto& [name, buffer] : survey_.buffers) {
     parts.push_back(buffer.detach().clone(at::MemoryFormat::Contiguous).view(-1).view(at::kByte));
   }

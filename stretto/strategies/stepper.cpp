@@ -73,7 +73,7 @@ Stepper::Totals Stepper::add_up() {
   context_.mesh.data.all_reduce(sums);
 
   sums = sums.cpu();
-  const double* next = sums.const_data_ptr<double>();
+  const auto* next = sums.const_data_ptr<double>();
   Totals totals{*next++, *next++, *next++, *next++, *next++};
   while (totals.used.size() < table.parameters.size()) totals.used.push_back(*next++ > 0);
   for (Index flat = 0; flat < table.flats.size(); ++flat) {
@@ -89,12 +89,13 @@ void Stepper::add_up_across_model(Totals& totals) {
   const std::array fields{&totals.squared_norm, &totals.loss_sum, &totals.count,
                           &totals.counting_ranks, &totals.plain_ranks};
   std::vector<double> own;
+  own.reserve(fields.size());
   for (const double* field : fields) own.push_back(speaks ? *field : 0);
   at::Tensor sums = at::tensor(own, at::kDouble).to(context_.site.device(), /*non_blocking=*/true);
   sums[0].copy_(squared_norm());
   context_.everyone.all_reduce(sums);
   sums = sums.cpu();
-  const double* next = sums.const_data_ptr<double>();
+  const auto* next = sums.const_data_ptr<double>();
   for (double* field : fields) *field = *next++;
 }
 

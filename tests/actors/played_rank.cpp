@@ -5,6 +5,7 @@
 #include "stretto/actors/signal_name.hpp"
 #include "stretto/actors/snapshots/keeper.hpp"
 #include "stretto/transports/open.hpp"
+#include "stretto/transports/sim/subnet.hpp"
 
 namespace stretto::detail {
 using namespace control;
@@ -12,38 +13,6 @@ namespace {
 
 constexpr std::size_t cells = 23;
 constexpr Duration stall_timeout = std::chrono::seconds(8);
-
-// A range of the simulator's nodes, as the ranks of one generation.
-class Window final : public Fabric, Transport::Receiver {
- public:
-  Window(Fabric& all, Rank first, int size) : all_(all), first_(first), size_(size) {}
-
-  void attach(Receiver* receiver) override {
-    receiver_ = receiver;
-    all_.attach(receiver ? this : nullptr);
-  }
-  void post(Rank to, Packet packet) override { all_.post(first_ + to, std::move(packet)); }
-  Future<> flush() override { return all_.flush(); }
-  Future<> send(Rank to, Tag tag, Buffer buffer) override {
-    return all_.send(first_ + to, tag, std::move(buffer));
-  }
-  Future<> receive(Rank from, Tag tag, Buffer buffer) override {
-    return all_.receive(first_ + from, tag, std::move(buffer));
-  }
-
- private:
-  void receive(Rank from, Packet packet) override {
-    receiver_->receive(from - first_, std::move(packet));
-  }
-  void lose(Rank peer, const std::string& reason) override {
-    if (peer >= first_ && peer < first_ + size_) receiver_->lose(peer - first_, reason);
-  }
-
-  Fabric& all_;
-  Rank first_;
-  int size_;
-  Receiver* receiver_ = nullptr;
-};
 
 }  // namespace
 
@@ -58,7 +27,7 @@ struct PlayedRank::Parts {
 
   System control;
   Membership membership;
-  Window fabric;
+  Subnet fabric;
   System system;
   std::unique_ptr<Device> device = make_host_device();
   Timeline timeline;

@@ -1,0 +1,22 @@
+# Finds what Stretto's libraries link. The installed package includes it too, since they are static.
+
+find_package(Threads REQUIRED)
+find_package(Boost 1.86 CONFIG REQUIRED)
+find_package(fmt 10 CONFIG REQUIRED)
+find_package(nlohmann_json 3.11 CONFIG REQUIRED)
+find_package(ZLIB REQUIRED)
+find_package(ucx CONFIG REQUIRED)
+find_package(Torch 2.11 CONFIG REQUIRED)
+
+# For libraries that ship no CMake package.
+function(stretto_find_library target header library)
+  find_path(${library}_INCLUDE_DIR ${header} REQUIRED)
+  find_library(${library}_LIBRARY ${library} REQUIRED)
+  add_library(${target} UNKNOWN IMPORTED)
+  set_target_properties(${target} PROPERTIES
+    IMPORTED_LOCATION ${${library}_LIBRARY}
+    INTERFACE_INCLUDE_DIRECTORIES ${${library}_INCLUDE_DIR})
+endfunction()
+
+stretto_find_library(stretto_xxhash xxhash.h xxhash)
+stretto_find_library(stretto_sodium sodium.h sodium)

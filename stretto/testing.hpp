@@ -1,0 +1,88 @@
+// Runs your trainer under faults from a GoogleTest test. Link stretto::testing.
+//
+//   TEST(Trainer, SurvivesAKill) {
+//     const auto report = stretto::testing::launch(
+//         {.ranks = 2, .faults = {"kill:rank=1,step=7"}, .max_restarts = 1}, train);
+//     EXPECT_EQ(report.status, 0) << report.output;
+//   }
+//
+// Call these from the test's own thread. A fault that never fires fails the test.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "stretto/actors/device_choice.hpp"
+#include "stretto/runtime/system.hpp"
+
+namespace stretto {
+class World;
+}
+
+namespace stretto::testing {
+
+/// Each field is as the flag of `stretto run` is.
+struct Job {
+  int ranks = 2;
+  /// The ranks are divided among this many hosts: localhost, or else host0, host1 and so on. Each
+  /// is an agent on this machine, so that it can be lost or cut off.
+  int hosts = 1;
+  std::vector<std::string> faults = {};
+  int max_restarts = 0;
+  /// 0 is all of them.
+  int min_ranks = 0;
+  Duration heartbeat_timeout = std::chrono::seconds(10);
+  /// For the World that a function gets.
+  DeviceChoice device = DeviceChoice::cpu;
+  /// Further words for `stretto run`. A simulation takes none.
+  std::vector<std::string> flags = {};
+};
+
+struct Report {
+  /// The exit status of `stretto run`.
+  int status = 0;
+  /// Of the first failure, even if the job recovered. Empty if there was none.
+  std::string cause;
+  int restarts = 0;
+  /// Those that fired, in that order.
+  std::vector<std::string> faults;
+  /// All that the launcher and the ranks printed.
+  std::string output;
+};
+
+/// Runs a program, given with its arguments, as the job's ranks.
+Report launch(const Job& job, const std::vector<std::string>& command);
+
+/// Runs `body` on each rank, where a failed expectation fails this test. Each rank is this program,
+/// which runs this test again up to this call, so what comes before it must be repeatable. There,
+/// earlier calls of launch() start nothing and return what they did here.
+Report launch(const Job& job, const std::function<void(World&)>& body);
+
+/// A folder that starts empty, is the same in the test and its ranks, and goes when the test ends.
+std::filesystem::path folder();
+
+/// What a simulated rank has instead of a World. It has no tensors, so it takes its steps by hand.
+class SimulatedRank {
+ public:
+  virtual ~SimulatedRank() = default;
+
+  virtual Rank rank() const = 0;
+  virtual int size() const = 0;
+  virtual int restarts() const = 0;
+  virtual System& actors() = 0;
+  /// Fires the faults of that step.
+  virtual Future<> step(std::int64_t number) = 0;
+  /// In simulated time.
+  virtual Future<> sleep(Duration delay) = 0;
+};
+
+/// Runs the coroutine `body` as each rank, under the real coordinator and agents, on one thread and
+/// in simulated time. A rank's actors live until every rank's `body` has returned. The same seed
+/// gives the same history.
+Report simulate(const Job& job, std::uint64_t seed,
+                const std::function<Future<>(SimulatedRank&)>& body);
+
+}  // namespace stretto::testing

@@ -1,0 +1,19 @@
+// What real and simulated test jobs share: their hosts, and a report made from the launcher's
+// events.
+#pragma once
+
+#include <istream>
+
+#include "stretto/actors/job.hpp"
+#include "stretto/testing.hpp"
+
+namespace stretto::detail {
+
+/// Throws UsageError.
+std::vector<Host> hosts_of(const testing::Job& job);
+
+/// Fails the test for each of the job's faults that `events` do not show.
+testing::Report make_report(const testing::Job& job, int status, std::string output,
+                            std::istream& events);
+
+}  // namespace stretto::detail
