@@ -17,3 +17,7 @@ target_link_libraries(stretto_launcher PRIVATE nlohmann_json::nlohmann_json)
 
 stretto_library(actors SOURCES node.cpp LINK stretto_launcher stretto_transports)
 target_sources(stretto_actors PRIVATE snapshots/keeper.cpp snapshots/shelf.cpp)
+
+# UCX warns of a variable that it does not know.
+set_source_files_properties(host_setup.cpp PROPERTIES COMPILE_DEFINITIONS
+  "STRETTO_UCX_HAS_GRACE=$<IF:$<VERSION_GREATER_EQUAL:${ucx_VERSION},1.22>,true,false>")

@@ -40,6 +40,9 @@ Future<> Agent::start_ranks(Start start) {
       command.variables.insert(assigned.variables.begin(), assigned.variables.end());
       const Future<Exit> exit = machine_.start(assigned.rank, assigned.node, command);
       supervise(errands_.emplace_back(watch(assigned.rank, exit)));
+      if (start.freeze_timeout) {
+        supervise(watch_for_freeze(assigned.rank, exit, *start.freeze_timeout));
+      }
       for (const Channel channel : {Channel::out, Channel::err}) {
         errands_.push_back(forward(assigned.rank, channel));
       }
@@ -56,6 +59,16 @@ Future<> Agent::watch(Rank rank, Future<Exit> exit) {
   const Exit how = co_await exit;
   coordinator_.send(Exited{rank, how, signals_sent_.contains(how.signal)});
   if (--running_ == 0) supervise(wind_up());
+}
+
+// It counts beats, not time, so that a host that was suspended as a whole blames nobody.
+Future<> Agent::watch_for_freeze(Rank rank, Future<Exit> exit, Duration timeout) {
+  for (Duration frozen{}; frozen <= timeout;) {
+    co_await sleep(beat_interval_);
+    if (exit.ready()) co_return;
+    frozen = machine_.is_suspended(rank) ? frozen + beat_interval_ : Duration{};
+  }
+  coordinator_.send(Frozen{rank});
 }
 
 // It fails only once the coordinator is lost, which on_peer_lost deals with.

@@ -30,6 +30,7 @@ class Agent : public Actor {
 
   Future<> start_ranks(control::Start start);
   Future<> watch(Rank rank, Future<control::Exit> exit);
+  Future<> watch_for_freeze(Rank rank, Future<control::Exit> exit, Duration timeout);
   Future<> forward(Rank rank, control::Channel channel);
   void signal(int number);
   Future<> wind_up();

@@ -19,6 +19,11 @@ constexpr Duration interrupt_grace = 5s;
 // After the grace of an interrupt, how long output that nobody reads may hold the launcher.
 constexpr Duration interrupt_drain = 3s;
 
+std::string silence(const Job& job) {
+  return fmt::format("has been silent for {:g} s; see --heartbeat-timeout",
+                     to_seconds(job.heartbeat_timeout));
+}
+
 }  // namespace
 
 Coordinator::Coordinator(Job job, Console& console, Promise<JobResult> done, Summon summon)
@@ -165,6 +170,12 @@ void Coordinator::handle(Exited event) {
   review();
 }
 
+void Coordinator::handle(Frozen frozen) {
+  if (!busy_.contains(agent_at(sender()).value())) return;
+  verdict().blame(frozen.rank, silence(job_));
+  review();
+}
+
 void Coordinator::handle(Idle /*idle*/) {
   if (busy_.erase(agent_at(sender()).value()) != 0 && busy_.empty()) conclude();
 }
@@ -186,8 +197,7 @@ void Coordinator::handle(Beat /*beat*/) {
 }
 
 void Coordinator::tick() {
-  const std::string silent = fmt::format("has been silent for {:g} s; see --heartbeat-timeout",
-                                         to_seconds(job_.heartbeat_timeout));
+  const std::string silent = silence(job_);
   for (const Rank node : vigil_.tick()) {
     if (const auto rank = roster_.rank_at(node)) blame_silence(*rank, silent);
     if (const auto number = agent_at(node)) {

@@ -34,6 +34,7 @@ class Coordinator : public Actor {
   void handle(control::Enlist enlist);
   void handle(control::NotStarted failure);
   void handle(control::Exited event);
+  void handle(control::Frozen frozen);
   void handle(control::Idle idle);
   Future<control::Welcome> handle(control::Join join);
   Future<> handle(control::Meet meet);

@@ -39,6 +39,8 @@ std::vector<Start> Generation::start(const std::vector<HostFacts>& facts) {
   for (int host = 0; host < roster_.hosts(); ++host) {
     starts[host].command = setups_[host].command;
     starts[host].keeps_snapshots = job_.snapshots().has_value();
+    if (job_.built_in || job_.max_restarts > 0)
+      starts[host].freeze_timeout = job_.heartbeat_timeout;
   }
   return starts;
 }

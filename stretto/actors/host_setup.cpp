@@ -41,6 +41,12 @@ HostSetup set_up(const Job& job, int host, const std::vector<HostFacts>& all) {
     setup.interface = look_up(facts.interfaces, address_in_job(facts, all)).value_or("");
   }
 
+  // UCX spins for 0.4 s as it loads, in case other threads are inside the functions that it
+  // patches. Our own program loads it before main(), and each restart would pay for that.
+  if (STRETTO_UCX_HAS_GRACE && job.built_in && !facts.variables.contains(grace_variable)) {
+    variables.try_emplace(grace_variable, "1ms");
+  }
+
   // The rest is for programs that bring their own rendezvous, as torch.distributed does.
   variables.try_emplace("MASTER_ADDR", address_in_job(all.front(), all));
   variables.try_emplace("MASTER_PORT", std::to_string(all.front().free_port));

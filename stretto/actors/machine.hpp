@@ -18,6 +18,8 @@ class Machine {
   virtual Future<control::Exit> start(Rank rank, Rank node, const Command& command) = 0;
   /// The next piece that the rank has written, or nothing at the end. Call it from a coroutine.
   virtual Future<std::string> read(Rank rank, control::Channel channel) = 0;
+  /// Whether a signal has stopped the process of that rank, which has not ended yet.
+  virtual bool is_suspended(Rank /*rank*/) const { return false; }
   /// To every rank that is still running, and to its process group.
   virtual void signal(int number) = 0;
   /// Kills every process that is left, the ranks' descendants included. Each channel then ends

@@ -70,6 +70,11 @@ struct Exited {
   bool stopped = false;
 };
 
+/// Its process has been suspended for too long. Heartbeats tell that only from joining to leaving.
+struct Frozen {
+  Rank rank = 0;
+};
+
 /// No process of the job is left on this host, and all their output has been printed.
 struct Idle {};
 
@@ -170,6 +175,8 @@ struct Start {
   Command command;
   std::vector<Assignment> ranks;
   bool keeps_snapshots = false;
+  /// How long a rank may be suspended, if not for ever.
+  std::optional<Duration> freeze_timeout;
 };
 
 /// The job goes on without this host for now, so its snapshots are of no more use.
@@ -192,8 +199,8 @@ struct Abort {
 /// It has been given up on, and must end at once.
 struct Dismiss {};
 
-using ToCoordinator = Messages<Beat, Interrupt, Enlist, NotStarted, Exited, Idle, Join, Meet, Fail,
-                               Secured, Heed, Stopped, AgentExited, AgentSaid>;
+using ToCoordinator = Messages<Beat, Interrupt, Enlist, NotStarted, Exited, Frozen, Idle, Join,
+                               Meet, Fail, Secured, Heed, Stopped, AgentExited, AgentSaid>;
 using ToAddressBook = Messages<Publish, Lookup>;
 using ToAgent = Messages<Start, Stop, Rest, Dismiss>;
 using ToRank = Messages<Abort, Dismiss>;

@@ -11,4 +11,5 @@ stretto_executable(counting_rank tests SOURCES counting_rank.cpp tally.cpp LINK 
 add_dependencies(programs counting_rank)
 
 target_sources(actors_tests PRIVATE
-  ordeal.cpp ordeal_test.cpp played_rank.cpp restart_test.cpp tally.cpp)
+  ordeal.cpp ordeal_test.cpp played_rank.cpp restart_test.cpp snapshots_test.cpp tally.cpp
+  ../transports/cluster.cpp)

@@ -13,6 +13,7 @@ using namespace std::chrono_literals;
 namespace {
 
 constexpr int max_faults = 4;
+constexpr Duration link_timeout = 4s;
 constexpr Duration patience = 5min;
 
 // The standard's distributions differ between libraries, and a seed must replay anywhere.
@@ -141,6 +142,8 @@ class Trial final : public Console {
     } else if (kind == 6) {
       note("cut the control link of " + who);
       simulation_.cut(rank.identity().node, coordinator_node);
+      // As TCP's spoke does, and the simulator's fabric does not.
+      later(link_timeout, [&rank] { rank.end({.status = 1}); });
     } else if (kind == 7) {
       note("cut a data link of " + who);
       const Rank peer = dice_.roll(0, rank.identity().size - 1);
@@ -219,7 +222,8 @@ class Trial final : public Console {
     if (result.status == 0 && finisher_ != generation_) offend("it succeeded without finishing");
     const bool is_short = sound_slots - (sound_slots % job_.rank_multiple) < job_.min_ranks &&
                           result.report.ends_with("see --min-ranks");
-    if (result.status != 0 && !is_short && !(preempted_ && result.status == 128 + SIGTERM)) {
+    const bool is_preempted = preempted_ && result.status == 128 + SIGTERM;
+    if (result.status != 0 && !is_short && !is_preempted) {
       offend("it gave up for no good reason");
     }
   }

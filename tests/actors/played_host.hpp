@@ -58,6 +58,7 @@ class PlayedHost final : public Machine {
   Future<std::string> read(Rank rank, control::Channel /*channel*/) override {
     return ranks.at(rank)->exit().then([](control::Exit) { return std::string(); });
   }
+  bool is_suspended(Rank rank) const override { return ranks.at(rank)->is_frozen(); }
   void signal(int number) override {
     for (const auto& [rank, process] : ranks) process->signal(number);
   }

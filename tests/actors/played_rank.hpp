@@ -49,6 +49,7 @@ class PlayedRank {
   Rank generation() const { return identity_.node - identity_.rank; }
   Rank data_node() const { return identity_.node + script_.control_nodes; }
   Future<control::Exit> exit() const { return exit_.future(); }
+  bool is_frozen() const { return frozen_ && is_running(); }
   bool is_running() const { return !exit().ready(); }
 
   void end(control::Exit exit);

@@ -7,6 +7,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
+from test_faults import HOSTS
 from test_run_jobs import PATIENCE, parent_of, start  # noqa: F401
 
 KILLED = "rank 1 (localhost) was killed by SIGKILL"
@@ -64,6 +65,22 @@ def test_a_frozen_rank_is_replaced(count):
     status, out, err = finish(job)
     assert (status, out) == (0, ["from 5 on 3", "right after 1"])
     assert err.startswith("stretto: rank 2 (localhost) has been silent for 2 s")
+
+
+def test_a_rank_that_freezes_before_it_joins_is_replaced_as_soon(count):
+    script = '[ $RANK$TORCHELASTIC_RESTART_COUNT != 10 ] || kill -STOP $$; exec "$@"'
+    flags = ["--max-restarts", 1, "--heartbeat-timeout", 2]
+    status, out, err = finish(count(2, "", *flags, wrapper=["sh", "-c", script, "sh"]))
+    assert (status, out) == (0, ["from 0 on 3", "right after 1"])
+    assert err.startswith("stretto: rank 1 (localhost) has been silent for 2 s")
+
+
+def test_an_injected_fault_fires_once_and_may_strike_a_spare(start, rank_program):  # noqa: F811
+    hosts = ["--hosts", "a,b,c,d", "-n", 2, *HOSTS[2:], "--max-restarts", 2]
+    faults = ["--fault", "lose-host:host=b,step=3", "--fault", "lose-host:rank=1,step=5"]
+    status, out, err = finish(start(*hosts, *faults, rank_program, "steps"))
+    assert (status, out[-1]) == (0, "step 10")
+    assert (err.count("fires on rank 1"), err.count("restarting on 2 ranks")) == (2, 2)
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 #include <cerrno>
 
 #include <fmt/format.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 #include "stretto/actors/process/children.hpp"
@@ -36,7 +37,8 @@ void LocalMachine::keep_snapshots(int ranks) {
 }
 
 Future<Exit> LocalMachine::start(Rank rank, Rank node, const Command& command) {
-  Running process{.ticket = store_ticket({ticket_.star, node, ticket_.beat_interval})};
+  Running process{.rank = rank,
+                  .ticket = store_ticket({ticket_.star, node, ticket_.beat_interval})};
   // Unlike an inherited descriptor, this path survives a wrapper that closes them all.
   Command ticketed = command;
   ticketed.variables[ticket_variable] =
@@ -69,6 +71,15 @@ Future<std::string> LocalMachine::read(Rank rank, Channel channel) {
   }
   pipes_.erase({rank, channel});
   co_return "";
+}
+
+bool LocalMachine::is_suspended(Rank rank) const {
+  for (const auto& [id, process] : running_) {
+    if (process.rank != rank) continue;
+    siginfo_t stop{};
+    return waitid(P_PID, id, &stop, WSTOPPED | WNOHANG | WNOWAIT) == 0 && stop.si_pid != 0;
+  }
+  return false;
 }
 
 void LocalMachine::signal(int number) {

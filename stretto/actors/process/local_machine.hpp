@@ -23,11 +23,13 @@ class LocalMachine final : public Machine {
   void keep_snapshots(int ranks) override;
   Future<control::Exit> start(Rank rank, Rank node, const Command& command) override;
   Future<std::string> read(Rank rank, control::Channel channel) override;
+  bool is_suspended(Rank rank) const override;
   void signal(int number) override;
   void sweep() override;
 
  private:
   struct Running {
+    Rank rank = 0;
     Promise<control::Exit> exit;
     Descriptor ticket;
   };
