@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,7 @@ from test_run_jobs import PATIENCE, parent_of, start  # noqa: F401
 KILLED = "rank 1 (localhost) was killed by SIGKILL"
 RESTARTED = f"stretto: {KILLED}; restarting on 3 ranks\n"
 FOREVER = 10**9
+SEGMENTS = Path("/proc/sysvipc/shm")
 
 
 @pytest.fixture
@@ -89,8 +91,7 @@ def test_an_injected_fault_fires_once_and_may_strike_a_spare(start, rank_program
     ids=["off", "no room"],
 )
 def test_without_snapshots_a_restart_begins_afresh(count, flags, wrapper):
-    # UCX's own files would be over the limit.
-    job = count(8, "hold", "--max-restarts", 1, "-x", "UCX_TLS=sysv,self", *flags, wrapper=wrapper)
+    job = count(8, "hold", "--max-restarts", 1, *flags, wrapper=wrapper)
     os.kill(job.ready(3)[1], signal.SIGKILL)
     assert finish(job) == (0, ["from 0 on 3", "right after 1"], RESTARTED)
 
@@ -112,6 +113,14 @@ def run(stretto, *words):
     command = [stretto, "run", *map(str, words)]
     result = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE)
     return result.returncode, result.stdout, result.stderr
+
+
+def test_a_killed_rank_leaves_no_segment_of_shared_memory(stretto):
+    script = "import ctypes, os; print(ctypes.CDLL(None).shmget(0, 4096, 0o600)); os.abort()"
+    status, out, _ = run(stretto, "-n", 1, "prlimit", "--core=0", sys.executable, "-c", script)
+    segment = int(out.split()[-1])
+    assert (status, segment >= 0) == (128 + signal.SIGABRT, True)
+    assert str(segment) not in [row.split()[1] for row in SEGMENTS.read_text().splitlines()]
 
 
 def test_any_program_is_restarted_and_the_first_cause_leads(stretto):

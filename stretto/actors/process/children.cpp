@@ -10,6 +10,7 @@
 #include <fcntl.h>
 #include <fmt/format.h>
 #include <sys/prctl.h>
+#include <sys/shm.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -108,6 +109,21 @@ void remove_openmp_files() {
                         });
 }
 
+// UCX marks each of its segments for removal just after making it, and may be killed in between.
+void remove_segments_of(pid_t process) {
+  std::ifstream table("/proc/sysvipc/shm");
+  for (std::string line; std::getline(table, line);) {
+    key_t key = 0;
+    int id = 0;
+    shmid_ds segment{};
+    if (std::istringstream(line) >> key >> id && key == IPC_PRIVATE &&
+        shmctl(id, IPC_STAT, &segment) == 0 && segment.shm_cpid == process &&
+        segment.shm_nattch == 0 && segment.shm_perm.cuid == geteuid()) {
+      shmctl(id, IPC_RMID, nullptr);
+    }
+  }
+}
+
 bool has_children() {
   siginfo_t ended{};
   return waitid(P_ALL, 0, &ended, WEXITED | WNOHANG | WNOWAIT) == 0;
@@ -152,8 +168,9 @@ std::optional<Reaped> reap(pid_t process) {
   int status = 0;
   const pid_t ended = waitpid(process, &status, WNOHANG);
   if (ended <= 0) return std::nullopt;
-  if (WIFSIGNALED(status)) return Reaped{ended, {.signal = WTERMSIG(status)}};
-  return Reaped{ended, {.status = WEXITSTATUS(status)}};
+  if (!WIFSIGNALED(status)) return Reaped{ended, {.status = WEXITSTATUS(status)}};
+  remove_segments_of(ended);
+  return Reaped{ended, {.signal = WTERMSIG(status)}};
 }
 
 void adopt_orphans() { prctl(PR_SET_CHILD_SUBREAPER, 1); }

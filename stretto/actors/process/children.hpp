@@ -37,7 +37,8 @@ struct Reaped {
   control::Exit exit;
 };
 
-/// Collects that child, or any if `process` is -1, provided that it has ended.
+/// Collects that child, or any if `process` is -1, provided that it has ended. If it was killed,
+/// the private System V segments that it made and nobody uses go with it.
 std::optional<Reaped> reap(pid_t process);
 
 /// From now on, descendants whose parent dies become this process's children, where

@@ -51,16 +51,6 @@ bool is_bridge(const std::string& interface) {
   return std::filesystem::exists(fmt::format("/sys/class/net/{}/bridge", interface), absent);
 }
 
-/// UCX's "posix" transport takes 4.3 MB there for each rank, and crashes if that runs out. Its
-/// "sysv" transport does the same work with no file system.
-bool is_short_of_dev_shm(int ranks) {
-  constexpr std::uintmax_t bytes_per_rank = std::uintmax_t{8} << 20;
-  constexpr int most_ranks_on_a_host = 256;
-  std::error_code absent;
-  const std::uintmax_t available = std::filesystem::space("/dev/shm", absent).available;
-  return absent || available < bytes_per_rank * std::min(ranks, most_ranks_on_a_host);
-}
-
 }  // namespace
 
 void check_ucx(ucs_status_t status, std::string_view action) {
@@ -81,12 +71,13 @@ UcxContext open_ucx_context(const UcxOptions& options) {
   prefer("MM_ERROR_HANDLING", "y");
   // UCX warns of the setting above if the user's UCX_TLS has no shared memory.
   if (is_set("TLS")) prefer("WARN_INVALID_CONFIG", "n");
-  const bool cramped = is_short_of_dev_shm(options.size);
+  // "posix" crashes if /dev/shm fills, and a rank that is killed as it starts leaves a file there
+  // that names no owner. "sysv" does the same work, and the agent can find what it leaves.
   if (options.single_host) {
-    prefer("TLS", cramped ? "sysv,cma,self" : "sm,self");
+    prefer("TLS", "sysv,cma,self");
     if (is_set("TLS")) prefer("NET_DEVICES", "lo");
   } else {
-    if (cramped) prefer("TLS", "^posix");
+    prefer("TLS", "^posix");
     if (!options.interface.empty()) {
       prefer("NET_DEVICES", with_rdma_ports(options.interface));
       // UCX passes over bridges, to keep off Docker's. This one is known to lead somewhere.

@@ -45,7 +45,8 @@ struct UcxWorker::Descriptor {
 UcxWorker::UcxWorker(AsioLoop& loop, const UcxOptions& options)
     : context_(open_ucx_context(options)), scope_(loop) {
   ucp_worker_h worker = nullptr;
-  check_ucx(create_worker(context_.get(), &worker), "create a worker (is /dev/shm full?)");
+  check_ucx(create_worker(context_.get(), &worker),
+            "create a worker (see `ipcs -l` for the limits on shared memory)");
   worker_.reset(worker);
   int number = -1;
   check_ucx(ucp_worker_get_efd(worker, &number), "give a descriptor to sleep on");
