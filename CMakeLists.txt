@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.25)
 project(stretto VERSION 0.1.0 LANGUAGES C CXX)
 
 option(STRETTO_BUILD_TESTS "Build the tests and the examples" OFF)
+set(STRETTO_SANITIZERS "" CACHE STRING "What to pass to -fsanitize")
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)

@@ -13,6 +13,11 @@ if(CMAKE_CXX_COMPILER_ID MATCHES Clang)
   # Lets ccache reuse objects that were built on a precompiled header.
   add_compile_options("SHELL:-Xclang -fno-pch-timestamp")
 endif()
+if(STRETTO_SANITIZERS)
+  add_compile_options(-fsanitize=${STRETTO_SANITIZERS} -fno-sanitize-recover=all -g1)
+  add_link_options(-fsanitize=${STRETTO_SANITIZERS})
+  string(REPLACE "-O2" "-O1" CMAKE_CXX_FLAGS_RELEASE "${CMAKE_CXX_FLAGS_RELEASE}")
+endif()
 
 set(common_headers
   <algorithm> <chrono> <coroutine> <deque> <filesystem> <functional> <map> <memory> <mutex>

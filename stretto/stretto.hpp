@@ -11,6 +11,7 @@
 #include "stretto/strategies/unit.hpp"
 #include "stretto/tensors/metrics.hpp"
 #include "stretto/tensors/world.hpp"
+#include "stretto/training/checkpoints/checkpointer.hpp"
 #include "stretto/training/data/loader.hpp"
 #include "stretto/training/data/sampler.hpp"
 #include "stretto/training/data/token_batches.hpp"

@@ -1,3 +1,3 @@
-foreach(folder support runtime transports actors tensors strategies training testing)
+foreach(folder support runtime transports actors tensors strategies training testing fuzz)
   add_subdirectory(${folder})
 endforeach()

@@ -4,6 +4,8 @@ from pathlib import Path
 
 import pytest
 
+pytest_plugins = ["resume_support"]
+
 BUILD = Path(__file__).resolve().parents[1] / "build"
 
 

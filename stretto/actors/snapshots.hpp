@@ -33,6 +33,9 @@ class Snapshots {
   virtual Future<std::optional<Buffer>> begin(std::size_t bytes) = 0;
   /// Call it once the file is filled. Ready when the snapshot is whole everywhere.
   virtual Future<> commit(std::int64_t step) = 0;
+
+  /// Any thread, on its own. Stops counting a file's pages against this process. Nothing is lost.
+  virtual void let_go(const Buffer& /*file*/) const {}
 };
 
 }  // namespace stretto::detail

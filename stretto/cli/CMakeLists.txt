@@ -6,8 +6,8 @@ target_compile_options(stretto_cli11 PRIVATE -O0)
 
 stretto_program(stretto
   SOURCES
-    host_flags.cpp launch_flags.cpp main.cpp plan.cpp plan_flags.cpp run.cpp train.cpp
-    train_flags.cpp
+    export.cpp host_flags.cpp inspect.cpp launch_flags.cpp main.cpp plan.cpp plan_flags.cpp run.cpp
+    train.cpp train_flags.cpp
   LINK stretto_cli11 stretto_launcher stretto_planner stretto_training_inputs)
 target_compile_definitions(stretto PRIVATE STRETTO_VERSION="${PROJECT_VERSION}")
 

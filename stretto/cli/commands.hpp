@@ -17,6 +17,8 @@ Action define_run(CLI::App& command);
 Action define_train(CLI::App& command);
 Action define_plan(CLI::App& command);
 Action define_demo(CLI::App& command);
+Action define_export(CLI::App& command);
+Action define_inspect(CLI::App& command);
 Action define_agent(CLI::App& command);
 
 }  // namespace stretto::detail

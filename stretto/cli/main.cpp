@@ -25,6 +25,8 @@ constexpr std::array subcommands{
     Subcommand{"plan", "Find the layouts that fit a cluster, without starting anything",
                define_plan},
     Subcommand{"demo", "Train a small GPT on 2 ranks, with no file of yours", define_demo},
+    Subcommand{"export", "Write a checkpoint's weights for other programs", define_export},
+    Subcommand{"inspect", "List what a checkpoint holds, and check every checksum", define_inspect},
     Subcommand{"agent", nullptr, define_agent},
 };
 

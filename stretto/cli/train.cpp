@@ -21,16 +21,20 @@ struct Flags {
 
 Action define_training(CLI::App& command, Flags defaults) {
   auto flags = std::make_shared<Flags>(std::move(defaults));
+  flags->launch.max_restarts = 3;
   add_launch_flags(command, flags->launch);
   add_train_flags(command, flags->training);
   return [flags] {
     const int ranks = Roster(make_job(flags->launch, {}).hosts).size();
     const TrainSettings settings = checked(flags->training, ranks);
-    return launch(flags->launch,
-                  {.arguments = {sibling_program("stretto-rank"), encode_settings(settings)},
-                   .log_folder = settings.out ? logs_folder(*settings.out) : "",
-                   .built_in = true,
-                   .takes_gpus = settings.device != DeviceChoice::cpu});
+    return launch(
+        flags->launch,
+        {.arguments = {sibling_program("stretto-rank"), encode_settings(settings)},
+         .log_folder = settings.out ? logs_folder(*settings.out) : "",
+         .built_in = true,
+         .takes_gpus = settings.device != DeviceChoice::cpu,
+         .rank_multiple = settings.pipeline * settings.tensor * settings.shard_group.value_or(1),
+         .events_file = settings.out ? events_file(*settings.out) : ""});
   };
 }
 

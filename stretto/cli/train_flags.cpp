@@ -50,6 +50,15 @@ void parse(const std::string& flag, const std::string& text, T& value) {
     for (const auto part : std::views::split(text, ',')) {
       parse("a number of " + flag, std::string(part.begin(), part.end()), value.emplace_back());
     }
+  } else if constexpr (std::is_same_v<T, TimeSpan>) {
+    const auto span = parse_time_span(text);
+    if (!span) throw wrong("a time such as 90s, 20m, 1h30m or 4:00:00");
+    value = *span;
+  } else if constexpr (std::is_same_v<T, Cadence>) {
+    value = {.seconds = parse_time_span(text).value_or(TimeSpan{}).seconds};
+    if (value.seconds > 0 || text == "never") return;
+    if (text.find_first_not_of("0123456789") == text.npos) parse(flag, text, value.steps);
+    if (value.steps < 1) throw wrong("a number of steps, a time such as 20m, or never");
   } else {
     parse(flag, text, value.emplace());
   }
@@ -143,6 +152,18 @@ void add_train_flags(CLI::App& command, TrainSettings& settings) {
   results.add("--prompt", settings.prompt, "TEXT", "What that text starts with");
   results.add("--temperature", settings.temperature, "X",
               "How freely that text is drawn; 0 takes the likeliest byte");
+
+  const Group saving{command, "Checkpoints"};
+  saving.add("--checkpoint-every", settings.checkpoint_every, "N|TIME",
+             "Steps, or a time such as 20m; `never` leaves out the one at the last step too");
+  saving.add("--keep", settings.keep, "K", "How many of the newest to keep");
+  command
+      .add_flag("--resume", settings.resume,
+                "Go on from the newest whole one in --out, on any layout")
+      ->group(saving.heading);
+  saving.add("--stop-at", settings.stop_at, "N", "Save and stop after step N");
+  saving.add("--time-limit", settings.time_limit, "TIME",
+             "Save and stop within this time, such as 4h (the end of the Slurm allocation)");
 }
 
 }  // namespace stretto::detail

@@ -1,10 +1,10 @@
 #include "stretto/strategies/catalogue.hpp"
 
-#include <cstring>
 #include <set>
 
-#include <ATen/ATen.h>
 #include <fmt/ranges.h>
+
+#include "stretto/tensors/gather_values.hpp"
 
 namespace stretto::detail {
 namespace {
@@ -33,25 +33,13 @@ std::vector<Listing> own_listings(const Context& context, const Survey& survey) 
   return listings;
 }
 
-std::vector<Listing> gather_listings(const World& world, const std::vector<Listing>& own) {
-  const std::string bytes = wire::encode(own).bytes;
-  const at::Tensor sizes = world.all_gather(at::tensor(std::int64_t{std::ssize(bytes)}));
-  const at::Tensor padded = at::zeros({sizes.max().item<std::int64_t>()}, at::kByte);
-  std::memcpy(padded.data_ptr(), bytes.data(), bytes.size());
-  const at::Tensor rows = world.all_gather(padded);
-  std::vector<Listing> all;
-  for (Rank rank = 0; rank < world.size(); ++rank) {
-    const std::string row(static_cast<const char*>(rows[rank].const_data_ptr()),
-                          sizes[rank].item<std::int64_t>());
-    std::ranges::move(wire::decode<std::vector<Listing>>({.bytes = row}), std::back_inserter(all));
-  }
-  return all;
-}
-
 }  // namespace
 
 Catalogue::Catalogue(const Context& context, const Survey& survey) {
-  std::vector<Listing> all = gather_listings(context.mesh.pipeline, own_listings(context, survey));
+  std::vector<Listing> all;
+  for (auto& of_rank : gather_values(context.mesh.pipeline, own_listings(context, survey))) {
+    std::ranges::move(of_rank, std::back_inserter(all));
+  }
   std::ranges::stable_sort(all, {}, &Listing::block);
   for (Listing& listing : all) add(std::move(listing));
   check(context, survey);

@@ -24,9 +24,9 @@ void Copies::agree(Weights& weights) const {
   weights.end_change();
 }
 
-bool Copies::speaks_for(Index flat) const {
+bool Copies::is_first_copy(Index flat) const {
   const auto tie = std::ranges::find(ties_, flat, &Tie::flat);
-  return context_.layout.is_first_replica && (tie == ties_.end() || tie->holders.rank() == 0) &&
+  return (tie == ties_.end() || tie->holders.rank() == 0) &&
          (context_.table.flats[flat].is_split || context_.mesh.tensor.rank() == 0);
 }
 
@@ -77,7 +77,7 @@ void Copies::expect_agreement(Index flat, const at::Tensor& own, const at::Tenso
     if (!(context_.table.piece(parameter).in_shard.of(gaps) > noise).any().item<bool>()) continue;
     throw UsageError(fmt::format(
         "tensor ranks got different gradients for {:?}, which is not split: give them all the same "
-        "inputs, and pass a parameter that meets split activations through Linear::shared",
+        "targets, and pass a parameter that meets split activations through Linear::shared",
         parameter.info.name));
   }
 }

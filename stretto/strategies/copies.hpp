@@ -19,8 +19,8 @@ class Copies {
   void agree(Weights& weights) const;
   /// Call it once a step, when the data ranks have reduced everything.
   void combine(Gradients& gradients, std::vector<bool>& used);
-  /// True on one of the ranks that hold each range of a flat.
-  bool speaks_for(Index flat) const;
+  /// True on one of a data replica's ranks that hold each range of a flat.
+  bool is_first_copy(Index flat) const;
 
  private:
   struct Tie {

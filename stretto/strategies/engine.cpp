@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include "stretto/strategies/pipeline/pipeline.hpp"
+#include "stretto/strategies/state.hpp"
 
 namespace stretto {
 namespace {
@@ -84,6 +85,8 @@ Engine::Engine(const World& world, const Blueprint& model, const Optimizer& opti
   parts_->seal(*parts_->blocks);
   parts_->pipeline.emplace(parts_->model, *parts_->passes, *parts_->blocks);
 }
+
+detail::EngineState::EngineState(Engine& engine) : model_(&engine.parts_->model) {}
 
 Engine::~Engine() = default;
 Engine::Engine(Engine&&) noexcept = default;

@@ -15,6 +15,10 @@
 
 namespace stretto {
 
+namespace detail {
+class EngineState;
+}
+
 /// A loss summed over `count` items, such as tokens or samples. Every item of a step weighs the
 /// same, whichever rank and microbatch holds it.
 struct Loss {
@@ -113,6 +117,7 @@ class Engine {
   at::ScalarType dtype() const;
 
  private:
+  friend class detail::EngineState;
   struct Parts;
   std::unique_ptr<Parts> parts_;
 };

@@ -13,6 +13,7 @@
 
 namespace stretto {
 
+/// Programs name these in order, so new ones go at the end.
 struct EngineOptions {
   Sharding sharding = Sharding::fsdp;
   /// Shard within groups of this many consecutive data ranks, and replicate across them. 0 is all.
@@ -27,7 +28,7 @@ struct EngineOptions {
   double clip = 0;
   std::vector<ParameterGroup> groups;
   /// Without one, the rate is constant.
-  Schedule schedule;
+  LrSchedule schedule;
   /// Decides a blueprint's initial weights (0 if unset). If set, random numbers drawn inside units
   /// follow the step, microbatch and unit, and no longer the rank's global generator. Tensor ranks
   /// always have one.

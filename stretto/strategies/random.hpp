@@ -16,6 +16,7 @@ class RandomState {
   explicit RandomState(at::Device device);
   void restore() const;
   void reseed(std::uint64_t key) const;
+  std::vector<std::pair<at::Generator, at::Tensor>> states() const { return states_; }
 
  private:
   std::vector<std::pair<at::Generator, at::Tensor>> states_;

@@ -7,7 +7,7 @@
 namespace stretto {
 
 /// The learning rate of a step, counted from 1, given the optimizer's `lr`.
-using Schedule = std::function<double(std::int64_t step, double lr)>;
+using LrSchedule = std::function<double(std::int64_t step, double lr)>;
 
 enum class Decay { constant, linear, cosine };
 

@@ -24,14 +24,19 @@ std::string describe_settings(const Optimizer& optimizer, const EngineOptions& o
       },
       optimizer);
   constexpr std::array optimizers{"AdamW", "Adam", "Sgd", "TorchOptimizer"};
+  std::vector<std::pair<double, double>> groups;
+  groups.reserve(options.groups.size());
+  for (const ParameterGroup& group : options.groups) {
+    groups.emplace_back(group.lr_scale, group.weight_decay.value_or(NAN));
+  }
   const auto& [stages, schedule, chunks, blocks_per_stage] = options.pipeline;
   return fmt::format(
-      "made an engine with {}{}, {}, shard_group {}, pipeline {}, tensor {}, {}, clip {} and "
-      "overlap {}",
-      optimizers[optimizer.index()], settings, modes[static_cast<int>(options.sharding)],
+      "made an engine with {}{}, groups {}, {}, shard_group {}, pipeline {}, tensor {}, {}, clip "
+      "{}, seed {} and overlap {}",
+      optimizers[optimizer.index()], settings, groups, modes[static_cast<int>(options.sharding)],
       options.shard_group, std::tuple(stages, static_cast<int>(schedule), chunks, blocks_per_stage),
       boost::pfr::structure_to_tuple(options.tensor), c10::toString(type_of(options.precision)),
-      options.clip, options.overlap);
+      options.clip, options.seed ? std::to_string(*options.seed) : "unset", options.overlap);
 }
 
 }  // namespace

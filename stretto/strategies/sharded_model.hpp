@@ -31,6 +31,7 @@ class ShardedModel {
   Lockstep& lockstep() { return lockstep_; }
   Weights& weights() { return weights_; }
   Gradients& gradients() { return *gradients_; }
+  const Copies& copies() const { return *copies_; }
   Stepper& stepper() { return *stepper_; }
 
   /// Announces a move and makes it.

@@ -35,7 +35,7 @@ Stepper::Stepper(const Context& context, Weights& weights, Gradients& gradients,
       gradients_(gradients),
       copies_(copies),
       updater_(context, weights, std::move(optimizer)),
-      loss_scale_(context.options.precision == Precision::fp16 ? first_loss_scale : 1),
+      counters_{.loss_scale = first_loss_scale},
       waited_at_last_step_(context.site.waited()),
       pace_(cohort_of(context, engine)) {}
 
@@ -51,7 +51,9 @@ at::Tensor Stepper::squared_norm() {
   at::Tensor total = at::zeros({}, context_.on_device(at::kDouble));
   for (Index flat = 0; flat < context_.table.flats.size(); ++flat) {
     const at::Tensor sum = gradients_.sum(flat);
-    if (!sum.defined() || !copies_.speaks_for(flat) || gradients_.is_unreduced(flat)) continue;
+    if (!sum.defined() || !context_.layout.is_first_replica || !copies_.is_first_copy(flat) ||
+        gradients_.is_unreduced(flat))
+      continue;
     total += at::stack(at::_foreach_norm(sum.split(norm_chunk))).to(at::kDouble).square().sum();
   }
   return total;
@@ -133,9 +135,9 @@ StepResult Stepper::step(double lr) {
                     .count = static_cast<std::int64_t>(count),
                     .lr = options.schedule ? options.schedule(number(), lr) : lr,
                     .skipped = true,
-                    .loss_scale = loss_scale_};
+                    .loss_scale = loss_scale()};
   if (count > 0) {
-    double divisor = count * loss_scale_;
+    double divisor = count * loss_scale();
     result.loss = is_plain ? NAN : totals.loss_sum / count;
     result.grad_norm = std::sqrt(totals.squared_norm) / divisor;
     result.skipped = !std::isfinite(result.grad_norm);
@@ -146,7 +148,7 @@ StepResult Stepper::step(double lr) {
   }
   result.wait_seconds = to_seconds(time_step());
   discard();
-  ++steps_;
+  ++counters_.steps;
   return result;
 }
 
@@ -174,11 +176,12 @@ void Stepper::update(const Totals& totals, double divisor, double lr) {
 }
 
 void Stepper::adapt_loss_scale(bool was_finite) {
-  finite_steps_ = was_finite ? finite_steps_ + 1 : 0;
+  auto& [steps, finite_steps, scale] = counters_;
+  finite_steps = was_finite ? finite_steps + 1 : 0;
   if (!was_finite) {
-    loss_scale_ = std::max(loss_scale_ / 2, least_loss_scale);
-  } else if (finite_steps_ % steps_between_doublings == 0) {
-    loss_scale_ = std::min(loss_scale_ * 2, greatest_loss_scale);
+    scale = std::max(scale / 2, least_loss_scale);
+  } else if (finite_steps % steps_between_doublings == 0) {
+    scale = std::min(scale * 2, greatest_loss_scale);
   }
 }
 

@@ -11,12 +11,24 @@ namespace stretto::detail {
 
 class Stepper {
  public:
+  /// What it carries from step to step.
+  struct Counters {
+    std::int64_t steps = 0;
+    /// These two count only in fp16.
+    std::int64_t finite_steps = 0;
+    double loss_scale = 1;
+  };
+
   Stepper(const Context& context, Weights& weights, Gradients& gradients, Copies& copies,
           Optimizer optimizer, std::uint64_t engine);
 
   /// The number of the step in progress.
-  std::int64_t number() const { return steps_ + 1; }
-  double loss_scale() const { return loss_scale_; }
+  std::int64_t number() const { return counters_.steps + 1; }
+  double loss_scale() const {
+    return context_.options.precision == Precision::fp16 ? counters_.loss_scale : 1;
+  }
+  Counters& counters() { return counters_; }
+  Updater& updater() { return updater_; }
 
   void count_loss(const at::Tensor& loss_sum, std::int64_t count);
   /// A backward pass that the engine did not start has added to the gradient.
@@ -70,9 +82,7 @@ class Stepper {
   Copies& copies_;
   Updater updater_;
   Tally tally_;
-  std::int64_t steps_ = 0;
-  double loss_scale_;
-  int finite_steps_ = 0;
+  Counters counters_;
   Duration waited_at_last_step_;
   TimePoint end_of_last_step_ = std::chrono::steady_clock::now();
   PaceMeter pace_;

@@ -21,6 +21,7 @@ class SyncBatchNormImpl : public torch::nn::BatchNormImplBase<1, SyncBatchNormIm
       : BatchNormImplBase(settings) {}
 
   /// `input` is [N, C, ...]. Ranks may differ in every size but C.
+  // NOLINTNEXTLINE(bugprone-derived-method-shadowing-base-method): no forward is virtual.
   at::Tensor forward(const at::Tensor& input);
 
   void pretty_print(std::ostream& stream) const override;

@@ -79,6 +79,23 @@ Updater::Updater(const Context& context, const Weights& weights, Optimizer optim
   }
 }
 
+NamedTensors Updater::state_of(Index parameter) {
+  if (!pieces_[parameter].defined()) return {};
+  if (!supplied_.empty()) {
+    return supplied_state(*supplied_[context_.table.parameters[parameter].group],
+                          pieces_[parameter], steps_[parameter]);
+  }
+  const std::vector<at::Tensor>& moments = moments_[parameter];
+  if (moments.empty()) return {};
+  if (moments.size() == 1) return {{"momentum_buffer", moments[0]}};
+  return {{"exp_avg", moments[0]}, {"exp_avg_sq", moments[1]}};
+}
+
+void Updater::set_steps(Index parameter, std::int64_t steps) {
+  steps_[parameter] = steps;
+  state_of(parameter);  // A supplied optimizer counts too.
+}
+
 double Updater::weight_decay(Index group) const {
   const double usual = std::visit([](auto& settings) { return settings.weight_decay; }, optimizer_);
   return group == 0 ? usual : context_.options.groups[group - 1].weight_decay.value_or(usual);

@@ -5,6 +5,7 @@
 #include <memory>
 #include <vector>
 
+#include "stretto/strategies/supplied_state.hpp"
 #include "stretto/strategies/weights.hpp"
 
 namespace stretto::detail {
@@ -16,6 +17,11 @@ class Updater {
   /// Applies `gradient / divisor`, which it may overwrite, to the flat's parameters in `used`.
   void update(Index flat, const at::Tensor& gradient, double divisor, const std::vector<bool>& used,
               double lr);
+
+  /// The optimizer's own tensors for this rank's piece, under PyTorch's names.
+  NamedTensors state_of(Index parameter);
+  std::int64_t steps_of(Index parameter) const { return steps_[parameter]; }
+  void set_steps(Index parameter, std::int64_t steps);
 
  private:
   /// Pieces that one call of a kernel can update.

@@ -133,6 +133,7 @@ void Weights::leave(Index unit) {
 }
 
 void Weights::begin_change() {
+  for (const auto& reader : std::exchange(readers_, {})) reader.wait();
   if (context_.layout.cuts_parameters) context_.site.receive(context_.ask(ShardsWillChange{}));
 }
 
@@ -205,9 +206,10 @@ void Weights::check_handles() const {
             parameter.info.name));
       }
       if (handle.requires_grad() && !context_.table.flats[parameter.flat].trainable) {
-        throw UsageError(fmt::format(
-            "parameter {:?} was frozen when the engine took it: make a new engine to train it",
-            parameter.info.name));
+        throw UsageError(
+            fmt::format("parameter {:?} was frozen when the engine took it: copy the model with "
+                        "Engine::copy_to, and give the copy to a new engine",
+                        parameter.info.name));
       }
     }
   }

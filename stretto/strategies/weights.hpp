@@ -4,6 +4,7 @@
 // otherwise.
 #pragma once
 
+#include <future>
 #include <vector>
 
 #include "stretto/strategies/context.hpp"
@@ -33,6 +34,8 @@ class Weights {
   void begin_change();
   void publish(Index flat);
   void end_change();
+  /// The next change waits for a reader on another thread.
+  void hold_until(std::shared_future<void> read) { readers_.push_back(std::move(read)); }
 
   /// Whole, and on the device.
   at::Tensor read(Index index) const;
@@ -66,6 +69,7 @@ class Weights {
   std::vector<int> entries_;
   std::vector<std::size_t> gather_bytes_;
   std::vector<Future<Buffer>> spreading_;
+  std::vector<std::shared_future<void>> readers_;
 };
 
 }  // namespace stretto::detail

@@ -1,10 +1,12 @@
 # All that the command checks before it launches. It links no LibTorch.
 stretto_library(training_inputs
   SOURCES
+    checkpoints/contents.cpp checkpoints/manifest.cpp checkpoints/shard.cpp checkpoints/folder.cpp
+    checkpoints/stop_signals.cpp checkpoints/stored_checkpoint.cpp checkpoints/timing.cpp
     data/demo_text.cpp data/samples.cpp
     formats/files.cpp formats/json.cpp formats/npy.cpp formats/safetensors.cpp
     models/config_keys.cpp models/gpt2_config.cpp models/llama_config.cpp models/outline.cpp
-    models/presets.cpp models/source.cpp models/weights.cpp
+    models/model_folder.cpp models/presets.cpp models/source.cpp models/weights.cpp
     run/inputs.cpp run/layouts.cpp run/progress.cpp run/record.cpp run/settings.cpp
   LINK stretto_plans)
 target_link_libraries(stretto_training_inputs PRIVATE nlohmann_json::nlohmann_json)
@@ -23,8 +25,11 @@ stretto_library(planner
 
 stretto_library(training TORCH
   SOURCES
+    checkpoints/background_save.cpp checkpoints/checkpointer.cpp checkpoints/disk_store.cpp
+    checkpoints/image.cpp checkpoints/loading.cpp checkpoints/memory_store.cpp
+    checkpoints/saved_state.cpp
     data/batches.cpp data/epoch_order.cpp data/prefetcher.cpp data/sampler.cpp
-    data/token_batches.cpp
+    data/token_batches.cpp formats/dtypes.cpp
     models/gpt2.cpp models/language_model.cpp models/llama.cpp models/parts.cpp
-    models/rotary.cpp models/save.cpp run/trainer.cpp
+    models/rotary.cpp models/save.cpp run/engine_setup.cpp run/trainer.cpp
   LINK stretto_training_inputs stretto_strategies)

@@ -35,6 +35,7 @@ def test_the_folder_of_a_run(train, tmp_path):
     assert re.findall(r"^step (\d)/3  loss ", result.stdout, re.M) == ["1", "2", "3"]
     assert not set(result.stdout) & {"\r", "\x1b"}
     assert {path.name for path in run.iterdir()} == {
+        "checkpoints",
         "events.jsonl",
         "logs",
         "metrics.jsonl",
@@ -86,9 +87,14 @@ def test_dropout_is_on_in_training_alone_and_alike_on_every_layout(train, tmp_pa
     for one, off in zip(alone, metrics("off", "--dropout", 0), strict=True):
         assert one["loss"] != pytest.approx(off["loss"], abs=1e-3)
         assert one["val_loss"] == pytest.approx(off["val_loss"], abs=1e-5)
-    for ranks, mode in [(2, "ddp"), (4, "zero1"), (2, "zero2"), (3, "fsdp")]:
-        losses = [line["loss"] for line in metrics(mode, "-n", ranks, "--sharding", mode)]
-        assert losses == pytest.approx([line["loss"] for line in alone], abs=1e-4)
+
+    def losses(mode, ranks):
+        flags = ["-n", ranks, "--sharding", mode, "--optimizer", "sgd", "--lr", 0.5]
+        return [line["loss"] for line in metrics(f"{mode}-{ranks}", *flags)]
+
+    learning = losses("fsdp", 1)
+    for mode, ranks in [("ddp", 2), ("zero1", 4), ("zero2", 2), ("fsdp", 3)]:
+        assert losses(mode, ranks) == pytest.approx(learning, abs=1e-4)
 
 
 def test_a_step_that_is_not_finite_is_reported_in_valid_json(train, tmp_path):

@@ -41,9 +41,9 @@ void expect_complete(const PipelineOptions& pipeline, int microbatches, bool tra
   const TaskOrder order = order_tasks(pipeline, microbatches, trains);
   std::set<Task> distinct;
   std::size_t count = 0;
-  for (const Program& program : write_programs(order)) {
-    for (const Action& action : program) {
-      if (action.verb != Action::Verb::compute) continue;
+  for (const StageProgram& program : write_programs(order)) {
+    for (const StageAction& action : program) {
+      if (action.verb != StageAction::Verb::compute) continue;
       distinct.insert(action.task);
       ++count;
     }
@@ -68,11 +68,11 @@ TEST(Schedules, EverySmallOneRunsToItsEndOnATransportThatBuffersNothing) {
 
 TEST(Schedules, TheCheckFindsTwoStagesThatBothSendFirst) {
   const TaskOrder order = order_tasks({.ranks = 2}, 2, /*trains=*/true);
-  std::vector<Program> programs = write_programs(order);
+  std::vector<StageProgram> programs = write_programs(order);
   // The last stage now takes its second input only after it has sent its first gradient.
-  Program& last = programs[1];
-  const auto receive = std::ranges::find(last, Task{Task::Pass::forward, 1, 1}, &Action::task);
-  const auto send = std::ranges::find(last, Action::Verb::send, &Action::verb);
+  StageProgram& last = programs[1];
+  const auto receive = std::ranges::find(last, Task{Task::Pass::forward, 1, 1}, &StageAction::task);
+  const auto send = std::ranges::find(last, StageAction::Verb::send, &StageAction::verb);
   ASSERT_LT(receive, send);
   std::rotate(receive, receive + 1, send + 1);
   EXPECT_THAT([&] { check_programs(order, programs); },

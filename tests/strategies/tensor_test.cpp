@@ -105,6 +105,21 @@ TEST(TensorRanks, WorkInTheUsersOwnLoopWithUnequalWork) {
   });
 }
 
+TEST(TensorRanks, SplitTheSequenceOfAModelWithoutAnEmbedding) {
+  on_ranks(2, [](World& world) {
+    const Build build = [](Piece& net) { return in_turn({net.linear("stem"), split_mlp(net)}); };
+    const auto net = make(build);
+    const Case test{.build = build, .microbatches = {6}, .steps = 1};
+    Engine engine(world, *net, test.optimizer, {.tensor = {2, true}});
+    const at::Tensor part = net->forward(split_sequence(world, rows(6, 100)));
+    engine.backward(loss_of(join_split(world, part, -2)), 6);
+    History history{.steps = {engine.step()}};
+    for (const auto& [name, shape] : engine.parameters())
+      history.weights[name] = engine.get_parameter(name);
+    expect_same(history, train_alone(test, {}), test.tolerance);
+  });
+}
+
 TEST(TensorRanks, MisuseSaysWhatToChange) {
   on_ranks(3, [](World& world) {
     EXPECT_THAT(
@@ -114,7 +129,7 @@ TEST(TensorRanks, MisuseSaysWhatToChange) {
     EXPECT_THAT([&] { Engine(world, *net, Sgd{}, {.tensor = {3}}); },
                 ThrowsMessage<UsageError>(HasSubstr("nothing to split")));
   });
-  fails_on_ranks(2, HasSubstr("give them all the same inputs"), [](World& world) {
+  fails_on_ranks(2, HasSubstr("gave a split layer different inputs"), [](World& world) {
     const auto net = make(split_mlp);
     Engine engine(world, *net, Sgd{}, {.tensor = {2}});
     engine.backward(loss_of(net->forward(rows(2, world.rank()))), 2);

@@ -44,7 +44,7 @@ TEST(MicroBatch, FollowsTheDataRanksAndFillsThePipeline) {
 
 TEST(RunRecord, WritesNumbersExactlyAndOthersAsNull) {
   const Scratch scratch;
-  RunRecord(scratch.path())
+  RunRecord(scratch.path(), 0)
       .stepped({.step = 1,
                 .loss = std::nan(""),
                 .grad_norm = std::numeric_limits<double>::infinity(),
@@ -61,15 +61,38 @@ TEST(RunRecord, WritesNumbersExactlyAndOthersAsNull) {
   }
 }
 
-TEST(RunRecord, HasAFolderToItself) {
+TEST(RunRecord, HasAFolderToItselfUnlessResumed) {
   const Scratch scratch;
   const auto folder = scratch.path() / "new" / "run";
-  check_run_folder(folder);
+  check_run_folder(folder, false);
   EXPECT_TRUE(std::filesystem::is_empty(scratch.path()));
-  const RunRecord first(folder);
-  EXPECT_THAT([&] { check_run_folder(folder); }, refuses("already holds a run"));
-  EXPECT_THROW(RunRecord{folder}, Error);
-  EXPECT_THAT([&] { check_run_folder(folder / "events.jsonl" / "run"); }, refuses("not a folder"));
+  const RunRecord first(folder, 0);
+  EXPECT_THAT([&] { check_run_folder(folder, false); }, refuses("already holds a run"));
+  check_run_folder(folder, true);
+  EXPECT_THAT([&] { check_run_folder(folder / "events.jsonl" / "run", true); },
+              refuses("not a folder"));
+}
+
+TEST(RunRecord, DropsLaterStepsAndHalfALineOnAResume) {
+  const Scratch scratch;
+  const auto path = scratch.path() / "metrics.jsonl";
+  write_file(path, "{\"step\": 9, }\n{\"step\": 10, }\n{\"step\": 11, }\n{\"step\": 1");
+  const RunRecord whole(scratch.path(), 11);
+  EXPECT_EQ(MappedFile(path).bytes(), "{\"step\": 9, }\n{\"step\": 10, }\n{\"step\": 11, }\n");
+  const RunRecord earlier(scratch.path(), 9);
+  EXPECT_EQ(MappedFile(path).bytes(), "{\"step\": 9, }\n");
+}
+
+TEST(Settings, TimesAreReadAsPeopleAndSlurmWriteThem) {
+  const std::map<std::string, double> good{{"90s", 90},        {"1.5h", 5400},
+                                           {"1h30m", 5400},    {"2d", 172800},
+                                           {"4:00:05", 14405}, {"1-01:00:00", 90000}};
+  for (const auto& [text, seconds] : good)
+    EXPECT_EQ(parse_time_span(text).value().seconds, seconds) << text;
+  for (const char* text : {"", "20", "m", "0s", "-1h", "30m1h", "1h1h", "4:00", "1w", "nans",
+                           "infs", "1e3s", "9999d"}) {
+    EXPECT_FALSE(parse_time_span(text)) << text;
+  }
 }
 
 std::string progress_of_100_steps(bool on_terminal) {

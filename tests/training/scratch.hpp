@@ -17,7 +17,7 @@ namespace stretto::detail {
 class Scratch {
  public:
   Scratch() {
-    std::string pattern = testing::TempDir() + "stretto-XXXXXX";
+    std::string pattern = ::testing::TempDir() + "stretto-XXXXXX";
     if (::mkdtemp(pattern.data()) == nullptr) throw Error("cannot create " + pattern);
     path_ = pattern;
   }
@@ -40,8 +40,8 @@ class Scratch {
 
 /// Matches a function that throws a UsageError of one line, which holds `words`.
 inline auto refuses(const std::string& words) {
-  return testing::ThrowsMessage<UsageError>(
-      testing::AllOf(testing::HasSubstr(words), testing::Not(testing::HasSubstr("\n"))));
+  return ::testing::ThrowsMessage<UsageError>(
+      ::testing::AllOf(::testing::HasSubstr(words), ::testing::Not(::testing::HasSubstr("\n"))));
 }
 
 }  // namespace stretto::detail

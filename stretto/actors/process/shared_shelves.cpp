@@ -28,7 +28,7 @@ class MappedShelves final : public Shelves {
 
   int count() const override { return static_cast<int>(paths_.size()); }
 
-  // A mapping is kept while it fits, so that its pages need not be faulted in again.
+  // A mapping is kept while it fits.
   Buffer open(int shelf) override {
     const Descriptor file = open_file(shelf);
     const auto bytes = static_cast<std::size_t>(lseek(file.number(), 0, SEEK_END));
@@ -60,6 +60,8 @@ class MappedShelves final : public Shelves {
     getrlimit(RLIMIT_FSIZE, &size);
     return size.rlim_cur;
   }
+
+  void let_go(const Buffer& part) const override { madvise(part.data, part.bytes, MADV_DONTNEED); }
 
  private:
   Descriptor open_file(int shelf) const {

@@ -95,6 +95,8 @@ class Keeper final : public Snapshots {
     kept_ = serial_;
   }
 
+  void let_go(const Buffer& file) const override { shelves_->let_go(file); }
+
  private:
   // Finds who is where, and who keeps the copy of whose file: a rank of the next host.
   Future<> survey() {
@@ -151,6 +153,7 @@ class Keeper final : public Snapshots {
       }
       if (sends.empty() && receives.empty()) co_return;
       co_await collectives_.exchange(group_, sends, receives, {.label = "snapshot"});
+      for (const auto& [member, file] : files) let_go(file);
     }
   }
 

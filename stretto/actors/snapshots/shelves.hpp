@@ -23,6 +23,8 @@ class Shelves {
   /// How much more memory the host's processes may take.
   virtual std::size_t free_bytes() const = 0;
   virtual std::size_t max_shelf_bytes() const = 0;
+  /// As Snapshots::let_go, for a part of a shelf that starts on a page.
+  virtual void let_go(const Buffer& /*part*/) const {}
 };
 
 }  // namespace stretto::detail

@@ -65,10 +65,10 @@ void Pipeline::take(Walk& walk, const char* call) {
   // A meeting stands right after each stretch of the partial round, so it too has one place in the
   // order of all ranks' actions.
   bool owes_meeting = false;
-  for (const Action& action : walk.plan->program) {
+  for (const StageAction& action : walk.plan->program) {
     const std::int64_t first = action.task.microbatch * data.size();
     if (first + data.size() > count) {
-      owes_meeting |= action.verb == Action::Verb::compute;
+      owes_meeting |= action.verb == StageAction::Verb::compute;
     } else if (std::exchange(owes_meeting, false)) {
       model_.lockstep().meet(call);
     }
@@ -78,12 +78,12 @@ void Pipeline::take(Walk& walk, const char* call) {
   if (courier_) courier_->drain();
 }
 
-void Pipeline::act(Walk& walk, const Action& action) {
+void Pipeline::act(Walk& walk, const StageAction& action) {
   const Task& task = action.task;
   const TaskOrder& order = walk.plan->order;
-  if (action.verb == Action::Verb::send) {
+  if (action.verb == StageAction::Verb::send) {
     courier_->send(order.rank_of(task.stage), describe(task), take_out(walk.outbox, task));
-  } else if (action.verb == Action::Verb::receive) {
+  } else if (action.verb == StageAction::Verb::receive) {
     walk.inbox[task] =
         courier_->receive(order.rank_of(order.source_of(task)->stage), describe(task));
   } else if (task.pass == Pass::forward) {

@@ -28,7 +28,7 @@ class Pipeline {
   struct Plan {
     std::int64_t rounds = -1;
     TaskOrder order;
-    Program program;
+    StageProgram program;
   };
   /// What a stage keeps of a microbatch between its passes.
   struct Flight {
@@ -53,7 +53,7 @@ class Pipeline {
 
   const Plan& plan_for(std::int64_t rounds, bool trains);
   void take(Walk& walk, const char* call);
-  void act(Walk& walk, const Action& action);
+  void act(Walk& walk, const StageAction& action);
   void go_forward(Walk& walk, const Task& task);
   void go_backward(Walk& walk, const Task& task);
 

@@ -13,7 +13,7 @@ namespace stretto::detail {
 namespace {
 
 using Pass = Task::Pass;
-using Verb = Action::Verb;
+using Verb = StageAction::Verb;
 
 std::optional<Task> earlier_pass(const Task& task) {
   if (task.pass == Pass::forward) return std::nullopt;
@@ -21,7 +21,7 @@ std::optional<Task> earlier_pass(const Task& task) {
               task.microbatch};
 }
 
-std::string describe(const Action& action) {
+std::string describe(const StageAction& action) {
   constexpr std::array verbs{"", "to send to ", "to receive for "};
   return verbs[static_cast<int>(action.verb)] + describe(action.task);
 }
@@ -70,10 +70,10 @@ Timetable time_tasks(const TaskOrder& order, const std::vector<StageCost>& costs
   return table;
 }
 
-std::vector<Program> write_programs(const TaskOrder& order) {
+std::vector<StageProgram> write_programs(const TaskOrder& order) {
   // A transfer stands where its source ends, so that it travels while other tasks run.
   using Place = std::tuple<double, bool, Task>;
-  std::vector<std::map<Place, Action>> placed(order.by_rank.size());
+  std::vector<std::map<Place, StageAction>> placed(order.by_rank.size());
   const Timetable table = time_tasks(order, std::vector<StageCost>(order.stages));
   for (const auto& [task, interval] : table.tasks) {
     auto& own = placed[order.rank_of(task.stage)];
@@ -84,7 +84,7 @@ std::vector<Program> write_programs(const TaskOrder& order) {
       own[place] = {Verb::receive, task};
     }
   }
-  std::vector<Program> programs(placed.size());
+  std::vector<StageProgram> programs(placed.size());
   for (std::size_t rank = 0; rank < placed.size(); ++rank) {
     for (const auto& [place, action] : placed[rank]) programs[rank].push_back(action);
   }
@@ -92,7 +92,7 @@ std::vector<Program> write_programs(const TaskOrder& order) {
   return programs;
 }
 
-void check_programs(const TaskOrder& order, const std::vector<Program>& programs) {
+void check_programs(const TaskOrder& order, const std::vector<StageProgram>& programs) {
   std::set<Task> computed;
   std::set<Task> received;
   play(programs, [&](int rank, std::vector<std::size_t>& next) {
@@ -103,7 +103,7 @@ void check_programs(const TaskOrder& order, const std::vector<Program>& programs
       const int peer = order.rank_of(task.stage);
       if (!source || !computed.contains(*source) || next[peer] == programs[peer].size())
         return false;
-      const Action& answer = programs[peer][next[peer]];
+      const StageAction& answer = programs[peer][next[peer]];
       if (answer.verb != Verb::receive || answer.task != task) return false;
       received.insert(task);
       ++next[peer];

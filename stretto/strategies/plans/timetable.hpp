@@ -32,20 +32,20 @@ struct Timetable {
 /// With free transfers, and a cost for each stage. Throws if the order deadlocks.
 Timetable time_tasks(const TaskOrder& order, const std::vector<StageCost>& costs);
 
-struct Action {
+struct StageAction {
   enum class Verb { compute, send, receive };
   Verb verb = Verb::compute;
   /// Of a transfer, the task that takes it.
   Task task;
 };
 
-using Program = std::vector<Action>;
+using StageProgram = std::vector<StageAction>;
 
 /// One for each rank, already checked.
-std::vector<Program> write_programs(const TaskOrder& order);
+std::vector<StageProgram> write_programs(const TaskOrder& order);
 
 /// Throws, naming who waits for what, unless the programs run to their ends on a transport that
 /// buffers nothing, with each task's input there before it starts.
-void check_programs(const TaskOrder& order, const std::vector<Program>& programs);
+void check_programs(const TaskOrder& order, const std::vector<StageProgram>& programs);
 
 }  // namespace stretto::detail

@@ -76,6 +76,9 @@ std::vector<at::Tensor> LinearImpl::forward_with(const std::vector<const LinearI
     expect_usable(host, layer->weight, layer->whole_shape_);
     factors.push_back({layer->weight, layer->bias, layer->options_.transposed});
   }
+  if (is_split(host) && !host->splits_sequence() && !std::exchange(has_checked_input_, true)) {
+    detail::expect_same_input(*host, input);
+  }
   return detail::multiply(host, input, factors, is_split(host));
 }
 
@@ -105,6 +108,7 @@ at::Tensor EmbeddingImpl::forward(const at::Tensor& ids) {
   expect_usable(host, weight, whole_shape_);
   if (!is_split(host)) return at::embedding(weight, ids, padding_.value_or(-1));
 
+  if (!std::exchange(has_checked_input_, true)) detail::expect_same_input(*host, ids);
   const World& ranks = host->tensor_ranks();
   const detail::Range own =
       detail::TensorPlace{ranks.rank(), ranks.size()}.share_of(whole_shape_[0]);

@@ -61,6 +61,7 @@ class LinearImpl : public torch::nn::Module, public detail::SplitLayer {
 
   std::vector<std::int64_t> whole_shape_;
   LinearOptions options_;
+  mutable bool has_checked_input_ = false;
 };
 
 class Linear : public torch::nn::ModuleHolder<LinearImpl> {
@@ -85,6 +86,7 @@ class EmbeddingImpl : public torch::nn::Module, public detail::SplitLayer {
 
   std::vector<std::int64_t> whole_shape_;
   std::optional<std::int64_t> padding_;
+  bool has_checked_input_ = false;
 };
 
 TORCH_MODULE(Embedding);
@@ -103,6 +105,10 @@ class SplitRandom {
 /// A target of -100 is ignored.
 at::Tensor split_cross_entropy(const World& tensor_ranks, const at::Tensor& logits,
                                const at::Tensor& targets);
+
+/// This rank's part of dimension -2. With the sequence split, a model that does not begin with an
+/// Embedding passes its input through here.
+at::Tensor split_sequence(const World& tensor_ranks, const at::Tensor& whole);
 
 /// Joins the ranks' shares of a model's output, for a loss of your own.
 at::Tensor join_split(const World& tensor_ranks, const at::Tensor& share, std::int64_t dimension);

@@ -3,6 +3,7 @@
 #include <ATen/ATen.h>
 
 #include "stretto/strategies/tensor/layers.hpp"
+#include "stretto/strategies/tensor/transfers.hpp"
 
 namespace stretto {
 namespace {
@@ -47,6 +48,11 @@ at::Tensor split_cross_entropy(const World& tensor_ranks, const at::Tensor& logi
   const at::Tensor local = ((own_mass.detach() - mass).exp() * own_mass) - picked;
   const at::Tensor losses = mass - all.select(1, 1).sum(0) + (local - local.detach());
   return losses.masked_fill(is_ignored, 0).sum();
+}
+
+// The step sums the gradients of parameters that are not split, so backward sends nothing here.
+at::Tensor split_sequence(const World& tensor_ranks, const at::Tensor& whole) {
+  return detail::parts_of_sequence(whole, tensor_ranks.size()).select(-3, tensor_ranks.rank());
 }
 
 at::Tensor join_split(const World& tensor_ranks, const at::Tensor& share, std::int64_t dimension) {

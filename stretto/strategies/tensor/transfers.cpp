@@ -40,6 +40,27 @@ std::shared_ptr<UnitHost> expect_alive(const std::weak_ptr<UnitHost>& host) {
   throw UsageError("backward reached a split layer whose engine is gone");
 }
 
+void expect_same_input(const UnitHost& host, const at::Tensor& input) {
+  const at::Tensor own = input.detach().to(at::kFloat);
+  const at::Tensor first = own.clone();
+  host.tensor_ranks().broadcast(first, 0);
+  const at::Tensor differs = ((own - first).norm() > 0.01 * first.norm()).to(at::kInt);
+  host.tensor_ranks().all_reduce(differs);
+  if (differs.item<int>() == 0) return;
+  throw UsageError(
+      "tensor ranks gave a split layer different inputs: share out the data over "
+      "Engine::mesh().data, and draw random numbers only inside units");
+}
+
+at::Tensor parts_of_sequence(const at::Tensor& whole, int ranks) {
+  if (whole.dim() < 2 || whole.size(-2) % ranks != 0) {
+    throw UsageError(fmt::format(
+        "{} tensor ranks cannot split the sequence, dimension -2, of a tensor of shape {}: pad it",
+        ranks, whole.sizes().vec()));
+  }
+  return whole.unflatten(-2, {ranks, whole.size(-2) / ranks});
+}
+
 Pending start_spread(const UnitHost& host, const at::Tensor& activation) {
   if (!host.splits_sequence()) return Pending([=] { return activation; });
   return Pending([parts = host.tensor_ranks().all_gather_async(activation)]() mutable {
@@ -50,13 +71,7 @@ Pending start_spread(const UnitHost& host, const at::Tensor& activation) {
 Pending start_sum(const UnitHost& host, const at::Tensor& terms) {
   const World& ranks = host.tensor_ranks();
   if (!host.splits_sequence()) return ranks.all_reduce_async(terms);
-  if (terms.dim() < 2 || terms.size(-2) % ranks.size() != 0) {
-    throw UsageError(fmt::format(
-        "{} tensor ranks cannot split the sequence, dimension -2, of a tensor of shape {}: pad it",
-        ranks.size(), terms.sizes().vec()));
-  }
-  const at::Tensor parts = terms.unflatten(-2, {ranks.size(), terms.size(-2) / ranks.size()});
-  return ranks.reduce_scatter_async(parts.movedim(-3, 0));
+  return ranks.reduce_scatter_async(parts_of_sequence(terms, ranks.size()).movedim(-3, 0));
 }
 
 // The terms are a result that no other node keeps, so summing them in place harms nothing.

@@ -9,6 +9,9 @@
 
 namespace stretto::detail {
 
+/// With dimension -2 as two: the rank, and the position in its part.
+at::Tensor parts_of_sequence(const at::Tensor& whole, int ranks);
+
 /// Starts making whole an activation that is as it is between layers.
 Pending start_spread(const UnitHost& host, const at::Tensor& activation);
 /// Starts summing the ranks' terms into one that is as it is between layers. It may overwrite them.
@@ -18,6 +21,9 @@ Pending start_sum(const UnitHost& host, const at::Tensor& terms);
 at::Tensor sum_terms(const std::shared_ptr<UnitHost>& host, const at::Tensor& terms);
 /// Does nothing, with a sum over the ranks as its backward.
 at::Tensor sum_gradients(const std::shared_ptr<UnitHost>& host, const at::Tensor& value);
+
+/// Throws on every rank unless all have this input, but for rounding. It waits for the device.
+void expect_same_input(const UnitHost& host, const at::Tensor& input);
 
 /// A graph holds its host weakly. Throws if it has outlived it.
 std::shared_ptr<UnitHost> expect_alive(const std::weak_ptr<UnitHost>& host);

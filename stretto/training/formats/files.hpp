@@ -1,6 +1,7 @@
 // Files whose every failure names the path and the cause, on one line.
 #pragma once
 
+#include <cstdint>
 #include <filesystem>
 #include <memory>
 #include <string>
@@ -33,22 +34,56 @@ class MappedFile {
   std::string_view bytes_;
 };
 
-/// An unbuffered file that did not exist before, so that nothing is ever overwritten.
-class NewFile {
+/// Unbuffered.
+class OutputFile {
  public:
-  explicit NewFile(std::filesystem::path path);
-  ~NewFile();
-  NewFile(const NewFile&) = delete;
-  NewFile& operator=(const NewFile&) = delete;
+  ~OutputFile();
+  OutputFile(const OutputFile&) = delete;
+  OutputFile& operator=(const OutputFile&) = delete;
 
-  void write(std::string_view bytes);
+  void write(std::string_view bytes) const;
   /// Returns once what was written would survive a power cut.
-  void sync();
+  void sync() const;
 
- private:
+ protected:
+  OutputFile(std::filesystem::path path, int flags);
+
   std::filesystem::path path_;
   int descriptor_;
 };
+
+/// One that did not exist before, so that nothing is ever overwritten.
+class NewFile : public OutputFile {
+ public:
+  explicit NewFile(std::filesystem::path path);
+  void write_at(std::uint64_t offset, std::string_view bytes) const;
+};
+
+/// One that grows at its end, where other processes may write too.
+class LogFile : public OutputFile {
+ public:
+  explicit LogFile(std::filesystem::path path);
+  void cut_to(std::uint64_t bytes) const;
+};
+
+/// A regular file that is read piece by piece, so that none of it stays in this process's memory.
+class ReadFile {
+ public:
+  /// Both throw a UsageError.
+  explicit ReadFile(std::filesystem::path path);
+  std::string read(std::uint64_t offset, std::size_t count) const;
+
+  std::uint64_t size() const { return size_; }
+
+ private:
+  std::filesystem::path path_;
+  std::uint64_t size_ = 0;
+};
+
+/// Throws an Error that reads "cannot ACTION PATH: " and what errno says.
+[[noreturn]] void fail_to(std::string_view action, const std::filesystem::path& path);
+/// Makes the names in it survive a power cut, on file systems that can.
+void sync_folder(const std::filesystem::path& folder);
 
 /// Creates, fills and syncs a NewFile.
 void write_file(const std::filesystem::path& path, std::string_view bytes);
@@ -63,7 +98,7 @@ class StagedFolder {
   StagedFolder& operator=(const StagedFolder&) = delete;
 
   const std::filesystem::path& path() const { return staging_; }
-  /// The files in it must have been synced.
+  /// The files in it must have been synced. It takes the place of a folder that is there.
   void publish();
 
  private:

@@ -11,14 +11,13 @@
 #include <fmt/ranges.h>
 
 #include "stretto/runtime/error.hpp"
-#include "stretto/training/formats/json.hpp"
 
 namespace stretto::detail {
 namespace {
 
 namespace fs = std::filesystem;
 
-constexpr std::size_t length_bytes = sizeof(std::uint64_t);
+constexpr std::uint64_t most_header_bytes = 100'000'000;
 
 std::optional<std::uint64_t> element_bytes(std::string_view dtype) {
   constexpr auto sizes = std::to_array<std::pair<std::string_view, std::uint64_t>>({{"BOOL", 1},
@@ -42,38 +41,11 @@ std::optional<std::uint64_t> element_bytes(std::string_view dtype) {
   return std::nullopt;
 }
 
-/// Nothing if the dtype is unknown, an extent is negative, or the size overflows.
-std::optional<std::uint64_t> tensor_bytes(const TensorLayout& layout) {
-  std::optional<std::uint64_t> bytes = element_bytes(layout.dtype);
-  for (const std::int64_t extent : layout.shape) {
-    if (!bytes || extent < 0 || __builtin_mul_overflow(*bytes, extent, &*bytes)) return {};
-  }
-  return bytes;
-}
-
 [[noreturn]] void damaged(const fs::path& path, std::string_view why) {
   refuse(path, fmt::format("damaged safetensors file: {}", why));
 }
 
-std::string_view header_of(std::string_view file, const fs::path& path) {
-  if (file.starts_with("version ") && file.substr(0, 64).find("git-lfs") != file.npos) {
-    refuse(path, "is a Git LFS pointer, not the weights; fetch them with `git lfs pull`");
-  }
-  if (file.size() < length_bytes) damaged(path, fmt::format("it has only {} bytes", file.size()));
-  std::uint64_t length = 0;
-  std::memcpy(&length, file.data(), length_bytes);
-  if (length > file.size() - length_bytes) {
-    damaged(path, fmt::format("its header claims {} bytes, and the whole file has {}", length,
-                              file.size()));
-  }
-  return file.substr(length_bytes, length);
-}
-
-struct Entry {
-  TensorLayout layout;
-  std::uint64_t begin = 0;
-  std::uint64_t end = 0;
-};
+using Entry = SafetensorsHeader::Entry;
 
 Entry read_entry(const JsonObject& header, const std::string& name) {
   const auto fields = header.object(name);
@@ -116,29 +88,48 @@ void check_coverage(std::vector<Entry>& entries, std::uint64_t data_bytes, const
 
 }  // namespace
 
-StoredTensors read_safetensors(const fs::path& path) {
-  const MappedFile file(path);
-  const std::string_view text = header_of(file.bytes(), path);
-  const std::string_view data = file.bytes().substr(length_bytes + text.size());
-  const JsonObject header = JsonObject::parse(text, path);
-
-  std::vector<Entry> entries;
-  for (const std::string& name : header.keys()) {
-    if (name != "__metadata__") entries.push_back(read_entry(header, name));
+std::optional<std::uint64_t> tensor_bytes(const TensorLayout& layout) {
+  std::optional<std::uint64_t> bytes = element_bytes(layout.dtype);
+  for (const std::int64_t extent : layout.shape) {
+    if (!bytes || extent < 0 || __builtin_mul_overflow(*bytes, extent, &*bytes)) return {};
   }
-  check_coverage(entries, data.size(), path);
-
-  StoredTensors tensors;
-  for (const auto& [layout, begin, end] : entries) {
-    tensors.emplace(layout.name, StoredTensor{layout, data.substr(begin, end - begin), file, path});
-  }
-  return tensors;
+  return bytes;
 }
 
-SafetensorsWriter::SafetensorsWriter(const fs::path& path, const std::vector<TensorLayout>& tensors)
-    : file_(path) {
+std::uint64_t header_end(std::string_view start, std::uint64_t file_bytes, const fs::path& path) {
+  if (start.starts_with("version ") && start.substr(0, 64).find("git-lfs") != start.npos) {
+    refuse(path, "is a Git LFS pointer, not the weights; fetch them with `git lfs pull`");
+  }
+  if (file_bytes < header_length_bytes)
+    damaged(path, fmt::format("it has only {} bytes", file_bytes));
+  std::uint64_t length = 0;
+  std::memcpy(&length, start.data(), header_length_bytes);
+  if (length > std::min(file_bytes - header_length_bytes, most_header_bytes)) {
+    damaged(path, fmt::format("its header claims {} bytes, and the whole file has {}", length,
+                              file_bytes));
+  }
+  return header_length_bytes + length;
+}
+
+SafetensorsHeader parse_header(std::string_view bytes, std::uint64_t file_bytes,
+                               const fs::path& path) {
+  const JsonObject json = JsonObject::parse(bytes.substr(header_length_bytes), path);
+  SafetensorsHeader header{.metadata = json.object("__metadata__")};
+  for (const std::string& name : json.keys()) {
+    if (name != "__metadata__") header.entries.push_back(read_entry(json, name));
+  }
+  check_coverage(header.entries, file_bytes - bytes.size(), path);
+  return header;
+}
+
+std::string format_header(const std::vector<TensorLayout>& tensors,
+                          const std::map<std::string, std::string>& metadata) {
   // transformers reads "format" to learn which framework's layouts these are.
-  std::string header = R"({"__metadata__":{"format":"pt"})";
+  std::string header = R"({"__metadata__":{"format":"pt")";
+  for (const auto& [key, value] : metadata) {
+    header += fmt::format(",{}:{}", json_string(key), json_string(value));
+  }
+  header += '}';
   std::uint64_t offset = 0;
   for (const TensorLayout& tensor : tensors) {
     const auto bytes = tensor_bytes(tensor);
@@ -146,15 +137,33 @@ SafetensorsWriter::SafetensorsWriter(const fs::path& path, const std::vector<Ten
     header += fmt::format(R"(,{}:{{"dtype":"{}","shape":[{}],"data_offsets":[{},{}]}})",
                           json_string(tensor.name), tensor.dtype, fmt::join(tensor.shape, ","),
                           offset, offset + *bytes);
-    sizes_.push_back(*bytes);
     offset += *bytes;
   }
   header += '}';
   // Readers that map the file want its tensors aligned.
-  header.append((length_bytes - header.size() % length_bytes) % length_bytes, ' ');
+  header.append((header_length_bytes - header.size() % header_length_bytes) % header_length_bytes,
+                ' ');
   const std::uint64_t length = header.size();
-  file_.write({reinterpret_cast<const char*>(&length), length_bytes});
-  file_.write(header);
+  return header.insert(0, reinterpret_cast<const char*>(&length), header_length_bytes);
+}
+
+StoredTensors read_safetensors(const fs::path& path) {
+  const MappedFile file(path);
+  const std::string_view bytes = file.bytes();
+  const std::uint64_t start = header_end(bytes, bytes.size(), path);
+  StoredTensors tensors;
+  for (const auto& [layout, begin, end] :
+       parse_header(bytes.substr(0, start), bytes.size(), path).entries) {
+    tensors.emplace(layout.name,
+                    StoredTensor{layout, bytes.substr(start + begin, end - begin), file, path});
+  }
+  return tensors;
+}
+
+SafetensorsWriter::SafetensorsWriter(const fs::path& path, const std::vector<TensorLayout>& tensors)
+    : file_(path) {
+  file_.write(format_header(tensors));
+  for (const TensorLayout& tensor : tensors) sizes_.push_back(*tensor_bytes(tensor));
 }
 
 void SafetensorsWriter::append(std::string_view bytes) {

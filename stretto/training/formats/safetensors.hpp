@@ -5,11 +5,13 @@
 #include <cstdint>
 #include <filesystem>
 #include <map>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "stretto/training/formats/files.hpp"
+#include "stretto/training/formats/json.hpp"
 
 namespace stretto::detail {
 
@@ -19,6 +21,35 @@ struct TensorLayout {
   std::string dtype;
   std::vector<std::int64_t> shape;
 };
+
+/// Nothing if the dtype is unknown, an extent is negative, or the size overflows.
+std::optional<std::uint64_t> tensor_bytes(const TensorLayout& layout);
+
+constexpr std::size_t header_length_bytes = sizeof(std::uint64_t);
+
+struct SafetensorsHeader {
+  struct Entry {
+    TensorLayout layout;
+    /// Counted from the header's end.
+    std::uint64_t begin = 0;
+    std::uint64_t end = 0;
+  };
+  /// In the file's order.
+  std::vector<Entry> entries;
+  std::optional<JsonObject> metadata;
+};
+
+// These two throw a UsageError that names the damage.
+
+/// Where the tensors begin, given a file's first 64 bytes or all of them.
+std::uint64_t header_end(std::string_view start, std::uint64_t file_bytes,
+                         const std::filesystem::path& path);
+/// `bytes` are all before header_end().
+SafetensorsHeader parse_header(std::string_view bytes, std::uint64_t file_bytes,
+                               const std::filesystem::path& path);
+/// All that comes before these tensors in a file.
+std::string format_header(const std::vector<TensorLayout>& tensors,
+                          const std::map<std::string, std::string>& metadata = {});
 
 struct StoredTensor {
   TensorLayout layout;

@@ -57,17 +57,28 @@ ModelSource from_folder(const fs::path& folder, std::optional<double> dropout) {
   ModelSource source = from_config(JsonObject::read(folder / "config.json"), dropout);
   source.folder = folder;
   source.weights = find_weights(folder, source.outline);
-  for (const auto& [name, is_tokenizer] : companions) {
-    if (!is_taken(folder / name)) continue;
-    // One that cannot be read should stop the run now, and not when it saves.
-    const MappedFile readable(folder / name);
-    source.companions.push_back(folder / name);
-    source.has_tokenizer |= is_tokenizer;
-  }
+  source.companions = companions_in(folder);
+  // One that cannot be read should stop the run now, and not when it saves.
+  for (const fs::path& companion : source.companions) const MappedFile readable(companion);
+  source.has_tokenizer = std::ranges::any_of(companions, [&](const Companion& each) {
+    return each.is_tokenizer && is_taken(folder / each.name);
+  });
   return source;
 }
 
 }  // namespace
+
+JsonObject config_to_save(const ModelSource& source) {
+  return source.config.with("architectures", "[" + json_string(source.outline.class_name) + "]");
+}
+
+std::vector<fs::path> companions_in(const fs::path& folder) {
+  std::vector<fs::path> found;
+  for (const Companion& companion : companions) {
+    if (is_taken(folder / companion.name)) found.push_back(folder / companion.name);
+  }
+  return found;
+}
 
 ModelSource open_model(const std::string& folder_or_preset, std::optional<double> dropout) {
   const fs::path path = folder_or_preset;

@@ -35,4 +35,9 @@ struct ModelSource {
 /// of the architecture, and leaves `config` as it was. Throws a UsageError.
 ModelSource open_model(const std::string& folder_or_preset, std::optional<double> dropout);
 
+/// Its config, naming the class that loads the trained weights.
+JsonObject config_to_save(const ModelSource& source);
+/// Those of a model's companions that this folder has.
+std::vector<std::filesystem::path> companions_in(const std::filesystem::path& folder);
+
 }  // namespace stretto::detail

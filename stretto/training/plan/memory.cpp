@@ -128,7 +128,11 @@ Memory memory_of(const Portion& portion, const Question& question, const Candida
   }
   const double step = total_of(parts);
   const double training = std::max(step, building);
-  return {parts, training, std::max(training, step - parts.activations + saving)};
+  // Two of its own share, and with several hosts two of another rank's.
+  const int copies = question.cluster.ranks > question.cluster.ranks_per_host ? 4 : 2;
+  const double saved = portion.parameters() * (1 + question.moments) * fp32_bytes;
+  return {parts, training, std::max(training, step - parts.activations + saving),
+          copies * saved / candidate.layout.data_ranks()};
 }
 
 }  // namespace

@@ -32,6 +32,8 @@ struct Memory {
   double training_bytes = 0;
   /// The same, with saving the model.
   double peak_bytes = 0;
+  /// In host memory, beside these. Without room for them, a run goes on without.
+  double snapshot_bytes = 0;
 };
 
 /// Of the rank that needs most.

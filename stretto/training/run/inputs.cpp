@@ -80,10 +80,11 @@ RunInputs open_inputs(const TrainSettings& settings) {
 }
 
 TrainSettings checked(TrainSettings settings, int ranks) {
+  settings.start_time = unix_time();
   check_values(settings);
   const RunInputs inputs = open_inputs(settings);
   check_layout(layout_of(settings, ranks), inputs.model.outline, settings.seq_len);
-  if (settings.out) check_run_folder(*settings.out);
+  if (settings.out) check_run_folder(*settings.out, settings.resume);
   if (settings.generate > 0) check_generation(settings, inputs);
   inputs.training.check_vocabulary(tokens_checked_ahead);
   if (inputs.validation) inputs.validation->check_vocabulary(tokens_checked_ahead);

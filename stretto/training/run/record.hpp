@@ -25,30 +25,42 @@ struct StepMetrics {
   std::optional<double> val_loss;
 };
 
-/// Throws a UsageError if a new run could not write there, or the folder holds one already.
-void check_run_folder(const std::filesystem::path& folder);
+double unix_time();
+
+/// Throws a UsageError if a run could not write there, another job does, or the folder holds a run
+/// that is not to be resumed.
+void check_run_folder(const std::filesystem::path& folder, bool resumes);
 
 inline std::filesystem::path model_folder(const std::filesystem::path& run) {
   return run / "model";
 }
 inline std::filesystem::path logs_folder(const std::filesystem::path& run) { return run / "logs"; }
+inline std::filesystem::path checkpoints_folder(const std::filesystem::path& run) {
+  return run / "checkpoints";
+}
+inline std::filesystem::path events_file(const std::filesystem::path& run) {
+  return run / "events.jsonl";
+}
 
-/// metrics.jsonl and events.jsonl. One rank keeps it.
+/// metrics.jsonl and events.jsonl. One rank keeps it, and the launcher adds events of its own.
 class RunRecord {
  public:
-  /// Creates the folder if need be. Of two runs that start in one folder at once, one throws.
-  explicit RunRecord(const std::filesystem::path& folder);
+  /// Drops the metrics of all steps after `done`, which are about to be taken again.
+  RunRecord(const std::filesystem::path& folder, std::int64_t done);
 
   void started(const TrainSettings& settings, int ranks, std::int64_t parameters);
+  void restored(std::int64_t step, std::string_view source);
+  void warned(std::int64_t step, std::string_view warning);
   void stepped(const StepMetrics& metrics);
-  void saved_model(std::int64_t step);
+  /// `path` is within the run's folder.
+  void saved(std::int64_t step, std::string_view path);
   void ended(std::int64_t step);
 
  private:
   void event(std::string_view kind, std::string_view members);
 
-  NewFile events_;
-  NewFile metrics_;
+  LogFile events_;
+  LogFile metrics_;
 };
 
 }  // namespace stretto::detail

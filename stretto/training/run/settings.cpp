@@ -24,7 +24,7 @@ constexpr std::int64_t max_generated_bytes = 1'000'000;
 constexpr std::size_t max_prompt_bytes = 10'000;
 
 /// Changes whenever TrainSettings does.
-constexpr std::string_view encoding_version = "train-2:";
+constexpr std::string_view encoding_version = "train-3:";
 
 void check_count(std::string_view flag, std::int64_t value, std::int64_t least, std::int64_t most) {
   if (value < least || value > most) {
@@ -60,6 +60,11 @@ std::string to_json(const T& value) {
     return json_string(value);
   } else if constexpr (std::is_same_v<T, std::vector<int>>) {
     return fmt::format("{}", value);
+  } else if constexpr (std::is_same_v<T, TimeSpan>) {
+    return json_string(fmt::format("{}s", value.seconds));
+  } else if constexpr (std::is_same_v<T, Cadence>) {
+    if (value.steps > 0) return to_json(value.steps);
+    return value.seconds > 0 ? to_json(TimeSpan{value.seconds}) : json_string("never");
   } else {
     return value ? to_json(*value) : "null";
   }
@@ -101,6 +106,29 @@ Words<Precision> words_for(Precision) {
   return {{"fp32", Precision::fp32}, {"bf16", Precision::bf16}, {"fp16", Precision::fp16}};
 }
 
+std::optional<TimeSpan> parse_time_span(std::string_view text) {
+  constexpr std::string_view letters = "dhms";
+  constexpr std::array<double, 4> lengths{86400, 3600, 60, 1};
+  std::string units;
+  std::vector<double> amounts;
+  for (const char *next = text.data(), *end = next + text.size(); next != end;) {
+    const auto [rest, error] =
+        std::from_chars(next, end, amounts.emplace_back(), std::chars_format::fixed);
+    if (error != std::errc() || std::signbit(amounts.back())) return std::nullopt;
+    units += rest == end ? '$' : *rest;
+    next = rest == end ? end : rest + 1;
+  }
+  if (units == "::$" || units == "-::$") units = letters.substr(letters.size() - units.size());
+  double seconds = 0;
+  for (std::size_t index = 0, place = 0; index < units.size(); ++index) {
+    place = letters.find(units[index], place);
+    if (place == letters.npos) return std::nullopt;
+    seconds += amounts[index] * lengths[place++];
+  }
+  return seconds > 0 && seconds < 3660 * lengths[0] ? std::optional(TimeSpan{seconds})
+                                                    : std::nullopt;
+}
+
 void check_values(const TrainSettings& settings) {
   check_not_empty("--model", settings.model);
   check_not_empty("--data", settings.data);
@@ -117,6 +145,8 @@ void check_values(const TrainSettings& settings) {
   check_count("--tensor", settings.tensor, 1, max_ranks_together);
   check_count("--warmup", settings.warmup, 0, max_steps);
   check_count("--eval-every", settings.eval_every.value_or(1), 1, max_steps);
+  check_count("--keep", settings.keep, 1, max_steps);
+  check_count("--stop-at", settings.stop_at.value_or(1), 1, settings.steps);
   check_count("--generate", settings.generate, 0, max_generated_bytes);
   check_amount("--lr", settings.lr);
   check_amount("--min-lr", settings.min_lr);
@@ -128,6 +158,10 @@ void check_values(const TrainSettings& settings) {
   check_fraction("--beta2", settings.beta2);
   check_fraction("--dropout", settings.dropout.value_or(0));
   if (settings.eval_every && !settings.val_data) throw UsageError("--eval-every needs --val-data");
+  if (!settings.out &&
+      (settings.checkpoint_every || settings.resume || settings.stop_at || settings.time_limit)) {
+    throw UsageError("--checkpoint-every, --resume, --stop-at and --time-limit need --out");
+  }
   if (settings.chunks && settings.schedule != PipelineSchedule::interleaved) {
     throw UsageError("--chunks needs --schedule interleaved");
   }

@@ -20,6 +20,16 @@ namespace stretto::detail {
 
 enum class OptimizerKind { adamw, sgd };
 
+struct TimeSpan {
+  double seconds = 0;
+};
+
+/// By steps or by time. With neither, it is never.
+struct Cadence {
+  std::int64_t steps = 0;
+  double seconds = 0;
+};
+
 struct TrainSettings {
   std::string model;
   /// Without it, the text that is built in for the demo.
@@ -60,6 +70,14 @@ struct TrainSettings {
   std::optional<std::string> out;
   Precision save_dtype = Precision::fp32;
   std::optional<std::int64_t> eval_every;
+  /// Without it, only at the last step and on a stop.
+  std::optional<Cadence> checkpoint_every;
+  int keep = 2;
+  bool resume = false;
+  std::optional<std::int64_t> stop_at;
+  std::optional<TimeSpan> time_limit;
+  /// When the command began, in Unix time. The time limit counts from it.
+  double start_time = 0;
   std::int64_t generate = 0;
   std::string prompt = "\n";
   double temperature = 0.8;
@@ -85,6 +103,10 @@ std::string_view word_for(Enum value) {
   }
   return {};
 }
+
+/// Reads "90s", "20m", "1h30m", "2d", or Slurm's "1-12:00:00" and "4:00:00". Nothing for anything
+/// else, and beyond ten years.
+std::optional<TimeSpan> parse_time_span(std::string_view text);
 
 /// Throws a UsageError for a value that no run could have. It looks at no file.
 void check_values(const TrainSettings& settings);

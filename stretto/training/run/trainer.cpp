@@ -12,9 +12,11 @@
 #include "stretto/training/data/batches.hpp"
 #include "stretto/training/models/language_model.hpp"
 #include "stretto/training/models/save.hpp"
+#include "stretto/training/run/engine_setup.hpp"
 #include "stretto/training/run/inputs.hpp"
 #include "stretto/training/run/progress.hpp"
 #include "stretto/training/run/record.hpp"
+#include "stretto/training/run/saved_names.hpp"
 
 namespace stretto::detail {
 namespace {
@@ -24,80 +26,119 @@ using Clock = std::chrono::steady_clock;
 /// More than fp16 needs to halve its loss scale from the first value to the least.
 constexpr std::int64_t most_skipped_in_a_row = 50;
 
-Optimizer optimizer_for(const TrainSettings& settings) {
-  if (settings.optimizer == OptimizerKind::sgd) {
-    return Sgd{
-        .lr = settings.lr, .momentum = settings.momentum, .weight_decay = settings.weight_decay};
-  }
-  return AdamW{.lr = settings.lr,
-               .beta1 = settings.beta1,
-               .beta2 = settings.beta2,
-               .weight_decay = settings.weight_decay};
-}
-
-EngineOptions options_for(const TrainSettings& settings, const RunLayout& layout) {
-  const ParameterGroup biases_and_norms{
-      .matches = [](const ParameterInfo& parameter) { return parameter.shape.size() < 2; },
-      .weight_decay = 0.0};
-  return {.sharding = settings.sharding,
-          .shard_group = layout.shard_group,
-          .pipeline = layout.pipeline,
-          .tensor = layout.tensor,
-          .precision = settings.precision,
-          .recompute = settings.recompute,
-          .clip = settings.clip,
-          .groups = {biases_and_norms},
-          .schedule = WarmupDecay{.warmup = settings.warmup,
-                                  .steps = settings.steps,
-                                  .decay = settings.lr_schedule,
-                                  .min_lr = settings.min_lr},
-          .seed = static_cast<std::uint64_t>(settings.seed)};
-}
-
 double peak_rss_bytes() {
   rusage usage{};
   ::getrusage(RUSAGE_SELF, &usage);
   return static_cast<double>(usage.ru_maxrss) * 1024;
 }
 
+/// What a checkpoint has beside the engine's state.
+struct Carried {
+  /// Of all steps so far, which need not have had one batch size.
+  std::int64_t samples = 0;
+  /// Dropout's masks depend on it.
+  std::int64_t micro_batch = 0;
+  std::int64_t skipped_in_a_row = 0;
+  std::string config;
+  std::string source;
+};
+
 class Trainer {
  public:
   Trainer(const World& world, const TrainSettings& settings, bool on_terminal)
       : world_(world),
         settings_(settings),
+        on_terminal_(on_terminal),
         layout_(layout_of(settings, world.size())),
         inputs_(open_inputs(settings)),
         order_(inputs_.training.count(),
                settings.no_shuffle ? std::nullopt : std::optional<std::uint64_t>(settings.seed)),
         engine_(world, blueprint_of(inputs_.model, settings.seq_len), optimizer_for(settings),
                 options_for(settings, layout_)),
-        loss_(next_token_loss(engine_.mesh().tensor)) {
-    settings_.micro_batch = micro_batch_for(settings, inputs_.model.outline, world.size());
-    if (world.rank() != 0) return;
-    progress_.emplace(settings_, stdout, on_terminal);
-    if (settings_.out) record_.emplace(*settings_.out);
-  }
+        loss_(next_token_loss(engine_.mesh().tensor)),
+        checkpointer_(engine_,
+                      checkpoint_options_for(settings, std::bind_front(&Trainer::hear, this))) {}
 
   void run() {
-    announce();
-    for (std::int64_t step = 1; step <= settings_.steps; ++step) {
-      StepMetrics metrics = train_step(step);
+    std::int64_t step = restore();
+    announce(step);
+    const std::int64_t last = settings_.stop_at.value_or(settings_.steps);
+    while (step < last) {
+      StepMetrics metrics = train_step(++step);
       if (evaluates_at(step)) metrics.val_loss = evaluate(*inputs_.validation);
+      // Before the step can be saved, so that no recovery ever leaves it out.
       if (record_) record_->stepped(metrics);
       if (progress_) progress_->stepped(metrics);
-      expect_progress(metrics);
+      if (has_diverged(metrics) || !checkpointer_.step()) return;
     }
-    if (settings_.out) save(model_folder(*settings_.out));
-    if (settings_.generate > 0) generate();
-    engine_.finish();
-    if (record_) record_->ended(settings_.steps);
+    conclude(step);
   }
 
  private:
-  void announce() {
+  Node& node() const { return WorldAccess::site(world_)->node(); }
+
+  /// Returns the steps that are done.
+  std::int64_t restore() {
+    std::int64_t& micro_batch = carried_.micro_batch =
+        micro_batch_for(settings_, inputs_.model.outline, world_.size());
+    checkpointer_.add("samples", carried_.samples);
+    checkpointer_.add("micro_batch", micro_batch);
+    checkpointer_.add("skipped_in_a_row", carried_.skipped_in_a_row);
+    checkpointer_.add(saved_config_name, carried_.config);
+    checkpointer_.add(saved_source_name, carried_.source);
+    const std::int64_t done = checkpointer_.restore();
+    // The command has checked only its own host's folder.
+    if (done > 0 && !settings_.resume && node().restarts() == 0) {
+      refuse(*settings_.out,
+             "already holds a run on another host; pass --resume, or choose another --out");
+    }
+    if (done > settings_.steps) {
+      throw UsageError(
+          fmt::format("--steps is {}, and the run has done {}", settings_.steps, done));
+    }
+    settings_.micro_batch = micro_batch = settings_.micro_batch.value_or(micro_batch);
+    carried_.config = config_to_save(inputs_.model).dump();
+    carried_.source = inputs_.model.folder.value_or("");
+    return done;
+  }
+
+  void hear(const CheckpointEvent& event) {
+    if (!progress_) return early_events_.push_back(event);
+    const auto& [kind, step, text] = event;
+    if (kind == CheckpointEvent::Kind::warning) {
+      fmt::print(stderr, "stretto: {}\n", text);
+      if (record_) record_->warned(step, text);
+      return;
+    }
+    const std::filesystem::path path = text;
+    const std::string within_run = path.parent_path().filename() / path.filename();
+    if (kind == CheckpointEvent::Kind::restored) {
+      progress_->say(fmt::format("going on after step {}, from {}", step, shown(text)));
+      if (record_) record_->restored(step, within_run);
+    } else {
+      progress_->say(fmt::format("saved step {} to {}", step, shown(text)));
+      record_->saved(step, within_run);
+    }
+  }
+
+  void conclude(std::int64_t step) {
+    const bool is_finished = step == settings_.steps;
+    const std::optional<Cadence>& cadence = settings_.checkpoint_every;
+    const bool is_never = cadence && cadence->steps == 0 && cadence->seconds == 0;
+    // The model first: on a disk with room for one, it is the smaller and the more wanted.
+    if (is_finished && settings_.out) save(model_folder(*settings_.out));
+    if (settings_.out && !(is_finished && is_never)) checkpointer_.save();
+    if (is_finished && settings_.generate > 0) generate();
+    engine_.finish();
+    if (record_) record_->ended(step);
+  }
+
+  void announce(std::int64_t done) {
+    if (world_.rank() != 0) return;
+    progress_.emplace(settings_, stdout, on_terminal_);
+    if (settings_.out) record_.emplace(*settings_.out, done);
     const std::int64_t parameters = inputs_.model.outline.parameter_count();
     if (record_) record_->started(settings_, world_.size(), parameters);
-    if (!progress_) return;
     progress_->say(
         fmt::format("{}: {} parameters, {}", shown(settings_.model), fmt::group_digits(parameters),
                     inputs_.model.weights.empty() ? "initialised from the seed" : "loaded"));
@@ -109,16 +150,18 @@ class Trainer {
     if (layout_.data_ranks() < world_.size()) {
       progress_->say(describe(layout_, inputs_.model.outline, settings_.seq_len));
     }
+    for (const CheckpointEvent& event : early_events_) hear(event);
   }
 
   StepMetrics train_step(std::int64_t step) {
     const Clock::time_point start = Clock::now();
     const Duration waited_before = WorldAccess::site(world_)->waited();
     const std::int64_t batch = settings_.global_batch;
-    engine_.run(microbatches_of(inputs_.training, order_.slice((step - 1) * batch, batch),
+    engine_.run(microbatches_of(inputs_.training, order_.slice(carried_.samples, batch),
                                 *settings_.micro_batch, world_.device()),
                 loss_);
     const StepResult result = engine_.step();
+    carried_.samples += batch;
 
     // Not the result's own figure, which would include the last evaluation.
     const Duration waited = WorldAccess::site(world_)->waited() - waited_before;
@@ -136,14 +179,15 @@ class Trainer {
             .skipped = result.skipped};
   }
 
-  void expect_progress(const StepMetrics& metrics) {
-    skipped_in_a_row_ = metrics.skipped ? skipped_in_a_row_ + 1 : 0;
-    if (skipped_in_a_row_ < most_skipped_in_a_row) return;
-    // So that no rank ends the job before rank 0 has recorded the step.
-    world_.barrier();
-    throw Error(fmt::format(
-        "the run has diverged: the gradient was not finite in any of steps {} to {}; lower --lr",
-        metrics.step - skipped_in_a_row_ + 1, metrics.step));
+  // It stops rather than fails, because a restart would only come here again.
+  bool has_diverged(const StepMetrics& metrics) {
+    std::int64_t& skipped = carried_.skipped_in_a_row;
+    skipped = metrics.skipped ? skipped + 1 : 0;
+    if (skipped < most_skipped_in_a_row) return false;
+    node().stopped(1, fmt::format("the run has diverged: the gradient was not finite in any of "
+                                  "steps {} to {}; lower --lr",
+                                  metrics.step - skipped + 1, metrics.step));
+    return true;
   }
 
   bool evaluates_at(std::int64_t step) const {
@@ -160,7 +204,7 @@ class Trainer {
 
   void save(const std::filesystem::path& folder) {
     save_model(world_, engine_, inputs_.model, settings_.save_dtype, folder);
-    if (record_) record_->saved_model(settings_.steps);
+    if (record_) record_->saved(settings_.steps, folder.filename().native());
     if (progress_) progress_->say("saved the model to " + shown(folder.native()));
   }
 
@@ -181,6 +225,7 @@ class Trainer {
 
   World world_;
   TrainSettings settings_;
+  bool on_terminal_;
   RunLayout layout_;
   RunInputs inputs_;
   SampleOrder order_;
@@ -188,7 +233,10 @@ class Trainer {
   LossFunction loss_;
   std::optional<Progress> progress_;
   std::optional<RunRecord> record_;
-  std::int64_t skipped_in_a_row_ = 0;
+  /// Those from before there was a record to put them in.
+  std::vector<CheckpointEvent> early_events_;
+  Carried carried_;
+  Checkpointer checkpointer_;
 };
 
 }  // namespace

@@ -1,0 +1,109 @@
+#include "stretto/strategies/state.hpp"
+
+#include <ATen/ATen.h>
+#include <c10/util/accumulate.h>
+
+#include "stretto/strategies/sharded_model.hpp"
+
+namespace stretto::detail {
+namespace {
+
+Slice share_of(const Parameter& parameter, TensorPlace place) {
+  if (!parameter.cut) return Slice::whole(parameter.range.count);
+  const at::IntArrayRef shape = parameter.info.shape;
+  const std::int64_t extent = shape[parameter.cut->dimension] / parameter.cut->parts;
+  const std::int64_t inner = c10::multiply_integers(shape.slice(parameter.cut->dimension + 1));
+  const Range share = place.share_of(extent);
+  return {share.begin * inner, share.count * inner, extent * inner, 0, parameter.range.count};
+}
+
+void add_parameter(ShardedModel& model, Index index, std::vector<StateTensor>& all) {
+  const auto& [table, layout, mesh] =
+      std::tie(model.context().table, model.context().layout, model.context().mesh);
+  const Parameter& parameter = table.parameters[index];
+  const std::string& name = parameter.info.name;
+  const bool is_first_copy = model.copies().is_first_copy(parameter.flat);
+  const bool speaks = is_first_copy && mesh.data.rank() == 0 && mesh.tensor.rank() == 0;
+
+  const Piece piece = table.piece(parameter);
+  const auto [skip, count] = piece.in_parameter;
+  // Replicas share the writing.
+  const int replicas = static_cast<int>(layout.replicas.size());
+  const Range part = TensorPlace{layout.index / layout.shards(), replicas}.share_of(count);
+  const bool saves = parameter.range.count == 0 ? speaks : is_first_copy && part.count > 0;
+  auto add = [&](const std::string& role, const at::Tensor& values) {
+    all.push_back({role + "/" + name, parameter.info.shape,
+                   share_of(parameter, table.place).part(skip, count), values,
+                   saves ? std::optional(part) : std::nullopt});
+  };
+  add("model", piece.in_shard.of(model.weights().master(parameter.flat)));
+  if (!table.flats[parameter.flat].trainable) return;
+
+  Updater& updater = model.stepper().updater();
+  for (const auto& [role, values] : updater.state_of(index)) add(role, values);
+  all.push_back(StateTensor::copy_of("updates/" + name,
+                                     at::scalar_tensor(updater.steps_of(index), at::kLong), speaks,
+                                     [&updater, index](const at::Tensor& steps) {
+                                       updater.set_steps(index, steps.item<std::int64_t>());
+                                     }));
+}
+
+template <class Number>
+StateTensor number(const char* name, Number& value, bool is_saved_here) {
+  return StateTensor::copy_of(
+      name, at::scalar_tensor(value, c10::CppTypeToScalarType<Number>::value), is_saved_here,
+      [&value](const at::Tensor& loaded) { value = loaded.item<Number>(); });
+}
+
+}  // namespace
+
+StateTensor StateTensor::copy_of(std::string name, const at::Tensor& whole, bool is_saved_here,
+                                 std::function<void(const at::Tensor&)> assign) {
+  const std::int64_t count = whole.numel();
+  return {std::move(name),
+          whole.sizes().vec(),
+          Slice::whole(count),
+          whole.detach().clone(at::MemoryFormat::Contiguous).view(-1),
+          is_saved_here ? std::optional(Range{0, count}) : std::nullopt,
+          std::move(assign)};
+}
+
+const World& EngineState::world() const { return model_->context().everyone; }
+
+std::vector<StateTensor> EngineState::tensors() const {
+  const Context& context = model_->context();
+  std::vector<StateTensor> all;
+  for (Index index = 0; index < context.table.parameters.size(); ++index) {
+    add_parameter(*model_, index, all);
+  }
+  const auto& [data, pipeline, tensor] = context.mesh;
+  for (const auto& [name, buffer] : model_->survey().buffers) {
+    const bool speaks = data.rank() == 0 && tensor.rank() == 0 &&
+                        model_->catalogue().at(name).holders.front() == pipeline.rank();
+    all.push_back(StateTensor::copy_of(
+        "model/" + name, buffer, speaks,
+        [buffer](const at::Tensor& loaded) { buffer.variable_data().copy_(loaded); }));
+  }
+  Stepper::Counters& counters = model_->stepper().counters();
+  const bool speaks = world().rank() == 0;
+  all.push_back(number("steps", counters.steps, speaks));
+  all.push_back(number("finite_steps", counters.finite_steps, speaks));
+  all.push_back(number("loss_scale", counters.loss_scale, speaks));
+  return all;
+}
+
+void EngineState::hold_until(std::shared_future<void> read) const {
+  model_->weights().hold_until(std::move(read));
+}
+
+void EngineState::load(const std::function<void()>& fill) const {
+  const at::NoGradGuard no_grad;
+  Weights& weights = model_->weights();
+  model_->stepper().discard();
+  weights.begin_change();
+  fill();
+  for (Index flat = 0; flat < model_->context().table.flats.size(); ++flat) weights.publish(flat);
+  weights.end_change();
+}
+
+}  // namespace stretto::detail

@@ -1,0 +1,27 @@
+// An all-gather of any value that can travel in a message, whatever its size on each rank.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "stretto/runtime/wire.hpp"
+#include "stretto/tensors/world.hpp"
+
+namespace stretto::detail {
+
+std::vector<std::string> gather_bytes(const World& world, const std::string& own);
+
+/// By rank.
+template <class T>
+std::vector<T> gather_values(const World& world, const T& own) {
+  std::vector<T> all;
+  for (std::string& bytes : gather_bytes(world, wire::encode(own).bytes)) {
+    all.push_back(wire::decode<T>({.bytes = std::move(bytes)}));
+  }
+  return all;
+}
+
+/// Runs `work` on every rank. Returns on all the message of the first rank's Error, if any threw.
+std::optional<std::string> first_error(const World& world, const std::function<void()>& work);
+
+}  // namespace stretto::detail

@@ -1,0 +1,30 @@
+#include "stretto/training/checkpoints/background_save.hpp"
+
+namespace stretto::detail {
+
+void BackgroundSave::start(const World& world, const SavedState& state, std::int64_t step,
+                           Save save) {
+  const TimePoint began = std::chrono::steady_clock::now();
+  auto work = [&node = WorldAccess::site(world)->node(), began,
+               save = std::move(save)](std::unique_ptr<Image> image) {
+    try {
+      SaveResult result{.step = image->step(), .problem = save(*image)};
+      if (!result.problem) node.secured(result.step);
+      result.took = std::chrono::steady_clock::now() - began;
+      return result;
+    } catch (...) {
+      // Other ranks wait for this one, whose own thread may not look here for long.
+      node.fail(std::current_exception());
+      throw;
+    }
+  };
+  result_ = std::async(std::launch::async, work, std::make_unique<Image>(world, state, step));
+}
+
+std::optional<SaveResult> BackgroundSave::collect(bool waits) {
+  if (!result_.valid() || (!waits && result_.wait_for(Seconds{}) != std::future_status::ready))
+    return std::nullopt;
+  return result_.get();
+}
+
+}  // namespace stretto::detail

@@ -1,0 +1,31 @@
+// One save at a time, on a thread of its own.
+#pragma once
+
+#include <future>
+
+#include "stretto/training/checkpoints/image.hpp"
+#include "stretto/training/checkpoints/timing.hpp"
+
+namespace stretto::detail {
+
+struct SaveResult {
+  std::int64_t step = 0;
+  std::optional<std::string> problem;
+  Seconds took{};
+};
+
+/// Its destructor waits. That ends, because the job's failure fails every collective.
+class BackgroundSave {
+ public:
+  using Save = std::function<std::optional<std::string>(Image&)>;
+
+  /// The last must have been collected. If `save` throws, the job fails.
+  void start(const World& world, const SavedState& state, std::int64_t step, Save save);
+  /// Nothing if none was started, or it is still running and `waits` is false.
+  std::optional<SaveResult> collect(bool waits);
+
+ private:
+  std::future<SaveResult> result_;
+};
+
+}  // namespace stretto::detail

@@ -1,0 +1,164 @@
+#include "stretto/training/checkpoints/disk_store.hpp"
+
+#include <random>
+#include <set>
+
+#include <fmt/format.h>
+
+#include "stretto/tensors/gather_values.hpp"
+
+namespace stretto::detail {
+namespace {
+
+namespace fs = std::filesystem;
+using namespace std::chrono_literals;
+
+void make_folder(const fs::path& folder) {
+  std::error_code error;
+  fs::create_directories(folder, error);
+  if (error) refuse(folder, "cannot be created: " + error.message());
+}
+
+std::set<std::string> names_in(const fs::path& folder) {
+  std::set<std::string> names;
+  std::error_code ignored;
+  for (const fs::path& path : fs::directory_iterator(folder, ignored))
+    names.insert(path.filename());
+  return names;
+}
+
+void refuse_on_every_rank(const World& world, const std::function<void()>& work) {
+  if (const auto problem = first_error(world, work)) throw UsageError(*problem);
+}
+
+}  // namespace
+
+/// Of one size, so that it takes one all-gather.
+struct DiskStore::Outcome {
+  ShardSeal seal;
+  /// Empty, or ended by a zero.
+  std::array<char, 496> problem{};
+};
+
+DiskStore::DiskStore(const World& world, fs::path folder, int keep)
+    : world_(world), folder_(fs::absolute(folder)), keep_(keep) {
+  const bool holds_claim = is_first_on_its_file_system();
+  // After a restart, a host that was cut off may hold it until it notices.
+  const auto patience = WorldAccess::site(world)->node().restarts() > 0 ? 60s : 2s;
+  refuse_on_every_rank(world, [&] {
+    if (holds_claim) claim_.emplace(folder_, patience);
+  });
+}
+
+// Each host's first rank leaves a mark, and looks for those of the ranks before it.
+bool DiskStore::is_first_on_its_file_system() const {
+  const int host = WorldAccess::site(world_)->node().placement().host;
+  const auto ranks = gather_values(world_, std::pair(host, std::uint32_t{std::random_device()()}));
+  auto mark_of = [&](Rank rank) {
+    return fmt::format(".mark-{:x}-{}.partial", ranks.front().second, rank);
+  };
+  const bool leads =
+      std::ranges::find(ranks, host, [](auto& each) { return each.first; }) - ranks.begin() ==
+      world_.rank();
+  refuse_on_every_rank(world_, [&] {
+    if (!leads) return;
+    make_folder(folder_);
+    NewFile(folder_ / mark_of(world_.rank())).write("");
+  });
+  const std::set<std::string> names = leads ? names_in(folder_) : std::set<std::string>{};
+  world_.barrier();
+  std::error_code ignored;
+  if (leads) fs::remove(folder_ / mark_of(world_.rank()), ignored);
+  return leads && std::ranges::none_of(std::views::iota(0, world_.rank()),
+                                       [&](Rank rank) { return names.contains(mark_of(rank)); });
+}
+
+std::vector<std::int64_t> DiskStore::steps() const {
+  std::set<std::int64_t, std::greater<>> all;
+  for (const auto& steps :
+       gather_values(world_, claim_ ? list_checkpoints(folder_) : std::vector<std::int64_t>{})) {
+    all.insert(steps.begin(), steps.end());
+  }
+  return {all.begin(), all.end()};
+}
+
+std::optional<std::string> DiskStore::load(std::int64_t step, const SavedState& state) const {
+  const fs::path path = path_of(step);
+  std::optional<Manifest> own;
+  auto problem = first_error(world_, [&] {
+    if (claim_ && is_taken(path)) own = read_manifest(path);
+    if (own && own->step != step) refuse(path, fmt::format("holds step {}", own->step));
+  });
+  if (problem) return problem;
+  const auto manifests = gather_values(world_, own);
+  const auto found = std::ranges::find_if(manifests, [](auto& each) { return each.has_value(); });
+  if (found == manifests.end()) return shown(path.native()) + ": has gone";
+  const std::vector<ShardSeal>& seals = (*found)->shards;
+
+  ShardSet shards{.name = path, .count = static_cast<int>(seals.size()), .open = [&](int shard) {
+                    ShardFile file = ShardFile::on_disk(path / shard_name(shard));
+                    check_seal(file, seals[shard]);
+                    return file;
+                  }};
+  const std::set<std::string> names = names_in(path);
+  for (int shard = 0; shard < shards.count; ++shard) {
+    if (names.contains(shard_name(shard))) shards.here.push_back(shard);
+  }
+  return load_state(world_, shards, state);
+}
+
+void DiskStore::set_aside_after(std::int64_t step) const {
+  if (claim_) claim_->set_aside_after(step);
+}
+
+std::vector<DiskStore::Outcome> DiskStore::on_every_rank(
+    const std::function<ShardSeal()>& work) const {
+  const Buffer all = Buffer::allocate(sizeof(Outcome) * world_.size());
+  const std::span outcomes = all.as<Outcome>();
+  Outcome& own = outcomes[world_.rank()] = {};
+  try {
+    own.seal = work();
+  } catch (const Error& error) {
+    const std::string problem = fmt::format("rank {}: {}", world_.rank(), error.what());
+    problem.copy(own.problem.data(), own.problem.size() - 1);
+  }
+  WorldAccess::site(world_)
+      ->submit([all, group = Group{WorldAccess::members(world_), Lane::checkpoint},
+                shard = all.slice(sizeof(Outcome) * world_.rank(), sizeof(Outcome))](
+                   Collectives& collectives) {
+        return collectives.all_gather(group, shard, all, DType::uint8,
+                                      {.label = "saving a checkpoint"});
+      })
+      .get();
+  return {outcomes.begin(), outcomes.end()};
+}
+
+std::optional<std::string> DiskStore::save(Image& image) const {
+  Manifest manifest{.step = image.step()};
+  std::optional<std::string> problem;
+  auto note = [&](const Outcome& outcome) {
+    if (!problem && outcome.problem.front() != 0) problem = outcome.problem.data();
+  };
+  const std::vector<Outcome> written = on_every_rank([&] {
+    const fs::path staged = staging_path(folder_, manifest.step);
+    make_folder(staged);
+    NewFile file(staged / shard_name(world_.rank()));
+    const ShardSeal seal =
+        image.write(FaultPoint::checkpoint, std::bind_front(&NewFile::write_at, &file));
+    file.sync();
+    return seal;
+  });
+  for (const Outcome& outcome : written) {
+    note(outcome);
+    manifest.shards.push_back(outcome.seal);
+  }
+  const std::vector<Outcome> published = on_every_rank([&] {
+    if (claim_) problem ? claim_->abandon(manifest.step) : claim_->publish(manifest);
+    return ShardSeal{};
+  });
+  std::ranges::for_each(published, note);
+  if (claim_ && !problem) claim_->keep_newest(keep_);
+  return problem;
+}
+
+}  // namespace stretto::detail

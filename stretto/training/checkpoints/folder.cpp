@@ -1,0 +1,124 @@
+#include "stretto/training/checkpoints/folder.hpp"
+
+#include <charconv>
+#include <cstdio>
+#include <thread>
+
+#include <fmt/format.h>
+#include <sys/file.h>
+
+#include "stretto/runtime/error.hpp"
+
+namespace stretto::detail {
+namespace {
+
+namespace fs = std::filesystem;
+using namespace std::chrono_literals;
+
+constexpr const char* lock_name = ".lock";
+constexpr std::string_view step_prefix = "step-";
+
+std::shared_ptr<std::FILE> open_lock(const fs::path& folder, const char* mode) {
+  std::FILE* file = std::fopen((folder / lock_name).c_str(), mode);
+  return file ? std::shared_ptr<std::FILE>(file, std::fclose) : nullptr;
+}
+
+// A file system without locks, as Lustre can be mounted, must not keep a job from saving.
+void take_lock(std::FILE* file, const fs::path& folder, std::chrono::seconds patience) {
+  const auto deadline = std::chrono::steady_clock::now() + patience;
+  while (::flock(fileno(file), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
+    if (std::chrono::steady_clock::now() > deadline) {
+      refuse(folder, "another job is writing there; stop it, or choose another folder");
+    }
+    std::this_thread::sleep_for(10ms);
+  }
+}
+
+void move(const fs::path& from, const fs::path& to) {
+  if (std::rename(from.c_str(), to.c_str()) != 0) fail_to("rename", from);
+}
+
+void remove_quietly(const fs::path& path) {
+  std::error_code ignored;
+  fs::remove_all(path, ignored);
+}
+
+}  // namespace
+
+fs::path checkpoint_path(const fs::path& folder, std::int64_t step) {
+  return folder / fmt::format("{}{}", step_prefix, step);
+}
+
+fs::path staging_path(const fs::path& folder, std::int64_t step) {
+  return folder / fmt::format(".{}{}.partial", step_prefix, step);
+}
+
+std::vector<std::int64_t> list_checkpoints(const fs::path& folder) {
+  std::vector<std::int64_t> steps;
+  std::error_code error;
+  for (const fs::path& path : fs::directory_iterator(folder, error)) {
+    const std::string name = path.filename();
+    if (!name.starts_with(step_prefix)) continue;
+    std::int64_t step = -1;
+    std::from_chars(name.data() + step_prefix.size(), name.data() + name.size(), step);
+    if (step >= 0 && checkpoint_path(folder, step).filename() == name) steps.push_back(step);
+  }
+  if (error && error != std::errc::no_such_file_or_directory) refuse(folder, error.message());
+  std::ranges::sort(steps, std::greater{});
+  return steps;
+}
+
+// The ranks of a job that was just killed take up to a second to go.
+void expect_unclaimed(const fs::path& folder) {
+  if (const auto lock = open_lock(folder, "r+e")) take_lock(lock.get(), folder, 2s);
+}
+
+FolderClaim::FolderClaim(fs::path folder, std::chrono::seconds patience)
+    : folder_(std::move(folder)) {
+  const auto lock = open_lock(folder_, "ae");
+  if (!lock) fail_to("create", folder_ / lock_name);
+  take_lock(lock.get(), folder_, patience);
+  lock_ = lock;
+  for (const fs::path& path : fs::directory_iterator(folder_)) {
+    if (path.extension() == ".partial" && path.filename().native().starts_with('.'))
+      remove_quietly(path);
+  }
+}
+
+void FolderClaim::publish(const Manifest& manifest) const {
+  const fs::path staged = staging_path(folder_, manifest.step);
+  try {
+    write_file(staged / manifest_name, format_manifest(manifest));
+    sync_folder(staged);
+    // One that is there already failed on another host.
+    set_aside_after(manifest.step - 1);
+    move(staged, checkpoint_path(folder_, manifest.step));
+  } catch (const Error&) {
+    abandon(manifest.step);
+    throw;
+  }
+  sync_folder(folder_);
+}
+
+void FolderClaim::abandon(std::int64_t step) const { remove_quietly(staging_path(folder_, step)); }
+
+// Each loses its name first, so that a kill leaves no half of one.
+void FolderClaim::keep_newest(int count) const {
+  for (const std::int64_t step : list_checkpoints(folder_) | std::views::drop(count)) {
+    std::error_code error;
+    fs::rename(checkpoint_path(folder_, step), staging_path(folder_, step), error);
+    if (!error) abandon(step);
+  }
+}
+
+void FolderClaim::set_aside_after(std::int64_t step) const {
+  for (const std::int64_t later : list_checkpoints(folder_)) {
+    if (later <= step) return;
+    const fs::path path = checkpoint_path(folder_, later);
+    fs::path aside = path;
+    while (is_taken(aside)) aside += ".unusable";
+    move(path, aside);
+  }
+}
+
+}  // namespace stretto::detail

@@ -1,0 +1,37 @@
+// A folder of checkpoints, as one file system has it. `step-N` appears by a rename, with its
+// manifest already in it. Until then it is `.step-N.partial`, which no reader looks at.
+#pragma once
+
+#include <chrono>
+
+#include "stretto/training/checkpoints/manifest.hpp"
+
+namespace stretto::detail {
+
+/// Newest first. None if the folder is not there.
+std::vector<std::int64_t> list_checkpoints(const std::filesystem::path& folder);
+std::filesystem::path checkpoint_path(const std::filesystem::path& folder, std::int64_t step);
+std::filesystem::path staging_path(const std::filesystem::path& folder, std::int64_t step);
+/// Throws a UsageError if a living job holds the folder. It writes nothing.
+void expect_unclaimed(const std::filesystem::path& folder);
+
+/// The right to change the folder. The system takes it back when its process ends, however it does.
+class FolderClaim {
+ public:
+  /// Clears away what a killed job left half done. Throws a UsageError if another job holds the
+  /// folder for longer than `patience`.
+  FolderClaim(std::filesystem::path folder, std::chrono::seconds patience);
+
+  /// The shards that this file system is to hold must be synced.
+  void publish(const Manifest& manifest) const;
+  void abandon(std::int64_t step) const;
+  void keep_newest(int count) const;
+  /// Renames those after `step` to `step-N.unusable`, where nothing ever removes them.
+  void set_aside_after(std::int64_t step) const;
+
+ private:
+  std::filesystem::path folder_;
+  std::shared_ptr<void> lock_;
+};
+
+}  // namespace stretto::detail

@@ -1,0 +1,60 @@
+#include "stretto/training/checkpoints/image.hpp"
+
+#include <c10/core/StreamGuard.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
+#include <c10/util/ScopeExit.h>
+
+#include "stretto/training/formats/dtypes.hpp"
+
+namespace stretto::detail {
+namespace {
+
+// So that every piece is aligned in the file.
+std::vector<StateTensor> widest_first(std::vector<StateTensor> tensors) {
+  std::ranges::stable_sort(tensors, std::greater{},
+                           [](auto& tensor) { return tensor.values.element_size(); });
+  return tensors;
+}
+
+std::vector<StoredPiece> pieces_of(const std::vector<StateTensor>& tensors) {
+  std::vector<StoredPiece> pieces;
+  pieces.reserve(tensors.size());
+  for (const StateTensor& tensor : tensors) {
+    pieces.push_back({{tensor.name, safetensors_dtype(tensor.values.scalar_type()), tensor.shape},
+                      tensor.slice.part(tensor.saved->begin, tensor.saved->count)});
+  }
+  return pieces;
+}
+
+}  // namespace
+
+Image::Image(const World& world, const SavedState& state, std::int64_t step)
+    : node_(WorldAccess::site(world)->node()),
+      step_(step),
+      stream_(c10::impl::VirtualGuardImpl(world.device().type()).getStream(world.device())),
+      tensors_(widest_first(state.to_save(read_.get_future().share()))),
+      writer_(pieces_of(tensors_)) {}
+
+ShardSeal Image::write(FaultPoint point, const ShardWriter::Sink& sink) {
+  const auto release = c10::make_scope_exit([this] { read_.set_value(); });
+  // The last update is on that stream, and may still be running.
+  const c10::StreamGuard after_the_update(stream_);
+  at::Tensor block;
+  auto source = [&](std::size_t piece, std::uint64_t offset, std::size_t count) {
+    const StateTensor& tensor = tensors_[piece];
+    const Range range{static_cast<std::int64_t>(offset), static_cast<std::int64_t>(count)};
+    block = range.of(tensor.saved->of(tensor.values).view(at::kByte)).cpu();
+    return std::string_view(static_cast<const char*>(block.const_data_ptr()), count);
+  };
+  bool has_passed_halfway = false;
+  return writer_.write(source, [&](std::uint64_t offset, std::string_view part) {
+    const bool is_late = offset == 0 || offset >= bytes() / 2;
+    if (is_late && !std::exchange(has_passed_halfway, true) &&
+        node_.reach(point, step_).disk_full) {
+      throw Error("cannot write: No space left on device (an injected fault)");
+    }
+    sink(offset, part);
+  });
+}
+
+}  // namespace stretto::detail

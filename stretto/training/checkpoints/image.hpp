@@ -1,0 +1,32 @@
+// A rank's shard of the state at one step, for another thread to write while training goes on.
+// Weights and optimizer state are not copied: the next update waits until they have been read.
+#pragma once
+
+#include <c10/core/Stream.h>
+
+#include "stretto/actors/faults.hpp"
+#include "stretto/tensors/site.hpp"
+#include "stretto/training/checkpoints/saved_state.hpp"
+
+namespace stretto::detail {
+
+class Image {
+ public:
+  /// On the thread that drives the engines.
+  Image(const World& world, const SavedState& state, std::int64_t step);
+
+  std::int64_t step() const { return step_; }
+  std::uint64_t bytes() const { return writer_.bytes(); }
+  /// Call it at most once. It lets the engines go on, as destroying it does.
+  ShardSeal write(FaultPoint point, const ShardWriter::Sink& sink);
+
+ private:
+  Node& node_;
+  const std::int64_t step_;
+  const c10::Stream stream_;
+  std::promise<void> read_;
+  std::vector<StateTensor> tensors_;
+  ShardWriter writer_;
+};
+
+}  // namespace stretto::detail

@@ -1,0 +1,31 @@
+// A job's snapshots: shards in the format of a checkpoint's, kept in memory that outlives the
+// ranks. Every call is collective.
+#pragma once
+
+#include "stretto/actors/snapshots.hpp"
+#include "stretto/training/checkpoints/image.hpp"
+#include "stretto/training/checkpoints/loading.hpp"
+
+namespace stretto::detail {
+
+class MemoryStore {
+ public:
+  MemoryStore(const World& world, std::shared_ptr<Snapshots> snapshots)
+      : world_(world), snapshots_(std::move(snapshots)) {}
+
+  /// The newest that is whole.
+  std::optional<Snapshot> recover() const;
+  /// As load_state.
+  std::optional<std::string> load(const Snapshot& snapshot, const SavedState& state) const;
+  /// For any thread, beside the program's own collectives. Returns why it failed, on every rank.
+  std::optional<std::string> save(Image& image) const;
+
+ private:
+  template <class Call>
+  auto on_loop(Call call) const;
+
+  World world_;
+  std::shared_ptr<Snapshots> snapshots_;
+};
+
+}  // namespace stretto::detail

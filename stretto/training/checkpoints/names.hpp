@@ -1,0 +1,19 @@
+// How a checkpoint names its tensors.
+#pragma once
+
+#include <string>
+
+namespace stretto::detail {
+
+/// The first engine has no name.
+inline std::string engine_prefix(const std::string& name) {
+  return name.empty() ? "engine/" : "engine." + name + "/";
+}
+
+inline std::string shared_name(const std::string& name) { return "shared/" + name; }
+
+inline std::string per_rank_name(int rank, const std::string& name) {
+  return "rank." + std::to_string(rank) + "/" + name;
+}
+
+}  // namespace stretto::detail

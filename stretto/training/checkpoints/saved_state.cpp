@@ -1,0 +1,169 @@
+#include "stretto/training/checkpoints/saved_state.hpp"
+
+#include <set>
+
+#include <ATen/ATen.h>
+#include <fmt/ranges.h>
+
+#include "stretto/strategies/random.hpp"
+#include "stretto/tensors/gather_values.hpp"
+#include "stretto/training/checkpoints/names.hpp"
+#include "stretto/training/formats/dtypes.hpp"
+
+namespace stretto::detail {
+namespace {
+
+// A program's own names cannot have a slash.
+std::string generator_name(Rank rank, const at::Generator& generator) {
+  return per_rank_name(rank, "generator/" + c10::DeviceTypeName(generator.device().type(), true));
+}
+
+void check_name(const std::string& name, bool is_new) {
+  if (!is_new || name.find('/') != name.npos || valid_utf8(name) != name) {
+    throw UsageError(fmt::format(
+        "cannot add {:?}: give a name in UTF-8 that has no slash and is not taken", name));
+  }
+}
+
+const TensorLayout& stored(const Contents& contents, const std::string& name) {
+  if (const TensorLayout* layout = contents.find(name)) return *layout;
+  throw UsageError(fmt::format("it has no {:?}", name));
+}
+
+StateTensor room_for(const TensorLayout& layout, std::function<void(const at::Tensor&)> assign) {
+  return StateTensor::copy_of(layout.name, at::empty(layout.shape, torch_dtype(layout.dtype)),
+                              false, std::move(assign));
+}
+
+void expect_fit(const StateTensor& tensor, const TensorLayout& layout) {
+  const std::string dtype = safetensors_dtype(tensor.values.scalar_type());
+  if (layout.dtype == dtype && layout.shape == tensor.shape) return;
+  throw UsageError(fmt::format("it has {:?} as {}{}, and this program as {}{}", tensor.name,
+                               layout.dtype, layout.shape, dtype, tensor.shape));
+}
+
+}  // namespace
+
+void SavedState::add(const std::string& name, Engine& engine) {
+  check_name(name, !engines_.contains(engine_prefix(name)));
+  const EngineState state(engine);
+  // What cannot be saved is refused now, not hours later.
+  for (const StateTensor& tensor : state.tensors()) safetensors_dtype(tensor.values.scalar_type());
+  engines_.emplace(engine_prefix(name), state);
+}
+
+void SavedState::add(const std::string& name, Value value) {
+  check_name(name, !values_.contains(name));
+  values_.emplace(name, std::move(value));
+}
+
+std::vector<StateTensor> SavedState::of_engines() const {
+  std::vector<StateTensor> all;
+  for (const auto& [prefix, engine] : engines_) {
+    for (StateTensor& tensor : engine.tensors())
+      all.emplace_back(std::move(tensor)).name.insert(0, prefix);
+  }
+  return all;
+}
+
+std::uint64_t SavedState::bytes() const {
+  std::uint64_t total = 0;
+  for (const StateTensor& tensor : of_engines()) {
+    if (tensor.saved) total += tensor.saved->count * tensor.values.element_size();
+  }
+  return total;
+}
+
+std::vector<StateTensor> SavedState::to_save(const std::shared_future<void>& read) const {
+  std::vector<StateTensor> all = of_engines();
+  std::erase_if(all, [](const StateTensor& tensor) { return !tensor.saved; });
+  for (const auto& [prefix, engine] : engines_) engine.hold_until(read);
+  const Rank rank = world_.rank();
+  for (const auto& [name, value] : values_) {
+    if (!value.is_per_rank && rank != 0) continue;
+    const at::Tensor whole = value.get();
+    if (!whole.defined() || whole.layout() != at::kStrided) {
+      throw UsageError(
+          fmt::format("cannot save {:?}: it must be a tensor that is defined and dense", name));
+    }
+    all.push_back(StateTensor::copy_of(
+        value.is_per_rank ? per_rank_name(rank, name) : shared_name(name), whole, true, {}));
+  }
+  for (const auto& [generator, state] : RandomState(world_.device()).states()) {
+    all.push_back(StateTensor::copy_of(generator_name(rank, generator), state, true, {}));
+  }
+  return all;
+}
+
+void SavedState::add_wanted(const std::string& name, const Value& value, const Contents& contents,
+                            int ranks, std::vector<StateTensor>& wanted) const {
+  if (!value.is_per_rank || ranks == world_.size()) {
+    const std::string full =
+        value.is_per_rank ? per_rank_name(world_.rank(), name) : shared_name(name);
+    return wanted.push_back(room_for(stored(contents, full), value.set));
+  }
+  if (!value.regroup) {
+    throw UsageError(
+        fmt::format("it has {:?} for each of {} ranks, and there are {}: give add_per_rank a "
+                    "function to regroup it",
+                    name, ranks, world_.size()));
+  }
+  const auto all = std::make_shared<Tensors>();
+  for (Rank rank = 0; rank < ranks; ++rank) {
+    wanted.push_back(
+        room_for(stored(contents, per_rank_name(rank, name)), [=](const at::Tensor& loaded) {
+          all->push_back(loaded);
+          if (std::ssize(*all) == ranks) value.set(value.regroup(*all));
+        }));
+  }
+}
+
+std::vector<StateTensor> SavedState::to_load(const Contents& contents, int ranks) const {
+  std::vector<StateTensor> wanted = of_engines();
+  const auto misfit = first_error(world_, [&] {
+    for (const StateTensor& tensor : wanted) expect_fit(tensor, stored(contents, tensor.name));
+    for (const auto& [name, value] : values_) add_wanted(name, value, contents, ranks, wanted);
+  });
+  if (misfit) throw UsageError(*misfit);
+  expect_no_other(contents, wanted);
+
+  // On other ranks, devices or versions of LibTorch, no draw could be the same anyway.
+  for (auto [generator, state] : RandomState(world_.device()).states()) {
+    const TensorLayout* layout = contents.find(generator_name(world_.rank(), generator));
+    if (ranks != world_.size() || !layout || layout->shape != state.sizes().vec()) continue;
+    wanted.push_back(room_for(*layout, [generator](const at::Tensor& loaded) mutable {
+      const std::scoped_lock lock(generator.mutex());
+      generator.set_state(loaded);
+    }));
+  }
+  return wanted;
+}
+
+void SavedState::expect_no_other(const Contents& contents,
+                                 const std::vector<StateTensor>& wanted) const {
+  std::set<std::string> names;
+  for (const StateTensor& tensor : wanted) names.insert(tensor.name);
+  const std::vector<TensorLayout> layouts = contents.tensors();
+  constexpr int of_our_engine = 1;
+  constexpr int taken = 2;
+  std::vector<int> uses;
+  for (const TensorLayout& layout : layouts) {
+    const bool is_ours = engines_.contains(layout.name.substr(0, layout.name.find('/') + 1));
+    uses.push_back(is_ours ? of_our_engine : 0);
+    if (names.contains(layout.name)) uses.back() = taken;
+  }
+  const at::Tensor all = at::tensor(uses);
+  world_.all_reduce(all, Reduction::max);
+  const at::Tensor others = (all == of_our_engine).nonzero();
+  if (others.numel() == 0) return;
+  throw UsageError(fmt::format("it has {:?}, and this program has no place for it",
+                               layouts[others[0].item<std::int64_t>()].name));
+}
+
+void SavedState::load(const std::function<void()>& fill) const {
+  std::function<void()> nested = fill;
+  for (const auto& [prefix, engine] : engines_) nested = [engine, nested] { engine.load(nested); };
+  nested();
+}
+
+}  // namespace stretto::detail

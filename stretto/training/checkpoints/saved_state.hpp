@@ -1,0 +1,50 @@
+// All that a rank saves and loads: its engines' state, the program's own, and LibTorch's
+// generators, under the names that they have in a checkpoint.
+#pragma once
+
+#include <map>
+
+#include "stretto/strategies/state.hpp"
+#include "stretto/training/checkpoints/checkpointer.hpp"
+#include "stretto/training/checkpoints/contents.hpp"
+
+namespace stretto::detail {
+
+class SavedState {
+ public:
+  struct Value {
+    std::function<at::Tensor()> get;
+    std::function<void(const at::Tensor&)> set;
+    bool is_per_rank = false;
+    Checkpointer::Regroup regroup;
+  };
+
+  explicit SavedState(const World& world) : world_(world) {}
+
+  /// The first engine has no name.
+  void add(const std::string& name, Engine& engine);
+  void add(const std::string& name, Value value);
+
+  /// About what this rank saves.
+  std::uint64_t bytes() const;
+  /// What this rank saves. The engines' next updates wait for `read`.
+  std::vector<StateTensor> to_save(const std::shared_future<void>& read) const;
+  /// What this rank loads of what `ranks` ranks saved. Every rank calls it, and all throw a
+  /// UsageError if the contents do not fit this program.
+  std::vector<StateTensor> to_load(const Contents& contents, int ranks) const;
+  /// Lets `fill` write to those tensors.
+  void load(const std::function<void()>& fill) const;
+
+ private:
+  std::vector<StateTensor> of_engines() const;
+  void add_wanted(const std::string& name, const Value& value, const Contents& contents, int ranks,
+                  std::vector<StateTensor>& wanted) const;
+  void expect_no_other(const Contents& contents, const std::vector<StateTensor>& wanted) const;
+
+  World world_;
+  /// By prefix.
+  std::map<std::string, EngineState> engines_;
+  std::map<std::string, Value> values_;
+};
+
+}  // namespace stretto::detail

@@ -1,0 +1,39 @@
+#include "stretto/training/checkpoints/stop_signals.hpp"
+
+#include <atomic>
+
+namespace stretto::detail {
+namespace {
+
+std::atomic<int> first_caught = 0;
+
+void note(int number, siginfo_t* origin, void* /*context*/) {
+  int none = 0;
+  // A scheduler's signal may come twice, directly and through the launcher. A second Ctrl-C comes
+  // from the terminal, and means "now".
+  if (first_caught.compare_exchange_strong(none, number) || origin->si_code != SI_KERNEL) return;
+  std::signal(number, SIG_DFL);
+  std::raise(number);
+}
+
+}  // namespace
+
+StopSignals::StopSignals() {
+  first_caught = 0;
+  struct sigaction action{};
+  action.sa_sigaction = note;
+  action.sa_flags = SA_SIGINFO | SA_RESTART;
+  for (std::size_t index = 0; index < numbers.size(); ++index)
+    sigaction(numbers[index], &action, &before_[index]);
+}
+
+// Once one has come, the program is on its way out, and a late twin must not kill it there.
+StopSignals::~StopSignals() {
+  if (caught() != 0) return;
+  for (std::size_t index = 0; index < numbers.size(); ++index)
+    sigaction(numbers[index], &before_[index], nullptr);
+}
+
+int StopSignals::caught() { return first_caught; }
+
+}  // namespace stretto::detail

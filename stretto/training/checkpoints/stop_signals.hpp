@@ -1,0 +1,25 @@
+// Catches the signals that ask a job to save and stop, and gives them back when it is destroyed.
+#pragma once
+
+#include <array>
+#include <csignal>
+
+namespace stretto::detail {
+
+/// At most one may live at a time.
+class StopSignals {
+ public:
+  StopSignals();
+  ~StopSignals();
+  StopSignals(const StopSignals&) = delete;
+  StopSignals& operator=(const StopSignals&) = delete;
+
+  /// The first that has come, or 0.
+  static int caught();
+
+ private:
+  static constexpr std::array numbers{SIGINT, SIGTERM, SIGUSR1};
+  std::array<struct sigaction, numbers.size()> before_{};
+};
+
+}  // namespace stretto::detail

@@ -1,0 +1,50 @@
+// When saves are due by the clock. Each rank has its own view, and the ranks then vote.
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <optional>
+
+namespace stretto::detail {
+
+using Seconds = std::chrono::duration<double>;
+
+class SaveTiming {
+ public:
+  using Clock = std::chrono::system_clock;
+
+  /// `bytes` are what this rank saves.
+  SaveTiming(Clock::time_point now, std::uint64_t bytes, Seconds between_checkpoints,
+             std::optional<Clock::time_point> deadline);
+
+  void stepped(Clock::time_point now);
+  void began_checkpoint();
+  void ended_checkpoint(Seconds took) { checkpoint_took_ = took; }
+  void began_snapshot();
+  void ended_snapshot(Seconds took, bool was_kept);
+
+  bool is_checkpoint_due() const;
+  /// Whether the last one's whole time, background included, is now at most 5% of all.
+  bool is_snapshot_affordable() const;
+  /// Whether another step and a save after it might pass the deadline.
+  bool must_stop() const;
+
+ private:
+  const std::uint64_t bytes_;
+  const Seconds between_checkpoints_;
+  const std::optional<Clock::time_point> deadline_;
+  const Clock::time_point start_;
+  Clock::time_point now_;
+  Clock::time_point last_checkpoint_;
+  Clock::time_point last_snapshot_;
+  Seconds longest_step_{};
+  std::optional<Seconds> checkpoint_took_;
+  /// Unknown while one is under way.
+  std::optional<Seconds> snapshot_pause_ = Seconds{};
+};
+
+/// The sooner of `deadline` and the end of the Slurm allocation.
+std::optional<SaveTiming::Clock::time_point> within_allocation(
+    std::optional<SaveTiming::Clock::time_point> deadline);
+
+}  // namespace stretto::detail

@@ -1,0 +1,53 @@
+#include "stretto/training/run/engine_setup.hpp"
+
+#include "stretto/training/run/record.hpp"
+
+namespace stretto::detail {
+
+Optimizer optimizer_for(const TrainSettings& settings) {
+  if (settings.optimizer == OptimizerKind::sgd) {
+    return Sgd{
+        .lr = settings.lr, .momentum = settings.momentum, .weight_decay = settings.weight_decay};
+  }
+  return AdamW{.lr = settings.lr,
+               .beta1 = settings.beta1,
+               .beta2 = settings.beta2,
+               .weight_decay = settings.weight_decay};
+}
+
+EngineOptions options_for(const TrainSettings& settings, const RunLayout& layout) {
+  const ParameterGroup biases_and_norms{
+      .matches = [](const ParameterInfo& parameter) { return parameter.shape.size() < 2; },
+      .weight_decay = 0.0};
+  return {.sharding = settings.sharding,
+          .shard_group = layout.shard_group,
+          .pipeline = layout.pipeline,
+          .tensor = layout.tensor,
+          .precision = settings.precision,
+          .recompute = settings.recompute,
+          .clip = settings.clip,
+          .groups = {biases_and_norms},
+          .schedule = WarmupDecay{.warmup = settings.warmup,
+                                  .steps = settings.steps,
+                                  .decay = settings.lr_schedule,
+                                  .min_lr = settings.min_lr},
+          .seed = static_cast<std::uint64_t>(settings.seed)};
+}
+
+CheckpointOptions checkpoint_options_for(const TrainSettings& settings,
+                                         std::function<void(const CheckpointEvent&)> report) {
+  using Seconds = std::chrono::duration<double>;
+  const Cadence cadence = settings.checkpoint_every.value_or(Cadence{});
+  CheckpointOptions options{.folder = settings.out ? checkpoints_folder(*settings.out) : "",
+                            .every_steps = cadence.steps,
+                            .every = Seconds(cadence.seconds),
+                            .keep = settings.keep,
+                            .report = std::move(report)};
+  if (settings.time_limit) {
+    const Seconds end(settings.start_time + settings.time_limit->seconds);
+    options.deadline.emplace(std::chrono::duration_cast<std::chrono::milliseconds>(end));
+  }
+  return options;
+}
+
+}  // namespace stretto::detail

@@ -1,0 +1,11 @@
+// What `stretto train` adds to a checkpoint, so that `stretto export` can make a model's folder.
+#pragma once
+
+namespace stretto::detail {
+
+/// The text of config.json.
+constexpr const char* saved_config_name = "model_config";
+/// The folder that the run's model came from, if any. The tokenizer's files are there.
+constexpr const char* saved_source_name = "model_source";
+
+}  // namespace stretto::detail

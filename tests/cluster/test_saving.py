@@ -1,0 +1,65 @@
+"""Checkpoints and recovery on hosts that share no disk."""
+
+import pytest
+from namespaces import PATIENCE, eventually
+from resume_support import Run, make_setting
+
+HOSTS = ("--hosts", "a:1,b:1,c:1")
+
+
+@pytest.fixture
+def job(cluster, stretto, tmp_path):
+    """Each host has a disk of its own. This process sees that of the first."""
+    (tmp_path / "disk").mkdir()
+    for host in cluster.hosts[1:]:
+        host.shell(f"mount -t tmpfs -o size=16m tmpfs {tmp_path}/disk")
+    return Run(stretto, make_setting(tmp_path), tmp_path / "disk/run")
+
+
+def train(cluster, job, *flags):
+    result = cluster.hosts[0].run(*job.words(*flags))
+    assert result.returncode == 0, result.stderr
+    return result
+
+
+def unbroken_losses(job, *flags):
+    alone = Run(job.stretto, job.setting, job.folder.parents[1] / "unbroken")
+    alone.train(*flags)
+    return alone.losses()
+
+
+def test_a_resume_fetches_the_shards_that_other_hosts_hold(cluster, job):
+    train(cluster, job, *HOSTS, "--micro-batch", 2, "--stop-at", 5, "--checkpoint-every", 2)
+    for rank, host in enumerate(cluster):
+        held = host.shell(f"cd {job.folder}/checkpoints; ls . step-5").split()
+        shard = f"shard-0000{rank}.safetensors"
+        assert held == [".:", "step-4", "step-5", "step-5:", "manifest.json", shard]
+    train(cluster, job, "--hosts", "a:1,c:2,b:1", "--pipeline", 2, "--resume")
+    assert [event["step"] for event in job.events("restore")] == [5]
+    assert job.losses() == pytest.approx(unbroken_losses(job, "--micro-batch", 2), abs=1e-4)
+
+
+def test_losing_a_host_with_its_memory_and_disk_loses_no_sample(cluster, job):
+    same = ["--micro-batch", 3, "--global-batch", 16]
+    pause = "--fault=slow:rank=2,step=8,seconds=1000"
+    saves = ["--snapshot-every", 1, "--checkpoint-every", 2, "--min-ranks", 2]
+    launcher = cluster.hosts[0].start(*job.words(*HOSTS, *same, *saves, pause))
+    eventually(lambda: (job.folder / "events.jsonl").exists() and job.events("fault"))
+    cluster.hosts[2].power_off()
+    errors = launcher.communicate(timeout=PATIENCE)[1]
+    assert launcher.returncode == 0, errors
+    assert [event["ranks"] for event in job.events("restart")] == [2]
+    (restore,) = job.events("restore")
+    assert restore["from"] == "memory" and restore["step"] >= 6
+    assert job.losses() == pytest.approx(unbroken_losses(job, *same), abs=1e-4)
+
+
+def test_a_disk_that_is_really_full_keeps_its_checkpoint(cluster, job):
+    train(cluster, job, *HOSTS, "--stop-at", 2, "--keep", 1)
+    cluster.hosts[1].shell(f"cat /dev/zero >{job.folder}/filler || true")
+    result = cluster.hosts[0].run(*job.words(*HOSTS, "--resume", "--stop-at", 4, "--keep", 1))
+    assert result.returncode == 1
+    assert "shard-00001.safetensors: No space left on device" in result.stderr
+    cluster.hosts[1].shell(f"rm {job.folder}/filler")
+    train(cluster, job, *HOSTS, "--resume")
+    assert {event["step"] for event in job.events("restore")} == {2}
