@@ -37,3 +37,9 @@ def example():
 def counting_rank():
     """The path of the program made from tests/actors/counting_rank.cpp."""
     return built("tests/counting_rank")
+
+
+@pytest.fixture(scope="session")
+def other_builds():
+    """The path of the library made from tests/actors/other_builds.cpp."""
+    return built("tests/other_builds/libnccl.so.2")

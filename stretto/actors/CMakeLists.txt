@@ -1,10 +1,17 @@
 add_subdirectory(../transports/tcp ${PROJECT_BINARY_DIR}/stretto/tcp)
 
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS ../*.cpp ../*.hpp)
+set(script ${PROJECT_SOURCE_DIR}/cmake/build_name.cmake)
+add_custom_command(OUTPUT build_name.cpp DEPENDS ${script} ${sources}
+  COMMAND ${CMAKE_COMMAND} -DROOT=${PROJECT_SOURCE_DIR}/stretto -DVERSION=${PROJECT_VERSION}
+    -DOUTPUT=build_name.cpp -P ${script}
+  VERBATIM)
+
 # The job's actors and its processes: all that the `stretto` command needs, and no UCX.
 stretto_library(launcher
   SOURCES
     agent.cpp coordinator.cpp heartbeat.cpp roster.cpp membership.cpp printer.cpp
-    verdict.cpp
+    verdict.cpp roll_call.cpp guest/guest.cpp ${CMAKE_CURRENT_BINARY_DIR}/build_name.cpp
     diagnosis/investigator.cpp diagnosis/pace_watch.cpp diagnosis/scene.cpp
     faults/injector.cpp faults/parse.cpp faults/saboteur.cpp
     host_setup.cpp muster.cpp hosts/host_command.cpp hosts/host_names.cpp hosts/hostfile.cpp
@@ -15,7 +22,10 @@ stretto_library(launcher
   LINK stretto_tcp)
 target_link_libraries(stretto_launcher PRIVATE nlohmann_json::nlohmann_json)
 
-stretto_library(actors SOURCES node.cpp LINK stretto_launcher stretto_transports)
+stretto_library(actors
+  SOURCES
+    node.cpp own_profile.cpp guest/chair.cpp guest/notice.cpp guest/rendezvous.cpp
+  LINK stretto_launcher stretto_transports)
 target_sources(stretto_actors PRIVATE snapshots/keeper.cpp snapshots/shelf.cpp)
 
 # UCX warns of a variable that it does not know.

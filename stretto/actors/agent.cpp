@@ -38,6 +38,10 @@ Future<> Agent::start_ranks(Start start) {
       if (stopping_) break;
       Command command = start.command;
       command.variables.insert(assigned.variables.begin(), assigned.variables.end());
+      if (!command.local_rank_flag.empty()) {
+        command.arguments.push_back(command.local_rank_flag + "=" +
+                                    assigned.variables.at("LOCAL_RANK"));
+      }
       const Future<Exit> exit = machine_.start(assigned.rank, assigned.node, command);
       supervise(errands_.emplace_back(watch(assigned.rank, exit)));
       if (start.freeze_timeout) {

@@ -73,6 +73,7 @@ void Coordinator::begin(Cast cast, Rank first_node, int restarts) {
   join_deadline_.reset();
   suspicion_.reset();
   inquiry_ = {};
+  if (job_.guests) return;
   try {
     for (const int number : roster_.agents()) {
       if (!muster_.call(number)) continue;
@@ -115,8 +116,9 @@ void Coordinator::start_ranks() {
 
 // What ranks say.
 
-Future<Welcome> Coordinator::handle(Join /*join*/) {
-  Future<Welcome> welcome = generation_->join(sending_rank());
+Future<Welcome> Coordinator::handle(Join join) {
+  if (job_.guests) roster_.rename(sending_rank(), join.profile.host);
+  Future<Welcome> welcome = generation_->join(sending_rank(), std::move(join.profile));
   if (!join_deadline_) {
     join_deadline_ = after(job_.stall_timeout, [this] {
       const std::optional<Rank> late = generation_->latecomer();
@@ -191,9 +193,10 @@ void Coordinator::handle(const AgentSaid& said) { muster_.hear(said.host, said.b
 
 // Watching.
 
-void Coordinator::handle(Beat /*beat*/) {
+void Coordinator::handle(Beat beat) {
   if (!agent_at(sender()) && !roster_.rank_at(sender())) return dismiss(sender());
   vigil_.expect(sender(), job_.heartbeat_timeout);
+  if (job_.guests) find<ToRank>(sender(), rank_name).send(beat);
 }
 
 void Coordinator::tick() {
@@ -237,6 +240,12 @@ void Coordinator::on_peer_lost(Rank node, const std::string& reason) {
   if (const auto number = agent_at(node)) return lose_agent(*number, "was lost: " + reason);
   if (const auto rank = roster_.rank_at(node)) generation_->disconnected(*rank);
   review();
+  if (!job_.guests) return;
+  // No agent will say how a guest ended, and its launcher is about to kill this process.
+  if (verdict().suspects()) abort();
+  if (generation_->is_deserted() && !result_) {
+    supervise(finish(generation_->planned_stop().value_or(JobResult{})));
+  }
 }
 
 void Coordinator::lose_agent(int number, const std::string& what) {
@@ -298,12 +307,22 @@ void Coordinator::review() {
 
 void Coordinator::abort() {
   if (generation_->is_closed() || !inquiry_.ready()) return;
+  if (job_.guests) return supervise(dismiss_guests());
   if (may_retry(verdict().result())) return stop_ranks({SIGKILL, 0s});
   const bool listening = generation_->is_listening();
   for (Rank rank = 0; listening && rank < roster_.size(); ++rank) {
     find<ToRank>(roster_.node_of_rank(rank), rank_name).send(Abort{verdict().cause()});
   }
   stop_ranks({listening ? 0 : SIGTERM, failure_grace});
+}
+
+// The report comes first, since the launcher kills this process as soon as one rank has exited.
+Future<> Coordinator::dismiss_guests() {
+  generation_->close();
+  co_await printer_.request(Printer::Report{verdict().result().report}, while_job_lasts);
+  for (Rank rank = 0; rank < roster_.size(); ++rank) {
+    find<ToRank>(roster_.node_of_rank(rank), rank_name).send(Abort{verdict().cause()});
+  }
 }
 
 void Coordinator::stop_ranks(Stop stop) {
@@ -316,6 +335,7 @@ void Coordinator::stop_ranks(Stop stop) {
 // does not start costs no retry: there are only so many.
 bool Coordinator::may_retry(const JobResult& failure) const {
   if (!has_run_ || interruption_ || generation_->is_stopping() || failure.is_misuse()) return false;
+  if (generation_->is_ill_matched()) return false;
   return roster_.nodes() < max_nodes - max_ranks &&
          (retries_.allow(failure) || !generation_->has_started());
 }

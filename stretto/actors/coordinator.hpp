@@ -2,6 +2,7 @@
 // ends them all on the first failure. Once every agent is idle or lost, it starts the next
 // generation or reports. Agents last as long as the job; each rank has a node's number that no
 // other ever gets, so one of an earlier generation is known, and changes nothing.
+// A job of guests has no agents: its ranks end themselves when told, and it is done once they have.
 #pragma once
 
 #include <functional>
@@ -65,6 +66,7 @@ class Coordinator : public Actor {
   void lose_agent(int number, const std::string& what);
   void review();
   void abort();
+  Future<> dismiss_guests();
   void stop_ranks(control::Stop stop);
   bool may_retry(const JobResult& failure) const;
   void conclude();

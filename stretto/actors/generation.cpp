@@ -45,16 +45,39 @@ std::vector<Start> Generation::start(const std::vector<HostFacts>& facts) {
   return starts;
 }
 
-Future<Welcome> Generation::join(Rank rank) {
+Future<Welcome> Generation::join(Rank rank, Profile profile) {
   // One that is about to be stopped just waits. An error from here would be a second report.
   if (!closed_) joined_.insert(rank);
   if (absentee_) verdict_.blame(*absentee_, absent);
-  return gather().then([welcome = Welcome{.placement = roster_.placement(rank),
-                                          .stall_timeout = job_.stall_timeout,
-                                          .single_host = roster_.hosts() == 1,
-                                          .interface = setups_.at(roster_.host_of(rank)).interface,
-                                          .restarts = restarts_,
-                                          .snapshot_every = job_.snapshots()}] { return welcome; });
+  profile.host = roster_.name_of(roster_.host_of(rank));
+  roll_call_.add(rank, std::move(profile));
+  if (!closed_ && std::ssize(joined_) == roster_.size()) call_roll();
+  return gather().then([this, rank] { return welcome(rank); });
+}
+
+void Generation::call_roll() {
+  if (const auto objection = roll_call_.objection()) {
+    ill_matched_ = true;
+    verdict_.blame(*objection);
+  }
+  if (!job_.guests) return;
+  guest_places_ = roll_call_.placements();
+  outside_address_ = roll_call_.outside_address();
+}
+
+Welcome Generation::welcome(Rank rank) const {
+  if (job_.guests) {
+    return {.placement = guest_places_[rank],
+            .stall_timeout = job_.stall_timeout,
+            .single_host = !outside_address_,
+            .hub_address = outside_address_.value_or("")};
+  }
+  return {.placement = roster_.placement(rank),
+          .stall_timeout = job_.stall_timeout,
+          .single_host = roster_.hosts() == 1,
+          .interface = setups_.at(roster_.host_of(rank)).interface,
+          .restarts = restarts_,
+          .snapshot_every = job_.snapshots()};
 }
 
 Future<> Generation::meet(Rank rank, Meet meet) {
@@ -64,7 +87,7 @@ Future<> Generation::meet(Rank rank, Meet meet) {
 
 Future<> Generation::gather() {
   Future<> met = meeting_.future();
-  if (++present_ == roster_.size() && !closed_) {
+  if (++present_ == roster_.size() && !closed_ && !ill_matched_) {
     present_ = 0;
     std::exchange(meeting_, {}).fulfil();
   }
@@ -79,6 +102,7 @@ void Generation::exited(const Exited& event) {
 }
 
 void Generation::disconnected(Rank rank) {
+  ++disconnected_;
   if (!left_.contains(rank)) verdict_.dropped(rank);
 }
 

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "stretto/actors/host_setup.hpp"
+#include "stretto/actors/roll_call.hpp"
 #include "stretto/actors/roster.hpp"
 #include "stretto/actors/verdict.hpp"
 
@@ -28,10 +29,14 @@ class Generation {
   std::vector<control::Start> start(const std::vector<control::HostFacts>& facts);
   bool has_started() const { return !setups_.empty(); }
 
-  Future<control::Welcome> join(Rank rank);
+  Future<control::Welcome> join(Rank rank, Profile profile);
+  /// Whether its ranks cannot work together, which no restart would mend.
+  bool is_ill_matched() const { return ill_matched_; }
   Future<> meet(Rank rank, control::Meet meet);
   void exited(const control::Exited& event);
   void disconnected(Rank rank);
+  /// Whether every rank that has joined has disconnected.
+  bool is_deserted() const { return disconnected_ >= joined_.size(); }
   /// The first rank that has not joined, if any.
   std::optional<Rank> latecomer() const;
   /// Whether its ranks would hear an Abort.
@@ -52,6 +57,8 @@ class Generation {
   bool is_closed() const { return closed_; }
 
  private:
+  void call_roll();
+  control::Welcome welcome(Rank rank) const;
   Future<> gather();
 
   /// With this generation's hosts.
@@ -61,7 +68,13 @@ class Generation {
   int restarts_;
   std::vector<HostSetup> setups_;
   std::set<Rank> joined_;
+  RollCall roll_call_;
+  bool ill_matched_ = false;
+  /// Of guests only: where they turn out to be.
+  std::vector<Placement> guest_places_;
+  std::optional<std::string> outside_address_;
   std::set<Rank> left_;
+  std::size_t disconnected_ = 0;
   /// The first rank that ended well without joining.
   std::optional<Rank> absentee_;
   Promise<> meeting_;

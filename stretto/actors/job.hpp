@@ -26,6 +26,8 @@ struct Command {
   std::map<std::string, std::string> variables;
   /// Where it runs. Empty is where its parent does.
   std::string folder;
+  /// If given, as "--local-rank", each rank gets a last argument such as "--local-rank=2".
+  std::string local_rank_flag;
 };
 
 /// How a host's agent is started.
@@ -69,6 +71,9 @@ struct Job {
   /// The program is Stretto's own. Rank 0's output then passes through untagged and at once, and
   /// a failed job has status 1 or 2, however its rank ended.
   bool built_in = false;
+  /// Another launcher has started the ranks, so there are no agents. Each has a host to itself in
+  /// `hosts`, whose name it gives as it joins.
+  bool guests = false;
   Reach reach;
   /// Each rank takes one of the GPUs that CUDA_VISIBLE_DEVICES names, if it names any.
   bool takes_gpus = true;

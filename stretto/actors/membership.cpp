@@ -1,5 +1,7 @@
 #include "stretto/actors/membership.hpp"
 
+#include <fmt/format.h>
+
 #include "stretto/actors/heartbeat.hpp"
 
 namespace stretto::detail {
@@ -13,30 +15,69 @@ class RankActor : public Actor {
  public:
   using Accepts = ToRank;
 
-  RankActor(Promise<Welcome> welcome, Promise<> aborted, std::function<void()> exit)
-      : welcome_(std::move(welcome)), aborted_(std::move(aborted)), exit_(std::move(exit)) {}
+  struct Ties {
+    Promise<Welcome> welcome;
+    Promise<> aborted;
+    Future<> left;
+    std::function<void()> exit;
+    std::optional<GuestDuties> guest;
+  };
+
+  RankActor(Ties ties, Duration beat_interval) : ties_(std::move(ties)), vigil_(beat_interval) {}
 
   void handle(const Abort& abort) {
-    aborted_.fail(std::make_exception_ptr(PeerError(abort.cause)));
+    if (ties_.guest) leave_soon();
+    const auto cause = std::make_exception_ptr(PeerError(abort.cause));
+    ties_.aborted.fail(cause);
+    ties_.welcome.fail(cause);
   }
 
-  void handle(Dismiss /*dismiss*/) { exit_(); }
+  void handle(Dismiss /*dismiss*/) { ties_.exit(); }
+
+  void handle(Beat /*beat*/) { vigil_.expect(coordinator_node, ties_.guest->heartbeat_timeout); }
 
  private:
+  void on_start() override {
+    if (!ties_.guest) return;
+    handle(Beat{});
+    tick();
+  }
+
+  void tick() {
+    if (!vigil_.tick().empty()) {
+      lose_chair(fmt::format("has been silent for {:g} s; see --heartbeat-timeout",
+                             to_seconds(ties_.guest->heartbeat_timeout)));
+    }
+    tick_ = after(vigil_.interval(), [this] { tick(); });
+  }
+
   void on_peer_lost(Rank peer, const std::string& reason) override {
     if (peer != coordinator_node) return;
-    if (!welcome_.future().ready() || welcome_.future().error()) {
-      welcome_.fail(std::make_exception_ptr(Error("cannot join the job: " + reason)));
+    if (ties_.guest) return lose_chair("was lost: " + reason);
+    if (!ties_.welcome.future().ready() || ties_.welcome.future().error()) {
+      ties_.welcome.fail(std::make_exception_ptr(Error("cannot join the job: " + reason)));
       return;
     }
     handle(Abort{"the launcher was lost: " + reason});
-    grace_ = after(failure_grace, exit_);
+    leave_soon();
   }
 
-  Promise<Welcome> welcome_;
-  Promise<> aborted_;
-  std::function<void()> exit_;
-  Timer grace_;
+  // Rank 0 is free to go once all have left, or have been told to.
+  void lose_chair(const std::string& what) {
+    if (ties_.left.ready() || ties_.aborted.future().ready()) return;
+    const std::string cause = "rank 0, which coordinates the job, " + what;
+    ties_.guest->report(cause);
+    handle(Abort{cause});
+  }
+
+  void leave_soon() {
+    if (!grace_) grace_ = after(failure_grace, ties_.exit);
+  }
+
+  Ties ties_;
+  Vigil vigil_;
+  Timer tick_;
+  std::optional<Timer> grace_;
 };
 
 Blame blame_for(const std::exception_ptr& cause) {
@@ -55,31 +96,41 @@ Blame blame_for(const std::exception_ptr& cause) {
 
 }  // namespace
 
-Membership::Membership(System& control, Duration beat_interval, std::function<void()> exit)
+Membership::Membership(System& control, Duration beat_interval, std::function<void()> exit,
+                       std::optional<GuestDuties> guest)
     : node_(control.rank()),
       coordinator_(control.find<ToCoordinator>(coordinator_node, coordinator_name)),
       address_book_(control.find<ToAddressBook>(coordinator_node, address_book_name)),
       pace_watch_(control.find<Messages<Pace>>(coordinator_node, pace_watch_name)),
-      witness_(control.spawn<Witness>(Witness::name)) {
-  control.spawn<RankActor>(rank_name, welcome_, aborted_, std::move(exit));
+      witness_(control.spawn<Witness>(Witness::name)),
+      is_guest_(guest.has_value()) {
+  control.spawn<RankActor>(
+      rank_name,
+      RankActor::Ties{welcome_, aborted_, left_.future(), std::move(exit), std::move(guest)},
+      beat_interval);
   control.spawn<Heartbeat>("heartbeat", beat_interval);
 }
 
-Future<Welcome> Membership::join() {
+Future<Welcome> Membership::join(Profile profile) {
   // If the request fails, the coordinator is lost, and the actor has the better words for that.
-  coordinator_.request(Join{}, while_job_lasts).then([promise = welcome_](const Welcome& welcome) {
-    promise.fulfil(welcome);
-  });
+  coordinator_.request(Join{std::move(profile)}, while_job_lasts)
+      .then([promise = welcome_](const Welcome& welcome) { promise.fulfil(welcome); });
   return welcome_.future();
 }
 
 Future<> Membership::meet(Meet meet) {
-  return unless_failed(aborted(), coordinator_.request(meet, while_job_lasts));
+  const Future<> met = coordinator_.request(meet, while_job_lasts);
+  if (meet.last) met.then([left = left_] { left.fulfil(); });
+  return unless_failed(aborted(), met);
 }
 
 Future<> Membership::report(const std::exception_ptr& cause) {
-  return coordinator_.request(Fail{blame_for(cause), describe(cause).substr(0, max_message_bytes)},
-                              report_timeout);
+  Future<> known = coordinator_.request(
+      Fail{blame_for(cause), describe(cause).substr(0, max_message_bytes)}, report_timeout);
+  if (!is_guest_ || left_.future().ready()) return known;
+  const Promise<> reported;
+  aborted().on_ready([reported] { reported.fulfil(); });
+  return reported.future();
 }
 
 void Membership::secured(std::int64_t step) { coordinator_.send(Secured{step}); }

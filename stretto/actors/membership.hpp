@@ -4,6 +4,7 @@
 #pragma once
 
 #include <functional>
+#include <optional>
 
 #include "stretto/actors/diagnosis/pace.hpp"
 #include "stretto/actors/diagnosis/witness.hpp"
@@ -13,17 +14,28 @@
 
 namespace stretto::detail {
 
+/// What a rank does for itself when no agent watches it and no launcher of ours speaks for it.
+struct GuestDuties {
+  /// Silence after which the coordinator counts as lost.
+  Duration heartbeat_timeout{};
+  /// Prints the report, if the coordinator is no longer there to.
+  std::function<void(const std::string& cause)> report;
+};
+
 class Membership final : public Directory {
  public:
   /// If the coordinator is lost after the rank has joined, `exit` is called after a short grace.
   /// If it dismisses the rank, that is at once.
-  Membership(System& control, Duration beat_interval, std::function<void()> exit);
+  /// For a guest, that follows any failure of the job.
+  Membership(System& control, Duration beat_interval, std::function<void()> exit,
+             std::optional<GuestDuties> guest = {});
 
-  /// Ready once every rank has joined. The calls below need that.
-  Future<control::Welcome> join();
+  /// Ready once every rank has joined. The calls below need that. If the job fails first, it fails
+  /// as aborted() does.
+  Future<control::Welcome> join(Profile profile);
   /// Ready once every rank has come as far. Fails as aborted() does.
   Future<> meet(control::Meet meet);
-  /// Ready once the coordinator knows.
+  /// Ready once the coordinator knows. For a guest, once the report is out, so that it may exit.
   Future<> report(const std::exception_ptr& cause);
   /// Fails with a PeerError that holds the first cause, if the job fails. It never succeeds.
   Future<> aborted() const { return aborted_.future(); }
@@ -49,6 +61,8 @@ class Membership final : public Directory {
   ActorRef<Witness> witness_;
   Promise<control::Welcome> welcome_;
   Promise<> aborted_;
+  Promise<> left_;
+  bool is_guest_;
 };
 
 /// Settles as `work` does, unless `failure` fails first.

@@ -9,7 +9,9 @@
 
 #include "stretto/actors/faults/cuttable_link.hpp"
 #include "stretto/actors/faults/saboteur.hpp"
+#include "stretto/actors/guest/rendezvous.hpp"
 #include "stretto/actors/membership.hpp"
+#include "stretto/actors/own_profile.hpp"
 #include "stretto/actors/process/shared_shelves.hpp"
 #include "stretto/actors/process/ticket.hpp"
 #include "stretto/actors/snapshots/keeper.hpp"
@@ -21,10 +23,10 @@ namespace {
 
 // The control thread, and all that lives on it.
 struct Control {
-  explicit Control(const Ticket& ticket)
+  Control(const Ticket& ticket, std::optional<GuestDuties> guest)
       : link(loop, make_spoke(loop, ticket.star, ticket.node), ticket.star.link_timeout),
         system(loop, &link, ticket.node, ticket.star.nodes),
-        membership(system, ticket.beat_interval, [] { std::_Exit(1); }) {
+        membership(system, ticket.beat_interval, [] { std::_Exit(1); }, std::move(guest)) {
     loop.start("stretto-control");
   }
   ~Control() { loop.stop(); }
@@ -44,17 +46,14 @@ class LoneDirectory final : public Directory {
   Promise<std::string> address_;
 };
 
-std::unique_ptr<Device> open_device(DeviceChoice choice, const control::Welcome& job) {
-  const bool gpu =
-      choice == DeviceChoice::cuda || (choice == DeviceChoice::automatic && !why_no_gpu());
-  return gpu ? open_cuda_device(job.placement.local_rank, job.single_host ? "lo" : job.interface)
-             : make_host_device();
+std::unique_ptr<Device> open_device(std::optional<int> gpu, const control::Welcome& job) {
+  return gpu ? open_cuda_device(*gpu, job.single_host ? "lo" : job.interface) : make_host_device();
 }
 
 // The loop thread, and all that lives on it.
 struct Work {
-  Work(DeviceChoice choice, const control::Welcome& job, Directory& directory)
-      : device(open_device(choice, job)),
+  Work(std::optional<int> gpu, const control::Welcome& job, Directory& directory)
+      : device(open_device(gpu, job)),
         fabric(make_ucx_fabric(
             loop, directory,
             {job.placement.rank, job.placement.size, job.single_host, job.interface})),
@@ -86,6 +85,29 @@ struct Node::Parts {
     // Each thread calls into the other's objects, so both stop before any is destroyed.
     if (work) work->loop.stop();
     if (control) control->loop.stop();
+  }
+
+  void join(const Ticket& ticket, Profile profile, std::optional<GuestDuties> guest = {}) {
+    profile.hub_address = ticket.star.hub.address;
+    try {
+      job = control.emplace(ticket, std::move(guest)).membership.join(std::move(profile)).get();
+    } catch (const PeerError& error) {
+      throw ReportedError<PeerError>(error.what());
+    }
+  }
+
+  void join_as_guest(const Guest& guest, Profile profile) {
+    const auto report = [](const std::string& cause) {
+      write_all(STDERR_FILENO, "stretto: " + cause + "\n");
+    };
+    join(rendezvous.emplace(guest).ticket(), std::move(profile),
+         GuestDuties{guest.heartbeat_timeout, report});
+    job = rendezvous->conclude(job);
+  }
+
+  Directory& directory() {
+    if (control) return control->membership;
+    return lone_directory;
   }
 
   // A failure on either side becomes one on the other.
@@ -128,6 +150,7 @@ struct Node::Parts {
   // First, as the control thread reads them.
   std::atomic<bool> heeding = false;
   std::atomic<int> exit_status = 0;
+  std::optional<Rendezvous> rendezvous;
   std::optional<Control> control;
   LoneDirectory lone_directory;
   control::Welcome job;
@@ -139,19 +162,23 @@ struct Node::Parts {
   std::shared_ptr<Snapshots> snapshots;
 };
 
-Node::Node(DeviceChoice device, const std::optional<std::string>& gpu_obstacle)
+Node::Node(DeviceChoice device, const std::optional<std::string>& gpu_obstacle, Versions libraries)
     : parts_(std::make_unique<Parts>()) {
-  Directory* directory = &parts_->lone_directory;
-  if (const std::optional<Ticket> ticket = inherited_ticket()) {
-    Membership& membership = parts_->control.emplace(*ticket).membership;
-    parts_->job = membership.join().get();
-    directory = &membership;
+  const bool uses_gpu = device == DeviceChoice::cuda ||
+                        (device == DeviceChoice::automatic && !gpu_obstacle && !why_no_gpu());
+  // An agent sets torchrun's variables too, so its ticket comes first.
+  const std::optional<Ticket> ticket = inherited_ticket();
+  const std::optional<Guest> guest = ticket ? std::nullopt : find_guest();
+  if (ticket) {
+    parts_->join(*ticket, own_profile(std::move(libraries), uses_gpu));
+  } else if (guest && guest->size > 1) {
+    parts_->join_as_guest(*guest, own_profile(std::move(libraries), uses_gpu));
   }
   try {
-    if (gpu_obstacle && device == DeviceChoice::cuda) {
-      throw UsageError("the device is cuda, but " + *gpu_obstacle);
-    }
-    parts_->work.emplace(gpu_obstacle ? DeviceChoice::cpu : device, parts_->job, *directory);
+    if (gpu_obstacle && uses_gpu) throw UsageError("the device is cuda, but " + *gpu_obstacle);
+    const int gpu = guest && guest->has_own_gpu ? 0 : placement().local_rank;
+    parts_->work.emplace(uses_gpu ? std::optional(gpu) : std::nullopt, parts_->job,
+                         parts_->directory());
   } catch (const std::exception& error) {
     if (!parts_->report(std::current_exception())) throw;
     if (dynamic_cast<const UsageError*>(&error)) throw ReportedError<UsageError>(error.what());
@@ -173,11 +200,13 @@ Node::~Node() {
 
 const Placement& Node::placement() const { return parts_->job.placement; }
 Duration Node::stall_timeout() const { return parts_->job.stall_timeout; }
+const std::string& Node::interface() const { return parts_->job.interface; }
 System& Node::system() { return parts_->work->system; }
 Device& Node::device() { return *parts_->work->device; }
 Timeline& Node::timeline() { return parts_->work->timeline; }
 Scope& Node::scope() { return parts_->work->users; }
 Collectives& Node::collectives() { return *parts_->work->collectives; }
+Fabric& Node::fabric() { return *parts_->work->fabric; }
 
 FaultEffects Node::reach(FaultPoint point, std::int64_t step) {
   return parts_->saboteur ? parts_->saboteur->reach(point, step) : FaultEffects{};

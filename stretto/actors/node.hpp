@@ -12,11 +12,13 @@
 #include "stretto/actors/diagnosis/pace.hpp"
 #include "stretto/actors/faults.hpp"
 #include "stretto/actors/placement.hpp"
+#include "stretto/actors/profile.hpp"
 #include "stretto/actors/snapshots.hpp"
 #include "stretto/runtime/device.hpp"
 #include "stretto/runtime/scope.hpp"
 #include "stretto/runtime/system.hpp"
 #include "stretto/runtime/timeline.hpp"
+#include "stretto/runtime/transport.hpp"
 #include "stretto/transports/collectives.hpp"
 
 namespace stretto::detail {
@@ -28,8 +30,10 @@ struct Reported {};
 class Node {
  public:
   /// Joins the job that launched this process, or is a job of one rank if none did.
-  /// `gpu_obstacle` is why the caller cannot use a GPU, even where there is one.
-  explicit Node(DeviceChoice device, const std::optional<std::string>& gpu_obstacle = {});
+  /// `gpu_obstacle` is why the caller cannot use a GPU, even where there is one. `libraries` are
+  /// the caller's, which must be the same on every rank.
+  explicit Node(DeviceChoice device, const std::optional<std::string>& gpu_obstacle = {},
+                Versions libraries = {});
   /// Without leave(), the job counts this rank as failed.
   ~Node();
   Node(const Node&) = delete;
@@ -37,6 +41,8 @@ class Node {
 
   const Placement& placement() const;
   Duration stall_timeout() const;
+  /// The one that leads to the other hosts. Empty if there are none, or it is unknown.
+  const std::string& interface() const;
 
   System& system();
   Device& device();
@@ -45,6 +51,7 @@ class Node {
   Scope& scope();
   /// Loop thread only.
   Collectives& collectives();
+  Fabric& fabric();
 
   /// Fires the faults that are due here: it may kill, freeze or delay the process, or throw. Any
   /// thread but the loop's. A fault inside a save is due in the first one at or after its step.

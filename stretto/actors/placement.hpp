@@ -10,7 +10,8 @@ struct Placement {
   int size = 1;
   int local_rank = 0;
   int local_size = 1;
-  /// Its host's place among the job's hosts. A host's ranks are consecutive.
+  /// Its host's place among the job's hosts. A host's ranks are consecutive, unless another
+  /// launcher has dealt them otherwise.
   int host = 0;
 };
 

@@ -9,6 +9,7 @@
 
 #include "stretto/actors/job.hpp"
 #include "stretto/actors/placement.hpp"
+#include "stretto/actors/profile.hpp"
 #include "stretto/runtime/actor_ref.hpp"
 
 namespace stretto::detail::control {
@@ -33,6 +34,7 @@ enum class Channel : std::uint8_t { out, err };
 
 // To the coordinator, from anyone.
 
+/// The coordinator returns a guest's, since no launcher of ours watches rank 0.
 struct Beat {};
 
 /// A signal has asked the job to stop.
@@ -89,10 +91,13 @@ struct Welcome {
   int restarts = 0;
   /// As Job::snapshots().
   std::optional<std::int64_t> snapshot_every;
+  /// For guests on several hosts: the coordinator's address on the network that joins them.
+  std::string hub_address;
 };
 
-/// Answered once every rank has sent it.
+/// Answered once every rank has sent it, if their profiles agree.
 struct Join {
+  Profile profile;
   using Reply = Welcome;
 };
 
@@ -203,7 +208,7 @@ using ToCoordinator = Messages<Beat, Interrupt, Enlist, NotStarted, Exited, Froz
                                Meet, Fail, Secured, Heed, Stopped, AgentExited, AgentSaid>;
 using ToAddressBook = Messages<Publish, Lookup>;
 using ToAgent = Messages<Start, Stop, Rest, Dismiss>;
-using ToRank = Messages<Abort, Dismiss>;
+using ToRank = Messages<Abort, Beat, Dismiss>;
 
 /// How long a rank has to unwind once its job has failed. All must be gone within a second.
 constexpr Duration failure_grace = std::chrono::milliseconds(400);

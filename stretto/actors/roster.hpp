@@ -29,6 +29,7 @@ class Roster {
   int hosts() const { return static_cast<int>(hosts_.size()); }
   int host_of(Rank rank) const { return host_of_[rank]; }
   const std::string& name_of(int host) const { return hosts_[host].name; }
+  void rename(int host, std::string name) { hosts_[host].name = std::move(name); }
   Placement placement(Rank rank) const;
   /// As in "rank 2 (node1)".
   std::string describe(Rank rank) const;

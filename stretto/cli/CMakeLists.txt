@@ -4,11 +4,20 @@ target_link_libraries(stretto_cli11 PUBLIC CLI11::CLI11)
 target_compile_definitions(stretto_cli11 PUBLIC CLI11_COMPILE)
 target_compile_options(stretto_cli11 PRIVATE -O0)
 
+# The doctor, but for its command and its probe.
+stretto_library(doctor
+  SOURCES doctor/chart.cpp doctor/diagnosis.cpp doctor/errands.cpp doctor/facts.cpp
+  LINK stretto_launcher)
+
 stretto_program(stretto
   SOURCES
-    export.cpp host_flags.cpp inspect.cpp launch_flags.cpp main.cpp plan.cpp plan_flags.cpp run.cpp
-    train.cpp train_flags.cpp
-  LINK stretto_cli11 stretto_launcher stretto_planner stretto_training_inputs)
+    become_rank.cpp doctor/doctor.cpp export.cpp host_flags.cpp inspect.cpp launch_flags.cpp
+    main.cpp plan.cpp plan_flags.cpp run.cpp train.cpp train_flags.cpp
+  LINK stretto_cli11 stretto_doctor stretto_launcher stretto_planner stretto_training_inputs)
 target_compile_definitions(stretto PRIVATE STRETTO_VERSION="${PROJECT_VERSION}")
 
-stretto_program(stretto-rank TORCH SOURCES rank_main.cpp LINK stretto_training)
+stretto_program(stretto-rank TORCH SOURCES rank_main.cpp LINK stretto_doctor stretto_training)
+
+stretto_program(stretto-probe
+  SOURCES doctor/probe_host.cpp doctor/probe_links.cpp doctor/probe_main.cpp
+  LINK stretto_actors stretto_doctor)

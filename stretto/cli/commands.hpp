@@ -19,6 +19,7 @@ Action define_plan(CLI::App& command);
 Action define_demo(CLI::App& command);
 Action define_export(CLI::App& command);
 Action define_inspect(CLI::App& command);
+Action define_doctor(CLI::App& command);
 Action define_agent(CLI::App& command);
 
 }  // namespace stretto::detail

@@ -147,7 +147,8 @@ void add_launch_flags(CLI::App& command, LaunchFlags& flags) {
 
 Job make_job(const LaunchFlags& flags, Program program) {
   std::vector<Host> offered = choose_hosts(flags.hosts, flags.ranks);
-  Job job{.command = {.arguments = std::move(program.arguments)},
+  Job job{.command = {.arguments = std::move(program.arguments),
+                      .local_rank_flag = program.local_rank_flag},
           .hosts = flags.ranks > 0 ? fill_hosts(offered, flags.ranks) : offered,
           .heartbeat_timeout = from_seconds(flags.heartbeat_timeout_seconds),
           .stall_timeout = from_seconds(flags.stall_timeout_seconds),

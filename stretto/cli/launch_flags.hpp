@@ -49,6 +49,8 @@ struct Program {
   int rank_multiple = 1;
   /// Used unless --events is given.
   std::filesystem::path events_file;
+  /// See Command::local_rank_flag.
+  std::string local_rank_flag;
 };
 
 /// `flags` must outlive the parse. What it holds now are the defaults.

@@ -27,6 +27,7 @@ constexpr std::array subcommands{
     Subcommand{"demo", "Train a small GPT on 2 ranks, with no file of yours", define_demo},
     Subcommand{"export", "Write a checkpoint's weights for other programs", define_export},
     Subcommand{"inspect", "List what a checkpoint holds, and check every checksum", define_inspect},
+    Subcommand{"doctor", "Check that the hosts can run a job together", define_doctor},
     Subcommand{"agent", nullptr, define_agent},
 };
 

@@ -3,13 +3,20 @@
 #include <cstdlib>
 #include <string_view>
 
+#include "stretto/actors/own_profile.hpp"
+#include "stretto/cli/doctor/facts.hpp"
 #include "stretto/cli/launch_flags.hpp"
 #include "stretto/runtime/error.hpp"
+#include "stretto/tensors/versions.hpp"
 #include "stretto/tensors/world.hpp"
 #include "stretto/training/run/trainer.hpp"
 
 int main(int argc, char** argv) {
   namespace detail = stretto::detail;
+  if (argc == 2 && std::string_view(argv[1]) == "--versions") {
+    detail::print_facts(detail::own_profile(detail::libtorch_versions(), true).versions);
+    return 0;
+  }
   detail::TrainSettings settings;
   try {
     settings = detail::decode_settings(argc == 2 ? argv[1] : "");

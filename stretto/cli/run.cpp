@@ -13,12 +13,16 @@ namespace stretto::detail {
 Action define_run(CLI::App& command) {
   auto flags = std::make_shared<LaunchFlags>();
   add_launch_flags(command, *flags);
+  CLI::Option* const dashed = command.add_flag(
+      "--local-rank", "Add --local-rank=N to each rank's arguments, for scripts that expect it");
+  CLI::Option* const underscored =
+      command.add_flag("--local_rank", "The same, as DeepSpeed spells it")->excludes(dashed);
   command.usage("stretto run [OPTIONS] -- PROGRAM [ARGS...]");
   command.footer("Example: stretto run -n 4 -- ./my_trainer --epochs 3");
   // A positional option would interpret the program's arguments, splitting "[a,b]" for one.
   command.prefix_command();
 
-  return [flags, &command] {
+  return [flags, &command, dashed, underscored] {
     std::vector<std::string> arguments = command.remaining();
     if (!arguments.empty() && arguments.front() == "--") {
       arguments.erase(arguments.begin());
@@ -26,7 +30,11 @@ Action define_run(CLI::App& command) {
       throw UsageError(fmt::format("unknown flag {:?}; see stretto run --help", arguments.front()));
     }
     if (arguments.empty()) throw UsageError("name a program: stretto run -n 2 -- PROGRAM ARGS...");
-    return launch(*flags, {.arguments = std::move(arguments)});
+    Program program{.arguments = std::move(arguments)};
+    for (const CLI::Option* spelling : {dashed, underscored}) {
+      if (spelling->count() > 0) program.local_rank_flag = spelling->get_name();
+    }
+    return launch(*flags, std::move(program));
   };
 }
 

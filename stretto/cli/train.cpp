@@ -5,6 +5,7 @@
 #include <CLI/CLI.hpp>
 
 #include "stretto/actors/roster.hpp"
+#include "stretto/cli/become_rank.hpp"
 #include "stretto/cli/commands.hpp"
 #include "stretto/cli/launch_flags.hpp"
 #include "stretto/cli/train_flags.hpp"
@@ -24,17 +25,19 @@ Action define_training(CLI::App& command, Flags defaults) {
   flags->launch.max_restarts = 3;
   add_launch_flags(command, flags->launch);
   add_train_flags(command, flags->training);
-  return [flags] {
-    const int ranks = Roster(make_job(flags->launch, {}).hosts).size();
+  return [flags, &command] {
+    const std::optional<Guest> guest = guest_of(command, flags->launch);
+    const int ranks = guest ? guest->size : Roster(make_job(flags->launch, {}).hosts).size();
     const TrainSettings settings = checked(flags->training, ranks);
-    return launch(
-        flags->launch,
-        {.arguments = {sibling_program("stretto-rank"), encode_settings(settings)},
-         .log_folder = settings.out ? logs_folder(*settings.out) : "",
-         .built_in = true,
-         .takes_gpus = settings.device != DeviceChoice::cpu,
-         .rank_multiple = settings.pipeline * settings.tensor * settings.shard_group.value_or(1),
-         .events_file = settings.out ? events_file(*settings.out) : ""});
+    const Program program{
+        .arguments = {sibling_program("stretto-rank"), encode_settings(settings)},
+        .log_folder = settings.out ? logs_folder(*settings.out) : "",
+        .built_in = true,
+        .takes_gpus = settings.device != DeviceChoice::cpu,
+        .rank_multiple = settings.pipeline * settings.tensor * settings.shard_group.value_or(1),
+        .events_file = settings.out ? events_file(*settings.out) : ""};
+    return guest ? become_rank(*guest, command, flags->launch, program)
+                 : launch(flags->launch, program);
   };
 }
 

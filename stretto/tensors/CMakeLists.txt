@@ -1,3 +1,4 @@
 stretto_library(tensors TORCH
-  SOURCES gather_values.cpp metrics.cpp site.cpp tensor_buffer.cpp tensor_codec.cpp world.cpp
+  SOURCES
+    gather_values.cpp metrics.cpp site.cpp tensor_buffer.cpp tensor_codec.cpp versions.cpp world.cpp
   LINK stretto_actors)

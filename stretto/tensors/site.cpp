@@ -5,6 +5,7 @@
 #include <fmt/format.h>
 
 #include "stretto/tensors/tensor_buffer.hpp"
+#include "stretto/tensors/versions.hpp"
 
 namespace stretto::detail {
 namespace {
@@ -23,7 +24,8 @@ at::Device device_of(const Device& device) {
 }  // namespace
 
 Site::Site(const WorldOptions& options)
-    : node_(options.device, gpu_obstacle(options.device)), device_(device_of(node_.device())) {
+    : node_(options.device, gpu_obstacle(options.device), libtorch_versions()),
+      device_(device_of(node_.device())) {
   // Or a bare torch::kCUDA would mean GPU 0 on every rank.
   if (device_.is_cuda()) c10::impl::VirtualGuardImpl(at::kCUDA).setDevice(device_);
 }

@@ -1,6 +1,6 @@
 stretto_library(transports
   SOURCES
-    call.cpp collectives.cpp dtype.cpp flight_recorder.cpp ring_journal.cpp watchdog.cpp
+    call.cpp collectives.cpp dtype.cpp flight_recorder.cpp ring_journal.cpp versions.cpp watchdog.cpp
     host/host_backend.cpp host/kernels.cpp host/ring.cpp host/team.cpp host/tree.cpp
     sim/sim_fabric.cpp sim/sim_loop.cpp sim/simulation.cpp
     ucx/context.cpp ucx/ucx_fabric.cpp ucx/worker.cpp

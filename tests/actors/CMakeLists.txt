@@ -1,5 +1,8 @@
 stretto_tests(actors
-  SOURCES diagnosis_test.cpp hosts_test.cpp job_test.cpp printer_test.cpp simulated_job.cpp star_test.cpp
+  SOURCES
+    diagnosis_test.cpp guest_job_test.cpp guest_test.cpp
+    hosts_test.cpp job_test.cpp printer_test.cpp scale_test.cpp simulated_job.cpp
+    star_test.cpp
   LINK stretto_actors)
 
 # The rank program of tests/cli/test_run*.py.
@@ -13,3 +16,9 @@ add_dependencies(programs counting_rank)
 target_sources(actors_tests PRIVATE
   ordeal.cpp ordeal_test.cpp played_rank.cpp restart_test.cpp snapshots_test.cpp tally.cpp
   ../transports/cluster.cpp)
+
+# Preloaded on a host by tests/cluster/test_doctor.py. Under this name it stands in for NCCL too.
+add_library(other_builds SHARED other_builds.cpp)
+set_target_properties(other_builds PROPERTIES
+  OUTPUT_NAME nccl SOVERSION 2 LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/other_builds)
+add_dependencies(programs other_builds)

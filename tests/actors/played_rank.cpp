@@ -54,7 +54,7 @@ Future<> PlayedRank::live(Duration start_time) {
   aborted.on_ready(scope_.bind([this, aborted] { parts_->system.fail(aborted.error()); }));
   std::exception_ptr cause;
   try {
-    const int status = co_await train(co_await membership.join());
+    const int status = co_await train(co_await membership.join({}));
     co_await parts_->collectives->close();
     co_await membership.meet({});
     co_await parts_->system.shutdown(stall_timeout);

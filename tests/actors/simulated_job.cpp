@@ -42,6 +42,11 @@ SimulatedJob::SimulatedJob(std::uint64_t seed, const Job& job)
       beat_interval_(beat_interval(job.heartbeat_timeout)) {
   systems_.push_back(make_system(coordinator_node));
   coordinator_ = systems_[0]->spawn<Coordinator>(coordinator_name, job, std::ref(console), done_);
+  if (job.guests) {
+    guest_timeout_ = job.heartbeat_timeout;
+    for (Rank rank = 0; rank < roster.size(); ++rank) ranks.try_emplace(rank);
+    return;
+  }
   for (int host = 0; host < roster.hosts(); ++host) {
     Machine& machine = *machines_.emplace_back(std::make_unique<PlayedMachine>(*this));
     systems_.push_back(make_system(Roster::node_of_agent(host)));
@@ -53,16 +58,20 @@ SimulatedJob::SimulatedJob(std::uint64_t seed, const Job& job)
 SimulatedJob::~SimulatedJob() = default;
 
 std::unique_ptr<System> SimulatedJob::make_system(Rank node) {
-  return std::make_unique<System>(simulation.loop(node), &simulation.fabric(node), node,
-                                  roster.nodes());
+  Meter& meter = meters.emplace_back(simulation.fabric(node), traffic);
+  return std::make_unique<System>(simulation.loop(node), &meter, node, roster.nodes());
 }
 
 Future<Welcome> SimulatedJob::join(Rank rank) {
   Process& process = ranks.at(rank);
   process.system = make_system(roster.node_of_rank(rank));
-  process.membership = std::make_unique<Membership>(*process.system, beat_interval_,
-                                                    [&process] { process.gave_up = true; });
-  return process.membership->join();
+  std::optional<GuestDuties> guest;
+  if (guest_timeout_) {
+    guest = {*guest_timeout_, [&process](const std::string& cause) { process.report += cause; }};
+  }
+  process.membership = std::make_unique<Membership>(
+      *process.system, beat_interval_, [&process] { process.gave_up = true; }, guest);
+  return process.membership->join(process.profile);
 }
 
 void SimulatedJob::join_all() {

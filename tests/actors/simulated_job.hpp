@@ -2,6 +2,7 @@
 // and the console are played.
 #pragma once
 
+#include <deque>
 #include <map>
 #include <memory>
 #include <vector>
@@ -25,14 +26,40 @@ struct RecordingConsole : Console {
   Future<> written;
 };
 
+/// All that has been sent between nodes.
+struct Traffic {
+  std::size_t packets = 0;
+  std::size_t bytes = 0;
+};
+
+class Meter final : public Transport {
+ public:
+  Meter(Transport& wire, Traffic& traffic) : wire_(wire), traffic_(traffic) {}
+
+  void attach(Receiver* receiver) override { wire_.attach(receiver); }
+  void post(Rank to, Packet packet) override {
+    ++traffic_.packets;
+    traffic_.bytes += packet.bytes.size();
+    wire_.post(to, std::move(packet));
+  }
+  Future<> flush() override { return wire_.flush(); }
+
+ private:
+  Transport& wire_;
+  Traffic& traffic_;
+};
+
 class SimulatedJob {
  public:
   struct Process {
     Command command;
+    Profile profile;
     Promise<control::Exit> exit;
     std::unique_ptr<System> system;
     std::unique_ptr<Membership> membership;
     bool gave_up = false;
+    /// What it has printed, as a guest.
+    std::string report;
   };
 
   /// Runs until every rank has been started.
@@ -50,6 +77,8 @@ class SimulatedJob {
 
   Roster roster;
   Simulation simulation;
+  Traffic traffic;
+  std::deque<Meter> meters;
   RecordingConsole console;
   std::map<Rank, Process> ranks;
 
@@ -59,6 +88,8 @@ class SimulatedJob {
   std::unique_ptr<System> make_system(Rank node);
 
   Duration beat_interval_;
+  /// Only in a job of guests.
+  std::optional<Duration> guest_timeout_;
   Promise<JobResult> done_;
   std::vector<std::unique_ptr<PlayedMachine>> machines_;
   std::vector<std::unique_ptr<System>> systems_;

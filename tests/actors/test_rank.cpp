@@ -45,6 +45,12 @@ void announce(Node& node) {
   say(fmt::format("ready {}", getpid()));
 }
 
+void say_place(Node& node) {
+  const auto [rank, size, local_rank, local_size, host] = node.placement();
+  say(fmt::format("rank {}/{} local {}/{} host {} via {} sum {}", rank, size, local_rank,
+                  local_size, host, node.interface(), sum_ranks(node)));
+}
+
 class Faulty : public Actor {
   void on_start() override { throw std::runtime_error("out of ideas"); }
 };
@@ -97,6 +103,8 @@ void play(Node& node, const std::string& act) {
   if (act == "steps") return take_steps(node);
   if (act == "chain") return pass_on(node);
   if (act == "hog") return hog(node);
+  if (act == "sleep") return std::this_thread::sleep_for(std::chrono::minutes(10));
+  if (act == "place") return say_place(node);
   if (act == "leave") return;
   if (act == "throw") throw std::runtime_error("the disk is on fire");
   if (act == "misuse") throw UsageError("no such file: data.txt");

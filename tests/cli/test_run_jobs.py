@@ -47,6 +47,12 @@ class Job:
                     found.append(int(folder.name))
         return found
 
+    def kill(self):
+        for process in self.processes():
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(process, signal.SIGKILL)
+        self.launcher.wait()
+
 
 @pytest.fixture
 def start(stretto):
@@ -58,10 +64,7 @@ def start(stretto):
 
     yield start
     for job in jobs:
-        for process in job.processes():
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(process, signal.SIGKILL)
-        job.launcher.wait()
+        job.kill()
 
 
 def eventually(condition):
@@ -84,10 +87,10 @@ def tcp_sockets(process):
 
 
 def sums(ranks):
-    return 0, [f"[rank {rank}] sum {ranks * (ranks + 1) // 2}" for rank in range(ranks)], ""
+    return 0, sorted(f"[rank {n}] sum {ranks * (ranks + 1) // 2}" for n in range(ranks)), ""
 
 
-@pytest.mark.parametrize("ranks", [1, 8])
+@pytest.mark.parametrize("ranks", [1, 8, 32])
 def test_ranks_compute_together(start, rank_program, ranks):
     assert start("-n", ranks, "--", rank_program, "sum").finish() == sums(ranks)
 

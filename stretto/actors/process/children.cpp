@@ -164,6 +164,13 @@ pid_t spawn(const Command& command, const SpawnOptions& options) {
                                std::generic_category().message(cause)));
 }
 
+void replace_process(const Command& command) {
+  std::vector<std::string> arguments = command.arguments;
+  std::vector<std::string> variables = environment_for(command);
+  execve(arguments.front().c_str(), pointers_to(arguments).data(), pointers_to(variables).data());
+  throw UsageError(fmt::format("cannot run {:?}: {}", arguments.front(), last_system_error()));
+}
+
 std::optional<Reaped> reap(pid_t process) {
   int status = 0;
   const pid_t ended = waitpid(process, &status, WNOHANG);

@@ -32,6 +32,9 @@ struct SpawnOptions {
 /// its process id. Throws UsageError if the program cannot be run.
 pid_t spawn(const Command& command, const SpawnOptions& options);
 
+/// Runs the command in place of this process. Throws UsageError if the program cannot be run.
+[[noreturn]] void replace_process(const Command& command);
+
 struct Reaped {
   pid_t process = 0;
   control::Exit exit;

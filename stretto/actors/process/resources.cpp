@@ -9,9 +9,11 @@
 #include <fmt/format.h>
 #include <sched.h>
 #include <sys/resource.h>
+#include <sys/utsname.h>
 
 #include "stretto/actors/host_setup.hpp"
 #include "stretto/runtime/error.hpp"
+#include "stretto/runtime/hash.hpp"
 
 namespace stretto::detail {
 namespace {
@@ -119,6 +121,20 @@ void allow_open_files(std::size_t needed) {
     throw UsageError(fmt::format("this job needs {} open files, and `ulimit -Hn` allows {}", needed,
                                  files.rlim_max));
   }
+}
+
+std::string host_name() {
+  utsname system{};
+  uname(&system);
+  return system.nodename;
+}
+
+std::uint64_t machine_identity() {
+  std::string boot;
+  std::ifstream("/proc/sys/kernel/random/boot_id") >> boot;
+  std::error_code unknown;
+  return hash_of(host_name(), boot, fs::read_symlink("/proc/self/ns/net", unknown).string(),
+                 fs::read_symlink("/proc/self/ns/ipc", unknown).string());
 }
 
 fs::path running_program() { return fs::read_symlink("/proc/self/exe"); }

@@ -1,6 +1,7 @@
 // What this host offers a job, found without loading any driver.
 #pragma once
 
+#include <cstdint>
 #include <filesystem>
 #include <map>
 #include <string>
@@ -22,6 +23,11 @@ std::map<std::string, std::string> own_host_variables();
 
 /// Raises this process's limit if it is lower. Throws UsageError if it cannot.
 void allow_open_files(std::size_t needed);
+
+std::string host_name();
+
+/// Equal for processes that can share memory and loopback, and for no others.
+std::uint64_t machine_identity();
 
 std::filesystem::path running_program();
 

@@ -88,6 +88,14 @@ Future<bool> ask_for(Connection& connection, Secret secret, Rank node) {
 
 Secret make_secret() { return random_bytes(); }
 
+Secret derive_secret(std::string_view text) {
+  Secret secret;
+  static_assert(std::tuple_size_v<Secret> == crypto_hash_sha256_BYTES);
+  crypto_hash_sha256(secret.data(), reinterpret_cast<const std::uint8_t*>(text.data()),
+                     text.size());
+  return secret;
+}
+
 Future<> admit(Connection& connection, Secret secret, std::function<bool(Rank)> claim) {
   const Challenge challenge{protocol_version, random_bytes()};
   connection.send(wire::encode(challenge).bytes);

@@ -15,6 +15,8 @@ namespace stretto::detail {
 using Secret = std::array<std::uint8_t, 32>;
 
 Secret make_secret();
+/// The same for all who know the text, and so no harder to guess than that.
+Secret derive_secret(std::string_view text);
 
 /// The hub's side. Once the caller has proved its number, `claim` takes that place or refuses it.
 /// Fails if the caller is not let in.

@@ -3,9 +3,12 @@
 #include <array>
 #include <memory>
 
+#include <fmt/format.h>
 #include <ifaddrs.h>
 #include <net/if.h>
 #include <netdb.h>
+
+#include "stretto/runtime/error.hpp"
 
 namespace stretto::detail {
 
@@ -24,6 +27,20 @@ std::vector<Interface> list_interfaces() {
     }
   }
   return interfaces;
+}
+
+std::vector<std::string> addresses_of(const std::string& host) {
+  const addrinfo hints{.ai_socktype = SOCK_STREAM};
+  addrinfo* first = nullptr;
+  if (const int error = getaddrinfo(host.c_str(), nullptr, &hints, &first); error != 0) {
+    throw Error(fmt::format("cannot resolve {:?}: {}", host, gai_strerror(error)));
+  }
+  const std::unique_ptr<addrinfo, decltype(&freeaddrinfo)> release(first, freeaddrinfo);
+  std::vector<std::string> addresses;
+  for (const addrinfo* entry = first; entry != nullptr; entry = entry->ai_next) {
+    addresses.push_back(numeric_address(*entry->ai_addr));
+  }
+  return addresses;
 }
 
 std::string numeric_address(const sockaddr& address) {

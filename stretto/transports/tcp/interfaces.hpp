@@ -17,6 +17,9 @@ struct Interface {
 /// are left out, since they mean nothing without a zone.
 std::vector<Interface> list_interfaces();
 
+/// Those of a host's name or address. It may block, and throws if there is none.
+std::vector<std::string> addresses_of(const std::string& host);
+
 std::string numeric_address(const sockaddr& address);
 
 }  // namespace stretto::detail

@@ -1,0 +1,72 @@
+#include "stretto/actors/guest/chair.hpp"
+
+#include <fmt/format.h>
+#include <unistd.h>
+
+#include "stretto/actors/coordinator.hpp"
+#include "stretto/runtime/scope.hpp"
+#include "stretto/runtime/system.hpp"
+
+namespace stretto::detail {
+using namespace control;
+namespace {
+
+constexpr Duration linger = std::chrono::seconds(1);
+
+// Until they join, nobody knows where the ranks are. So each counts as a host, and stands in for
+// that host's agent.
+std::vector<Host> hosts_of_guests(int size) {
+  return {static_cast<std::size_t>(size), {"host unknown"}};
+}
+
+// It gets nothing but the report, which must be out before any rank exits: the launcher then kills
+// the rest, this process among them.
+class ReportConsole final : public Console {
+ public:
+  Future<> print(Channel /*channel*/, std::string text) override {
+    write_all(STDERR_FILENO, text);
+    return {};
+  }
+  void log(Rank /*rank*/, std::string /*bytes*/) override {}
+};
+
+}  // namespace
+
+struct Chair::Parts {
+  Parts(const Star& star, Descriptor listener)
+      : hub(make_hub(loop, star, std::move(listener))),
+        system(loop, hub.get(), coordinator_node, star.nodes) {}
+
+  AsioLoop loop;
+  ReportConsole console;
+  std::unique_ptr<Transport> hub;
+  System system;
+  Promise<JobResult> done;
+};
+
+Chair::Chair(const Guest& guest, const Star& star, Descriptor listener)
+    : parts_(std::make_unique<Parts>(star, std::move(listener))) {
+  const Job job{.hosts = hosts_of_guests(guest.size),
+                .heartbeat_timeout = guest.heartbeat_timeout,
+                .stall_timeout = guest.stall_timeout,
+                .guests = true};
+  parts_->system.spawn<Coordinator>(coordinator_name, job, std::ref(parts_->console), parts_->done);
+  // The ranks then find it silent.
+  parts_->system.ended().on_ready([ended = parts_->system.ended()] {
+    if (!ended.error()) return;
+    write_all(STDERR_FILENO, fmt::format("stretto: {}\n", describe(ended.error())));
+  });
+  parts_->loop.start("stretto-chair");
+}
+
+Chair::~Chair() {
+  const Scope scope(parts_->loop);
+  Timer deadline;
+  scope.post([&] { deadline = scope.after(linger, [this] { parts_->done.fulfil(); }); });
+  parts_->done.future().get();
+  parts_->loop.stop();
+}
+
+Roster roster_of_guests(int size) { return Roster(hosts_of_guests(size)); }
+
+}  // namespace stretto::detail

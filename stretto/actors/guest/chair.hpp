@@ -1,0 +1,28 @@
+// The coordinator of a job of guests. It runs in rank 0's process, on a thread of its own, and
+// rank 0 joins it as any other rank does.
+#pragma once
+
+#include <memory>
+
+#include "stretto/actors/guest/guest.hpp"
+#include "stretto/actors/roster.hpp"
+#include "stretto/transports/tcp/star.hpp"
+
+namespace stretto::detail {
+
+class Chair {
+ public:
+  Chair(const Guest& guest, const Star& star, Descriptor listener);
+  /// Stays a moment for the ranks that are still connected, so that its last words reach them.
+  /// Close rank 0's own connection first.
+  ~Chair();
+
+ private:
+  struct Parts;
+  std::unique_ptr<Parts> parts_;
+};
+
+/// Who is who on the control connections of a job of that many guests.
+Roster roster_of_guests(int size);
+
+}  // namespace stretto::detail

@@ -1,0 +1,60 @@
+// A rank that another launcher has started: torchrun, mpirun or srun. Such a job has no agents, and
+// all that a rank knows of it at first is in that launcher's variables.
+#pragma once
+
+#include <cstdint>
+#include <cstdlib>
+#include <functional>
+#include <optional>
+#include <string>
+
+#include "stretto/runtime/types.hpp"
+
+namespace stretto::detail {
+
+/// A guest's settings, which `stretto run` takes as flags.
+constexpr const char* heartbeat_timeout_variable = "STRETTO_HEARTBEAT_TIMEOUT";
+constexpr const char* stall_timeout_variable = "STRETTO_STALL_TIMEOUT";
+constexpr const char* port_variable = "STRETTO_PORT";
+constexpr const char* secret_variable = "STRETTO_SECRET";
+constexpr const char* folder_variable = "STRETTO_RENDEZVOUS";
+
+struct Guest {
+  /// As in "torchrun".
+  std::string launcher;
+  Rank rank = 0;
+  int size = 1;
+  /// Not every launcher gives these.
+  std::optional<int> local_rank;
+  std::optional<int> local_size;
+  /// On average, if the launcher does not say.
+  int ranks_per_host = 1;
+  /// Those that the launcher has set aside for each rank.
+  std::optional<int> cores;
+  /// The launcher shows this rank only GPUs of its own, so it takes the first.
+  bool has_own_gpu = false;
+  /// MASTER_ADDR, or empty.
+  std::string master;
+  /// Equal on the ranks of one job, and different for any other that runs at the same time.
+  std::string job_name;
+  /// 0 leaves the choice of rank 0's port to Stretto.
+  std::uint16_t port = 0;
+  /// What the user has given every rank, to keep out those who can guess the job's name.
+  std::string secret;
+  /// One that all its ranks are likely to see.
+  std::string notice_folder;
+  Duration heartbeat_timeout = std::chrono::seconds(10);
+  Duration stall_timeout = std::chrono::minutes(10);
+
+  /// Whether the launcher says so. Ranks may turn out to share a host even if it does not.
+  bool is_on_one_host() const { return local_size == size; }
+};
+
+/// Gives a variable's value, or null.
+using Environment = std::function<const char*(const char* name)>;
+
+/// Nothing if no such launcher started this process. Of launchers inside one another, the innermost
+/// counts. Throws UsageError if its variables make no sense.
+std::optional<Guest> find_guest(const Environment& environment = &std::getenv);
+
+}  // namespace stretto::detail

@@ -1,0 +1,36 @@
+// A file in which rank 0 tells the other guests where it listens, and the job's secret. Only its
+// owner can read it, and a reader trusts no other user's. One that a killed job has left behind
+// leads nowhere, and the next job of that name replaces it.
+#pragma once
+
+#include <filesystem>
+#include <string>
+#include <vector>
+
+#include "stretto/transports/tcp/handshake.hpp"
+
+namespace stretto::detail {
+
+struct Invitation {
+  /// Rank 0 is at one of these addresses and ports.
+  std::vector<std::string> addresses;
+  std::vector<std::uint16_t> ports;
+  Secret secret{};
+};
+
+/// The file is there, whole, for as long as this lives.
+class Notice {
+ public:
+  Notice(std::filesystem::path path, const Invitation& invitation);
+  ~Notice();
+  Notice(const Notice&) = delete;
+  Notice& operator=(const Notice&) = delete;
+
+ private:
+  std::filesystem::path path_;
+};
+
+/// Throws if there is none yet.
+Invitation read_notice(const std::filesystem::path& path);
+
+}  // namespace stretto::detail

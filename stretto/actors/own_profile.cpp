@@ -1,0 +1,18 @@
+#include "stretto/actors/own_profile.hpp"
+
+#include "stretto/actors/process/resources.hpp"
+#include "stretto/transports/versions.hpp"
+
+namespace stretto::detail {
+
+Profile own_profile(Versions libraries, bool uses_gpu) {
+  libraries["Stretto"] = stretto_build();
+  libraries["UCX"] = ucx_version();
+  if (uses_gpu) libraries["NCCL"] = nccl_version();
+  return {.versions = std::move(libraries),
+          .host = host_name(),
+          .machine = machine_identity(),
+          .uses_gpu = uses_gpu};
+}
+
+}  // namespace stretto::detail

@@ -1,0 +1,35 @@
+// Judges what the probes have found, and knows the remedies. It touches no host.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "stretto/actors/job.hpp"
+#include "stretto/cli/doctor/chart.hpp"
+#include "stretto/cli/doctor/facts.hpp"
+
+namespace stretto::detail {
+
+struct Patient {
+  Host host;
+  Facts facts;
+  /// Why the probe did not run there. Empty if it did.
+  std::string failure;
+};
+
+struct Folders {
+  std::string working;
+  std::string shared;
+  /// The user has named it, and so needs it shared.
+  bool must_be_shared = false;
+};
+
+void diagnose_hosts(Chart& chart, const std::vector<Patient>& patients, const Folders& folders);
+
+/// Those that answered, less any whose builds would keep them from joining the others.
+std::vector<Host> fit_to_link(const std::vector<Patient>& patients);
+
+/// `ring` has an entry for each rank of the job that measured the links, and `failure` is its.
+void diagnose_links(Chart& chart, const std::vector<Patient>& ring, const std::string& failure);
+
+}  // namespace stretto::detail

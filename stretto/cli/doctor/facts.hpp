@@ -1,0 +1,39 @@
+// What `stretto-probe` finds out on a host and tells the doctor, as lines of NAME=VALUE. They are
+// text because the two may be different builds, which is one of the things to find out.
+#pragma once
+
+#include <map>
+#include <string>
+#include <string_view>
+
+namespace stretto::detail {
+
+using Facts = std::map<std::string, std::string>;
+
+/// The names of those that are no library's version.
+namespace fact {
+/// Why `stretto-rank` does not start, in place of the versions that it would give.
+constexpr const char* rank_error = "rank error";
+constexpr const char* driver = "NVIDIA driver";
+constexpr const char* gpus = "GPUs";
+constexpr const char* gpu_model = "GPU model";
+constexpr const char* shm_free_bytes = "shm free";
+constexpr const char* working_folder = "working folder";
+constexpr const char* shared_folder = "shared folder";
+constexpr const char* interface = "interface";
+// These are of the link to the next rank.
+constexpr const char* transport = "transport";
+constexpr const char* latency = "latency";
+constexpr const char* bandwidth = "bandwidth";
+constexpr const char* link_error = "link error";
+}  // namespace fact
+
+/// To standard output, at once.
+void print_facts(const Facts& facts);
+/// From the lines that start with `tag`.
+Facts read_facts(const std::string& text, std::string_view tag = "");
+
+/// Its first few hundred bytes, with nothing in them that could end a line or steer a terminal.
+std::string one_line(std::string_view text);
+
+}  // namespace stretto::detail

@@ -1,0 +1,11 @@
+// What the LibTorch that this process has loaded says of itself.
+#pragma once
+
+#include "stretto/actors/profile.hpp"
+
+namespace stretto::detail {
+
+/// Of LibTorch, and of the CUDA and cuDNN that it was built with.
+Versions libtorch_versions();
+
+}  // namespace stretto::detail
