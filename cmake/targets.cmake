@@ -56,6 +56,8 @@ function(stretto_configure target visibility)
   endif()
 endfunction()
 
+set(product_folder ${PROJECT_SOURCE_DIR}/stretto)
+
 function(stretto_library name)
   add_library(stretto_${name} STATIC)
   add_library(stretto::${name} ALIAS stretto_${name})
@@ -63,7 +65,10 @@ function(stretto_library name)
   set_target_properties(stretto_${name} PROPERTIES OPTIMIZE_DEPENDENCIES ON
     EXPORT_NAME detail-${name})
   stretto_configure(stretto_${name} PUBLIC ${ARGN})
-  install(TARGETS stretto_${name} EXPORT stretto-targets)
+  cmake_path(IS_PREFIX product_folder ${CMAKE_CURRENT_SOURCE_DIR} is_product)
+  if(is_product)
+    install(TARGETS stretto_${name} EXPORT stretto-targets)
+  endif()
 endfunction()
 
 function(stretto_executable name folder)

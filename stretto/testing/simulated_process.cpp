@@ -48,7 +48,7 @@ Future<> SimulatedProcess::live() {
 }
 
 Future<> SimulatedProcess::work() {
-  job_ = co_await membership_.join();
+  job_ = co_await membership_.join({});
   Simulation& simulation = setting_.simulation;
   data_link_ = std::make_unique<Subnet>(simulation.fabric(data_node_), data_node_ - rank(), size());
   const Future<> ended =
