@@ -214,8 +214,10 @@ void Coordinator::tick() {
 
 // When a whole host falls silent, chance decides which of its nodes is overdue first.
 void Coordinator::blame_silence(Rank rank, const std::string& what) {
-  const int number = roster_.agents()[roster_.host_of(rank)];
-  if (vigil_.is_fading(Roster::node_of_agent(number))) return lose_agent(number, what);
+  if (!job_.guests) {
+    const int number = roster_.agents()[roster_.host_of(rank)];
+    if (vigil_.is_fading(Roster::node_of_agent(number))) return lose_agent(number, what);
+  }
   if (verdict().blame(rank, what)) supervise(investigate(rank));
 }
 

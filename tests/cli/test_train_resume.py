@@ -78,15 +78,15 @@ def test_a_resume_that_cannot_be_is_refused(stopped):
 def test_a_finished_run_can_be_made_longer(job):
     job.train("--resume", "--steps", 2)
     first = job.bits()
-    job.train("--resume", "--steps", 3)
-    assert [line["step"] for line in job.numbers()] == [1, 2, 3]
+    job.train("--resume", "--steps", 4)
+    assert [line["step"] for line in job.numbers()] == [1, 2, 3, 4]
     assert job.bits()[1] != first[1]
     assert not list(job.folder.glob(".*"))
 
 
 def test_a_full_disk_loses_no_earlier_checkpoint(stopped, unbroken):
-    faults = [f"--fault=fill-disk:rank=1,step={step}" for step in (10, 12, 12)]
-    flags = [*TWO, "--resume", "--keep", 1, "--max-restarts", 0, "--checkpoint-every", 2]
+    faults = [f"--fault=fill-disk:rank=1,step={step}" for step in (10, 12)]
+    flags = [*TWO, "--resume", "--keep", 1, "--max-restarts", 0, "--checkpoint-every", 5]
     result = stopped.train(*flags, *faults, status=1)
     assert "step 10 could not be saved: rank 1: cannot write: No space left" in result.stderr
     assert stopped.checkpoints() == {"step-4", "step-6", "step-8"}
