@@ -1,4 +1,4 @@
-"""The time from SIGKILL to one of 2 ranks until a step is done that had never been, beside torchrun.
+"""The time from SIGKILL to one of 2 ranks until the next new step is done, beside torchrun.
 
 Stretto runs with its defaults. torchrun's script loses no step, since it saves every one, and its
 agent looks for dead ranks every 10 ms.

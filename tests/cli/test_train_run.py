@@ -47,8 +47,9 @@ def test_the_folder_of_a_run(train, tmp_path):
         assert 0 <= line["comm_wait_seconds"] < 600
         assert line["step_seconds"] > 0
         assert 10**7 < line["peak_rss_bytes"] < 10**10
-    start, save, end = read_lines(run / "events.jsonl")
-    assert [start["event"], save["event"], end["event"]] == ["start", "save", "end"]
+    start, *saves, end = read_lines(run / "events.jsonl")
+    assert (start["event"], end["event"]) == ("start", "end")
+    assert [save["path"] for save in saves] == ["model", "checkpoints/step-3"]
     assert (start["format_version"], start["ranks"], start["settings"]["micro_batch"]) == (1, 2, 4)
 
     original = json.loads((source / "config.json").read_text())

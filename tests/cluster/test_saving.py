@@ -57,7 +57,8 @@ def test_losing_a_host_with_its_memory_and_disk_loses_no_sample(cluster, job):
 def test_a_disk_that_is_really_full_keeps_its_checkpoint(cluster, job):
     train(cluster, job, *HOSTS, "--stop-at", 2, "--keep", 1)
     cluster.hosts[1].shell(f"cat /dev/zero >{job.folder}/filler || true")
-    result = cluster.hosts[0].run(*job.words(*HOSTS, "--resume", "--stop-at", 4, "--keep", 1))
+    flags = ["--resume", "--stop-at", 4, "--keep", 1, "--max-restarts", 0]
+    result = cluster.hosts[0].run(*job.words(*HOSTS, *flags))
     assert result.returncode == 1
     assert "shard-00001.safetensors: No space left on device" in result.stderr
     cluster.hosts[1].shell(f"rm {job.folder}/filler")
