@@ -9,6 +9,7 @@
 #include "stretto/cli/commands.hpp"
 #include "stretto/cli/launch_flags.hpp"
 #include "stretto/cli/train_flags.hpp"
+#include "stretto/training/checkpoints/folder.hpp"
 #include "stretto/training/run/inputs.hpp"
 #include "stretto/training/run/record.hpp"
 
@@ -36,8 +37,10 @@ Action define_training(CLI::App& command, Flags defaults) {
         .takes_gpus = settings.device != DeviceChoice::cpu,
         .rank_multiple = settings.pipeline * settings.tensor * settings.shard_group.value_or(1),
         .events_file = settings.out ? events_file(*settings.out) : ""};
-    return guest ? become_rank(*guest, command, flags->launch, program)
-                 : launch(flags->launch, program);
+    if (guest) return become_rank(*guest, command, flags->launch, program);
+    const bool writes = settings.out && !flags->launch.dry_run;
+    const auto reserved = writes ? reserve_folder(*settings.out) : nullptr;
+    return launch(flags->launch, program);
   };
 }
 

@@ -14,6 +14,7 @@ BlockSequence::BlockSequence(const Blueprint& blueprint, ShardedModel& model)
   const World& ranks = context_.mesh.pipeline;
   model.survey().sees_every_block = ranks.size() == 1;
   std::vector<double> costs;
+  costs.reserve(blueprint.blocks.size());
   for (const BlockFactory& factory : blueprint.blocks) costs.push_back(factory.cost);
   std::uint64_t position = 0;
   for (const int size : split_into_stages(costs, context_.options.pipeline)) {

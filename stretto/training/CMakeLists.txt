@@ -7,6 +7,7 @@ stretto_library(training_inputs
     formats/files.cpp formats/json.cpp formats/npy.cpp formats/safetensors.cpp
     models/config_keys.cpp models/gpt2_config.cpp models/llama_config.cpp models/outline.cpp
     models/model_folder.cpp models/presets.cpp models/source.cpp models/weights.cpp
+    run/changes.cpp
     run/inputs.cpp run/layouts.cpp run/progress.cpp run/record.cpp run/settings.cpp
   LINK stretto_plans)
 target_link_libraries(stretto_training_inputs PRIVATE nlohmann_json::nlohmann_json)
@@ -31,5 +32,5 @@ stretto_library(training TORCH
     data/batches.cpp data/epoch_order.cpp data/prefetcher.cpp data/sampler.cpp
     data/token_batches.cpp formats/dtypes.cpp
     models/gpt2.cpp models/language_model.cpp models/llama.cpp models/parts.cpp
-    models/rotary.cpp models/save.cpp run/engine_setup.cpp run/trainer.cpp
+    models/rotary.cpp models/save.cpp run/carried.cpp run/engine_setup.cpp run/trainer.cpp
   LINK stretto_training_inputs stretto_strategies)

@@ -5,7 +5,7 @@ import shutil
 import signal
 import subprocess
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -75,6 +75,12 @@ def test_a_resume_that_cannot_be_is_refused(stopped):
     assert "exp_avg" in stopped.train("--resume", "--optimizer", "sgd", status=2).stderr
 
 
+def test_a_resume_that_changes_the_maths_says_so(stopped):
+    result = stopped.train("--resume", "--seed", 9, "--lr", 0.5, "--sharding", "ddp")
+    changes = '"lr" from 0.01 to 0.5, "seed" from 0 to 9'
+    assert result.stderr == f"stretto: this resume changes {changes}\n"
+
+
 def test_a_finished_run_can_be_made_longer(job):
     job.train("--resume", "--steps", 2)
     first = job.bits()
@@ -140,7 +146,12 @@ def test_the_time_limit_saves_and_stops(job):
 
 
 def test_two_jobs_cannot_share_a_folder_and_a_killed_one_locks_nobody_out(job, unbroken):
-    with endless(job):
+    with endless(job) as launcher:
+        # As between restarts, no rank is left to hold the folder.
+        os.kill(launcher.pid, signal.SIGSTOP)
+        for rank in family_of(launcher.pid)[3:]:
+            with suppress(ProcessLookupError):
+                os.kill(rank, signal.SIGKILL)
         assert "another job is writing there" in job.train("--resume", status=2).stderr
     job.train(*TWO, "--resume")
     assert job.bits() == unbroken(*TWO).bits()

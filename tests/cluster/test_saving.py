@@ -54,6 +54,14 @@ def test_losing_a_host_with_its_memory_and_disk_loses_no_sample(cluster, job):
     assert job.losses() == pytest.approx(unbroken_losses(job, *same), abs=1e-4)
 
 
+def test_a_spare_that_holds_another_run_is_not_resumed_from(cluster, job):
+    train(cluster, job, "--hosts", "c", "--stop-at", 8)
+    flags = ["-n", 2, "--snapshot-every", 1, "--fault=lose-host:host=b,step=4"]
+    result = cluster.hosts[0].run(*job.words(*HOSTS, *flags))
+    assert result.returncode == 2
+    assert "already holds a run on another host" in result.stderr
+
+
 def test_a_disk_that_is_really_full_keeps_its_checkpoint(cluster, job):
     train(cluster, job, *HOSTS, "--stop-at", 2, "--keep", 1)
     cluster.hosts[1].shell(f"cat /dev/zero >{job.folder}/filler || true")

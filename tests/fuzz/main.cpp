@@ -1,4 +1,4 @@
-// libFuzzer's entry: `fuzz CORPUS [FLAG...]`, where the corpus's folder is named for a target.
+// libFuzzer's entry: `fuzzer CORPUS [FLAG...]`, where the corpus's folder is named for a target.
 #include <filesystem>
 #include <fstream>
 

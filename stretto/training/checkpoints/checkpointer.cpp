@@ -92,7 +92,8 @@ struct Checkpointer::Parts {
       return false;
     }
     for (const std::string& each : problems) {
-      report(Kind::warning, at, fmt::format("{}; going back to step {}", each, at));
+      report(Kind::warning, at,
+             fmt::format("{}; using step {} from {} instead", each, at, detail::shown(source)));
     }
     if (disk) disk->set_aside_after(at);
     step = at;
@@ -114,8 +115,10 @@ struct Checkpointer::Parts {
       return;
     }
     if (load_snapshot_from(0) || problems.empty()) return;
-    throw UsageError(fmt::format("there is no whole checkpoint: {}. To start afresh, remove them",
-                                 fmt::join(problems, "; ")));
+    throw UsageError(
+        fmt::format("there is no whole checkpoint: {}. Bring back the hosts or files that are "
+                    "missing, or choose another folder",
+                    fmt::join(problems, "; ")));
   }
 
   /// Returns the problem of a checkpoint that has failed.
@@ -148,6 +151,7 @@ struct Checkpointer::Parts {
   void start_checkpoint() {
     check_on_checkpoint(/*waits=*/true);
     if (on_disk == step) return;
+    report(Kind::saving, step, disk->path_of(step));
     timing->began_checkpoint();
     checkpoint.start(world, state, step, std::bind_front(&detail::DiskStore::save, &*disk));
   }

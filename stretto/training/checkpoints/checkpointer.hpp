@@ -23,7 +23,8 @@
 namespace stretto {
 
 struct CheckpointEvent {
-  enum class Kind { restored, saved, warning };
+  /// `saving` comes before a checkpoint is begun, and `saved` some time after it is whole.
+  enum class Kind { restored, saving, saved, warning };
   Kind kind = Kind::warning;
   std::int64_t step = 0;
   /// A checkpoint's path, "memory", or the warning.

@@ -4,6 +4,7 @@
 #include <cstdio>
 #include <thread>
 
+#include <dirent.h>
 #include <fmt/format.h>
 #include <sys/file.h>
 
@@ -24,9 +25,9 @@ std::shared_ptr<std::FILE> open_lock(const fs::path& folder, const char* mode) {
 }
 
 // A file system without locks, as Lustre can be mounted, must not keep a job from saving.
-void take_lock(std::FILE* file, const fs::path& folder, std::chrono::seconds patience) {
+void take_lock(int file, const fs::path& folder, std::chrono::seconds patience) {
   const auto deadline = std::chrono::steady_clock::now() + patience;
-  while (::flock(fileno(file), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
+  while (::flock(file, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
     if (std::chrono::steady_clock::now() > deadline) {
       refuse(folder, "another job is writing there; stop it, or choose another folder");
     }
@@ -44,6 +45,12 @@ void remove_quietly(const fs::path& path) {
 }
 
 }  // namespace
+
+void make_folder(const fs::path& folder) {
+  std::error_code error;
+  fs::create_directories(folder, error);
+  if (error) refuse(folder, "cannot be created: " + error.message());
+}
 
 fs::path checkpoint_path(const fs::path& folder, std::int64_t step) {
   return folder / fmt::format("{}{}", step_prefix, step);
@@ -70,14 +77,23 @@ std::vector<std::int64_t> list_checkpoints(const fs::path& folder) {
 
 // The ranks of a job that was just killed take up to a second to go.
 void expect_unclaimed(const fs::path& folder) {
-  if (const auto lock = open_lock(folder, "r+e")) take_lock(lock.get(), folder, 2s);
+  if (const auto lock = open_lock(folder, "r+e")) take_lock(fileno(lock.get()), folder, 2s);
+}
+
+std::shared_ptr<void> reserve_folder(const fs::path& folder) {
+  make_folder(folder);
+  DIR* opened = ::opendir(folder.c_str());
+  if (opened == nullptr) fail_to("open", folder);
+  std::shared_ptr<void> held(opened, [](void* each) { ::closedir(static_cast<DIR*>(each)); });
+  take_lock(::dirfd(opened), folder, 2s);
+  return held;
 }
 
 FolderClaim::FolderClaim(fs::path folder, std::chrono::seconds patience)
     : folder_(std::move(folder)) {
   const auto lock = open_lock(folder_, "ae");
   if (!lock) fail_to("create", folder_ / lock_name);
-  take_lock(lock.get(), folder_, patience);
+  take_lock(fileno(lock.get()), folder_, patience);
   lock_ = lock;
   for (const fs::path& path : fs::directory_iterator(folder_)) {
     if (path.extension() == ".partial" && path.filename().native().starts_with('.'))

@@ -8,12 +8,19 @@
 
 namespace stretto::detail {
 
+/// With those above it. Throws a UsageError.
+void make_folder(const std::filesystem::path& folder);
+
 /// Newest first. None if the folder is not there.
 std::vector<std::int64_t> list_checkpoints(const std::filesystem::path& folder);
 std::filesystem::path checkpoint_path(const std::filesystem::path& folder, std::int64_t step);
 std::filesystem::path staging_path(const std::filesystem::path& folder, std::int64_t step);
 /// Throws a UsageError if a living job holds the folder. It writes nothing.
 void expect_unclaimed(const std::filesystem::path& folder);
+
+/// Creates a folder if need be, and keeps other callers out until the result is dropped. It covers
+/// the gaps between a job's restarts, in which no rank has a claim. Throws a UsageError.
+std::shared_ptr<void> reserve_folder(const std::filesystem::path& folder);
 
 /// The right to change the folder. The system takes it back when its process ends, however it does.
 class FolderClaim {

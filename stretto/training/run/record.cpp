@@ -20,9 +20,7 @@ namespace fs = std::filesystem;
 constexpr int format_version = 1;
 
 fs::path created(const fs::path& folder) {
-  std::error_code error;
-  fs::create_directories(folder, error);
-  if (error) refuse(folder, "cannot be created: " + error.message());
+  make_folder(folder);
   return folder;
 }
 
@@ -102,7 +100,6 @@ void RunRecord::warned(std::int64_t step, std::string_view warning) {
 }
 
 void RunRecord::saved(std::int64_t step, std::string_view path) {
-  metrics_.sync();
   event("save", fmt::format(R"("step": {}, "path": {})", step, json_string(path)));
 }
 

@@ -54,6 +54,8 @@ class RunRecord {
   void stepped(const StepMetrics& metrics);
   /// `path` is within the run's folder.
   void saved(std::int64_t step, std::string_view path);
+  /// Call it before a checkpoint, so that no power cut leaves that ahead of the metrics.
+  void sync() { metrics_.sync(); }
   void ended(std::int64_t step);
 
  private:

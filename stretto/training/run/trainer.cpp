@@ -12,11 +12,11 @@
 #include "stretto/training/data/batches.hpp"
 #include "stretto/training/models/language_model.hpp"
 #include "stretto/training/models/save.hpp"
+#include "stretto/training/run/carried.hpp"
 #include "stretto/training/run/engine_setup.hpp"
 #include "stretto/training/run/inputs.hpp"
 #include "stretto/training/run/progress.hpp"
 #include "stretto/training/run/record.hpp"
-#include "stretto/training/run/saved_names.hpp"
 
 namespace stretto::detail {
 namespace {
@@ -31,17 +31,6 @@ double peak_rss_bytes() {
   ::getrusage(RUSAGE_SELF, &usage);
   return static_cast<double>(usage.ru_maxrss) * 1024;
 }
-
-/// What a checkpoint has beside the engine's state.
-struct Carried {
-  /// Of all steps so far, which need not have had one batch size.
-  std::int64_t samples = 0;
-  /// Dropout's masks depend on it.
-  std::int64_t micro_batch = 0;
-  std::int64_t skipped_in_a_row = 0;
-  std::string config;
-  std::string source;
-};
 
 class Trainer {
  public:
@@ -60,7 +49,9 @@ class Trainer {
                       checkpoint_options_for(settings, std::bind_front(&Trainer::hear, this))) {}
 
   void run() {
-    std::int64_t step = restore();
+    std::int64_t step = carried_.restore(checkpointer_, settings_, inputs_.model, world_.size(),
+                                         std::bind_front(&Trainer::hear, this));
+    settings_.micro_batch = carried_.micro_batch;
     announce(step);
     const std::int64_t last = settings_.stop_at.value_or(settings_.steps);
     while (step < last) {
@@ -77,34 +68,10 @@ class Trainer {
  private:
   Node& node() const { return WorldAccess::site(world_)->node(); }
 
-  /// Returns the steps that are done.
-  std::int64_t restore() {
-    std::int64_t& micro_batch = carried_.micro_batch =
-        micro_batch_for(settings_, inputs_.model.outline, world_.size());
-    checkpointer_.add("samples", carried_.samples);
-    checkpointer_.add("micro_batch", micro_batch);
-    checkpointer_.add("skipped_in_a_row", carried_.skipped_in_a_row);
-    checkpointer_.add(saved_config_name, carried_.config);
-    checkpointer_.add(saved_source_name, carried_.source);
-    const std::int64_t done = checkpointer_.restore();
-    // The command has checked only its own host's folder.
-    if (done > 0 && !settings_.resume && node().restarts() == 0) {
-      refuse(*settings_.out,
-             "already holds a run on another host; pass --resume, or choose another --out");
-    }
-    if (done > settings_.steps) {
-      throw UsageError(
-          fmt::format("--steps is {}, and the run has done {}", settings_.steps, done));
-    }
-    settings_.micro_batch = micro_batch = settings_.micro_batch.value_or(micro_batch);
-    carried_.config = config_to_save(inputs_.model).dump();
-    carried_.source = inputs_.model.folder.value_or("");
-    return done;
-  }
-
   void hear(const CheckpointEvent& event) {
     if (!progress_) return early_events_.push_back(event);
     const auto& [kind, step, text] = event;
+    if (kind == CheckpointEvent::Kind::saving) return record_->sync();
     if (kind == CheckpointEvent::Kind::warning) {
       fmt::print(stderr, "stretto: {}\n", text);
       if (record_) record_->warned(step, text);
@@ -151,6 +118,9 @@ class Trainer {
       progress_->say(describe(layout_, inputs_.model.outline, settings_.seq_len));
     }
     for (const CheckpointEvent& event : early_events_) hear(event);
+    if (done == 0 && (settings_.resume || node().restarts() > 0)) {
+      progress_->say("nothing is saved, so it starts at step 1");
+    }
   }
 
   StepMetrics train_step(std::int64_t step) {

@@ -1,0 +1,32 @@
+// What a checkpoint of `stretto train` has beside the engine's state.
+#pragma once
+
+#include "stretto/training/checkpoints/checkpointer.hpp"
+#include "stretto/training/models/source.hpp"
+#include "stretto/training/run/settings.hpp"
+
+namespace stretto::detail {
+
+class Carried {
+ public:
+  /// Adds itself, and restores. Returns the steps that are done. Throws a UsageError if they are
+  /// not this run's to go on from.
+  std::int64_t restore(Checkpointer& checkpointer, const TrainSettings& settings,
+                       const ModelSource& model, int ranks,
+                       const std::function<void(const CheckpointEvent&)>& report);
+
+  /// Of all steps so far, which need not have had one batch size.
+  std::int64_t samples = 0;
+  /// Dropout's masks depend on it.
+  std::int64_t micro_batch = 0;
+  std::int64_t skipped_in_a_row = 0;
+
+ private:
+  /// Tells one job from another, and stays the same through its restarts.
+  double start_time_ = 0;
+  std::string settings_;
+  std::string config_;
+  std::string source_;
+};
+
+}  // namespace stretto::detail
