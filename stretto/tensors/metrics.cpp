@@ -10,14 +10,14 @@
 namespace stretto {
 
 Metrics PendingMetrics::wait() {
-  const double* next = sums_.wait().const_data_ptr<double>();
+  const auto* next = sums_.wait().const_data_ptr<double>();
   for (double& value : metrics_ | std::views::values) value = *next++;
   return metrics_;
 }
 
 PendingMetrics sum_metrics_async(const World& world, Metrics own) {
   const auto& site = detail::WorldAccess::site(world);
-  const at::Tensor values = at::empty({std::ssize(own)}, at::kDouble);
+  at::Tensor values = at::empty({std::ssize(own)}, at::kDouble);
   std::ranges::copy(own | std::views::values, values.data_ptr<double>());
   // The label is part of the call's fingerprint, so the names are compared at no further cost.
   const Future<Buffer> call = site->submit(

@@ -13,6 +13,7 @@ constexpr double block_elements = features * features;
 constexpr double elements = blocks * block_elements;
 
 double heap_bytes() {
+  // NOLINTNEXTLINE(concurrency-mt-unsafe): it locks each arena, once malloc has been used.
   const struct mallinfo heap = mallinfo();
   return static_cast<double>(heap.uordblks) + heap.hblkhd;
 }

@@ -15,6 +15,7 @@ using namespace std::chrono_literals;
 using testing::ElementsAre;
 
 TEST(Slices, OverlapsAreExactlyTheSharedElements) {
+  // NOLINTNEXTLINE(bugprone-random-generator-seed): a failure must repeat.
   std::mt19937 random(1);
   auto up_to = [&](std::int64_t most) { return static_cast<std::int64_t>(random() % (most + 1)); };
   auto any_slice = [&] {

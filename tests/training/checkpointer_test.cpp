@@ -254,9 +254,9 @@ TEST(Checkpointer, ARankReadsOnlyItsRangesAndCopiesNoShard) {
       const std::int64_t read = figure_in("/proc/self/io", "rchar:") - read_before;
       EXPECT_TRUE(checkpointer.step());
       checkpointer.save();
-      const std::int64_t shard = 2 * 4 * elements / some.size();
+      const std::int64_t shard = elements * 2 * 4 / some.size();
       EXPECT_LT((figure_in("/proc/self/status", "VmHWM:") - held_kib) * 1024, shard / 2);
-      if (step > 0) EXPECT_NEAR(read, shard, shard / 8);
+      if (step > 0) EXPECT_LT(std::abs(read - shard), shard / 8);
     };
     on_first(world, 4, restore_and_save);
     restore_and_save(world);

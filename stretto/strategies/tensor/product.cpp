@@ -54,7 +54,7 @@ struct Product : torch::autograd::Function<Product> {
         c10::static_intrusive_pointer_cast<Setting>(context->saved_data["setting"].toCapsule());
     const auto host = expect_alive(setting->host);
     const std::vector<Factor>& factors = setting->factors;
-    const at::Tensor input = context->get_saved_variables().front().detach();
+    at::Tensor input = context->get_saved_variables().front().detach();
     // Only this rank's part of the sequence was kept.
     Pending whole_input =
         setting->spreads ? start_spread(*host, input) : Pending([=] { return input; });

@@ -10,8 +10,8 @@ namespace stretto::detail {
 
 class MemoryStore {
  public:
-  MemoryStore(const World& world, std::shared_ptr<Snapshots> snapshots)
-      : world_(world), snapshots_(std::move(snapshots)) {}
+  MemoryStore(World world, std::shared_ptr<Snapshots> snapshots)
+      : world_(std::move(world)), snapshots_(std::move(snapshots)) {}
 
   /// The newest that is whole.
   std::optional<Snapshot> recover() const;

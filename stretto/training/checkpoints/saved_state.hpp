@@ -19,7 +19,7 @@ class SavedState {
     Checkpointer::Regroup regroup;
   };
 
-  explicit SavedState(const World& world) : world_(world) {}
+  explicit SavedState(World world) : world_(std::move(world)) {}
 
   /// The first engine has no name.
   void add(const std::string& name, Engine& engine);
