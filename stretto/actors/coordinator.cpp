@@ -82,6 +82,8 @@ void Coordinator::begin(Cast cast, Rank first_node, int restarts) {
     }
   } catch (const Error& error) {
     generation_->close();
+    // Then nothing has been launched, and the fault is the caller's to report.
+    if (!has_run_) return done_.fail(std::current_exception());
     return supervise(finish({is_a<UsageError>(std::current_exception()) ? 2 : 1, error.what()}));
   }
   start_ranks();
