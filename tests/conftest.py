@@ -28,12 +28,6 @@ def rank_program():
 
 
 @pytest.fixture(scope="session")
-def example():
-    """Gives the path of an example's program from its name."""
-    return lambda name: built(f"examples/{name}")
-
-
-@pytest.fixture(scope="session")
 def counting_rank():
     """The path of the program made from tests/actors/counting_rank.cpp."""
     return built("tests/counting_rank")

@@ -43,10 +43,7 @@ class Walk {
            .cut = layer && table_.place.size > 1 ? layer->cut_of(parameter.key()) : std::nullopt,
            .handles = {*parameter},
            .keeps_type = statistics && statistics->defined()});
-    }
-    for (const auto& parameter : module.named_parameters(/*recurse=*/false)) {
-      if (!parameter->requires_grad() && !survey_.ties.contains(join(name, parameter.key())))
-        continue;
+      if (!parameter->requires_grad() && !survey_.ties.contains(full)) continue;
       for (const Index unit : units_) table_.units[unit].trains = true;
     }
     for (const auto& child : module.named_children()) visit(**child, join(name, child.key()));
