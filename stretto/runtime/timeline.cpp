@@ -1,6 +1,14 @@
 #include "stretto/runtime/timeline.hpp"
 
+#include <utility>
+
 namespace stretto::detail {
+
+std::deque<Span> Timeline::stop() {
+  const std::scoped_lock lock(mutex_);
+  recording_ = false;
+  return std::exchange(spans_, {});
+}
 
 void Timeline::record(Span span) {
   if (!recording_) return;

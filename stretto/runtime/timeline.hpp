@@ -13,7 +13,7 @@
 namespace stretto::detail {
 
 struct Span {
-  /// "compute", or a lane of the collectives.
+  /// "program", "compute", "waiting", or a lane of the collectives.
   std::string track;
   std::string name;
   TimePoint begin;
@@ -26,6 +26,8 @@ class Timeline {
 
   void start() { recording_ = true; }
   bool is_recording() const { return recording_; }
+  /// Hands over what was recorded.
+  std::deque<Span> stop();
 
   void record(Span span);
   /// In the order in which they were recorded.
