@@ -1,0 +1,111 @@
+"""One rank of a peer. Start it as torchrun would: `torchrun ... -m peers fsdp2 ...`.
+
+It takes the flags of `stretto train` that they share, and the last rank writes OUT/metrics.jsonl.
+"""
+
+import argparse
+import json
+import os
+import resource
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from torch import distributed
+
+from . import libraries, pytorch
+from .gpt import Gpt, Shape
+from .recipe import Setup, Trainer
+
+PEERS: dict[str, Callable[[Gpt, Setup], Trainer]] = {
+    "floor": pytorch.floor,
+    "torch-ddp": pytorch.torch_ddp,
+    "fsdp2": pytorch.fsdp2,
+    "pipelining": pytorch.pipelining,
+    "dtensor": pytorch.dtensor,
+    "fairscale-sdp": libraries.fairscale_sdp,
+    "fairscale-fsdp": libraries.fairscale_fsdp,
+    "deepspeed-zero2": libraries.deepspeed_zero2,
+    "deepspeed-zero3": libraries.deepspeed_zero3,
+}
+
+
+def parse_flags() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("peer", choices=PEERS)
+    parser.add_argument("--model", type=Path, required=True, help="a folder with GPT-2's config")
+    for name in ("--data", "--out"):
+        parser.add_argument(name, type=Path, required=True)
+    for name in ("--steps", "--seq-len", "--global-batch"):
+        parser.add_argument(name, type=int, required=True)
+    parser.add_argument("--micro-batch", type=int, default=1, help="for a pipeline")
+    parser.add_argument("--threads", type=int, default=1)
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--restartable", action="store_true", help="torch-ddp saves every step")
+    return parser.parse_args()
+
+
+def read_shape(folder: Path) -> Shape:
+    config = json.loads((folder / "config.json").read_text())
+    width = config["n_embd"]
+    head_width = width // config["n_head"]
+    return Shape(config["n_layer"], width, config["n_positions"], config["vocab_size"], head_width)
+
+
+def join(kind: str) -> torch.device:
+    device = torch.device(kind)
+    if kind == "cuda":
+        device = torch.device(kind, int(os.environ["LOCAL_RANK"]))
+        torch.cuda.set_device(device)
+    distributed.init_process_group("nccl" if kind == "cuda" else "gloo")
+    return device
+
+
+def restore(trainer: Trainer, file: Path) -> int:
+    done, states = torch.load(file)
+    for holder, state in zip(trainer.state, states, strict=True):
+        holder.load_state_dict(state)
+    return int(done)
+
+
+def save(trainer: Trainer, step: int, file: Path) -> None:
+    partial = file.with_suffix(".partial")
+    torch.save((step, [holder.state_dict() for holder in trainer.state]), partial)
+    partial.replace(file)
+
+
+def main() -> None:
+    flags = parse_flags()
+    torch.set_num_threads(flags.threads)
+    device = join(flags.device)
+    torch.manual_seed(0)
+    setup = Setup(device, flags.global_batch, flags.micro_batch)
+    trainer = PEERS[flags.peer](Gpt(read_shape(flags.model)).to(device), setup)
+    text = torch.frombuffer(bytearray(flags.data.read_bytes()), dtype=torch.uint8)
+    samples = text.unfold(0, flags.seq_len + 1, flags.seq_len)
+    saved = flags.out / "state.pt"
+    done = restore(trainer, saved) if flags.restartable and saved.exists() else 0
+    flags.out.mkdir(parents=True, exist_ok=True)
+
+    for step in range(done + 1, flags.steps + 1):
+        start = time.perf_counter()
+        rows = torch.randint(len(samples), (flags.global_batch,))
+        # Reading the loss waits for the device, and so for the whole step.
+        loss = trainer.step(samples[rows].to(device, torch.long)).item()
+        seconds = time.perf_counter() - start
+        if distributed.get_rank() != distributed.get_world_size() - 1:
+            continue
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+        line = {"step": step, "loss": loss, "step_seconds": seconds, "peak_rss_bytes": peak}
+        if device.type == "cuda":
+            line["peak_device_bytes"] = torch.cuda.max_memory_allocated()
+        with (flags.out / "metrics.jsonl").open("a") as metrics:
+            print(json.dumps(line), file=metrics)
+        if flags.restartable:
+            save(trainer, step, saved)
+    distributed.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()

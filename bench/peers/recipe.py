@@ -1,0 +1,75 @@
+"""What every peer shares: the defaults of `stretto train`, and the form of a training step."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, distributed, nn
+
+from .gpt import mean_loss
+
+CLIP = 1.0
+ADAMW: dict[str, Any] = {"lr": 3e-4, "betas": (0.9, 0.95), "fused": True}
+
+
+@dataclass(frozen=True)
+class Setup:
+    device: torch.device
+    global_batch: int
+    micro_batch: int
+
+
+@dataclass(frozen=True)
+class Trainer:
+    # From the whole global batch, whose rows end in one more target, to this rank's loss.
+    step: Callable[[Tensor], Tensor]
+    # What a restart must load, if the peer can be restarted.
+    state: list[nn.Module | torch.optim.Optimizer] = field(default_factory=list)
+
+
+def decay_groups(parameters: Iterable[Tensor]) -> list[dict[str, Any]]:
+    """Only matrices decay. A fused kernel takes tensors of one class, so classes are kept apart."""
+    groups: dict[tuple[bool, type], list[Tensor]] = {}
+    for parameter in parameters:
+        groups.setdefault((parameter.dim() > 1, type(parameter)), []).append(parameter)
+    return [
+        {"params": group, "weight_decay": 0.1 if is_matrix else 0.0}
+        for (is_matrix, _), group in groups.items()
+    ]
+
+
+def adamw(model: nn.Module) -> torch.optim.Optimizer:
+    return torch.optim.AdamW(decay_groups(model.parameters()), **ADAMW)
+
+
+def own_loss(model: Callable[[Tensor], Tensor], batch: Tensor) -> Tensor:
+    """The loss on this rank's share of the batch."""
+    rows = batch.chunk(distributed.get_world_size())[distributed.get_rank()]
+    return mean_loss(model(rows[:, :-1]), rows[:, 1:])
+
+
+def data_parallel(
+    model: nn.Module, optimizer: torch.optim.Optimizer, clip: Callable[[], object] | None = None
+) -> Trainer:
+    parameters = list(model.parameters())
+
+    def step(batch: Tensor) -> Tensor:
+        loss = own_loss(model, batch)
+        torch.autograd.backward(loss)
+        if clip:
+            clip()
+        else:
+            nn.utils.clip_grad_norm_(parameters, CLIP, foreach=True)
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss
+
+    return Trainer(step, [model, optimizer])
+
+
+def clip_split(own: list[Tensor], copied: list[Tensor]) -> None:
+    """Clips the gradients of a split model, of which `copied` count on another rank."""
+    squares = nn.utils.get_total_norm(own, foreach=True).square()
+    distributed.all_reduce(squares)
+    torch._foreach_mul_(own + copied, (CLIP / (squares.sqrt() + 1e-6)).clamp(max=1))

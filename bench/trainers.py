@@ -1,0 +1,146 @@
+"""Starts `stretto train` or a peer on some work, and follows its metrics.jsonl."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from contest import Missing
+from processes import PATIENCE_SECONDS, ROOT, Command, Processes
+from slow_link import ADDRESSES, INTERFACE, SlowLink, slow_link
+
+RANKS = 2
+STRETTO = ROOT / "build/bin/stretto"
+# glibc keeps what is freed, in huge pages, rather than fault it in again at every step.
+TUNED_MALLOC = f"glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold={2**40}:glibc.malloc.hugetlb=1"
+# Listed with what they need, since pip would otherwise fetch a second PyTorch.
+PACKAGES = {
+    "fairscale": "fairscale==0.4.13",
+    "deepspeed": "deepspeed==0.20.3 einops hjson msgpack py-cpuinfo pydantic==2.14.4 "
+    "pydantic-core==2.50.5 annotated-types typing-inspection",
+}
+
+
+@dataclass(frozen=True)
+class Work:
+    layers: int
+    width: int
+    seq_len: int
+    global_batch: int
+    over_slow_link: bool = False
+
+    def flags(self, folder: Path) -> list[str]:
+        config = {"model_type": "gpt2", "activation_function": "gelu_new", "vocab_size": 256}
+        config |= {"n_layer": self.layers, "n_embd": self.width, "n_head": self.width // 64}
+        config |= {"n_positions": self.seq_len, "attn_pdrop": 0, "embd_pdrop": 0, "resid_pdrop": 0}
+        (folder / "config.json").write_text(json.dumps(config))
+        flags = {"model": folder, "data": ROOT / "LICENSE", "out": folder / "run", "steps": 10**6}
+        flags |= {"seq-len": self.seq_len, "global-batch": self.global_batch}
+        return [f"--{name}={value}" for name, value in flags.items()] + ["--threads=1"]
+
+
+@dataclass(frozen=True)
+class Stretto:
+    flags: list[str]
+
+    def commands(self, work: list[str], link: SlowLink | None) -> list[Command]:
+        # It is paused while others take their turns.
+        patience = "--heartbeat-timeout=3600"
+        words = [str(STRETTO), "train", f"-n{RANKS}", "--device=cpu", patience, *work, *self.flags]
+        if link:
+            hosts = [f"--hosts=localhost:1,{ADDRESSES[1]}:1", f"--rsh={link.remote_shell()}"]
+            words = link.on(0, words + hosts)
+        return [Command(words)]
+
+
+@dataclass(frozen=True)
+class Peer:
+    name: str
+    under_torchrun: bool = False
+    restartable: bool = False
+
+    def commands(self, work: list[str], link: SlowLink | None) -> list[Command]:
+        program = ["-m", "peers", self.name, *work] + ["--restartable"] * self.restartable
+        variables = {
+            "PYTHONPATH": os.pathsep.join(map(str, [ROOT / "bench", *installed(self.name)])),
+            "GLIBC_TUNABLES": TUNED_MALLOC,
+            "OMP_NUM_THREADS": "1",
+            "GLOO_SOCKET_IFNAME": INTERFACE if link else "lo",
+            "DS_ACCELERATOR": "cpu",
+        }
+        if self.under_torchrun:
+            flags = f"--nproc-per-node={RANKS} --max-restarts=1 --monitor-interval=0.01"
+            meeting = "--local-addr=127.0.0.1 --rdzv-backend=c10d --rdzv-endpoint=127.0.0.1:0"
+            variables["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"  # Or most restarts fail.
+            return [Command(["torchrun", *flags.split(), *meeting.split(), *program], variables)]
+        variables |= meeting_at(ADDRESSES[0] if link else "127.0.0.1")
+        words = [sys.executable, *program]
+        return [
+            Command(
+                link.on(rank, words) if link else words,
+                variables | {"RANK": str(rank), "LOCAL_RANK": "0" if link else str(rank)},
+            )
+            for rank in range(RANKS)
+        ]
+
+
+def meeting_at(address: str) -> dict[str, str]:
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        port = server.getsockname()[1]
+    return {"MASTER_ADDR": address, "MASTER_PORT": str(port), "WORLD_SIZE": str(RANKS)}
+
+
+def installed(peer: str) -> list[Path]:
+    """The folders of what a peer needs beyond PyTorch, which are filled on first use."""
+    library = peer.partition("-")[0]
+    if library not in PACKAGES:
+        return []
+    folder = Path(os.environ["STRETTO_CACHE"], "peers", library)
+    if not (folder / ".complete").exists():
+        pip = [sys.executable, "-m", "pip", "install", "--quiet", "--upgrade", f"--target={folder}"]
+        pip += ["--no-deps", "--no-build-isolation", *PACKAGES[library].split()]
+        result = subprocess.run(pip, capture_output=True, text=True, check=False)
+        if result.returncode:
+            raise Missing(f"pip could not install it: {result.stderr.strip()[-300:]}")
+        (folder / ".complete").touch()
+    return [folder]
+
+
+@dataclass(frozen=True)
+class Run:
+    processes: Processes
+    metrics: Path
+    start: float
+
+    def steps(self) -> list[dict[str, float]]:
+        lines = self.metrics.read_text().split("\n")[:-1] if self.metrics.exists() else []
+        return [json.loads(line) for line in lines]
+
+    def last_step(self) -> int:
+        lines = self.metrics.read_text().rsplit("\n", 2) if self.metrics.exists() else []
+        return int(json.loads(lines[-2])["step"]) if len(lines) > 1 else 0
+
+    def wait_for(self, step: int, poll_seconds: float = 0.05) -> None:
+        deadline = time.monotonic() + PATIENCE_SECONDS
+        while self.last_step() < step:
+            self.processes.check(deadline)
+            time.sleep(poll_seconds)
+
+
+@contextmanager
+def running(trainer: Stretto | Peer, work: Work) -> Iterator[Run]:
+    with ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)))
+        link = stack.enter_context(slow_link(folder)) if work.over_slow_link else None
+        commands = trainer.commands(work.flags(folder), link)
+        start = time.monotonic()
+        grace_seconds = 5 if isinstance(trainer, Stretto) else 0
+        processes = stack.enter_context(Processes(commands, folder / "log", grace_seconds))
+        yield Run(processes, folder / "run/metrics.jsonl", start)

@@ -1,0 +1,175 @@
+"""The contests in training: the time of a step, memory, and the time to launch and to recover."""
+
+import os
+import random
+import signal
+import statistics
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from functools import partial
+
+from contest import Contest, Entry, Target
+from trainers import Peer, Stretto, Work, running
+
+Trainer = Stretto | Peer
+
+SMALL = Work(layers=4, width=128, seq_len=64, global_batch=12)
+MEDIUM = Work(layers=8, width=512, seq_len=128, global_batch=4)
+MEDIUM_8 = Work(layers=8, width=512, seq_len=128, global_batch=8)
+SLOW_LINK = Work(layers=8, width=512, seq_len=128, global_batch=8, over_slow_link=True)
+IDLE = Work(layers=1, width=64, seq_len=8, global_batch=2)
+WARM_UP_STEPS = 2
+LIBRARIES = ["fairscale-sdp", "fairscale-fsdp", "deepspeed-zero2", "deepspeed-zero3"]
+SETTINGS = (
+    "2 ranks of 1 thread, fp32, AdamW, clipping at 1. Stretto has its defaults. Peers have Gloo, "
+    "fused AdamW, foreach clipping, and a glibc malloc that keeps freed memory, in huge pages. "
+)
+DATA_PARALLEL = SETTINGS + "DDP has gradient_as_bucket_view, and each layer is a unit of FSDP."
+
+
+@contextmanager
+def stepping(trainer: Trainer, work: Work, steps: int) -> Iterator[Callable[[], float]]:
+    """The trainer starts once, and is paused between turns. A turn is its median step, in ms."""
+
+    def turn() -> float:
+        # The step that was paused does not count.
+        paused = run.last_step() + 1
+        run.processes.resume()
+        run.wait_for(paused + steps)
+        run.processes.pause()
+        return 1e3 * statistics.median(each["step_seconds"] for each in run.steps()[paused:])
+
+    with running(trainer, work) as run:
+        run.wait_for(WARM_UP_STEPS)
+        run.processes.pause()
+        yield turn
+
+
+def peak_mebibytes(trainer: Trainer, work: Work) -> float:
+    with running(trainer, work) as run:
+        run.wait_for(4)
+        return run.steps()[3]["peak_rss_bytes"] / 2**20
+
+
+@contextmanager
+def weighing(trainer: Trainer) -> Iterator[Callable[[], float]]:
+    idle = peak_mebibytes(trainer, IDLE)
+    yield lambda: peak_mebibytes(trainer, MEDIUM) - idle
+
+
+def seconds_to_launch(trainer: Trainer) -> float:
+    with running(trainer, SMALL) as run:
+        run.wait_for(1, poll_seconds=0.005)
+        return time.monotonic() - run.start
+
+
+def seconds_to_recover(trainer: Trainer) -> float:
+    with running(trainer, SMALL) as run:
+        run.wait_for(5)
+        time.sleep(random.uniform(0, 1))  # The kill falls anywhere between two snapshots.
+        os.kill(run.processes.members()[-1], signal.SIGKILL)
+        killed, done = time.monotonic(), 0
+        # A step that was all but done is no recovery, and a restart may cut the metrics short.
+        while time.monotonic() < killed + 0.1:
+            done = max(done, run.last_step())
+            time.sleep(0.005)
+        run.wait_for(done + 1, poll_seconds=0.005)
+        return time.monotonic() - killed
+
+
+def afresh(measure: Callable[[Trainer], float], trainer: Trainer) -> Entry:
+    return lambda: nullcontext(partial(measure, trainer))
+
+
+def step_contest(
+    title: str,
+    work: Work,
+    trainers: Mapping[str, Trainer],
+    targets: list[Target],
+    settings: str = DATA_PARALLEL,
+) -> Contest:
+    steps = 9 if work is SMALL else 3
+    entries: dict[str, Entry] = {
+        name: partial(stepping, trainer, work, steps) for name, trainer in trainers.items()
+    }
+    return Contest(title, "ms", entries, targets, 9 if work is SMALL else 5, settings)
+
+
+def peers(*names: str) -> dict[str, Trainer]:
+    return {name: Peer(name) for name in names}
+
+
+def contests(flags: list[str]) -> dict[str, Contest]:
+    """`flags` are added to those of `stretto train`."""
+    # Those whose ratios have the least room take their turns side by side.
+    sharded: dict[str, Trainer] = peers("fsdp2", "floor")
+    for mode in ("fsdp", "zero2", "zero1", "ddp"):
+        sharded[mode] = Stretto([f"--sharding={mode}", *flags])
+    sharded |= peers("torch-ddp", *LIBRARIES)
+    beat_ddp = [Target(mode, "torch-ddp", at_most=1) for mode in ("ddp", "zero1", "zero2")]
+    stretto = Stretto(flags)
+    return {
+        "small": step_contest(
+            "a step of 4 layers of width 128, on 6 samples of 64 tokens per rank",
+            SMALL,
+            sharded,
+            [Target("fsdp", "fsdp2", at_most=1 / 2), *beat_ddp],
+        ),
+        "medium": step_contest(
+            "a step of 8 layers of width 512, on 2 samples of 128 tokens per rank",
+            MEDIUM,
+            sharded,
+            [Target("fsdp", "fsdp2", 1 / 1.5), Target("fsdp", "floor", 1.03), *beat_ddp],
+        ),
+        "slow-link": step_contest(
+            "a step of the medium model on 4 samples per rank, over a link of 2 Gbit/s",
+            SLOW_LINK,
+            sharded,
+            [Target("fsdp", "fsdp2", 1 / 1.8), Target("fsdp", "floor", 1.15), *beat_ddp],
+        ),
+        "pipeline": step_contest(
+            "a step of the medium model on 8 samples, in a pipeline of 2",
+            MEDIUM_8,
+            {"stretto": Stretto(["--pipeline=2", *flags])} | peers("pipelining"),
+            [Target("stretto", "pipelining", at_most=1 / 1.1)],
+            SETTINGS + "Both run 1F1B on 8 microbatches.",
+        ),
+        "tensor": step_contest(
+            "a step of the medium model on 8 samples, split between 2 tensor ranks",
+            MEDIUM_8,
+            {"stretto": Stretto(["--tensor=2", *flags])} | peers("dtensor"),
+            [Target("stretto", "dtensor", at_most=1 / 1.1)],
+            SETTINGS + "DTensor splits attention and the MLP, and keeps embeddings whole.",
+        ),
+        "memory": Contest(
+            "a rank's peak memory in 4 medium steps, above its peak with a model of 1 tiny layer",
+            "MiB",
+            {name: partial(weighing, sharded[name]) for name in sharded if name != "floor"},
+            [Target("fsdp", "fsdp2", at_most=1 / 2)],
+            rounds=1,
+            settings=DATA_PARALLEL,
+        ),
+        "launch": Contest(
+            "from launch to the end of the small model's step 1",
+            "s",
+            {
+                "stretto": afresh(seconds_to_launch, stretto),
+                "torchrun": afresh(seconds_to_launch, Peer("torch-ddp", under_torchrun=True)),
+            },
+            [Target("stretto", "torchrun", at_most=1 / 3)],
+            rounds=5,
+            settings=SETTINGS + "torchrun starts DDP.",
+        ),
+        "recovery": Contest(
+            "from SIGKILL to one rank until the small model's next new step is done",
+            "s",
+            {
+                "stretto": afresh(seconds_to_recover, stretto),
+                "torchrun": afresh(seconds_to_recover, Peer("torch-ddp", True, restartable=True)),
+            },
+            [Target("stretto", "torchrun", at_most=1 / 3)],
+            rounds=5,
+            settings=SETTINGS + "DDP saves every step, and torchrun checks on it every 10 ms.",
+        ),
+    }
