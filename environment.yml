@@ -21,9 +21,14 @@ dependencies:
   - fmt=12.1
   - cli11=2.7
   - nlohmann_json=3.12
+  - tomlplusplus=3
   - xxhash=0.8
   - zlib=1.3
   - libsodium=1.0
+  # Packages.
+  - patchelf=0
+  - pybind11=3
+  - scikit-build-core=1
   # Tests and linters. PyTorch and transformers compute the numbers that the tests compare with.
   - gtest=1.18
   - python=3.13
@@ -33,3 +38,7 @@ dependencies:
   - ruff=0.16
   - mypy=1.20
   - shellcheck=0.11
+  - pip
+  # conda-forge's TensorBoard does not solve with this LibTorch.
+  - pip:
+      - tensorboard==2.22.0
