@@ -128,6 +128,7 @@ Question question_of(const CLI::App& command, PlanFlags flags) {
   question.seq_len = settings.seq_len;
   question.global_batch = settings.global_batch;
   question.precision = settings.precision;
+  question.offloads = settings.offload;
   if (settings.optimizer == OptimizerKind::sgd) question.moments = settings.momentum > 0 ? 1 : 0;
   question.gradient_bytes = flags.gradient_bytes.value_or(question.gradient_bytes);
   if (question.gradient_bytes != 4 && question.gradient_bytes != question.number_bytes()) {

@@ -66,7 +66,7 @@ void borrow_flags(CLI::App& command, PlanFlags& flags) {
                                    "--pipeline",    "--schedule",  "--chunks",
                                    "--stages",      "--tensor",    "--sequence-parallel",
                                    "--precision",   "--recompute", "--device",
-                                   "--optimizer",   "--momentum"};
+                                   "--optimizer",   "--momentum",  "--offload"};
   add_launch_flags(command, flags.launch);
   add_train_flags(command, flags.training);
   for (CLI::Option* option : command.get_options()) {

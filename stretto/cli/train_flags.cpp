@@ -130,6 +130,8 @@ void add_train_flags(CLI::App& command, TrainSettings& settings) {
   layout.add("--precision", settings.precision, "DTYPE", "What to compute in");
   command.add_flag("--recompute", settings.recompute, "Keep only each block's inputs for backward")
       ->group(layout.heading);
+  command.add_flag("--offload", settings.offload, "Keep the optimizer, and its step, on the host")
+      ->group(layout.heading);
   layout.add("--device", settings.device, "KIND", "What to compute on");
 
   const Group optimizer{command, "Optimizer"};

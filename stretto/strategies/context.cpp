@@ -1,6 +1,7 @@
 #include "stretto/strategies/context.hpp"
 
 #include <ATen/ATen.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
 
 #include "stretto/strategies/plans/partition.hpp"
 
@@ -42,5 +43,11 @@ Context::Context(const World& world, const EngineOptions& options)
       mesh(make_mesh(world, options)),
       layout(WorldAccess::members(mesh.data), mesh.data.rank(), options),
       table(layout, {mesh.tensor.rank(), mesh.tensor.size()}, this->options) {}
+
+void Context::drain() const {
+  if (site.device().is_cpu()) return;
+  const c10::impl::VirtualGuardImpl device(site.device().type());
+  device.synchronizeStream(device.getStream(site.device()));
+}
 
 }  // namespace stretto::detail

@@ -22,8 +22,17 @@ struct Context {
     return reply;
   }
 
+  /// Blocks until the device has done all that the caller's stream has been given.
+  void drain() const;
+
   at::TensorOptions on_device(at::ScalarType type) const {
     return at::TensorOptions(type).device(site.device());
+  }
+
+  /// Where the optimizer works. Pinned memory lets transfers run beside the host.
+  at::TensorOptions at_home(at::ScalarType type) const {
+    if (!options.offload) return on_device(type);
+    return at::TensorOptions(type).pinned_memory(!site.device().is_cpu());
   }
 
   /// Whether a data replica is more than one rank.

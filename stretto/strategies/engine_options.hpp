@@ -37,6 +37,8 @@ struct EngineOptions {
   bool overlap = true;
   /// The gradients of parameters outside every unit are reduced in buckets of about this size.
   std::size_t bucket_bytes = std::size_t{16} << 20;
+  /// Master weights, summed gradients and the optimizer live in host memory, and step on the CPU.
+  bool offload = false;
 };
 
 }  // namespace stretto

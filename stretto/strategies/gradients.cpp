@@ -4,6 +4,7 @@
 
 #include <ATen/ops/empty.h>
 #include <ATen/ops/full.h>
+#include <ATen/ops/mm.h>
 
 #include "stretto/tensors/tensor_buffer.hpp"
 
@@ -27,13 +28,12 @@ Gradients::Gradients(const Context& context)
     const Flat& flat = context.table.flats[index];
     if (!flat.trainable) continue;
     State& state = flats_[index];
-    const auto options = context.on_device(flat.master_type);
-    if (context.layout.cuts_gradients) {
-      state.shard = at::empty({flat.shard.count}, options);
-    } else {
-      state.whole = at::empty({flat.count}, options);
-      state.shard = flat.shard.of(state.whole);
+    if (!context.layout.cuts_gradients) {
+      state.whole = at::empty({flat.count}, context.on_device(flat.master_type));
     }
+    state.sum = context.layout.cuts_gradients || context.options.offload
+                    ? at::empty({flat.shard.count}, context.at_home(flat.master_type))
+                    : flat.shard.of(state.whole);
   }
 }
 
@@ -56,8 +56,8 @@ void Gradients::open(Index index) {
   bool holds_sum = false;
   if (context_.layout.cuts_gradients) {
     state.borrowed = context_.site.receive(context_.ask(BorrowBuffer{pool_of(flat)}));
-    state.whole = as_tensor(state.borrowed, state.shard.options());
-  } else if (sum(index).defined()) {
+    state.whole = as_tensor(state.borrowed, context_.on_device(flat.master_type));
+  } else if (follow_reduction(index)) {
     const Range kept = context_.layout.is_first_replica ? flat.shard : Range{};
     zero(state.whole, 0, kept.begin);
     zero(state.whole, kept.end(), flat.count);
@@ -66,19 +66,31 @@ void Gradients::open(Index index) {
   for (const Index parameter : flat.parameters) written_[parameter] = holds_sum;
 }
 
-void Gradients::add(Index index, const at::Tensor& gradient) {
+Gradients::Target Gradients::target_of(Index index) {
   const Parameter& parameter = context_.table.parameters[index];
   open(parameter.flat);
-  const at::Tensor view = parameter.range.of(flats_[parameter.flat].whole).view(parameter.shape);
+  const bool holds_sum = written_[index];
+  written_[index] = used_[index] = true;
+  return {parameter.range.of(flats_[parameter.flat].whole).view(parameter.shape), holds_sum};
+}
+
+void Gradients::add(Index index, const at::Tensor& gradient) {
+  const auto [view, holds_sum] = target_of(index);
   const at::Tensor value = gradient.detach();
-  if (written_[index]) {
+  if (holds_sum) {
     view.add_(value);
   } else if (value.is_sparse()) {
     view.zero_().add_(value);
   } else {
     view.copy_(value);
   }
-  written_[index] = used_[index] = true;
+}
+
+void Gradients::add_product(Index index, const at::Tensor& left, const at::Tensor& right) {
+  const Flat& flat = context_.table.flats[context_.table.parameters[index].flat];
+  if (left.scalar_type() != flat.master_type) return add(index, left.mm(right));
+  auto [view, holds_sum] = target_of(index);
+  holds_sum ? view.addmm_(left, right) : at::mm_out(view, left, right);
 }
 
 void Gradients::spoil() {
@@ -110,30 +122,43 @@ void Gradients::reduce(Index index) {
   std::optional<Pool> pool;
   if (context_.layout.cuts_gradients) {
     pool = pool_of(flat);
-    const at::Tensor so_far = sum(index);
-    if (so_far.defined() && context_.layout.is_first_replica)
-      flat.shard.of(state.whole).add_(so_far);
+    if (follow_reduction(index) && context_.layout.is_first_replica) {
+      flat.shard.of(state.whole).add_(state.sum.to(state.whole.device(), /*non_blocking=*/true));
+    }
   }
 
-  const Buffer shard = context_.site.lend(state.shard);
+  const bool offloads = context_.options.offload;
+  const Buffer shard = context_.site.lend(offloads ? flat.shard.of(state.whole) : state.sum);
   Buffer whole = pool ? std::exchange(state.borrowed, {}) : as_buffer(state.whole);
   whole.ready = shard.ready;
   if (pool) state.whole.reset();
   state.is_open = false;
+  state.is_in_transit = offloads;
   state.reduction =
-      context_.ask(Reduce{flat.label, whole, shard, dtype_of(flat.master_type), pool});
+      context_.ask(Reduce{flat.label, whole, shard, dtype_of(flat.master_type), pool,
+                          offloads ? std::optional(as_buffer(state.sum)) : std::nullopt});
+}
+
+bool Gradients::follow_reduction(Index flat) {
+  const std::optional<Future<Buffer>>& reduction = flats_[flat].reduction;
+  if (reduction) context_.site.receive(*reduction);
+  return reduction.has_value();
 }
 
 at::Tensor Gradients::sum(Index flat) {
-  const State& state = flats_[flat];
-  if (!state.reduction) return {};
-  context_.site.receive(*state.reduction);
-  return state.shard;
+  if (!flats_[flat].is_in_transit) return follow_reduction(flat) ? flats_[flat].sum : at::Tensor();
+  // The host waits once, for all.
+  for (Index each = 0; each < flats_.size(); ++each) {
+    if (std::exchange(flats_[each].is_in_transit, false)) follow_reduction(each);
+  }
+  context_.drain();
+  return flats_[flat].sum;
 }
 
 void Gradients::clear() {
   for (Index flat = 0; flat < flats_.size(); ++flat) {
-    sum(flat);  // The next step must not write where a reduction still does.
+    follow_reduction(flat);  // The next step must not write where a reduction still does.
+    flats_[flat].is_in_transit = false;
     flats_[flat].reduction.reset();
     flats_[flat].is_open = false;
   }

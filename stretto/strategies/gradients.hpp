@@ -19,6 +19,8 @@ class Gradients {
   std::array<ShardingPlan::PoolSize, 2> pool_sizes() const;
 
   void add(Index index, const at::Tensor& gradient);
+  /// Adds the matrix product, without a tensor in between.
+  void add_product(Index index, const at::Tensor& left, const at::Tensor& right);
   /// Adds NaN to the first trainable parameter's gradient, as a backward pass might.
   void spoil();
   /// Starts summing the flat over all ranks. A rank that has added nothing adds zeros.
@@ -28,7 +30,8 @@ class Gradients {
   bool is_used(Index parameter) const { return used_[parameter]; }
   /// Whether this rank has added to the flat since its last reduction.
   bool is_unreduced(Index flat) const { return flats_[flat].is_open; }
-  /// Waits for this rank's range of the sum. Undefined if the step has not reduced the flat.
+  /// Waits for this rank's range of the sum, which lies where the optimizer works. Undefined if the
+  /// step has not reduced the flat.
   at::Tensor sum(Index flat);
 
   void clear();
@@ -38,12 +41,21 @@ class Gradients {
     /// What ranks add to. If borrowed, it is defined only while open.
     at::Tensor whole;
     Buffer borrowed;
-    at::Tensor shard;
+    at::Tensor sum;
     bool is_open = false;
+    /// The sum is on its way to the host.
+    bool is_in_transit = false;
     std::optional<Future<Buffer>> reduction;
+  };
+  struct Target {
+    at::Tensor view;
+    bool holds_sum = false;
   };
 
   void open(Index index);
+  Target target_of(Index index);
+  /// Orders the caller's stream after the flat's last reduction, if the step has made one.
+  bool follow_reduction(Index flat);
   void zero_unwritten(Index index);
 
   const Context& context_;

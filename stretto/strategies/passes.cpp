@@ -209,11 +209,6 @@ bool Passes::splits_sequence() const {
   return context_.options.tensor.splits_sequence && tensor_ranks().size() > 1;
 }
 
-bool Passes::splits_backward() const {
-  const PipelineOptions& pipeline = context_.options.pipeline;
-  return pipeline.ranks > 1 && pipeline.schedule == PipelineSchedule::zero_bubble;
-}
-
 void Passes::check_loss(const at::Tensor& loss_sum, std::int64_t count, bool trains) {
   if (!loss_sum.defined() || loss_sum.numel() != 1 || count < 0) {
     throw UsageError("an engine takes a loss summed to one number, and a count of 0 or more");
@@ -266,18 +261,39 @@ void Passes::now_or_later(std::function<void()> work) {
   put_off_ ? put_off_->push_back(std::move(work)) : work();
 }
 
-void Passes::add_gradient(Index index, std::function<at::Tensor()> gradient) {
+void Passes::add_gradient(Index index, std::function<void(Gradients&)> add) {
+  const Parameter& parameter = context_.table.parameters[index];
+  if (parameter.unit != root_unit && pass_->entered[parameter.unit] == 0) {
+    throw UsageError(fmt::format(
+        "parameter {:?} was used outside its unit's forward: call the unit {:?} itself, or move "
+        "the parameter out of it",
+        parameter.info.name, context_.table.units[parameter.unit].name));
+  }
+  if (pass_->awaited[parameter.flat] < 0) {
+    throw UsageError(fmt::format(
+        "parameter {:?} got a gradient from a nested backward pass: use EngineOptions::recompute",
+        parameter.info.name));
+  }
   if (!adds_) return;
-  now_or_later([this, index, gradient = std::move(gradient)] {
+  now_or_later([this, add = std::move(add)] {
     const at::NoGradGuard no_grad;
-    model_.gradients().add(index, gradient());
+    add(model_.gradients());
   });
 }
 
-bool Passes::put_off(const at::Tensor& weight, std::function<at::Tensor()> gradient) {
+// A pass that the program started may be after the gradient itself, and so may a hook of its own.
+bool Passes::take_product(const at::Tensor& weight, const at::Tensor& left,
+                          const at::Tensor& right) {
   const auto found = parameter_of_handle_.find(weight.unsafeGetTensorImpl());
-  if (!put_off_ || found == parameter_of_handle_.end()) return false;
-  add_gradient(found->second, std::move(gradient));
+  if (starter_ == Starter::user || found == parameter_of_handle_.end() ||
+      !torch::autograd::impl::hooks(weight).empty()) {
+    return false;
+  }
+  begin_pass(nullptr);
+  add_gradient(found->second,
+               [index = found->second, left = left.detach(), right](Gradients& gradients) {
+                 gradients.add_product(index, left, right);
+               });
   return true;
 }
 
@@ -319,21 +335,9 @@ void Passes::on_output(const UnitCall& call, const GraphNode* node) {
 
 void Passes::on_gradient(Index index, const at::Tensor& gradient) {
   begin_pass(nullptr);
-  const Parameter& parameter = context_.table.parameters[index];
-  int& awaited = pass_->awaited[parameter.flat];
+  int& awaited = pass_->awaited[context_.table.parameters[index].flat];
   if (gradient.defined()) {
-    if (parameter.unit != root_unit && pass_->entered[parameter.unit] == 0) {
-      throw UsageError(fmt::format(
-          "parameter {:?} was used outside its unit's forward: call the unit {:?} itself, or move "
-          "the parameter out of it",
-          parameter.info.name, context_.table.units[parameter.unit].name));
-    }
-    if (awaited < 0) {
-      throw UsageError(fmt::format(
-          "parameter {:?} got a gradient from a nested backward pass: use EngineOptions::recompute",
-          parameter.info.name));
-    }
-    add_gradient(index, [gradient] { return gradient; });
+    add_gradient(index, [index, gradient](Gradients& all) { all.add(index, gradient); });
     if (starter_ == Starter::user) model_.stepper().count_plain_pass();
   }
   if (awaited > 0) --awaited;

@@ -38,8 +38,8 @@ class Passes final : public UnitHost, public std::enable_shared_from_this<Passes
   at::Tensor sum(Index summer, const at::Tensor& values) override;
   const World& tensor_ranks() const override { return context_.mesh.tensor; }
   bool splits_sequence() const override;
-  bool splits_backward() const override;
-  bool put_off(const at::Tensor& weight, std::function<at::Tensor()> gradient) override;
+  bool take_product(const at::Tensor& weight, const at::Tensor& left,
+                    const at::Tensor& right) override;
 
   /// Throws unless it is a loss, and with `trains` one that has a gradient.
   static void check_loss(const at::Tensor& loss_sum, std::int64_t count, bool trains);
@@ -80,7 +80,7 @@ class Passes final : public UnitHost, public std::enable_shared_from_this<Passes
   void make_pass(const Tensors& roots, const Tensors& gradients, const PassOptions& options,
                  bool adds);
   void now_or_later(std::function<void()> work);
-  void add_gradient(Index index, std::function<at::Tensor()> gradient);
+  void add_gradient(Index index, std::function<void(Gradients&)> add);
   void begin_pass(const GraphNode* first);
   void on_output(const UnitCall& call, const GraphNode* node);
   void on_gradient(Index index, const at::Tensor& gradient);

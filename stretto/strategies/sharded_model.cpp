@@ -32,11 +32,12 @@ std::string describe_settings(const Optimizer& optimizer, const EngineOptions& o
   const auto& [stages, schedule, chunks, blocks_per_stage] = options.pipeline;
   return fmt::format(
       "made an engine with {}{}, groups {}, {}, shard_group {}, pipeline {}, tensor {}, {}, clip "
-      "{}, seed {} and overlap {}",
+      "{}, seed {}, overlap {} and offload {}",
       optimizers[optimizer.index()], settings, groups, modes[static_cast<int>(options.sharding)],
       options.shard_group, std::tuple(stages, static_cast<int>(schedule), chunks, blocks_per_stage),
       boost::pfr::structure_to_tuple(options.tensor), c10::toString(type_of(options.precision)),
-      options.clip, options.seed ? std::to_string(*options.seed) : "unset", options.overlap);
+      options.clip, options.seed ? std::to_string(*options.seed) : "unset", options.overlap,
+      options.offload);
 }
 
 }  // namespace

@@ -32,16 +32,29 @@ Future<Buffer> ShardingActor::handle(Reduce request) {
     sum = collectives_.reduce_scatter({plan_.shard_group, Lane::reduce}, whole, request.shard,
                                       request.dtype, Reduction::sum, {.label = request.label});
   }
+  const Future<Buffer> scattered = sum;
+  if (plan_.replicas.size() > 1) {
+    sum = collectives_.all_reduce({plan_.replicas, Lane::reduce}, request.shard, request.dtype,
+                                  Reduction::sum, {.label = request.label, .after = sum});
+  }
+  if (request.home) sum = send_home(sum, *request.home);
   if (request.pool) {
+    // A sum that is bound for the host lies in the borrowed buffer until it has left.
     returned_[static_cast<std::size_t>(*request.pool)].push_back(
-        sum.then([buffer = request.whole](const Buffer& result) mutable {
-          buffer.ready = result.ready;
+        (request.home ? sum : scattered).then([buffer = request.whole](const Buffer& last) mutable {
+          buffer.ready = last.ready;
           return buffer;
         }));
   }
-  if (plan_.replicas.size() == 1) return sum;
-  return collectives_.all_reduce({plan_.replicas, Lane::reduce}, request.shard, request.dtype,
-                                 Reduction::sum, {.label = request.label, .after = sum});
+  return sum;
+}
+
+// On a stream of its own, so that neither backward nor the next reduction waits for it.
+Future<Buffer> ShardingActor::send_home(const Future<Buffer>& sum, const Buffer& home) {
+  if (!homeward_) homeward_ = device_.create_stream();
+  return sum.then([&device = device_, stream = *homeward_, home](const Buffer& shard) {
+    return device.copy(shard, home, stream);
+  });
 }
 
 }  // namespace stretto::detail

@@ -65,6 +65,8 @@ struct Reduce {
   DType dtype;
   /// Where `whole` was borrowed from, and goes back to.
   std::optional<Pool> pool;
+  /// Host memory that the sum is then copied to.
+  std::optional<Buffer> home;
 };
 
 struct ShardingPlan {
@@ -96,12 +98,15 @@ class ShardingActor : public Actor {
   Future<Buffer> handle(Reduce request);
 
  private:
+  Future<Buffer> send_home(const Future<Buffer>& sum, const Buffer& home);
+
   Collectives& collectives_;
   Device& device_;
   const ShardingPlan plan_;
   GatherCache cache_;
   // Oldest first. Each is ready when its buffer is free.
   std::array<std::deque<Future<Buffer>>, 2> returned_;
+  std::optional<Stream> homeward_;
 };
 
 }  // namespace stretto::detail

@@ -48,7 +48,7 @@ void Stepper::count_loss(const at::Tensor& loss_sum, std::int64_t count) {
 }
 
 at::Tensor Stepper::squared_norm() {
-  at::Tensor total = at::zeros({}, context_.on_device(at::kDouble));
+  at::Tensor total = at::zeros({}, context_.at_home(at::kDouble));
   for (Index flat = 0; flat < context_.table.flats.size(); ++flat) {
     const at::Tensor sum = gradients_.sum(flat);
     if (!sum.defined() || !context_.layout.is_first_replica || !copies_.is_first_copy(flat) ||

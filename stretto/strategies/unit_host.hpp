@@ -40,10 +40,10 @@ class UnitHost {
 
   virtual const World& tensor_ranks() const = 0;
   virtual bool splits_sequence() const = 0;
-  /// Whether backward passes may want weight gradients put off.
-  virtual bool splits_backward() const = 0;
-  /// In backward. If true, the engine computes this gradient of the weight later.
-  virtual bool put_off(const at::Tensor& weight, std::function<at::Tensor()> gradient) = 0;
+  /// In backward, where `left` times `right` is a gradient of the weight. If true, the engine
+  /// computes it straight into its own buffer, now or in a pipeline's next bubble.
+  virtual bool take_product(const at::Tensor& weight, const at::Tensor& left,
+                            const at::Tensor& right) = 0;
 };
 
 /// A base of the modules that work with an engine. Without one, they work alone.

@@ -39,7 +39,10 @@ void Weights::adopt(Index index) {
     memory.storage = memory.whole.storage();
     memory.shard = flat.shard.of(memory.whole);
   }
-  memory.master = memory.shard.to(flat.master_type);
+  const bool is_offloaded = context_.options.offload && flat.trainable;
+  memory.master = is_offloaded
+                      ? at::empty({flat.shard.count}, context_.at_home(flat.master_type)).zero_()
+                      : memory.shard.to(flat.master_type);
 
   for (const Index member : flat.parameters) {
     const Parameter& parameter = context_.table.parameters[member];
@@ -134,12 +137,15 @@ void Weights::leave(Index unit) {
 
 void Weights::begin_change() {
   for (const auto& reader : std::exchange(readers_, {})) reader.wait();
+  if (std::exchange(is_uploading_, false)) context_.drain();
   if (context_.layout.cuts_parameters) context_.site.receive(context_.ask(ShardsWillChange{}));
 }
 
 void Weights::publish(Index flat) {
   const Memory& memory = flats_[flat];
-  if (!memory.shard.is_same(memory.master)) memory.shard.copy_(memory.master);
+  if (!memory.shard.is_same(memory.master))
+    memory.shard.copy_(memory.master, /*non_blocking=*/true);
+  is_uploading_ |= memory.shard.device() != memory.master.device();
   if (!memory.whole.defined() || context_.layout.shards() == 1) return;
   Site& site = context_.site;
   spreading_.push_back(context_.ask(
@@ -156,12 +162,13 @@ at::Tensor Weights::read(Index index) const {
   const Parameter& parameter = context_.table.parameters[index];
   const at::Tensor& shard = master(parameter.flat);
   const Piece piece = context_.table.piece(parameter);
-  const at::Tensor value = at::zeros({parameter.range.count}, shard.options());
+  const at::Tensor value =
+      at::zeros({parameter.range.count}, context_.on_device(shard.scalar_type()));
   piece.in_parameter.of(value).copy_(piece.in_shard.of(shard));
   overlay(context_.layout.shard_group, value, parameter.info.name);
   if (!parameter.cut) return value.view(parameter.shape);
 
-  const at::Tensor whole = at::zeros(parameter.info.shape, shard.options());
+  const at::Tensor whole = at::zeros(parameter.info.shape, value.options());
   const at::Tensor share = parameter.cut->view_of(whole, context_.table.place);
   share.copy_(value.view_as(share));
   overlay(WorldAccess::members(context_.mesh.tensor), whole, parameter.info.name);

@@ -28,7 +28,7 @@ class Weights {
   void enter(Index unit, Phase phase);
   void leave(Index unit);
 
-  /// This rank's range, in the master type.
+  /// This rank's range, in the master type, and where the optimizer works.
   const at::Tensor& master(Index flat) const { return flats_[flat].master; }
   /// Masters may be written only between these two, and each written flat is then published.
   void begin_change();
@@ -49,7 +49,7 @@ class Weights {
     at::Storage storage;
     /// Defined if resident.
     at::Tensor whole;
-    /// In the compute type. One tensor with `master` if the types agree.
+    /// In the compute type. One tensor with `master` if types and places agree.
     at::Tensor shard;
     at::Tensor master;
     std::size_t gather_offset_bytes = 0;
@@ -70,6 +70,8 @@ class Weights {
   std::vector<std::size_t> gather_bytes_;
   std::vector<Future<Buffer>> spreading_;
   std::vector<std::shared_future<void>> readers_;
+  /// The device may still be reading masters on the host.
+  bool is_uploading_ = false;
 };
 
 }  // namespace stretto::detail

@@ -47,6 +47,7 @@ def test_it_gives_the_figures_of_the_zero_paper(call, plan):
     "flags, ddp, zero1, zero2, fsdp",
     [
         ("", 16, 8 + 8 / 4, 4 + 12 / 4, 16 / 4),
+        ("--precision bf16 --device cuda --offload", 6, 6, 2, 2 / 4),
         ("--precision bf16", 18, 6 + 12 / 4, 2 + 16 / 4, 18 / 4),
         ("--optimizer sgd", 8, 8, 4 + 4 / 4, 8 / 4),
         ("--shard-group 2", 16, 8 + 8 / 2, 4 + 12 / 2, 16 / 2),

@@ -81,6 +81,11 @@ def test_a_resume_that_changes_the_maths_says_so(stopped):
     assert result.stderr == f"stretto: this resume changes {changes}\n"
 
 
+def test_offloading_may_begin_at_a_resume(stopped, unbroken):
+    assert stopped.train(*TWO, "--resume", "--offload").stderr == ""
+    assert stopped.bits() == unbroken(*TWO).bits()
+
+
 def test_a_finished_run_can_be_made_longer(job):
     job.train("--resume", "--steps", 2)
     first = job.bits()

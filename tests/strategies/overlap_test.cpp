@@ -127,5 +127,16 @@ TEST(Overlap, OnAndOffGiveTheSameBits) {
   });
 }
 
+TEST(Overlap, OffloadingGivesTheSameBitsOnTheHost) {
+  on_every_layout([](const World& world, EngineOptions options) {
+    const Case test{.microbatches = {3, 1, 2, 4, 2, 5, 1, 1, 2}, .optimizer = AdamW{.lr = 0.01}};
+    options.clip = 0.5;
+    options.precision = world.size() % 2 == 0 ? Precision::bf16 : Precision::fp32;
+    const History in_place = train(world, test, options);
+    options.offload = true;
+    expect_same(train(world, test, options), in_place, 0);
+  });
+}
+
 }  // namespace
 }  // namespace stretto::testing

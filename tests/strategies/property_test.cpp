@@ -76,7 +76,8 @@ TEST(Property, AnyModelOnAnyLayoutGivesTheNumbersOfOneProcess) {
                                   .recompute = dice.one_in(3),
                                   .clip = 0.3 * dice.below(2),
                                   .overlap = !dice.one_in(5),
-                                  .bucket_bytes = std::size_t{1} << dice.below(16)};
+                                  .bucket_bytes = std::size_t{1} << dice.below(16),
+                                  .offload = dice.one_in(3)};
       SCOPED_TRACE(fmt::format("{} ranks, mode {}, recompute {}, accumulate {}, microbatches {}",
                                ranks.size(), static_cast<int>(options.sharding), options.recompute,
                                test.accumulates, test.microbatches));

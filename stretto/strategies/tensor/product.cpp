@@ -1,6 +1,7 @@
 #include "stretto/strategies/tensor/product.hpp"
 
 #include <ATen/ATen.h>
+#include <ATen/autocast_mode.h>
 #include <torch/csrc/autograd/custom_function.h>
 
 #include "stretto/strategies/tensor/transfers.hpp"
@@ -52,12 +53,12 @@ struct Product : torch::autograd::Function<Product> {
   static variable_list backward(AutogradContext* context, const variable_list& gradients) {
     const auto setting =
         c10::static_intrusive_pointer_cast<Setting>(context->saved_data["setting"].toCapsule());
-    const auto host = expect_alive(setting->host);
+    const auto host = setting->spreads ? expect_alive(setting->host) : setting->host.lock();
     const std::vector<Factor>& factors = setting->factors;
-    at::Tensor input = context->get_saved_variables().front().detach();
+    at::Tensor input = context->get_saved_variables().front();
     // Only this rank's part of the sequence was kept.
     Pending whole_input =
-        setting->spreads ? start_spread(*host, input) : Pending([=] { return input; });
+        setting->spreads ? start_spread(*host, input.detach()) : Pending([=] { return input; });
 
     at::Tensor terms;
     for (std::size_t index = 0; index < factors.size() && context->needs_input_grad(0); ++index) {
@@ -72,12 +73,11 @@ struct Product : torch::autograd::Function<Product> {
     for (std::size_t index = 0; index < factors.size(); ++index) {
       const Factor& factor = factors[index];
       const at::Tensor dy = as_rows(gradients[index]);
-      auto of_weight = [x, dy, is_transposed = factor.is_transposed] {
-        return is_transposed ? x.t().mm(dy) : dy.t().mm(x);
-      };
-      const bool is_due =
-          context->needs_input_grad(results.size()) && !host->put_off(factor.weight, of_weight);
-      results.push_back(is_due ? of_weight() : at::Tensor());
+      const at::Tensor left = (factor.is_transposed ? x : dy).t();
+      const at::Tensor& right = factor.is_transposed ? dy : x;
+      const bool is_due = context->needs_input_grad(results.size()) &&
+                          !(host && host->take_product(factor.weight, left, right));
+      results.push_back(is_due ? left.mm(right) : at::Tensor());
       if (!factor.bias.defined()) continue;
       results.push_back(context->needs_input_grad(results.size()) ? dy.sum(0) : at::Tensor());
     }
@@ -91,7 +91,10 @@ struct Product : torch::autograd::Function<Product> {
 
 std::vector<at::Tensor> multiply(const std::shared_ptr<UnitHost>& host, const at::Tensor& input,
                                  const std::vector<Factor>& factors, bool spreads) {
-  if (!spreads && !(host && host->splits_backward())) return products(input, factors);
+  // Autocast's conversions need autograd's own nodes.
+  const bool is_plain = !host || !at::GradMode::is_enabled() ||
+                        at::autocast::is_autocast_enabled(input.device().type());
+  if (!spreads && is_plain) return products(input, factors);
   variable_list operands{input};
   for (const Factor& factor : factors) {
     operands.push_back(factor.weight);

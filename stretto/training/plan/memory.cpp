@@ -1,6 +1,7 @@
 #include "stretto/training/plan/memory.hpp"
 
 #include <algorithm>
+#include <utility>
 
 #include <boost/pfr/core.hpp>
 
@@ -113,6 +114,13 @@ double buffers_of(const Portion& portion, const Question& question, const Candid
 Memory memory_of(const Portion& portion, const Question& question, const Candidate& candidate,
                  const Flow& flow) {
   MemoryParts parts = state_of(portion, question, candidate);
+  double offloaded = 0;
+  if (question.offloads) {
+    // Masters, moments and summed gradients.
+    offloaded = portion.parameters() / candidate.shards() * (2 + question.moments) * fp32_bytes;
+    if (candidate.cuts_gradients()) parts.gradients = 0;
+    parts.optimizer = question.cluster.has_gpus ? 0 : std::exchange(offloaded, 0);
+  }
   double building = 0;
   double saving = 0;
   if (question.has_shapes()) {
@@ -132,7 +140,7 @@ Memory memory_of(const Portion& portion, const Question& question, const Candida
   const int copies = question.cluster.ranks > question.cluster.ranks_per_host ? 4 : 2;
   const double saved = portion.parameters() * (1 + question.moments) * fp32_bytes;
   return {parts, training, std::max(training, step - parts.activations + saving),
-          copies * saved / candidate.layout.data_ranks()};
+          copies * saved / candidate.layout.data_ranks(), offloaded};
 }
 
 }  // namespace

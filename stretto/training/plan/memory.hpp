@@ -34,6 +34,8 @@ struct Memory {
   double peak_bytes = 0;
   /// In host memory, beside these. Without room for them, a run goes on without.
   double snapshot_bytes = 0;
+  /// In host memory, beside a GPU's. On a CPU they are among the parts.
+  double offloaded_bytes = 0;
 };
 
 /// Of the rank that needs most.

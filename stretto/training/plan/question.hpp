@@ -54,6 +54,7 @@ struct Question {
   double gradient_bytes = 4;
   /// How many numbers the optimizer keeps for each parameter.
   int moments = 2;
+  bool offloads = false;
 
   /// Of a model that is only a count of parameters, nothing but the state can be known.
   bool has_shapes() const { return model.width > 0; }

@@ -88,6 +88,9 @@ std::string verdict(const Question& question, const Estimate& first) {
   std::string text = fmt::format(
       "{}: {}\nA rank holds: {}\n", first.fits ? "Best" : "Nothing fits. The smallest",
       flags_of(first.candidate, question), list_fields(first.memory.parts, named_amount));
+  if (first.memory.offloaded_bytes > 0) {
+    text += fmt::format("It offloads to its host: {}\n", amount(first.memory.offloaded_bytes));
+  }
   text += fmt::format("Its host keeps for it, if there is room: {}\n",
                       named_amount("snapshots", first.memory.snapshot_bytes));
   if (first.traffic.sent.total() > 0) {
@@ -104,13 +107,13 @@ std::string layout_json(const Question& question, const Estimate& estimate) {
       R"({{"flags": {}, "fits": {}, "data": {}, "pipeline": {}, "tensor": {}, "schedule": {}, )"
       R"("sharding": "{}", "shard_group": {}, "sequence_parallel": {}, "recompute": {}, )"
       R"("micro_batch": {}, "peak_bytes": {:.0f}, "training_bytes": {:.0f}, "snapshot_bytes": {:.0f}, )"
-      R"("memory_bytes": {{{}}}, "sent_bytes": {{{}}}, "bubble": {}, "step_seconds": {}}})",
+      R"("offloaded_bytes": {:.0f}, "memory_bytes": {{{}}}, "sent_bytes": {{{}}}, "bubble": {}, "step_seconds": {}}})",
       json_string(flags_of(candidate, question)), fits, layout.data_ranks(), layout.pipeline.ranks,
       layout.tensor.ranks,
       layout.pipeline.ranks > 1 ? json_string(word_for(layout.pipeline.schedule)) : "null",
       word_for(candidate.sharding), candidate.shards(), layout.tensor.splits_sequence,
       candidate.recompute, candidate.micro_batch, memory.peak_bytes, memory.training_bytes,
-      memory.snapshot_bytes, list_fields(memory.parts, json_member),
+      memory.snapshot_bytes, memory.offloaded_bytes, list_fields(memory.parts, json_member),
       list_fields(traffic.sent, json_member), json_number(bubble),
       json_number(question.has_shapes() ? traffic.step_seconds : NAN));
 }

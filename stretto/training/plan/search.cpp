@@ -174,6 +174,7 @@ std::string flags_of(const Candidate& candidate, const Question& question) {
   flags += fmt::format(" --sharding {}", word_for(candidate.sharding));
   if (question.has_shapes()) flags += fmt::format(" --micro-batch {}", candidate.micro_batch);
   if (candidate.recompute) flags += " --recompute";
+  if (question.offloads) flags += " --offload";
   if (question.precision != Precision::fp32) {
     flags += fmt::format(" --precision {}", word_for(question.precision));
   }

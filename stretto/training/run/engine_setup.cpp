@@ -31,7 +31,8 @@ EngineOptions options_for(const TrainSettings& settings, const RunLayout& layout
                                   .steps = settings.steps,
                                   .decay = settings.lr_schedule,
                                   .min_lr = settings.min_lr},
-          .seed = static_cast<std::uint64_t>(settings.seed)};
+          .seed = static_cast<std::uint64_t>(settings.seed),
+          .offload = settings.offload};
 }
 
 CheckpointOptions checkpoint_options_for(const TrainSettings& settings,

@@ -24,7 +24,7 @@ constexpr std::int64_t max_generated_bytes = 1'000'000;
 constexpr std::size_t max_prompt_bytes = 10'000;
 
 /// Changes whenever TrainSettings does.
-constexpr std::string_view encoding_version = "train-3:";
+constexpr std::string_view encoding_version = "train-4:";
 
 void check_count(std::string_view flag, std::int64_t value, std::int64_t least, std::int64_t most) {
   if (value < least || value > most) {

@@ -51,6 +51,7 @@ struct TrainSettings {
   bool sequence_parallel = false;
   Precision precision = Precision::fp32;
   bool recompute = false;
+  bool offload = false;
   DeviceChoice device = DeviceChoice::automatic;
 
   OptimizerKind optimizer = OptimizerKind::adamw;
