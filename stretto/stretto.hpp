@@ -15,3 +15,5 @@
 #include "stretto/training/data/loader.hpp"
 #include "stretto/training/data/sampler.hpp"
 #include "stretto/training/data/token_batches.hpp"
+#include "stretto/training/watching/summary_writer.hpp"
+#include "stretto/training/watching/trace.hpp"

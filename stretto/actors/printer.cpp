@@ -2,6 +2,8 @@
 
 #include <fmt/format.h>
 
+#include "stretto/actors/passing_line.hpp"
+
 namespace stretto::detail {
 using namespace control;
 namespace {
@@ -25,12 +27,14 @@ std::string take_lines(Rank rank, std::string& text, bool closed) {
 
 Future<> Printer::handle(Output output) {
   const bool closed = output.bytes.empty();
-  if (!closed) console_.log(output.rank, output.bytes);
   if (pass_rank_zero_ && output.rank == 0) {
     if (closed) return {};
+    console_.log(output.rank, lasting_text(output.bytes));
+    if (open_line_ && *open_line_ != output.channel) console_.print(*open_line_, "\n");
     open_line_ = output.bytes.ends_with('\n') ? std::nullopt : std::optional(output.channel);
     return console_.print(output.channel, std::move(output.bytes));
   }
+  if (!closed) console_.log(output.rank, output.bytes);
   std::string& text = unfinished_[{output.rank, output.channel}];
   text += output.bytes;
   return print_lines(output.channel, take_lines(output.rank, text, closed));

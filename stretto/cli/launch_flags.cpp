@@ -84,6 +84,12 @@ void plan_recovery(Job& job, const LaunchFlags& flags, std::vector<Host> offered
   if (!flags.events_file.empty()) job.events_file = flags.events_file;
 }
 
+// A dumb one, such as an editor's, cannot redraw a line.
+bool prints_to_terminal() {
+  const char* kind = std::getenv("TERM");
+  return isatty(STDOUT_FILENO) != 0 && (kind == nullptr || std::string_view(kind) != "dumb");
+}
+
 }  // namespace
 
 void add_launch_flags(CLI::App& command, LaunchFlags& flags) {
@@ -163,7 +169,7 @@ Job make_job(const LaunchFlags& flags, Program program) {
     job.reach.start_timeout = from_seconds(*flags.hosts.start_timeout_seconds);
   }
   if (!flags.log_folder.empty()) job.log_folder = flags.log_folder;
-  job.command.variables[terminal_variable] = isatty(STDOUT_FILENO) != 0 ? "1" : "0";
+  job.command.variables[terminal_variable] = prints_to_terminal() ? "1" : "0";
   for (const std::string& text : flags.variables) {
     auto [name, value] = parse_variable(text);
     job.command.variables[name] = std::move(value);

@@ -129,7 +129,7 @@ Question question_of(const CLI::App& command, PlanFlags flags) {
   question.global_batch = settings.global_batch;
   question.precision = settings.precision;
   question.offloads = settings.offload;
-  if (settings.optimizer == OptimizerKind::sgd) question.moments = settings.momentum > 0 ? 1 : 0;
+  question.moments = moments_of(settings);
   question.gradient_bytes = flags.gradient_bytes.value_or(question.gradient_bytes);
   if (question.gradient_bytes != 4 && question.gradient_bytes != question.number_bytes()) {
     throw UsageError("--gradient-bytes must be 4, or 2 with --precision bf16 or fp16");

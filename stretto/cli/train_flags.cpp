@@ -155,6 +155,13 @@ void add_train_flags(CLI::App& command, TrainSettings& settings) {
   results.add("--temperature", settings.temperature, "X",
               "How freely that text is drawn; 0 takes the likeliest byte");
 
+  const Group watching{command, "Watching"};
+  watching.add("--histogram-every", settings.histogram_every, "N",
+               "Steps between TensorBoard's histograms; 0 is never (--steps / 20, at least 100)");
+  command.add_flag("--trace", settings.trace, "Write trace.json, a timeline for Perfetto")
+      ->group(watching.heading);
+  watching.add("--trace-steps", settings.trace_steps, "N", "How many steps it covers");
+
   const Group saving{command, "Checkpoints"};
   saving.add("--checkpoint-every", settings.checkpoint_every, "N|TIME",
              "Steps, or a time such as 20m; `never` leaves out the one at the last step too");

@@ -17,6 +17,12 @@ Slice share_of(const Parameter& parameter, TensorPlace place) {
   return {share.begin * inner, share.count * inner, extent * inner, 0, parameter.range.count};
 }
 
+/// Of a rank's piece of a parameter. Replicas divide it.
+Range own_part(const Layout& layout, std::int64_t count) {
+  const int replicas = static_cast<int>(layout.replicas.size());
+  return TensorPlace{layout.index / layout.shards(), replicas}.share_of(count);
+}
+
 void add_parameter(ShardedModel& model, Index index, std::vector<StateTensor>& all) {
   const auto& [table, layout, mesh] =
       std::tie(model.context().table, model.context().layout, model.context().mesh);
@@ -27,9 +33,7 @@ void add_parameter(ShardedModel& model, Index index, std::vector<StateTensor>& a
 
   const Piece piece = table.piece(parameter);
   const auto [skip, count] = piece.in_parameter;
-  // Replicas share the writing.
-  const int replicas = static_cast<int>(layout.replicas.size());
-  const Range part = TensorPlace{layout.index / layout.shards(), replicas}.share_of(count);
+  const Range part = own_part(layout, count);
   const bool saves = parameter.range.count == 0 ? speaks : is_first_copy && part.count > 0;
   auto add = [&](const std::string& role, const at::Tensor& values) {
     all.push_back({role + "/" + name, parameter.info.shape,
@@ -90,6 +94,18 @@ std::vector<StateTensor> EngineState::tensors() const {
   all.push_back(number("finite_steps", counters.finite_steps, speaks));
   all.push_back(number("loss_scale", counters.loss_scale, speaks));
   return all;
+}
+
+std::map<std::string, at::Tensor> EngineState::own_shares() const {
+  const Context& context = model_->context();
+  std::map<std::string, at::Tensor> shares;
+  for (const Parameter& parameter : context.table.parameters) {
+    if (!model_->copies().is_first_copy(parameter.flat)) continue;
+    const at::Tensor piece =
+        context.table.piece(parameter).in_shard.of(model_->weights().master(parameter.flat));
+    shares[parameter.info.name] = own_part(context.layout, piece.numel()).of(piece);
+  }
+  return shares;
 }
 
 void EngineState::hold_until(std::shared_future<void> read) const {

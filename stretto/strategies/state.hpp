@@ -4,6 +4,7 @@
 
 #include <functional>
 #include <future>
+#include <map>
 #include <string>
 #include <vector>
 
@@ -40,7 +41,10 @@ class EngineState {
   const World& world() const;
   /// Throws UsageError if the optimizer's state is of a kind that cannot be saved.
   std::vector<StateTensor> tensors() const;
-  /// Keeps their values as they are until `read` is ready, by making the next update wait.
+  /// By name, the values that this rank answers for. Between them, ranks have each element of each
+  /// parameter once.
+  std::map<std::string, at::Tensor> own_shares() const;
+  /// Keeps all values as they are until `read` is ready, by making the next update wait.
   void hold_until(std::shared_future<void> read) const;
   /// Every rank calls it. `fill` may write to the tensors.
   void load(const std::function<void()>& fill) const;

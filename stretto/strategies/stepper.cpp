@@ -166,12 +166,15 @@ Duration Stepper::time_step() {
 // Each flat is spread while the next is updated.
 void Stepper::update(const Totals& totals, double divisor, double lr) {
   weights_.begin_change();
+  const TimePoint began = std::chrono::steady_clock::now();
   for (Index flat = 0; flat < context_.table.flats.size(); ++flat) {
     const at::Tensor sum = gradients_.sum(flat);
     if (!sum.defined()) continue;
     updater_.update(flat, sum, divisor, totals.used, lr);
     weights_.publish(flat);
   }
+  context_.site.node().timeline().record(
+      {"compute", "optimizer", began, std::chrono::steady_clock::now()});
   weights_.end_change();
 }
 

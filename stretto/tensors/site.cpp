@@ -10,6 +10,9 @@
 namespace stretto::detail {
 namespace {
 
+/// A wait for what is there already takes less.
+constexpr Duration shortest_traced_wait = std::chrono::microseconds(5);
+
 std::optional<std::string> gpu_obstacle(DeviceChoice choice) {
   if (choice == DeviceChoice::cpu || at::hasCUDA()) return std::nullopt;
   return at::detail::getCUDAHooks().isBuilt() ? "LibTorch finds no GPU: is the driver loaded?"
@@ -84,7 +87,9 @@ TimePoint Site::begin_wait() {
 // A wait that fails does not come here, so the record still shows it.
 void Site::end_wait(TimePoint start) {
   node_.collectives().recorder().set_waiting(false);
-  waited_ += (std::chrono::steady_clock::now() - start).count();
+  const TimePoint end = std::chrono::steady_clock::now();
+  waited_ += (end - start).count();
+  if (end - start >= shortest_traced_wait) node_.timeline().record({"waiting", "wait", start, end});
 }
 
 }  // namespace stretto::detail

@@ -9,6 +9,8 @@ stretto_library(training_inputs
     models/model_folder.cpp models/presets.cpp models/source.cpp models/weights.cpp
     run/changes.cpp
     run/inputs.cpp run/layouts.cpp run/progress.cpp run/record.cpp run/settings.cpp
+    formats/protobuf.cpp formats/replace_file.cpp formats/tfevents.cpp run/ledger.cpp
+    watching/event_folder.cpp watching/trace_file.cpp
   LINK stretto_plans)
 target_link_libraries(stretto_training_inputs PRIVATE nlohmann_json::nlohmann_json)
 
@@ -21,7 +23,7 @@ target_include_directories(stretto_training_inputs PRIVATE ${CMAKE_CURRENT_BINAR
 stretto_library(planner
   SOURCES
     plan/chart.cpp plan/flow.cpp plan/memory.cpp plan/portions.cpp plan/report.cpp plan/search.cpp
-    plan/traffic.cpp
+    plan/traffic.cpp run/summaries.cpp
   LINK stretto_training_inputs)
 
 stretto_library(training TORCH
@@ -33,4 +35,5 @@ stretto_library(training TORCH
     data/token_batches.cpp formats/dtypes.cpp
     models/gpt2.cpp models/language_model.cpp models/llama.cpp models/parts.cpp
     models/rotary.cpp models/save.cpp run/carried.cpp run/engine_setup.cpp run/trainer.cpp
-  LINK stretto_training_inputs stretto_strategies)
+    run/watcher.cpp watching/summary_writer.cpp watching/trace.cpp
+  LINK stretto_planner stretto_strategies)

@@ -40,6 +40,8 @@ def test_the_folder_of_a_run(train, tmp_path):
         "logs",
         "metrics.jsonl",
         "model",
+        "scalars.json",
+        "tensorboard",
     }
     assert "step 3/3" in (run / "logs/rank-0.log").read_text()
     for line in read_lines(run / "metrics.jsonl"):

@@ -76,7 +76,10 @@ TEST(Overlap, FsdpGathersTheNextUnitAndReducesTheLastWhileOneComputes) {
 TEST(Overlap, SwitchedOffNoTransferRunsBesideCompute) {
   on_ranks(2, [](World& world) {
     step_once(world, three_blocks, {.overlap = false});
-    const auto spans = timeline_of(world).spans();
+    auto spans = timeline_of(world).spans();
+    std::erase_if(spans, [](const Span& span) {
+      return span.track == "waiting" || span.name == "optimizer";
+    });
     EXPECT_EQ(std::ranges::count(spans, "compute", &Span::track), 6);
     for (const Span& compute : spans) {
       for (const Span& transfer : spans) {

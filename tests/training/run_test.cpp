@@ -118,7 +118,9 @@ TEST(Progress, RedrawsALineOnlyOnATerminal) {
 
   const std::string live = progress_of_100_steps(true);
   EXPECT_EQ(std::ranges::count(live, '\n'), 22);
-  EXPECT_EQ(std::ranges::count(live, '\r'), 79);
+  EXPECT_EQ(std::ranges::count(live, '\r'), 99);
+  EXPECT_THAT(
+      live, testing::HasSubstr("[========>       ]  51/100  loss 2.0000  16 tokens/s  0:49 left"));
 }
 
 }  // namespace

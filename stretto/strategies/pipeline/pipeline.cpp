@@ -91,7 +91,10 @@ void Pipeline::act(Walk& walk, const StageAction& action) {
   } else if (task.pass == Pass::backward) {
     go_backward(walk, task);
   } else {
+    const TimePoint began = std::chrono::steady_clock::now();
     passes_.catch_up(take_out(walk.flights, {task.stage, task.microbatch}).weight_gradients);
+    context_.site.node().timeline().record(
+        {"compute", "weight gradients", began, std::chrono::steady_clock::now()});
   }
 }
 

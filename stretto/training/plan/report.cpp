@@ -18,14 +18,6 @@ namespace {
 
 constexpr int json_version = 1;
 
-/// "31.4 GB", in powers of 1000.
-std::string amount(double value, std::string_view unit = "B") {
-  constexpr std::array prefixes{"", "k", "M", "G", "T", "P"};
-  std::size_t prefix = 0;
-  for (; value >= 999.95 && prefix + 1 < prefixes.size(); ++prefix) value /= 1000;
-  return value == 0 ? "0" : fmt::format("{:.1f} {}{}", value, prefixes[prefix], unit);
-}
-
 /// What `show` makes of each field's name and value, with commas between. It may leave one out.
 template <class Parts, class Show>
 std::string list_fields(const Parts& parts, Show show) {
@@ -85,9 +77,9 @@ std::string table(const Question& question, const std::vector<Estimate>& estimat
 }
 
 std::string verdict(const Question& question, const Estimate& first) {
-  std::string text = fmt::format(
-      "{}: {}\nA rank holds: {}\n", first.fits ? "Best" : "Nothing fits. The smallest",
-      flags_of(first.candidate, question), list_fields(first.memory.parts, named_amount));
+  std::string text =
+      fmt::format("{}: {}\nA rank holds: {}\n", first.fits ? "Best" : "Nothing fits. The smallest",
+                  flags_of(first.candidate, question), parts_text(first.memory.parts));
   if (first.memory.offloaded_bytes > 0) {
     text += fmt::format("It offloads to its host: {}\n", amount(first.memory.offloaded_bytes));
   }
@@ -119,6 +111,15 @@ std::string layout_json(const Question& question, const Estimate& estimate) {
 }
 
 }  // namespace
+
+std::string amount(double value, std::string_view unit) {
+  constexpr std::array prefixes{"", "k", "M", "G", "T", "P"};
+  std::size_t prefix = 0;
+  for (; value >= 999.95 && prefix + 1 < prefixes.size(); ++prefix) value /= 1000;
+  return value == 0 ? "0" : fmt::format("{:.1f} {}{}", value, prefixes[prefix], unit);
+}
+
+std::string parts_text(const MemoryParts& parts) { return list_fields(parts, named_amount); }
 
 std::string plan_text(const Question& question, const std::vector<Estimate>& estimates,
                       const ReportOptions& options) {

@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "stretto/training/plan/search.hpp"
@@ -15,6 +16,11 @@ struct ReportOptions {
   /// Adds the first layout's schedule.
   bool has_timeline = false;
 };
+
+/// "31.4 GB", in powers of 1000.
+std::string amount(double value, std::string_view unit = "B");
+/// "weights 1.0 GB, gradients 2.0 GB", without the parts that are 0.
+std::string parts_text(const MemoryParts& parts);
 
 /// `estimates` are as plan() gives them.
 std::string plan_text(const Question& question, const std::vector<Estimate>& estimates,

@@ -169,6 +169,19 @@ std::vector<Estimate> plan(const Question& question) {
   return estimates;
 }
 
+std::optional<Memory> memory_of(const Question& question, const Candidate& candidate) {
+  const RunLayout& layout = candidate.layout;
+  if (question.model.blocks.size() > most_blocks ||
+      count_stages(layout.pipeline) > most_planned_stages) {
+    return std::nullopt;
+  }
+  Flows flows(question, layout.pipeline);
+  return memory_of(question, candidate,
+                   portions_of(question.model, question.seq_len, flows.blocks_per_stage(),
+                               layout.pipeline.ranks, layout.tensor.ranks),
+                   flows.of(candidate.rounds(question.global_batch), candidate.recompute));
+}
+
 std::string flags_of(const Candidate& candidate, const Question& question) {
   std::string flags = flags_of(candidate.layout);
   flags += fmt::format(" --sharding {}", word_for(candidate.sharding));

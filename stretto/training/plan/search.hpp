@@ -1,6 +1,7 @@
 // Tries the choices that a question leaves open, and puts the layouts in order.
 #pragma once
 
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -24,6 +25,9 @@ struct Estimate {
 /// fit come first, the fastest leading, and then the others, the smallest leading. Never empty:
 /// throws a UsageError if no layout can work.
 std::vector<Estimate> plan(const Question& question);
+
+/// Of a candidate that can work. Nothing if it is too large to plan.
+std::optional<Memory> memory_of(const Question& question, const Candidate& candidate);
 
 /// The flags that make `stretto train` run it.
 std::string flags_of(const Candidate& candidate, const Question& question);

@@ -1,5 +1,5 @@
-// What a run tells the person who watches it. A few lines stay as a history; on a terminal, one
-// more is redrawn in place between them.
+// What a run tells the person who watches it. A few lines stay as a history; on a terminal, a bar
+// is redrawn in place below them.
 #pragma once
 
 #include <cstdint>
@@ -12,6 +12,9 @@
 
 namespace stretto::detail {
 
+/// "1:39" or "2:00:05".
+std::string clock_time(double seconds);
+
 class Progress {
  public:
   Progress(const TrainSettings& settings, std::FILE* output, bool on_terminal);
@@ -23,14 +26,19 @@ class Progress {
   void quote(std::string_view bytes);
 
  private:
+  std::string count_for(const StepMetrics& metrics) const;
+  std::string pace_for(const StepMetrics& metrics) const;
+  std::string bar_for(const StepMetrics& metrics) const;
   std::string line_for(const StepMetrics& metrics) const;
 
   std::FILE* output_;
   bool on_terminal_;
   std::int64_t steps_;
   std::int64_t tokens_per_step_;
+  std::int64_t steps_seen_ = 0;
+  /// Seconds for a step.
+  double pace_ = 0;
   /// Since the last line that stayed.
-  std::int64_t recent_steps_ = 0;
   double recent_seconds_ = 0;
   double seconds_since_drawn_ = 0;
   bool last_was_skipped_ = false;

@@ -46,7 +46,8 @@ double unix_time() {
 }
 
 void check_run_folder(const fs::path& folder, bool resumes) {
-  for (const char* name : {"metrics.jsonl", "events.jsonl", "model", "checkpoints"}) {
+  for (const char* name : {"metrics.jsonl", "events.jsonl", "model", "checkpoints", "tensorboard",
+                           "scalars.json", "trace.json"}) {
     if (resumes || !is_taken(folder / name)) continue;
     refuse(folder,
            fmt::format("already holds a run (it has {}); pass --resume, or choose another --out",

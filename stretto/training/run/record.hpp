@@ -41,6 +41,15 @@ inline std::filesystem::path checkpoints_folder(const std::filesystem::path& run
 inline std::filesystem::path events_file(const std::filesystem::path& run) {
   return run / "events.jsonl";
 }
+inline std::filesystem::path tensorboard_folder(const std::filesystem::path& run) {
+  return run / "tensorboard";
+}
+inline std::filesystem::path scalars_file(const std::filesystem::path& run) {
+  return run / "scalars.json";
+}
+inline std::filesystem::path trace_file(const std::filesystem::path& run) {
+  return run / "trace.json";
+}
 
 /// metrics.jsonl and events.jsonl. One rank keeps it, and the launcher adds events of its own.
 class RunRecord {

@@ -24,7 +24,7 @@ constexpr std::int64_t max_generated_bytes = 1'000'000;
 constexpr std::size_t max_prompt_bytes = 10'000;
 
 /// Changes whenever TrainSettings does.
-constexpr std::string_view encoding_version = "train-4:";
+constexpr std::string_view encoding_version = "train-5:";
 
 void check_count(std::string_view flag, std::int64_t value, std::int64_t least, std::int64_t most) {
   if (value < least || value > most) {
@@ -148,6 +148,8 @@ void check_values(const TrainSettings& settings) {
   check_count("--keep", settings.keep, 1, max_steps);
   check_count("--stop-at", settings.stop_at.value_or(1), 1, settings.steps);
   check_count("--generate", settings.generate, 0, max_generated_bytes);
+  check_count("--histogram-every", settings.histogram_every.value_or(0), 0, max_steps);
+  check_count("--trace-steps", settings.trace_steps, 1, max_steps);
   check_amount("--lr", settings.lr);
   check_amount("--min-lr", settings.min_lr);
   check_amount("--momentum", settings.momentum);
@@ -161,6 +163,12 @@ void check_values(const TrainSettings& settings) {
   if (!settings.out &&
       (settings.checkpoint_every || settings.resume || settings.stop_at || settings.time_limit)) {
     throw UsageError("--checkpoint-every, --resume, --stop-at and --time-limit need --out");
+  }
+  if (!settings.out && (settings.trace || settings.histogram_every > 0)) {
+    throw UsageError("--trace and --histogram-every need --out");
+  }
+  if (!settings.trace && settings.trace_steps != TrainSettings().trace_steps) {
+    throw UsageError("--trace-steps needs --trace");
   }
   if (settings.chunks && settings.schedule != PipelineSchedule::interleaved) {
     throw UsageError("--chunks needs --schedule interleaved");

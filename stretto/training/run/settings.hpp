@@ -82,7 +82,17 @@ struct TrainSettings {
   std::int64_t generate = 0;
   std::string prompt = "\n";
   double temperature = 0.8;
+  /// Without it, it follows from the number of steps. 0 is never.
+  std::optional<std::int64_t> histogram_every;
+  bool trace = false;
+  std::int64_t trace_steps = 20;
 };
+
+/// How many numbers the optimizer keeps for each parameter.
+inline int moments_of(const TrainSettings& settings) {
+  if (settings.optimizer == OptimizerKind::adamw) return 2;
+  return settings.momentum > 0 ? 1 : 0;
+}
 
 /// The words that users type for the values of an enum. A value's first word is its own, and any
 /// others are aliases.

@@ -17,6 +17,7 @@
 #include "stretto/training/run/inputs.hpp"
 #include "stretto/training/run/progress.hpp"
 #include "stretto/training/run/record.hpp"
+#include "stretto/training/run/watcher.hpp"
 
 namespace stretto::detail {
 namespace {
@@ -38,6 +39,7 @@ class Trainer {
       : world_(world),
         settings_(settings),
         on_terminal_(on_terminal),
+        watcher_(world, settings_, [this](std::string_view line) { progress_->say(line); }),
         layout_(layout_of(settings, world.size())),
         inputs_(open_inputs(settings)),
         order_(inputs_.training.count(),
@@ -53,6 +55,7 @@ class Trainer {
                                          std::bind_front(&Trainer::hear, this));
     settings_.micro_batch = carried_.micro_batch;
     announce(step);
+    watcher_.open(inputs_.model.outline, step);
     const std::int64_t last = settings_.stop_at.value_or(settings_.steps);
     while (step < last) {
       StepMetrics metrics = train_step(++step);
@@ -60,7 +63,9 @@ class Trainer {
       // Before the step can be saved, so that no recovery ever leaves it out.
       if (record_) record_->stepped(metrics);
       if (progress_) progress_->stepped(metrics);
-      if (has_diverged(metrics) || !checkpointer_.step()) return;
+      watcher_.stepped(metrics, engine_);
+      watcher_.enter(Activity::saving);
+      if (has_diverged(metrics) || !checkpointer_.step()) return watcher_.close();
     }
     conclude(step);
   }
@@ -95,6 +100,7 @@ class Trainer {
     // The model first: on a disk with room for one, it is the smaller and the more wanted.
     if (is_finished && settings_.out) save(model_folder(*settings_.out));
     if (settings_.out && !(is_finished && is_never)) checkpointer_.save();
+    watcher_.close();
     if (is_finished && settings_.generate > 0) generate();
     engine_.finish();
     if (record_) record_->ended(step);
@@ -124,12 +130,14 @@ class Trainer {
   }
 
   StepMetrics train_step(std::int64_t step) {
+    watcher_.enter(Activity::passes);
     const Clock::time_point start = Clock::now();
     const Duration waited_before = WorldAccess::site(world_)->waited();
     const std::int64_t batch = settings_.global_batch;
     engine_.run(microbatches_of(inputs_.training, order_.slice(carried_.samples, batch),
                                 *settings_.micro_batch, world_.device()),
                 loss_);
+    watcher_.enter(Activity::update);
     const StepResult result = engine_.step();
     carried_.samples += batch;
 
@@ -166,6 +174,7 @@ class Trainer {
   }
 
   double evaluate(const Samples& samples) {
+    watcher_.enter(Activity::evaluation);
     SampleOrder in_turn(samples.count(), std::nullopt);
     return engine_.evaluate(microbatches_of(samples, in_turn.slice(0, samples.count()),
                                             *settings_.micro_batch, world_.device()),
@@ -188,6 +197,7 @@ class Trainer {
                        .granule = settings_.sequence_parallel ? settings_.tensor : 1,
                        .temperature = settings_.temperature,
                        .seed = static_cast<std::uint64_t>(settings_.seed)});
+    watcher_.generated(text);
     if (!progress_) return;
     progress_->say("\nA sample of what the model writes:\n");
     progress_->quote(text);
@@ -196,6 +206,7 @@ class Trainer {
   World world_;
   TrainSettings settings_;
   bool on_terminal_;
+  Watcher watcher_;
   RunLayout layout_;
   RunInputs inputs_;
   SampleOrder order_;

@@ -1,0 +1,29 @@
+// A line on a terminal that the next one replaces, such as a progress bar.
+#pragma once
+
+#include <string>
+#include <string_view>
+
+namespace stretto::detail {
+
+/// Comes first in whatever may follow a passing line.
+constexpr std::string_view erase_line = "\x1b[K";
+
+/// The terminal cuts it off at its edge, so that it takes one row at any width.
+inline std::string passing_line(std::string_view text) {
+  return std::string(erase_line).append("\x1b[?7l").append(text).append("\x1b[?7h\r");
+}
+
+/// What is left of some output once its passing lines are replaced.
+inline std::string lasting_text(std::string_view output) {
+  std::string text;
+  for (std::size_t start = 0; (start = output.find(erase_line)) != output.npos;) {
+    text += output.substr(0, start);
+    output.remove_prefix(start + erase_line.size());
+    const std::size_t end = output.find_first_of("\r\n");
+    if (end != output.npos && output[end] == '\r') output.remove_prefix(end + 1);
+  }
+  return text.append(output);
+}
+
+}  // namespace stretto::detail
