@@ -14,6 +14,8 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from excerpts import stray_blocks
+
 ROOT = Path(__file__).resolve().parent.parent
 BUILD = ROOT / "build"
 # Each layer may include only itself and those before it.
@@ -61,6 +63,13 @@ def check_layers() -> bool:
     return not faults
 
 
+def check_manual() -> bool:
+    faults = stray_blocks(ROOT)
+    for fault in faults:
+        print(fault)
+    return not faults
+
+
 def tidy(source: Path, command: str) -> bool:
     digest = hashlib.sha256(command.replace(str(ROOT), "").encode())
     for path in [ROOT / ".clang-tidy", ROOT / "environment.yml", *with_includes(source)]:
@@ -102,6 +111,7 @@ def main() -> int:
         results = [
             not files or run("clang-format", "--dry-run", "--Werror", *files),
             check_layers(),
+            check_manual(),
             run("ruff", "format", "--check", "--quiet"),
             run("ruff", "check", "--quiet"),
             run("mypy"),
