@@ -67,10 +67,14 @@ class Job:
 
     def outcome(self) -> dict[str, object]:
         metrics = [json.loads(line) for line in self.lines("metrics.jsonl")]
+        scalars = json.loads((self.folder / "run/scalars.json").read_text())["scalars"]
+        # Each start adds an event file.
+        paths = (path for path in self.folder.rglob("*") if "tfevents" not in path.name)
         return {
+            "curve": [(one["steps"], one["values"]) for one in scalars if one["tag"] == "loss"],
             "losses": [(line["step"], line["loss"], line["grad_norm"]) for line in metrics],
             "weights": (self.folder / "run/model/model.safetensors").read_bytes(),
-            "files": {path.relative_to(self.folder) for path in self.folder.rglob("*")},
+            "files": {path.relative_to(self.folder) for path in paths},
         }
 
 
