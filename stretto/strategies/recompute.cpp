@@ -13,8 +13,8 @@ namespace {
 using torch::autograd::AutogradContext;
 using torch::autograd::variable_list;
 
-struct Job : torch::CustomClassHolder {
-  Job(TensorFunction body, variable_list buffers, at::Device device)
+struct Rerun : torch::CustomClassHolder {
+  Rerun(TensorFunction body, variable_list buffers, at::Device device)
       : body(std::move(body)), buffers(std::move(buffers)), device(device), random(device) {}
 
   TensorFunction body;
@@ -23,7 +23,8 @@ struct Job : torch::CustomClassHolder {
   RandomState random;
 };
 
-void backward_through(const Job& job, const variable_list& inputs, const variable_list& gradients) {
+void backward_through(const Rerun& job, const variable_list& inputs,
+                      const variable_list& gradients) {
   const RandomGuard same_numbers(job.device, job.random);
   const at::AutoGradMode with_graph(true);
   const variable_list outputs = job.body(inputs);
@@ -45,7 +46,7 @@ std::int64_t changes_of(at::TensorList tensors) {
 
 struct Recomputed : torch::autograd::Function<Recomputed> {
   static variable_list forward(AutogradContext* context, at::TensorList inputs,
-                               const at::Tensor& /*anchor*/, const c10::intrusive_ptr<Job>& job) {
+                               const at::Tensor& /*anchor*/, const c10::intrusive_ptr<Rerun>& job) {
     context->set_materialize_grads(false);
     context->save_for_backward(inputs.vec());
     context->saved_data["job"] = c10::IValue::make_capsule(job);
@@ -61,7 +62,7 @@ struct Recomputed : torch::autograd::Function<Recomputed> {
 
   static variable_list backward(AutogradContext* context, const variable_list& gradients) {
     const auto job =
-        c10::static_intrusive_pointer_cast<Job>(context->saved_data["job"].toCapsule());
+        c10::static_intrusive_pointer_cast<Rerun>(context->saved_data["job"].toCapsule());
     variable_list inputs = context->get_saved_variables();
     for (at::Tensor& input : inputs) input = input.detach().requires_grad_(input.requires_grad());
 
@@ -83,7 +84,7 @@ struct Recomputed : torch::autograd::Function<Recomputed> {
 
 std::vector<at::Tensor> run_recomputed(TensorFunction body, std::vector<at::Tensor> inputs,
                                        const at::Tensor& anchor, std::vector<at::Tensor> buffers) {
-  const auto job = c10::make_intrusive<Job>(std::move(body), std::move(buffers), anchor.device());
+  const auto job = c10::make_intrusive<Rerun>(std::move(body), std::move(buffers), anchor.device());
   return Recomputed::apply(at::TensorList(inputs), anchor, job);
 }
 

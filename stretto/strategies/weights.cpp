@@ -4,6 +4,8 @@
 #include <ATen/ops/zeros.h>
 #include <fmt/ranges.h>
 
+#include "stretto/strategies/storage_access.hpp"
+
 namespace stretto::detail {
 
 Weights::~Weights() {
@@ -113,7 +115,7 @@ void Weights::point_at(Index unit, std::byte* buffer) {
     storage.set_data_ptr_noswap(
         {buffer ? buffer + memory.gather_offset_bytes : nullptr, context_.site.device()});
     if (buffer) {
-      storage.clear_data_ptr_access_error_msg_();
+      allow_access(storage);
     } else {
       storage.release_data_and_set_meta_custom_data_ptr_error_msg_(fmt::format(
           "a sharded parameter of unit {:?} was used outside that unit's forward: call the unit "

@@ -12,6 +12,7 @@
 #include "stretto/training/models/rotary.hpp"
 
 namespace stretto::detail {
+namespace llama {
 namespace {
 
 using torch::nn::Module;
@@ -111,17 +112,20 @@ struct Layer : Block {
 };
 
 }  // namespace
+}  // namespace llama
 
 Blueprint blueprint_of(const LlamaConfig& config) {
   const auto rotary = std::make_shared<Rotary>(config.rotary, config.head_width);
   Blueprint model;
-  model.blocks.push_back({"model", [config] { return std::make_shared<Embeddings>(config); }});
+  model.blocks.push_back(
+      {"model", [config] { return std::make_shared<llama::Embeddings>(config); }});
   for (std::int64_t index = 0; index < config.layers; ++index) {
-    model.blocks.push_back({fmt::format("model.layers.{}", index),
-                            [config, rotary] { return std::make_shared<Layer>(config, rotary); }});
+    model.blocks.push_back({fmt::format("model.layers.{}", index), [config, rotary] {
+                              return std::make_shared<llama::Layer>(config, rotary);
+                            }});
   }
   const auto head = [config] {
-    return std::make_shared<Head>("model", "norm", norm_of(config), config.vocabulary);
+    return std::make_shared<Head>("model", "norm", llama::norm_of(config), config.vocabulary);
   };
   model.blocks.push_back({"", head});
   model.ties = outline_of(config).ties;
