@@ -13,6 +13,7 @@
 #include "stretto/actors/process/resources.hpp"
 #include "stretto/actors/roster.hpp"
 #include "stretto/runtime/error.hpp"
+#include "stretto/transports/shared_gpus.hpp"
 
 namespace stretto::detail {
 namespace {
@@ -147,6 +148,9 @@ void add_launch_flags(CLI::App& command, LaunchFlags& flags) {
   add("--events", flags.events_file, "FILE", "Append failures, restarts and stops, as JSON lines");
   add("--log-dir", flags.log_folder, "DIR", "Also append each rank's output to DIR/rank-N.log");
   command
+      .add_flag("--share-gpus", flags.share_gpus, "Allow more ranks than GPUs; slow, for trials")
+      ->group("Launching");
+  command
       .add_flag("--dry-run", flags.dry_run, "Start nothing; print RANK HOST LOCAL_RANK per rank")
       ->group("Launching");
 }
@@ -161,7 +165,7 @@ Job make_job(const LaunchFlags& flags, Program program) {
           .log_folder = std::move(program.log_folder),
           .built_in = program.built_in,
           .reach = make_reach(flags.hosts),
-          .takes_gpus = program.takes_gpus,
+          .takes_gpus = program.takes_gpus && !flags.share_gpus,
           .rank_multiple = program.rank_multiple,
           .events_file = std::move(program.events_file)};
   plan_recovery(job, flags, std::move(offered));
@@ -170,6 +174,7 @@ Job make_job(const LaunchFlags& flags, Program program) {
   }
   if (!flags.log_folder.empty()) job.log_folder = flags.log_folder;
   job.command.variables[terminal_variable] = prints_to_terminal() ? "1" : "0";
+  if (flags.share_gpus) job.command.variables[share_gpus_variable] = "1";
   for (const std::string& text : flags.variables) {
     auto [name, value] = parse_variable(text);
     job.command.variables[name] = std::move(value);

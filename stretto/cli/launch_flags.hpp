@@ -34,6 +34,7 @@ struct LaunchFlags {
   int min_ranks = 0;
   std::string snapshot_every = "auto";
   std::string events_file;
+  bool share_gpus = false;
 };
 
 struct Program {

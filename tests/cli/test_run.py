@@ -129,6 +129,13 @@ def test_a_dry_run_starts_nothing(run, tmp_path):
     assert list(tmp_path.iterdir()) == []
 
 
+def test_ranks_outnumber_the_gpus_only_if_they_may_share(run):
+    one_gpu = {"CUDA_VISIBLE_DEVICES": "3"}
+    show = ["--", "sh", "-c", "echo $CUDA_VISIBLE_DEVICES $STRETTO_SHARE_GPUS"]
+    assert run("-n", 2, *show, env=one_gpu).returncode == 2
+    assert run("-n", 2, "--share-gpus", *show, env=one_gpu).stdout.count("3 1\n") == 2
+
+
 def test_without_a_gpu_there_is_one_rank(run):
     result = run("--dry-run", "true", env={"CUDA_VISIBLE_DEVICES": ""})
     assert result.stdout == "0 localhost 0\n"

@@ -1,11 +1,14 @@
 // Finds out whether this machine's GPUs can be used, and sets NCCL up for them.
 #include "stretto/transports/open.hpp"
 
+#include <array>
 #include <cstdlib>
 
 #include <fmt/format.h>
+#include <unistd.h>
 
 #include "stretto/transports/cuda/cuda_device.hpp"
+#include "stretto/transports/shared_gpus.hpp"
 
 namespace stretto::detail {
 namespace {
@@ -41,6 +44,21 @@ void refuse(const char* variable, std::string_view value) {
   }
 }
 
+bool shares_gpus() {
+  const char* value = std::getenv(share_gpus_variable);
+  return value != nullptr && std::string_view(value) == "1";
+}
+
+/// NCCL refuses two ranks on one GPU, unless it takes them for different hosts.
+void pose_as_a_host(int local_rank) {
+  std::array<char, 256> host{};
+  gethostname(host.data(), host.size() - 1);
+  prefer("NCCL_HOSTID", fmt::format("{}/{}", host.data(), local_rank));
+  prefer("NCCL_NET", "Socket");
+  prefer("NCCL_P2P_DISABLE", "1");
+  prefer("NCCL_SHM_DISABLE", "1");
+}
+
 }  // namespace
 
 std::optional<std::string> why_no_gpu() {
@@ -59,15 +77,17 @@ std::unique_ptr<Device> open_cuda_device(int local_rank, const std::string& inte
   prefer("NCCL_LAUNCH_ORDER_IMPLICIT", "1");
   prefer("NCCL_RAS_ENABLE", "0");  // Its port is the same for every job on a host.
   if (!interface.empty()) prefer("NCCL_SOCKET_IFNAME", "=" + interface);
+  if (shares_gpus()) pose_as_a_host(local_rank);
 
   const CudaApi api = load_cuda_api();
-  if (const int count = count_usable_gpus(api); local_rank < 0 || local_rank >= count) {
+  const int count = count_usable_gpus(api);
+  if (local_rank < 0 || (local_rank >= count && !shares_gpus())) {
     throw UsageError(fmt::format(
         "local rank {} has no GPU, since this host shows {}: start fewer ranks on it, or check "
         "CUDA_VISIBLE_DEVICES",
         local_rank, count));
   }
-  return std::make_unique<CudaDevice>(api, local_rank);
+  return std::make_unique<CudaDevice>(api, local_rank % count);
 }
 
 }  // namespace stretto::detail
