@@ -6,11 +6,17 @@ set_property(CACHE STRETTO_CUDA PROPERTY STRINGS AUTO ON OFF)
 
 set(STRETTO_HAS_CUDA OFF CACHE INTERNAL "")
 if(STRETTO_CUDA)
+  # PyTorch's wheel has its own CUDA and NCCL beside it. Those of CUDA 13 lack a few headers, unless
+  # the wheels nvidia-cuda-crt and nvidia-cuda-cccl are there too.
+  get_filename_component(wheels "${stretto_torch_root}/../nvidia" ABSOLUTE)
   set(roots ${CUDAToolkit_ROOT} ENV CUDAToolkit_ROOT ENV CUDA_HOME ENV CUDA_PATH /usr/local/cuda)
+  if(NOT CUDAToolkit_ROOT AND EXISTS ${wheels}/cu13/include/crt)
+    list(PREPEND roots ${wheels}/cu13)
+  endif()
   set(folders include targets/${CMAKE_SYSTEM_PROCESSOR}-linux/include)
   find_path(STRETTO_CUDA_INCLUDE_DIR cuda_runtime.h HINTS ${roots} PATH_SUFFIXES ${folders})
   find_path(STRETTO_NCCL_INCLUDE_DIR nccl.h
-    HINTS ${NCCL_ROOT} ENV NCCL_ROOT ${roots} PATH_SUFFIXES ${folders})
+    HINTS ${NCCL_ROOT} ENV NCCL_ROOT ${wheels}/nccl ${roots} PATH_SUFFIXES ${folders})
 
   if(STRETTO_CUDA_INCLUDE_DIR AND STRETTO_NCCL_INCLUDE_DIR)
     set(CMAKE_REQUIRED_INCLUDES ${STRETTO_CUDA_INCLUDE_DIR} ${STRETTO_NCCL_INCLUDE_DIR})

@@ -32,5 +32,5 @@ write_basic_package_version_file(package/stretto-config-version.cmake
 install(FILES
   ${PROJECT_BINARY_DIR}/package/stretto-config.cmake
   ${PROJECT_BINARY_DIR}/package/stretto-config-version.cmake
-  cmake/command_path.cmake cmake/libraries.cmake
+  cmake/command_path.cmake cmake/libraries.cmake cmake/torch.cmake
   DESTINATION ${package_folder})

@@ -6,7 +6,7 @@ find_package(fmt 10 CONFIG REQUIRED)
 find_package(nlohmann_json 3.11 CONFIG REQUIRED)
 find_package(ZLIB REQUIRED)
 find_package(ucx CONFIG REQUIRED)
-find_package(Torch 2.11 CONFIG REQUIRED)
+include("${CMAKE_CURRENT_LIST_DIR}/torch.cmake")
 
 # For libraries that ship no CMake package.
 function(stretto_find_library target header library)

@@ -6,6 +6,14 @@
 
 include(GNUInstallDirs)
 
+# GCC instantiates LibTorch's templates again for every file, even from a precompiled header. So it
+# compiles each library as one file, in which names in unnamed namespaces must differ.
+set(unity_pays OFF)
+if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND NOT STRETTO_BUILD_TESTS)
+  set(unity_pays ON)
+endif()
+option(STRETTO_UNITY "Compile each library that uses LibTorch as one file" ${unity_pays})
+
 add_compile_options(-fPIC -pthread -Wall -Wextra -Wno-missing-field-initializers)
 add_link_options(LINKER:--as-needed)
 string(REPLACE "-O3" "-O2" CMAKE_CXX_FLAGS_RELEASE "${CMAKE_CXX_FLAGS_RELEASE}")
@@ -31,11 +39,11 @@ endif()
 
 file(CONFIGURE OUTPUT ${PROJECT_BINARY_DIR}/empty.cpp CONTENT "")
 foreach(kind plain torch)
-  add_library(stretto_pch_${kind} OBJECT ${PROJECT_BINARY_DIR}/empty.cpp)
+  add_library(stretto_pch_${kind} OBJECT EXCLUDE_FROM_ALL ${PROJECT_BINARY_DIR}/empty.cpp)
   target_link_libraries(stretto_pch_${kind} PRIVATE ${common_libraries})
   target_precompile_headers(stretto_pch_${kind} PRIVATE ${common_headers})
 endforeach()
-target_link_libraries(stretto_pch_torch PRIVATE torch)
+target_link_libraries(stretto_pch_torch PRIVATE stretto_torch)
 target_precompile_headers(stretto_pch_torch PRIVATE <torch/torch.h>)
 add_custom_target(precompiled_headers DEPENDS stretto_pch_plain stretto_pch_torch)
 
@@ -49,7 +57,11 @@ function(stretto_configure target visibility)
   target_include_directories(${target} ${visibility} $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}>)
   target_link_libraries(${target} ${visibility} ${arg_LINK} PRIVATE fmt::fmt)
   if(arg_TORCH)
-    target_link_libraries(${target} ${visibility} torch)
+    target_link_libraries(${target} ${visibility} stretto_torch)
+    set_target_properties(${target} PROPERTIES UNITY_BUILD ${STRETTO_UNITY} UNITY_BUILD_BATCH_SIZE 0
+      UNITY_BUILD_CODE_BEFORE_INCLUDE "#include <ATen/ATen.h>")
+  endif()
+  if(arg_TORCH AND NOT STRETTO_UNITY)
     target_precompile_headers(${target} REUSE_FROM stretto_pch_torch)
   else()
     target_precompile_headers(${target} REUSE_FROM stretto_pch_plain)
