@@ -17,7 +17,7 @@ from processes import PATIENCE_SECONDS, ROOT, Command, Processes
 from slow_link import ADDRESSES, INTERFACE, SlowLink, slow_link
 
 RANKS = 2
-STRETTO = ROOT / "build/bin/stretto"
+STRETTO = Path(os.environ["STRETTO_BUILD_DIR"], "bin/stretto")
 # glibc keeps what is freed, in huge pages, rather than fault it in again at every step.
 TUNED_MALLOC = f"glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold={2**40}:glibc.malloc.hugetlb=1"
 # Listed with what they need, since pip would otherwise fetch a second PyTorch.

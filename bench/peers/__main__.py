@@ -15,7 +15,9 @@ import torch
 from torch import distributed
 
 from . import libraries, pytorch
-from .gpt import Gpt, Shape
+from .gpt import Gpt
+from .llama import Llama
+from .models import load_model
 from .recipe import Setup, Trainer
 
 PEERS: dict[str, Callable[[Gpt, Setup], Trainer]] = {
@@ -29,12 +31,13 @@ PEERS: dict[str, Callable[[Gpt, Setup], Trainer]] = {
     "deepspeed-zero2": libraries.deepspeed_zero2,
     "deepspeed-zero3": libraries.deepspeed_zero3,
 }
+PRECISIONS = {"fp32": None, "bf16": torch.bfloat16}
 
 
 def parse_flags() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("peer", choices=PEERS)
-    parser.add_argument("--model", type=Path, required=True, help="a folder with GPT-2's config")
+    parser.add_argument("--model", type=Path, required=True, help="a folder with a config.json")
     for name in ("--data", "--out"):
         parser.add_argument(name, type=Path, required=True)
     for name in ("--steps", "--seq-len", "--global-batch"):
@@ -42,15 +45,9 @@ def parse_flags() -> argparse.Namespace:
     parser.add_argument("--micro-batch", type=int, default=1, help="for a pipeline")
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--precision", choices=PRECISIONS, default="fp32", help="for fsdp2")
     parser.add_argument("--restartable", action="store_true", help="torch-ddp saves every step")
     return parser.parse_args()
-
-
-def read_shape(folder: Path) -> Shape:
-    config = json.loads((folder / "config.json").read_text())
-    width = config["n_embd"]
-    head_width = width // config["n_head"]
-    return Shape(config["n_layer"], width, config["n_positions"], config["vocab_size"], head_width)
 
 
 def join(kind: str) -> torch.device:
@@ -80,8 +77,15 @@ def main() -> None:
     torch.set_num_threads(flags.threads)
     device = join(flags.device)
     torch.manual_seed(0)
-    setup = Setup(device, flags.global_batch, flags.micro_batch)
-    trainer = PEERS[flags.peer](Gpt(read_shape(flags.model)).to(device), setup)
+    setup = Setup(device, flags.global_batch, flags.micro_batch, PRECISIONS[flags.precision])
+    with device:
+        model = load_model(flags.model)
+    if flags.peer == "fsdp2":
+        trainer = pytorch.fsdp2(model, setup)
+    elif isinstance(model, Llama) or setup.compute_type:
+        raise SystemExit("only fsdp2 trains Llama, or in bf16")
+    else:
+        trainer = PEERS[flags.peer](model, setup)
     text = torch.frombuffer(bytearray(flags.data.read_bytes()), dtype=torch.uint8)
     samples = text.unfold(0, flags.seq_len + 1, flags.seq_len)
     saved = flags.out / "state.pt"
@@ -99,7 +103,7 @@ def main() -> None:
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
         line = {"step": step, "loss": loss, "step_seconds": seconds, "peak_rss_bytes": peak}
         if device.type == "cuda":
-            line["peak_device_bytes"] = torch.cuda.max_memory_allocated()
+            line["peak_gpu_bytes"] = torch.cuda.max_memory_allocated()
         with (flags.out / "metrics.jsonl").open("a") as metrics:
             print(json.dumps(line), file=metrics)
         if flags.restartable:

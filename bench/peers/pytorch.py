@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, distributed, nn
 
 from .gpt import Gpt, mean_loss
+from .llama import Llama
 from .recipe import Setup, Trainer, adamw, clip_split, data_parallel
 
 
@@ -17,12 +18,13 @@ def torch_ddp(model: Gpt, _: Setup) -> Trainer:
     return data_parallel(wrapped, adamw(model))
 
 
-def fsdp2(model: Gpt, setup: Setup) -> Trainer:
-    from torch.distributed.fsdp import fully_shard
+def fsdp2(model: Gpt | Llama, setup: Setup) -> Trainer:
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
     mesh = mesh_of(setup)
+    policy = MixedPrecisionPolicy(setup.compute_type, torch.float32 if setup.compute_type else None)
     for unit in [*model.layers, model]:
-        fully_shard(unit, mesh=mesh)
+        fully_shard(unit, mesh=mesh, mp_policy=policy)
     return data_parallel(model, adamw(model))
 
 

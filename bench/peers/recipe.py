@@ -18,6 +18,8 @@ class Setup:
     device: torch.device
     global_batch: int
     micro_batch: int
+    # Master weights and sums of gradients stay in fp32.
+    compute_type: torch.dtype | None = None
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,102 @@
+"""The numbers that every layout must give: one process of plain PyTorch, on the CPU, in fp32."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from peers.gpt import Gpt, mean_loss
+from peers.llama import Llama
+from peers.models import load_model
+from peers.recipe import CLIP, adamw
+from torch import Tensor, nn
+
+from .machine import Metrics
+from .models import Config, write_config
+
+STEPS, SEQ_LEN, GLOBAL_BATCH = 6, 32, 8
+# From the names of the peers' modules to those of Hugging Face.
+GPT2_NAMES = {
+    "tokens": "wte.weight",
+    "positions": "wpe.weight",
+    "layers": "h",
+    "attention_norm": "ln_1",
+    "attention_in": "attn.c_attn",
+    "attention_out": "attn.c_proj",
+    "mlp_norm": "ln_2",
+    "mlp_in": "mlp.c_fc",
+    "mlp_out": "mlp.c_proj",
+    "norm": "ln_f",
+}
+LLAMA_NAMES = {
+    "tokens": "embed_tokens.weight",
+    "attention_norm": "input_layernorm",
+    "queries": "self_attn.q_proj",
+    "keys": "self_attn.k_proj",
+    "values": "self_attn.v_proj",
+    "attention_out": "self_attn.o_proj",
+    "mlp_norm": "post_attention_layernorm",
+    "gate": "mlp.gate_proj",
+    "mlp_in": "mlp.up_proj",
+    "mlp_out": "mlp.down_proj",
+}
+
+
+@dataclass(frozen=True)
+class Reference:
+    flags: list[str]
+    """What makes `stretto train` do the same."""
+    metrics: Metrics
+
+
+def published(model: Gpt | Llama, config: Config) -> dict[str, Tensor]:
+    names = GPT2_NAMES if isinstance(model, Gpt) else LLAMA_NAMES
+    weights = {}
+    for name, weight in model.state_dict().items():
+        if isinstance(model, Gpt) and name.startswith("layers"):
+            # There, all queries come before all keys, and a matrix is inputs by outputs.
+            if "attention_in" in name:
+                weight = (
+                    weight.unflatten(0, (config["n_head"], 3, -1)).transpose(0, 1).flatten(0, 2)
+                )
+            weight = weight.t()
+        weights[".".join(names.get(part, part) for part in name.split("."))] = weight
+    return weights
+
+
+def write_safetensors(weights: dict[str, Tensor], path: Path) -> None:
+    header, data = {}, bytearray()
+    for name, weight in weights.items():
+        start = len(data)
+        data += bytes(weight.flatten().view(torch.uint8).tolist())
+        header[name] = {"dtype": "F32", "shape": weight.shape, "data_offsets": [start, len(data)]}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    path.write_bytes(len(text).to_bytes(8, "little") + text + data)
+
+
+def train(model: nn.Module, text: Path) -> Metrics:
+    tokens = torch.tensor(list(text.read_bytes()[: STEPS * GLOBAL_BATCH * SEQ_LEN + 1]))
+    optimizer = adamw(model)
+    metrics = []
+    for step, rows in enumerate(tokens.unfold(0, SEQ_LEN + 1, SEQ_LEN).chunk(STEPS), 1):
+        loss = mean_loss(model(rows[:, :-1]), rows[:, 1:])
+        torch.autograd.backward(loss)
+        norm = nn.utils.clip_grad_norm_(model.parameters(), CLIP)
+        optimizer.step()
+        optimizer.zero_grad()
+        metrics.append({"step": step, "loss": loss.item(), "grad_norm": norm.item()})
+    return metrics
+
+
+def make_reference(config: Config, folder: Path, text: Path) -> Reference:
+    torch.manual_seed(0)
+    model = load_model(write_config(config, folder))
+    # Fresh weights are so small that a fault in attention would hardly show.
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter.add_(torch.randn_like(parameter), alpha=0.1)
+    write_safetensors(published(model, config), folder / "model.safetensors")
+    flags = [f"--model={folder}", f"--data={text}", "--no-shuffle", "--micro-batch=2"]
+    flags += [f"--steps={STEPS}", f"--seq-len={SEQ_LEN}", f"--global-batch={GLOBAL_BATCH}"]
+    return Reference(flags, train(model, text))
