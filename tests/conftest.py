@@ -1,12 +1,13 @@
 """Fixtures for tests that run the built programs."""
 
+import os
 from pathlib import Path
 
 import pytest
 
 pytest_plugins = ["resume_support"]
 
-BUILD = Path(__file__).resolve().parents[1] / "build"
+BUILD = Path(os.environ.get("STRETTO_BUILD_DIR", Path(__file__).resolve().parents[1] / "build"))
 
 
 def built(name):

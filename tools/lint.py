@@ -17,7 +17,7 @@ from pathlib import Path
 from excerpts import stray_blocks
 
 ROOT = Path(__file__).resolve().parent.parent
-BUILD = ROOT / "build"
+BUILD = Path(os.environ["STRETTO_BUILD_DIR"])
 # Each layer may include only itself and those before it.
 LAYERS = ["runtime", "transports", "actors", "tensors", "strategies", "training", "testing", "cli"]
 TORCH_FREE_LAYERS = LAYERS[:3]
@@ -115,7 +115,7 @@ def main() -> int:
             run("ruff", "format", "--check", "--quiet"),
             run("ruff", "check", "--quiet"),
             run("mypy"),
-            run("shellcheck", "dev", ".ci/run"),
+            run("shellcheck", "dev", ".ci/run", ".ci/try-gpu-bundle"),
             tidy_all(files),
         ]
     return 0 if all(results) else 1

@@ -1,30 +1,103 @@
-"""An installed Stretto, as another project uses it."""
+"""Stretto as its users get it: from `./dev package`, or from a git URL."""
 
+import json
+import os
+import re
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
+import pytest
+
 HERE = Path(__file__).parent
+ROOT = HERE.parents[1]
 
 
-def succeed(*words):
-    result = subprocess.run(words, capture_output=True, text=True, timeout=900)
+def succeed(*words, **options):
+    result = subprocess.run(words, capture_output=True, text=True, timeout=900, **options)
     assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout
 
 
-def test_a_project_tests_its_trainer_against_an_install_that_has_moved(stretto, tmp_path):
-    succeed("cmake", "--install", Path(stretto).parents[1], "--prefix", tmp_path / "first")
-    prefix = (tmp_path / "first").rename(tmp_path / "a prefix")
-    assert {"stretto", "stretto-rank"} <= {path.name for path in (prefix / "bin").iterdir()}
+@pytest.fixture(scope="module")
+def dist(stretto, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("dist")
+    succeed(sys.executable, ROOT / "tools/package/pack.py", "package", "--out", folder)
+    yield folder
+    shutil.rmtree(folder)
+
+
+def unpack(dist, pattern, folder, *flags):
+    (archive,) = dist.glob(pattern)
+    folder.mkdir()
+    succeed("tar", "-xf", archive, "-C", folder, *flags)
+    return folder
+
+
+def configure(folder, *flags):
+    project = shutil.copytree(HERE / "project", folder / "project")
+    example = re.search(r"```cpp\n(.*?)```", (ROOT / "README.md").read_text(), re.S)[1]
+    (project / "readme.inc").write_text(example)
+    compilers = ["-DCMAKE_C_COMPILER=clang", "-DCMAKE_CXX_COMPILER=clang++"]
+    succeed("cmake", project, "-B", folder / "build", "-GNinja", *compilers, *flags)
+    return folder / "build"
+
+
+def test_a_project_builds_the_readmes_example_and_its_tests_on_the_conda_package(dist, tmp_path):
+    prefix = unpack(dist, "stretto-*.tar.bz2", tmp_path / "a prefix")
     headers = {path.name: path.read_text() for path in (prefix / "include").rglob("*.hpp")}
     assert not {"node.hpp", "coordinator.hpp", "collectives.hpp"} & headers.keys()
     assert not any(word in text for text in headers.values() for word in ("boost/asio", "<ucp/"))
-    assert not any(str(HERE.parents[1]) in path.read_text() for path in prefix.rglob("*.cmake"))
+    for path in prefix.rglob("*.cmake"):
+        assert str(ROOT) not in path.read_text() and sys.prefix not in path.read_text()
+    depends = json.loads((prefix / "info/index.json").read_text())["depends"]
+    assert {"libtorch", "ucx", "libstdcxx"} <= {line.split()[0] for line in depends}
+    # Those that it depends on, as conda would put them beside it.
+    for library in Path(sys.prefix, "lib").glob("*.so*"):
+        (prefix / "lib" / library.name).symlink_to(library)
+    (prefix / "lib/ucx").symlink_to(Path(sys.prefix, "lib/ucx"))
 
-    project, build = shutil.copytree(HERE / "project", tmp_path / "project"), tmp_path / "build"
-    compilers = ["-DCMAKE_C_COMPILER=clang", "-DCMAKE_CXX_COMPILER=clang++"]
-    succeed("cmake", project, "-B", build, "-GNinja", *compilers, f"-DCMAKE_PREFIX_PATH={prefix}")
+    build = configure(tmp_path, f"-Dstretto_ROOT={prefix}")
     succeed("cmake", "--build", build)
+    output = succeed(prefix / "bin/stretto", "run", "-n2", "--", build / "readme")
+    losses = sorted({float(number) for number in re.findall(r"loss (\S+)", output)})
+    assert len(losses) == 5, "the ranks must agree on a loss that changes at every step"
     assert "[  PASSED  ] 1 test." in succeed(build / "trainer_test")
     assert str(prefix / "bin/stretto").encode() in (build / "trainer_test").read_bytes()
+
+
+def test_the_tarball_trains_on_nothing_but_glibc(dist, tmp_path):
+    tree = unpack(dist, "stretto-*.tar.gz", tmp_path / "my tööls", "--strip-components=1")
+    variables = {"LD_DEBUG": "libs", "LD_DEBUG_OUTPUT": str(tmp_path / "loader")}
+    flags = ["-n2", "--model=gpt2-tiny", "--steps=3", "--seq-len=32", "--global-batch=8"]
+    flags += [f"--data={ROOT / 'LICENSE'}", "--out=run"]
+    succeed(tree / "bin/stretto", "train", *flags, cwd=tmp_path, env=variables)
+    assert (tmp_path / "run/model/model.safetensors").exists()
+    succeed(tree / "bin/stretto", "demo", "--steps=40", cwd=tmp_path, env=variables)
+
+    said = "".join(path.read_text() for path in tmp_path.glob("loader.*"))
+    loaded = {Path(path).resolve() for path in re.findall(r"calling init: (/.*)", said)}
+    assert tree / "lib/ucx/libuct_cma.so.0" in loaded
+    outside = {path for path in loaded if not path.is_relative_to(tree)}
+    assert not any(path.is_relative_to(sys.prefix) for path in outside)
+    assert not any(path.name.startswith(("libstdc++", "libgcc", "libgomp")) for path in outside)
+    shutil.rmtree(tree)
+
+
+def test_a_project_fetches_it_from_a_git_url(tmp_path):
+    """Building all of Stretto again would take minutes, so this compiles the project's own file."""
+    origin = tmp_path / "origin"
+    for name in ("stretto", "cmake"):
+        shutil.copytree(ROOT / name, origin / name)
+    shutil.copy(ROOT / "CMakeLists.txt", origin)
+    git = ["git", "-C", origin, "-c", "user.name=test", "-c", "user.email=test@localhost"]
+    for words in (["init", "--initial-branch=main"], ["add", "."], ["commit", "--message=All"]):
+        succeed(*git, *words, env={"PATH": os.environ["PATH"]})
+    build = configure(
+        tmp_path, f"-DSTRETTO_URL=file://{origin}", "-DCMAKE_EXPORT_COMPILE_COMMANDS=ON"
+    )
+    commands = json.loads((build / "compile_commands.json").read_text())
+    (own,) = (each for each in commands if each["file"].endswith("/readme.cpp"))
+    assert "-Wall" not in own["command"] and "pch" not in own["command"]
+    succeed("sh", "-c", own["command"] + " -fsyntax-only", cwd=own["directory"])
