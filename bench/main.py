@@ -12,13 +12,14 @@ import sys
 from pathlib import Path
 from typing import Any
 
+import scaling
 import training
 from contest import Contest, hold, result_of
 from report import hardware, lines_of
 
 
 def all_contests(train_flags: list[str]) -> dict[str, Contest]:
-    return training.contests(train_flags)
+    return training.contests(train_flags) | scaling.contests(train_flags)
 
 
 def parse_flags() -> argparse.Namespace:

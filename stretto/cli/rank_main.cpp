@@ -7,6 +7,7 @@
 #include "stretto/cli/doctor/facts.hpp"
 #include "stretto/cli/launch_flags.hpp"
 #include "stretto/runtime/error.hpp"
+#include "stretto/tensors/host_memory.hpp"
 #include "stretto/tensors/versions.hpp"
 #include "stretto/tensors/world.hpp"
 #include "stretto/training/run/trainer.hpp"
@@ -24,6 +25,7 @@ int main(int argc, char** argv) {
     std::fprintf(stderr, "stretto-rank: %s\n", error.what());
     return 2;
   }
+  stretto::pool_host_memory();
   const char* terminal = std::getenv(detail::terminal_variable);
   const bool on_terminal = terminal != nullptr && std::string_view(terminal) == "1";
   return stretto::run([&](stretto::World& world) { detail::train(world, settings, on_terminal); },

@@ -4,3 +4,4 @@ stretto_library(runtime
     outbox.cpp registry.cpp router.cpp scope.cpp system.cpp timeline.cpp wire.cpp
   LINK Boost::headers Threads::Threads)
 target_link_libraries(stretto_runtime PRIVATE stretto_xxhash)
+target_sources(stretto_runtime PRIVATE arena.cpp short_turns.cpp)
