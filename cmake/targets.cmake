@@ -20,6 +20,9 @@ string(REPLACE "-O3" "-O2" CMAKE_CXX_FLAGS_RELEASE "${CMAKE_CXX_FLAGS_RELEASE}")
 if(CMAKE_CXX_COMPILER_ID MATCHES Clang)
   # Lets ccache reuse objects that were built on a precompiled header.
   add_compile_options("SHELL:-Xclang -fno-pch-timestamp")
+else()
+  # GCC raises it falsely wherever an optional of a shared pointer is moved.
+  add_compile_options(-Wno-maybe-uninitialized)
 endif()
 if(STRETTO_SANITIZERS)
   add_compile_options(-fsanitize=${STRETTO_SANITIZERS} -fno-sanitize-recover=all -g1)

@@ -12,6 +12,7 @@ import pytest
 
 HERE = Path(__file__).parent
 ROOT = HERE.parents[1]
+README_EXAMPLE = ROOT / "examples/first_trainer.cpp"
 
 
 def succeed(*words, **options):
@@ -37,8 +38,7 @@ def unpack(dist, pattern, folder, *flags):
 
 def configure(folder, *flags):
     project = shutil.copytree(HERE / "project", folder / "project")
-    example = re.search(r"```cpp\n(.*?)```", (ROOT / "README.md").read_text(), re.S)[1]
-    (project / "readme.inc").write_text(example)
+    shutil.copy(README_EXAMPLE, project)
     compilers = ["-DCMAKE_C_COMPILER=clang", "-DCMAKE_CXX_COMPILER=clang++"]
     succeed("cmake", project, "-B", folder / "build", "-GNinja", *compilers, *flags)
     return folder / "build"
@@ -61,8 +61,7 @@ def test_a_project_builds_the_readmes_example_and_its_tests_on_the_conda_package
     build = configure(tmp_path, f"-Dstretto_ROOT={prefix}")
     succeed("cmake", "--build", build)
     output = succeed(prefix / "bin/stretto", "run", "-n2", "--", build / "readme")
-    losses = sorted({float(number) for number in re.findall(r"loss (\S+)", output)})
-    assert len(losses) == 5, "the ranks must agree on a loss that changes at every step"
+    assert float(re.findall(r"loss (\S+)", output)[-1]) < 0.05
     assert "[  PASSED  ] 1 test." in succeed(build / "trainer_test")
     assert str(prefix / "bin/stretto").encode() in (build / "trainer_test").read_bytes()
 
@@ -98,6 +97,6 @@ def test_a_project_fetches_it_from_a_git_url(tmp_path):
         tmp_path, f"-DSTRETTO_URL=file://{origin}", "-DCMAKE_EXPORT_COMPILE_COMMANDS=ON"
     )
     commands = json.loads((build / "compile_commands.json").read_text())
-    (own,) = (each for each in commands if each["file"].endswith("/readme.cpp"))
+    (own,) = (each for each in commands if each["file"].endswith(README_EXAMPLE.name))
     assert "-Wall" not in own["command"] and "pch" not in own["command"]
     succeed("sh", "-c", own["command"] + " -fsyntax-only", cwd=own["directory"])

@@ -9,7 +9,8 @@ else()
   find_package(stretto REQUIRED)
 endif()
 
-add_executable(readme readme.cpp)
+# The test copies this from examples/.
+add_executable(readme first_trainer.cpp)
 target_link_libraries(readme stretto::stretto)
 find_package(GTest REQUIRED)
 add_executable(trainer_test trainer_test.cpp)
