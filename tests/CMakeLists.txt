@@ -1,3 +1,6 @@
+if(STRETTO_HAS_CUDA)
+  add_subdirectory(gpu)
+endif()
 foreach(folder support runtime transports actors tensors strategies training testing fuzz)
   add_subdirectory(${folder})
 endforeach()

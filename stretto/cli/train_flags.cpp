@@ -133,6 +133,8 @@ void add_train_flags(CLI::App& command, TrainSettings& settings) {
   command.add_flag("--offload", settings.offload, "Keep the optimizer, and its step, on the host")
       ->group(layout.heading);
   layout.add("--device", settings.device, "KIND", "What to compute on");
+  layout.add("--peak-tflops", settings.peak_tflops, "X",
+             "The most that one device can compute, for `mfu` (from the GPU's name)");
 
   const Group optimizer{command, "Optimizer"};
   optimizer.add("--optimizer", settings.optimizer, "NAME", "The update rule");

@@ -5,6 +5,7 @@
 #include "stretto/runtime/hash.hpp"
 #include "stretto/strategies/plans/partition.hpp"
 #include "stretto/strategies/random.hpp"
+#include "stretto/tensors/staging.hpp"
 
 namespace stretto::detail {
 
@@ -59,8 +60,8 @@ Tensors BlockSequence::forward(int stage, Tensors values) {
   for (at::Tensor& value : values) {
     if (stage > 0 || !value.defined()) continue;
     const bool converts = value.is_floating_point() && precision != Precision::fp32;
-    value = value.to(context_.site.device(), converts ? type_of(precision) : value.scalar_type(),
-                     /*non_blocking=*/true);
+    value = upload(value, context_.site.device());
+    if (converts) value = value.to(type_of(precision));
   }
   for (Member& member : stages_[stage]) {
     auto body = [block = member.block](const Tensors& inputs) { return block->forward(inputs); };

@@ -26,6 +26,8 @@ struct Move {
   std::uint64_t engine = 0;
   /// For `sum`, the module that asks, if any does.
   std::optional<std::uint64_t> summer;
+  /// For `sum`, where the numbers are.
+  bool is_on_host = false;
 };
 
 class Lockstep {

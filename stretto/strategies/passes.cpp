@@ -3,7 +3,6 @@
 #include <set>
 
 #include <ATen/SequenceNumber.h>
-#include <ATen/ops/cat.h>
 #include <ATen/ops/tensor.h>
 #include <ATen/ops/zeros.h>
 #include <c10/util/ScopeExit.h>
@@ -126,6 +125,7 @@ void Passes::call(Index unit, bool is_training, const std::function<TensorSlots(
   };
 
   ++depth_;
+  const ProfiledRange range("forward " + context_.table.units[unit].name);
   const std::uint64_t began = ++clock_;
   const std::uint64_t first_node = at::sequence_number::peek();
   const TimePoint start = std::chrono::steady_clock::now();
@@ -155,7 +155,7 @@ Tensors Passes::recompute(Index unit, const torch::nn::Module& module, const Ten
 }
 
 // When a bucket is complete depends on the branches that a rank took, and all ranks must put its
-// reduction on the same side of each sum. So the sums also tell which buckets are complete on all.
+// reduction on the same side of each sum. So each sum also tells which buckets are complete on all.
 at::Tensor Passes::sum(Index summer, const at::Tensor& values) {
   if (torch::autograd::get_current_graph_task_id() < 0) return model_.sum(values, summer);
   begin_pass(nullptr);
@@ -163,12 +163,13 @@ at::Tensor Passes::sum(Index summer, const at::Tensor& values) {
   for (Index line = pass_->next; is_reduce(line); ++line) {
     awaited.push_back(pass_->awaited[pass_->script[line].move.subject]);
   }
-  const at::Tensor own = at::cat({values, at::tensor(awaited).to(values.options())});
-  const at::Tensor totals = model_.sum(own, summer, Phase::backward);
-  for (auto next = values.numel(); next < own.numel() && totals[next].item<int>() == 0; ++next) {
+  at::Tensor totals = model_.sum(values, summer, Phase::backward);
+  if (awaited.empty()) return totals;
+  // On the host, so that it does not wait for a device.
+  const at::Tensor left = model_.sum(at::tensor(awaited).to(at::kDouble), summer, Phase::backward);
+  for (std::int64_t next = 0; next < left.numel() && left[next].item<int>() == 0; ++next)
     play_next();
-  }
-  return totals.narrow(0, 0, values.numel());
+  return totals;
 }
 
 bool Passes::is_reduce(Index line) const {
@@ -355,6 +356,7 @@ void Passes::play_next() {
     --pass_->entered[move.subject];
     record_span("backward", move.subject, pass_->began.back());
     pass_->began.pop_back();
+    pass_->ranges.pop_back();
   }
   if (starter_ != Starter::accumulate) {
     const auto make = [this, move] { model_.make(move); };
@@ -362,6 +364,7 @@ void Passes::play_next() {
   }
   if (move.kind == Move::Kind::enter) {
     ++pass_->entered[move.subject];
+    pass_->ranges.emplace_back("backward " + context_.table.units[move.subject].name);
     pass_->began.push_back(std::chrono::steady_clock::now());
   } else if (move.kind == Move::Kind::reduce) {
     pass_->awaited[move.subject] = -1;

@@ -11,6 +11,7 @@
 
 #include "stretto/strategies/backward_script.hpp"
 #include "stretto/strategies/sharded_model.hpp"
+#include "stretto/transports/profiling.hpp"
 
 namespace stretto::detail {
 
@@ -70,6 +71,7 @@ class Passes final : public UnitHost, public std::enable_shared_from_this<Passes
     /// By flat: the parameters in the graph whose gradient has not come, or -1 once reduced.
     std::vector<int> awaited;
     std::vector<TimePoint> began;
+    std::vector<ProfiledRange> ranges;
   };
   enum class Starter { user, backward, accumulate };
 

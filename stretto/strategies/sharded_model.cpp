@@ -150,8 +150,8 @@ void ShardedModel::follow(const Move& move) {
     case Move::Kind::reduce:
       return gradients_->reduce(move.subject);
     case Move::Kind::sum:
-      add_up(move,
-             at::zeros({static_cast<std::int64_t>(move.subject)}, context_.on_device(at::kDouble)));
+      add_up(move, at::zeros({static_cast<std::int64_t>(move.subject)},
+                             move.is_on_host ? at::kDouble : context_.on_device(at::kDouble)));
       return;
     case Move::Kind::read:
       weights_.read(move.subject);
@@ -217,7 +217,8 @@ at::Tensor ShardedModel::sum(const at::Tensor& values, std::optional<Index> summ
   const Move move{.kind = Move::Kind::sum,
                   .subject = static_cast<std::uint64_t>(values.numel()),
                   .phase = phase,
-                  .summer = summer};
+                  .summer = summer,
+                  .is_on_host = values.is_cpu()};
   announce(move);
   return add_up(move, values.detach().clone());
 }

@@ -6,6 +6,8 @@
 #include <fmt/format.h>
 
 #include "stretto/runtime/hash.hpp"
+#include "stretto/tensors/staging.hpp"
+#include "stretto/transports/profiling.hpp"
 
 namespace stretto::detail {
 namespace {
@@ -59,6 +61,14 @@ at::Tensor Stepper::squared_norm() {
   return total;
 }
 
+at::Tensor Stepper::measure(const at::Tensor& own) {
+  const at::Tensor sums = upload(own, context_.site.device());
+  sums[0].copy_(upload(squared_norm(), sums.device()));
+  if (tally_.loss_sum.defined() && context_.mesh.tensor.rank() == 0) sums[1].copy_(tally_.loss_sum);
+  context_.everyone.all_reduce(sums);
+  return download(context_.site, sums);
+}
+
 Stepper::Totals Stepper::add_up() {
   const ParameterTable& table = context_.table;
   std::vector<double> own{0, 0, static_cast<double>(tally_.count),
@@ -69,12 +79,13 @@ Stepper::Totals Stepper::add_up() {
   for (Index flat = 0; flat < table.flats.size(); ++flat) {
     own.push_back(gradients_.is_unreduced(flat) ? 1 : 0);
   }
-  at::Tensor sums = at::tensor(own, at::kDouble).to(context_.site.device(), /*non_blocking=*/true);
-  if (!context_.splits_model()) sums[0].copy_(squared_norm());
-  if (tally_.loss_sum.defined()) sums[1].copy_(tally_.loss_sum);
-  context_.mesh.data.all_reduce(sums);
-
-  sums = sums.cpu();
+  at::Tensor sums = at::tensor(own, at::kDouble);
+  // A split model measures later, so that the host waits for the device only once.
+  if (context_.splits_model()) {
+    context_.mesh.data.all_reduce(sums);
+  } else {
+    sums = measure(sums);
+  }
   const auto* next = sums.const_data_ptr<double>();
   Totals totals{*next++, *next++, *next++, *next++, *next++};
   while (totals.used.size() < table.parameters.size()) totals.used.push_back(*next++ > 0);
@@ -93,10 +104,7 @@ void Stepper::add_up_across_model(Totals& totals) {
   std::vector<double> own;
   own.reserve(fields.size());
   for (const double* field : fields) own.push_back(speaks ? *field : 0);
-  at::Tensor sums = at::tensor(own, at::kDouble).to(context_.site.device(), /*non_blocking=*/true);
-  sums[0].copy_(squared_norm());
-  context_.everyone.all_reduce(sums);
-  sums = sums.cpu();
+  const at::Tensor sums = measure(at::tensor(own, at::kDouble));
   const auto* next = sums.const_data_ptr<double>();
   for (double* field : fields) *field = *next++;
 }
@@ -118,6 +126,7 @@ void Stepper::check_passes(const Totals& totals) {
 }
 
 StepResult Stepper::step(double lr) {
+  const ProfiledRange range("step");
   const at::NoGradGuard no_grad;
   Totals totals = add_up();
   // Only when some rank's last pass was an accumulate().

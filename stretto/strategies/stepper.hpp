@@ -68,6 +68,8 @@ class Stepper {
   };
 
   at::Tensor squared_norm();
+  /// Sums `own` over all ranks, with the squared norm and the loss in its first two places.
+  at::Tensor measure(const at::Tensor& own);
   Totals add_up();
   void add_up_across_model(Totals& totals);
   void check_passes(const Totals& totals);

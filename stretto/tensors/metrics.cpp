@@ -28,7 +28,7 @@ PendingMetrics sum_metrics_async(const World& world, Metrics own) {
                                       {.label = label});
       });
   return {std::move(own), Pending([site, call, values] {
-            site->receive(call);
+            site->wait(call);
             return values;
           })};
 }

@@ -14,14 +14,15 @@ namespace {
 constexpr Duration shortest_traced_wait = std::chrono::microseconds(5);
 
 std::optional<std::string> gpu_obstacle(DeviceChoice choice) {
-  if (choice == DeviceChoice::cpu || at::hasCUDA()) return std::nullopt;
-  return at::detail::getCUDAHooks().isBuilt() ? "LibTorch finds no GPU: is the driver loaded?"
-                                              : "this LibTorch was built without CUDA";
+  if (choice == DeviceChoice::cpu) return std::nullopt;
+  if (!at::getAccelerator()) return "this LibTorch was built without CUDA";
+  if (at::accelerator::deviceCount() == 0) return "LibTorch finds no GPU: is the driver loaded?";
+  return std::nullopt;
 }
 
 at::Device device_of(const Device& device) {
   if (device.memory() == MemoryKind::host) return at::kCPU;
-  return {at::kCUDA, static_cast<at::DeviceIndex>(device.index())};
+  return {*at::getAccelerator(), static_cast<at::DeviceIndex>(device.index())};
 }
 
 }  // namespace
@@ -30,7 +31,7 @@ Site::Site(const WorldOptions& options)
     : node_(options.device, gpu_obstacle(options.device), libtorch_versions()),
       device_(device_of(node_.device())) {
   // Or a bare torch::kCUDA would mean GPU 0 on every rank.
-  if (device_.is_cuda()) c10::impl::VirtualGuardImpl(at::kCUDA).setDevice(device_);
+  if (!device_.is_cpu()) at::accelerator::setDeviceIndex(device_.index());
 }
 
 Site::~Site() {

@@ -35,5 +35,5 @@ stretto_library(training TORCH
     data/token_batches.cpp formats/dtypes.cpp
     models/gpt2.cpp models/language_model.cpp models/llama.cpp models/parts.cpp
     models/rotary.cpp models/save.cpp run/carried.cpp run/engine_setup.cpp run/trainer.cpp
-    run/watcher.cpp watching/summary_writer.cpp watching/trace.cpp
+    run/utilisation.cpp run/watcher.cpp watching/summary_writer.cpp watching/trace.cpp
   LINK stretto_planner stretto_strategies)

@@ -132,7 +132,7 @@ History train(const World& world, const Case& test, const EngineOptions& options
   for (int step = 1; step <= test.steps; ++step) {
     for (int index = world.rank(); index < count; index += world.size()) {
       const at::Tensor loss =
-          loss_of(net->forward(microbatch(test, step, index).to(engine.dtype())));
+          loss_of(net->forward(microbatch(test, step, index).to(world.device(), engine.dtype())));
       const bool defers = test.accumulates && index + world.size() < count;
       defers ? engine.accumulate(loss, test.microbatches[index])
              : engine.backward(loss, test.microbatches[index]);

@@ -1,5 +1,6 @@
 #include <torch/torch.h>
 
+#include "stretto/transports/open.hpp"
 #include "tests/support/ranks.hpp"
 
 namespace stretto::testing {
@@ -40,6 +41,14 @@ void check_collectives(const World& world) {
   EXPECT_EQ(world.all_gather(torch::empty({0, 2})).sizes(), at::IntArrayRef({size, 0, 2}));
   EXPECT_EQ(world.all_gather(torch::tensor(world.rank() == 0)).sum().item<int>(), 1);
   world.barrier();
+}
+
+TEST(Gpu, OpensExactlyWhenNothingIsMissing) {
+  if (const auto missing = detail::why_no_gpu()) {
+    EXPECT_THAT([] { detail::open_cuda_device(0); }, ThrowsMessage<UsageError>(*missing));
+  } else {
+    EXPECT_EQ(detail::open_cuda_device(0)->memory(), MemoryKind::device);
+  }
 }
 
 TEST(World, AProgramStartedByHandIsAJobOfOneRank) {

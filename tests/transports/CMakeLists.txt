@@ -5,6 +5,6 @@ stretto_tests(transports SHARDS 2
   LINK stretto_transports)
 
 if(STRETTO_HAS_CUDA)
-  target_sources(transports_tests PRIVATE fake_cuda.cpp nccl_test.cpp)
-  target_link_libraries(transports_tests PRIVATE stretto_cuda_headers)
+  target_sources(transports_tests PRIVATE gpu_cluster.cpp gpu_double_test.cpp nccl_test.cpp)
+  target_link_libraries(transports_tests PRIVATE gpu_double_nccl stretto_cuda_headers)
 endif()

@@ -61,8 +61,9 @@ Cluster::Cluster(Network network, int size, const ClusterOptions& options) {
     }
     member.system = std::make_unique<System>(loop, member.fabric, rank, size);
     member.device = options.make_device(rank);
-    member.collectives = make_collectives({loop, *member.system, *member.fabric, *member.device,
-                                           member.timeline, rank, size, options.stall_timeout});
+    member.collectives =
+        options.make_collectives({loop, *member.system, *member.fabric, *member.device,
+                                  member.timeline, rank, size, options.stall_timeout});
   }
   for (AsioLoop& loop : loops_) loop.start("test-rank");
 }

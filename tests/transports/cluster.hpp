@@ -55,6 +55,8 @@ struct ClusterOptions {
   std::function<std::unique_ptr<Device>(Rank)> make_device = [](Rank) {
     return make_host_device();
   };
+  std::function<std::unique_ptr<Collectives>(const CollectivesParts&)> make_collectives =
+      detail::make_collectives;
 };
 
 class Cluster {

@@ -1,8 +1,8 @@
-// What host collectives promise, on every Fabric.
+// What collectives promise, on every Fabric and through NCCL.
 #include <array>
 #include <cmath>
 
-#include "tests/transports/cluster.hpp"
+#include "tests/transports/contract.hpp"
 
 namespace stretto::detail {
 namespace {
@@ -46,11 +46,12 @@ Future<> call_everything(Member& self, Group group, std::size_t count) {
   co_await calls.barrier(group, {});
 }
 
-class CollectivesContract : public testing::TestWithParam<Network> {};
+/// NCCL has one order of calls across groups and lanes, and its own order of summation.
+class HostCollectives : public testing::TestWithParam<Network> {};
 
 TEST_P(CollectivesContract, AnyNumberOfRanksAndAnyLength) {
   for (const int size : {1, 2, 3, 4, 5, 8}) {
-    Cluster(GetParam(), size).run([](Member& self) -> Future<> {
+    cluster_of(size).run([](Member& self) -> Future<> {
       for (const std::size_t count : {0, 1, 7, 8193, 131'073}) {
         co_await call_everything(self, self.everyone(), count);
       }
@@ -60,12 +61,10 @@ TEST_P(CollectivesContract, AnyNumberOfRanksAndAnyLength) {
 }
 
 TEST_P(CollectivesContract, MoreChunksThanAreUnderWayAtOnce) {
-  Cluster(GetParam(), 3).run([](Member& self) {
-    return call_everything(self, self.everyone(), 1'600'001);
-  });
+  cluster_of(3).run([](Member& self) { return call_everything(self, self.everyone(), 1'600'001); });
 }
 
-TEST_P(CollectivesContract, SubGroupsInAnyOrderOfMembersRunAtOnce) {
+TEST_P(HostCollectives, SubGroupsInAnyOrderOfMembersRunAtOnce) {
   Cluster(GetParam(), 5).run([](Member& self) {
     const Group part{self.rank % 2 == 0 ? std::vector{4, 0, 2} : std::vector{3, 1}};
     return when_all(
@@ -74,7 +73,7 @@ TEST_P(CollectivesContract, SubGroupsInAnyOrderOfMembersRunAtOnce) {
 }
 
 TEST_P(CollectivesContract, LargeCallsSendTheLeastThatIsPossible) {
-  Cluster(GetParam(), 4).run([](Member& self) -> Future<> {
+  cluster_of(4).run([](Member& self) -> Future<> {
     constexpr std::size_t quarter = 1 << 20;
     Collectives& calls = *self.collectives;
     const Buffer whole = pattern(4 * quarter, 0);
@@ -88,7 +87,7 @@ TEST_P(CollectivesContract, LargeCallsSendTheLeastThatIsPossible) {
   });
 }
 
-TEST_P(CollectivesContract, SumsHaveTheSameBitsOnEveryRankAndAtAnyTiming) {
+TEST_P(HostCollectives, SumsHaveTheSameBitsOnEveryRankAndAtAnyTiming) {
   const auto sums = [](Network network, std::uint64_t seed, std::size_t count) {
     std::vector<Buffer> results(5);
     Cluster(network, 5, {.seed = seed}).run([&](Member& self) -> Future<> {
@@ -108,7 +107,7 @@ TEST_P(CollectivesContract, SumsHaveTheSameBitsOnEveryRankAndAtAnyTiming) {
 }
 
 TEST_P(CollectivesContract, ReductionAndTypeAreThoseAskedFor) {
-  Cluster(GetParam(), 3).run([](Member& self) -> Future<> {
+  cluster_of(3).run([](Member& self) -> Future<> {
     const std::array expected{9.0, 24.0, 2.0, 4.0};
     for (const Reduction how : {sum, Reduction::product, Reduction::min, Reduction::max}) {
       const Buffer result = co_await self.collectives->all_reduce(
@@ -119,7 +118,7 @@ TEST_P(CollectivesContract, ReductionAndTypeAreThoseAskedFor) {
 }
 
 TEST_P(CollectivesContract, OpposingExchangesMatchInOrderAndInvolveOnlyTheirPeers) {
-  Cluster(GetParam(), 3).run([](Member& self) -> Future<> {
+  cluster_of(3).run([](Member& self) -> Future<> {
     const Group group = self.everyone(Lane::pipeline);
     const Rank peer = 2 - self.rank;
     for (std::size_t bytes = 1; self.rank != 1 && bytes < 2'000'000; bytes *= 100) {
@@ -133,7 +132,7 @@ TEST_P(CollectivesContract, OpposingExchangesMatchInOrderAndInvolveOnlyTheirPeer
   });
 }
 
-TEST_P(CollectivesContract, AHeldCallKeepsItsPlaceAndHoldsNoOtherLane) {
+TEST_P(HostCollectives, AHeldCallKeepsItsPlaceAndHoldsNoOtherLane) {
   Cluster(GetParam(), 2).run([](Member& self) -> Future<> {
     Collectives& calls = *self.collectives;
     self.timeline.start();
@@ -158,7 +157,7 @@ TEST_P(CollectivesContract, AHeldCallKeepsItsPlaceAndHoldsNoOtherLane) {
 }
 
 TEST_P(CollectivesContract, ACallOutlivesItsCaller) {
-  Cluster(GetParam(), 2).run([](Member& self) -> Future<> {
+  cluster_of(2).run([](Member& self) -> Future<> {
     const Buffer buffer = ramp(50'000, 1);
     Scope(self.loop).run(
         [&] { self.collectives->all_reduce(self.everyone(), buffer, int32, sum, {}); });
@@ -167,7 +166,10 @@ TEST_P(CollectivesContract, ACallOutlivesItsCaller) {
   });
 }
 
-INSTANTIATE_TEST_SUITE_P(, CollectivesContract, every_network(), testing::PrintToStringParamName());
+INSTANTIATE_TEST_SUITE_P(Host, CollectivesContract,
+                         testing::ConvertGenerator<Network>(every_network()),
+                         testing::PrintToStringParamName());
+INSTANTIATE_TEST_SUITE_P(, HostCollectives, every_network(), testing::PrintToStringParamName());
 
 TEST(Collectives, RefuseBadArgumentsAndCarryOn) {
   Cluster(Network::simulated, 2).run([](Member& self) {

@@ -1,78 +1,69 @@
-// The GPU back end's own logic, against a stand-in for CUDA and NCCL.
-#include "stretto/transports/cuda/cuda_device.hpp"
-#include "tests/transports/cluster.hpp"
-#include "tests/transports/fake_cuda.hpp"
+// The GPU back end's own logic, on the double of CUDA and NCCL.
+#include "stretto/transports/profiling.hpp"
+#include "tests/gpu/double/control.hpp"
+#include "tests/transports/contract.hpp"
+#include "tests/transports/gpu_cluster.hpp"
 
 namespace stretto::detail {
 namespace {
 
 using namespace std::chrono_literals;
 using testing::ElementsAre;
+using testing::HasSubstr;
 
 constexpr auto int32 = DType::int32;
 constexpr auto sum = Reduction::sum;
 
-/// The values are there only after the buffer's event.
-Buffer upload(Member& self, Stream stream, const std::vector<int>& values) {
-  const Buffer host = buffer_of(values);
-  return self.device->copy(host, self.device->allocate(host.bytes), stream);
+INSTANTIATE_TEST_SUITE_P(Nccl, CollectivesContract,
+                         testing::Values(Venue(Network::simulated_unbuffered, through_gpus())),
+                         testing::PrintToStringParamName());
+
+Buffer own(Member& self, const std::vector<int>& values) {
+  return upload(*self.device, self.device->create_stream(), buffer_of(values));
 }
 
-Future<std::vector<int>> download(Member& self, Future<Buffer> result) {
+Future<std::vector<int>> read(Member& self, Future<Buffer> result) {
   const Buffer buffer = co_await result;
-  while (!self.device->has_happened(buffer.ready)) co_await self.scope.sleep(1ms);
-  co_return values_of<int>(buffer);
+  co_return values_of<int>(co_await download(*self.device, self.device->create_stream(), buffer,
+                                             Buffer::allocate(buffer.bytes)));
 }
 
-class Nccl : public testing::Test {
- protected:
-  static Cluster cluster_of(int size) {
-    return {Network::simulated_unbuffered, size, {.make_device = [](Rank rank) {
-              return std::make_unique<CudaDevice>(FakeCuda::api(), rank);
-            }}};
-  }
-
-  FakeCuda cuda;
-};
-
-TEST_F(Nccl, EveryCallWaitsForItsInputAndGivesAnEvent) {
-  for (const int size : {1, 3}) {
-    cluster_of(size).run([size](Member& self) -> Future<> {
-      Collectives& calls = *self.collectives;
-      Group group = self.everyone();
-      std::ranges::reverse(group.members);
-      const Stream stream = self.device->create_stream();
-      const auto own = [&](int count) {
-        return upload(self, stream, std::vector(count, self.rank));
-      };
-      const int total = size * (size - 1) / 2;
-      EXPECT_EQ(co_await download(self, calls.all_gather(group, own(1), own(size), int32, {})),
-                group.members);
-      EXPECT_THAT(
-          co_await download(self, calls.reduce_scatter(group, own(size), own(1), int32, sum, {})),
-          ElementsAre(total));
-      EXPECT_THAT(co_await download(self, calls.all_reduce(group, own(2), int32, sum, {})),
-                  ElementsAre(total, total));
-      EXPECT_THAT(co_await download(self, calls.broadcast(group, own(1), int32, size - 1, {})),
-                  ElementsAre(size - 1));
-      co_await calls.all_reduce(group, own(0), int32, sum, {});
-      co_await calls.close();
-    });
-  }
-  EXPECT_EQ(cuda.ids, 1);
-  EXPECT_EQ(cuda.aborts, 3);
+Future<> reduce(Member& self, Lane lane) {
+  return self.collectives->all_reduce(self.everyone(lane), self.device->allocate(4), int32, sum, {})
+      .done();
 }
 
-TEST_F(Nccl, LanesHaveTheirOwnCommunicatorsAndOneLaunchOrder) {
+Cluster cluster_of(int size) {
+  gpu_double::take_counts();
+  return {Network::simulated_unbuffered, size, with_gpus()};
+}
+
+TEST(Nccl, MembersMayComeInAnyOrder) {
+  cluster_of(3).run([](Member& self) -> Future<> {
+    Collectives& calls = *self.collectives;
+    const Group group{{2, 0, 1}};
+    for (int round = 0; round < 4; ++round) {
+      const auto all =
+          calls.all_gather(group, own(self, {self.rank}), own(self, {9, 9, 9}), int32, {});
+      EXPECT_EQ(co_await read(self, all), group.members);
+      EXPECT_THAT(co_await read(self, calls.broadcast(group, own(self, {self.rank}), int32, 1, {})),
+                  ElementsAre(1));
+    }
+    co_await calls.close();
+  });
+  const gpu_double::Counts counts = gpu_double::take_counts();
+  EXPECT_EQ(counts.communicators, 1);
+  EXPECT_EQ(counts.aborts, 3);
+  EXPECT_GT(counts.late_launches, 0);
+}
+
+TEST(Nccl, LanesHaveTheirOwnCommunicatorsAndOneLaunchOrder) {
   Cluster cluster = cluster_of(2);
   cluster.run([](Member& self) -> Future<> {
     const Promise<Buffer> go;
-    const auto reduce = [&](Lane lane, std::optional<Future<Buffer>> after) {
-      return self.collectives->all_reduce(self.everyone(lane), self.device->allocate(4), int32, sum,
-                                          {.after = after});
-    };
-    const auto first = reduce(Lane::gather, go.future());
-    const auto second = reduce(Lane::reduce, {});
+    const auto first = self.collectives->all_reduce(
+        self.everyone(Lane::gather), self.device->allocate(4), int32, sum, {.after = go.future()});
+    const auto second = reduce(self, Lane::reduce);
     co_await self.scope.sleep(1s);
     EXPECT_FALSE(second.ready());
     go.fulfil();
@@ -80,49 +71,87 @@ TEST_F(Nccl, LanesHaveTheirOwnCommunicatorsAndOneLaunchOrder) {
     EXPECT_TRUE(first.ready());
     co_await self.collectives->close();
   });
-  EXPECT_EQ(cuda.ids, 2);
-  const int polls = cuda.polls;
+  EXPECT_EQ(gpu_double::take_counts().communicators, 2);
   cluster.simulation().run_for(1s);
-  EXPECT_EQ(cuda.polls, polls) << "an idle rank polls";
+  EXPECT_EQ(gpu_double::take_counts().polls, 0) << "an idle rank polls";
 }
 
-TEST_F(Nccl, OpposingExchangesNeedOnlyTheirPeers) {
+TEST(Nccl, ExchangesInARingNeedOnlyTheirPeers) {
   cluster_of(4).run([](Member& self) -> Future<> {
     if (self.rank == 3) co_return;
-    const Rank next = (self.rank + 1) % 3;
     const Rank previous = (self.rank + 2) % 3;
     const auto received = self.collectives->exchange(
-        self.everyone(Lane::pipeline),
-        {{next, upload(self, self.device->create_stream(), {self.rank})}},
+        self.everyone(Lane::pipeline), {{(self.rank + 1) % 3, own(self, {self.rank})}},
         {{previous, self.device->allocate(4)}}, {});
-    EXPECT_THAT(co_await download(self, received.then([](auto all) { return all.at(0); })),
+    EXPECT_THAT(co_await read(self, received.then([](auto all) { return all.at(0); })),
                 ElementsAre(previous));
   });
 }
 
-TEST_F(Nccl, AnAsynchronousErrorFailsTheRankAndAbortsItsCommunicators) {
-  {
-    Cluster cluster = cluster_of(2);
-    const auto reduce = [](Member& self) {
-      return self.collectives
-          ->all_reduce(self.everyone(Lane::reduce), self.device->allocate(4), int32, sum, {})
-          .done();
-    };
-    cluster.run(reduce);
-    cluster.run_on(0, reduce);
-    cuda.asynchronous_error = ncclRemoteError;
-    EXPECT_EQ(cluster.wait(cluster.start(0, [](Member& self) { return self.system->ended(); })),
-              "NCCL could not communicate among ranks 0, 1: it broke");
-  }
-  EXPECT_EQ(cuda.aborts, 2);
+// It passes through each of the back end's waits once, and needs every one.
+Future<> relay(Member& self) {
+  Collectives& calls = *self.collectives;
+  const Buffer value = own(self, {1});
+  const auto first = calls.all_reduce(self.everyone(Lane::gather), value, int32, sum, {});
+  Buffer again = value;
+  again.ready = nullptr;
+  const Buffer summed =
+      co_await calls.all_reduce(self.everyone(Lane::reduce), again, int32, sum, {.after = first});
+  const Buffer copy = self.device->copy(summed, own(self, {0}), self.device->create_stream());
+  EXPECT_THAT(co_await read(self, make_ready_future(copy)), ElementsAre(4));
+  co_await calls.close();
 }
 
-TEST(Gpu, OpensExactlyWhenNothingIsMissing) {
-  if (const auto missing = why_no_gpu()) {
-    EXPECT_THAT([] { open_cuda_device(0); }, testing::ThrowsMessage<UsageError>(*missing));
-  } else {
-    EXPECT_EQ(open_cuda_device(0)->memory(), MemoryKind::device);
+TEST(Nccl, WithoutAnyOneOfItsWaitsItRaces) {
+  GTEST_FLAG_SET(death_test_style, "threadsafe");
+  gpu_double::drop_waits(0, 0);
+  cluster_of(2).run(relay);
+  const std::int64_t waits = gpu_double::count_waits();
+  EXPECT_EQ(waits, 10);
+  for (std::int64_t wait = 0; wait < waits; ++wait) {
+    EXPECT_DEATH((gpu_double::drop_waits(wait), cluster_of(2).run(relay)), "a race") << wait;
   }
+}
+
+Future<> reduce_in_two_lanes(Member& self) {
+  return when_all({reduce(self, Lane::gather), reduce(self, Lane::reduce)});
+}
+
+std::string ending_of_first(Cluster& cluster) {
+  return cluster.wait(cluster.start(0, [](Member& self) { return self.system->ended(); }));
+}
+
+TEST(Nccl, AnAsynchronousErrorFailsTheRankAndAbortsItsCommunicators) {
+  {
+    Cluster cluster = cluster_of(2);
+    cluster.run(reduce_in_two_lanes);
+    cluster.run_on(0, reduce_in_two_lanes);
+    gpu_double::break_network(0);
+    EXPECT_EQ(ending_of_first(cluster), "NCCL could not communicate among ranks 0, 1: it broke");
+  }
+  EXPECT_EQ(gpu_double::take_counts().aborts, 4);
+}
+
+TEST(Nccl, APeerThatFallsSilentEndsInAStall) {
+  ClusterOptions options = with_gpus();
+  options.stall_timeout = 2s;
+  Cluster cluster(Network::simulated, 2, options);
+  cluster.run(reduce_in_two_lanes);
+  gpu_double::fall_silent(1);
+  cluster.run(reduce_in_two_lanes);
+  EXPECT_THAT(ending_of_first(cluster), HasSubstr("rank 0 waited 2 s in all_reduce of 1 int32"));
+}
+
+TEST(Gpu, KnowsItsNameAndTheMostThatItHasHeld) {
+  const auto device = open_cuda_device(1);
+  const Buffer kept = device->allocate(100);
+  device->allocate(50);
+  device->allocate(20);
+  EXPECT_EQ(gpu_facts(*device)->name, "GPU double");
+  EXPECT_EQ(gpu_facts(*device)->peak_bytes, 150);
+  EXPECT_FALSE(gpu_facts(*make_host_device()));
+  EXPECT_THAT([] { open_cuda_device(8); },
+              testing::ThrowsMessage<UsageError>(HasSubstr("local rank 8 has no GPU")));
 }
 
 }  // namespace

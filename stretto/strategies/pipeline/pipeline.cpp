@@ -3,6 +3,8 @@
 #include <ATen/ATen.h>
 #include <fmt/format.h>
 
+#include "stretto/tensors/staging.hpp"
+
 namespace stretto::detail {
 namespace {
 
@@ -44,7 +46,7 @@ double Pipeline::evaluate(const Microbatches& microbatches, const LossFunction& 
   take(walk, "Engine::evaluate");
   const at::Tensor totals = model_.sum(walk.totals);
   if (courier_) context_.mesh.pipeline.all_reduce(totals);
-  return (totals[0] / totals[1]).item<double>();
+  return download(context_.site, totals[0] / totals[1]).item<double>();
 }
 
 void Pipeline::take(Walk& walk, const char* call) {
@@ -117,7 +119,7 @@ void Pipeline::go_forward(Walk& walk, const Task& task) {
 
   if (is_last) {
     for (at::Tensor& target : microbatch.targets) {
-      if (target.defined()) target = target.to(context_.site.device(), /*non_blocking=*/true);
+      if (target.defined()) target = upload(target, context_.site.device());
     }
     const Loss loss = walk.loss(flight.outputs, microbatch.targets);
     Passes::check_loss(loss.sum, loss.count, walk.trains);

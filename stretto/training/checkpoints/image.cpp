@@ -1,7 +1,5 @@
 #include "stretto/training/checkpoints/image.hpp"
 
-#include <c10/core/StreamGuard.h>
-#include <c10/core/impl/VirtualGuardImpl.h>
 #include <c10/util/ScopeExit.h>
 
 #include "stretto/training/formats/dtypes.hpp"
@@ -31,19 +29,17 @@ std::vector<StoredPiece> pieces_of(const std::vector<StateTensor>& tensors) {
 Image::Image(const World& world, const SavedState& state, std::int64_t step)
     : node_(WorldAccess::site(world)->node()),
       step_(step),
-      stream_(c10::impl::VirtualGuardImpl(world.device().type()).getStream(world.device())),
       tensors_(widest_first(state.to_save(read_.get_future().share()))),
+      reader_(world.device()),
       writer_(pieces_of(tensors_)) {}
 
 ShardSeal Image::write(FaultPoint point, const ShardWriter::Sink& sink) {
   const auto release = c10::make_scope_exit([this] { read_.set_value(); });
-  // The last update is on that stream, and may still be running.
-  const c10::StreamGuard after_the_update(stream_);
   at::Tensor block;
   auto source = [&](std::size_t piece, std::uint64_t offset, std::size_t count) {
     const StateTensor& tensor = tensors_[piece];
     const Range range{static_cast<std::int64_t>(offset), static_cast<std::int64_t>(count)};
-    block = range.of(tensor.saved->of(tensor.values).view(at::kByte)).cpu();
+    block = reader_.read(range.of(tensor.saved->of(tensor.values).view(at::kByte)));
     return std::string_view(static_cast<const char*>(block.const_data_ptr()), count);
   };
   bool has_passed_halfway = false;

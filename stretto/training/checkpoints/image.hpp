@@ -2,10 +2,9 @@
 // Weights and optimizer state are not copied: the next update waits until they have been read.
 #pragma once
 
-#include <c10/core/Stream.h>
-
 #include "stretto/actors/faults.hpp"
 #include "stretto/tensors/site.hpp"
+#include "stretto/tensors/staging.hpp"
 #include "stretto/training/checkpoints/saved_state.hpp"
 
 namespace stretto::detail {
@@ -23,9 +22,10 @@ class Image {
  private:
   Node& node_;
   const std::int64_t step_;
-  const c10::Stream stream_;
   std::promise<void> read_;
   std::vector<StateTensor> tensors_;
+  /// After the tensors, since some of them are copies that are still being made.
+  BackgroundReader reader_;
   ShardWriter writer_;
 };
 

@@ -5,6 +5,7 @@
 
 #include <torch/types.h>
 
+#include "stretto/tensors/staging.hpp"
 #include "stretto/training/data/epoch_order.hpp"
 
 namespace stretto::detail {
@@ -34,7 +35,7 @@ Microbatches microbatches_of(const Samples& samples, std::vector<std::int64_t> c
       samples.read(chosen[first + row], {rows.data_ptr<std::int64_t>() + (row * length),
                                          static_cast<std::size_t>(length)});
     }
-    rows = rows.to(device);
+    rows = upload(rows, device);
     return Microbatch{{rows.slice(1, 0, -1).contiguous()}, {rows.slice(1, 1).contiguous()}};
   };
   return {count, std::move(load)};

@@ -4,6 +4,8 @@
 
 #include <ATen/ATen.h>
 
+#include "stretto/tensors/staging.hpp"
+
 namespace stretto::detail {
 namespace {
 
@@ -29,8 +31,8 @@ at::Tensor Rotary::turn(const at::Tensor& heads) {
       cosines_.dtype() != heads.dtype() || cosines_.device() != heads.device()) {
     const at::Tensor angles =
         at::arange(heads.size(1), at::kFloat).outer(frequencies_).unsqueeze(1);
-    cosines_ = angles.cos().repeat({1, 1, 2}).to(heads.options());
-    sines_ = at::cat({-angles.sin(), angles.sin()}, -1).to(heads.options());
+    cosines_ = upload(angles.cos().repeat({1, 1, 2}).to(heads.dtype()), heads.device());
+    sines_ = upload(at::cat({-angles.sin(), angles.sin()}, -1).to(heads.dtype()), heads.device());
   }
   return (heads * cosines_) + (heads.roll(heads.size(-1) / 2, -1) * sines_);
 }

@@ -87,6 +87,9 @@ void RunRecord::stepped(const StepMetrics& metrics) {
                   metrics.step, json_number(metrics.loss), json_number(metrics.grad_norm),
                   json_number(metrics.lr), json_number(metrics.step_seconds),
                   json_number(metrics.comm_wait_seconds), metrics.peak_rss_bytes);
+  if (metrics.peak_gpu_bytes > 0)
+    line += fmt::format(R"(, "peak_gpu_bytes": {})", metrics.peak_gpu_bytes);
+  if (metrics.mfu) line += R"(, "mfu": )" + json_number(*metrics.mfu);
   if (metrics.skipped) line += R"(, "skipped": true)";
   if (metrics.val_loss) line += R"(, "val_loss": )" + json_number(*metrics.val_loss);
   metrics_.write(line + "}\n");

@@ -21,6 +21,9 @@ struct StepMetrics {
   double step_seconds = 0;
   double comm_wait_seconds = 0;
   std::int64_t peak_rss_bytes = 0;
+  /// 0 on the CPU.
+  std::int64_t peak_gpu_bytes = 0;
+  std::optional<double> mfu;
   bool skipped = false;
   std::optional<double> val_loss;
 };

@@ -24,7 +24,7 @@ constexpr std::int64_t max_generated_bytes = 1'000'000;
 constexpr std::size_t max_prompt_bytes = 10'000;
 
 /// Changes whenever TrainSettings does.
-constexpr std::string_view encoding_version = "train-5:";
+constexpr std::string_view encoding_version = "train-6:";
 
 void check_count(std::string_view flag, std::int64_t value, std::int64_t least, std::int64_t most) {
   if (value < least || value > most) {
@@ -153,6 +153,9 @@ void check_values(const TrainSettings& settings) {
   check_amount("--lr", settings.lr);
   check_amount("--min-lr", settings.min_lr);
   check_amount("--momentum", settings.momentum);
+  if (const double peak = settings.peak_tflops.value_or(1); !std::isfinite(peak) || peak <= 0) {
+    throw UsageError(fmt::format("--peak-tflops is {}: it must be finite and above 0", peak));
+  }
   check_amount("--weight-decay", settings.weight_decay);
   check_amount("--clip", settings.clip);
   check_amount("--temperature", settings.temperature);

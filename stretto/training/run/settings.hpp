@@ -53,6 +53,8 @@ struct TrainSettings {
   bool recompute = false;
   bool offload = false;
   DeviceChoice device = DeviceChoice::automatic;
+  /// Of one rank's device. Without it, it follows from the GPU's name, if that is known.
+  std::optional<double> peak_tflops;
 
   OptimizerKind optimizer = OptimizerKind::adamw;
   double lr = 3e-4;

@@ -17,7 +17,9 @@
 #include "stretto/training/run/inputs.hpp"
 #include "stretto/training/run/progress.hpp"
 #include "stretto/training/run/record.hpp"
+#include "stretto/training/run/utilisation.hpp"
 #include "stretto/training/run/watcher.hpp"
+#include "stretto/transports/profiling.hpp"
 
 namespace stretto::detail {
 namespace {
@@ -31,6 +33,14 @@ double peak_rss_bytes() {
   rusage usage{};
   ::getrusage(RUSAGE_SELF, &usage);
   return static_cast<double>(usage.ru_maxrss) * 1024;
+}
+
+double peak_gpu_bytes(const Device& device) {
+  const std::optional<GpuFacts> gpu = gpu_facts(device);
+  if (!gpu) return 0;
+  const auto tensors =
+      at::accelerator::getDeviceStats(static_cast<at::DeviceIndex>(device.index()));
+  return static_cast<double>(gpu->peak_bytes + tensors.allocated_bytes.front().peak);
 }
 
 class Trainer {
@@ -117,7 +127,7 @@ class Trainer {
                     inputs_.model.weights.empty() ? "initialised from the seed" : "loaded"));
     progress_->say(fmt::format(
         "{} on {} {} rank{}; {} of {} samples a step, in microbatches of {}",
-        word_for(settings_.sharding), world_.size(), world_.device().is_cuda() ? "GPU" : "CPU",
+        word_for(settings_.sharding), world_.size(), world_.device().is_cpu() ? "CPU" : "GPU",
         world_.size() == 1 ? "" : "s", settings_.global_batch,
         fmt::group_digits(inputs_.training.count()), *settings_.micro_batch));
     if (layout_.data_ranks() < world_.size()) {
@@ -143,17 +153,20 @@ class Trainer {
 
     // Not the result's own figure, which would include the last evaluation.
     const Duration waited = WorldAccess::site(world_)->waited() - waited_before;
-    at::Tensor greatest =
-        at::tensor({to_seconds(waited), peak_rss_bytes()}, at::kDouble).to(world_.device());
+    const at::Tensor greatest = at::tensor(
+        {to_seconds(waited), peak_rss_bytes(), peak_gpu_bytes(node().device())}, at::kDouble);
     world_.all_reduce(greatest, Reduction::max);
-    greatest = greatest.cpu();
+    const double seconds = to_seconds(Clock::now() - start);
     return {.step = step,
             .loss = result.loss,
             .grad_norm = result.grad_norm,
             .lr = result.lr,
-            .step_seconds = to_seconds(Clock::now() - start),
+            .step_seconds = seconds,
             .comm_wait_seconds = greatest[0].item<double>(),
             .peak_rss_bytes = greatest[1].item<std::int64_t>(),
+            .peak_gpu_bytes = greatest[2].item<std::int64_t>(),
+            .mfu = utilisation(inputs_.model.outline, settings_, node().device(),
+                               world_.size() * seconds),
             .skipped = result.skipped};
   }
 

@@ -105,6 +105,9 @@ void Watcher::chart(const StepMetrics& metrics) {
   add("step_seconds", metrics.step_seconds);
   add("comm_wait_seconds", metrics.comm_wait_seconds);
   add("peak_rss_bytes", static_cast<double>(metrics.peak_rss_bytes));
+  if (metrics.peak_gpu_bytes > 0)
+    add("peak_gpu_bytes", static_cast<double>(metrics.peak_gpu_bytes));
+  if (metrics.mfu) add("mfu", *metrics.mfu);
   if (!metrics.val_loss) return;
   add("val_loss", *metrics.val_loss);
   writer_->add_scalars("losses", {{"training", metrics.loss}, {"validation", *metrics.val_loss}},

@@ -1,5 +1,6 @@
 // Stands in for this folder in a build that found no CUDA or NCCL headers.
 #include "stretto/transports/backend.hpp"
+#include "stretto/transports/profiling.hpp"
 
 namespace stretto::detail {
 namespace {
@@ -17,5 +18,10 @@ std::unique_ptr<Device> open_cuda_device(int /*local_rank*/, const std::string& 
 std::unique_ptr<Backend> make_nccl_backend(const CollectivesParts& /*parts*/) {
   throw UsageError(reason);
 }
+
+std::optional<GpuFacts> gpu_facts(const Device& /*device*/) { return std::nullopt; }
+
+ProfiledRange::ProfiledRange(const std::string& /*name*/) {}
+ProfiledRange::~ProfiledRange() = default;
 
 }  // namespace stretto::detail

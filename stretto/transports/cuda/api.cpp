@@ -39,6 +39,7 @@ void load_driver(CudaApi& api) {
   api.error_text = STRETTO_SYMBOL(cuda, cuGetErrorString);
   api.count_devices = STRETTO_SYMBOL(cuda, cuDeviceGetCount);
   api.get_device = STRETTO_SYMBOL(cuda, cuDeviceGet);
+  api.name_device = STRETTO_SYMBOL(cuda, cuDeviceGetName);
   api.retain_context = STRETTO_SYMBOL(cuda, cuDevicePrimaryCtxRetain);
   api.release_context = STRETTO_SYMBOL(cuda, cuDevicePrimaryCtxRelease);
   api.push_context = STRETTO_SYMBOL(cuda, cuCtxPushCurrent);

@@ -14,6 +14,7 @@ struct CudaApi {
   decltype(&cuGetErrorString) error_text;
   decltype(&cuDeviceGetCount) count_devices;
   decltype(&cuDeviceGet) get_device;
+  decltype(&cuDeviceGetName) name_device;
   decltype(&cuDevicePrimaryCtxRetain) retain_context;
   decltype(&cuDevicePrimaryCtxRelease) release_context;
   decltype(&cuCtxPushCurrent) push_context;

@@ -1,5 +1,7 @@
 #include "stretto/transports/cuda/cuda_device.hpp"
 
+#include <algorithm>
+#include <array>
 #include <bit>
 
 #include <fmt/format.h>
@@ -39,6 +41,9 @@ CudaContext::Use::~Use() {
 CudaContext::CudaContext(const CudaApi& api, int index) : api_(api) {
   const std::string action = fmt::format("open GPU {}", index);
   api.check(api.get_device(&device_, index), action);
+  std::array<char, 256> name{};
+  api.check(api.name_device(name.data(), name.size() - 1, device_), action);
+  name_ = name.data();
   api.check(api.retain_context(&handle_, device_), action);
 }
 
@@ -59,7 +64,10 @@ Buffer CudaDevice::allocate(std::size_t bytes) {
   api_.check(api_.allocate(&address, bytes),
              fmt::format("allocate {} bytes on GPU {}", bytes, index_));
   auto* const data = std::bit_cast<std::byte*>(address);
-  const auto release = [context = context_](void* memory) {
+  const std::scoped_lock lock(mutex_);
+  peak_bytes_ = std::max(peak_bytes_.load(), *held_bytes_ += bytes);
+  const auto release = [context = context_, held = held_bytes_, bytes](void* memory) {
+    *held -= bytes;
     const CudaContext::Use again(*context);
     context->api().free(address_of(memory));
   };

@@ -2,8 +2,10 @@
 // current only while it runs, so the caller's thread is left as it was.
 #pragma once
 
+#include <atomic>
 #include <memory>
 #include <mutex>
+#include <string>
 #include <vector>
 
 #include "stretto/runtime/device.hpp"
@@ -34,10 +36,12 @@ class CudaContext {
   CudaContext& operator=(const CudaContext&) = delete;
 
   const CudaApi& api() const { return api_; }
+  const std::string& name() const { return name_; }
 
  private:
   CudaApi api_;
   CUdevice device_ = 0;
+  std::string name_;
   CUcontext handle_ = nullptr;
 };
 
@@ -47,6 +51,8 @@ class CudaDevice final : public Device {
   ~CudaDevice() override;
 
   const std::shared_ptr<const CudaContext>& context() const { return context_; }
+  /// The most that allocate() has held at once.
+  std::uint64_t peak_bytes() const { return peak_bytes_; }
 
   MemoryKind memory() const override { return MemoryKind::device; }
   int index() const override { return index_; }
@@ -65,6 +71,9 @@ class CudaDevice final : public Device {
   int index_;
   std::mutex mutex_;
   std::vector<CUstream> streams_;
+  std::shared_ptr<std::atomic<std::uint64_t>> held_bytes_ =
+      std::make_shared<std::atomic<std::uint64_t>>();
+  std::atomic<std::uint64_t> peak_bytes_ = 0;
 };
 
 inline CUstream handle_of(Stream stream) { return static_cast<CUstream>(stream.handle); }

@@ -9,6 +9,7 @@
 
 #include "stretto/runtime/hash.hpp"
 #include "stretto/transports/cuda/communicator.hpp"
+#include "stretto/transports/profiling.hpp"
 
 namespace stretto::detail {
 namespace {
@@ -50,6 +51,7 @@ class NcclBackend final : public Backend {
   }
 
   Future<Launch> launch(const Call& call) override {
+    const ProfiledRange range(call.name());
     Channel& channel = channel_of(call.group);
     Peers peers;
     if (call.operation == Operation::exchange) {
@@ -84,11 +86,17 @@ class NcclBackend final : public Backend {
     if (aborter_.joinable()) return;
     std::promise<void> done;
     aborted_ = done.get_future();
-    aborter_ = std::thread([held = std::move(held_), done = std::move(done)]() mutable {
-      while (!held.communicators.empty()) held.communicators.pop_front();
-      held.memory.clear();
-      done.set_value();
-    });
+    aborter_ = std::thread(
+        [context = device_.context(), held = std::move(held_), done = std::move(done)]() mutable {
+          // As one group: an abort waits for the device, and so for kernels of the other
+          // communicators.
+          const CudaContext::Use use(*context);
+          context->api().start_group();
+          held.communicators.clear();
+          context->api().end_group();
+          held.memory.clear();
+          done.set_value();
+        });
   }
 
  private:

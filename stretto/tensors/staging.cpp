@@ -1,0 +1,70 @@
+#include "stretto/tensors/staging.hpp"
+
+#include <ATen/DeviceAccelerator.h>
+#include <ATen/ops/empty.h>
+#include <c10/core/StreamGuard.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
+
+#include "stretto/tensors/site.hpp"
+
+namespace stretto::detail {
+namespace {
+
+c10::Stream callers_stream(at::Device device) {
+  return at::accelerator::getCurrentStream(device.index());
+}
+
+c10::Stream side_stream(at::Device device) {
+  return c10::impl::VirtualGuardImpl(device.type()).getStreamFromGlobalPool(device);
+}
+
+// A copy to pageable memory would wait inside the driver, where it can hold up other threads'
+// calls.
+at::Tensor fetch(const at::Tensor& value, const c10::Stream& stream) {
+  const c10::StreamGuard guard(stream);
+  const at::Tensor copy = at::empty(value.sizes(), at::dtype(value.dtype()).pinned_memory(true));
+  copy.copy_(value, /*non_blocking=*/true);
+  stream.synchronize();
+  return copy;
+}
+
+}  // namespace
+
+at::Tensor upload(const at::Tensor& value, at::Device device) {
+  if (device.is_cpu() || !value.is_cpu() || value.requires_grad() || value.layout() != at::kStrided)
+    return value.to(device);
+  // One for the rank's one device, because LibTorch caches memory for each stream apart.
+  static const c10::Stream uploads = side_stream(device);
+  const c10::Stream callers = callers_stream(device);
+  const c10::StreamGuard guard(uploads);
+  const at::Tensor copy = value.contiguous().pin_memory().to(device, /*non_blocking=*/true);
+  c10::Event copied(device.type());
+  copied.record(uploads);
+  copied.block(callers);
+  copy.record_stream(callers);
+  return copy;
+}
+
+at::Tensor download(Site& site, const at::Tensor& value) {
+  if (value.is_cpu()) return value;
+  FlightRecorder& recorder = site.node().collectives().recorder();
+  recorder.set_waiting(true);
+  at::Tensor copy = fetch(value, callers_stream(value.device()));
+  if (const auto cause = site.node().system().ended().error()) std::rethrow_exception(cause);
+  recorder.set_waiting(false);
+  return copy;
+}
+
+BackgroundReader::BackgroundReader(at::Device device) : written_(device.type()) {
+  if (device.is_cpu()) return;
+  written_.record(callers_stream(device));
+  stream_ = side_stream(device);
+}
+
+at::Tensor BackgroundReader::read(const at::Tensor& value) {
+  if (value.is_cpu()) return value;
+  written_.block(*stream_);
+  return fetch(value, *stream_);
+}
+
+}  // namespace stretto::detail

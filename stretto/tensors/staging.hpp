@@ -1,0 +1,34 @@
+// Copies between the host and a GPU that hold up neither: through pinned memory, and on a stream
+// beside the one that computes. On the CPU they copy nothing.
+#pragma once
+
+#include <optional>
+
+#include <ATen/core/Tensor.h>
+#include <c10/core/Event.h>
+
+namespace stretto::detail {
+
+class Site;
+
+/// The host does not wait, and the caller's stream waits only for this copy. Unless `value` is
+/// pinned already, it may be changed at once.
+at::Tensor upload(const at::Tensor& value, at::Device device);
+
+/// Waits for all that the caller's stream has been given. Throws if the rank has failed meanwhile,
+/// since a collective that was aborted leaves any bytes.
+at::Tensor download(Site& site, const at::Tensor& value);
+
+/// Reads tensors, from any one thread, as the stream of the thread that made it had left them.
+/// Later work on that stream runs meanwhile, and must not write to them.
+class BackgroundReader {
+ public:
+  explicit BackgroundReader(at::Device device);
+  at::Tensor read(const at::Tensor& value);
+
+ private:
+  c10::Event written_;
+  std::optional<c10::Stream> stream_;
+};
+
+}  // namespace stretto::detail

@@ -1,0 +1,29 @@
+#include "stretto/transports/profiling.hpp"
+
+#include "stretto/transports/cuda/cuda_device.hpp"
+
+// NVTX is only headers, and does nothing until a profiler has put itself in.
+#if __has_include(<nvtx3/nvToolsExt.h>)
+#include <nvtx3/nvToolsExt.h>
+#endif
+
+namespace stretto::detail {
+
+std::optional<GpuFacts> gpu_facts(const Device& device) {
+  const auto* gpu = dynamic_cast<const CudaDevice*>(&device);
+  if (!gpu) return std::nullopt;
+  return GpuFacts{gpu->context()->name(), gpu->peak_bytes()};
+}
+
+#ifdef NVTX_VERSION
+ProfiledRange::ProfiledRange(const std::string& name) : id_(nvtxRangeStartA(name.c_str())) {}
+
+ProfiledRange::~ProfiledRange() {
+  if (id_) nvtxRangeEnd(*id_);
+}
+#else
+ProfiledRange::ProfiledRange(const std::string& /*name*/) {}
+ProfiledRange::~ProfiledRange() = default;
+#endif
+
+}  // namespace stretto::detail

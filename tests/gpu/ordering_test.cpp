@@ -1,0 +1,130 @@
+// On the GPU double: when the host waits, that streams wait for each other, and that no wait hangs.
+#include <c10/core/StreamGuard.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
+
+#include "stretto/strategies/sync_batch_norm.hpp"
+#include "stretto/tensors/staging.hpp"
+#include "stretto/training/checkpoints/checkpointer.hpp"
+#include "tests/gpu/double/control.hpp"
+#include "tests/strategies/split_model.hpp"
+
+namespace stretto::testing {
+namespace {
+
+using ::testing::ElementsAre;
+using ::testing::Not;
+
+constexpr auto reading_the_result = "Stream::synchronize";
+
+/// The first step also allocates, connects and checks. The host's waits in the third.
+std::vector<std::string> waits_in(const std::function<void()>& step) {
+  step();
+  step();
+  gpu_double::take_host_waits();
+  step();
+  return gpu_double::take_host_waits();
+}
+
+// Unlike token_loss, it counts without reading the targets.
+void run_tokens(Engine& engine) {
+  engine.run(token_batch(3), [&](const Tensors& outputs, const Tensors& targets) {
+    return Loss{split_cross_entropy(engine.mesh().tensor, outputs[0], targets[0]), 1};
+  });
+  engine.step();
+}
+
+TEST(GpuOrdering, AStepWaitsForTheGpuOnlyToReadItsResult) {
+  on_gpu_ranks(4, [](World& world) {
+    for (const EngineOptions& options :
+         {EngineOptions{.sharding = Sharding::ddp},
+          {.sharding = Sharding::zero1, .precision = Precision::fp16},
+          {.sharding = Sharding::zero2, .pipeline = {2, PipelineSchedule::zero_bubble}},
+          {.shard_group = 2, .precision = Precision::bf16, .recompute = true, .clip = 1, .seed = 1},
+          {.pipeline = {2}, .tensor = {2, true}}}) {
+      Engine engine(world, split_model(0.1), AdamW{}, options);
+      EXPECT_THAT(waits_in([&] { run_tokens(engine); }), ElementsAre(reading_the_result));
+    }
+
+    const auto net = make([](Piece& self) {
+      const auto norm = self.register_module("norm", SyncBatchNorm(width));
+      return in_turn(
+          {self.block("a"), [norm](auto x) { return norm->forward(x); }, self.block("b")});
+    });
+    Engine engine(world, *net, Sgd{.lr = 0.1});
+    const auto step = [&] {
+      if (world.rank() < 3)
+        engine.backward(
+            loss_of(net->forward(detail::upload(rows(2, world.rank()), world.device()))), 2);
+      EXPECT_FALSE(engine.step().skipped);
+    };
+    EXPECT_THAT(waits_in(step), ElementsAre(reading_the_result));
+  });
+}
+
+TEST(GpuOrdering, ASaveReadsBesideTheStreamThatComputes) {
+  on_gpu_ranks(2, [](World& world) {
+    Engine engine(world, split_model(), AdamW{});
+    Checkpointer checkpointer(engine, {.folder = folder() / "saves", .every_steps = 1});
+    checkpointer.restore();
+    auto waits = waits_in([&] {
+      run_tokens(engine);
+      EXPECT_TRUE(checkpointer.step());
+      checkpointer.save();
+    });
+    EXPECT_GT(std::erase(waits, "Stream::synchronize on a side stream"), 0);
+    EXPECT_THAT(waits, ElementsAre(reading_the_result));
+  });
+}
+
+TEST(GpuOrdering, TheDoubleHasTheRulesOfCuda) {
+  on_gpu_ranks(1, [](World& world) {
+    const at::Tensor x = detail::upload(rows(2, 1), world.device());
+    EXPECT_THAT([&] { return x + rows(2, 1); },
+                ThrowsMessage<c10::Error>(HasSubstr("same device")));
+    EXPECT_THAT(gpu_double::take_host_waits(), ElementsAre());
+    EXPECT_TRUE((x * torch::tensor(2)).cpu().equal(rows(2, 1) * 2));
+    EXPECT_NE(rows(2, 1).to(world.device(), /*non_blocking=*/true).sum().item<float>(), 0);
+    EXPECT_THAT(
+        gpu_double::take_host_waits(),
+        ElementsAre("a copy to the host", "a copy from the host", "aten::_local_scalar_dense"));
+  });
+}
+
+TEST(GpuOrdering, ALostWaitInEitherDirectionOrAnEarlyFreeIsFound) {
+  for (const int wait : {0, 1}) {
+    const Report report = launch(gpu_job(2), [wait](World& world) {
+      const at::Tensor x = torch::ones({4}, world.device());
+      gpu_double::drop_waits(wait);
+      world.all_reduce(x);
+      x.mul_(2);
+    });
+    EXPECT_THAT(report.output,
+                HasSubstr(wait == 0 ? "a race: ncclAllReduce" : "a race: aten::mul"));
+  }
+  const Report report = launch(gpu_job(1), [](World& world) {
+    const at::Tensor x = torch::ones({4}, world.device());
+    at::accelerator::getCurrentStream(0).synchronize();
+    const c10::StreamGuard beside(
+        c10::impl::VirtualGuardImpl(x.device().type()).getNewStream(x.device()));
+    x.mul_(2);
+  });
+  EXPECT_THAT(report.output, HasSubstr("memory was freed, and could be reused, while aten::mul"));
+}
+
+TEST(GpuOrdering, APeerThatFallsSilentEndsTheJobWithAReport) {
+  Job job = gpu_job(2);
+  *std::next(std::ranges::find(job.flags, "--stall-timeout")) = "3";
+  const Report report = launch(job, [](World& world) {
+    Engine engine(world, split_model(), AdamW{});
+    run_tokens(engine);
+    if (world.rank() == 1) gpu_double::fall_silent(1);
+    run_tokens(engine);
+    ADD_FAILURE() << "a step ended without its peer";
+  });
+  EXPECT_EQ(report.status, 1) << report.output;
+  EXPECT_THAT(report.cause, HasSubstr("waited 3 s in all_gather")) << report.output;
+  EXPECT_THAT(report.output, Not(HasSubstr("GPU double")));
+}
+
+}  // namespace
+}  // namespace stretto::testing

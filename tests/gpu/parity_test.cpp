@@ -1,0 +1,104 @@
+// Every strategy on the GPU double gives the numbers of one plain process on the CPU.
+#include "stretto/training/checkpoints/checkpointer.hpp"
+#include "stretto/training/run/utilisation.hpp"
+#include "tests/strategies/split_model.hpp"
+
+namespace stretto::testing {
+namespace {
+
+TEST(GpuParity, EveryShardingMode) {
+  on_gpu_ranks(4, [](World& world) {
+    ASSERT_FALSE(world.device().is_cpu());
+    for (const Sharding sharding : all_modes) {
+      expect_one_process_numbers(world, {}, {.sharding = sharding, .clip = 0.5});
+      expect_one_process_numbers(
+          world,
+          {.steps = 2, .optimizer = AdamW{.lr = 0.01}, .accumulates = true, .tolerance = 1e-4},
+          {.sharding = sharding, .shard_group = 2});
+    }
+    expect_one_process_numbers(world.subset({world.rank()}), {}, {});
+    expect_one_process_numbers(world, {}, {.overlap = false});
+  });
+}
+
+TEST(GpuParity, AnOffloadedOptimizer) {
+  on_gpu_ranks(4, [](World& world) {
+    for (const Sharding sharding : all_modes) {
+      expect_one_process_numbers(world, {.steps = 2},
+                                 {.sharding = sharding, .shard_group = 2, .offload = true});
+    }
+    expect_plain_numbers(world, {.pipeline = {2}, .tensor = {2}, .offload = true});
+    expect_plain_numbers(world, {.precision = Precision::bf16, .offload = true},
+                         {.tolerance = 0.05});
+  });
+}
+
+TEST(GpuParity, PipelineAndTensorRanks) {
+  on_gpu_ranks(4, [](World& world) {
+    for (std::size_t index = 0; index < all_schedules.size(); ++index) {
+      expect_plain_numbers(world,
+                           {.sharding = all_modes[index], .pipeline = {2, all_schedules[index]}});
+    }
+    expect_plain_numbers(world, {.pipeline = {4}});
+    expect_plain_numbers(world, {.tensor = {2}});
+    expect_plain_numbers(world, {.pipeline = {2}, .tensor = {2, true}});
+  });
+}
+
+TEST(GpuParity, HalfPrecisionDropoutAndRecomputation) {
+  on_gpu_ranks(2, [](World& world) {
+    expect_plain_numbers(world, {.precision = Precision::bf16}, {.tolerance = 0.05});
+    expect_plain_numbers(world, {.sharding = Sharding::zero2, .precision = Precision::fp16},
+                         {.tolerance = 0.005});
+
+    const at::Generator generator = at::globalContext().defaultGenerator(world.device());
+    const at::Tensor before = generator.get_state();
+    const History alone = train_split(world.subset({world.rank()}), {}, {.dropout = 0.3});
+    EXPECT_NE(alone.steps[0].loss, train_split(world.subset({world.rank()}), {}).steps[0].loss);
+    expect_same(train_split(world, {.recompute = true}, {.dropout = 0.3}), alone, 1e-5);
+    expect_same(train_split(world, {.pipeline = {2}, .recompute = true}, {.dropout = 0.3}), alone,
+                1e-5);
+    EXPECT_TRUE(generator.get_state().equal(before));
+  });
+}
+
+/// Without a seed, so that dropout draws from the GPU's generator as the checkpoint left it.
+History train_to(const World& world, const std::filesystem::path& folder, int last) {
+  const auto net = make([](Piece& self) {
+    return in_turn({three_blocks(self), [](auto x) { return torch::dropout(x, 0.3, true); }});
+  });
+  at::Generator generator = at::globalContext().defaultGenerator(world.device());
+  generator.set_current_seed(world.rank());
+  Engine engine(world, *net, AdamW{.lr = 0.01});
+  Checkpointer checkpointer(engine, {.folder = folder, .every_steps = 1});
+  History history;
+  for (std::int64_t step = checkpointer.restore(); step < last; ++step) {
+    engine.backward(loss_of(net->forward(rows(2, step + world.rank()).to(world.device()))), 2);
+    history.steps = {engine.step()};
+    EXPECT_TRUE(checkpointer.step());
+  }
+  checkpointer.save();
+  for (const auto& [name, shape] : engine.parameters())
+    history.weights[name] = engine.get_parameter(name);
+  return history;
+}
+
+TEST(GpuParity, ACheckpointGoesOnWithTheSameBits) {
+  on_gpu_ranks(2, [](World& world) {
+    const History unbroken = train_to(world, folder() / "unbroken", 4);
+    train_to(world, folder() / "broken", 2);
+    expect_same(train_to(world, folder() / "broken", 4), unbroken, 0);
+  });
+}
+
+TEST(Utilisation, KnowsOnlyWholeGpusByName) {
+  using detail::peak_flops_of;
+  EXPECT_EQ(peak_flops_of("NVIDIA H100 80GB HBM3", Precision::bf16), 989e12);
+  EXPECT_EQ(peak_flops_of("NVIDIA H100 PCIe", Precision::fp16), 756e12);
+  EXPECT_EQ(peak_flops_of("NVIDIA A100-SXM4-40GB", Precision::fp32), 19.5e12);
+  EXPECT_FALSE(peak_flops_of("NVIDIA A100-SXM4-40GB MIG 1g.5gb", Precision::bf16));
+  EXPECT_FALSE(peak_flops_of("NVIDIA RTX A1000", Precision::bf16));
+}
+
+}  // namespace
+}  // namespace stretto::testing

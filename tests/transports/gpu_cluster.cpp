@@ -1,0 +1,122 @@
+#include "tests/transports/gpu_cluster.hpp"
+
+#include <cstdlib>
+#include <filesystem>
+
+#include "tests/gpu/double/control.hpp"
+
+namespace stretto::detail {
+namespace {
+
+class Staged final : public Collectives {
+ public:
+  explicit Staged(const CollectivesParts& parts)
+      : device_(parts.device), real_(make_collectives(parts)), scope_(parts.loop) {}
+
+  Future<Buffer> all_gather(const Group& group, Buffer shard, Buffer whole, DType dtype,
+                            CallOptions options) override {
+    const Buffer all = up(whole);
+    return down(real_->all_gather(group, up(shard, whole, all), all, dtype, options), whole);
+  }
+  Future<Buffer> reduce_scatter(const Group& group, Buffer whole, Buffer shard, DType dtype,
+                                Reduction how, CallOptions options) override {
+    const Buffer all = up(whole);
+    return down(real_->reduce_scatter(group, all, up(shard, whole, all), dtype, how, options),
+                shard);
+  }
+  Future<Buffer> all_reduce(const Group& group, Buffer buffer, DType dtype, Reduction how,
+                            CallOptions options) override {
+    return down(real_->all_reduce(group, up(buffer), dtype, how, options), buffer);
+  }
+  Future<Buffer> broadcast(const Group& group, Buffer buffer, DType dtype, Rank root,
+                           CallOptions options) override {
+    return down(real_->broadcast(group, up(buffer), dtype, root, options), buffer);
+  }
+  Future<> barrier(const Group& group, CallOptions options) override {
+    return real_->barrier(group, options);
+  }
+  Future<std::vector<Buffer>> exchange(const Group& group, std::vector<Transfer> sends,
+                                       std::vector<Transfer> receives,
+                                       CallOptions options) override {
+    std::vector<Transfer> on_gpu = receives;
+    for (Transfer& transfer : sends) transfer.buffer = up(transfer.buffer);
+    for (Transfer& transfer : on_gpu) transfer.buffer = up(transfer.buffer);
+    const Group own = group;
+    std::vector<Buffer> results = co_await real_->exchange(own, sends, on_gpu, options);
+    for (std::size_t index = 0; index < results.size(); ++index) {
+      results[index] = co_await download(device_, down_, results[index], receives[index].buffer);
+    }
+    co_return results;
+  }
+
+  Journal& journal() override { return real_->journal(); }
+  FlightRecorder& recorder() override { return real_->recorder(); }
+  std::uint64_t sent_bytes() const override { return real_->sent_bytes(); }
+  Future<> close() override {
+    co_await last_;
+    co_await real_->close();
+  }
+
+ private:
+  Buffer up(const Buffer& host) { return upload(device_, up_, host); }
+  /// In place on the GPU if it is on the host.
+  Buffer up(const Buffer& shard, const Buffer& whole, const Buffer& whole_on_gpu) {
+    if (shard.data < whole.data || shard.data >= whole.data + whole.bytes) return up(shard);
+    return whole_on_gpu.slice(shard.data - whole.data, shard.bytes);
+  }
+  Future<Buffer> fetch(Future<Buffer> result, Buffer host) {
+    co_return co_await download(device_, down_, co_await result, host);
+  }
+  Future<Buffer> down(const Future<Buffer>& result, const Buffer& host) {
+    const Future<Buffer> fetched = scope_.run([&] { return fetch(result, host); });
+    last_ = fetched.done();
+    return fetched;
+  }
+
+  Device& device_;
+  const Stream up_ = device_.create_stream();
+  const Stream down_ = device_.create_stream();
+  std::unique_ptr<Collectives> real_;
+  Future<> last_;
+  Scope scope_;
+};
+
+}  // namespace
+
+void prepare_gpu_double() {
+  static std::string folder = testing::TempDir() + "stretto-gpus-XXXXXX";
+  if (std::getenv(stretto::gpu_double::folder_variable)) return;
+  if (!mkdtemp(folder.data())) throw Error("cannot create " + folder);
+  // NOLINTNEXTLINE(concurrency-mt-unsafe): no other thread runs yet.
+  setenv(stretto::gpu_double::folder_variable, folder.c_str(), 1);
+  static_cast<void>(std::atexit([] { std::filesystem::remove_all(folder); }));
+}
+
+ClusterOptions with_gpus() {
+  return {.make_device = [](Rank rank) {
+    prepare_gpu_double();
+    return open_cuda_device(rank);
+  }};
+}
+
+ClusterOptions through_gpus() {
+  ClusterOptions options = with_gpus();
+  options.make_collectives = [](const CollectivesParts& parts) {
+    return std::make_unique<Staged>(parts);
+  };
+  return options;
+}
+
+Buffer upload(Device& device, Stream stream, const Buffer& host) {
+  return device.copy(host, device.allocate(host.bytes), stream);
+}
+
+Future<Buffer> download(Device& device, Stream stream, Buffer buffer, Buffer host) {
+  const Buffer copied = device.copy(buffer, host, stream);
+  while (!device.has_happened(copied.ready)) {
+    co_await Scope::current()->sleep(std::chrono::microseconds(100));
+  }
+  co_return host;
+}
+
+}  // namespace stretto::detail
