@@ -40,14 +40,23 @@ def mutants(path: Path) -> Iterator[tuple[int, str]]:
             yield line, unwarned + text[: match.start()] + replacement + text[match.end() :]
 
 
-def passes(suite: str) -> bool:
-    subprocess.run(["ninja", "--quiet", "-C", BUILD, suite], check=True)
-    command = [f"{BUILD}/tests/{suite}", f"--gtest_filter={SUITES[suite]}", "--gtest_fail_fast"]
-    return subprocess.run(command, capture_output=True, check=False).returncode == 0
+def first_failure(suites: list[str]) -> str | None:
+    """The test that fails, and what the double said if it said anything."""
+    for suite, chosen in ((suite, SUITES[suite]) for suite in suites):
+        subprocess.run(["ninja", "--quiet", "-C", BUILD, suite], check=True)
+        command = [f"{BUILD}/tests/{suite}", f"--gtest_filter={chosen}", "--gtest_fail_fast"]
+        result = subprocess.run(command, capture_output=True, text=True, check=False)
+        if result.returncode != 0:
+            test = re.findall(r"\[ RUN +\] (\S+)", result.stdout.split("[  FAILED  ]")[0])[-1]
+            said = re.search(r"GPU double: .*", result.stdout + result.stderr)
+            return f"{test} fails" + (f": {said.group()}" if said else "")
+    return None
 
 
 def main() -> int:
     os.environ["UCX_MEM_BISTRO_GRACE_DURATION"] = "1ms"
+    if failure := first_failure(list(SUITES)):
+        sys.exit(f"with nothing taken out, {failure}")
     everything = (path for name in FOLDERS for path in (ROOT / "stretto" / name).rglob("*.cpp"))
     survivors = 0
     for path in [Path(name).resolve() for name in sys.argv[1:]] or sorted(everything):
@@ -56,12 +65,11 @@ def main() -> int:
         for line, mutant in list(mutants(path)):
             try:
                 path.write_text(mutant)
-                survives = all(passes(suite) for suite in suites)
+                failure = first_failure(suites)
             finally:
                 path.write_text(original)
-            survivors += survives
-            verdict = "NO TEST FAILS" if survives else "a test fails"
-            print(f"{path.relative_to(ROOT)}:{line}: {verdict}", flush=True)
+            survivors += failure is None
+            print(f"{path.relative_to(ROOT)}:{line}: {failure or 'NO TEST FAILS'}", flush=True)
     return 1 if survivors else 0
 
 

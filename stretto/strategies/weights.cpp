@@ -127,7 +127,14 @@ void Weights::point_at(Index unit, std::byte* buffer) {
 
 void Weights::enter(Index unit, Phase phase) {
   if (!gathers(unit)) return;
-  point_at(unit, context_.site.receive(context_.ask(AcquireUnit{unit, phase})).data);
+  const Buffer buffer = context_.site.receive(context_.ask(AcquireUnit{unit, phase}));
+  point_at(unit, buffer.data);
+  // If the rank fails, the actor drops its buffers while the unit may still be computing.
+  for (const Index flat : context_.table.units[unit].flats) {
+    c10::StorageImpl& storage = *flats_[flat].storage.unsafeGetStorageImpl();
+    storage.set_data_ptr_noswap(c10::InefficientStdFunctionContext::makeDataPtr(
+        storage.mutable_data(), [owner = buffer.owner](void* /*data*/) {}, storage.device()));
+  }
   ++entries_[unit];
 }
 

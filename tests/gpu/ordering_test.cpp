@@ -117,6 +117,9 @@ TEST(GpuOrdering, APeerThatFallsSilentEndsTheJobWithAReport) {
   const Report report = launch(job, [](World& world) {
     Engine engine(world, split_model(), AdamW{});
     run_tokens(engine);
+    // Or one rank might still be in the last step's calls, and the report would say so.
+    at::accelerator::getCurrentStream(world.device().index()).synchronize();
+    world.barrier();
     if (world.rank() == 1) gpu_double::fall_silent(1);
     run_tokens(engine);
     ADD_FAILURE() << "a step ended without its peer";

@@ -41,8 +41,7 @@ class Staged final : public Collectives {
     std::vector<Transfer> on_gpu = receives;
     for (Transfer& transfer : sends) transfer.buffer = up(transfer.buffer);
     for (Transfer& transfer : on_gpu) transfer.buffer = up(transfer.buffer);
-    const Group own = group;
-    std::vector<Buffer> results = co_await real_->exchange(own, sends, on_gpu, options);
+    std::vector<Buffer> results = co_await real_->exchange(group, sends, on_gpu, options);
     for (std::size_t index = 0; index < results.size(); ++index) {
       results[index] = co_await download(device_, down_, results[index], receives[index].buffer);
     }

@@ -25,11 +25,13 @@ struct Session {
   /// It has returned ncclInProgress.
   std::optional<Group> late;
   Point last_launch;
+  Clock launched;
   bool is_silent = false;
   bool is_broken = false;
 };
 
 // The machine's lock guards these. An aborter may outlive main(), so they are never destroyed.
+// NOLINTNEXTLINE(bugprone-throwing-static-initialization)
 auto& sessions = *new std::map<int, std::shared_ptr<Session>>;
 Counts counts;
 thread_local std::optional<Group> open_group;
@@ -53,7 +55,7 @@ void expect_settled(const Session& session) {
 
 void put_on_stream(const Machine::Lock& machine, Group group) {
   Stream& stream = *group.stream;
-  const std::shared_ptr<Session> session = sessions.at(stream.gpu);
+  const std::shared_ptr<Session>& session = sessions.at(stream.gpu);
   stream.is_awaiting_launch = false;
   stream.carries_nccl = true;
   const auto shared = std::make_shared<Group>(std::move(group));
@@ -65,6 +67,7 @@ void put_on_stream(const Machine::Lock& machine, Group group) {
                      return !session->is_silent && shared->launch.run(session->post);
                    });
   session->last_launch = machine->record(stream);
+  session->launched.merge(stream.clock);
 }
 
 ncclResult_t start(const Machine::Lock& machine, Group group) {
@@ -173,9 +176,9 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t handle, ncclResult_t* state) {
   return ncclSuccess;
 }
 
-// The thread that aborts takes NCCL over.
+// The thread that aborts takes NCCL over. The last abort returns once every kernel has ended.
 ncclResult_t ncclCommAbort(ncclComm_t handle) {
-  const Machine::Lock machine;
+  Machine::Lock machine;
   Communicator& communicator = communicator_of(handle);
   const std::shared_ptr<Session> session = sessions.at(communicator.gpu);
   session->caller = std::this_thread::get_id();
@@ -184,7 +187,8 @@ ncclResult_t ncclCommAbort(ncclComm_t handle) {
   if (session->late) session->late->stream->is_awaiting_launch = false;
   session->late.reset();
   if (std::ranges::all_of(session->communicators, &Communicator::is_aborted)) {
-    Machine::advance(session->last_launch);
+    machine.wait_until([&] { return Machine::advance(session->last_launch); });
+    machine->synchronised({nullptr, session->launched}, "ncclCommAbort");
     sessions.erase(communicator.gpu);
   } else if (!open_group && !Machine::advance(session->last_launch)) {
     reject("an abort outside a group would wait for another communicator's kernel");

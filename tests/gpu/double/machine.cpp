@@ -26,6 +26,7 @@ void Machine::Lock::wait_until(const std::function<bool()>& condition) {
   }
 }
 
+// NOLINTNEXTLINE(bugprone-random-generator-seed): a failure should come again.
 Machine::Machine() {
   for (int gpu = 0; gpu < gpu_count; ++gpu) create_stream(gpu);
 }

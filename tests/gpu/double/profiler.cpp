@@ -14,6 +14,7 @@ namespace stretto::gpu_double {
 namespace {
 
 /// By id. The machine's lock guards it.
+// NOLINTNEXTLINE(bugprone-throwing-static-initialization)
 auto& names = *new std::vector<std::string>;
 
 nvtxRangeId_t start(const char* name) {

@@ -206,6 +206,7 @@ struct Hooks final : at::PrivateUse1HooksInterface {
   std::vector<at::Generator> generators;
 };
 
+// NOLINTNEXTLINE(bugprone-throwing-static-initialization)
 [[maybe_unused]] const bool is_registered = [] {
   c10::register_privateuse1_backend("gpu");
   c10::impl::registerDeviceGuard(device_type, new Guard);
