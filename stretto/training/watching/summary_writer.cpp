@@ -69,7 +69,7 @@ std::vector<tfevents::Histogram> histograms_of(const World& world, const Tensors
     const double least = -end[index][0];
     const double greatest = end[index][1];
     if (least > greatest) continue;
-    const double* row = totals[index].const_data_ptr<double>();
+    const auto* row = totals[index].const_data_ptr<double>();
     std::vector<double> counts(row, row + (least < greatest ? bins : 1));
     histograms[index] = {least, greatest, row[bins], row[bins + 1], std::move(counts)};
   }

@@ -22,8 +22,8 @@ std::int64_t nanoseconds_now() { return Duration(Clock::now().time_since_epoch()
 
 }  // namespace
 
-Trace::Span::Span(const World& world, std::string name)
-    : world_(world), name_(std::move(name)), begin_(Clock::now()) {}
+Trace::Span::Span(World world, std::string name)
+    : world_(std::move(world)), name_(std::move(name)), begin_(Clock::now()) {}
 
 Trace::Span::~Span() {
   timeline_of(world_).record({"program", std::move(name_), begin_, Clock::now()});

@@ -20,7 +20,7 @@ class Trace {
   /// does nothing. Any thread may make one.
   class Span {
    public:
-    Span(const World& world, std::string name);
+    Span(World world, std::string name);
     ~Span();
     Span(const Span&) = delete;
     Span& operator=(const Span&) = delete;
