@@ -61,6 +61,16 @@ TEST(GpuOrdering, AStepWaitsForTheGpuOnlyToReadItsResult) {
   });
 }
 
+// With no tie, buffer or blocking copy, nothing else orders it.
+TEST(GpuOrdering, TheFirstGatherFollowsTheSharding) {
+  on_gpu_ranks(2, [](World& world) {
+    const auto net = make([](Piece& self) { return self.block("a"); });
+    const at::Tensor expected = net->forward(rows(2, 1));
+    const Engine engine(world, *net, Sgd{.lr = 0.1});
+    EXPECT_TRUE(net->forward(detail::upload(rows(2, 1), world.device())).cpu().allclose(expected));
+  });
+}
+
 TEST(GpuOrdering, ASaveReadsBesideTheStreamThatComputes) {
   on_gpu_ranks(2, [](World& world) {
     Engine engine(world, split_model(), AdamW{});
