@@ -66,7 +66,8 @@ def expected(flags: list[str]) -> float:
 def measured(flags: list[str]) -> float:
     with tempfile.TemporaryDirectory() as folder:
         data = ROOT / "LICENSE"
-        call("train", *flags, f"--data={data}", "--steps=2", f"--out={folder}/run")
+        brief = ["--steps=2", "--checkpoint-every=never", "--save-dtype=bf16"]
+        call("train", *flags, *brief, f"--data={data}", f"--out={folder}/run")
         last = Path(folder, "run/metrics.jsonl").read_text().splitlines()[-1]
     return float(json.loads(last)["peak_rss_bytes"])
 

@@ -49,11 +49,20 @@ class Work:
 @dataclass(frozen=True)
 class Stretto:
     flags: list[str]
+    ranks: int = RANKS
 
     def commands(self, work: list[str], link: SlowLink | None) -> list[Command]:
         # It is paused while others take their turns.
         patience = "--heartbeat-timeout=3600"
-        words = [str(STRETTO), "train", f"-n{RANKS}", "--device=cpu", patience, *work, *self.flags]
+        words = [
+            str(STRETTO),
+            "train",
+            f"-n{self.ranks}",
+            "--device=cpu",
+            patience,
+            *work,
+            *self.flags,
+        ]
         if link:
             hosts = [f"--hosts=localhost:1,{ADDRESSES[1]}:1", f"--rsh={link.remote_shell()}"]
             words = link.on(0, words + hosts)

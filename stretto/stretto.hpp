@@ -9,6 +9,7 @@
 #include "stretto/strategies/sync_batch_norm.hpp"
 #include "stretto/strategies/tensor/layers.hpp"
 #include "stretto/strategies/unit.hpp"
+#include "stretto/tensors/host_memory.hpp"
 #include "stretto/tensors/metrics.hpp"
 #include "stretto/tensors/world.hpp"
 #include "stretto/training/checkpoints/checkpointer.hpp"

@@ -30,10 +30,8 @@ Gradients::Gradients(const Context& context)
     State& state = flats_[index];
     if (!context.layout.cuts_gradients) {
       state.whole = at::empty({flat.count}, context.on_device(flat.master_type));
+      if (!context.options.offload) state.sum = flat.shard.of(state.whole);
     }
-    state.sum = context.layout.cuts_gradients || context.options.offload
-                    ? at::empty({flat.shard.count}, context.at_home(flat.master_type))
-                    : flat.shard.of(state.whole);
   }
 }
 
@@ -127,6 +125,8 @@ void Gradients::reduce(Index index) {
     }
   }
 
+  if (!state.sum.defined())
+    state.sum = at::empty({flat.shard.count}, context_.at_home(flat.master_type));
   const bool offloads = context_.options.offload;
   const Buffer shard = context_.site.lend(offloads ? flat.shard.of(state.whole) : state.sum);
   Buffer whole = pool ? std::exchange(state.borrowed, {}) : as_buffer(state.whole);
@@ -159,6 +159,8 @@ void Gradients::clear() {
   for (Index flat = 0; flat < flats_.size(); ++flat) {
     follow_reduction(flat);  // The next step must not write where a reduction still does.
     flats_[flat].is_in_transit = false;
+    // The next forward's activations can use its memory, and give it back unit by unit.
+    if (context_.layout.cuts_gradients && !context_.options.offload) flats_[flat].sum.reset();
     flats_[flat].reduction.reset();
     flats_[flat].is_open = false;
   }

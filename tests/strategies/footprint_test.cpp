@@ -94,7 +94,10 @@ TEST(Footprint, FollowsZerosFormulas) {
       };
       const double expected =
           held(parameter, cuts_parameters) + held(4, cuts_gradients) + (state * elements / shards);
-      EXPECT_NEAR(found.held_bytes, expected, 0.05 * expected);
+      // Shards of the gradient are held only from backward to the step.
+      const double passing = cuts_gradients ? 4 * elements / shards : 0;
+      EXPECT_NEAR(found.held_bytes, expected - passing, 0.05 * expected);
+      EXPECT_NEAR(found.peak_bytes, expected, 0.05 * expected);
 
       // Backward finds the last two units still gathered.
       const double gathered = cuts_parameters ? (2 * elements) - (2 * block_elements) : elements;

@@ -12,9 +12,10 @@ constexpr double fp32_bytes = 4;
 /// Measured on a rank with a tiny model. A GPU's context and NCCL's buffers are a guess.
 constexpr double cpu_process_bytes = 200e6;
 constexpr double gpu_process_bytes = 1e9;
-/// glibc's malloc keeps what tensors of under 32 MB leave behind. This is the middle of what
-/// bench/plan_memory.py finds.
-constexpr double slack_share = 0.125;
+/// Gaps between tensors. The CPU's is the middle of what bench/plan_memory.py finds, and the GPU's
+/// a guess.
+constexpr double cpu_slack_share = 0.03;
+constexpr double gpu_slack_share = 0.125;
 
 double total_of(const MemoryParts& parts) {
   double total = 0;
@@ -126,8 +127,12 @@ Memory memory_of(const Portion& portion, const Question& question, const Candida
   if (question.has_shapes()) {
     parts.buffers = buffers_of(portion, question, candidate);
     parts.activations = activations_of(portion, question, candidate, flow);
+    // In a step of one pass, shards of the gradient take the room that activations leave.
+    if (candidate.cuts_gradients() && candidate.rounds(question.global_batch) == 1) {
+      parts.gradients = std::max(parts.gradients - parts.activations, 0.);
+    }
     parts.process = question.cluster.has_gpus ? gpu_process_bytes : cpu_process_bytes;
-    parts.slack = slack_share * total_of(parts);
+    parts.slack = (question.cluster.has_gpus ? gpu_slack_share : cpu_slack_share) * total_of(parts);
     // Each parameter is copied on its way in and out: whole, and again as a tensor rank's share.
     const int tensor = candidate.layout.tensor.ranks;
     saving = portion.largest_whole * (tensor > 1 ? 1 + (1. / tensor) : 1) * fp32_bytes;
