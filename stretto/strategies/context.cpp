@@ -1,9 +1,9 @@
 #include "stretto/strategies/context.hpp"
 
 #include <ATen/ATen.h>
-#include <c10/core/impl/VirtualGuardImpl.h>
 
 #include "stretto/strategies/plans/partition.hpp"
+#include "stretto/tensors/staging.hpp"
 
 namespace stretto::detail {
 namespace {
@@ -46,8 +46,8 @@ Context::Context(const World& world, const EngineOptions& options)
 
 void Context::drain() const {
   if (site.device().is_cpu()) return;
-  const c10::impl::VirtualGuardImpl device(site.device().type());
-  device.synchronizeStream(device.getStream(site.device()));
+  // Reading anything waits for the stream, and reports a failure that came meanwhile.
+  download(site, at::zeros({}, on_device(at::kByte)));
 }
 
 }  // namespace stretto::detail

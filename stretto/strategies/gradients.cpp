@@ -39,7 +39,7 @@ Gradients::Gradients(const Context& context)
 std::array<ShardingPlan::PoolSize, 2> Gradients::pool_sizes() const {
   std::array<ShardingPlan::PoolSize, 2> sizes;
   for (const Flat& flat : context_.table.flats) {
-    if (!flat.trainable) continue;
+    if (!flat.trainable || !context_.layout.cuts_gradients) continue;
     auto& [bytes, depth] = sizes[static_cast<std::size_t>(pool_of(flat))];
     bytes = std::max<std::size_t>(bytes, flat.count * c10::elementSize(flat.master_type));
     depth = std::min<std::size_t>(depth + 1, 2);

@@ -7,7 +7,15 @@ ShardingActor::ShardingActor(Collectives& collectives, Device& device, ShardingP
       device_(device),
       plan_(std::move(plan)),
       cache_(collectives, device, {plan_.shard_group, Lane::gather}, plan_.units,
-             plan_.prefetches) {}
+             plan_.prefetches) {
+  // Now, because by the first backward pass LibTorch's cache may have taken the rest of a GPU.
+  for (std::size_t pool = 0; pool < returned_.size(); ++pool) {
+    while (returned_[pool].size() < plan_.pools[pool].depth) {
+      returned_[pool].push_back(
+          make_ready_future(device_.allocate(plan_.pools[pool].buffer_bytes)));
+    }
+  }
+}
 
 Future<Buffer> ShardingActor::handle(Spread request) {
   return collectives_.all_gather({plan_.shard_group, Lane::gather}, request.shard, request.whole,
