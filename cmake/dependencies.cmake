@@ -27,7 +27,8 @@ endif()
 
 include(${CMAKE_CURRENT_LIST_DIR}/libraries.cmake)
 stretto_require(UCX "${ucx_VERSION}" 1.17)
-find_package(CLI11 2.4 CONFIG REQUIRED)
+find_package(CLI11 2.6 CONFIG REQUIRED)
+find_package(tomlplusplus 3 CONFIG REQUIRED)
 
 # Without it there is no stretto::testing.
 if(STRETTO_BUILD_TESTS)

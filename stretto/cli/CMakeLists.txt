@@ -11,10 +11,17 @@ stretto_library(doctor
 
 stretto_program(stretto
   SOURCES
+    config_file.cpp eval.cpp nearest.cpp tokenize.cpp
     become_rank.cpp doctor/doctor.cpp export.cpp host_flags.cpp inspect.cpp launch_flags.cpp
     main.cpp plan.cpp plan_flags.cpp run.cpp train.cpp train_flags.cpp
   LINK stretto_cli11 stretto_doctor stretto_launcher stretto_planner stretto_training_inputs)
 target_compile_definitions(stretto PRIVATE STRETTO_VERSION="${PROJECT_VERSION}")
+target_link_libraries(stretto PRIVATE tomlplusplus::tomlplusplus)
+
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS tokenize_text.py)
+file(READ tokenize_text.py script)
+file(CONFIGURE OUTPUT tokenize_text.inc CONTENT "R\"python(@script@)python\"\n" @ONLY)
+target_include_directories(stretto PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
 
 stretto_program(stretto-rank TORCH SOURCES rank_main.cpp LINK stretto_doctor stretto_training)
 

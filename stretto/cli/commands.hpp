@@ -15,6 +15,8 @@ using Action = std::function<int()>;
 
 Action define_run(CLI::App& command);
 Action define_train(CLI::App& command);
+Action define_eval(CLI::App& command);
+Action define_tokenize(CLI::App& command);
 Action define_plan(CLI::App& command);
 Action define_demo(CLI::App& command);
 Action define_export(CLI::App& command);

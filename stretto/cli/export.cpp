@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include "stretto/cli/commands.hpp"
+#include "stretto/runtime/error.hpp"
 #include "stretto/training/checkpoints/names.hpp"
 #include "stretto/training/checkpoints/stored_checkpoint.hpp"
 #include "stretto/training/models/model_folder.hpp"
@@ -85,7 +86,6 @@ Action define_export(CLI::App& command) {
   command
       .add_option("OUT,--out", flags->out,
                   "A new Hugging Face folder, or a new file that ends in .safetensors")
-      ->required()
       ->type_name("");
   command.add_option("--save-dtype", flags->dtype, "What to round fp32 tensors to (fp32)")
       ->check(CLI::IsMember({"fp32", "bf16", "fp16"}))
@@ -93,7 +93,13 @@ Action define_export(CLI::App& command) {
   command.add_option("--engine", flags->engine, "One that was added under this name (the first)")
       ->type_name("NAME");
   command.footer("Example: stretto export run/checkpoints/step-500 my-model");
-  return [flags] { return export_weights(*flags); };
+  command.usage("stretto export [OPTIONS] CHECKPOINT OUT");
+  return [flags, &command] {
+    if (command.count("--out") == 0) {
+      throw UsageError("name where to write the weights: stretto export CHECKPOINT OUT");
+    }
+    return export_weights(*flags);
+  };
 }
 
 }  // namespace stretto::detail

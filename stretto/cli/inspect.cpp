@@ -39,7 +39,9 @@ Action define_inspect(CLI::App& command) {
   command.add_option("CHECKPOINT", *place, "A checkpoint, or a run's folder for its newest")
       ->required()
       ->type_name("");
-  command.footer("The status is 2 if anything is damaged or missing.");
+  command.footer(
+      "The status is 2 if anything is damaged or missing.\n"
+      "Example: stretto inspect run");
   return [place] { return inspect(*place); };
 }
 

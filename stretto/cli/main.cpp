@@ -4,9 +4,9 @@
 #include <map>
 
 #include <CLI/CLI.hpp>
-#include <fmt/format.h>
 
 #include "stretto/cli/commands.hpp"
+#include "stretto/cli/nearest.hpp"
 #include "stretto/runtime/error.hpp"
 
 namespace stretto::detail {
@@ -22,6 +22,8 @@ struct Subcommand {
 constexpr std::array subcommands{
     Subcommand{"run", "Start a program as the ranks of a job", define_run},
     Subcommand{"train", "Train a language model", define_train},
+    Subcommand{"eval", "Measure a language model's loss and perplexity", define_eval},
+    Subcommand{"tokenize", "Turn text into tokens, with a model's own tokenizer", define_tokenize},
     Subcommand{"plan", "Find the layouts that fit a cluster, without starting anything",
                define_plan},
     Subcommand{"demo", "Train a small GPT on 2 ranks, with no file of yours", define_demo},
@@ -31,10 +33,25 @@ constexpr std::array subcommands{
     Subcommand{"agent", nullptr, define_agent},
 };
 
+void refuse_leftovers(const CLI::App& command) {
+  for (const std::string& argument : command.remaining()) {
+    if (argument != "--" && !command.get_prefix_command()) refuse_argument(command, argument);
+  }
+  for (const CLI::App* inner : command.get_subcommands()) refuse_leftovers(*inner);
+}
+
 int dispatch(int argc, char** argv) {
   CLI::App app("Stretto trains one model on many ranks.", "stretto");
   app.set_version_flag("--version", "stretto " STRETTO_VERSION);
   app.require_subcommand(0, 1);
+  app.footer(
+      "Examples:\n"
+      "stretto demo\n"
+      "stretto train --help\n"
+      "stretto train --config my.toml --out run\n"
+      "stretto run -n 4 -- ./my_trainer");
+  // Wrapping would break an example in two.
+  app.get_formatter()->enable_footer_formatting(false);
   std::map<const CLI::App*, Action> actions;
   for (const auto& [name, summary, define] : subcommands) {
     CLI::App* command = app.add_subcommand(name, summary != nullptr ? summary : "");
@@ -42,7 +59,7 @@ int dispatch(int argc, char** argv) {
     actions[command] = define(*command);
   }
   if (argc > 1 && argv[1][0] != '-' && app.get_subcommand_no_throw(argv[1]) == nullptr) {
-    throw UsageError(fmt::format("unknown command {:?}; see stretto --help", argv[1]));
+    refuse_argument(app, argv[1]);
   }
 
   try {
@@ -50,6 +67,8 @@ int dispatch(int argc, char** argv) {
   } catch (const CLI::Success& request) {
     return app.exit(request);
   } catch (const CLI::ParseError& error) {
+    // A mistyped flag is the likely cause of a missing one, which CLI11 reports first.
+    refuse_leftovers(app);
     throw UsageError(error.what());
   }
   if (app.get_subcommands().empty()) throw UsageError("name a command; see stretto --help");

@@ -8,6 +8,7 @@
 
 #include "stretto/actors/process/resources.hpp"
 #include "stretto/cli/commands.hpp"
+#include "stretto/cli/config_file.hpp"
 #include "stretto/cli/plan_flags.hpp"
 #include "stretto/runtime/error.hpp"
 #include "stretto/training/formats/files.hpp"
@@ -142,6 +143,7 @@ Question question_of(const CLI::App& command, PlanFlags flags) {
 Action define_plan(CLI::App& command) {
   auto flags = std::make_shared<PlanFlags>();
   add_plan_flags(command, *flags);
+  add_config_flag(command);
   command.footer(
       "A layout's flag that you leave out is chosen by the plan, whatever its default in train.\n"
       "Example: stretto plan --model llama-8b --seq-len 4096 --global-batch 256 -n 64 "

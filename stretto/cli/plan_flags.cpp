@@ -2,7 +2,6 @@
 
 #include <charconv>
 #include <cmath>
-#include <set>
 
 #include <CLI/CLI.hpp>
 #include <fmt/format.h>
@@ -57,23 +56,36 @@ double parse(const std::string& flag, const std::string& text, const Quantity& q
   throw UsageError(fmt::format("{} is {}: it must be {}", flag, shown(text), quantity.wanted));
 }
 
-/// Declares the flags of `train`, and keeps those that bear on a plan.
+/// Declares those flags of `train` that bear on a plan.
 void borrow_flags(CLI::App& command, PlanFlags& flags) {
-  const std::set<std::string> kept{"--help",        "--hostfile",  "--hosts",
-                                   "--include",     "--exclude",   "--model",
-                                   "--dropout",     "--seq-len",   "--global-batch",
-                                   "--micro-batch", "--sharding",  "--shard-group",
-                                   "--pipeline",    "--schedule",  "--chunks",
-                                   "--stages",      "--tensor",    "--sequence-parallel",
-                                   "--precision",   "--recompute", "--device",
-                                   "--optimizer",   "--momentum",  "--offload"};
+  const std::set<std::string> kept{"--hostfile",
+                                   "--hosts",
+                                   "--include",
+                                   "--exclude",
+                                   "--model",
+                                   "--dropout",
+                                   "--seq-len",
+                                   "--global-batch",
+                                   "--micro-batch",
+                                   "--sharding",
+                                   "--shard-group",
+                                   "--pipeline",
+                                   "--schedule",
+                                   "--chunks",
+                                   "--stages",
+                                   "--tensor",
+                                   "--sequence-parallel",
+                                   "--precision",
+                                   "--recompute",
+                                   "--device",
+                                   "--optimizer",
+                                   "--momentum",
+                                   "--offload"};
   add_launch_flags(command, flags.launch);
-  add_train_flags(command, flags.training);
   for (CLI::Option* option : command.get_options()) {
-    option->required(false);
     if (option->get_group() == "Launching") option->group("Cluster");
-    if (!kept.contains(option->get_name())) command.remove_option(option);
   }
+  borrow_train_flags(command, flags.training, kept);
 }
 
 }  // namespace

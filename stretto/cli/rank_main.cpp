@@ -1,4 +1,4 @@
-// `stretto-rank`: one rank of `stretto train`, and the only program of the two that loads LibTorch.
+// `stretto-rank`: one rank of `stretto train` or `eval`. Unlike `stretto`, it loads LibTorch.
 #include <cstdio>
 #include <cstdlib>
 #include <string_view>
@@ -10,6 +10,7 @@
 #include "stretto/tensors/host_memory.hpp"
 #include "stretto/tensors/versions.hpp"
 #include "stretto/tensors/world.hpp"
+#include "stretto/training/run/evaluator.hpp"
 #include "stretto/training/run/trainer.hpp"
 
 int main(int argc, char** argv) {
@@ -20,12 +21,18 @@ int main(int argc, char** argv) {
   }
   detail::TrainSettings settings;
   try {
-    settings = detail::decode_settings(argc == 2 ? argv[1] : "");
+    settings = detail::decode_settings(argc >= 2 ? argv[1] : "");
   } catch (const stretto::UsageError& error) {
     std::fprintf(stderr, "stretto-rank: %s\n", error.what());
     return 2;
   }
   stretto::pool_host_memory();
+  if (argc == 3) {
+    const bool prints_json = std::string_view(argv[2]) == "eval-json";
+    return stretto::run(
+        [&](stretto::World& world) { detail::evaluate_model(world, settings, prints_json); },
+        {.device = settings.device});
+  }
   const char* terminal = std::getenv(detail::terminal_variable);
   const bool on_terminal = terminal != nullptr && std::string_view(terminal) == "1";
   return stretto::run([&](stretto::World& world) { detail::train(world, settings, on_terminal); },

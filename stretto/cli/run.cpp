@@ -5,7 +5,9 @@
 
 #include "stretto/actors/process/launcher.hpp"
 #include "stretto/cli/commands.hpp"
+#include "stretto/cli/config_file.hpp"
 #include "stretto/cli/launch_flags.hpp"
+#include "stretto/cli/nearest.hpp"
 #include "stretto/runtime/error.hpp"
 
 namespace stretto::detail {
@@ -17,6 +19,7 @@ Action define_run(CLI::App& command) {
       "--local-rank", "Add --local-rank=N to each rank's arguments, for scripts that expect it");
   CLI::Option* const underscored =
       command.add_flag("--local_rank", "The same, as DeepSpeed spells it")->excludes(dashed);
+  add_config_flag(command);
   command.usage("stretto run [OPTIONS] -- PROGRAM [ARGS...]");
   command.footer("Example: stretto run -n 4 -- ./my_trainer --epochs 3");
   // A positional option would interpret the program's arguments, splitting "[a,b]" for one.
@@ -27,7 +30,7 @@ Action define_run(CLI::App& command) {
     if (!arguments.empty() && arguments.front() == "--") {
       arguments.erase(arguments.begin());
     } else if (!arguments.empty() && arguments.front().starts_with('-')) {
-      throw UsageError(fmt::format("unknown flag {:?}; see stretto run --help", arguments.front()));
+      refuse_argument(command, arguments.front());
     }
     if (arguments.empty()) throw UsageError("name a program: stretto run -n 2 -- PROGRAM ARGS...");
     Program program{.arguments = std::move(arguments)};

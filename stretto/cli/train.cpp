@@ -7,6 +7,7 @@
 #include "stretto/actors/roster.hpp"
 #include "stretto/cli/become_rank.hpp"
 #include "stretto/cli/commands.hpp"
+#include "stretto/cli/config_file.hpp"
 #include "stretto/cli/launch_flags.hpp"
 #include "stretto/cli/train_flags.hpp"
 #include "stretto/training/checkpoints/folder.hpp"
@@ -26,6 +27,7 @@ Action define_training(CLI::App& command, Flags defaults) {
   flags->launch.max_restarts = 3;
   add_launch_flags(command, flags->launch);
   add_train_flags(command, flags->training);
+  add_config_flag(command);
   return [flags, &command] {
     const std::optional<Guest> guest = guest_of(command, flags->launch);
     const int ranks = guest ? guest->size : Roster(make_job(flags->launch, {}).hosts).size();
@@ -51,14 +53,19 @@ Action define_train(CLI::App& command) {
   command.get_option("--data")->required();
   command.get_option("--out")->required();
   command.footer(
-      "Example: stretto train -n 2 --model gpt2-nano --data book.txt --steps 2000 --seq-len 64 "
-      "--global-batch 12 --lr 1e-3 --out run");
+      "Examples:\n"
+      "stretto train -n 2 --model gpt2-nano --data book.txt --out run \\\n"
+      "  --steps 2000 --seq-len 64 --global-batch 12 --lr 1e-3\n"
+      "stretto train -n 2 --model distilbert/distilgpt2 --data 'shards/*.npy' --out tuned \\\n"
+      "  --steps 100 --seq-len 256 --global-batch 8 --lr 5e-5\n"
+      "stretto train --config run/settings.toml --resume");
   return action;
 }
 
 Action define_demo(CLI::App& command) {
   command.footer(
-      "It trains gpt2-tiny on a built-in page of text, and writes nothing without --out.");
+      "It trains gpt2-tiny on a built-in page of text, and writes nothing without --out.\n"
+      "Example: stretto demo -n 4 --sharding zero2");
   return define_training(command, {.launch = {.ranks = 2},
                                    .training = {.model = "gpt2-tiny",
                                                 .steps = 600,

@@ -86,6 +86,11 @@ struct Group {
         ->group(heading)
         ->take_last();
   }
+
+  void add_paths(const std::string& flag, std::vector<std::string>& paths, const char* help) const {
+    // Storing them as they are parsed lets the flag's last use win here too.
+    command.add_option(flag, paths, help)->type_name("PATH")->group(heading)->trigger_on_parse();
+  }
 };
 
 }  // namespace
@@ -94,13 +99,14 @@ void add_train_flags(CLI::App& command, TrainSettings& settings) {
   const Group inputs{command, "Model and data"};
   inputs
       .add("--model", settings.model, "DIR|PRESET",
-           "A Hugging Face folder, or one of " + preset_names())
+           "A Hugging Face folder, the name of a downloaded model, or one of " + preset_names())
       ->required(settings.model.empty());
   inputs.add("--dropout", settings.dropout, "P", "Override every dropout rate of the model");
-  inputs.add("--data", settings.data, "FILE",
-             "Text, in which a byte is a token, or a .npy file of tokens");
-  inputs.add("--val-data", settings.val_data, "FILE", "Held-out data, evaluated at the last step");
-  inputs.add("--data-format", settings.data_format, "FORMAT", "How to read both");
+  inputs.add_paths(
+      "--data", settings.data,
+      "Files, folders or patterns: tokens (.npy, .bin), or text, in which a byte is a token");
+  inputs.add_paths("--val-data", settings.val_data, "Held-out data, evaluated at the last step");
+  inputs.add("--data-format", settings.data_format, "FORMAT", "How to read the files");
   inputs.add("--seq-len", settings.seq_len, "T", "Tokens in a sample")
       ->required(settings.seq_len == 0);
   inputs.add("--seed", settings.seed, "N", "Decides initial weights, data order and dropout (0)");
@@ -175,6 +181,27 @@ void add_train_flags(CLI::App& command, TrainSettings& settings) {
   saving.add("--stop-at", settings.stop_at, "N", "Save and stop after step N");
   saving.add("--time-limit", settings.time_limit, "TIME",
              "Save and stop within this time, such as 4h (the end of the Slurm allocation)");
+}
+
+void borrow_train_flags(CLI::App& command, TrainSettings& settings,
+                        const std::set<std::string>& kept) {
+  add_train_flags(command, settings);
+  for (CLI::Option* option : command.get_options()) {
+    option->required(false);
+    const std::string name = option->get_name();
+    if (name != "--help" && !kept.contains(name)) command.remove_option(option);
+  }
+}
+
+CLI::Option* add_count_flag(CLI::App& command, const std::string& flag, std::int64_t& value,
+                            std::int64_t most, const std::string& help) {
+  const auto store = [flag, &value, most](const std::string& text) {
+    parse(flag, text, value);
+    if (value < 1 || value > most) {
+      throw UsageError(fmt::format("{} is {}: it must be 1 to {}", flag, value, most));
+    }
+  };
+  return command.add_option_function<std::string>(flag, store, help)->type_name("N")->take_last();
 }
 
 }  // namespace stretto::detail

@@ -3,11 +3,11 @@ stretto_library(training_inputs
   SOURCES
     checkpoints/contents.cpp checkpoints/manifest.cpp checkpoints/shard.cpp checkpoints/folder.cpp
     checkpoints/stop_signals.cpp checkpoints/stored_checkpoint.cpp checkpoints/timing.cpp
-    data/demo_text.cpp data/samples.cpp
-    formats/files.cpp formats/json.cpp formats/npy.cpp formats/safetensors.cpp
+    data/data_files.cpp data/demo_text.cpp data/samples.cpp data/tokens.cpp
+    formats/files.cpp formats/json.cpp formats/llm_c.cpp formats/npy.cpp formats/safetensors.cpp
     models/config_keys.cpp models/gpt2_config.cpp models/llama_config.cpp models/outline.cpp
-    models/model_folder.cpp models/presets.cpp models/source.cpp models/weights.cpp
-    run/changes.cpp
+    models/hub_cache.cpp models/model_folder.cpp models/presets.cpp models/source.cpp
+    models/weights.cpp run/changes.cpp run/settings_file.cpp
     run/inputs.cpp run/layouts.cpp run/progress.cpp run/record.cpp run/settings.cpp
     formats/protobuf.cpp formats/replace_file.cpp formats/tfevents.cpp run/ledger.cpp
     watching/event_folder.cpp watching/trace_file.cpp
@@ -32,7 +32,7 @@ stretto_library(training TORCH
     checkpoints/image.cpp checkpoints/loading.cpp checkpoints/memory_store.cpp
     checkpoints/saved_state.cpp
     data/batches.cpp data/epoch_order.cpp data/prefetcher.cpp data/sampler.cpp
-    data/token_batches.cpp formats/dtypes.cpp
+    data/sample_order.cpp data/token_batches.cpp formats/dtypes.cpp run/evaluator.cpp
     models/gpt2.cpp models/language_model.cpp models/llama.cpp models/parts.cpp
     models/rotary.cpp models/save.cpp run/carried.cpp run/engine_setup.cpp run/trainer.cpp
     run/utilisation.cpp run/watcher.cpp watching/summary_writer.cpp watching/trace.cpp

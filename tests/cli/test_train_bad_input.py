@@ -42,12 +42,12 @@ def test_the_call_without_a_fault_is_accepted(stretto, flags, tmp_path):
     [
         ("--data", "lost.txt", "lost.txt: No such file"),
         ("--data", "two\nlines", r'"two\nlines": No such file'),
-        ("--data", "source", "source: is a folder"),
+        ("--data", "source", "model.safetensors: holds NUL bytes"),
         ("--val-data", "lost.txt", "lost.txt: No such file"),
         ("--model", "gpt3", "gpt3: no such folder, and no such preset"),
         ("--model", ".", "config.json: No such file"),
         ("--model", "source/config.json", "takes the folder"),
-        ("--stepz", "3", "--stepz"),
+        ("--stepz", "3", "did you mean --steps?"),
         ("--steps", "0", "--steps is 0"),
         ("--steps", "1.5", "--steps is 1.5"),
         ("--steps", "9" * 30, "--steps is 999"),
@@ -159,7 +159,7 @@ def test_a_bad_config(refusal, tmp_path, change, words):
 
 def test_bytes_for_a_model_with_a_tokenizer(refusal, tmp_path):
     (tmp_path / "source/vocab.json").write_text("{}")
-    assert "--data-format text" in refusal()
+    assert "stretto tokenize --model source TEXT" in refusal()
 
 
 def test_a_folder_that_holds_a_run(refusal, tmp_path):

@@ -40,6 +40,7 @@ def test_the_folder_of_a_run(train, tmp_path):
         "logs",
         "metrics.jsonl",
         "model",
+        "settings.toml",
         "scalars.json",
         "tensorboard",
     }

@@ -135,7 +135,8 @@ def cut(path: Path, length: int) -> torch.Tensor:
 
 def mean_loss(model: PreTrainedModel, rows: torch.Tensor) -> torch.Tensor:
     logits = model(input_ids=rows[:, :-1]).logits
-    return torch.nn.functional.cross_entropy(logits.transpose(1, 2), rows[:, 1:])
+    # Along any dimension but the last, PyTorch sums a real vocabulary with an error of 1e-4.
+    return torch.nn.functional.cross_entropy(logits.flatten(0, 1), rows[:, 1:].flatten())
 
 
 def given[T](value: T | None, default: T) -> T:

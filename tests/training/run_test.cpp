@@ -12,7 +12,7 @@ namespace {
 
 TEST(Settings, ReachARankExactly) {
   const TrainSettings sent{.model = "caf\xe9 $(x)\n",
-                           .data = "a b",
+                           .data = {"a b", "c"},
                            .sharding = Sharding::zero2,
                            .stages = {3, 1},
                            .lr = 0.1 + 0.2,
@@ -23,6 +23,17 @@ TEST(Settings, ReachARankExactly) {
   EXPECT_EQ(settings_json(received), settings_json(sent));
   EXPECT_THROW(decode_settings("--help"), UsageError);
   EXPECT_THROW(decode_settings(argument.substr(0, argument.size() - 2)), UsageError);
+}
+
+TEST(Inputs, MustBeOnARankWhatTheyWereForTheCommand) {
+  const Scratch scratch;
+  scratch.put("a.txt", "abcde");
+  const TrainSettings settings = checked(
+      {.model = "gpt2-tiny", .data = {scratch.path()}, .steps = 1, .seq_len = 2, .global_batch = 1},
+      1);
+  EXPECT_EQ(open_inputs(settings).training.count(), 2);
+  scratch.put("b.txt", "abc");
+  EXPECT_THAT([&] { open_inputs(settings); }, refuses("has 3 samples here and now, and had 2"));
 }
 
 TEST(MicroBatch, IsARanksShareUnlessThatIsTooLarge) {

@@ -1,8 +1,14 @@
 #include "stretto/training/data/samples.hpp"
 
+#include <set>
+
 #include <fmt/format.h>
 #include <sys/stat.h>
 
+#include "stretto/training/data/data_files.hpp"
+#include "stretto/training/data/epoch_order.hpp"
+#include "stretto/training/data/sample_order.hpp"
+#include "stretto/training/formats/llm_c.hpp"
 #include "tests/training/scratch.hpp"
 
 namespace stretto::detail {
@@ -75,8 +81,105 @@ TEST(Tokens, AreGuessedToBeTextOnlyIfTheyLookLikeIt) {
   EXPECT_FALSE(guess("renamed.dat", npy("|u1", "1,", "a")).are_bytes);
   EXPECT_THAT([&] { guess("fake.npy", "text"); }, refuses("not a .npy file"));
   EXPECT_THAT([&] { guess("notepad.txt", "\xff\xfeh\0"s); }, refuses("UTF-16"));
-  EXPECT_THAT([&] { guess("train.bin", "a\0b\0"s); }, refuses("--data-format text"));
-  EXPECT_EQ(open_tokens(scratch.path() / "train.bin", DataFormat::text).values.size(), 4);
+  EXPECT_THAT([&] { guess("book.gz", "\x1f\x8b\x08"); }, refuses("compressed"));
+  EXPECT_THAT([&] { guess("train.dat", "a\0b\0"s); }, refuses("--data-format text"));
+  EXPECT_EQ(open_tokens(scratch.path() / "train.dat", DataFormat::text).values.size(), 4);
+}
+
+TEST(Tokens, InABinFileAreUint16UnlessThatIsInDoubt) {
+  const Scratch scratch;
+  const auto open = [&](const std::string& bytes, DataFormat format = DataFormat::automatic) {
+    return open_tokens(scratch.put("train.bin", bytes), format);
+  };
+  EXPECT_EQ(open("\x50\xc4").values[0], 50256);
+  EXPECT_THAT([&] { open("\x50\xc4\0"s); }, refuses("no whole number of uint16"));
+  EXPECT_THAT([&] { open(std::string(200, 'a')); }, refuses("looks like text"));
+  std::string wide;
+  for (int token = 0; token < 50; ++token) wide += "\0\xf4\1\0"s;
+  EXPECT_THAT([&] { open(wide); }, refuses("--data-format uint32"));
+  EXPECT_EQ(open(wide, DataFormat::uint32).values[49], 128000);
+}
+
+TEST(LlmC, RefusesAHeaderThatDoesNotFitItsFile) {
+  std::string whole = "\x88\xd8\x34\1\1\0\0\0\2\0\0\0"s;
+  whole.resize(1024);
+  whole += "\1\0\2\0"s;
+  EXPECT_EQ(parse_llm_c(whole, "a")[1], 2);
+  for (std::size_t size = 0; size < whole.size(); ++size) {
+    EXPECT_THROW(parse_llm_c(whole.substr(0, size), "a"), UsageError) << size;
+  }
+  whole[4] = 2;
+  EXPECT_THAT([&] { parse_llm_c(whole, "a"); }, refuses("version 2"));
+}
+
+TEST(Samples, NeverSpanFilesAndRemarkOnOddOnes) {
+  const Scratch scratch;
+  const Samples samples({scratch.put("a",
+                                     "\xef\xbb\xbf"
+                                     "abcd"),
+                         scratch.put("b", ""), scratch.put("c", "e\r\nfg")},
+                        DataFormat::automatic, 2, 128);
+  ASSERT_EQ(samples.count(), 3);
+  EXPECT_THAT(row(samples, 0), ElementsAre('a', 'b', 'c'));
+  EXPECT_THAT(row(samples, 2), ElementsAre('\n', 'f', 'g'));
+  EXPECT_THAT(samples.remarks(),
+              ElementsAre(testing::HasSubstr("/c has CRLF"), testing::HasSubstr("1 of 3 files")));
+  const std::vector mixed{scratch.path() / "a", scratch.put("d.bin", "a\0"s)};
+  EXPECT_THAT([&] { Samples(mixed, DataFormat::automatic, 2, 128); }, refuses("cannot take both"));
+}
+
+TEST(Samples, CheckTheStartOfEveryFileAndNoticeOneThatChanges) {
+  const Scratch scratch;
+  const Samples samples({scratch.put("a", "abcde"), scratch.put("b",
+                                                                "\xef\xbb\xbf"
+                                                                "a\x80"
+                                                                "c")},
+                        DataFormat::automatic, 2, 128);
+  EXPECT_THAT([&] { samples.check_vocabulary(1); }, refuses("/b: byte 128 at offset 4"));
+  scratch.put("a", "abc");
+  EXPECT_THAT([&] { row(samples, 1); }, refuses("has changed"));
+}
+
+TEST(DataFiles, ComeInOneOrderFromFoldersAndPatterns) {
+  const Scratch scratch;
+  const auto top = scratch.path() / "d[1]";
+  std::filesystem::create_directories(top / "more");
+  std::filesystem::create_directory_symlink(top, top / "more" / "circle");
+  for (const char* name : {"b.bin", "a.npy", "val.bin", ".x.bin", "notes", "more/c.bin"}) {
+    scratch.put("d[1]/"s + name, "");
+  }
+  EXPECT_THAT(find_files({top}, {.avoided = {top / "more/../val.bin"}}),
+              ElementsAre(top / "a.npy", top / "b.bin", top / "more/c.bin"));
+  EXPECT_THAT(find_files({top}, {.preferred = FileKind::text}), ElementsAre(top / "notes"));
+  EXPECT_THAT(find_files({top / "v*", top / "[ab].*"}, {.avoided = {top / "val.bin"}}),
+              ElementsAre(top / "val.bin", top / "a.npy", top / "b.bin"));
+  EXPECT_THAT([&] { find_files({top / "*.txt"}, {}); }, refuses("matches no file"));
+}
+
+TEST(SampleOrder, IsPyTorchsFromAnyPlace) {
+  for (const std::int64_t count : {1, 2, 17, 5000}) {
+    for (const std::uint64_t seed : {std::uint64_t{3}, UINT64_MAX}) {
+      Indices expected = epoch_order(count, seed, 0);
+      std::ranges::copy(epoch_order(count, seed, 1), std::back_inserter(expected));
+      EXPECT_EQ(SampleOrder(count, seed).slice(0, 2 * count), expected);
+      const std::int64_t place = count + (count / 20);
+      EXPECT_EQ(SampleOrder(count, seed).slice(place, 1)[0], expected[place]);
+    }
+  }
+}
+
+TEST(SampleOrder, NeedsNoMemoryForSamplesThatAreNotTaken) {
+  for (const std::int64_t count :
+       {SampleOrder::most_in_pytorch_order, std::int64_t{300'000'000}, std::int64_t{3} << 40}) {
+    SampleOrder order(count, 1);
+    const Indices first = order.slice(0, 100'000);
+    const std::set<std::int64_t> distinct(first.begin(), first.end());
+    EXPECT_EQ(distinct.size(), first.size());
+    EXPECT_LT(*distinct.rbegin(), count);
+    const auto is_early = [&](std::int64_t sample) { return sample < count / 2; };
+    EXPECT_NEAR(std::ranges::count_if(first, is_early), 50'000, 1000);
+    EXPECT_NE(order.slice(count, 3), order.slice(0, 3));
+  }
 }
 
 TEST(Tokens, ComeOnlyFromRegularFiles) {

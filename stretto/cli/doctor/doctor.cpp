@@ -9,6 +9,7 @@
 
 #include "stretto/actors/signal_name.hpp"
 #include "stretto/cli/commands.hpp"
+#include "stretto/cli/config_file.hpp"
 #include "stretto/cli/doctor/diagnosis.hpp"
 #include "stretto/cli/doctor/errands.hpp"
 #include "stretto/cli/launch_flags.hpp"
@@ -117,6 +118,7 @@ Action define_doctor(CLI::App& command) {
   command
       .add_option("--folder", flags->folder, "A folder that every host must share with this one")
       ->type_name("DIR");
+  add_config_flag(command);
   command.footer("Example: stretto doctor --hostfile hosts.txt --folder /data");
   return [flags] { return examine(*flags); };
 }

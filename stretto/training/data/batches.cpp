@@ -6,23 +6,8 @@
 #include <torch/types.h>
 
 #include "stretto/tensors/staging.hpp"
-#include "stretto/training/data/epoch_order.hpp"
 
 namespace stretto::detail {
-
-std::vector<std::int64_t> SampleOrder::slice(std::int64_t first, std::int64_t size) {
-  std::vector<std::int64_t> samples(size);
-  for (std::int64_t& sample : samples) sample = sample_at(first++);
-  return samples;
-}
-
-std::int64_t SampleOrder::sample_at(std::int64_t place) {
-  if (place / count_ != epoch_) {
-    epoch_ = place / count_;
-    order_ = epoch_order(count_, seed_, epoch_);
-  }
-  return order_[place % count_];
-}
 
 Microbatches microbatches_of(const Samples& samples, std::vector<std::int64_t> chosen,
                              std::int64_t size, at::Device device) {

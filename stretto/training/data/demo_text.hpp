@@ -1,7 +1,7 @@
 // The text that `stretto demo` learns, built into the program from demo_text.txt.
 #pragma once
 
-#include "stretto/training/data/samples.hpp"
+#include "stretto/training/data/tokens.hpp"
 
 namespace stretto::detail {
 

@@ -10,63 +10,104 @@
 namespace stretto::detail {
 namespace {
 
-DataFormat guess_format(const std::filesystem::path& path, std::string_view bytes) {
-  if (path.extension() == ".npy" || is_npy(bytes)) return DataFormat::npy;
-  // Either would train without complaint, on nonsense.
-  if (bytes.starts_with("\xff\xfe") || bytes.starts_with("\xfe\xff")) {
-    refuse(path, "is UTF-16 text; save it as UTF-8, or pass --data-format text to keep its bytes");
-  }
-  if (bytes.substr(0, 4096).find('\0') != bytes.npos) {
-    refuse(path,
-           "holds NUL bytes, so it is neither text nor .npy tokens; "
-           "to train on its bytes as they are, pass --data-format text");
-  }
-  return DataFormat::text;
-}
+namespace fs = std::filesystem;
+
+constexpr int reads_per_mapping = 128;
+
+const char* unit_of(const Tokens& tokens) { return tokens.are_bytes ? "byte" : "token"; }
 
 }  // namespace
 
-Tokens open_tokens(const std::filesystem::path& path, DataFormat format) {
-  const auto file = std::make_shared<MappedFile>(path);
-  if (format == DataFormat::automatic) format = guess_format(path, file->bytes());
-  if (format == DataFormat::npy) return {parse_npy(file->bytes(), path), file, path, false};
-  return {{file->bytes()}, file, path, true};
+Samples::Samples(std::vector<fs::path> files, DataFormat format, std::int64_t seq_len,
+                 std::int64_t vocabulary)
+    : seq_len_(seq_len), vocabulary_(vocabulary) {
+  const std::size_t count = files.size();
+  open_ = [files = std::move(files), format](std::size_t file) {
+    return open_tokens(files[file], format);
+  };
+  survey(count);
 }
 
-Tokens tokens_of_text(std::string text, std::filesystem::path origin) {
-  const auto owner = std::make_shared<std::string>(std::move(text));
-  return {{*owner}, owner, std::move(origin), true};
+Samples::Samples(const Tokens& tokens, std::int64_t seq_len, std::int64_t vocabulary)
+    : open_([tokens](std::size_t /*file*/) { return tokens; }),
+      seq_len_(seq_len),
+      vocabulary_(vocabulary) {
+  survey(1);
 }
 
-Samples::Samples(Tokens tokens, std::int64_t seq_len, std::int64_t vocabulary)
-    : tokens_(std::move(tokens)), seq_len_(seq_len), vocabulary_(vocabulary) {
-  if (tokens_.values.size() <= seq_len) {
-    refuse(
-        tokens_.origin,
-        fmt::format("is shorter than one sample: it has {} {}, and --seq-len {} needs {}",
-                    tokens_.values.size(), are_bytes() ? "bytes" : "tokens", seq_len, seq_len + 1));
+void Samples::survey(std::size_t files) {
+  Tokens longest = open_(0);
+  are_bytes_ = longest.are_bytes;
+  for (std::size_t file = 0; file < files; ++file) {
+    const Tokens tokens = open_(file);
+    if (tokens.are_bytes != are_bytes_) {
+      refuse(tokens.origin,
+             fmt::format("holds {}s, and {} holds {}s; one model cannot take both", unit_of(tokens),
+                         shown(longest.origin.native()), unit_of(longest)));
+    }
+    if (tokens.has_crlf && remarks_.empty()) {
+      remarks_.push_back(
+          fmt::format("{} has CRLF line ends, and each CR is a token; convert it to LF, or pass "
+                      "--data-format text if that is meant",
+                      shown(tokens.origin.native())));
+    }
+    const std::int64_t size = tokens.values.size();
+    if (size > longest.values.size()) longest = tokens;
+    if (size <= seq_len_) continue;
+    parts_.push_back({.file = file, .tokens = size, .first_sample = count_});
+    count_ += (size - 1) / seq_len_;
+  }
+  if (parts_.empty()) {
+    refuse(longest.origin,
+           fmt::format("{}is shorter than one sample: it has {} {}s, and --seq-len {} needs {}",
+                       files > 1 ? "even this longest file " : "", longest.values.size(),
+                       unit_of(longest), seq_len_, seq_len_ + 1));
+  }
+  if (parts_.size() < files) {
+    remarks_.push_back(fmt::format("{} of {} files are shorter than one sample, and are left out",
+                                   files - parts_.size(), files));
   }
 }
 
 void Samples::read(std::int64_t index, std::span<std::int64_t> row) const {
-  std::int64_t offset = index * seq_len_;
-  for (std::int64_t& place : row) place = token(offset++);
+  const Part& part = *std::prev(std::ranges::upper_bound(parts_, index, {}, &Part::first_sample));
+  const std::scoped_lock lock(mapped_->mutex);
+  if (++mapped_->reads == reads_per_mapping) {
+    mapped_->files.clear();
+    mapped_->reads = 0;
+  }
+  if (!mapped_->files.contains(part.file)) mapped_->files.emplace(part.file, reopen(part));
+  const Tokens& tokens = mapped_->files.at(part.file);
+  std::int64_t offset = (index - part.first_sample) * seq_len_;
+  for (std::int64_t& place : row) place = token(tokens, offset++);
 }
 
 void Samples::check_vocabulary(std::int64_t most) const {
-  const IntegerArray& values = tokens_.values;
-  const bool all_fit = !values.is_signed && values.element_bytes < sizeof(std::int64_t) &&
-                       std::int64_t{1} << (8 * values.element_bytes) <= vocabulary_;
-  if (all_fit) return;
-  const std::int64_t end = std::min(most, (count() * seq_len_) + 1);
-  for (std::int64_t offset = 0; offset < end; ++offset) token(offset);
+  if (are_bytes_ && vocabulary_ > UINT8_MAX) return;
+  for (const Part& part : parts_) {
+    const Tokens tokens = reopen(part);
+    const std::int64_t used = part.tokens - ((part.tokens - 1) % seq_len_);
+    const std::int64_t end = std::min(used, std::max(most, seq_len_ + 1));
+    for (std::int64_t index = 0; index < end; ++index) token(tokens, index);
+    most -= end;
+  }
 }
 
-std::int64_t Samples::token(std::int64_t offset) const {
-  const std::int64_t value = tokens_.values[offset];
+Tokens Samples::reopen(const Part& part) const {
+  Tokens tokens = open_(part.file);
+  if (tokens.values.size() != part.tokens) {
+    refuse(tokens.origin, fmt::format("has changed during the run, from {} {}s to {}", part.tokens,
+                                      unit_of(tokens), tokens.values.size()));
+  }
+  return tokens;
+}
+
+std::int64_t Samples::token(const Tokens& tokens, std::int64_t index) const {
+  const std::int64_t value = tokens.values[index];
   if (value < 0 || value >= vocabulary_) {
-    refuse(tokens_.origin, fmt::format("{} {} at offset {} is outside the model's vocabulary of {}",
-                                       are_bytes() ? "byte" : "token", value, offset, vocabulary_));
+    refuse(tokens.origin,
+           fmt::format("{} {} at offset {} is outside the model's vocabulary of {}",
+                       unit_of(tokens), value, tokens.skipped_bytes + index, vocabulary_));
   }
   return value;
 }

@@ -9,6 +9,7 @@
 #include <torch/utils.h>
 
 #include "stretto/strategies/tensor/layers.hpp"
+#include "stretto/training/data/batches.hpp"
 #include "stretto/training/models/gpt2.hpp"
 #include "stretto/training/models/llama.hpp"
 
@@ -51,6 +52,23 @@ LossFunction next_token_loss(const World& tensor_ranks) {
     return Loss{split_cross_entropy(tensor_ranks, outputs.at(0), targets.at(0)),
                 targets.at(0).numel()};
   };
+}
+
+double mean_loss(Engine& engine, const Samples& samples, std::int64_t count,
+                 std::int64_t micro_batch, at::Device device) {
+  // An engine plans all the microbatches of one call ahead.
+  constexpr std::int64_t microbatches_per_call = 8192;
+  const LossFunction loss = next_token_loss(engine.mesh().tensor);
+  SampleOrder in_turn(count, std::nullopt);
+  double mean = 0;
+  for (std::int64_t first = 0; first < count;) {
+    const std::int64_t size = std::min(microbatches_per_call * micro_batch, count - first);
+    const Microbatches some =
+        microbatches_of(samples, in_turn.slice(first, size), micro_batch, device);
+    mean += engine.evaluate(some, loss) * (static_cast<double>(size) / static_cast<double>(count));
+    first += size;
+  }
+  return mean;
 }
 
 std::string generate_text(Engine& engine, at::Device device, const TextRequest& request) {

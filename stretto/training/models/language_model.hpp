@@ -5,6 +5,7 @@
 #include <string>
 
 #include "stretto/strategies/engine.hpp"
+#include "stretto/training/data/samples.hpp"
 #include "stretto/training/models/source.hpp"
 
 namespace stretto::detail {
@@ -15,6 +16,10 @@ Blueprint blueprint_of(const ModelSource& source, std::int64_t seq_len);
 
 /// The cross-entropy of logits against the next tokens, in fp32 whatever the model computes in.
 LossFunction next_token_loss(const World& tensor_ranks);
+
+/// That loss on the first `count` samples, without dropout. Every rank calls it, and gets the same.
+double mean_loss(Engine& engine, const Samples& samples, std::int64_t count,
+                 std::int64_t micro_batch, at::Device device);
 
 struct TextRequest {
   /// Not empty.

@@ -4,6 +4,7 @@
 #include <string_view>
 #include <system_error>
 
+#include "stretto/training/models/hub_cache.hpp"
 #include "stretto/training/models/presets.hpp"
 #include "stretto/training/models/weights.hpp"
 
@@ -60,9 +61,7 @@ ModelSource from_folder(const fs::path& folder, std::optional<double> dropout) {
   source.companions = companions_in(folder);
   // One that cannot be read should stop the run now, and not when it saves.
   for (const fs::path& companion : source.companions) const MappedFile readable(companion);
-  source.has_tokenizer = std::ranges::any_of(companions, [&](const Companion& each) {
-    return each.is_tokenizer && is_taken(folder / each.name);
-  });
+  source.has_tokenizer = has_tokenizer(folder);
   return source;
 }
 
@@ -80,18 +79,33 @@ std::vector<fs::path> companions_in(const fs::path& folder) {
   return found;
 }
 
-ModelSource open_model(const std::string& folder_or_preset, std::optional<double> dropout) {
-  const fs::path path = folder_or_preset;
-  const auto preset = preset_config(folder_or_preset);
-  if (preset && !is_taken(path / "config.json")) {
-    return from_config(JsonObject::parse(*preset, path), dropout);
-  }
+bool has_tokenizer(const fs::path& folder) {
+  return std::ranges::any_of(companions, [&](const Companion& each) {
+    return each.is_tokenizer && is_taken(folder / each.name);
+  });
+}
+
+fs::path find_model_folder(const std::string& name) {
+  if (const auto snapshot = cached_snapshot(name)) return *snapshot;
   std::error_code ignored;
-  if (fs::is_directory(path, ignored)) return from_folder(path, dropout);
-  if (fs::exists(path, ignored)) {
-    refuse(path, "is a file; --model takes the folder that holds config.json");
+  if (fs::is_directory(name, ignored)) return name;
+  if (fs::exists(name, ignored)) {
+    refuse(name, "is a file; --model takes the folder that holds config.json");
   }
-  refuse(path, "no such folder, and no such preset; the presets are " + preset_names());
+  if (is_hub_name(name)) {
+    refuse(name, "no such folder; if it is a model on Hugging Face, get it with `hf download " +
+                     name + "`");
+  }
+  if (preset_config(name)) refuse(name, "is a preset, and has no folder and no tokenizer");
+  refuse(name, "no such folder, and no such preset; the presets are " + preset_names());
+}
+
+ModelSource open_model(const std::string& name, std::optional<double> dropout) {
+  const auto preset = preset_config(name);
+  if (preset && !is_taken(fs::path(name) / "config.json")) {
+    return from_config(JsonObject::parse(*preset, name), dropout);
+  }
+  return from_folder(find_model_folder(name), dropout);
 }
 
 }  // namespace stretto::detail

@@ -33,7 +33,11 @@ struct ModelSource {
 
 /// A folder with a config.json wins over a preset of the same name. `dropout` overrides every rate
 /// of the architecture, and leaves `config` as it was. Throws a UsageError.
-ModelSource open_model(const std::string& folder_or_preset, std::optional<double> dropout);
+ModelSource open_model(const std::string& name, std::optional<double> dropout);
+/// The folder of that name, or else of a model that Hugging Face's clients have downloaded under
+/// it. Throws a UsageError.
+std::filesystem::path find_model_folder(const std::string& name);
+bool has_tokenizer(const std::filesystem::path& folder);
 
 /// Its config, naming the class that loads the trained weights.
 JsonObject config_to_save(const ModelSource& source);

@@ -10,9 +10,9 @@ namespace stretto::detail {
 namespace {
 
 constexpr auto deciding_settings = std::to_array<std::string_view>(
-    {"data", "data_format", "steps", "seq_len", "global_batch", "dropout", "precision", "optimizer",
-     "lr", "min_lr", "warmup", "lr_schedule", "beta1", "beta2", "momentum", "weight_decay", "clip",
-     "seed", "no_shuffle"});
+    {"data",      "data_format",  "steps",  "seq_len", "global_batch", "dropout",     "precision",
+     "optimizer", "lr",           "min_lr", "warmup",  "lr_schedule",  "beta1",       "beta2",
+     "momentum",  "weight_decay", "clip",   "seed",    "no_shuffle",   "data_samples"});
 
 template <class Matters>
 std::vector<std::string> changes(std::string_view before, std::string_view now, Matters matters) {
@@ -34,8 +34,9 @@ std::vector<std::string> changes(std::string_view before, std::string_view now, 
 }  // namespace
 
 std::vector<std::string> changed_settings(std::string_view before, std::string_view now) {
-  return changes(before, now, [](const std::string& key) {
-    return std::ranges::count(deciding_settings, key) > 0;
+  // An older version saved fewer.
+  return changes(before, now, [saved = nlohmann::json::parse(before)](const std::string& key) {
+    return saved.contains(key) && std::ranges::count(deciding_settings, key) > 0;
   });
 }
 

@@ -7,14 +7,16 @@
 #include <fmt/format.h>
 
 #include "stretto/runtime/error.hpp"
+#include "stretto/training/data/data_files.hpp"
 #include "stretto/training/data/demo_text.hpp"
 #include "stretto/training/run/record.hpp"
+#include "stretto/training/run/settings_file.hpp"
 
 namespace stretto::detail {
 namespace {
 
 /// Reading all of a huge file would hold up the start. Ranks check the rest as they come to it.
-constexpr std::int64_t tokens_checked_ahead = 100'000'000;
+constexpr std::int64_t tokens_checked_ahead = 16'000'000;
 constexpr std::int64_t activation_budget_bytes = std::int64_t{2} << 30;
 /// With this many for each of its ranks, a pipeline of equal stages idles under a fifth of the
 /// time.
@@ -24,16 +26,34 @@ std::int64_t divide_up(std::int64_t total, std::int64_t parts) {
   return (total + parts - 1) / parts;
 }
 
-Samples open_samples(const std::optional<std::string>& path, const TrainSettings& settings,
+std::vector<std::filesystem::path> files_of(const std::vector<std::string>& places,
+                                            const TrainSettings& settings,
+                                            std::vector<std::filesystem::path> avoided) {
+  if (settings.out) avoided.emplace_back(*settings.out);
+  const bool is_text = settings.data_format == DataFormat::text;
+  return find_files(places, {.preferred = is_text ? FileKind::text : FileKind::tokens,
+                             .avoided = std::move(avoided)});
+}
+
+Samples open_samples(std::vector<std::filesystem::path> files, const TrainSettings& settings,
                      const ModelSource& model) {
-  Tokens tokens = path ? open_tokens(*path, settings.data_format) : demo_tokens();
-  if (tokens.are_bytes && model.has_tokenizer && settings.data_format != DataFormat::text) {
-    refuse(tokens.origin,
-           fmt::format("is text, and {} has a tokenizer whose tokens are not bytes; give it a .npy "
-                       "file of tokens, or pass --data-format text to train on bytes anyway",
+  const Tokens first =
+      files.empty() ? demo_tokens() : open_tokens(files.front(), settings.data_format);
+  if (first.are_bytes && model.has_tokenizer && settings.data_format != DataFormat::text) {
+    refuse(first.origin,
+           fmt::format("is text, and {0} has a tokenizer whose tokens are not bytes; make tokens "
+                       "with `stretto tokenize --model {0} TEXT... --out tokens.npy`, or pass "
+                       "--data-format text to use bytes anyway",
                        shown(settings.model)));
   }
-  return Samples(std::move(tokens), settings.seq_len, model.outline.vocabulary);
+  const std::int64_t vocabulary = model.outline.vocabulary;
+  return files.empty()
+             ? Samples(first, settings.seq_len, vocabulary)
+             : Samples(std::move(files), settings.data_format, settings.seq_len, vocabulary);
+}
+
+void print_remarks(const Samples& samples) {
+  for (const std::string& remark : samples.remarks()) fmt::print(stderr, "stretto: {}\n", remark);
 }
 
 void check_generation(const TrainSettings& settings, const RunInputs& inputs) {
@@ -73,9 +93,16 @@ RunInputs open_inputs(const TrainSettings& settings) {
     throw UsageError(fmt::format("--seq-len is {}, and {} has only {} positions", settings.seq_len,
                                  shown(settings.model), model.outline.positions));
   }
-  Samples training = open_samples(settings.data, settings, model);
+  auto held_out = files_of(settings.val_data, settings, {});
+  Samples training = open_samples(files_of(settings.data, settings, held_out), settings, model);
+  if (settings.data_samples && settings.data_samples != training.count()) {
+    throw UsageError(
+        fmt::format("--data has {} samples here and now, and had {} where and when the job began; "
+                    "every host needs the same files",
+                    training.count(), *settings.data_samples));
+  }
   std::optional<Samples> validation;
-  if (settings.val_data) validation = open_samples(settings.val_data, settings, model);
+  if (!held_out.empty()) validation = open_samples(std::move(held_out), settings, model);
   return {std::move(model), std::move(training), std::move(validation)};
 }
 
@@ -85,14 +112,21 @@ TrainSettings checked(TrainSettings settings, int ranks) {
   const RunInputs inputs = open_inputs(settings);
   check_layout(layout_of(settings, ranks), inputs.model.outline, settings.seq_len);
   if (settings.out) check_run_folder(*settings.out, settings.resume);
+  if (settings.out) check_settings_file(*settings.out);
   if (settings.generate > 0) check_generation(settings, inputs);
   inputs.training.check_vocabulary(tokens_checked_ahead);
   if (inputs.validation) inputs.validation->check_vocabulary(tokens_checked_ahead);
 
-  if (inputs.model.folder) settings.model = std::filesystem::absolute(settings.model);
-  for (auto* path : {&settings.data, &settings.val_data, &settings.out}) {
-    if (*path) *path = std::filesystem::absolute(**path);
+  settings.data_samples = inputs.training.count();
+  if (inputs.model.folder) settings.model = std::filesystem::absolute(*inputs.model.folder);
+  if (settings.out) settings.out = std::filesystem::absolute(*settings.out);
+  for (auto* places : {&settings.data, &settings.val_data}) {
+    for (std::string& place : *places) place = std::filesystem::absolute(place);
   }
+  // The paths have grown.
+  check_values(settings);
+  print_remarks(inputs.training);
+  if (inputs.validation) print_remarks(*inputs.validation);
   return settings;
 }
 

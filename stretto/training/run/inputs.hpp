@@ -22,7 +22,7 @@ struct RunInputs {
 RunInputs open_inputs(const TrainSettings& settings);
 
 /// Makes every check that needs no rank, writing nothing, and returns the settings with absolute
-/// paths. Throws a UsageError.
+/// paths. What is odd about the data goes to standard error. Throws a UsageError.
 TrainSettings checked(TrainSettings settings, int ranks);
 
 RunLayout layout_of(const TrainSettings& settings, int ranks);

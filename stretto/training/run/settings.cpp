@@ -2,6 +2,7 @@
 
 #include <charconv>
 #include <cmath>
+#include <ranges>
 #include <type_traits>
 
 #include <boost/pfr/core_name.hpp>
@@ -15,16 +16,17 @@
 namespace stretto::detail {
 namespace {
 
-// Their product, the number of samples in a run, fits 63 bits.
+// Times max_batch it is the number of samples in a run, which fits 63 bits.
 constexpr std::int64_t max_steps = 1'000'000'000;
-constexpr std::int64_t max_batch = 10'000'000;
 constexpr std::int64_t max_ranks_together = 1 << 16;
 constexpr std::int64_t max_chunks = 1024;
 constexpr std::int64_t max_generated_bytes = 1'000'000;
 constexpr std::size_t max_prompt_bytes = 10'000;
+/// The settings reach a rank as one argument, and Linux limits that to 128 KiB.
+constexpr std::size_t max_listed_bytes = 24'000;
 
 /// Changes whenever TrainSettings does.
-constexpr std::string_view encoding_version = "train-6:";
+constexpr std::string_view encoding_version = "train-7:";
 
 void check_count(std::string_view flag, std::int64_t value, std::int64_t least, std::int64_t most) {
   if (value < least || value > most) {
@@ -48,6 +50,20 @@ void check_not_empty(std::string_view flag, const std::optional<std::string>& va
   if (value && value->empty()) throw UsageError(fmt::format("{} is empty", flag));
 }
 
+void check_paths(std::string_view flag, const std::vector<std::string>& paths) {
+  std::size_t bytes = 0;
+  for (const std::string& path : paths) {
+    check_not_empty(flag, path);
+    bytes += path.size() + sizeof(std::size_t);
+  }
+  if (bytes > max_listed_bytes) {
+    throw UsageError(
+        fmt::format("{} lists {} paths, which is too many; give their folder, or put "
+                    "the pattern in quotes",
+                    flag, paths.size()));
+  }
+}
+
 template <class T>
 std::string to_json(const T& value) {
   if constexpr (std::is_enum_v<T>) {
@@ -60,6 +76,9 @@ std::string to_json(const T& value) {
     return json_string(value);
   } else if constexpr (std::is_same_v<T, std::vector<int>>) {
     return fmt::format("{}", value);
+  } else if constexpr (std::is_same_v<T, std::vector<std::string>>) {
+    if (value.size() < 2) return value.empty() ? "null" : json_string(value.front());
+    return fmt::format("[{}]", fmt::join(std::views::transform(value, json_string), ", "));
   } else if constexpr (std::is_same_v<T, TimeSpan>) {
     return json_string(fmt::format("{}s", value.seconds));
   } else if constexpr (std::is_same_v<T, Cadence>) {
@@ -73,7 +92,9 @@ std::string to_json(const T& value) {
 }  // namespace
 
 Words<DataFormat> words_for(DataFormat) {
-  return {{"auto", DataFormat::automatic}, {"text", DataFormat::text}, {"npy", DataFormat::npy}};
+  return {{"auto", DataFormat::automatic}, {"text", DataFormat::text},
+          {"npy", DataFormat::npy},        {"llm.c", DataFormat::llm_c},
+          {"uint16", DataFormat::uint16},  {"uint32", DataFormat::uint32}};
 }
 
 Words<Sharding> words_for(Sharding) {
@@ -131,8 +152,8 @@ std::optional<TimeSpan> parse_time_span(std::string_view text) {
 
 void check_values(const TrainSettings& settings) {
   check_not_empty("--model", settings.model);
-  check_not_empty("--data", settings.data);
-  check_not_empty("--val-data", settings.val_data);
+  check_paths("--data", settings.data);
+  check_paths("--val-data", settings.val_data);
   check_not_empty("--out", settings.out);
   check_not_empty("--prompt", settings.prompt);
   check_count("--steps", settings.steps, 1, max_steps);
@@ -162,7 +183,8 @@ void check_values(const TrainSettings& settings) {
   check_fraction("--beta1", settings.beta1);
   check_fraction("--beta2", settings.beta2);
   check_fraction("--dropout", settings.dropout.value_or(0));
-  if (settings.eval_every && !settings.val_data) throw UsageError("--eval-every needs --val-data");
+  if (settings.eval_every && settings.val_data.empty())
+    throw UsageError("--eval-every needs --val-data");
   if (!settings.out &&
       (settings.checkpoint_every || settings.resume || settings.stop_at || settings.time_limit)) {
     throw UsageError("--checkpoint-every, --resume, --stop-at and --time-limit need --out");
@@ -181,12 +203,21 @@ void check_values(const TrainSettings& settings) {
   }
 }
 
-std::string settings_json(const TrainSettings& settings) {
+std::vector<std::pair<std::string_view, std::string>> settings_values(
+    const TrainSettings& settings) {
   constexpr auto names = boost::pfr::names_as_array<TrainSettings>();
-  std::vector<std::string> members;
+  std::vector<std::pair<std::string_view, std::string>> values;
   boost::pfr::for_each_field(settings, [&](const auto& field, std::size_t index) {
-    members.push_back(fmt::format("\"{}\": {}", names.at(index), to_json(field)));
+    values.emplace_back(names.at(index), to_json(field));
   });
+  return values;
+}
+
+std::string settings_json(const TrainSettings& settings) {
+  std::vector<std::string> members;
+  for (const auto& [name, json] : settings_values(settings)) {
+    members.push_back(fmt::format("\"{}\": {}", name, json));
+  }
   return fmt::format("{{{}}}", fmt::join(members, ", "));
 }
 

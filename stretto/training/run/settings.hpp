@@ -1,5 +1,5 @@
 // Everything that decides a training run, as plain data. The command checks it once, and hands the
-// same bytes to every rank. A field is named as its flag is.
+// same bytes to every rank. A field is named as its flag is, which lets --config read them back.
 #pragma once
 
 #include <cstdint>
@@ -14,9 +14,11 @@
 #include "stretto/strategies/precision.hpp"
 #include "stretto/strategies/schedule.hpp"
 #include "stretto/strategies/sharding_mode.hpp"
-#include "stretto/training/data/samples.hpp"
+#include "stretto/training/data/tokens.hpp"
 
 namespace stretto::detail {
+
+constexpr std::int64_t max_batch = 10'000'000;
 
 enum class OptimizerKind { adamw, sgd };
 
@@ -32,10 +34,12 @@ struct Cadence {
 
 struct TrainSettings {
   std::string model;
-  /// Without it, the text that is built in for the demo.
-  std::optional<std::string> data;
-  std::optional<std::string> val_data;
+  /// Files, folders and patterns. Without any, the text that is built in for the demo.
+  std::vector<std::string> data;
+  std::vector<std::string> val_data;
   DataFormat data_format = DataFormat::automatic;
+  /// As the command has counted them. The same paths may hold other files on a rank, or later.
+  std::optional<std::int64_t> data_samples;
   std::int64_t steps = 0;
   std::int64_t seq_len = 0;
   std::int64_t global_batch = 0;
@@ -124,6 +128,9 @@ std::optional<TimeSpan> parse_time_span(std::string_view text);
 /// Throws a UsageError for a value that no run could have. It looks at no file.
 void check_values(const TrainSettings& settings);
 
+/// Each field's name, and its value as JSON.
+std::vector<std::pair<std::string_view, std::string>> settings_values(
+    const TrainSettings& settings);
 /// The settings as one JSON object, for the record.
 std::string settings_json(const TrainSettings& settings);
 

@@ -17,6 +17,7 @@
 #include "stretto/training/run/inputs.hpp"
 #include "stretto/training/run/progress.hpp"
 #include "stretto/training/run/record.hpp"
+#include "stretto/training/run/settings_file.hpp"
 #include "stretto/training/run/utilisation.hpp"
 #include "stretto/training/run/watcher.hpp"
 #include "stretto/transports/profiling.hpp"
@@ -65,6 +66,7 @@ class Trainer {
                                          std::bind_front(&Trainer::hear, this));
     settings_.micro_batch = carried_.micro_batch;
     announce(step);
+    if (world_.rank() == 0) save_settings_file(settings_, world_.size());
     watcher_.open(inputs_.model.outline, step);
     const std::int64_t last = settings_.stop_at.value_or(settings_.steps);
     while (step < last) {
@@ -188,10 +190,7 @@ class Trainer {
 
   double evaluate(const Samples& samples) {
     watcher_.enter(Activity::evaluation);
-    SampleOrder in_turn(samples.count(), std::nullopt);
-    return engine_.evaluate(microbatches_of(samples, in_turn.slice(0, samples.count()),
-                                            *settings_.micro_batch, world_.device()),
-                            loss_);
+    return mean_loss(engine_, samples, samples.count(), *settings_.micro_batch, world_.device());
   }
 
   void save(const std::filesystem::path& folder) {

@@ -1,0 +1,21 @@
+// What a user may have meant by a flag, a key or a command that does not exist.
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace CLI {
+class App;
+}
+
+namespace stretto::detail {
+
+/// "did you mean NAME?" with the nearest of `names`, or `otherwise` if none is near.
+std::string suggestion(std::string_view typed, const std::vector<std::string>& names,
+                       std::string_view otherwise);
+
+/// Throws the UsageError for an argument that `command` has no place for.
+[[noreturn]] void refuse_argument(const CLI::App& command, const std::string& argument);
+
+}  // namespace stretto::detail

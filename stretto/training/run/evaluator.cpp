@@ -1,0 +1,38 @@
+#include "stretto/training/run/evaluator.hpp"
+
+#include <cmath>
+
+#include <fmt/format.h>
+
+#include "stretto/training/data/batches.hpp"
+#include "stretto/training/models/language_model.hpp"
+#include "stretto/training/run/engine_setup.hpp"
+#include "stretto/training/run/inputs.hpp"
+
+namespace stretto::detail {
+
+void evaluate_model(const World& world, TrainSettings settings, bool prints_json) {
+  const RunInputs inputs = open_inputs(settings);
+  const std::int64_t samples = std::min(settings.global_batch, inputs.training.count());
+  settings.global_batch = samples;
+  // SGD without momentum keeps no state.
+  Engine engine(world, blueprint_of(inputs.model, settings.seq_len), Sgd{},
+                options_for(settings, layout_of(settings, world.size())));
+  const double loss =
+      mean_loss(engine, inputs.training, samples,
+                micro_batch_for(settings, inputs.model.outline, world.size()), world.device());
+  engine.finish();
+  if (world.rank() != 0) return;
+
+  const std::int64_t tokens = samples * settings.seq_len;
+  if (prints_json) {
+    fmt::print(R"({{"loss": {}, "perplexity": {}, "tokens": {}, "samples": {}, "seq_len": {}}})"
+               "\n",
+               json_number(loss), json_number(std::exp(loss)), tokens, samples, settings.seq_len);
+  } else {
+    fmt::print("loss {:.6f}  perplexity {:.4f}  on {} tokens, in samples of {}\n", loss,
+               std::exp(loss), fmt::group_digits(tokens), settings.seq_len);
+  }
+}
+
+}  // namespace stretto::detail

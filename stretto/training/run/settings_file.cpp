@@ -1,0 +1,48 @@
+#include "stretto/training/run/settings_file.hpp"
+
+#include <fmt/format.h>
+
+#include "stretto/training/formats/files.hpp"
+#include "stretto/training/formats/replace_file.hpp"
+
+namespace stretto::detail {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr const char* file_name = "settings.toml";
+/// It tells Stretto's file from a user's, so it must stay as it is.
+constexpr std::string_view heading = "# Written by stretto train, for --config. Version 1.";
+
+/// These belong to one call, and would keep the file from starting or finishing a run.
+bool is_passing(std::string_view name) {
+  return name == "resume" || name == "stop_at" || name == "start_time" || name == "data_samples";
+}
+
+// What settings_values() gives is TOML already, but for one character that JSON leaves bare.
+std::string as_toml(std::string_view json) {
+  std::string toml;
+  for (const char letter : json) toml += letter == '\x7f' ? "\\u007f" : std::string(1, letter);
+  return toml;
+}
+
+}  // namespace
+
+void check_settings_file(const fs::path& run) {
+  const fs::path file = run / file_name;
+  if (is_taken(file) && MappedFile(file).bytes().find(heading) == std::string_view::npos) {
+    refuse(file, "the run would write its own settings over it; rename it, or change --out");
+  }
+}
+
+void save_settings_file(const TrainSettings& settings, int ranks) {
+  if (!settings.out) return;
+  std::string text = fmt::format("{}\nranks = {}\n", heading, ranks);
+  for (const auto& [name, json] : settings_values(settings)) {
+    if (is_passing(name) || json == "null" || json == "[]") continue;
+    text += fmt::format("{} = {}\n", name, as_toml(json));
+  }
+  replace_file(fs::path(*settings.out) / file_name, text);
+}
+
+}  // namespace stretto::detail

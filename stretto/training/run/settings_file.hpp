@@ -1,0 +1,16 @@
+// A run's settings.toml: all that it was started with, in the form that --config reads.
+#pragma once
+
+#include <filesystem>
+
+#include "stretto/training/run/settings.hpp"
+
+namespace stretto::detail {
+
+/// Throws a UsageError if the run's folder has a file of that name which no run wrote.
+void check_settings_file(const std::filesystem::path& run);
+
+/// Takes the place of an earlier one. Does nothing without `settings.out`.
+void save_settings_file(const TrainSettings& settings, int ranks);
+
+}  // namespace stretto::detail
