@@ -21,8 +21,9 @@ if(CMAKE_CXX_COMPILER_ID MATCHES Clang)
   # Lets ccache reuse objects that were built on a precompiled header.
   add_compile_options("SHELL:-Xclang -fno-pch-timestamp")
 else()
-  # GCC raises it falsely wherever an optional of a shared pointer is moved.
-  add_compile_options(-Wno-maybe-uninitialized)
+  # GCC raises the first falsely wherever an optional of a shared pointer is moved, and the second
+  # because it takes the sources of a unity build for headers.
+  add_compile_options(-Wno-maybe-uninitialized -Wno-subobject-linkage)
 endif()
 if(STRETTO_SANITIZERS)
   add_compile_options(-fsanitize=${STRETTO_SANITIZERS} -fno-sanitize-recover=all -g1)

@@ -13,7 +13,7 @@ namespace stretto {
 namespace {
 
 using Kind = CheckpointEvent::Kind;
-using Clock = detail::SaveTiming::Clock;
+using SaveClock = detail::SaveTiming::Clock;
 
 // EX_TEMPFAIL, on which schedulers can be told to queue a job again.
 constexpr int status_at_deadline = 75;
@@ -251,7 +251,7 @@ std::int64_t Checkpointer::restore() {
   // Hosts' clocks may differ, so one rank watches the deadline.
   const bool has_deadline = parts.disk && parts.world.rank() == 0;
   parts.timing.emplace(
-      Clock::now(), parts.state.bytes(), parts.options.every,
+      SaveClock::now(), parts.state.bytes(), parts.options.every,
       has_deadline ? detail::within_allocation(parts.options.deadline) : std::nullopt);
   return parts.step;
 }
@@ -260,7 +260,7 @@ bool Checkpointer::step() {
   Parts& parts = *parts_;
   parts.expect_restored();
   const std::int64_t step = ++parts.step;
-  parts.timing->stepped(Clock::now());
+  parts.timing->stepped(SaveClock::now());
   parts.check_on_checkpoint(/*waits=*/false);
   parts.check_on_snapshot(/*waits=*/false);
   const Votes votes = parts.vote();

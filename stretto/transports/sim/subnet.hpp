@@ -9,7 +9,7 @@ class Subnet final : public Fabric, Transport::Receiver {
  public:
   Subnet(Fabric& all, Rank first, int size) : all_(all), first_(first), size_(size) {}
 
-  void attach(Receiver* receiver) override {
+  void attach(Transport::Receiver* receiver) override {
     receiver_ = receiver;
     all_.attach(receiver ? this : nullptr);
   }
@@ -33,7 +33,7 @@ class Subnet final : public Fabric, Transport::Receiver {
   Fabric& all_;
   Rank first_;
   int size_;
-  Receiver* receiver_ = nullptr;
+  Transport::Receiver* receiver_ = nullptr;
 };
 
 }  // namespace stretto::detail
