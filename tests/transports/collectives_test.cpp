@@ -1,6 +1,7 @@
 // What collectives promise, on every Fabric and through NCCL.
 #include <array>
 #include <cmath>
+#include <numeric>
 
 #include "tests/transports/contract.hpp"
 
@@ -206,6 +207,66 @@ TEST(Collectives, SmallCallsOnAThousandRanksTakeFewSteps) {
     co_await self.collectives->barrier(self.everyone(), {});
   });
   EXPECT_LT(cluster.simulation().now().time_since_epoch(), 40 * SimulationOptions{}.max_latency);
+}
+
+TEST(Collectives, TreesTakeAnyNumberOfRanksAndAnyRoot) {
+  for (const int size : {6, 9, 13, 17}) {
+    Cluster(Network::simulated_unbuffered, size).run([](Member& self) -> Future<> {
+      for (int count = 0; count < self.size; ++count) {
+        co_await call_everything(self, self.everyone(), count);
+      }
+    });
+  }
+}
+
+/// The bytes that each host of 8 ranks gets from others, in each kind of call on `bytes`.
+std::vector<std::vector<std::size_t>> bytes_into_hosts(int size, std::size_t bytes) {
+  constexpr int per_host = 8;
+  Cluster cluster(Network::simulated, size);
+  std::vector<std::vector<std::size_t>> calls;
+  cluster.simulation().watch_transfers([&](Rank from, Rank to, std::size_t sent) {
+    if (from / per_host != to / per_host) calls.back().at(to / per_host) += sent;
+  });
+  const Buffer whole = pattern(bytes, 0);  // No value is read, so all ranks use the one.
+  const auto shard = [&](Member& self) {
+    return whole.slice(self.rank * bytes / size, bytes / size);
+  };
+  const auto count = [&](const std::function<Future<Buffer>(Member&, Collectives&)>& call) {
+    calls.emplace_back(size / per_host);
+    cluster.run([&](Member& self) { return call(self, *self.collectives).done(); });
+  };
+  count([&](Member& self, Collectives& all) {
+    return all.broadcast(self.everyone(), whole, int32, 11, {});
+  });
+  count([&](Member& self, Collectives& all) {
+    return all.all_gather(self.everyone(), shard(self), whole, int32, {});
+  });
+  count([&](Member& self, Collectives& all) {
+    return all.reduce_scatter(self.everyone(), whole, shard(self), int32, sum, {});
+  });
+  count([&](Member& self, Collectives& all) {
+    return all.all_reduce(self.everyone(), whole, int32, sum, {});
+  });
+  return calls;
+}
+
+TEST(Collectives, SmallCallsOn1024RanksLeaveAndEnterEachHostOnce) {
+  constexpr std::size_t hosts = 128;
+  constexpr std::size_t bytes = 4096;
+  std::vector<std::size_t> crossings;
+  for (const auto& call : bytes_into_hosts(1024, bytes)) {
+    crossings.push_back(std::reduce(call.begin(), call.end()) / bytes);
+  }
+  EXPECT_THAT(crossings, ElementsAre(hosts - 1, 2 * (hosts - 1), 2 * (hosts - 1), 2 * (hosts - 1)));
+}
+
+TEST(Collectives, LargeCallsBringEachByteIntoAHostOnce) {
+  using testing::Each;
+  using testing::Le;
+  constexpr std::size_t bytes = 1 << 20;
+  EXPECT_THAT(bytes_into_hosts(64, bytes),
+              ElementsAre(Each(Le(bytes)), Each(bytes * 63 / 64), Each(bytes * 63 / 64),
+                          Each(bytes * 63 / 32)));
 }
 
 }  // namespace

@@ -1,13 +1,22 @@
-// Collectives on host memory, over the Fabric. The call's size alone picks the algorithm.
+// Collectives on host memory, over the Fabric. The call's size and its number of members
+// alone pick the algorithm.
+#include <algorithm>
+
 #include "stretto/transports/host/team.hpp"
 
 namespace stretto::detail {
 namespace {
 
-/// Up to these sizes, fewer steps win over fewer bytes.
-constexpr std::size_t small_all_reduce_bytes = std::size_t{32} << 10;
-constexpr std::size_t small_broadcast_bytes = chunk_bytes;
-static_assert(small_all_reduce_bytes <= chunk_bytes);
+/// Whether fewer steps win over fewer bytes. A ring's steps grow with its members.
+bool prefers_tree(const Team& team) {
+  constexpr std::size_t bytes_per_member = 2048;
+  constexpr std::size_t members_of_a_short_ring = 8;
+  const std::size_t bytes = team.call.whole.bytes;
+  if (bytes > chunk_bytes) return false;
+  if (team.call.operation == Operation::broadcast) return true;
+  if (team.call.has_shard() && team.size <= members_of_a_short_ring) return false;
+  return bytes <= bytes_per_member * std::max<std::size_t>(team.size, 16);
+}
 
 constexpr Duration event_poll_interval = std::chrono::microseconds(100);
 
@@ -31,21 +40,21 @@ class HostBackend final : public Backend {
 
  private:
   Future<> run(const Team& team) {
-    const std::size_t bytes = team.call.whole.bytes;
-    const bool moves_nothing = bytes == 0 || team.size == 1;
+    const bool is_small = prefers_tree(team);
+    const bool moves_nothing = team.call.whole.bytes == 0 || team.size == 1;
     switch (team.call.operation) {
       case Operation::all_gather:
-        return ring_all_gather(team);
+        return is_small ? tree_all_gather(team) : ring_all_gather(team);
       case Operation::reduce_scatter:
-        return ring_reduce_scatter(team);
+        return is_small ? tree_reduce_scatter(team) : ring_reduce_scatter(team);
       case Operation::all_reduce:
         if (moves_nothing) return {};
-        return bytes <= small_all_reduce_bytes ? doubling_all_reduce(team) : ring_all_reduce(team);
+        return is_small ? tree_all_reduce(team) : ring_all_reduce(team);
       case Operation::broadcast:
         if (moves_nothing) return {};
-        return bytes <= small_broadcast_bytes ? tree_broadcast(team) : ring_broadcast(team);
+        return is_small ? tree_broadcast(team) : ring_broadcast(team);
       case Operation::barrier:
-        return dissemination_barrier(team);
+        return team.size == 1 ? Future<>() : tree_all_reduce(team);
       case Operation::exchange:
         break;
     }

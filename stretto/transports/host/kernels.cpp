@@ -50,9 +50,9 @@ struct Block {
   }
 };
 
-template <class Format, Reduction How>
-void kernel(const std::byte* left, const std::byte* right, std::byte* out, std::size_t bytes) {
-  using Step = Block<Format, How>;
+template <class Step>
+[[gnu::always_inline]] inline void sweep(const std::byte* left, const std::byte* right,
+                                         std::byte* out, std::size_t bytes) {
   std::size_t done = 0;
   for (; done + Step::bytes <= bytes; done += Step::bytes) {
     Step::run(left + done, right + done, out + done, Step::bytes);
@@ -60,11 +60,29 @@ void kernel(const std::byte* left, const std::byte* right, std::byte* out, std::
   if (done < bytes) Step::run(left + done, right + done, out + done, bytes - done);
 }
 
+// Elements are combined one by one, so every width of vector gives the same bits.
+template <class Format, Reduction How>
+struct Variants {
+  static void plain(const std::byte* left, const std::byte* right, std::byte* out,
+                    std::size_t bytes) {
+    sweep<Block<Format, How>>(left, right, out, bytes);
+  }
+#ifdef __x86_64__
+  [[gnu::target("avx2")]] static void wide(const std::byte* left, const std::byte* right,
+                                           std::byte* out, std::size_t bytes) {
+    sweep<Block<Format, How>>(left, right, out, bytes);
+  }
+  static Kernel best() { return __builtin_cpu_supports("avx2") ? &wide : &plain; }
+#else
+  static Kernel best() { return &plain; }
+#endif
+};
+
 /// In the order of Reduction.
 template <class Format>
-constexpr std::array<Kernel, 4> kernels{
-    &kernel<Format, Reduction::sum>, &kernel<Format, Reduction::product>,
-    &kernel<Format, Reduction::min>, &kernel<Format, Reduction::max>};
+constexpr std::array kernels{
+    &Variants<Format, Reduction::sum>::best, &Variants<Format, Reduction::product>::best,
+    &Variants<Format, Reduction::min>::best, &Variants<Format, Reduction::max>::best};
 
 }  // namespace
 
@@ -78,7 +96,7 @@ Kernel kernel_for(DType dtype, Reduction reduction) {
                                   kernels<BFloat16>,
                                   kernels<Plain<float>>,
                                   kernels<Plain<double>>};
-  return all.at(static_cast<std::size_t>(dtype)).at(static_cast<std::size_t>(reduction));
+  return all.at(static_cast<std::size_t>(dtype)).at(static_cast<std::size_t>(reduction))();
 }
 
 }  // namespace stretto::detail

@@ -2,7 +2,6 @@
 // makes up column c, which goes round the ring on its own; a few columns are under way at once.
 // Range i is summed in the order i+1, i+2, ..., i.
 #include <algorithm>
-#include <cstring>
 
 #include "stretto/transports/host/team.hpp"
 
@@ -59,10 +58,6 @@ Future<> for_each_column(const Team& team, std::size_t range_bytes, Work work) {
     strands.push_back(run_columns({team, range_bytes, first}, work));
   }
   return when_all(strands);
-}
-
-void copy(const Buffer& from, const Buffer& to) {
-  if (from.data != to.data && from.bytes > 0) std::memcpy(to.data, from.data, from.bytes);
 }
 
 Future<> gather(const Column& column, Buffer own) {

@@ -1,5 +1,7 @@
 #include "stretto/transports/host/team.hpp"
 
+#include <cstring>
+
 namespace stretto::detail {
 
 Scratch::Scratch(HostResources& resources) : resources_(resources) {
@@ -38,6 +40,10 @@ Future<> Team::yield() const {
   const Promise<> resumed;
   resources.parts.loop.post([resumed] { resumed.fulfil(); });
   return resumed.future();
+}
+
+void copy(const Buffer& from, const Buffer& to) {
+  if (from.data != to.data && from.bytes > 0) std::memcpy(to.data, from.data, from.bytes);
 }
 
 }  // namespace stretto::detail

@@ -51,6 +51,9 @@ struct Team {
   Kernel combine;
 };
 
+/// Unless they are the same memory.
+void copy(const Buffer& from, const Buffer& to);
+
 // For large calls: chunks flow round the ring of members, and each link carries the least it can.
 Future<> ring_all_gather(const Team& team);
 Future<> ring_reduce_scatter(const Team& team);
@@ -58,8 +61,10 @@ Future<> ring_all_reduce(const Team& team);
 Future<> ring_broadcast(const Team& team);
 
 // For calls of at most one chunk: a logarithmic number of steps.
-Future<> doubling_all_reduce(const Team& team);
+Future<> tree_all_gather(const Team& team);
+Future<> tree_reduce_scatter(const Team& team);
+/// With no bytes, it is a barrier.
+Future<> tree_all_reduce(const Team& team);
 Future<> tree_broadcast(const Team& team);
-Future<> dissemination_barrier(const Team& team);
 
 }  // namespace stretto::detail

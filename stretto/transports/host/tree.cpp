@@ -1,55 +1,84 @@
 // Algorithms for small calls, whose time is the number of their steps.
+//
+// The tree joins neighbouring members into pairs, neighbouring pairs into fours, and so on. A
+// host's ranks are neighbours, so they are joined before anything leaves the host. Yet the tree
+// knows nothing of hosts, and so a sum has the same bits wherever its ranks run.
+#include <algorithm>
 #include <bit>
 
 #include "stretto/transports/host/team.hpp"
 
 namespace stretto::detail {
+namespace {
 
-// The members beyond the largest power of two hand their values in first, and get the result last.
-// Both ends of a step combine the same operands in the same order, so all end with the same bits.
-Future<> doubling_all_reduce(const Team& team) {
+/// Where the tree's second half begins.
+std::size_t middle(const Team& team) { return std::bit_ceil(team.size) / 2; }
+
+// Values go up to the first members of the two halves, which swap them, and come down again.
+Future<> combine_whole(const Team& team, Kernel combine) {
   const Buffer& own = team.call.whole;
-  const std::size_t core = std::bit_floor(team.size);
-  if (team.self >= core) {
-    co_await team.send(team.self - core, 0, own);
-    co_await team.receive(team.self - core, 0, own);
-    co_return;
-  }
-
+  const std::size_t self = team.self;
+  const bool leads_a_half = self % middle(team) == 0;
+  // How many members it speaks for, itself included.
+  const std::size_t span = leads_a_half ? middle(team) : std::size_t{1} << std::countr_zero(self);
   const Scratch scratch(team.resources);
   const Buffer other = scratch.first(own.bytes);
-  const bool has_extra = team.self + core < team.size;
-  if (has_extra) {
-    co_await team.receive(team.self + core, 0, other);
-    team.combine(own.data, other.data, own.data, own.bytes);
-  }
-  for (std::size_t distance = 1; distance < core; distance *= 2) {
-    const std::size_t partner = team.self ^ distance;
-    co_await when_all({team.receive(partner, 0, other), team.send(partner, 0, own)});
-    const bool is_lower = team.self < partner;
-    team.combine((is_lower ? own : other).data, (is_lower ? other : own).data, own.data, own.bytes);
-  }
-  if (has_extra) co_await team.send(team.self + core, 0, own);
-}
 
-// A binomial tree: counted from the root, a member's parent is itself without its highest bit.
-Future<> tree_broadcast(const Team& team) {
-  const std::size_t root = index_of(team.call.group.members, team.call.root);
-  const std::size_t place = (team.self + team.size - root) % team.size;
-  if (place > 0) co_await team.receive(root + place - std::bit_floor(place), 0, team.call.whole);
+  for (std::size_t distance = 1; distance < span && self + distance < team.size; distance *= 2) {
+    co_await team.receive(self + distance, 0, other);
+    combine(own.data, other.data, own.data, own.bytes);
+  }
+  if (leads_a_half) {
+    co_await when_all({team.send(self ^ span, 0, own), team.receive(self ^ span, 0, other)});
+    combine((self == 0 ? own : other).data, (self == 0 ? other : own).data, own.data, own.bytes);
+  } else {
+    co_await team.send(self - span, 0, own);
+    co_await team.receive(self - span, 0, own);
+  }
   std::vector<Future<>> sends;
-  for (std::size_t distance = std::bit_ceil(place + 1); place + distance < team.size;
-       distance *= 2) {
-    sends.push_back(team.send(team.self + distance, 0, team.call.whole));
+  for (std::size_t distance = span / 2; distance > 0; distance /= 2) {
+    if (self + distance < team.size) sends.push_back(team.send(self + distance, 0, own));
   }
   co_await when_all(sends);
 }
 
-Future<> dissemination_barrier(const Team& team) {
-  for (std::size_t distance = 1; distance < team.size; distance *= 2) {
-    co_await when_all({team.receive(team.self + team.size - distance, 0, {}),
-                       team.send(team.self + distance, 0, {})});
+Buffer own_range(const Team& team) {
+  return team.call.whole.slice(team.self * team.call.shard.bytes, team.call.shard.bytes);
+}
+
+}  // namespace
+
+Future<> tree_all_reduce(const Team& team) { return combine_whole(team, team.combine); }
+
+// Each byte is summed with zeros.
+Future<> tree_all_gather(const Team& team) {
+  const Buffer& whole = team.call.whole;
+  const Buffer own = own_range(team);
+  copy(team.call.shard, own);
+  std::fill(whole.data, own.data, std::byte{});
+  std::fill(own.data + own.bytes, whole.data + whole.bytes, std::byte{});
+  return combine_whole(team, kernel_for(DType::uint8, Reduction::sum));
+}
+
+Future<> tree_reduce_scatter(const Team& team) {
+  co_await tree_all_reduce(team);
+  copy(own_range(team), team.call.shard);
+}
+
+// From the largest block down, the member that has the data gives it to the block's other half.
+Future<> tree_broadcast(const Team& team) {
+  const std::size_t root = index_of(team.call.group.members, team.call.root);
+  std::vector<Future<>> sends;
+  for (std::size_t half = middle(team); half > 0; half /= 2) {
+    const std::size_t block = team.self & ~((2 * half) - 1);
+    const std::size_t giver = root >= block && root < block + (2 * half) ? root : block;
+    const std::size_t taker = giver < block + half ? block + half : block;
+    if (team.self == taker) co_await team.receive(giver, 0, team.call.whole);
+    if (team.self == giver && taker < team.size) {
+      sends.push_back(team.send(taker, 0, team.call.whole));
+    }
   }
+  co_await when_all(sends);
 }
 
 }  // namespace stretto::detail

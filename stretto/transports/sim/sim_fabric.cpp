@@ -30,6 +30,7 @@ void SimFabric::post(Rank to, Packet packet) {
 }
 
 Future<> SimFabric::send(Rank to, Tag tag, Buffer buffer) {
+  if (network_.watcher) network_.watcher(rank_, to, buffer.bytes);
   const bool buffered =
       network_.options.buffer_sends && buffer.bytes <= buffered_bytes && !lost_.contains(to);
   const Offer offer{buffered ? Buffer::copy_of(buffer.as<const std::byte>()) : buffer, buffered};

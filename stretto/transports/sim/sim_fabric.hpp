@@ -19,6 +19,7 @@ struct SimNetwork {
   std::vector<SimFabric*> fabrics;
   /// The lower rank comes first.
   std::set<std::pair<Rank, Rank>> cuts;
+  std::function<void(Rank from, Rank to, std::size_t bytes)> watcher;
 };
 
 class SimFabric final : public Fabric {

@@ -55,6 +55,10 @@ void Simulation::run_while(const std::function<bool()>& waiting) {
 
 void Simulation::run_for(Duration duration) { parts_->agenda.run_to(now() + duration); }
 
+void Simulation::watch_transfers(std::function<void(Rank, Rank, std::size_t)> watcher) {
+  parts_->network.watcher = std::move(watcher);
+}
+
 void Simulation::kill(Rank rank) {
   freeze(rank);
   parts_->killed.insert(rank);

@@ -43,6 +43,9 @@ class Simulation {
   void run_while(const std::function<bool()>& waiting);
   void run_for(Duration duration);
 
+  /// Is told of each transfer of a Fabric from now on, as it is sent.
+  void watch_transfers(std::function<void(Rank from, Rank to, std::size_t bytes)> watcher);
+
   /// The rank runs nothing more. Its peers get what it had sent, and then lose it.
   void kill(Rank rank);
   /// The rank runs nothing until thawed, and no peer is told.
