@@ -1,4 +1,5 @@
-// The real-time loop, on Boost.Asio. It sleeps when it has nothing to do.
+// The real-time loop, on Boost.Asio. It sleeps when it has nothing to do. One thread at a time runs
+// it: its own, or one that stands in because it would otherwise only wait (see Attendance).
 #pragma once
 
 #include <memory>
@@ -11,6 +12,20 @@ class io_context;
 }
 
 namespace stretto::detail {
+
+/// A transport that moves only while it is polled. The thread that runs the loop calls it.
+class Poller {
+ public:
+  virtual ~Poller() = default;
+
+  /// Does a bounded amount of work. False if there was none.
+  virtual bool poll() = 0;
+  /// Whether transfers are under way.
+  virtual bool is_busy() const = 0;
+  /// Called on the loop's own thread. It has a descriptor or a timer wake the loop when there is
+  /// more to do, or returns false if there is already.
+  virtual bool arm() = 0;
+};
 
 class AsioLoop final : public Loop {
  public:
@@ -27,6 +42,18 @@ class AsioLoop final : public Loop {
 
   /// For transports, which put their descriptors in the loop.
   boost::asio::io_context& context();
+  /// One at most. Set it, and set it back to null, while the loop does not run.
+  void set_poller(Poller* poller);
+
+  /// Any thread. Admit them only if no work cares which thread runs it, and no handler on context()
+  /// touches anything that work does.
+  void admit_stand_ins(bool admits);
+  bool admits_stand_ins() const;
+  /// Runs the loop on the calling thread until `is_done`, or until it has been idle for a moment.
+  /// The loop's own thread then carries on.
+  void stand_in(const std::function<bool()>& is_done);
+  /// Any thread. Has the loop's own thread look for work.
+  void summon();
 
   TimePoint now() const override;
   bool is_current() const override;

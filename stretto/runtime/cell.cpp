@@ -39,10 +39,16 @@ void Cell::start(Recruit recruit, Cell* supervisor) {
   registry_.scope().post([this] { pump(); });
 }
 
-void Cell::deliver(Delivery delivery) {
+void Cell::deliver(Delivery&& delivery) {
   if (state_ == State::gone) return finish(delivery, end_cause_);
-  mailbox_.emplace_back(std::move(delivery));
-  pump();
+  if (state_ == State::running && pauses_ == 0 && !pumping_ && mailbox_.empty()) {
+    pumping_ = true;
+    handle(std::move(delivery));
+    pumping_ = false;
+  } else {
+    mailbox_.emplace_back(std::move(delivery));
+  }
+  if (!mailbox_.empty()) pump();
 }
 
 void Cell::report_lost(Rank peer, const std::string& reason) {
@@ -66,7 +72,7 @@ void Cell::pump() {
   pumping_ = false;
 }
 
-void Cell::handle(Delivery delivery) {
+void Cell::handle(Delivery&& delivery) {
   Future<> done;
   std::exception_ptr error;
   try {

@@ -33,7 +33,7 @@ class Cell {
 
   /// `supervisor` is null at the top.
   void start(Recruit recruit, Cell* supervisor);
-  void deliver(Delivery delivery);
+  void deliver(Delivery&& delivery);
   void report_lost(Rank peer, const std::string& reason);
 
   /// Holds the mailbox until `wait` is ready.
@@ -54,7 +54,7 @@ class Cell {
   using Notice = std::function<void()>;
 
   void pump();
-  void handle(Delivery delivery);
+  void handle(Delivery&& delivery);
   void finish(const Delivery& delivery, const std::exception_ptr& error);
   Future<> wind_down();
   void fail(const Failure& failure);

@@ -1,5 +1,6 @@
 #include "stretto/runtime/future.hpp"
 
+#include "stretto/runtime/attendance.hpp"
 #include "stretto/runtime/scope.hpp"
 
 namespace stretto {
@@ -37,6 +38,7 @@ void Outcome::wait() {
   if (Scope::current()) {
     throw UsageError("an actor may not block its loop: use co_await instead of get()");
   }
+  Attendance::serve_until([this] { return settled(); });
   std::unique_lock lock(mutex_);
   changed_.wait(lock, [this] { return settled(); });
 }

@@ -37,11 +37,23 @@ Future<> Outbox::send(Letter letter) {
 }
 
 // Called with the mutex held, which is what keeps letters in order.
-void Outbox::admit(Letter letter, TimePoint deadline) {
+void Outbox::admit(Letter&& letter, TimePoint deadline) {
   unhandled_bytes_ += letter.cost_bytes;
-  registry_.scope().post([this, letter = std::move(letter), deadline]() mutable {
-    registry_.dispatch(*this, std::move(letter), deadline);
-  });
+  // Not through the registry's scope, whose guard would double the cost of a local message.
+  registry_.loop().post(
+      [self = shared_from_this(), letter = std::move(letter), deadline]() mutable {
+        if (!self->closed_) {
+          Registry& registry = self->registry_;
+          registry.scope().run([&] { registry.dispatch(*self, std::move(letter), deadline); });
+        } else if (letter.reply) {
+          letter.reply->fail(self->closed_);
+        }
+      });
+}
+
+Cell& Outbox::cell() {
+  if (!cell_) cell_ = &registry_.cell(to_.name);
+  return *cell_;
 }
 
 void Outbox::release(std::size_t cost_bytes) {

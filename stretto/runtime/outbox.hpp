@@ -10,9 +10,10 @@
 
 namespace stretto::detail {
 
+class Cell;
 class Registry;
 
-class Outbox final : public Port {
+class Outbox final : public Port, public std::enable_shared_from_this<Outbox> {
  public:
   Outbox(Registry& registry, Address to);
 
@@ -22,6 +23,8 @@ class Outbox final : public Port {
 
   // The rest is for the loop's thread.
 
+  /// Where its letters go, unless it is remote.
+  Cell& cell();
   /// Letters of this cost have been handled.
   void release(std::size_t cost_bytes);
   /// Ready once nothing that is now parked still is.
@@ -38,18 +41,20 @@ class Outbox final : public Port {
     Timer expiry;
   };
 
-  void admit(Letter letter, TimePoint deadline);
+  void admit(Letter&& letter, TimePoint deadline);
   void start_expiry(std::uint64_t id);
   void expire(std::uint64_t id);
 
   Registry& registry_;
   const Address to_;
   const bool remote_;
+  Cell* cell_ = nullptr;
 
   std::mutex mutex_;
   std::size_t unhandled_bytes_ = 0;
   std::list<Parked> parked_;
   std::uint64_t next_id_ = 0;
+  /// Only the loop's thread writes it, and so may read it freely.
   std::exception_ptr closed_;
 };
 

@@ -64,7 +64,7 @@ void Registry::start(const std::string& name, Recruit recruit, Cell* supervisor)
 
 Future<> Registry::stop(const std::string& name) { return cell(name).stop(); }
 
-void Registry::dispatch(Outbox& outbox, Letter letter, TimePoint deadline) {
+void Registry::dispatch(Outbox& outbox, Letter&& letter, TimePoint deadline) {
   if (end_cause_) {
     if (letter.reply) letter.reply->fail(end_cause_);
     return;
@@ -73,14 +73,10 @@ void Registry::dispatch(Outbox& outbox, Letter letter, TimePoint deadline) {
   const std::uint64_t request = letter.reply ? router_.track(to, letter, deadline) : 0;
   auto return_room = [&outbox, bytes = letter.cost_bytes] { outbox.release(bytes); };
   if (!outbox.is_remote()) {
-    deliver(to.name, {std::move(letter), rank_, return_room});
+    outbox.cell().deliver({std::move(letter), rank_, return_room});
   } else if (!router_.forward(to, std::move(letter), request)) {
     return_room();
   }
-}
-
-void Registry::deliver(const std::string& name, Delivery delivery) {
-  cell(name).deliver(std::move(delivery));
 }
 
 void Registry::pause_current_actor(const Future<>& wait) {

@@ -34,8 +34,9 @@ class Registry {
   /// The cell's actor has gone.
   void vacate(const Cell& cell);
 
-  void dispatch(Outbox& outbox, Letter letter, TimePoint deadline);
-  void deliver(const std::string& name, Delivery delivery);
+  void dispatch(Outbox& outbox, Letter&& letter, TimePoint deadline);
+  /// Made on first use. It lasts as long as the registry.
+  Cell& cell(const std::string& name);
   void pause_current_actor(const Future<>& wait);
   void report_lost(Rank peer, const std::string& reason);
 
@@ -44,7 +45,6 @@ class Registry {
   void end(const std::exception_ptr& failure);
 
  private:
-  Cell& cell(const std::string& name);
   std::vector<std::shared_ptr<Outbox>> outboxes();
   Future<> drain();
 

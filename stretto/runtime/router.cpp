@@ -50,14 +50,18 @@ std::uint64_t Router::track(const Address& to, const Letter& request, TimePoint 
 }
 
 template <class Head>
-void Router::post(Rank to, Head head, Packet body) {
+void Router::post(Rank to, Head head, Packet&& body) {
   if (lost_.contains(to)) return;
   const std::variant<LetterHead, ReplyHead, RoomHead> any(std::move(head));
-  body.bytes.insert(0, wire::encode(any).bytes);
+  constexpr std::size_t usual_head_bytes = 96;
+  Packet front;
+  front.bytes.reserve(usual_head_bytes + body.bytes.size());
+  wire::Writer(&front).write(any);
+  body.bytes = std::move(front.bytes.append(body.bytes));
   transport_->post(to, std::move(body));
 }
 
-bool Router::forward(const Address& to, Letter letter, std::uint64_t request) {
+bool Router::forward(const Address& to, Letter&& letter, std::uint64_t request) {
   if (const auto lost = lost_.find(to.rank); lost != lost_.end()) {
     if (letter.reply) letter.reply->fail(lost->second);
     return false;
@@ -85,17 +89,21 @@ void Router::receive(Rank from, Packet packet) {
   }
 }
 
-void Router::accept(Rank from, const LetterHead& head, Packet body) {
+void Router::accept(Rank from, const LetterHead& head, Packet&& body) {
   Letter letter{.type = head.type, .payload = {.packet = std::move(body)}};
   if (head.request != 0) {
     const Future<Payload> reply = letter.reply.emplace().future();
     reply.on_ready(registry_.scope().bind(
         [this, from, request = head.request, reply] { answer(from, request, reply); }));
   }
-  registry_.deliver(head.name, {std::move(letter), from,
-                                [this, sender = Address{from, head.name}, bytes = head.cost_bytes] {
-                                  return_room(sender, bytes);
-                                }});
+  const Address key{from, head.name};
+  auto found = inlets_.find(key);
+  if (found == inlets_.end()) {
+    found = inlets_.emplace(key, Inlet{*this, from, registry_.cell(head.name)}).first;
+  }
+  Inlet& inlet = found->second;
+  inlet.cell.deliver(
+      {std::move(letter), from, [&inlet, bytes = head.cost_bytes] { inlet.return_room(bytes); }});
 }
 
 void Router::answer(Rank to, std::uint64_t request, const Future<Payload>& reply) {
@@ -112,7 +120,7 @@ void Router::answer(Rank to, std::uint64_t request, const Future<Payload>& reply
   post(to, std::move(head), std::move(body));
 }
 
-void Router::accept(Rank from, const ReplyHead& head, Packet body) {
+void Router::accept(Rank from, const ReplyHead& head, Packet&& body) {
   const auto open = requests_.find(head.request);
   if (open == requests_.end() || open->second.to != from) return;  // It timed out.
   const Promise<Payload>& reply = open->second.reply;
@@ -127,15 +135,14 @@ void Router::accept(Rank from, const ReplyHead& head, Packet body) {
 
 // Room goes back in halves of a mailbox. A sender waits only with a whole mailbox unhandled, so
 // it never waits for room that is held back here.
-void Router::return_room(const Address& sender, std::size_t bytes) {
-  std::size_t& owed = owed_bytes_[sender];
-  owed += bytes;
-  if (owed >= registry_.options().mailbox_bytes / 2) {
-    post(sender.rank, RoomHead{sender.name, std::exchange(owed, 0)}, {});
+void Router::Inlet::return_room(std::size_t bytes) {
+  owed_bytes += bytes;
+  if (owed_bytes >= router.registry_.options().mailbox_bytes / 2) {
+    router.post(from, RoomHead{cell.address().name, std::exchange(owed_bytes, 0)}, {});
   }
 }
 
-void Router::accept(Rank from, const RoomHead& head, Packet /*body*/) {
+void Router::accept(Rank from, const RoomHead& head, Packet&& /*body*/) {
   registry_.outbox({from, head.name})->release(head.bytes);
 }
 

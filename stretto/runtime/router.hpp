@@ -12,6 +12,7 @@
 
 namespace stretto::detail {
 
+class Cell;
 class Registry;
 
 class Router final : public Transport::Receiver {
@@ -22,7 +23,7 @@ class Router final : public Transport::Receiver {
   /// Returns the request's number, which is never 0.
   std::uint64_t track(const Address& to, const Letter& request, TimePoint deadline);
   /// False, with the request failed, if the rank is lost.
-  bool forward(const Address& to, Letter letter, std::uint64_t request);
+  bool forward(const Address& to, Letter&& letter, std::uint64_t request);
   Future<> flush();
   void fail_requests(const std::exception_ptr& cause);
 
@@ -39,20 +40,29 @@ class Router final : public Transport::Receiver {
     Timer deadline;
   };
 
+  /// From one rank to one name here.
+  struct Inlet {
+    void return_room(std::size_t bytes);
+
+    Router& router;
+    Rank from;
+    Cell& cell;
+    std::size_t owed_bytes = 0;
+  };
+
   template <class Head>
-  void post(Rank to, Head head, Packet body);
-  void accept(Rank from, const LetterHead& head, Packet body);
-  void accept(Rank from, const ReplyHead& head, Packet body);
-  void accept(Rank from, const RoomHead& head, Packet body);
+  void post(Rank to, Head head, Packet&& body);
+  void accept(Rank from, const LetterHead& head, Packet&& body);
+  void accept(Rank from, const ReplyHead& head, Packet&& body);
+  void accept(Rank from, const RoomHead& head, Packet&& body);
   void answer(Rank to, std::uint64_t request, const Future<Payload>& reply);
-  void return_room(const Address& sender, std::size_t bytes);
 
   Registry& registry_;
   Transport* transport_;
   std::map<std::uint64_t, OpenRequest> requests_;
   std::uint64_t last_request_ = 0;
   // By the sender's rank and the receiver's name.
-  std::map<Address, std::size_t> owed_bytes_;
+  std::map<Address, Inlet> inlets_;
   std::unordered_map<Rank, std::exception_ptr> lost_;
 };
 

@@ -56,7 +56,7 @@ ShardedModel::ShardedModel(const World& world, const Optimizer& optimizer,
 
 ShardedModel::~ShardedModel() {
   lockstep_.withdraw(number_);
-  if (!actor_name_.empty()) context_.everyone.actors().stop(actor_name_);
+  if (!actor_name_.empty()) context_.site.node().system().stop(actor_name_);
 }
 
 void ShardedModel::adopt_new() {

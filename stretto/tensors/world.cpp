@@ -7,12 +7,15 @@
 #include <ATen/ops/empty.h>
 #include <fmt/ranges.h>
 
+#include "stretto/runtime/asio_loop.hpp"
+#include "stretto/runtime/attendance.hpp"
 #include "stretto/tensors/site.hpp"
 #include "stretto/tensors/tensor_buffer.hpp"
 
 namespace stretto {
 namespace {
 
+using detail::Attendance;
 using detail::CallOptions;
 using detail::Collectives;
 using detail::DType;
@@ -61,7 +64,12 @@ Rank World::rank() const { return rank_; }
 int World::size() const { return static_cast<int>(members_.size()); }
 int World::local_rank() const { return site_->node().placement().local_rank; }
 at::Device World::device() const { return site_->device(); }
-System& World::actors() const { return site_->node().system(); }
+
+// Users' actors may depend on their thread, if only through LibTorch's modes.
+System& World::actors() const {
+  dynamic_cast<detail::AsioLoop&>(site_->node().scope().loop()).admit_stand_ins(false);
+  return site_->node().system();
+}
 
 World World::subset(const std::vector<Rank>& ranks) const {
   const std::set<Rank> distinct(ranks.begin(), ranks.end());
@@ -137,22 +145,29 @@ Pending World::barrier_async() const {
 }
 
 void World::all_reduce(const at::Tensor& tensor, Reduction reduction) const {
+  const Attendance attendance(site_->node().scope().loop());
   all_reduce_async(tensor, reduction).wait();
 }
 
 void World::broadcast(const at::Tensor& tensor, Rank root) const {
+  const Attendance attendance(site_->node().scope().loop());
   broadcast_async(tensor, root).wait();
 }
 
 at::Tensor World::all_gather(const at::Tensor& tensor) const {
+  const Attendance attendance(site_->node().scope().loop());
   return all_gather_async(tensor).wait();
 }
 
 at::Tensor World::reduce_scatter(const at::Tensor& tensor, Reduction reduction) const {
+  const Attendance attendance(site_->node().scope().loop());
   return reduce_scatter_async(tensor, reduction).wait();
 }
 
-void World::barrier() const { barrier_async().wait(); }
+void World::barrier() const {
+  const Attendance attendance(site_->node().scope().loop());
+  barrier_async().wait();
+}
 
 int run(const std::function<void(World&)>& body, const WorldOptions& options) {
   std::optional<World> world;

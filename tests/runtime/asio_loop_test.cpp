@@ -2,6 +2,7 @@
 
 #include <thread>
 
+#include "stretto/runtime/attendance.hpp"
 #include "tests/runtime/cluster.hpp"
 
 namespace stretto::testing {
@@ -97,6 +98,48 @@ TEST_F(RealLoop, LongWorkRunsOnAnotherThread) {
 
 TEST_F(RealLoop, ADroppedTimerNeverFiresEvenIfDue) {
   EXPECT_EQ(system.spawn<Tally>("tally").request(Race{}, 1min).get(), 1);
+}
+
+TEST_F(RealLoop, AWaitingThreadRunsTheLoopOnlyIfItIsAdmitted) {
+  const detail::Scope scope(loop);
+  const auto runs_here = [&] {
+    const detail::Attendance attendance(loop);
+    return scope.submit([] { return std::this_thread::get_id(); }).get() ==
+           std::this_thread::get_id();
+  };
+  EXPECT_FALSE(runs_here());
+  loop.admit_stand_ins(true);
+  // The loop's own thread may take the work for as long as it is still awake.
+  while (!runs_here()) std::this_thread::sleep_for(1ms);
+  loop.admit_stand_ins(false);
+  EXPECT_FALSE(runs_here());
+  loop.stop();
+}
+
+TEST_F(RealLoop, StandInsNeverOverlapAndLeaveNoWorkBehind) {
+  loop.admit_stand_ins(true);
+  const auto tally = system.spawn<Tally>("tally");
+  {
+    std::vector<std::jthread> threads(3);
+    for (int thread = 0; thread < 3; ++thread) {
+      threads[thread] = std::jthread([&, thread] {
+        for (int number = 0; number < 1000; ++number) {
+          const detail::Attendance attendance(loop);
+          tally.send(Count{thread, number});
+          if (number % 3 == 0) EXPECT_GT(tally.request(Total{}, 1min).get(), number);
+          // It outlasts a stand-in's patience.
+          if (number % 100 == 0) EXPECT_EQ(tally.request(Race{}, 1min).get(), 1);
+        }
+      });
+    }
+  }
+  EXPECT_EQ(tally.request(Total{}, 1min).get(), 3000);
+  const Promise<> run;
+  {
+    const detail::Attendance attendance(loop);
+    loop.post([run] { run.fulfil(); });
+  }
+  run.future().get();
 }
 
 }  // namespace

@@ -48,10 +48,10 @@ Courier::Courier(const Context& context, const std::string& name)
     : context_(context),
       members_(WorldAccess::members(context.mesh.pipeline)),
       waits_(!context.options.overlap || !context.site.device().is_cpu()),
-      actor_(context.everyone.actors().spawn<StageActor>(name, context.site.node().collectives())) {
-}
+      actor_(context.site.node().system().spawn<StageActor>(name,
+                                                            context.site.node().collectives())) {}
 
-Courier::~Courier() { context_.everyone.actors().stop(actor_.address().name); }
+Courier::~Courier() { context_.site.node().system().stop(actor_.address().name); }
 
 void Courier::send(Rank peer, const std::string& label, const Tensors& tensors) {
   Header header;

@@ -85,6 +85,13 @@ UcxContext open_ucx_context(const UcxOptions& options) {
     }
   }
 
+  // TCP makes a system call for each segment. The two sizes must agree.
+  if ((!options.single_host || is_set("TLS")) && !is_set("TCP_TX_SEG_SIZE") &&
+      !is_set("TCP_RX_SEG_SIZE")) {
+    prefer("TCP_TX_SEG_SIZE", "256k");
+    prefer("TCP_RX_SEG_SIZE", "256k");
+  }
+
   ucp_params_t parameters{};
   parameters.field_mask = UCP_PARAM_FIELD_FEATURES;
   parameters.features = UCP_FEATURE_TAG | UCP_FEATURE_AM | UCP_FEATURE_WAKEUP;

@@ -10,12 +10,14 @@
 
 #include <fmt/format.h>
 
+#include "stretto/runtime/scope.hpp"
 #include "stretto/transports/ucx/worker.hpp"
 
 namespace stretto::detail {
 namespace {
 
 constexpr unsigned packet_message = 1;
+constexpr std::size_t short_part_bytes = 1024;
 
 /// A packet travels as one active message for its bytes and one for each buffer. UCX keeps no order
 /// among them, so they are numbered.
@@ -23,6 +25,13 @@ struct PartHeader {
   std::uint64_t number = 0;
   Rank from = 0;
   std::uint32_t parts_to_follow = 0;
+};
+
+/// Its bytes are in `text` if they are few, which is cheaper than a Buffer.
+struct Part {
+  PartHeader header;
+  std::string text;
+  Buffer buffer;
 };
 
 /// Folds the sender into the tag, of which every bit is the caller's.
@@ -62,9 +71,10 @@ class UcxFabric final : public Fabric {
   void attach(Receiver* receiver) override { receiver_ = receiver; }
 
   void post(Rank to, Packet packet) override {
-    packet.buffers.insert(packet.buffers.begin(), as_buffer(std::move(packet.bytes)));
     Peer& peer = peer_of(to);
     peer.needs_flush = true;
+    if (packet.buffers.empty() && send_now(peer, packet.bytes)) return;
+    packet.buffers.insert(packet.buffers.begin(), as_buffer(std::move(packet.bytes)));
     ++posts_in_flight_;
     when_connected(peer, [this, &peer, parts = std::move(packet.buffers)] {
       for (auto left = static_cast<std::uint32_t>(parts.size()); const Buffer& part : parts) {
@@ -134,7 +144,7 @@ class UcxFabric final : public Fabric {
     std::uint64_t parts_sent = 0;
     std::uint64_t parts_taken = 0;
     /// Whole parts that are ahead of their turn, by number.
-    std::map<std::uint64_t, std::pair<PartHeader, Buffer>> early;
+    std::map<std::uint64_t, Part> early;
     std::optional<Packet> partial;
   };
 
@@ -192,7 +202,6 @@ class UcxFabric final : public Fabric {
     ucp_ep_h endpoint = nullptr;
     check_ucx(ucp_ep_create(worker_.handle(), &parameters, &endpoint), "connect to it");
     peer.endpoint = endpoint;
-    worker_.defer([] {});  // Connecting needs progress.
   }
 
   void lose(Peer& peer, ucs_status_t status) {
@@ -225,6 +234,15 @@ class UcxFabric final : public Fabric {
     };
   }
 
+  bool send_now(Peer& peer, std::string_view bytes) {
+    if (!peer.endpoint || !peer.waiting.empty()) return false;
+    const PartHeader header{peer.parts_sent, options_.rank, 0};
+    const bool is_sent = worker_.send_message_now(peer.endpoint, packet_message,
+                                                  std::as_bytes(std::span(&header, 1)), bytes);
+    if (is_sent) ++peer.parts_sent;
+    return is_sent;
+  }
+
   void send_part(Peer& peer, const Buffer& part, std::uint32_t parts_to_follow) {
     const PartHeader header{peer.parts_sent++, options_.rank, parts_to_follow};
     ++posts_in_flight_;
@@ -249,36 +267,49 @@ class UcxFabric final : public Fabric {
     std::memcpy(&header, header_data, sizeof header);
     if (!self.is_peer(header.from)) return UCS_OK;
 
-    const Buffer part = Buffer::allocate(bytes);
-    auto arrived = [&self, header, part](ucs_status_t status) {
-      Peer& peer = self.peer_of(header.from);
-      status == UCS_OK ? self.take(peer, header, part) : self.lose(peer, status);
-    };
     if (how->recv_attr & UCP_AM_RECV_ATTR_FLAG_RNDV) {
-      self.worker_.fetch(data, part, std::move(arrived));
+      const Buffer buffer = Buffer::allocate(bytes);
+      self.worker_.fetch(data, buffer, [&self, header, buffer](ucs_status_t status) {
+        if (status != UCS_OK) return self.lose(self.peer_of(header.from), status);
+        self.take({.header = header, .buffer = buffer});
+      });
       return UCS_INPROGRESS;
     }
-    std::copy_n(static_cast<const std::byte*>(data), bytes, part.data);
-    self.worker_.defer([arrived = std::move(arrived)] { arrived(UCS_OK); });
+    Part part{header};
+    if (bytes <= short_part_bytes) {
+      part.text.assign(static_cast<const char*>(data), bytes);
+    } else {
+      part.buffer = Buffer::copy_of({static_cast<const std::byte*>(data), bytes});
+    }
+    self.worker_.defer([&self, part = std::move(part)]() mutable { self.take(std::move(part)); });
     return UCS_OK;
   }
 
-  void take(Peer& peer, const PartHeader& header, const Buffer& part) {
+  void take(Part&& part) {
+    Peer& peer = peer_of(part.header.from);
     if (peer.lost) return;
-    peer.early.emplace(header.number, std::pair(header, part));
-    while (const auto node = peer.early.extract(peer.parts_taken)) {
-      ++peer.parts_taken;
-      const auto& [next, buffer] = node.mapped();
-      if (peer.partial) {
-        peer.partial->buffers.push_back(buffer);
-      } else {
-        const auto text = buffer.as<const char>();
-        peer.partial = Packet{.bytes = {text.begin(), text.end()}};
-      }
-      if (next.parts_to_follow > 0) continue;
-      Packet packet = *std::exchange(peer.partial, std::nullopt);
-      if (receiver_) receiver_->receive(peer.rank, std::move(packet));
+    if (const std::uint64_t number = part.header.number; number != peer.parts_taken) {
+      peer.early.emplace(number, std::move(part));
+      return;
     }
+    assemble(peer, part);
+    while (const auto node = peer.early.extract(peer.parts_taken)) assemble(peer, node.mapped());
+  }
+
+  void assemble(Peer& peer, Part& part) {
+    ++peer.parts_taken;
+    auto& [header, text, buffer] = part;
+    if (peer.partial) {
+      peer.partial->buffers.push_back(
+          buffer.owner ? buffer : Buffer::copy_of(std::as_bytes(std::span(text))));
+    } else {
+      if (buffer.owner) text.assign(buffer.as<const char>().data(), buffer.bytes);
+      peer.partial = Packet{.bytes = std::move(text)};
+    }
+    if (header.parts_to_follow > 0) return;
+    Packet packet = std::move(*peer.partial);
+    peer.partial.reset();
+    if (receiver_) receiver_->receive(peer.rank, std::move(packet));
   }
 
   Directory& directory_;

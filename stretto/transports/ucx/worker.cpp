@@ -13,8 +13,6 @@ namespace {
 
 using namespace std::chrono_literals;
 
-/// Then the loop's other work has its turn.
-constexpr int progress_calls_per_turn = 8;
 constexpr int refusals_before_pausing = 4;
 constexpr int progress_calls_at_exit = 10000;
 
@@ -43,7 +41,7 @@ struct UcxWorker::Descriptor {
 };
 
 UcxWorker::UcxWorker(AsioLoop& loop, const UcxOptions& options)
-    : context_(open_ucx_context(options)), scope_(loop) {
+    : loop_(loop), context_(open_ucx_context(options)) {
   ucp_worker_h worker = nullptr;
   check_ucx(create_worker(context_.get(), &worker),
             "create a worker (see `ipcs -l` for the limits on shared memory)");
@@ -51,10 +49,11 @@ UcxWorker::UcxWorker(AsioLoop& loop, const UcxOptions& options)
   int number = -1;
   check_ucx(ucp_worker_get_efd(worker, &number), "give a descriptor to sleep on");
   descriptor_ = std::make_unique<Descriptor>(loop.context(), number);
-  wake();
+  loop.set_poller(this);
 }
 
 UcxWorker::~UcxWorker() {
+  loop_.set_poller(nullptr);
   const auto is_open = [](const Request& request) { return !request.finished; };
   for (const Request& request : requests_) {
     if (is_open(request) && request.from >= 0) ucp_request_cancel(handle(), request.handle);
@@ -79,10 +78,7 @@ std::string UcxWorker::address() const {
   return address;
 }
 
-void UcxWorker::defer(std::function<void()> work) {
-  deferred_.push_back(std::move(work));
-  wake();
-}
+void UcxWorker::defer(std::function<void()> work) { deferred_.push_back(std::move(work)); }
 
 template <class Start>
 void UcxWorker::start(Request request, Start call) {
@@ -101,7 +97,6 @@ void UcxWorker::start(Request request, Start call) {
   } else {
     finish(&*place, UCS_PTR_STATUS(result));
   }
-  wake();
 }
 
 void UcxWorker::finish(void* request, ucs_status_t status) {
@@ -113,6 +108,14 @@ void UcxWorker::finish(void* request, ucs_status_t status) {
     self.worker->requests_.erase(self.place);
     if (completion) completion(status);
   });
+}
+
+bool UcxWorker::send_message_now(ucp_ep_h to, unsigned id, std::span<const std::byte> header,
+                                 std::string_view data) {
+  ucp_request_param_t parameters{};
+  parameters.op_attr_mask = UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL;
+  return !ucp_am_send_nbx(to, id, header.data(), header.size(), data.data(), data.size(),
+                          &parameters);
 }
 
 void UcxWorker::send_message(ucp_ep_h to, unsigned id, const Buffer& header, const Buffer& data,
@@ -186,41 +189,36 @@ void UcxWorker::discard_unexpected() {
   }
 }
 
-void UcxWorker::wake() {
-  if (!std::exchange(turn_is_due_, true)) scope_.post([this] { turn(); });
+bool UcxWorker::poll() {
+  const bool has_moved = ucp_worker_progress(handle()) != 0;
+  if (!has_moved && deferred_.empty()) return false;
+  refusals_ = 0;
+  running_.swap(deferred_);
+  for (const auto& work : running_) work();
+  running_.clear();
+  return true;
 }
 
-void UcxWorker::turn() {
-  int calls = 0;
-  while (calls < progress_calls_per_turn && ucp_worker_progress(handle()) != 0) ++calls;
-  turn_is_due_ = false;
-  const auto work = std::exchange(deferred_, {});
-  for (const auto& item : work) item();
-  if (calls > 0 || !work.empty()) refusals_ = 0;
-  if (calls == progress_calls_per_turn) wake();
-  if (!turn_is_due_) sleep();
-}
-
-void UcxWorker::sleep() {
+bool UcxWorker::arm() {
   if (ucp_worker_arm(handle()) == UCS_OK) {
     refusals_ = 0;
-    if (std::exchange(is_watching_, true)) return;
-    descriptor_->stream.async_wait(boost::asio::posix::descriptor_base::wait_read,
-                                   [this](const boost::system::error_code& error) {
-                                     if (error) return;
-                                     is_watching_ = false;
-                                     if (!std::exchange(turn_is_due_, true)) turn();
-                                   });
-    return;
+    if (!std::exchange(is_watching_, true)) {
+      descriptor_->stream.async_wait(boost::asio::posix::descriptor_base::wait_read,
+                                     [this](const boost::system::error_code& error) {
+                                       if (!error) is_watching_ = false;
+                                     });
+    }
+    return deferred_.empty();
   }
   // UCX also refuses while a peer's queue is full, which lasts for as long as that peer is stopped.
   refusals_ = std::min(refusals_ + 1, refusals_before_pausing + 8);
   if (refusals_ < refusals_before_pausing) {
     if (refusals_ > 1) std::this_thread::yield();
-    wake();
-  } else {
-    retry_ = scope_.after(20us * (1 << (refusals_ - refusals_before_pausing)), [this] { wake(); });
+    return false;
   }
+  const Duration pause = 20us * (1 << (refusals_ - refusals_before_pausing));
+  retry_ = loop_.call_at(loop_.now() + pause, [] {});
+  return true;
 }
 
 }  // namespace stretto::detail

@@ -1,26 +1,27 @@
-// A UCX worker inside an Asio loop. It makes progress when woken and is armed whenever it sleeps.
+// A UCX worker inside an Asio loop. It is polled while the loop runs, and armed when it sleeps.
 // UCX's callbacks only take notes: everything else runs afterwards, outside any call into UCX.
 #pragma once
 
 #include <functional>
 #include <list>
 #include <memory>
+#include <span>
 #include <string>
+#include <string_view>
 #include <vector>
 
-#include "stretto/runtime/scope.hpp"
 #include "stretto/transports/ucx/context.hpp"
 
 namespace stretto::detail {
 
-class UcxWorker {
+class UcxWorker final : public Poller {
  public:
   /// It owns whatever its request reads or writes.
   using Completion = std::function<void(ucs_status_t status)>;
 
   UcxWorker(AsioLoop& loop, const UcxOptions& options);
   /// Waits for no peer, and runs no completion.
-  ~UcxWorker();
+  ~UcxWorker() override;
   UcxWorker(const UcxWorker&) = delete;
   UcxWorker& operator=(const UcxWorker&) = delete;
 
@@ -29,6 +30,10 @@ class UcxWorker {
 
   /// Runs `work` after the progress that is under way, in order with completions.
   void defer(std::function<void()> work);
+
+  /// Sends a short message if that can be done at once, and otherwise returns false.
+  bool send_message_now(ucp_ep_h to, unsigned id, std::span<const std::byte> header,
+                        std::string_view data);
 
   // Each of these calls its completion exactly once, and never before it returns.
   void send_message(ucp_ep_h to, unsigned id, const Buffer& header, const Buffer& data,
@@ -63,22 +68,23 @@ class UcxWorker {
   template <class Start>
   void start(Request request, Start call);
   static void finish(void* request, ucs_status_t status);
-  void wake();
-  void turn();
-  void sleep();
+  bool poll() override;
+  bool is_busy() const override { return !requests_.empty() || !deferred_.empty(); }
+  bool arm() override;
 
+  AsioLoop& loop_;
   // Buffers outlive the worker, which may use them to the last.
   std::list<Request> requests_;
   std::vector<std::function<void()>> deferred_;
+  std::vector<std::function<void()>> running_;
   UcxContext context_;
   std::unique_ptr<ucp_worker, void (*)(ucp_worker_h)> worker_{nullptr, &ucp_worker_destroy};
   std::unique_ptr<Descriptor> descriptor_;
-  bool turn_is_due_ = false;
+  /// Only the loop's own thread touches it.
   bool is_watching_ = false;
   /// Turns in a row in which nothing moved, and yet UCX would not sleep.
   int refusals_ = 0;
   Timer retry_;
-  Scope scope_;
 };
 
 }  // namespace stretto::detail
