@@ -23,6 +23,7 @@ include(cmake/install.cmake)
 
 if(STRETTO_BUILD_TESTS)
   enable_testing()
+  add_subdirectory(bench/native)
   add_subdirectory(examples)
   add_subdirectory(tests)
 endif()

@@ -9,9 +9,11 @@ import json
 import shlex
 import signal
 import sys
+import textwrap
 from pathlib import Path
 from typing import Any
 
+import messaging
 import scaling
 import training
 from contest import Contest, hold, result_of
@@ -19,7 +21,7 @@ from report import hardware, lines_of
 
 
 def all_contests(train_flags: list[str]) -> dict[str, Contest]:
-    return training.contests(train_flags) | scaling.contests(train_flags)
+    return training.contests(train_flags) | scaling.contests(train_flags) | messaging.contests()
 
 
 def parse_flags() -> argparse.Namespace:
@@ -32,7 +34,8 @@ def parse_flags() -> argparse.Namespace:
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     add = parser.add_argument
-    add("names", nargs="*", choices=contests, metavar="NAME", help="contests to hold (all)")
+    choices = dict.fromkeys([*contests, *(name.partition("/")[0] for name in contests)])
+    add("names", nargs="*", choices=choices, metavar="NAME", help="contests, or their groups (all)")
     add("--rounds", type=int, metavar="N", help="turns of each contestant (set by the contest)")
     add("--only", type=lambda text: text.split(","), metavar="CONTESTANT,...")
     add("--libraries", action="store_true", help="add FairScale and DeepSpeed")
@@ -41,7 +44,10 @@ def parse_flags() -> argparse.Namespace:
     )
     add("--json", type=Path, metavar="FILE", help="also write the results, with every sample")
     flags = parser.parse_args()
-    flags.names = flags.names or list(contests)
+    asked = flags.names or contests
+    flags.names = [
+        each for name in asked for each in contests if name in (each, each.split("/")[0])
+    ]
     known = {contestant for name in flags.names for contestant in contests[name].entries}
     if unknown := set(flags.only or []) - known:
         parser.error(f"--only: {min(unknown)!r} is none of {', '.join(sorted(known))}")
@@ -65,6 +71,7 @@ def main() -> int:
         signal.signal(number, lambda caught, _: sys.exit(128 + caught))
     contests = all_contests(flags.train_flags)
     results: dict[str, Any] = {}
+    settings = ""
     print(f"On {hardware()}. Each figure is a median, with its range.")
     for name in flags.names:
         contest = contests[name]
@@ -72,6 +79,9 @@ def main() -> int:
         if not entrants:
             continue
         rounds = flags.rounds or contest.rounds
+        if contest.settings != settings:
+            settings = contest.settings
+            print("\n" + textwrap.fill(settings, 100))
         print(f"\n{name}: {contest.title}; {rounds} round{'s' * (rounds > 1)}", flush=True)
         results[name] = result_of(contest, hold(contest, entrants, rounds))
         print(*lines_of(results[name]), sep="\n", flush=True)

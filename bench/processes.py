@@ -93,8 +93,22 @@ class Processes:
 
     def check(self, deadline: float) -> None:
         """Raises if a command has ended, or if the monotonic clock has passed the deadline."""
-        statuses = [status for each in self._started if (status := each.poll()) is not None]
-        if statuses or time.monotonic() > deadline:
-            what = f"it exited with status {statuses[0]}" if statuses else "it took too long"
-            last_words = self._log.read_text(errors="replace").splitlines()[-8:]
-            raise Failed("\n      ".join([what, *last_words]))
+        for process in self._started:
+            if (status := process.poll()) is not None:
+                raise self._failure(f"it exited with status {status}")
+        if time.monotonic() > deadline:
+            raise self._failure("it took too long")
+
+    def finish(self) -> str:
+        """Waits for all commands to succeed, and returns their output."""
+        for process in self._started:
+            try:
+                if status := process.wait(PATIENCE_SECONDS):
+                    raise self._failure(f"it exited with status {status}")
+            except subprocess.TimeoutExpired:
+                raise self._failure("it took too long") from None
+        return self._log.read_text(errors="replace")
+
+    def _failure(self, what: str) -> Failed:
+        last_words = self._log.read_text(errors="replace").splitlines()[-8:]
+        return Failed("\n      ".join([what, *last_words]))

@@ -2,7 +2,6 @@
 
 import os
 import re
-import textwrap
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +20,7 @@ def spread(summary: dict[str, Any]) -> str:
 
 
 def lines_of(result: dict[str, Any]) -> list[str]:
-    lines = textwrap.wrap(result["settings"], 100, initial_indent="  ", subsequent_indent="  ")
+    lines = []
     for name, figure in result["figures"].items():
         lines.append(f"  {name:<18}{number(figure['median']):>8} {result['unit']} {spread(figure)}")
     for kind in ("missing", "failed"):

@@ -77,13 +77,7 @@ class Peer:
 
     def commands(self, work: list[str], link: SlowLink | None) -> list[Command]:
         program = ["-m", "peers", self.name, *work] + ["--restartable"] * self.restartable
-        variables = {
-            "PYTHONPATH": os.pathsep.join(map(str, [ROOT / "bench", *installed(self.name)])),
-            "GLIBC_TUNABLES": TUNED_MALLOC,
-            "OMP_NUM_THREADS": "1",
-            "GLOO_SOCKET_IFNAME": INTERFACE if link else "lo",
-            "DS_ACCELERATOR": "cpu",
-        }
+        variables = python_variables(INTERFACE if link else "lo", *installed(self.name))
         if self.under_torchrun:
             flags = f"--nproc-per-node={RANKS} --max-restarts=1 --monitor-interval=0.01"
             meeting = "--local-addr=127.0.0.1 --rdzv-backend=c10d --rdzv-endpoint=127.0.0.1:0"
@@ -100,10 +94,23 @@ class Peer:
         ]
 
 
-def meeting_at(address: str) -> dict[str, str]:
+def python_variables(interface: str, *libraries: Path) -> dict[str, str]:
+    return {
+        "PYTHONPATH": os.pathsep.join(map(str, [ROOT / "bench", *libraries])),
+        "GLIBC_TUNABLES": TUNED_MALLOC,
+        "OMP_NUM_THREADS": "1",
+        "GLOO_SOCKET_IFNAME": interface,
+        "DS_ACCELERATOR": "cpu",
+    }
+
+
+def free_port() -> int:
     with socket.create_server(("127.0.0.1", 0)) as server:
-        port = server.getsockname()[1]
-    return {"MASTER_ADDR": address, "MASTER_PORT": str(port), "WORLD_SIZE": str(RANKS)}
+        return int(server.getsockname()[1])
+
+
+def meeting_at(address: str) -> dict[str, str]:
+    return {"MASTER_ADDR": address, "MASTER_PORT": str(free_port()), "WORLD_SIZE": str(RANKS)}
 
 
 def installed(peer: str) -> list[Path]:
