@@ -25,7 +25,8 @@ def main() -> None:
     for size, byte_count, calls in SIZES:
         whole = torch.zeros(byte_count // 4)
         shard = torch.zeros(len(whole) // distributed.get_world_size())
-        operations = {"all-reduce": partial(distributed.all_reduce, whole)}
+        operations: dict[str, Callable[[], object]] = {}
+        operations["all-reduce"] = partial(distributed.all_reduce, whole)
         if size != "8B":
             operations["all-gather"] = partial(distributed.all_gather_into_tensor, whole, shard)
             operations["reduce-scatter"] = partial(distributed.reduce_scatter_tensor, shard, whole)

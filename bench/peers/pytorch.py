@@ -46,9 +46,9 @@ def pipelining(model: Gpt, setup: Setup) -> Trainer:
         losses: list[Tensor] = []
         inputs = [batch[:, :-1]] if model.embeds else []
         schedule.step(*inputs, target=batch[:, 1:], losses=losses, return_outputs=False)
-        if model.embeds or model.predicts:
-            distributed.all_reduce(model.tokens.grad, group=ends)
         gradients = {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
+        if isinstance(ends, distributed.ProcessGroup):
+            distributed.all_reduce(gradients["tokens"], group=ends)
         copied = [gradients.pop("tokens")] if model.predicts else []
         clip_split(list(gradients.values()), copied)
         optimizer.step()

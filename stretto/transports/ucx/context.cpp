@@ -69,7 +69,10 @@ UcxContext open_ucx_context(const UcxOptions& options) {
 
   // Without this, endpoints that report a peer's failure pass over shared memory for TCP.
   prefer("MM_ERROR_HANDLING", "y");
-  // UCX warns of the setting above if the user's UCX_TLS has no shared memory.
+  // Without this, they also pass over the single copy of "cma" for two copies through a queue.
+  prefer("CMA_MEMORY_INVALIDATE", "y");
+  prefer("RNDV_THRESH", "intra:64k,inter:auto");
+  // UCX warns of the settings above if the user's UCX_TLS has no shared memory.
   if (is_set("TLS")) prefer("WARN_INVALID_CONFIG", "n");
   // "posix" crashes if /dev/shm fills, and a rank that is killed as it starts leaves a file there
   // that names no owner. "sysv" does the same work, and the agent can find what it leaves.
@@ -83,13 +86,6 @@ UcxContext open_ucx_context(const UcxOptions& options) {
       // UCX passes over bridges, to keep off Docker's. This one is known to lead somewhere.
       if (is_bridge(options.interface)) prefer("TCP_BRIDGE_ENABLE", "y");
     }
-  }
-
-  // TCP makes a system call for each segment. The two sizes must agree.
-  if ((!options.single_host || is_set("TLS")) && !is_set("TCP_TX_SEG_SIZE") &&
-      !is_set("TCP_RX_SEG_SIZE")) {
-    prefer("TCP_TX_SEG_SIZE", "256k");
-    prefer("TCP_RX_SEG_SIZE", "256k");
   }
 
   ucp_params_t parameters{};
