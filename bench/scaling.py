@@ -3,7 +3,7 @@
 import statistics
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache, partial
 
@@ -50,10 +50,12 @@ def contests(flags: list[str]) -> dict[str, Contest]:
             return run.steps()
 
     def at_steps(figure: str, scale: float) -> dict[str, Entry]:
-        def around(step: int) -> float:
-            return scale * statistics.median(each[figure] for each in long_run()[step - 500 : step])
+        @contextmanager
+        def before(step: int) -> Iterator[Callable[[], float]]:
+            steps = long_run()[step - 500 : step]
+            yield lambda: scale * statistics.median(each[figure] for each in steps)
 
-        return {f"step-{n}": partial(nullcontext, partial(around, n)) for n in (1000, 10_000)}
+        return {f"step-{n}": partial(before, n) for n in (1000, 10_000)}
 
     def contest(title: str, unit: str, entries: dict[str, Entry], rounds: int = 3) -> Contest:
         least, *others = entries

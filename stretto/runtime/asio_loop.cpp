@@ -15,6 +15,7 @@
 
 #include "stretto/runtime/attendance.hpp"
 #include "stretto/runtime/run_queue.hpp"
+#include "stretto/runtime/short_turns.hpp"
 #include "stretto/runtime/vigil.hpp"
 
 namespace stretto::detail {
@@ -157,7 +158,7 @@ void AsioLoop::run() {
   }
 }
 
-void AsioLoop::stand_in(const std::function<bool()>& is_done) {
+void AsioLoop::stand_in(const std::function<bool()>& is_done) noexcept {
   if (state_->has_stand_in.exchange(true)) return summon();
   bool can_wait = false;
   {
@@ -190,7 +191,10 @@ bool AsioLoop::admits_stand_ins() const { return state_->admits_stand_ins; }
 
 void AsioLoop::start(const std::string& thread_name) {
   const SignalsBlocked blocked;
-  state_->thread = std::thread([this] { run(); });
+  state_->thread = std::thread([this] {
+    take_short_turns();
+    run();
+  });
   constexpr std::size_t longest_name = 15;
   pthread_setname_np(state_->thread.native_handle(), thread_name.substr(0, longest_name).c_str());
 }

@@ -51,7 +51,7 @@ class AsioLoop final : public Loop {
   bool admits_stand_ins() const;
   /// Runs the loop on the calling thread until `is_done`, or until it has been idle for a moment.
   /// The loop's own thread then carries on.
-  void stand_in(const std::function<bool()>& is_done);
+  void stand_in(const std::function<bool()>& is_done) noexcept;
   /// Any thread. Has the loop's own thread look for work.
   void summon();
 

@@ -3,6 +3,7 @@
 #include <cstring>
 
 #include <ATen/ops/empty.h>
+#include <c10/core/InferenceMode.h>
 #include <c10/core/StreamGuard.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 #include <fmt/format.h>
@@ -82,6 +83,8 @@ Courier::Arrival Courier::receive(Rank peer, const std::string& label) {
       c10::impl::VirtualGuardImpl(site.device().type()).getStream(site.device());
   auto allocate = [&site, tensors, stream](const Buffer& header) {
     const c10::StreamGuard on_users_stream(stream);
+    // A thread that stands in for the loop may be in any mode.
+    const c10::InferenceMode ordinary(false);
     std::vector<Buffer> contents;
     for (const auto& description : read_header(header)) {
       at::Tensor& tensor = tensors->emplace_back();
