@@ -1,4 +1,4 @@
-"""Stretto against itself on more work. Each figure is a cost per unit of work, and must not rise."""
+"""Stretto against itself on more work. Each figure is a cost per unit of work, and may not rise."""
 
 import statistics
 import tempfile
