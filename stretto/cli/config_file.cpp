@@ -13,6 +13,7 @@
 #include "stretto/cli/nearest.hpp"
 #include "stretto/runtime/error.hpp"
 #include "stretto/training/formats/files.hpp"
+#include "stretto/training/run/settings_file.hpp"
 #include "stretto/transports/tcp/descriptor.hpp"
 
 namespace stretto::detail {
@@ -131,6 +132,7 @@ class ConfigFile {
     if (!given_.insert(option).second) throw UsageError("it is given twice");
     const auto is_settled = [&](CLI::Option* each) { return settled_.contains(each); };
     if (is_settled(option) || std::ranges::any_of(option->get_excludes(), is_settled)) return;
+    if (key == "out") check_not_moved(path_, text_of(value));
     give(*option, value);
   }
 

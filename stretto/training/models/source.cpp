@@ -88,6 +88,9 @@ bool has_tokenizer(const fs::path& folder) {
 fs::path find_model_folder(const std::string& name) {
   if (const auto snapshot = cached_snapshot(name)) return *snapshot;
   std::error_code ignored;
+  if (!is_taken(fs::path(name) / "config.json") && is_taken(fs::path(name) / "model/config.json")) {
+    refuse(name, "is a run's folder; its model is " + shown((fs::path(name) / "model").native()));
+  }
   if (fs::is_directory(name, ignored)) return name;
   if (fs::exists(name, ignored)) {
     refuse(name, "is a file; --model takes the folder that holds config.json");

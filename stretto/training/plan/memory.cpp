@@ -129,7 +129,7 @@ Memory memory_of(const Portion& portion, const Question& question, const Candida
     parts.activations = activations_of(portion, question, candidate, flow);
     // In a step of one pass, shards of the gradient take the room that activations leave.
     if (candidate.cuts_gradients() && candidate.rounds(question.global_batch) == 1) {
-      parts.gradients = std::max(parts.gradients - parts.activations, 0.);
+      parts.reused = -std::min(parts.gradients, parts.activations);
     }
     parts.process = question.cluster.has_gpus ? gpu_process_bytes : cpu_process_bytes;
     parts.slack = (question.cluster.has_gpus ? gpu_slack_share : cpu_slack_share) * total_of(parts);
@@ -144,7 +144,7 @@ Memory memory_of(const Portion& portion, const Question& question, const Candida
   // Two of its own share, and with several hosts two of another rank's.
   const int copies = question.cluster.ranks > question.cluster.ranks_per_host ? 4 : 2;
   const double saved = portion.parameters() * (1 + question.moments) * fp32_bytes;
-  return {parts, training, std::max(training, step - parts.activations + saving),
+  return {parts, training, std::max(training, step - parts.activations - parts.reused + saving),
           copies * saved / candidate.layout.data_ranks(), offloaded};
 }
 

@@ -24,6 +24,8 @@ struct MemoryParts {
   double process = 0;
   /// What the allocator keeps in the gaps between all these.
   double slack = 0;
+  /// Negative: the room that gradients take over from activations, which is counted twice above.
+  double reused = 0;
 };
 
 struct Memory {

@@ -30,6 +30,7 @@ std::string list_fields(const Parts& parts, Show show) {
 }
 
 std::string named_amount(std::string_view name, double bytes) {
+  if (bytes < 0) return fmt::format("less {} {}", amount(-bytes), name);
   return bytes > 0 ? fmt::format("{} {}", name, amount(bytes)) : "";
 }
 

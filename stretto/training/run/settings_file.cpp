@@ -2,8 +2,10 @@
 
 #include <fmt/format.h>
 
+#include "stretto/runtime/error.hpp"
 #include "stretto/training/formats/files.hpp"
 #include "stretto/training/formats/replace_file.hpp"
+#include "stretto/training/run/record.hpp"
 
 namespace stretto::detail {
 namespace {
@@ -33,6 +35,17 @@ void check_settings_file(const fs::path& run) {
   if (is_taken(file) && MappedFile(file).bytes().find(heading) == std::string_view::npos) {
     refuse(file, "the run would write its own settings over it; rename it, or change --out");
   }
+}
+
+void check_not_moved(const fs::path& config, const fs::path& out) {
+  const fs::path folder = fs::absolute(config).parent_path();
+  std::error_code ignored;
+  if (config.filename() != file_name || !is_taken(events_file(folder)) ||
+      fs::equivalent(folder, out, ignored)) {
+    return;
+  }
+  throw UsageError(
+      fmt::format("this run was copied or moved from {}; give --out", shown(out.native())));
 }
 
 void save_settings_file(const TrainSettings& settings, int ranks) {

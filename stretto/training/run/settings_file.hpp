@@ -13,4 +13,8 @@ void check_settings_file(const std::filesystem::path& run);
 /// Takes the place of an earlier one. Does nothing without `settings.out`.
 void save_settings_file(const TrainSettings& settings, int ranks);
 
+/// Throws a UsageError if `config` is a run's own file, and `out` is not the folder that it lies
+/// in.
+void check_not_moved(const std::filesystem::path& config, const std::filesystem::path& out);
+
 }  // namespace stretto::detail
