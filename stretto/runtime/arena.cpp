@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cstdint>
 #include <limits>
+#include <ranges>
+#include <utility>
 
 #include <sys/mman.h>
 
@@ -19,11 +21,10 @@ constexpr std::size_t round_up(std::size_t value, std::size_t unit) {
 }  // namespace
 
 Arena::~Arena() {
-  for (auto block = blocks_.begin(); block != blocks_.end();) {
-    std::byte* const start = block->first;
-    std::size_t bytes = block->second.bytes;
-    while (++block != blocks_.end() && !block->second.starts_segment) bytes += block->second.bytes;
-    munmap(start, bytes);
+  std::size_t bytes = 0;
+  for (const auto& [data, block] : blocks_ | std::views::reverse) {
+    bytes += block.bytes;
+    if (block.starts_segment) munmap(data, std::exchange(bytes, 0));
   }
 }
 
