@@ -88,10 +88,11 @@ def test_the_saved_settings_repeat_and_resume_a_run(call):
     again = tomllib.loads(Path("again/settings.toml").read_text())
     assert again == saved | {"out": str(Path("again").absolute())}
     call("train", "--config=run/settings.toml", "--resume")
-    Path("again").rename("moved")
-    assert "give --out" in call("train", "--config=moved/settings.toml", "--resume", status=2)
     assert len(losses("run")) == 2
     assert losses("run") == losses("again")
+
+    Path("again").rename("moved")
+    assert "give --out" in call("train", "--config=moved/settings.toml", "--resume", status=2)
 
 
 def test_a_users_own_settings_are_not_overwritten(call):
