@@ -12,8 +12,7 @@ constexpr double fp32_bytes = 4;
 /// Measured on a rank with a tiny model. A GPU's context and NCCL's buffers are a guess.
 constexpr double cpu_process_bytes = 200e6;
 constexpr double gpu_process_bytes = 1e9;
-/// Gaps between tensors. The CPU's is the middle of what bench/plan_memory.py finds, and the GPU's
-/// a guess.
+/// Gaps between tensors. bench/plan_memory.py bears out the CPU's, and the GPU's is a guess.
 constexpr double cpu_slack_share = 0.03;
 constexpr double gpu_slack_share = 0.125;
 
