@@ -1,5 +1,5 @@
 // A model as a sequence of blocks that the engine builds one at a time, so that no rank ever holds
-// the whole of it. Each block is a unit.
+// the whole of it. Each block is a unit, so its parameters may be used only during its forward.
 #pragma once
 
 #include <functional>

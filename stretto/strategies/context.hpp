@@ -1,6 +1,7 @@
 // What all parts of one engine share.
 #pragma once
 
+#include "stretto/runtime/attendance.hpp"
 #include "stretto/strategies/mesh.hpp"
 #include "stretto/strategies/parameter_table.hpp"
 #include "stretto/strategies/sharding_actor.hpp"
@@ -20,6 +21,13 @@ struct Context {
     Future<Buffer> reply = actor.request(std::move(request), Duration::max());
     if (!options.overlap) site.receive(reply);
     return reply;
+  }
+
+  /// Asks, and waits. Most answers are there already, and so cost no change of threads.
+  template <class M>
+  Buffer fetch(M request) const {
+    const Attendance attendance(site.node().scope().loop());
+    return site.receive(actor.request(std::move(request), Duration::max()));
   }
 
   /// Blocks until the device has done all that the caller's stream has been given.

@@ -84,6 +84,7 @@ Engine::Engine(const World& world, const Blueprint& model, const Optimizer& opti
   parts_->blocks = std::make_shared<detail::BlockSequence>(model, parts_->model);
   parts_->seal(*parts_->blocks);
   parts_->pipeline.emplace(parts_->model, *parts_->passes, *parts_->blocks);
+  parts_->model.weights().spread_lazily();
 }
 
 detail::EngineState::EngineState(Engine& engine) : model_(&engine.parts_->model) {}
@@ -120,6 +121,7 @@ void Engine::set_lr(double lr) {
 void Engine::finish() {
   parts_->passes->expect_idle("Engine::finish");
   parts_->model.lockstep().finish();
+  parts_->model.weights().await_spreads();
 }
 
 void Engine::run(const Microbatches& microbatches, const LossFunction& loss) {
@@ -129,7 +131,7 @@ void Engine::run(const Microbatches& microbatches, const LossFunction& loss) {
 
 double Engine::evaluate(const Microbatches& microbatches, const LossFunction& loss) {
   detail::Pipeline& pipeline = parts_->pipeline_for("Engine::evaluate");
-  const Evaluating evaluating(module());
+  const Evaluating evaluating(*parts_->module);
   return pipeline.evaluate(microbatches, loss);
 }
 
@@ -162,7 +164,10 @@ void Engine::copy_to(torch::nn::Module& copy) {
 
 const Mesh& Engine::mesh() const { return parts_->model.context().mesh; }
 
-torch::nn::Module& Engine::module() { return *parts_->module; }
+torch::nn::Module& Engine::module() {
+  parts_->model.weights().spread_eagerly();
+  return *parts_->module;
+}
 
 std::vector<ParameterInfo> Engine::parameters() const {
   return parts_->model.catalogue().parameters();

@@ -53,7 +53,7 @@ void Gradients::open(Index index) {
   const Flat& flat = context_.table.flats[index];
   bool holds_sum = false;
   if (context_.layout.cuts_gradients) {
-    state.borrowed = context_.site.receive(context_.ask(BorrowBuffer{pool_of(flat)}));
+    state.borrowed = context_.fetch(BorrowBuffer{pool_of(flat)});
     state.whole = as_tensor(state.borrowed, context_.on_device(flat.master_type));
   } else if (follow_reduction(index)) {
     const Range kept = context_.layout.is_first_replica ? flat.shard : Range{};

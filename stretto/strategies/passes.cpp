@@ -118,7 +118,7 @@ void Passes::call(Index unit, bool is_training, const std::function<TensorSlots(
   if (pass_) expect_idle("a unit that is not registered inside the unit that calls it");
   const Phase phase = at::GradMode::is_enabled() ? Phase::forward : Phase::inference;
   const bool gathers = model_.weights().gathers(unit);
-  if (gathers) model_.make({Move::Kind::enter, unit, phase});
+  gathers ? model_.make({Move::Kind::enter, unit, phase}) : model_.weights().await_spread(unit);
   auto leave = [&] {
     --depth_;
     if (gathers) model_.make({Move::Kind::leave, unit, phase});

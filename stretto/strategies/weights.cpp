@@ -24,6 +24,7 @@ void Weights::adopt_new() {
   gather_bytes_.resize(table.units.size());
   while (flats_.size() < table.flats.size()) adopt(flats_.size());
   entries_.resize(table.units.size());
+  spreading_.resize(table.units.size());
 }
 
 void Weights::adopt(Index index) {
@@ -119,15 +120,28 @@ void Weights::point_at(Index unit, std::byte* buffer) {
     } else {
       storage.release_data_and_set_meta_custom_data_ptr_error_msg_(fmt::format(
           "a sharded parameter of unit {:?} was used outside that unit's forward: call the unit "
-          "itself, move the parameter out of it, or read it with Engine::get_parameter",
+          "itself, move the parameter out of it, or read it with the engine's get_parameter",
           entry.name));
     }
   }
 }
 
+void Weights::await_spread(Index unit) {
+  for (const auto& spread : std::exchange(spreading_[unit], {})) context_.site.receive(spread);
+}
+
+void Weights::await_spreads() {
+  for (Index unit = 0; unit < spreading_.size(); ++unit) await_spread(unit);
+}
+
+void Weights::spread_eagerly() {
+  spreads_lazily_ = false;
+  await_spreads();
+}
+
 void Weights::enter(Index unit, Phase phase) {
   if (!gathers(unit)) return;
-  const Buffer buffer = context_.site.receive(context_.ask(AcquireUnit{unit, phase}));
+  const Buffer buffer = context_.fetch(AcquireUnit{unit, phase});
   point_at(unit, buffer.data);
   // If the rank fails, the actor drops its buffers while the unit may still be computing.
   for (const Index flat : context_.table.units[unit].flats) {
@@ -147,7 +161,8 @@ void Weights::leave(Index unit) {
 void Weights::begin_change() {
   for (const auto& reader : std::exchange(readers_, {})) reader.wait();
   if (std::exchange(is_uploading_, false)) context_.drain();
-  if (context_.layout.cuts_parameters) context_.site.receive(context_.ask(ShardsWillChange{}));
+  await_spreads();
+  if (context_.layout.cuts_parameters) context_.fetch(ShardsWillChange{});
 }
 
 void Weights::publish(Index flat) {
@@ -157,14 +172,15 @@ void Weights::publish(Index flat) {
   is_uploading_ |= memory.shard.device() != memory.master.device();
   if (!memory.whole.defined() || context_.layout.shards() == 1) return;
   Site& site = context_.site;
-  spreading_.push_back(context_.ask(
-      Spread{context_.table.flats[flat].label, site.lend(memory.shard), site.lend(memory.whole)}));
+  const Flat& entry = context_.table.flats[flat];
+  spreading_[entry.unit].push_back(
+      context_.ask(Spread{entry.label, site.lend(memory.shard), site.lend(memory.whole)}));
 }
 
-// The program may read a resident parameter at any time, so none is left half spread.
+// What the program may read at any time is not left half spread.
 void Weights::end_change() {
   if (context_.layout.cuts_parameters) context_.actor.send(ShardsChanged{context_.site.now()});
-  for (const auto& spread : std::exchange(spreading_, {})) context_.site.receive(spread);
+  spreads_lazily_ ? await_spread(root_unit) : await_spreads();
 }
 
 at::Tensor Weights::read(Index index) const {

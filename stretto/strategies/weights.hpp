@@ -24,6 +24,9 @@ class Weights {
 
   /// Whether entering this unit takes all ranks.
   bool gathers(Index unit) const;
+  /// Waits until a resident unit's last change has been spread.
+  void await_spread(Index unit);
+  void await_spreads();
   /// Calls nest.
   void enter(Index unit, Phase phase);
   void leave(Index unit);
@@ -34,6 +37,11 @@ class Weights {
   void begin_change();
   void publish(Index flat);
   void end_change();
+  /// For a model whose units the program reaches only by calling them. From now on, a change to a
+  /// resident unit is spread behind the forward of the units before it.
+  void spread_lazily() { spreads_lazily_ = true; }
+  /// Undoes that, for a program that is about to reach them otherwise.
+  void spread_eagerly();
   /// The next change waits for a reader on another thread.
   void hold_until(std::shared_future<void> read) { readers_.push_back(std::move(read)); }
 
@@ -68,7 +76,8 @@ class Weights {
   // By unit.
   std::vector<int> entries_;
   std::vector<std::size_t> gather_bytes_;
-  std::vector<Future<Buffer>> spreading_;
+  std::vector<std::vector<Future<Buffer>>> spreading_;
+  bool spreads_lazily_ = false;
   std::vector<std::shared_future<void>> readers_;
   /// The device may still be reading masters on the host.
   bool is_uploading_ = false;

@@ -64,6 +64,7 @@ Footprint measure(const World& world, const Optimizer& optimizer, const EngineOp
     const double sent = sent_bytes(world);
     engine.backward(loss_of(engine.forward({rows(1, 0, features)})[0]), 1);
     engine.step();
+    engine.finish();  // The new weights may still be on their way.
     footprint.sent_bytes = sent_bytes(world) - sent;
   }
   footprint.held_bytes = heap_bytes() - before;
