@@ -231,7 +231,7 @@ void Node::leave() {
   const Future<> ended = system().ended();
   unless_failed(ended, scope().submit([this] { return collectives().close(); })).get();
   unless_failed(ended, parts_->meet({})).get();
-  system().shutdown(stall_timeout()).get();
+  shut_down(system(), stall_timeout()).get();
   // A rank's last messages can leave only while its peers still drive their transports.
   parts_->meet({.last = true}).get();
   parts_->left = true;

@@ -9,11 +9,15 @@ namespace stretto {
 
 enum class MemoryKind { host, device };
 
+namespace detail {
+
 /// A point in a device's stream of work. Only the Device that recorded it can read it.
 class Event {
  public:
   virtual ~Event() = default;
 };
+
+}  // namespace detail
 
 struct Buffer {
   std::byte* data = nullptr;
@@ -22,7 +26,7 @@ struct Buffer {
   /// Keeps `data` alive.
   std::shared_ptr<void> owner;
   /// The bytes may be touched only after this event. Null means now.
-  std::shared_ptr<Event> ready;
+  std::shared_ptr<detail::Event> ready;
 
   /// Uninitialised host memory, aligned to 64 bytes.
   static Buffer allocate(std::size_t bytes);

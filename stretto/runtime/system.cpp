@@ -30,9 +30,10 @@ Future<> System::stop(const std::string& name) {
       [registry = registry_.get(), name] { return registry->stop(name); });
 }
 
-Future<> System::shutdown(Duration timeout) {
-  registry_->scope().post([registry = registry_.get(), timeout] { registry->shut_down(timeout); });
-  return ended();
+Future<> detail::shut_down(System& system, Duration timeout) {
+  Registry& registry = *system.registry_;
+  registry.scope().post([&registry, timeout] { registry.shut_down(timeout); });
+  return system.ended();
 }
 
 void System::fail(std::exception_ptr cause) { registry_->fail(std::move(cause)); }

@@ -9,6 +9,8 @@
 
 namespace stretto {
 
+class System;
+
 namespace detail {
 
 class Registry;
@@ -21,6 +23,10 @@ struct SystemOptions {
   /// How long a message waits for room.
   Duration send_timeout = std::chrono::minutes(10);
 };
+
+/// Stops every actor as System::stop does, the newest first, then sends what is still queued. Fails
+/// if that takes longer than `timeout`, or if messages wait for an actor that was never spawned.
+Future<> shut_down(System& system, Duration timeout);
 
 }  // namespace detail
 
@@ -51,16 +57,13 @@ class System {
   /// Stops an actor of this rank once it has handled the messages sent before this call.
   Future<> stop(const std::string& name);
 
-  /// Stops every actor in that way, the newest first, then sends what is still queued. Fails if
-  /// that takes longer than `timeout`, or if messages wait for an actor that was never spawned.
-  Future<> shutdown(Duration timeout);
-
   /// Ends everything as an actor's failure would. Only the first cause counts.
   void fail(std::exception_ptr cause);
   /// Settles when the system has ended: with the first cause, if it failed.
   Future<> ended() const;
 
  private:
+  friend Future<> detail::shut_down(System& system, Duration timeout);
   std::shared_ptr<detail::Port> adopt(const std::string& name, detail::Recruit recruit);
   std::shared_ptr<detail::Port> port(const Address& address) const;
 

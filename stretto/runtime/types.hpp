@@ -13,6 +13,8 @@ using Duration = std::chrono::nanoseconds;
 /// A moment on a loop's clock, which is virtual in the simulator.
 using TimePoint = std::chrono::time_point<std::chrono::steady_clock, Duration>;
 
+namespace detail {
+
 constexpr double to_seconds(Duration duration) {
   return std::chrono::duration<double>(duration).count();
 }
@@ -22,4 +24,5 @@ constexpr TimePoint later(TimePoint start, Duration delay) {
   return delay > TimePoint::max() - start ? TimePoint::max() : start + delay;
 }
 
+}  // namespace detail
 }  // namespace stretto

@@ -23,10 +23,14 @@
 
 namespace stretto {
 
+namespace detail {
+
 struct Packet {
   std::string bytes;
   std::vector<Buffer> buffers;
 };
+
+}  // namespace detail
 
 namespace wire {
 
@@ -38,7 +42,7 @@ struct Codec;
 class Writer {
  public:
   /// Without a packet it only measures.
-  explicit Writer(Packet* packet = nullptr) : packet_(packet) {}
+  explicit Writer(detail::Packet* packet = nullptr) : packet_(packet) {}
 
   template <class T>
   void write(const T& value) {
@@ -52,13 +56,13 @@ class Writer {
   std::size_t size() const { return size_; }
 
  private:
-  Packet* packet_;
+  detail::Packet* packet_;
   std::size_t size_ = 0;
 };
 
 class Reader {
  public:
-  explicit Reader(const Packet& packet) : packet_(packet) {}
+  explicit Reader(const detail::Packet& packet) : packet_(packet) {}
 
   template <class T>
   T read() {
@@ -75,20 +79,20 @@ class Reader {
   void expect_end() const;
 
  private:
-  const Packet& packet_;
+  const detail::Packet& packet_;
   std::size_t position_ = 0;
   std::size_t next_buffer_ = 0;
 };
 
 template <class T>
-Packet encode(const T& value) {
-  Packet packet;
+detail::Packet encode(const T& value) {
+  detail::Packet packet;
   Writer(&packet).write(value);
   return packet;
 }
 
 template <class T>
-T decode(const Packet& packet) {
+T decode(const detail::Packet& packet) {
   Reader reader(packet);
   T value = reader.read<T>();
   reader.expect_end();

@@ -59,7 +59,7 @@ Future<> SimulatedProcess::work() {
   co_await unless_failed(ended, users_.submit([this] { return setting_.body(*this); }));
   stall_ = {};
   co_await unless_failed(ended, membership_.meet({}));
-  co_await actors_->shutdown(job_.stall_timeout);
+  co_await shut_down(*actors_, job_.stall_timeout);
   co_await membership_.meet({.last = true});
 }
 

@@ -57,7 +57,7 @@ Future<> PlayedRank::live(Duration start_time) {
     const int status = co_await train(co_await membership.join({}));
     co_await parts_->collectives->close();
     co_await membership.meet({});
-    co_await parts_->system.shutdown(stall_timeout);
+    co_await shut_down(parts_->system, stall_timeout);
     co_await membership.meet({.last = true});
     co_return end({.status = status});
   } catch (const Error&) {

@@ -75,7 +75,7 @@ TEST_F(RealLoop, ThreadsBlockOnAFullMailboxAndKeepTheirOrder) {
     }
   }
   EXPECT_EQ(tally.request(Total{}, 1min).get(), 8000);
-  system.shutdown(1min).get();
+  detail::shut_down(system, 1min).get();
 }
 
 TEST_F(RealLoop, AFailureFreesABlockedSender) {

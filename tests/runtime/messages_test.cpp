@@ -83,7 +83,7 @@ TEST_P(Addressing, ARequestEndsAtItsDeadline) {
   const TimePoint start = cluster.simulation.now();
   EXPECT_THAT(cluster.waiting_for(clerk.request(Nap{1h}, 2s)),
               ThrowsMessage<TimeoutError>(HasSubstr("waited 2 s for a reply from \"clerk\"")));
-  EXPECT_NEAR(to_seconds(cluster.simulation.now() - start), 2, 0.01);
+  EXPECT_NEAR(detail::to_seconds(cluster.simulation.now() - start), 2, 0.01);
 }
 
 TEST_P(Addressing, AHandlerThatAwaitsLetsTheNextStart) {

@@ -112,20 +112,20 @@ TEST_F(Supervision, ShutdownDrainsMailboxesAndStopsTheNewestAndChildrenFirst) {
   const auto newest = cluster[0].spawn<Worker>("newest", log);
   for (int count = 0; count < 3; ++count) worker.send(Work{});
   newest.send(Work{});
-  cluster.wait(cluster[0].shutdown(1min));
+  cluster.wait(detail::shut_down(cluster[0], 1min));
   EXPECT_THAT(log, ElementsAre("newest did 1", "worker did 3", "boss did 0"));
 }
 
 TEST_F(Supervision, ShutdownHasADeadline) {
   cluster[0].spawn<Worker>("worker", log);
-  EXPECT_THAT(cluster.waiting_for(cluster[0].shutdown(500ms)),
+  EXPECT_THAT(cluster.waiting_for(detail::shut_down(cluster[0], 500ms)),
               ThrowsMessage<TimeoutError>(HasSubstr("waited 0.5 s for \"worker\" to stop")));
 }
 
 TEST_F(Supervision, ShutdownReportsMessagesThatNoActorTook) {
   cluster[1].find<Worker>(0, "wroker").send(Work{});
   cluster.simulation.run_for(1s);
-  EXPECT_THAT(cluster.waiting_for(cluster[0].shutdown(1min)),
+  EXPECT_THAT(cluster.waiting_for(detail::shut_down(cluster[0], 1min)),
               ThrowsMessage<UsageError>(HasSubstr("\"wroker\", which rank 0 never spawned")));
 }
 

@@ -45,7 +45,7 @@ TEST(Wire, NestedValuesComeBackEqual) {
 
 TEST(Wire, BuffersTravelBesideTheBytes) {
   const std::vector<Buffer> buffers{Buffer::allocate(1 << 20), Buffer::allocate(0)};
-  const Packet packet = wire::encode(buffers);
+  const detail::Packet packet = wire::encode(buffers);
   EXPECT_LT(packet.bytes.size(), 32);
   EXPECT_EQ(wire::decode<std::vector<Buffer>>(packet)[0].data, buffers[0].data);
   EXPECT_THROW(wire::decode<std::vector<Buffer>>({packet.bytes, {buffers[0]}}), Error);
@@ -63,7 +63,7 @@ TEST(Wire, DamagedBytesDecodeOrThrowAnError) {
   std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed): a failure must replay.
   int refused = 0;
   for (int trial = 0; trial < 2000; ++trial) {
-    Packet packet = wire::encode(sample());
+    detail::Packet packet = wire::encode(sample());
     packet.bytes[random() % packet.bytes.size()] = static_cast<char>(random());
     try {
       wire::decode<Everything>(packet);

@@ -126,7 +126,7 @@ TEST(World, TensorsTravelInMessagesAndAFinishedRankStillAnswers) {
 }
 
 TEST(World, ATensorWhoseShapeWasDamagedIsRefused) {
-  Packet packet = wire::encode(torch::ones({4}));
+  detail::Packet packet = wire::encode(torch::ones({4}));
   packet.bytes[packet.bytes.find('\4')] = '\5';
   EXPECT_THAT([&] { wire::decode<at::Tensor>(packet); },
               ThrowsMessage<Error>(HasSubstr("shape and size disagree")));
