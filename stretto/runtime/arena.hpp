@@ -26,6 +26,9 @@ class Arena {
 
   std::size_t mapped_bytes() const;
 
+  /// Hold it across fork(), or the child may find it held by a thread that it does not have.
+  std::mutex& mutex() { return mutex_; }
+
  private:
   struct Block {
     std::size_t bytes = 0;

@@ -1,10 +1,13 @@
 #include "stretto/runtime/future.hpp"
 
 #include "stretto/runtime/attendance.hpp"
+#include "stretto/runtime/embedder.hpp"
 #include "stretto/runtime/scope.hpp"
 
 namespace stretto {
 namespace detail {
+
+constexpr auto between_calls_to_embedder = std::chrono::milliseconds(100);
 
 void Outcome::settle(std::exception_ptr error) {
   std::vector<std::function<void()>> callbacks;
@@ -40,7 +43,11 @@ void Outcome::wait() {
   }
   Attendance::serve_until([this] { return settled(); });
   std::unique_lock lock(mutex_);
-  changed_.wait(lock, [this] { return settled(); });
+  while (!changed_.wait_for(lock, between_calls_to_embedder, [this] { return settled(); })) {
+    lock.unlock();
+    embedder().while_waiting();
+    lock.lock();
+  }
 }
 
 }  // namespace detail

@@ -2,8 +2,9 @@
 
 #include <fmt/format.h>
 
+#include "stretto/strategies/engine_access.hpp"
 #include "stretto/strategies/pipeline/pipeline.hpp"
-#include "stretto/strategies/state.hpp"
+#include "stretto/strategies/torch_updater.hpp"
 
 namespace stretto {
 namespace {
@@ -87,7 +88,9 @@ Engine::Engine(const World& world, const Blueprint& model, const Optimizer& opti
   parts_->model.weights().spread_lazily();
 }
 
-detail::EngineState::EngineState(Engine& engine) : model_(&engine.parts_->model) {}
+detail::ShardedModel& detail::EngineAccess::model(Engine& engine) { return engine.parts_->model; }
+
+detail::Passes& detail::EngineAccess::passes(Engine& engine) { return *engine.parts_->passes; }
 
 Engine::~Engine() = default;
 Engine::Engine(Engine&&) noexcept = default;

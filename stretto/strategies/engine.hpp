@@ -16,7 +16,7 @@
 namespace stretto {
 
 namespace detail {
-class EngineState;
+struct EngineAccess;
 }
 
 /// A loss summed over `count` items, such as tokens or samples. Every item of a step weighs the
@@ -117,7 +117,7 @@ class Engine {
   at::ScalarType dtype() const;
 
  private:
-  friend class detail::EngineState;
+  friend struct detail::EngineAccess;
   struct Parts;
   std::unique_ptr<Parts> parts_;
 };

@@ -21,6 +21,7 @@ void zero(const at::Tensor& flat, std::int64_t begin, std::int64_t end) {
 
 Gradients::Gradients(const Context& context)
     : context_(context),
+      decoys_(context.table),
       flats_(context.table.flats.size()),
       used_(context.table.parameters.size()),
       written_(context.table.parameters.size()) {
@@ -66,6 +67,7 @@ void Gradients::open(Index index) {
 
 Gradients::Target Gradients::target_of(Index index) {
   const Parameter& parameter = context_.table.parameters[index];
+  decoys_.plant(index);
   open(parameter.flat);
   const bool holds_sum = written_[index];
   written_[index] = used_[index] = true;
@@ -164,6 +166,7 @@ void Gradients::clear() {
     flats_[flat].reduction.reset();
     flats_[flat].is_open = false;
   }
+  decoys_.remove_all();
   used_.assign(used_.size(), false);
 }
 

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "stretto/strategies/context.hpp"
+#include "stretto/strategies/decoys.hpp"
 
 namespace stretto::detail {
 
@@ -34,6 +35,8 @@ class Gradients {
   /// step has not reduced the flat.
   at::Tensor sum(Index flat);
 
+  /// Throws if the program has tried to clear a gradient through its parameter.
+  void check_handles() const { decoys_.check_all(); }
   void clear();
 
  private:
@@ -59,6 +62,7 @@ class Gradients {
   void zero_unwritten(Index index);
 
   const Context& context_;
+  Decoys decoys_;
   std::vector<State> flats_;
   std::vector<bool> used_;
   // Of an open flat's parameters. The first gradient is copied, which spares zeroing the buffer.

@@ -10,6 +10,7 @@
 #include <torch/csrc/autograd/autograd.h>
 #include <torch/csrc/autograd/engine.h>
 
+#include "stretto/runtime/embedder.hpp"
 #include "stretto/runtime/hash.hpp"
 #include "stretto/strategies/random.hpp"
 #include "stretto/strategies/recompute.hpp"
@@ -31,7 +32,8 @@ class Passes::OutputHook final : public torch::autograd::FunctionPreHook {
   ~OutputHook() override { call_->nodes.erase(node_); }
 
   variable_list operator()(const variable_list& gradients) override {
-    if (const auto passes = passes_.lock()) passes->on_output(call_->call, node_);
+    if (const auto passes = passes_.lock())
+      under_autograd([&] { passes->on_output(call_->call, node_); });
     return gradients;
   }
 
@@ -51,7 +53,7 @@ class Passes::ParameterHook final : public torch::autograd::FunctionPreHook {
   variable_list operator()(const variable_list& gradients) override {
     const auto passes = passes_.lock();
     if (!passes) return gradients;
-    passes->on_gradient(index_, gradients.front());
+    under_autograd([&] { passes->on_gradient(index_, gradients.front()); });
     return {at::Tensor()};
   }
 
@@ -244,22 +246,24 @@ void Passes::backward(const Tensors& outputs, const Tensors& gradients,
 
 void Passes::make_pass(const Tensors& roots, const Tensors& gradients, const PassOptions& options,
                        bool adds) {
-  // A pass with sums runs beside a peer's pass, which may be that peer's last.
-  const bool reduces = options.is_last || context_.layout.cuts_gradients || has_summers();
-  starter_ = reduces ? Starter::backward : Starter::accumulate;
+  own_pass_ = options;
   adds_ = adds;
-  put_off_ = options.put_off;
   const auto restore = c10::make_scope_exit([&] {
-    starter_ = Starter::user;
+    own_pass_.reset();
     adds_ = true;
-    put_off_ = nullptr;
   });
   torch::autograd::backward(roots, gradients);
 }
 
+// A pass with sums runs beside a peer's pass, which may be that peer's last.
+bool Passes::reduces() const {
+  const bool is_last = !are_more_to_come_ && (!own_pass_ || own_pass_->is_last);
+  return is_last || context_.layout.cuts_gradients || has_summers();
+}
+
 // Gradients that are ready wait too, or each unit would hold a whole gradient buffer meanwhile.
 void Passes::now_or_later(std::function<void()> work) {
-  put_off_ ? put_off_->push_back(std::move(work)) : work();
+  own_pass_ && own_pass_->put_off ? own_pass_->put_off->push_back(std::move(work)) : work();
 }
 
 void Passes::add_gradient(Index index, std::function<void(Gradients&)> add) {
@@ -286,7 +290,7 @@ void Passes::add_gradient(Index index, std::function<void(Gradients&)> add) {
 bool Passes::take_product(const at::Tensor& weight, const at::Tensor& left,
                           const at::Tensor& right) {
   const auto found = parameter_of_handle_.find(weight.unsafeGetTensorImpl());
-  if (starter_ == Starter::user || found == parameter_of_handle_.end() ||
+  if (!own_pass_ || found == parameter_of_handle_.end() ||
       !torch::autograd::impl::hooks(weight).empty()) {
     return false;
   }
@@ -324,7 +328,7 @@ void Passes::begin_pass(const GraphNode* first) {
     if (is_in_graph(edge.function.get())) ++pass_->awaited[flat];
   }
   torch::autograd::Engine::get_default_engine().queue_callback(
-      [self = shared_from_this()] { self->end_pass(); });
+      [self = shared_from_this()] { under_autograd([&] { self->end_pass(); }); });
 }
 
 void Passes::on_output(const UnitCall& call, const GraphNode* node) {
@@ -339,7 +343,7 @@ void Passes::on_gradient(Index index, const at::Tensor& gradient) {
   int& awaited = pass_->awaited[context_.table.parameters[index].flat];
   if (gradient.defined()) {
     add_gradient(index, [index, gradient](Gradients& all) { all.add(index, gradient); });
-    if (starter_ == Starter::user) model_.stepper().count_plain_pass();
+    if (!own_pass_) model_.stepper().count_plain_pass();
   }
   if (awaited > 0) --awaited;
 
@@ -358,7 +362,7 @@ void Passes::play_next() {
     pass_->began.pop_back();
     pass_->ranges.pop_back();
   }
-  if (starter_ != Starter::accumulate) {
+  if (reduces()) {
     const auto make = [this, move] { model_.make(move); };
     move.kind == Move::Kind::reduce ? now_or_later(make) : make();
   }

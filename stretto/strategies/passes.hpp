@@ -1,5 +1,5 @@
 // Turns what the user's model does into Moves: it is told of each unit's forward, and hooks
-// autograd to hear of backward, whoever starts it. Gradients never reach a parameter's `grad`.
+// autograd to hear of backward, whoever starts it. Gradients go to the engine, not to `grad`.
 #pragma once
 
 #include <list>
@@ -48,6 +48,10 @@ class Passes final : public UnitHost, public std::enable_shared_from_this<Passes
   /// From a stage's outputs. Some outputs and gradients may be undefined.
   void backward(const Tensors& outputs, const Tensors& gradients, const PassOptions& options);
   static void catch_up(PutOff work);
+  /// While it is set, no pass counts as the step's last, whoever starts it. Returns what it was.
+  bool expect_more(bool are_more_to_come) {
+    return std::exchange(are_more_to_come_, are_more_to_come);
+  }
   /// Which microbatch of the step's global batch comes next. Each backward pass moves it on by the
   /// number of ranks.
   void start_microbatch(std::int64_t index);
@@ -73,11 +77,11 @@ class Passes final : public UnitHost, public std::enable_shared_from_this<Passes
     std::vector<TimePoint> began;
     std::vector<ProfiledRange> ranges;
   };
-  enum class Starter { user, backward, accumulate };
 
   bool trains(Index unit) const { return context_.table.units[unit].trains; }
   bool has_summers() const { return !model_.survey().summers.empty(); }
   bool is_reduce(Index line) const;
+  bool reduces() const;
   void track(UnitCall call, const TensorSlots& outputs, std::uint64_t first_node);
   void make_pass(const Tensors& roots, const Tensors& gradients, const PassOptions& options,
                  bool adds);
@@ -101,9 +105,10 @@ class Passes final : public UnitHost, public std::enable_shared_from_this<Passes
   std::uint64_t clock_ = 0;
   int depth_ = 0;
   std::optional<Pass> pass_;
-  Starter starter_ = Starter::user;
+  /// Set while a pass runs that the engine started.
+  std::optional<PassOptions> own_pass_;
   bool adds_ = true;
-  PutOff* put_off_ = nullptr;
+  bool are_more_to_come_ = false;
 
   std::int64_t microbatch_;
   std::map<std::pair<Index, Phase>, std::uint64_t> calls_in_microbatch_;

@@ -13,12 +13,25 @@ namespace {
 using torch::autograd::AutogradContext;
 using torch::autograd::variable_list;
 
+variable_list copies_of(const variable_list& tensors) {
+  variable_list copies;
+  for (const at::Tensor& tensor : tensors) copies.push_back(tensor.detach().clone());
+  return copies;
+}
+
+void overwrite(const variable_list& tensors, const variable_list& values) {
+  for (std::size_t index = 0; index < tensors.size(); ++index) {
+    tensors[index].variable_data().copy_(values[index]);
+  }
+}
+
 struct Rerun : torch::CustomClassHolder {
   Rerun(TensorFunction body, variable_list buffers, at::Device device)
       : body(std::move(body)), buffers(std::move(buffers)), device(device), random(device) {}
 
   TensorFunction body;
   variable_list buffers;
+  variable_list buffers_before = copies_of(buffers);
   at::Device device;
   RandomState random;
 };
@@ -66,12 +79,10 @@ struct Recomputed : torch::autograd::Function<Recomputed> {
     variable_list inputs = context->get_saved_variables();
     for (at::Tensor& input : inputs) input = input.detach().requires_grad_(input.requires_grad());
 
-    variable_list values;
-    for (const at::Tensor& buffer : job->buffers) values.push_back(buffer.clone());
+    const variable_list current = copies_of(job->buffers);
+    overwrite(job->buffers, job->buffers_before);
     backward_through(*job, inputs, gradients);
-    for (std::size_t index = 0; index < values.size(); ++index) {
-      job->buffers[index].variable_data().copy_(values[index]);
-    }
+    overwrite(job->buffers, current);
 
     variable_list results;
     for (const at::Tensor& input : inputs) results.push_back(input.grad());

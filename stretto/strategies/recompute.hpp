@@ -1,5 +1,5 @@
 // Trades compute for memory: a function that keeps only its inputs, and runs again in backward.
-// The second run draws the same random numbers, and leaves no trace in the module's buffers.
+// The second run draws the same random numbers and finds the same buffers, and leaves no trace.
 #pragma once
 
 #include "stretto/strategies/unit_host.hpp"

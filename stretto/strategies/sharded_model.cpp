@@ -4,6 +4,7 @@
 #include <fmt/ranges.h>
 
 #include "stretto/runtime/hash.hpp"
+#include "stretto/strategies/torch_updater.hpp"
 
 namespace stretto::detail {
 namespace {
@@ -165,6 +166,7 @@ void ShardedModel::follow(const Move& move) {
 
 StepResult ShardedModel::step(double lr) {
   weights_.check_handles();
+  gradients_->check_handles();
   lockstep_.meet("Engine::step");
   announce({.kind = Move::Kind::step, .lr = lr});
   return take_step(lr);

@@ -3,7 +3,7 @@
 #include <ATen/ATen.h>
 #include <c10/util/accumulate.h>
 
-#include "stretto/strategies/sharded_model.hpp"
+#include "stretto/strategies/engine_access.hpp"
 
 namespace stretto::detail {
 namespace {
@@ -21,6 +21,10 @@ Slice share_of(const Parameter& parameter, TensorPlace place) {
 Range own_part(const Layout& layout, std::int64_t count) {
   const int replicas = static_cast<int>(layout.replicas.size());
   return TensorPlace{layout.index / layout.shards(), replicas}.share_of(count);
+}
+
+auto assigning_to(const at::Tensor& place) {
+  return [place](const at::Tensor& loaded) { place.variable_data().copy_(loaded); };
 }
 
 void add_parameter(ShardedModel& model, Index index, std::vector<StateTensor>& all) {
@@ -44,7 +48,13 @@ void add_parameter(ShardedModel& model, Index index, std::vector<StateTensor>& a
   if (!table.flats[parameter.flat].trainable) return;
 
   Updater& updater = model.stepper().updater();
-  for (const auto& [role, values] : updater.state_of(index)) add(role, values);
+  for (const auto& [role, values] : updater.state_of(index)) {
+    if (values.dim() > 0) {
+      add(role, values);
+    } else {
+      all.push_back(StateTensor::copy_of(role + "/" + name, values, speaks, assigning_to(values)));
+    }
+  }
   all.push_back(StateTensor::copy_of("updates/" + name,
                                      at::scalar_tensor(updater.steps_of(index), at::kLong), speaks,
                                      [&updater, index](const at::Tensor& steps) {
@@ -72,6 +82,8 @@ StateTensor StateTensor::copy_of(std::string name, const at::Tensor& whole, bool
           std::move(assign)};
 }
 
+EngineState::EngineState(Engine& engine) : model_(&EngineAccess::model(engine)) {}
+
 const World& EngineState::world() const { return model_->context().everyone; }
 
 std::vector<StateTensor> EngineState::tensors() const {
@@ -84,9 +96,7 @@ std::vector<StateTensor> EngineState::tensors() const {
   for (const auto& [name, buffer] : model_->survey().buffers) {
     const bool speaks = data.rank() == 0 && tensor.rank() == 0 &&
                         model_->catalogue().at(name).holders.front() == pipeline.rank();
-    all.push_back(StateTensor::copy_of(
-        "model/" + name, buffer, speaks,
-        [buffer](const at::Tensor& loaded) { buffer.variable_data().copy_(loaded); }));
+    all.push_back(StateTensor::copy_of("model/" + name, buffer, speaks, assigning_to(buffer)));
   }
   Stepper::Counters& counters = model_->stepper().counters();
   const bool speaks = world().rank() == 0;

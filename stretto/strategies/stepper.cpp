@@ -6,6 +6,7 @@
 #include <fmt/format.h>
 
 #include "stretto/runtime/hash.hpp"
+#include "stretto/strategies/torch_updater.hpp"
 #include "stretto/tensors/staging.hpp"
 #include "stretto/transports/profiling.hpp"
 
@@ -36,7 +37,7 @@ Stepper::Stepper(const Context& context, Weights& weights, Gradients& gradients,
       weights_(weights),
       gradients_(gradients),
       copies_(copies),
-      updater_(context, weights, std::move(optimizer)),
+      updater_(std::make_unique<TorchUpdater>(context, weights, std::move(optimizer))),
       counters_{.loss_scale = first_loss_scale},
       waited_at_last_step_(context.site.waited()),
       pace_(cohort_of(context, engine)) {}
@@ -176,12 +177,10 @@ Duration Stepper::time_step() {
 void Stepper::update(const Totals& totals, double divisor, double lr) {
   weights_.begin_change();
   const TimePoint began = std::chrono::steady_clock::now();
-  for (Index flat = 0; flat < context_.table.flats.size(); ++flat) {
-    const at::Tensor sum = gradients_.sum(flat);
-    if (!sum.defined()) continue;
-    updater_.update(flat, sum, divisor, totals.used, lr);
-    weights_.publish(flat);
-  }
+  std::vector<at::Tensor> sums(context_.table.flats.size());
+  for (Index flat = 0; flat < sums.size(); ++flat) sums[flat] = gradients_.sum(flat);
+  updater_->update(
+      {std::move(sums), divisor, totals.used, lr, [this](Index flat) { weights_.publish(flat); }});
   context_.site.node().timeline().record(
       {"compute", "optimizer", began, std::chrono::steady_clock::now()});
   weights_.end_change();

@@ -6,6 +6,7 @@
 #include "stretto/strategies/engine.hpp"
 #include "stretto/strategies/gradients.hpp"
 #include "stretto/strategies/updater.hpp"
+#include "stretto/strategies/weights.hpp"
 
 namespace stretto::detail {
 
@@ -28,7 +29,9 @@ class Stepper {
     return context_.options.precision == Precision::fp16 ? counters_.loss_scale : 1;
   }
   Counters& counters() { return counters_; }
-  Updater& updater() { return updater_; }
+  Updater& updater() { return *updater_; }
+  /// Before the first step.
+  void replace_updater(std::unique_ptr<Updater> updater) { updater_ = std::move(updater); }
 
   void count_loss(const at::Tensor& loss_sum, std::int64_t count);
   /// A backward pass that the engine did not start has added to the gradient.
@@ -82,7 +85,7 @@ class Stepper {
   Weights& weights_;
   Gradients& gradients_;
   Copies& copies_;
-  Updater updater_;
+  std::unique_ptr<Updater> updater_;
   Tally tally_;
   Counters counters_;
   Duration waited_at_last_step_;

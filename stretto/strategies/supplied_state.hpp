@@ -1,15 +1,11 @@
 // The state that LibTorch's own optimizers keep for a parameter, which has no common interface.
 #pragma once
 
-#include <string>
-#include <utility>
-#include <vector>
-
 #include <torch/optim/optimizer.h>
 
-namespace stretto::detail {
+#include "stretto/strategies/updater.hpp"
 
-using NamedTensors = std::vector<std::pair<std::string, at::Tensor>>;
+namespace stretto::detail {
 
 /// Makes the state if the optimizer has not yet, and sets its count of steps. Throws UsageError
 /// for an optimizer of another class.

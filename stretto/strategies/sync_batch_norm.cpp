@@ -4,6 +4,7 @@
 #include <fmt/ranges.h>
 #include <torch/csrc/autograd/custom_function.h>
 
+#include "stretto/runtime/embedder.hpp"
 #include "stretto/runtime/error.hpp"
 
 namespace stretto {
@@ -27,7 +28,7 @@ struct SumOverRanks : torch::autograd::Function<SumOverRanks> {
     const auto host = link->host.lock();
     if (!host) throw UsageError("backward reached a SyncBatchNorm whose engine is gone");
     context->saved_data["link"] = c10::IValue::make_capsule(link);
-    return host->sum(link->summer, values);
+    return detail::under_autograd([&] { return host->sum(link->summer, values); });
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& gradients) {

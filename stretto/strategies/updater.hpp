@@ -1,56 +1,43 @@
-// The optimizer, on this rank's pieces of the master weights. A parameter that no rank used keeps
+// An optimizer, on this rank's pieces of the master weights. A parameter that no rank used keeps
 // its value, its state and its count of steps, as it would in one process.
 #pragma once
 
-#include <memory>
+#include <functional>
+#include <string>
+#include <utility>
 #include <vector>
 
-#include "stretto/strategies/supplied_state.hpp"
-#include "stretto/strategies/weights.hpp"
+#include "stretto/strategies/parameter_table.hpp"
 
 namespace stretto::detail {
 
-class Updater {
- public:
-  Updater(const Context& context, const Weights& weights, Optimizer optimizer);
+using NamedTensors = std::vector<std::pair<std::string, at::Tensor>>;
 
-  /// Applies `gradient / divisor`, which it may overwrite, to the flat's parameters in `used`.
-  void update(Index flat, const at::Tensor& gradient, double divisor, const std::vector<bool>& used,
-              double lr);
-
-  /// The optimizer's own tensors for this rank's piece, under PyTorch's names.
-  NamedTensors state_of(Index parameter);
-  std::int64_t steps_of(Index parameter) const { return steps_[parameter]; }
-  void set_steps(Index parameter, std::int64_t steps);
-
- private:
-  /// Pieces that one call of a kernel can update.
-  struct Batch {
-    Index group = 0;
-    std::int64_t step = 0;
-    double lr = 0;
-    double divisor = 1;
-    std::vector<at::Tensor> values, gradients;
-    std::array<std::vector<at::Tensor>, 2> moments;
-  };
-
-  double weight_decay(Index group) const;
-  template <class AnyAdam>
-  void apply(const AnyAdam& settings, const Batch& batch);
-  void apply(const Sgd& settings, const Batch& batch);
-  void apply(const TorchOptimizer& settings, const Batch& batch);
-
-  const Context& context_;
-  const Optimizer optimizer_;
-  // By parameter. Pieces are views of one tensor per flat, and undefined where empty.
-  std::vector<std::int64_t> steps_;
-  std::vector<at::Tensor> pieces_;
-  std::vector<std::vector<at::Tensor>> moments_;
-  // By group, for a TorchOptimizer.
-  std::vector<std::unique_ptr<torch::optim::Optimizer>> supplied_;
+/// The same on every data rank, but for the gradients.
+struct Update {
+  /// By flat: this rank's range of the sum, which may be overwritten. Undefined if there is none.
+  std::vector<at::Tensor> gradients;
+  double divisor = 1;
+  /// By parameter.
+  std::vector<bool> used;
+  double lr = 0;
+  /// To be called for each flat that has a gradient, in order, as soon as it is updated.
+  std::function<void(Index flat)> on_updated;
 };
 
-/// Throws UsageError for settings that no optimizer can use.
-void validate(const Optimizer& optimizer, const EngineOptions& options);
+class Updater {
+ public:
+  virtual ~Updater() = default;
+
+  /// Every rank of the engine calls it at the same point.
+  virtual void update(const Update& update) = 0;
+
+  /// The optimizer's own tensors, under PyTorch's names. Those of one dimension go with this rank's
+  /// piece, and those of none with the whole parameter. A load writes to them.
+  virtual NamedTensors state_of(Index parameter) = 0;
+  virtual std::int64_t steps_of(Index parameter) const = 0;
+  /// A load calls it after it has filled the state.
+  virtual void set_steps(Index parameter, std::int64_t steps) = 0;
+};
 
 }  // namespace stretto::detail

@@ -2,6 +2,7 @@
 
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/impl/alloc_cpu.h>
+#include <pthread.h>
 
 #include "stretto/runtime/arena.hpp"
 
@@ -49,7 +50,11 @@ class PoolAllocator final : public c10::Allocator {
 }  // namespace
 
 void pool_host_memory() {
-  static auto* const allocator = new PoolAllocator;
+  static auto* const allocator = [] {
+    const auto unlock = [] { arena().mutex().unlock(); };
+    pthread_atfork([] { arena().mutex().lock(); }, unlock, unlock);
+    return new PoolAllocator;
+  }();
   c10::SetCPUAllocator(allocator);
 }
 

@@ -3,6 +3,7 @@
 #include <ATen/ops/from_blob.h>
 #include <fmt/format.h>
 
+#include "stretto/runtime/embedder.hpp"
 #include "stretto/runtime/error.hpp"
 
 namespace stretto::detail {
@@ -11,10 +12,12 @@ Buffer as_buffer(const at::Tensor& tensor) {
   invariant(tensor.is_contiguous(), "only a contiguous tensor becomes a buffer");
   // The owner is the storage and not the tensor: the loop thread may be the one to drop it, and
   // must not free an autograd graph there.
+  auto release = [storage = std::make_shared<at::Storage>(tensor.storage())](
+                     void* /*data*/) mutable { embedder().release(std::move(storage)); };
   return {.data = static_cast<std::byte*>(tensor.data_ptr()),
           .bytes = tensor.nbytes(),
           .kind = tensor.is_cpu() ? MemoryKind::host : MemoryKind::device,
-          .owner = std::make_shared<at::Storage>(tensor.storage())};
+          .owner = std::shared_ptr<void>(tensor.data_ptr(), std::move(release))};
 }
 
 at::Tensor as_tensor(const Buffer& buffer, const at::TensorOptions& options) {

@@ -151,6 +151,23 @@ TEST(Misuse, AParameterChangedInPlaceIsRefused) {
   });
 }
 
+TEST(Misuse, AParametersGradIsNeitherClippedNorClearedInSilence) {
+  on_ranks(2, [](World& world) {
+    const auto net = make(three_blocks);
+    Engine engine(world, *net, Sgd{});
+    engine.backward(loss_of(net->forward(rows(2, 0))), 2);
+    expect_refusal("give the engine `clip`",
+                   [&] { torch::nn::utils::clip_grad_norm_(net->parameters(), 1); });
+    net->zero_grad();
+    expect_refusal("call Engine::zero_grad", [&] { engine.step(); });
+    engine.zero_grad();
+    engine.backward(loss_of(net->forward(rows(2, 0))), 2);
+    engine.step();
+    net->zero_grad();
+    for (const at::Tensor& parameter : net->parameters()) EXPECT_FALSE(parameter.grad().defined());
+  });
+}
+
 TEST(Misuse, ARecomputedUnitThatChangesItsInputIsRefused) {
   on_ranks(1, [](World& world) {
     const auto net = make([](Piece& self) {

@@ -172,6 +172,15 @@ TEST(Numbers, RecomputationDrawsTheSameDropoutMasks) {
   });
 }
 
+TEST(Numbers, RecomputationFindsTheBuffersAsTheyWere) {
+  const auto counting = [](Piece& unit) {
+    return [layer = unit.linear("layer"), calls = unit.register_buffer("calls", torch::zeros({}))](
+               const at::Tensor& x) { return layer(x) * calls.add_(0.25).clone(); };
+  };
+  const Case test{.build = [&](Piece& net) { return net.unit("counting", counting); }};
+  on_ranks(1, [&](World& world) { expect_one_process_numbers(world, test, {.recompute = true}); });
+}
+
 TEST(Numbers, GroupsSeeTheOriginalNamesAndShapes) {
   const std::vector<ParameterGroup> groups{
       {.matches = [](auto& parameter) { return parameter.name.starts_with("b.up"); },

@@ -213,6 +213,11 @@ Checkpointer::Checkpointer(Engine& engine, const CheckpointOptions& options)
 
 Checkpointer::~Checkpointer() = default;
 
+void detail::CheckpointerAccess::add(Checkpointer& checkpointer, const std::string& name,
+                                     SavedState::Value value) {
+  checkpointer.parts_->state_to_extend().add(name, std::move(value));
+}
+
 void Checkpointer::add(const std::string& name, Engine& engine) {
   parts_->state_to_extend().add(name, engine);
 }

@@ -22,6 +22,10 @@
 
 namespace stretto {
 
+namespace detail {
+struct CheckpointerAccess;
+}
+
 struct CheckpointEvent {
   /// `saving` comes before a checkpoint is begun, and `saved` some time after it is whole.
   enum class Kind { restored, saving, saved, warning };
@@ -80,6 +84,7 @@ class Checkpointer {
   void save();
 
  private:
+  friend struct detail::CheckpointerAccess;
   struct Parts;
   std::unique_ptr<Parts> parts_;
 };

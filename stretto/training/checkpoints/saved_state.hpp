@@ -47,4 +47,9 @@ class SavedState {
   std::map<std::string, Value> values_;
 };
 
+struct CheckpointerAccess {
+  /// For a value that has no place of its own to refer to.
+  static void add(Checkpointer& checkpointer, const std::string& name, SavedState::Value value);
+};
+
 }  // namespace stretto::detail

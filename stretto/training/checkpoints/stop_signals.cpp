@@ -2,16 +2,23 @@
 
 #include <atomic>
 
+#include <unistd.h>
+
 namespace stretto::detail {
 namespace {
 
 std::atomic<int> first_caught = 0;
+std::atomic<pid_t> catcher = 0;
 
 void note(int number, siginfo_t* origin, void* /*context*/) {
   int none = 0;
+  // SIGTERM is how a program ends the workers that it has forked.
+  const bool ends_a_worker = number == SIGTERM && getpid() != catcher;
   // A scheduler's signal may come twice, directly and through the launcher. A second Ctrl-C comes
   // from the terminal, and means "now".
-  if (first_caught.compare_exchange_strong(none, number) || origin->si_code != SI_KERNEL) return;
+  const bool is_urgent =
+      !first_caught.compare_exchange_strong(none, number) && origin->si_code == SI_KERNEL;
+  if (!is_urgent && !ends_a_worker) return;
   std::signal(number, SIG_DFL);
   std::raise(number);
 }
@@ -20,6 +27,7 @@ void note(int number, siginfo_t* origin, void* /*context*/) {
 
 StopSignals::StopSignals() {
   first_caught = 0;
+  catcher = getpid();
   struct sigaction action{};
   action.sa_sigaction = note;
   action.sa_flags = SA_SIGINFO | SA_RESTART;

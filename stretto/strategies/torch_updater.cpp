@@ -1,4 +1,4 @@
-#include "stretto/strategies/updater.hpp"
+#include "stretto/strategies/torch_updater.hpp"
 
 #include <cmath>
 #include <map>
@@ -51,7 +51,7 @@ void validate(const Optimizer& optimizer, const EngineOptions& options) {
       optimizer);
 }
 
-Updater::Updater(const Context& context, const Weights& weights, Optimizer optimizer)
+TorchUpdater::TorchUpdater(const Context& context, const Weights& weights, Optimizer optimizer)
     : context_(context),
       optimizer_(std::move(optimizer)),
       steps_(context.table.parameters.size()),
@@ -79,7 +79,7 @@ Updater::Updater(const Context& context, const Weights& weights, Optimizer optim
   }
 }
 
-NamedTensors Updater::state_of(Index parameter) {
+NamedTensors TorchUpdater::state_of(Index parameter) {
   if (!pieces_[parameter].defined()) return {};
   if (!supplied_.empty()) {
     return supplied_state(*supplied_[context_.table.parameters[parameter].group],
@@ -91,18 +91,26 @@ NamedTensors Updater::state_of(Index parameter) {
   return {{"exp_avg", moments[0]}, {"exp_avg_sq", moments[1]}};
 }
 
-void Updater::set_steps(Index parameter, std::int64_t steps) {
+void TorchUpdater::set_steps(Index parameter, std::int64_t steps) {
   steps_[parameter] = steps;
   state_of(parameter);  // A supplied optimizer counts too.
 }
 
-double Updater::weight_decay(Index group) const {
+double TorchUpdater::weight_decay(Index group) const {
   const double usual = std::visit([](auto& settings) { return settings.weight_decay; }, optimizer_);
   return group == 0 ? usual : context_.options.groups[group - 1].weight_decay.value_or(usual);
 }
 
-void Updater::update(Index flat, const at::Tensor& gradient, double divisor,
-                     const std::vector<bool>& used, double lr) {
+void TorchUpdater::update(const Update& update) {
+  for (Index flat = 0; flat < update.gradients.size(); ++flat) {
+    if (!update.gradients[flat].defined()) continue;
+    update_flat(flat, update);
+    update.on_updated(flat);
+  }
+}
+
+void TorchUpdater::update_flat(Index flat, const Update& update) {
+  const auto& [gradients, divisor, used, lr, on_updated] = update;
   const ParameterTable& table = context_.table;
   std::map<std::pair<Index, std::int64_t>, Batch> batches;
   for (const Index index : table.flats[flat].parameters) {
@@ -112,7 +120,7 @@ void Updater::update(Index flat, const at::Tensor& gradient, double divisor,
     const Parameter& parameter = table.parameters[index];
     Batch& batch = batches[{parameter.group, step}];
     batch.values.push_back(pieces_[index]);
-    batch.gradients.push_back(table.piece(parameter).in_shard.of(gradient));
+    batch.gradients.push_back(table.piece(parameter).in_shard.of(gradients[flat]));
     for (Index kind = 0; kind < moments_[index].size(); ++kind) {
       batch.moments[kind].push_back(moments_[index][kind]);
     }
@@ -126,7 +134,7 @@ void Updater::update(Index flat, const at::Tensor& gradient, double divisor,
 }
 
 template <class AnyAdam>
-void Updater::apply(const AnyAdam& settings, const Batch& batch) {
+void TorchUpdater::apply(const AnyAdam& settings, const Batch& batch) {
   const at::Tensor& any = batch.values.front();
   const std::vector steps(batch.values.size(), scalar_beside(any, static_cast<double>(batch.step)));
   const auto kernel =
@@ -137,7 +145,7 @@ void Updater::apply(const AnyAdam& settings, const Batch& batch) {
 }
 
 // Without dampening, a momentum of zeros needs no special first step.
-void Updater::apply(const Sgd& settings, const Batch& batch) {
+void TorchUpdater::apply(const Sgd& settings, const Batch& batch) {
   at::_fused_sgd_(batch.values, batch.gradients, batch.moments[0], weight_decay(batch.group),
                   settings.momentum, batch.lr, /*dampening=*/0, settings.nesterov,
                   /*maximize=*/false, /*is_first_step=*/false,
@@ -145,7 +153,7 @@ void Updater::apply(const Sgd& settings, const Batch& batch) {
 }
 
 // LibTorch's optimizers pass over parameters that have no gradient.
-void Updater::apply(const TorchOptimizer& /*settings*/, const Batch& batch) {
+void TorchUpdater::apply(const TorchOptimizer& /*settings*/, const Batch& batch) {
   torch::optim::Optimizer& optimizer = *supplied_[batch.group];
   for (auto& group : optimizer.param_groups()) group.options().set_lr(batch.lr);
   for (Index piece = 0; piece < batch.values.size(); ++piece) {

@@ -1,0 +1,39 @@
+// What the interpreter that runs a rank needs to have a say in. A process has at most one, and a
+// C++ program has these defaults.
+#pragma once
+
+#include <exception>
+#include <memory>
+
+namespace stretto::detail {
+
+class Embedder {
+ public:
+  virtual ~Embedder() = default;
+
+  /// Called now and then by a thread that is blocked on a Future. What it throws ends the wait.
+  virtual void while_waiting() {}
+  /// Lets go of the program's memory, on any thread. It must not block.
+  virtual void release(std::shared_ptr<void> owner) { owner.reset(); }
+  /// Throws an error of Stretto's in a form that autograd hands to the program whole.
+  [[noreturn]] virtual void throw_through_autograd(const std::exception_ptr& error) {
+    std::rethrow_exception(error);
+  }
+};
+
+Embedder& embedder();
+/// Call it before joining a job. The embedder is used until the process ends.
+void embed_in(Embedder& interpreter);
+
+/// For work that autograd calls.
+template <class Work>
+auto under_autograd(const Work& work) {
+  try {
+    return work();
+  } catch (...) {
+    embedder().throw_through_autograd(std::current_exception());
+    throw;
+  }
+}
+
+}  // namespace stretto::detail
