@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.25)
 project(stretto VERSION 0.1.0 LANGUAGES C CXX)
 
 option(STRETTO_BUILD_TESTS "Build the tests and the examples" OFF)
+option(STRETTO_PYTHON "Build the Python package" OFF)
 set(STRETTO_SANITIZERS "" CACHE STRING "What to pass to -fsanitize")
 
 set(CMAKE_CXX_STANDARD 20)
@@ -9,6 +10,9 @@ set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_EXTENSIONS OFF)
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 
+if(STRETTO_PYTHON)
+  include(cmake/python.cmake)
+endif()
 include(cmake/dependencies.cmake)
 include(cmake/targets.cmake)
 
@@ -18,6 +22,9 @@ foreach(layer runtime transports actors tensors strategies training cli)
 endforeach()
 if(GTest_FOUND)
   add_subdirectory(stretto/testing)
+endif()
+if(STRETTO_PYTHON)
+  add_subdirectory(python)
 endif()
 include(cmake/install.cmake)
 

@@ -1,4 +1,4 @@
-# Finds LibTorch, as the target stretto_torch. Sets stretto_torch_root to its folder.
+# Finds LibTorch, as the target stretto_torch. Sets stretto_torch_root and _version.
 #
 # The CMake files of a LibTorch for CUDA demand a whole CUDA Toolkit, with nvcc. Stretto compiles no
 # kernel, so it names the libraries of such a LibTorch itself, and a pip wheel is enough.
@@ -9,8 +9,9 @@ find_path(STRETTO_TORCH_CONFIG_DIR TorchConfig.cmake REQUIRED
   DOC "The folder of TorchConfig.cmake. Add LibTorch's folder to CMAKE_PREFIX_PATH to have it found.")
 get_filename_component(stretto_torch_root "${STRETTO_TORCH_CONFIG_DIR}/../../.." ABSOLUTE)
 
-block()
+block(PROPAGATE stretto_torch_version)
   include("${STRETTO_TORCH_CONFIG_DIR}/TorchConfigVersion.cmake")
+  set(stretto_torch_version ${PACKAGE_VERSION})
   if(PACKAGE_VERSION VERSION_LESS 2.11)
     message(FATAL_ERROR "Stretto needs LibTorch 2.11 or newer, and found ${PACKAGE_VERSION} "
       "in ${stretto_torch_root}")

@@ -21,12 +21,14 @@ BUILD = Path(os.environ["STRETTO_BUILD_DIR"])
 # Each layer may include only itself and those before it.
 LAYERS = ["runtime", "transports", "actors", "tensors", "strategies", "training", "testing", "cli"]
 TORCH_FREE_LAYERS = LAYERS[:3]
-PROJECT_INCLUDE = re.compile(r'^#include [<"]((?:stretto|tests|examples)/[^">]+|[^">]+(?="))', re.M)
+PROJECT_INCLUDE = re.compile(
+    r'^#include [<"]((?:stretto|python|tests|examples)/[^">]+|[^">]+(?="))', re.M
+)
 TORCH_INCLUDE = re.compile(r"^#include <(?:torch|ATen|c10)/", re.M)
 
 
 def cpp_files() -> list[Path]:
-    folders = (ROOT / name for name in ("stretto", "tests", "examples", "bench"))
+    folders = (ROOT / name for name in ("stretto", "python", "tests", "examples", "bench"))
     return sorted(path for folder in folders for path in folder.rglob("*.[ch]pp"))
 
 

@@ -1,0 +1,38 @@
+# The Python package, laid out in python/stretto of the build folder.
+
+# A wheel has pybind11's headers among its own, and those are the ones that its LibTorch was built on.
+if(NOT EXISTS "${stretto_torch_root}/include/pybind11/pybind11.h")
+  find_package(pybind11 3 CONFIG REQUIRED)
+endif()
+find_library(STRETTO_TORCH_PYTHON torch_python REQUIRED HINTS "${stretto_torch_root}/lib")
+
+set(package ${CMAKE_CURRENT_BINARY_DIR}/stretto)
+Python_add_library(stretto_python MODULE WITH_SOABI)
+stretto_configure(stretto_python PRIVATE TORCH
+  SOURCES
+    native/bind_engine.cpp native/interpreter.cpp native/mirror.cpp native/module.cpp
+    native/python_updater.cpp
+  LINK stretto_training $<TARGET_NAME_IF_EXISTS:pybind11::headers> ${STRETTO_TORCH_PYTHON})
+set_target_properties(stretto_python PROPERTIES OUTPUT_NAME _native
+  LIBRARY_OUTPUT_DIRECTORY ${package} INSTALL_RPATH_USE_LINK_PATH ON)
+# -fvisibility would need a precompiled header of its own. PyTorch has another fmt in the process.
+file(CONFIGURE OUTPUT exports.map CONTENT "{ global: PyInit__native; local: *; };\n")
+target_link_options(stretto_python PRIVATE
+  "LINKER:--version-script=${CMAKE_CURRENT_BINARY_DIR}/exports.map")
+target_compile_options(stretto_python PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-attributes>)
+add_dependencies(programs stretto_python)
+
+file(CONFIGURE OUTPUT ${package}/_built.py
+  CONTENT "VERSION = \"${PROJECT_VERSION}\"\nTORCH = \"${stretto_torch_version}\"\n")
+file(GLOB sources CONFIGURE_DEPENDS stretto/*.py stretto/*.pyi stretto/py.typed)
+foreach(source ${sources})
+  cmake_path(GET source FILENAME name)
+  file(CREATE_LINK ${source} ${package}/${name} SYMBOLIC)
+endforeach()
+
+# What a wheel holds beside the sources. `cmake --install` leaves it out unless asked.
+set(in_wheel COMPONENT python EXCLUDE_FROM_ALL)
+install(TARGETS stretto_python LIBRARY DESTINATION stretto ${in_wheel})
+install(FILES ${package}/_built.py DESTINATION stretto ${in_wheel})
+install(TARGETS stretto stretto-probe stretto-rank RUNTIME DESTINATION stretto/bin ${in_wheel})
+install(FILES _stretto_command.py DESTINATION . ${in_wheel})

@@ -1,0 +1,14 @@
+"""The `stretto` command of a wheel. It lies outside the package, whose import loads PyTorch."""
+
+import os
+import signal
+import sys
+from pathlib import Path
+
+
+def main() -> None:
+    program = Path(__file__).parent / "stretto/bin/stretto"
+    # Python ignores these, and the command would inherit that.
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(number, signal.SIG_DFL)
+    os.execv(program, [program, *sys.argv[1:]])

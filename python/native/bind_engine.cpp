@@ -1,0 +1,135 @@
+#include <pybind11/native_enum.h>
+
+#include "python/native/interpreter.hpp"
+#include "python/native/mirror.hpp"
+#include "python/native/python_updater.hpp"
+#include "stretto/strategies/engine_access.hpp"
+
+namespace stretto::python {
+namespace {
+
+using detail::EngineAccess;
+using Factory = std::pair<std::string, std::function<std::shared_ptr<Mirror>()>>;
+using Load = std::function<std::pair<Tensors, Tensors>(std::int64_t)>;
+using Score = std::function<std::pair<at::Tensor, std::int64_t>(const Tensors&, const Tensors&)>;
+
+// It has no state, and a PythonUpdater takes its place.
+constexpr Sgd no_optimizer;
+
+Held<Engine> pipeline_of(const World& world, const std::vector<Factory>& blocks,
+                         const std::map<std::string, std::string>& ties,
+                         const EngineOptions& options) {
+  Blueprint model{.ties = ties};
+  for (const auto& [name, make] : blocks) model.blocks.push_back({name, make});
+  Held<Engine> engine(new Engine(world, model, no_optimizer, options));
+  // The program keeps its modules, and may read their parameters at any time.
+  EngineAccess::model(*engine).weights().spread_eagerly();
+  return engine;
+}
+
+template <auto walk>
+auto over_microbatches(Engine& engine, std::int64_t count, const Load& load, const Score& score) {
+  const auto microbatch = [&](std::int64_t index) {
+    auto [inputs, targets] = load(index);
+    return Microbatch{std::move(inputs), std::move(targets)};
+  };
+  return (engine.*walk)({count, microbatch}, [&](const Tensors& outputs, const Tensors& targets) {
+    return std::make_from_tuple<Loss>(score(outputs, targets));
+  });
+}
+
+void bind_options(py::module_& module) {
+  py::native_enum<Sharding>(module, "Sharding", "enum.Enum")
+      .value("ddp", Sharding::ddp)
+      .value("zero1", Sharding::zero1)
+      .value("zero2", Sharding::zero2)
+      .value("fsdp", Sharding::fsdp)
+      .finalize();
+  py::native_enum<Precision>(module, "Precision", "enum.Enum")
+      .value("fp32", Precision::fp32)
+      .value("bf16", Precision::bf16)
+      .value("fp16", Precision::fp16)
+      .finalize();
+  py::native_enum<PipelineSchedule>(module, "Schedule", "enum.Enum")
+      .value("gpipe", PipelineSchedule::gpipe)
+      .value("1f1b", PipelineSchedule::one_f_one_b)
+      .value("interleaved", PipelineSchedule::interleaved)
+      .value("zero-bubble", PipelineSchedule::zero_bubble)
+      .finalize();
+  py::class_<EngineOptions>(module, "Options")
+      .def(py::init([](Sharding sharding, int shard_group, Precision precision, double clip,
+                       std::optional<std::uint64_t> seed, bool offload, int pipeline,
+                       PipelineSchedule schedule, int chunks, std::vector<int> stages) {
+        return EngineOptions{.sharding = sharding,
+                             .shard_group = shard_group,
+                             .pipeline = {pipeline, schedule, chunks, std::move(stages)},
+                             .precision = precision,
+                             .clip = clip,
+                             .seed = seed,
+                             .offload = offload};
+      }));
+}
+
+void bind_mirrors(py::module_& module) {
+  py::class_<Mirror, std::shared_ptr<Mirror>>(module, "Mirror")
+      .def(py::init())
+      .def("add_parameter", &Mirror::add_parameter)
+      .def("add_buffer", &Mirror::add_buffer)
+      .def("add_child", &Mirror::add_child)
+      .def("set_forward", &Mirror::set_forward);
+  py::class_<UnitMirror, Mirror, std::shared_ptr<UnitMirror>>(module, "UnitMirror",
+                                                              py::multiple_inheritance())
+      .def(py::init())
+      .def("call", &UnitMirror::call, Released());
+  py::class_<NormMirror, Mirror, std::shared_ptr<NormMirror>>(module, "NormMirror")
+      .def(py::init())
+      .def("configure", &NormMirror::configure)
+      .def("normalise", &NormMirror::normalise, Released());
+}
+
+}  // namespace
+
+void bind_engine(py::module_& module) {
+  bind_options(module);
+  bind_mirrors(module);
+  module.def("decoy_for", &detail::decoy_for);
+  using Calls = PythonUpdater::Calls;
+  py::class_<Engine, Held<Engine>>(module, "Engine")
+      .def_static(
+          "of_module",
+          [](const World& world, Mirror& model, const EngineOptions& options) {
+            return Held<Engine>(new Engine(world, model, no_optimizer, options));
+          },
+          Released())
+      .def_static("of_blocks", &pipeline_of, Released())
+      .def("shards", [](Engine& engine) { return shards_of(EngineAccess::model(engine)); })
+      .def("update_with",
+           [](Engine& engine, decltype(Calls::step) step, decltype(Calls::state_of) state_of,
+              decltype(Calls::steps_of) steps_of, decltype(Calls::set_steps) set_steps) {
+             detail::ShardedModel& model = EngineAccess::model(engine);
+             model.stepper().replace_updater(std::make_unique<PythonUpdater>(
+                 model.table(), Calls{std::move(step), std::move(state_of), std::move(steps_of),
+                                      std::move(set_steps)}));
+           })
+      .def("expect_more",
+           [](Engine& engine, bool more) { return EngineAccess::passes(engine).expect_more(more); })
+      .def("data_ranks", [](const Engine& engine) { return engine.mesh().data; })
+      .def("backward", &Engine::backward, Released())
+      .def("zero_grad", &Engine::zero_grad, Released())
+      .def(
+          "step",
+          [](Engine& engine) {
+            const StepResult result = engine.step();
+            return std::tuple(result.step, result.loss, result.count, result.grad_norm,
+                              result.skipped, result.loss_scale, result.wait_seconds);
+          },
+          Released())
+      .def("finish", &Engine::finish, Released())
+      .def("run", &over_microbatches<&Engine::run>, Released())
+      .def("evaluate", &over_microbatches<&Engine::evaluate>, Released())
+      .def("forward", &Engine::forward, Released())
+      .def("get_parameter", &Engine::get_parameter, Released())
+      .def("set_parameter", &Engine::set_parameter, Released());
+}
+
+}  // namespace stretto::python

@@ -1,0 +1,45 @@
+// A Python module as the engine sees it: a LibTorch module with the same names and the very same
+// tensors, whose forward is Python's.
+#pragma once
+
+#include <optional>
+
+#include "stretto/strategies/blueprint.hpp"
+#include "stretto/strategies/sync_batch_norm.hpp"
+#include "stretto/strategies/unit.hpp"
+
+namespace stretto::python {
+
+class Mirror : public Block {
+ public:
+  void add_parameter(const std::string& name, const at::Tensor& parameter);
+  void add_buffer(const std::string& name, const at::Tensor& buffer);
+  void add_child(const std::string& name, std::shared_ptr<Mirror> child);
+
+  /// Only a pipeline's blocks are called by the engine.
+  void set_forward(detail::TensorFunction forward) { forward_ = std::move(forward); }
+  Tensors forward(const Tensors& inputs) override { return forward_(inputs); }
+
+ private:
+  detail::TensorFunction forward_;
+};
+
+class UnitMirror final : public Mirror, public detail::UnitBase {
+ public:
+  /// `body` returns the tensors among its results. The caller must use those that this returns.
+  Tensors call(bool is_training, const std::function<Tensors()>& body);
+};
+
+/// Of a torch.nn.SyncBatchNorm.
+class NormMirror final : public Mirror {
+ public:
+  /// Call it once the tensors have been added.
+  void configure(std::int64_t features, double eps, std::optional<double> momentum);
+  /// As in training mode.
+  at::Tensor normalise(const at::Tensor& input, std::optional<double> momentum);
+
+ private:
+  std::shared_ptr<SyncBatchNormImpl> norm_;
+};
+
+}  // namespace stretto::python

@@ -1,0 +1,126 @@
+// stretto._native, which only the package itself uses. _native.pyi gives its signatures.
+#include <pybind11/chrono.h>
+#include <pybind11/native_enum.h>
+
+#include "python/native/interpreter.hpp"
+#include "stretto/stretto.hpp"
+#include "stretto/tensors/site.hpp"
+#include "stretto/training/checkpoints/saved_state.hpp"
+
+namespace stretto::python {
+namespace {
+
+detail::Site& site_of(const World& world) { return *detail::WorldAccess::site(world); }
+
+void bind_world(py::module_& module) {
+  py::native_enum<DeviceChoice>(module, "Device", "enum.Enum")
+      .value("auto", DeviceChoice::automatic)
+      .value("cpu", DeviceChoice::cpu)
+      .value("cuda", DeviceChoice::cuda)
+      .finalize();
+  py::native_enum<Reduction>(module, "Reduction", "enum.Enum")
+      .value("sum", Reduction::sum)
+      .value("product", Reduction::product)
+      .value("min", Reduction::min)
+      .value("max", Reduction::max)
+      .finalize();
+  py::class_<Pending, Held<Pending>>(module, "Pending").def("wait", &Pending::wait, Released());
+  py::class_<World, Held<World>>(module, "World")
+      .def_static(
+          "join",
+          [](DeviceChoice device) {
+            World world = World::join({device});
+            watch_over(world);
+            return world;
+          },
+          Released())
+      .def(
+          "leave", [](const World& world) { site_of(world).leave(); }, Released())
+      .def("fail",
+           [](const World& world, const std::string& cause, bool is_misuse) {
+             wind_up([&] {
+               site_of(world).fail(is_misuse ? std::make_exception_ptr(UsageError(cause))
+                                             : std::make_exception_ptr(Error(cause)));
+             });
+           })
+      .def("exit_status", [](const World& world) { return site_of(world).node().exit_status(); })
+      .def("rank", &World::rank)
+      .def("size", &World::size)
+      .def("local_rank", &World::local_rank)
+      .def("device", &World::device)
+      .def("subset", &World::subset)
+      .def("all_reduce", &World::all_reduce, Released())
+      .def("broadcast", &World::broadcast, Released())
+      .def("all_gather", &World::all_gather, Released())
+      .def("reduce_scatter", &World::reduce_scatter, Released())
+      .def("barrier", &World::barrier, Released())
+      .def("all_reduce_async", &World::all_reduce_async, Released())
+      .def("broadcast_async", &World::broadcast_async, Released())
+      .def("all_gather_async", &World::all_gather_async, Released())
+      .def("reduce_scatter_async", &World::reduce_scatter_async, Released())
+      .def("sum_metrics", &sum_metrics, Released());
+}
+
+void bind_checkpointer(py::module_& module) {
+  using Value = detail::SavedState::Value;
+  using Time = std::chrono::system_clock::time_point;
+  py::class_<Checkpointer, Held<Checkpointer>>(module, "Checkpointer")
+      .def_static(
+          "open",
+          [](Engine& engine, const std::optional<std::filesystem::path>& folder,
+             std::int64_t every_steps, std::chrono::duration<double> every, int keep,
+             std::optional<Time> deadline) {
+            return Held<Checkpointer>(new Checkpointer(
+                engine, {folder.value_or(""), every_steps, every, keep, deadline}));
+          },
+          Released())
+      .def("add_engine", py::overload_cast<const std::string&, Engine&>(&Checkpointer::add),
+           Released())
+      .def("add_value",
+           [](Checkpointer& checkpointer, const std::string& name, decltype(Value::get) get,
+              decltype(Value::set) set, bool is_per_rank, Checkpointer::Regroup regroup) {
+             detail::CheckpointerAccess::add(
+                 checkpointer, name,
+                 {std::move(get), std::move(set), is_per_rank, std::move(regroup)});
+           })
+      .def("restore", &Checkpointer::restore, Released())
+      .def("step", &Checkpointer::step, Released())
+      .def("save", &Checkpointer::save, Released());
+}
+
+void bind_data_and_watching(py::module_& module) {
+  module.def(
+      "batches", [](Rank rank, int ranks, std::int64_t count, std::int64_t global_batch,
+                    bool shuffle, std::uint64_t seed, std::int64_t epoch, std::int64_t done) {
+        return Sampler(rank, ranks, count, {global_batch, shuffle, seed}).batches({epoch, done});
+      });
+  py::class_<SummaryWriter, Held<SummaryWriter>>(module, "SummaryWriter")
+      .def_static(
+          "open",
+          [](const World& world, const std::filesystem::path& folder, std::int64_t first_step) {
+            return SummaryWriter(world, folder, first_step);
+          },
+          Released())
+      .def("add_scalar", &SummaryWriter::add_scalar, Released())
+      .def("add_scalars", &SummaryWriter::add_scalars, Released())
+      .def("add_text", &SummaryWriter::add_text, Released())
+      .def("add_histogram", &SummaryWriter::add_histogram, Released())
+      .def("add_parameter_histograms", &SummaryWriter::add_parameter_histograms, Released())
+      .def("export_scalars", &SummaryWriter::export_scalars, Released());
+  py::class_<Trace, Held<Trace>>(module, "Trace")
+      .def(py::init<const World&>())
+      .def("save", &Trace::save, Released());
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_native, module) {
+  embed();
+  bind_world(module);
+  bind_engine(module);
+  bind_checkpointer(module);
+  bind_data_and_watching(module);
+  module.def("pool_host_memory", &pool_host_memory);
+}
+
+}  // namespace stretto::python

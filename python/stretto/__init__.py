@@ -1,0 +1,38 @@
+"""Trains a PyTorch model on many ranks, with DDP, ZeRO, FSDP or a pipeline.
+
+    engine = stretto.wrap(model, optimizer, sharding="fsdp")
+
+Start the script with `stretto run -n 4 -- python train.py`, or with torchrun.
+"""
+
+# First, since the native module may be loaded only beside the PyTorch that it was built for.
+from . import _torch_version  # noqa: F401
+
+# isort: split
+from ._built import VERSION as __version__
+from ._checkpointer import Checkpointer
+from ._engine import Engine, StepResult
+from ._errors import Error, PeerError, TimeoutError, UsageError
+from ._sampler import Sampler
+from ._watching import SummaryWriter, Trace
+from ._world import Pending, World, join, pool_host_memory
+from ._wrap import wrap
+
+__all__ = [
+    "Checkpointer",
+    "Engine",
+    "Error",
+    "PeerError",
+    "Pending",
+    "Sampler",
+    "StepResult",
+    "SummaryWriter",
+    "TimeoutError",
+    "Trace",
+    "UsageError",
+    "World",
+    "__version__",
+    "join",
+    "pool_host_memory",
+    "wrap",
+]

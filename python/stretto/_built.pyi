@@ -1,0 +1,4 @@
+"""The build writes the module itself."""
+
+VERSION: str
+TORCH: str

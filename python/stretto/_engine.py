@@ -1,0 +1,190 @@
+"""What `stretto.wrap` returns: the calls that a model and an optimizer have no name for."""
+
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, SupportsInt
+
+import torch
+from torch import Tensor, nn
+
+from . import _native
+from ._errors import UsageError
+from ._mirror import Mirrors
+from ._optimizer import ShardedOptimizer
+from ._pipeline import Blocks, LossFunction, Microbatches, loader, scorer
+from ._world import World
+
+
+@dataclass(frozen=True)
+class StepResult:
+    """The same on every rank, but for `wait_seconds`."""
+
+    step: int
+    """From 1."""
+    loss: float
+    """The mean over all ranks' items. NaN after `loss.backward()`, whose loss no engine sees."""
+    count: int
+    grad_norm: float
+    """Before clipping."""
+    skipped: bool
+    """The gradient was not finite, or the count was 0, so no rank changed a parameter."""
+    loss_scale: float
+    wait_seconds: float
+    """How long this rank waited for communication since the last step."""
+
+
+class Engine:
+    """Get one from `stretto.wrap`. Every rank makes the same calls, except that a rank may run fewer
+    backward passes than others before a step, and fewer steps before `finish`."""
+
+    def __init__(
+        self,
+        native: _native.Engine,
+        world: World,
+        model: nn.Module,
+        mirrors: Mirrors,
+        optimizer: ShardedOptimizer,
+        blocks: Blocks | None,
+    ) -> None:
+        self._native = native
+        self._world = world
+        self._model = model
+        self._local_state_dict = model.state_dict
+        self._mirrors = mirrors
+        self._optimizer = optimizer
+        self._blocks = blocks
+        self._last_step: StepResult | None = None
+
+    @property
+    def world(self) -> World:
+        return self._world
+
+    @property
+    def data_ranks(self) -> World:
+        """The ranks with the same stages and other data: all, unless there is a pipeline."""
+        return World(self._native.data_ranks())
+
+    @property
+    def last_step(self) -> StepResult:
+        """Of this rank's latest `optimizer.step()`."""
+        if self._last_step is None:
+            raise UsageError("there is no last_step before the first optimizer.step()")
+        return self._last_step
+
+    def backward(self, loss_sum: Tensor, count: SupportsInt) -> None:
+        """In place of `loss.backward()`, for a loss that is summed over `count` items. Every item
+        of a step then weighs the same, whichever rank and microbatch holds it."""
+        self._native.backward(loss_sum, int(count))
+
+    @contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """Under ddp and zero1, backward passes inside it leave the sending to a later one. It never
+        changes the gradient."""
+        before = self._native.expect_more(True)
+        try:
+            yield
+        finally:
+            self._native.expect_more(before)
+
+    def finish(self) -> None:
+        """Says that this rank is out of work, and serves the others until they are too."""
+        self._mirrors.follow_buffers()
+        self._native.finish()
+
+    def run(self, microbatches: Microbatches, loss: LossFunction) -> None:
+        """Runs a pipeline's forward and backward over the `(inputs, targets)` of a global batch.
+
+        All ranks give the same sequence, and read only the items that are dealt to them. `loss`
+        takes outputs and targets. It returns a mean over the samples, or a sum and a count.
+        """
+        self._expect_pipeline("run")
+        self._native.run(len(microbatches), loader(microbatches), scorer(loss))
+
+    def evaluate(self, microbatches: Microbatches, loss: LossFunction) -> float:
+        """A pipeline's mean loss, in evaluation mode and without gradients."""
+        self._expect_pipeline("evaluate")
+        modes = {module: module.training for module in self._model.modules()}
+        self._model.eval()
+        try:
+            return self._native.evaluate(len(microbatches), loader(microbatches), scorer(loss))
+        finally:
+            for module, was_training in modes.items():
+                module.training = was_training
+
+    def get_parameter(self, name: str) -> Tensor:
+        """A copy of a whole parameter or buffer, in full precision, on the CPU."""
+        self._mirrors.follow_buffers()
+        return self._native.get_parameter(name)
+
+    def set_parameter(self, name: str, value: Tensor) -> None:
+        """Gives a whole parameter or buffer the value that rank 0 passes."""
+        self._mirrors.follow_buffers()
+        self._native.set_parameter(name, value)
+
+    def state_dict(self, rank: int | None = None) -> dict[str, Any]:
+        """The whole model in full precision, on the CPU, under the model's own keys.
+
+        Every rank calls it. If `rank` is given, the others get an empty dict and keep nothing.
+        """
+        if rank is not None and rank not in range(self._world.size):
+            raise UsageError(f"there is no rank {rank} among {self._world.size}")
+        state, names = self._entries()
+        wholes = {}
+        for name in dict.fromkeys(names.values()):
+            whole = self._native.get_parameter(name)
+            if rank in (None, self._world.rank):
+                wholes[name] = whole
+        if not wholes:
+            return {}
+        state.update({key: wholes[name] for key, name in names.items()})
+        return state
+
+    def load_state_dict(
+        self, state: Mapping[str, Any], strict: bool = True
+    ) -> tuple[list[str], list[str]]:
+        """Every rank calls it with the same keys, and takes rank 0's values. A tied weight needs
+        only one of its keys. Returns the keys that are missing, and those that are unexpected."""
+        own, names = self._entries()
+        given = {names[key]: key for key in names if key in state}
+        missing = [key for key, name in names.items() if name not in given]
+        unexpected = [key for key in state if key not in own]
+        if strict and (missing or unexpected):
+            raise UsageError(f"the state_dict lacks {missing}, and has too many: {unexpected}")
+        if extra := [key for key in own if key in state and key not in names]:
+            raise UsageError(f"{extra} are no parameters or buffers: load them before stretto.wrap")
+        for key in given.values():
+            if state[key].shape != own[key].shape:
+                shapes = list(state[key].shape), list(own[key].shape)
+                raise UsageError(f"{key!r} has the shape {shapes[0]}, and the model {shapes[1]}")
+        for name, key in given.items():
+            self._native.set_parameter(name, state[key])
+        return missing, unexpected
+
+    def _entries(self) -> tuple[dict[str, Any], dict[str, str]]:
+        """The model's own state_dict, and by its keys the names that the engine knows."""
+        self._mirrors.follow_buffers()
+        state = self._local_state_dict(keep_vars=True)
+        named = [*self._model.named_parameters(), *self._model.named_buffers()]
+        names = {id(tensor): name for name, tensor in named}
+        return state, {key: names[id(each)] for key, each in state.items() if id(each) in names}
+
+    def _expect_pipeline(self, call: str) -> None:
+        if self._blocks is None:
+            raise UsageError(
+                f"engine.{call} is for pipelines: call the model, or wrap it with pipeline=1"
+            )
+
+    def _step(self) -> None:
+        self._mirrors.follow_buffers()
+        self._optimizer.own_steps += 1
+        result = self._last_step = StepResult(*self._native.step())
+        if not result.skipped:
+            return
+        self._optimizer.step_on_nothing()
+        # fp16 expects such steps while it looks for its scale.
+        is_half = any(each.dtype == torch.half for each in self._model.parameters())
+        if result.count > 0 and not is_half and self._world.rank == 0:
+            text = f"step {result.step} is skipped, since its gradient is not finite"
+            warnings.warn(text, RuntimeWarning, stacklevel=1)

@@ -1,0 +1,60 @@
+"""What Stretto raises. A message says who, what happened, and what to do."""
+
+from enum import Enum
+from typing import TypeVar
+
+Choice = TypeVar("Choice", bound=Enum)
+
+
+class Error(RuntimeError):
+    """The base of Stretto's exceptions."""
+
+    __module__ = "stretto"
+
+
+class UsageError(Error):
+    """The call or one of its inputs is wrong."""
+
+    __module__ = "stretto"
+
+
+class TimeoutError(Error):
+    """A wait reached its deadline."""
+
+    __module__ = "stretto"
+
+
+class PeerError(Error):
+    """Another rank failed or can no longer be reached: a consequence, never the first cause."""
+
+    __module__ = "stretto"
+
+
+_KINDS = {kind.__name__: kind for kind in (Error, UsageError, TimeoutError, PeerError)}
+# The core's messages give C++'s names.
+_NAMES = {
+    "Engine::step with lr 0.001": "optimizer.step",
+    "Engine::step": "optimizer.step",
+    "Engine::zero_grad": "optimizer.zero_grad",
+    "Engine::": "engine.",
+    "Checkpointer::": "Checkpointer.",
+    "EngineOptions::recompute": "recompute=True",
+    "NoGradGuard": "torch.no_grad",
+    "add_per_rank a function": "Checkpointer.add a function",
+    "blocks_per_stage": "stages",
+    "Engine::copy_to": "engine.state_dict",
+}
+
+
+def translate(kind: str, message: bytes) -> Error:
+    """The native module calls this for each error of the core."""
+    text = message.decode(errors="replace")
+    for name in sorted(_NAMES, key=len, reverse=True):
+        text = text.replace(name, _NAMES[name])
+    return _KINDS[kind](text)
+
+
+def choose(choices: type[Choice], word: str, argument: str) -> Choice:
+    if word in choices.__members__:
+        return choices[word]
+    raise UsageError(f"{argument} is {word!r}, and must be one of {', '.join(choices.__members__)}")

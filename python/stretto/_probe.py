@@ -1,0 +1,57 @@
+"""Tries an optimizer on small tensors, to learn whether it can step flat pieces of parameters, and
+what it keeps for each."""
+
+import copy
+from collections import OrderedDict, defaultdict
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from ._errors import UsageError
+
+_SHAPE = (6, 8)
+_CUT = 19
+
+
+def state_after_steps(
+    optimizer: Optimizer, group: dict[str, Any], device: torch.device
+) -> dict[str, Any]:
+    """The state of a piece in this group. Raises unless each element is treated on its own."""
+    random = torch.Generator().manual_seed(0)
+    start, *gradients = torch.randn(4, *_SHAPE, generator=random, device="cpu").to(device)
+    whole = [start.clone()]
+    pieces = [part.clone() for part in start.flatten().tensor_split([_CUT])]
+    kind = type(optimizer).__name__
+    advice = "use one that treats each element on its own, as SGD, AdamW and RMSprop do"
+    try:
+        _step(optimizer, group, whole, [[each] for each in gradients])
+        cut = [list(each.flatten().tensor_split([_CUT])) for each in gradients]
+        state = _step(optimizer, group, pieces, cut)
+    except Exception as error:
+        raise UsageError(f"{kind} cannot step flat pieces of parameters: {advice}") from error
+    moves = whole[0].flatten() - start.flatten(), torch.cat(pieces) - start.flatten()
+    if not torch.allclose(*moves, rtol=1e-2, atol=1e-6):
+        raise UsageError(f"{kind} gives other numbers on pieces of a parameter: {advice}")
+    return state
+
+
+def _step(
+    optimizer: Optimizer, group: dict[str, Any], values: list[Tensor], steps: list[list[Tensor]]
+) -> dict[str, Any]:
+    # Optimizers have no common constructor, so this is a twin with its own state and no hooks.
+    twin = object.__new__(type(optimizer))
+    for name, value in vars(optimizer).items():
+        if name != "step":
+            vars(twin)[name] = OrderedDict() if name.endswith("_hooks") else value
+    settings = {key: copy.copy(value) for key, value in group.items() if "param" not in key}
+    # A warm-up may have the rate at 0.
+    twin.param_groups = [group | settings | {"params": values, "lr": 1e-2}]
+    twin.state = defaultdict(dict)
+    with torch.random.fork_rng(devices=[]):
+        for gradients in steps:
+            for value, gradient in zip(values, gradients, strict=True):
+                value.requires_grad_().grad = gradient.clone()
+            twin.step()
+    return dict(twin.state[values[0]])

@@ -1,0 +1,159 @@
+"""This process's place in a job, and the collectives between its ranks."""
+
+import atexit
+import os
+import sys
+import traceback
+import weakref
+from collections.abc import Mapping, Sequence
+from typing import Literal, Protocol, SupportsFloat
+
+import torch
+from torch import Tensor
+
+from . import _native
+from ._errors import Error, UsageError, choose
+
+Reduction = Literal["sum", "product", "min", "max"]
+
+
+class Pending:
+    """The result of a collective that is still running. Leave its tensor alone until then."""
+
+    def __init__(self, native: _native.Pending) -> None:
+        self._native = native
+
+    def wait(self) -> Tensor:
+        """Returns the result, or raises the job's failure."""
+        return self._native.wait()
+
+
+class World:
+    """Some ranks of a job, this one among them. `stretto.join()` gives that of all ranks.
+
+    Every rank makes the same collective calls in the same order. Ranks that differ get an error
+    that names them.
+    """
+
+    def __init__(self, native: _native.World) -> None:
+        self._native = native
+
+    @property
+    def rank(self) -> int:
+        return self._native.rank()
+
+    @property
+    def size(self) -> int:
+        return self._native.size()
+
+    @property
+    def local_rank(self) -> int:
+        """This rank's number among the job's ranks on this host."""
+        return self._native.local_rank()
+
+    @property
+    def device(self) -> torch.device:
+        return self._native.device()
+
+    def __repr__(self) -> str:
+        return f"<stretto.World: rank {self.rank} of {self.size}, on {self.device}>"
+
+    def subset(self, ranks: Sequence[int]) -> "World":
+        """The World of these ranks, numbered in the order given. Only they call it."""
+        return World(self._native.subset(ranks))
+
+    def all_reduce(self, tensor: Tensor, reduction: Reduction = "sum") -> Tensor:
+        """Combines the ranks' tensors in place, and returns the tensor."""
+        self._native.all_reduce(tensor, _reduction(reduction))
+        return tensor
+
+    def broadcast(self, tensor: Tensor, root: int = 0) -> Tensor:
+        """Gives the tensor the values that `root` has, and returns it."""
+        self._native.broadcast(tensor, root)
+        return tensor
+
+    def all_gather(self, tensor: Tensor) -> Tensor:
+        """Every rank's tensor, stacked along a new first dimension."""
+        return self._native.all_gather(tensor)
+
+    def reduce_scatter(self, tensor: Tensor, reduction: Reduction = "sum") -> Tensor:
+        """Row `rank` of the combined tensors, whose first dimension is `size`."""
+        return self._native.reduce_scatter(tensor, _reduction(reduction))
+
+    def barrier(self) -> None:
+        self._native.barrier()
+
+    def all_reduce_async(self, tensor: Tensor, reduction: Reduction = "sum") -> Pending:
+        return Pending(self._native.all_reduce_async(tensor, _reduction(reduction)))
+
+    def broadcast_async(self, tensor: Tensor, root: int = 0) -> Pending:
+        return Pending(self._native.broadcast_async(tensor, root))
+
+    def all_gather_async(self, tensor: Tensor) -> Pending:
+        return Pending(self._native.all_gather_async(tensor))
+
+    def reduce_scatter_async(self, tensor: Tensor, reduction: Reduction = "sum") -> Pending:
+        return Pending(self._native.reduce_scatter_async(tensor, _reduction(reduction)))
+
+    def sum_metrics(self, own: Mapping[str, SupportsFloat]) -> dict[str, float]:
+        """Named numbers, summed over the ranks. Every rank gives the same names."""
+        return self._native.sum_metrics({name: as_number(value) for name, value in own.items()})
+
+
+def as_number(value: SupportsFloat) -> float:
+    return float(value.detach() if isinstance(value, Tensor) else value)
+
+
+def _reduction(word: str) -> _native.Reduction:
+    return choose(_native.Reduction, word, "reduction")
+
+
+class Closable(Protocol):
+    def close(self) -> None: ...
+
+
+_everyone: World | None = None
+# Their threads talk to other ranks, so they end before this one leaves.
+close_before_leaving: weakref.WeakSet[Closable] = weakref.WeakSet()
+
+
+def join(device: Literal["auto", "cpu", "cuda"] = "auto") -> World:
+    """Joins the job that launched this process, or returns the World if it has already.
+
+    Started by hand, it is a job of one rank. The process leaves as it exits, and waits there for
+    the other ranks. If an exception ends it, that leads the job's report and reaches every rank.
+    """
+    global _everyone
+    choice = choose(_native.Device, device, "device")
+    if _everyone is None:
+        _everyone = World(_native.World.join(choice))
+        atexit.register(_leave, _everyone._native, os.getpid())
+    elif device not in ("auto", _everyone.device.type):
+        raise UsageError(f"this rank is on {_everyone.device} already: call stretto.join sooner")
+    return _everyone
+
+
+def _leave(world: _native.World, process: int) -> None:
+    if os.getpid() != process:
+        return
+    cause: BaseException | None = getattr(sys, "last_value", None)
+    if cause is not None:
+        text = "".join(traceback.format_exception_only(cause)).strip()
+        world.fail(text.encode(errors="replace"), isinstance(cause, UsageError))
+    try:
+        for each in list(close_before_leaving):
+            each.close()
+        world.leave()
+    except (Error, KeyboardInterrupt) as failure:
+        # An exception here would leave the exit status at 0.
+        print(f"stretto: {failure or 'interrupted'}", file=sys.stderr, flush=True)
+        sys.stdout.flush()
+        os._exit(1)
+
+
+def pool_host_memory() -> None:
+    """From now on, large CPU tensors come from a pool on huge pages, which keeps what they free.
+
+    Steps on CPU ranks then fault in no pages. Call it first, before any other thread runs.
+    """
+    _native.pool_host_memory()

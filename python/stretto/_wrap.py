@@ -1,0 +1,145 @@
+"""The one call that hands a model and its optimizer to an engine."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from . import _meta, _native
+from ._engine import Engine
+from ._errors import UsageError, choose
+from ._habits import adapt_model, adapt_optimizer
+from ._hooks import is_marked
+from ._mirror import Mirrors
+from ._optimizer import ShardedOptimizer
+from ._pipeline import Blocks
+from ._units import Units, choose_units, innermost
+from ._world import World, join
+
+_COMPUTE_TYPES = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.half}
+
+
+def wrap(
+    model: nn.Module,
+    optimizer: Optimizer,
+    *,
+    sharding: Literal["ddp", "zero1", "zero2", "fsdp"] = "fsdp",
+    units: Units = None,
+    precision: Literal["fp32", "bf16", "fp16"] = "fp32",
+    recompute: bool = False,
+    clip: float | None = None,
+    seed: int | None = None,
+    shard_group: int | None = None,
+    offload: bool = False,
+    pipeline: int | None = None,
+    schedule: Literal["gpipe", "1f1b", "interleaved", "zero-bubble"] = "1f1b",
+    chunks: int = 2,
+    stages: Sequence[int] = (),
+    initialise: _meta.Initialise | None = None,
+    world: World | None = None,
+) -> Engine:
+    """Spreads a model and its optimizer over the ranks. Both are changed in place, and used as before.
+
+    Every rank calls it alike, and starts from rank 0's weights, on its own device.
+
+    Args:
+        sharding: What is cut among the ranks: nothing, the optimizer's state, the gradients too,
+            or the parameters as well. All give the same numbers.
+        units: What fsdp gathers at once, and `recompute` runs again: classes of modules, or the
+            least number of parameters. By default, the items of the outermost ModuleLists and
+            Sequentials.
+        precision: The type of parameters and floating inputs. Master weights stay in fp32.
+        recompute: The innermost units keep only their inputs, and run again in backward.
+        clip: The greatest global norm of the gradient.
+        seed: Makes random numbers inside units follow the step and microbatch, not the rank.
+        shard_group: Shard within groups of this many ranks, and replicate across them.
+        offload: Keep master weights and the optimizer in host memory.
+        pipeline: The number of ranks among which the items of an nn.Sequential are split. It
+            then trains by `Engine.run`.
+        schedule: The order of a pipeline's passes.
+        chunks: The stages of each rank under "interleaved".
+        stages: How many items each stage has. By default, they are shared equally.
+        initialise: For a model on the meta device: fills one module's tensors. By default, the
+            `_init_weights` of a model of transformers, or else each module's `reset_parameters`.
+        world: The ranks. By default, those of `stretto.join()`.
+    """
+    model = getattr(model, "_orig_mod", model)  # What torch.compile returns calls the original.
+    _check(model, optimizer)
+    if min(seed or 0, (1 << 64) - 1 - (seed or 0)) < 0:
+        raise UsageError(f"seed is {seed}, and must be from 0 to 2**64 - 1")
+    if pipeline is None and stages:
+        raise UsageError("stages needs a pipeline: give its number of ranks")
+    options = _native.Options(
+        choose(_native.Sharding, sharding, "sharding"),
+        shard_group or 0,
+        choose(_native.Precision, precision, "precision"),
+        clip or 0,
+        seed,
+        offload,
+        1 if pipeline is None else pipeline,
+        choose(_native.Schedule, schedule, "schedule"),
+        chunks,
+        stages,
+    )
+    is_on_meta = _meta.is_on_meta(model)
+    if initialise and not is_on_meta:
+        raise UsageError("initialise is for a model that was built on the meta device")
+
+    # The engine makes a unit of each block by itself.
+    own_units = set() if pipeline is None else set(model.children())
+    chosen = choose_units(model, units) - own_units
+    every_unit = chosen | own_units
+    if units is None and not (sharding == "fsdp" or recompute or seed is not None):
+        chosen = set()  # They would only restrict how the model may use its parameters.
+    if recompute and not every_unit:
+        raise UsageError("recompute needs units: give the class of the model's blocks as `units`")
+    recomputed = innermost(every_unit) if recompute else set()
+    mirrors = Mirrors(chosen)
+    blocks = None if pipeline is None else Blocks(model, mirrors, recomputed)
+
+    world = world or join()
+    sharded = ShardedOptimizer(optimizer, model, torch.device("cpu") if offload else world.device)
+    blank = _meta.add_stand_ins(model) if is_on_meta else set()
+    if blocks is None:
+        native = _native.Engine.of_module(world._native, mirrors.of(model), options)
+    else:
+        native = blocks.build(world._native, options)
+    if is_on_meta:
+        from_seed = torch.initial_seed() if seed is None else seed
+        _meta.Filling(native, every_unit, from_seed).fill(model, initialise, blank)
+    if blocks is not None:
+        blocks.drop_other_stages()
+
+    dtype = _COMPUTE_TYPES[precision]
+    sharded.attach(native, world)
+    mirrors.hook(world.device, dtype, recomputed, seed is not None)
+    engine = Engine(native, world, model, mirrors, sharded, blocks)
+    adapt_optimizer(optimizer, engine)
+    adapt_model(model, engine, dtype, sharding != "fsdp" and dtype is None and (pipeline or 1) == 1)
+    return engine
+
+
+def _check(model: nn.Module, optimizer: Optimizer) -> None:
+    if not isinstance(model, nn.Module) or not isinstance(optimizer, Optimizer):
+        kinds = type(model).__name__, type(optimizer).__name__
+        raise UsageError(
+            f"wrap takes a module and its optimizer, not a {kinds[0]} and a {kinds[1]}"
+        )
+    for module in model.modules():
+        if is_marked(module):
+            raise UsageError(f"a {type(module).__name__} is wrapped already: wrap each model once")
+        if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
+            raise UsageError(
+                f"wrap takes the place of {type(module).__name__}: give it the plain model"
+            )
+        if isinstance(module, nn.SyncBatchNorm) and module.process_group is not None:
+            raise UsageError("a SyncBatchNorm spans the engine's ranks: give it no process_group")
+    for name, parameter in model.named_parameters():
+        if isinstance(parameter, nn.UninitializedParameter):
+            raise UsageError(f"{name!r} is lazy, and has no shape yet: run the model once first")
+        if type(parameter.data) is not torch.Tensor:
+            raise UsageError(
+                f"{name!r} is a {type(parameter).__name__}: wrap takes plain parameters"
+            )

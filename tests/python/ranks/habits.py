@@ -1,0 +1,226 @@
+"""What PyTorch's users do: each works, or raises an error that names its replacement."""
+
+import copy
+import io
+
+import pytest
+import torch
+from torch import distributed, nn, optim
+from torch.utils.data import DataLoader, DistributedSampler
+from twins import Block, Net, Twins, expect_same_bits, rows, sgd, share
+
+import stretto
+from stretto import UsageError
+
+
+@pytest.mark.parametrize("foreach", [None, True, False])
+def test_clipping_by_pytorch_names_clip(sharding, foreach):
+    both = Twins(sharding=sharding)
+    both.model(share(rows(0))).mean().backward()
+    for clip in (nn.utils.clip_grad_norm_, nn.utils.clip_grad_value_):
+        with pytest.raises(RuntimeError, match="give the engine `clip`"):
+            clip(both.model.parameters(), 1.0, foreach=foreach)
+    both.optimizer.step()
+    assert all(each.grad is None for each in both.model.parameters())
+
+
+def test_clipping_the_optimizers_parameters_names_clip():
+    both = Twins()
+    both.model(rows(0)).mean().backward()
+    with pytest.raises(RuntimeError, match="give the engine `clip`"):
+        nn.utils.clip_grad_norm_(both.optimizer.param_groups[0]["params"], 1.0)
+
+
+def test_a_part_of_the_model_cannot_clear_its_gradients():
+    both = Twins()
+    both.model(rows(0)).mean().backward()
+    both.model.blocks.zero_grad()
+    with pytest.raises(UsageError, match=r"call optimizer\.zero_grad"):
+        both.optimizer.step()
+    both.optimizer.zero_grad()
+    both.train().check()
+
+
+def test_saving_on_one_rank(world, sharding):
+    both = Twins(sharding=sharding).train()
+    if world.rank == 0 and sharding == "fsdp":
+        with pytest.raises(UsageError, match=r"call engine\.state_dict\(\) on every rank"):
+            both.model.state_dict()
+        with pytest.raises(RuntimeError, match="get_parameter"):
+            torch.save(both.model.blocks.state_dict(), io.BytesIO())
+    elif world.rank == 0:
+        torch.save(both.model.state_dict(), file := io.BytesIO())
+        state = torch.load(io.BytesIO(file.getvalue()))
+        torch.testing.assert_close(state, both.twin.state_dict())
+        assert state["blocks.0.up.weight"] is state["blocks.2.up.weight"]
+    for whole in (both.model, both.model.blocks[1]) if sharding == "fsdp" else (both.model,):
+        for duplicate in (copy.deepcopy, lambda model: torch.save(model, io.BytesIO())):
+            with pytest.raises(UsageError, match=r"engine\.state_dict"):
+                duplicate(whole)
+    with pytest.raises(UsageError, match="Checkpointer"):
+        both.optimizer.state_dict()
+
+
+def test_loading_sets_the_masters(sharding):
+    both = Twins(sharding=sharding, precision="bf16")
+    state = Net().state_dict()
+    state = {key: torch.full_like(value, 1.001) for key, value in state.items()}
+    assert both.model.load_state_dict(state).missing_keys == []
+    expect_same_bits(both.engine.state_dict(), state)
+    with pytest.raises(UsageError, match=r"lacks \['gain'\], and has too many: \['other'\]"):
+        both.model.load_state_dict({key.replace("gain", "other"): x for key, x in state.items()})
+    with pytest.raises(UsageError, match=r"'unused.bias' has the shape \[3\]"):
+        both.model.load_state_dict(Net().state_dict() | {"unused.bias": torch.ones(3)})
+    expect_same_bits(both.engine.state_dict(), state)
+
+
+def test_a_grad_scaler_names_precision():
+    both = Twins()
+    scaler = torch.amp.GradScaler("cpu")
+    scaler.scale(both.model(rows(0)).mean()).backward()
+    with pytest.raises(RuntimeError, match="GradScaler.*precision"):
+        scaler.step(both.optimizer)
+
+
+def test_autocast_gives_the_numbers_of_autocast(sharding):
+    both = Twins(sharding=sharding, units=Block)
+    with torch.autocast("cpu"):
+        for model in (both.model, both.twin):
+            for step in range(2):
+                torch.clear_autocast_cache() if model is both.twin else None
+                model(rows(step)).mean().backward()
+    both.optimizer.step()
+    both.twins_optimizer.step()
+    both.check(2e-3)
+
+
+@pytest.mark.parametrize("when", ["model before", "model after", "units before", "units after"])
+def test_compiled_code_runs_inside_units(when):
+    torch.compiler.reset()
+    operators = []
+
+    def backend(graph, inputs):
+        operators.extend(node.target for node in graph.graph.nodes)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    def compiled(model):
+        if when.startswith("model"):
+            return torch.compile(model, backend=backend)
+        for block in model.blocks:
+            block.compile(backend=backend)
+        return model
+
+    both = Twins()
+    if when.endswith("before"):
+        torch.manual_seed(0)
+        both.model = compiled(Net())
+        both.optimizer = sgd(both.model)
+        both.engine = stretto.wrap(both.model, both.optimizer)
+    else:
+        both.model = compiled(both.model)
+    both.model(rows(7)).mean().backward()
+    both.model(rows(7)).mean().neg().backward()
+    both.train().check()
+    assert "tanh" in operators
+
+
+class Rows:
+    def __len__(self):
+        return 12
+
+    def __getitem__(self, index):
+        with pytest.raises(UsageError, match="forked process"):
+            stretto.join().barrier()
+        return rows(0, 12)[index]
+
+
+@pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
+def test_a_loaders_workers_may_be_forked(world):
+    both = Twins()
+    sampler = stretto.Sampler(Rows(), global_batch=6, seed=4)
+    loader = DataLoader(
+        Rows(), batch_sampler=sampler, num_workers=2, multiprocessing_context="fork"
+    )
+    order = DistributedSampler(Rows(), num_replicas=1, rank=0, seed=4)
+    for epoch in range(2):
+        sampler.set_epoch(epoch)
+        order.set_epoch(epoch)
+        for batch, places in zip(loader, torch.tensor(list(order)).split(6), strict=True):
+            both.model(batch).mean().backward()
+            both.optimizer.step()
+            both.step_twin(rows(0, 12)[places])
+    both.check()
+
+
+def test_a_process_group_may_be_live(world, folder):
+    distributed.init_process_group(
+        "gloo", f"file://{folder}/store", rank=world.rank, world_size=world.size
+    )
+    both = Twins()
+
+    def forward(x):
+        work = distributed.all_reduce(total := torch.ones(1), async_op=True)
+        losses = both.model(x)
+        work.wait()
+        assert total == world.size
+        return losses
+
+    both.train(forward=forward).check()
+    with pytest.raises(UsageError, match="place of DistributedDataParallel"):
+        stretto.wrap(model := nn.parallel.DistributedDataParallel(Net()), sgd(model))
+    distributed.destroy_process_group()
+
+
+def test_parameters_are_not_changed_or_read_behind_the_engines_back(world):
+    both = Twins()
+    with pytest.raises(RuntimeError, match="outside that unit's forward"):
+        both.model.blocks[1].up.weight.sum()
+    with pytest.raises(UsageError, match="before stretto.wrap"):
+        both.optimizer.add_param_group({"params": [torch.ones(1)]})
+    with pytest.raises(UsageError, match="wrapped already"):
+        stretto.wrap(both.model, sgd(both.model))
+    nn.init.ones_(both.model.gain)
+    with pytest.raises(UsageError, match=r'"gain" was changed in place.*engine\.set_parameter'):
+        both.optimizer.step()
+
+
+def test_an_error_in_backward_keeps_its_class(world):
+    both = Twins(sharding="ddp", units=Block, world=world.subset([world.rank]))
+    with pytest.raises(UsageError, match='"blocks.1.up.bias" was used outside its unit'):
+        both.model.blocks[1].up.bias.sum().backward()
+
+
+def test_ranks_whose_rates_differ_are_named(world):
+    both = Twins()
+    both.optimizer.param_groups[0]["lr"] = world.rank / 2
+    with pytest.raises(UsageError, match=r"lr .* is \[0.0\] on rank 0 and \[0.5\] on rank 1"):
+        both.train()
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "options", "cause"),
+    [
+        (lambda model: optim.Adafactor(model.parameters()), {}, "other numbers on pieces"),
+        (lambda model: optim.LBFGS(model.parameters()), {}, "LBFGS cannot step flat pieces"),
+        (lambda model: optim.Muon([model.unused.weight]), {}, "Muon cannot step flat pieces"),
+        (lambda _: sgd(Net()), {}, "not the model's"),
+        (sgd, {"sharding": "zero4"}, "one of ddp, zero1, zero2, fsdp"),
+        (sgd, {"units": nn.Conv2d}, "holds only: Block, Dropout, Linear, ModuleList"),
+        (sgd, {"units": nn.ModuleList}, "never called"),
+        (sgd, {"units": "Block"}, "classes of modules or a number"),
+        (sgd, {"units": 0}, "least number"),
+        (sgd, {"units": (), "recompute": True}, "recompute needs units"),
+        (sgd, {"clip": -1}, "clip is -1"),
+        (sgd, {"seed": -1}, "seed is -1"),
+        (sgd, {"shard_group": 5}, "do not divide"),
+        (sgd, {"pipeline": 2}, "takes an nn.Sequential"),
+        (sgd, {"initialise": print}, "meta device"),
+    ],
+)
+def test_a_model_that_is_refused_can_still_be_wrapped(optimizer, options, cause):
+    model = Net()
+    with pytest.raises(UsageError, match=cause):
+        stretto.wrap(model, optimizer(model), **options)
+    start = copy.deepcopy(model.state_dict())
+    engine = stretto.wrap(model, sgd(model), world=stretto.join().subset([stretto.join().rank]))
+    expect_same_bits(engine.state_dict(), start)

@@ -1,0 +1,96 @@
+"""Ranks that fail, wait or are interrupted. The first argument names one of these functions."""
+
+import ctypes
+import hashlib
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+from pathlib import Path
+
+import numpy as np
+import torch
+from ranks.twins import Net, rows
+from torch.utils.data import DataLoader
+
+import stretto
+
+
+def trainer(folder, stop_at=None):
+    """Prints a digest of the weights after 3 epochs."""
+    world = stretto.join()
+    torch.manual_seed(0)
+    model = Net(dropout=0.2)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
+    scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 12)
+    engine = stretto.wrap(model, optimizer)
+    sampler = stretto.Sampler(24, global_batch=6)
+    loader = DataLoader(rows(0, 24), batch_sampler=sampler, generator=torch.Generator())
+    checkpointer = stretto.Checkpointer(engine, folder)
+    checkpointer.add("scheduler", scheduler)
+    step = checkpointer.restore()
+    print("from", step)
+    # A pool ends its workers by SIGTERM, which the checkpointer catches.
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        pool.apply_async(signal.pause)
+    while step < 12:
+        sampler.set_step(step)
+        for batch in loader:
+            model(batch).mean().backward()
+            optimizer.step()
+            scheduler.step()
+            optimizer.zero_grad()
+            step += 1
+            if str(step) == stop_at and world.rank == 1:
+                signal.raise_signal(signal.SIGTERM)
+            checkpointer.step()
+    weights = torch.cat([each.flatten() for each in engine.state_dict().values()])
+    print("weights", hashlib.sha256(weights.numpy().tobytes()).hexdigest())
+
+
+def raises():
+    world = stretto.join()
+    if world.rank == 1:
+        raise ValueError("no such \N{SNOWMAN}")
+    try:
+        world.barrier()
+    except stretto.PeerError as error:
+        print("heard:", error)
+
+
+def interrupted():
+    """Rank 0 waits in backward for a rank that never comes. A thread interrupts it there."""
+    world = stretto.join()
+    model = Net()
+    stretto.wrap(model, torch.optim.SGD(model.parameters()))
+    loss = model(rows(0)).mean()
+    if world.rank == 1:
+        signal.pause()
+    threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGINT)).start()
+    try:
+        loss.backward()
+    except KeyboardInterrupt:
+        print("interrupted in backward")
+
+
+def holds_the_gil(pipe):
+    """Rank 0 holds the GIL until rank 1 has finished collectives that need its loop's thread."""
+    world = stretto.join()
+    library = ctypes.PyDLL(None)
+    file = os.open(pipe, os.O_RDWR)
+    if world.rank == 0:
+        # Nothing else keeps these arrays, and freeing one takes the GIL.
+        for _ in range(3):
+            world.all_reduce_async(torch.from_numpy(np.ones(100_000)))
+        Path(f"{pipe}.held").touch()
+        library.read(file, ctypes.create_string_buffer(1), 1)
+    else:
+        while not Path(f"{pipe}.held").exists():
+            os.sched_yield()
+        print([world.all_reduce(torch.ones(100_000).double())[0].item() for _ in range(3)])
+        os.write(file, b"!")
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]](*sys.argv[2:])

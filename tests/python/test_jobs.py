@@ -1,0 +1,79 @@
+"""Python programs as the ranks of real jobs."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+HERE = Path(__file__).parent
+CASES = ["models", "training", "pipelines", "habits", "saving"]
+
+
+@pytest.fixture(scope="module")
+def run(stretto):
+    def run(ranks, *arguments, flags=()):
+        launch = [stretto, "run", f"-n{ranks}", "--threads=1", "--stall-timeout=120", *flags]
+        words = [*launch, "--heartbeat-timeout=120", "--", sys.executable, *map(str, arguments)]
+        return subprocess.run(words, capture_output=True, text=True, timeout=900, cwd=HERE)
+
+    return run
+
+
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_the_cases_pass_on_every_rank(run, ranks, tmp_path):
+    files = [f"ranks/{name}.py" for name in CASES]
+    # Compiling is slow, and has nothing to do with the number of ranks.
+    chosen = "" if ranks == 2 else "not compiled"
+    flags = ["-xs", "-p", "no:cacheprovider", "--confcutdir=ranks", "-k", chosen]
+    variables = [f"-xSTRETTO_TEST_FOLDER={tmp_path}", "-xGLOO_SOCKET_IFNAME=lo"]
+    result = run(ranks, "-m", "pytest", *flags, *files, flags=variables)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert len(re.findall(r"\d+ passed", result.stdout)) == ranks
+    print(result.stdout)
+
+
+def said(result, word):
+    return re.findall(rf"\[rank 0\] {word} (\w+)", result.stdout)
+
+
+def test_a_trainer_ends_on_the_same_bits_after_a_kill_or_a_signal(run, tmp_path):
+    stopped = run(2, "scripts.py", "trainer", tmp_path / "stopped", 5)
+    assert stopped.returncode == 143, stopped.stderr
+    assert "stopped by SIGTERM after step 5" in stopped.stderr
+    flags = ["--max-restarts=1", "--snapshot-every=1", "--fault=kill:rank=1,step=11"]
+    killed = run(2, "scripts.py", "trainer", tmp_path / "stopped", flags=flags)
+    assert killed.returncode == 0, killed.stderr
+    assert "rank 1 (localhost) was killed by SIGKILL" in killed.stderr
+    assert said(killed, "from") in (["5", "9"], ["5", "10"])
+    (unbroken,) = said(run(2, "scripts.py", "trainer", tmp_path / "unbroken"), "weights")
+    assert said(killed, "weights") == [unbroken]
+
+
+def test_an_exception_leads_the_report_and_reaches_the_other_rank(run):
+    result = run(2, "scripts.py", "raises")
+    assert result.returncode == 1
+    assert re.search("^stretto: rank 1 .*ValueError: no such \N{SNOWMAN}", result.stderr, re.M)
+    assert re.search(r"\[rank 0\] heard: .*rank 1 .*ValueError", result.stdout)
+
+
+def test_ctrl_c_ends_a_wait_and_other_threads_run_meanwhile(run):
+    result = run(2, "scripts.py", "interrupted")
+    assert result.returncode == 1
+    assert "[rank 0] interrupted in backward" in result.stdout
+    assert re.search("^stretto: rank 0 .*it was interrupted", result.stderr, re.M)
+
+
+def test_the_loop_needs_no_gil(run, tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    result = run(2, "scripts.py", "holds_the_gil", tmp_path / "pipe")
+    assert result.returncode == 0, result.stderr
+    assert "[2.0, 2.0, 2.0]" in result.stdout
+
+
+def test_another_pytorch_is_refused_at_import():
+    code = "import torch; torch.__version__ = '2.99.0+cpu'; import stretto"
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert re.search(r"ImportError: .*built for PyTorch 2\.\d+\.\d+, and 2\.99\.0", result.stderr)
