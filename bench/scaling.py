@@ -41,7 +41,7 @@ def contests(flags: list[str]) -> dict[str, Contest]:
     """`flags` are added to those of `stretto train`."""
 
     def steps_of(work: Work, ranks: int = 2) -> Entry:
-        return partial(stepping, Stretto(flags, ranks), work, 5)
+        return partial(stepping, Stretto(["--snapshot-every=off", *flags], ranks), work, 5)
 
     @cache
     def long_run() -> list[dict[str, float]]:

@@ -17,7 +17,10 @@ from processes import PATIENCE_SECONDS, ROOT, Command, Processes
 from slow_link import ADDRESSES, INTERFACE, SlowLink, slow_link
 
 RANKS = 2
-STRETTO = Path(os.environ["STRETTO_BUILD_DIR"], "bin/stretto")
+BUILD = Path(os.environ["STRETTO_BUILD_DIR"])
+STRETTO = BUILD / "bin/stretto"
+# A contestant is paused while others take their turns.
+HEARTBEAT_TIMEOUT = "3600"
 # glibc keeps what is freed, in huge pages, rather than fault it in again at every step.
 TUNED_MALLOC = f"glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold={2**40}:glibc.malloc.hugetlb=1"
 # Listed with what they need, since pip would otherwise fetch a second PyTorch.
@@ -52,14 +55,12 @@ class Stretto:
     ranks: int = RANKS
 
     def commands(self, work: list[str], link: SlowLink | None) -> list[Command]:
-        # It is paused while others take their turns.
-        patience = "--heartbeat-timeout=3600"
         words = [
             str(STRETTO),
             "train",
             f"-n{self.ranks}",
             "--device=cpu",
-            patience,
+            f"--heartbeat-timeout={HEARTBEAT_TIMEOUT}",
             *work,
             *self.flags,
         ]
@@ -84,6 +85,7 @@ class Peer:
             variables["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"  # Or most restarts fail.
             return [Command(["torchrun", *flags.split(), *meeting.split(), *program], variables)]
         variables |= meeting_at(ADDRESSES[0] if link else "127.0.0.1")
+        variables["LOCAL_WORLD_SIZE"] = "1" if link else str(RANKS)
         words = [sys.executable, *program]
         return [
             Command(
@@ -96,11 +98,13 @@ class Peer:
 
 def python_variables(interface: str, *libraries: Path) -> dict[str, str]:
     return {
-        "PYTHONPATH": os.pathsep.join(map(str, [ROOT / "bench", *libraries])),
+        "PYTHONPATH": os.pathsep.join(map(str, [ROOT / "bench", BUILD / "python", *libraries])),
         "GLIBC_TUNABLES": TUNED_MALLOC,
         "OMP_NUM_THREADS": "1",
         "GLOO_SOCKET_IFNAME": interface,
         "DS_ACCELERATOR": "cpu",
+        "STRETTO_HEARTBEAT_TIMEOUT": HEARTBEAT_TIMEOUT,
+        "STRETTO_STALL_TIMEOUT": HEARTBEAT_TIMEOUT,
     }
 
 

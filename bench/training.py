@@ -20,10 +20,10 @@ MEDIUM_8 = Work(layers=8, width=512, seq_len=128, global_batch=8)
 SLOW_LINK = Work(layers=8, width=512, seq_len=128, global_batch=8, over_slow_link=True)
 IDLE = Work(layers=1, width=64, seq_len=8, global_batch=2)
 WARM_UP_STEPS = 2
-LIBRARIES = ["fairscale-sdp", "fairscale-fsdp", "deepspeed-zero2", "deepspeed-zero3"]
+LIBRARIES = ["fairscale-sdp", "deepspeed-zero2", "deepspeed-zero3"]
 SETTINGS = (
-    "2 ranks of 1 thread, fp32, AdamW, clipping at 1. Stretto has its defaults. Peers have Gloo, "
-    "fused AdamW, foreach clipping, and a glibc malloc that keeps freed memory, in huge pages. "
+    "2 ranks of 1 thread, fp32, AdamW, clipping at 1. Stretto has its defaults, but takes no "
+    "snapshots unless they are measured. Peers have Gloo, fused AdamW, foreach clipping, and a glibc malloc that keeps freed memory, in huge pages. "
 )
 DATA_PARALLEL = SETTINGS + "DDP has gradient_as_bucket_view, and each layer is a unit of FSDP."
 
@@ -78,6 +78,13 @@ def seconds_to_recover(trainer: Trainer) -> float:
         return time.monotonic() - killed
 
 
+def mean_milliseconds(trainer: Trainer) -> float:
+    """Of a run that is never paused, since snapshots are due by the clock."""
+    with running(trainer, MEDIUM) as run:
+        run.wait_for(WARM_UP_STEPS + 40)
+        return 1e3 * statistics.mean(each["step_seconds"] for each in run.steps()[WARM_UP_STEPS:])
+
+
 def afresh(measure: Callable[[Trainer], float], trainer: Trainer) -> Entry:
     return lambda: nullcontext(partial(measure, trainer))
 
@@ -102,43 +109,58 @@ def peers(*names: str) -> dict[str, Trainer]:
 
 def contests(flags: list[str]) -> dict[str, Contest]:
     """`flags` are added to those of `stretto train`."""
+
+    def alone(*more: str) -> Stretto:
+        """No peer saves anything while it is timed."""
+        return Stretto(["--snapshot-every=off", *more, *flags])
+
     # Those whose ratios have the least room take their turns side by side.
-    sharded: dict[str, Trainer] = peers("fsdp2", "floor")
+    sharded: dict[str, Trainer] = peers("python-fsdp", "fsdp2", "floor")
     for mode in ("fsdp", "zero2", "zero1", "ddp"):
-        sharded[mode] = Stretto([f"--sharding={mode}", *flags])
+        sharded[mode] = alone(f"--sharding={mode}")
     sharded |= peers("torch-ddp", *LIBRARIES)
-    beat_ddp = [Target(mode, "torch-ddp", at_most=1) for mode in ("ddp", "zero1", "zero2")]
+    always = [Target(mode, "torch-ddp", at_most=1) for mode in ("ddp", "zero1", "zero2")]
+    always.append(Target("python-fsdp", "fsdp2", at_most=1 / 1.4))
     stretto = Stretto(flags)
     return {
         "small": step_contest(
             "a step of 4 layers of width 128, on 6 samples of 64 tokens per rank",
             SMALL,
             sharded,
-            [Target("fsdp", "fsdp2", at_most=1 / 2), *beat_ddp],
+            [Target("fsdp", "fsdp2", at_most=1 / 2), *always],
         ),
         "medium": step_contest(
             "a step of 8 layers of width 512, on 2 samples of 128 tokens per rank",
             MEDIUM,
             sharded,
-            [Target("fsdp", "fsdp2", 1 / 1.5), Target("fsdp", "floor", 1.03), *beat_ddp],
+            [Target("fsdp", "fsdp2", 1 / 1.5), Target("fsdp", "floor", 1.03), *always],
         ),
         "slow-link": step_contest(
             "a step of the medium model on 4 samples per rank, over a link of 2 Gbit/s",
             SLOW_LINK,
             sharded,
-            [Target("fsdp", "fsdp2", 1 / 1.8), Target("fsdp", "floor", 1.15), *beat_ddp],
+            [Target("fsdp", "fsdp2", 1 / 1.8), Target("fsdp", "floor", 1.15), *always],
         ),
         "pipeline": step_contest(
             "a step of the medium model on 8 samples, in a pipeline of 2",
             MEDIUM_8,
-            {"stretto": Stretto(["--pipeline=2", *flags])} | peers("pipelining"),
-            [Target("stretto", "pipelining", at_most=1 / 1.1)],
-            SETTINGS + "Both run 1F1B on 8 microbatches.",
+            peers("pipelining")
+            | {
+                name: alone("--pipeline=2", f"--schedule={name}")
+                for name in ("1f1b", "zero-bubble")
+            }
+            | peers("pipelining-zero-bubble"),
+            [
+                Target("1f1b", "pipelining", at_most=1 / 1.1),
+                Target("zero-bubble", "pipelining", at_most=1 / 1.1),
+                Target("zero-bubble", "pipelining-zero-bubble", at_most=1 / 1.1),
+            ],
+            SETTINGS + "There are 8 microbatches, and pipelining runs 1F1B.",
         ),
         "tensor": step_contest(
             "a step of the medium model on 8 samples, split between 2 tensor ranks",
             MEDIUM_8,
-            {"stretto": Stretto(["--tensor=2", *flags])} | peers("dtensor"),
+            {"stretto": alone("--tensor=2")} | peers("dtensor"),
             [Target("stretto", "dtensor", at_most=1 / 1.1)],
             SETTINGS + "DTensor splits attention and the MLP, and keeps embeddings whole.",
         ),
@@ -146,8 +168,16 @@ def contests(flags: list[str]) -> dict[str, Contest]:
             "a rank's peak memory in 4 medium steps, above its peak with a model of 1 tiny layer",
             "MiB",
             {name: partial(weighing, sharded[name]) for name in sharded if name != "floor"},
-            [Target("fsdp", "fsdp2", at_most=1 / 2)],
+            [Target("fsdp", "fsdp2", at_most=1 / 2), Target("python-fsdp", "fsdp2", at_most=1)],
             rounds=1,
+            settings=DATA_PARALLEL,
+        ),
+        "snapshots": Contest(
+            "the mean of 40 medium FSDP steps, with the snapshots that are on by default and without",
+            "ms",
+            {"on": afresh(mean_milliseconds, stretto), "off": afresh(mean_milliseconds, alone())},
+            [Target("on", "off", at_most=1.05)],
+            rounds=3,
             settings=DATA_PARALLEL,
         ),
         "launch": Contest(

@@ -9,12 +9,13 @@ import os
 import resource
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import torch
 from torch import distributed
 
-from . import libraries, pytorch
+from . import libraries, pytorch, wrapped
 from .gpt import Gpt
 from .llama import Llama
 from .models import load_model
@@ -25,9 +26,10 @@ PEERS: dict[str, Callable[[Gpt, Setup], Trainer]] = {
     "torch-ddp": pytorch.torch_ddp,
     "fsdp2": pytorch.fsdp2,
     "pipelining": pytorch.pipelining,
+    "pipelining-zero-bubble": partial(pytorch.pipelining, splits_backward=True),
     "dtensor": pytorch.dtensor,
+    "python-fsdp": wrapped.python_fsdp,
     "fairscale-sdp": libraries.fairscale_sdp,
-    "fairscale-fsdp": libraries.fairscale_fsdp,
     "deepspeed-zero2": libraries.deepspeed_zero2,
     "deepspeed-zero3": libraries.deepspeed_zero3,
 }
@@ -67,9 +69,9 @@ def restore(trainer: Trainer, file: Path) -> int:
 
 
 def save(trainer: Trainer, step: int, file: Path) -> None:
-    partial = file.with_suffix(".partial")
-    torch.save((step, [holder.state_dict() for holder in trainer.state]), partial)
-    partial.replace(file)
+    draft = file.with_suffix(".partial")
+    torch.save((step, [holder.state_dict() for holder in trainer.state]), draft)
+    draft.replace(file)
 
 
 def main() -> None:

@@ -1,9 +1,12 @@
-"""FairScale and DeepSpeed, which need not be installed until one of these is called."""
+"""FairScale and DeepSpeed, which need not be installed until one of these is called.
+
+FairScale's FSDP is not among them, since it needs CUDA's streams.
+"""
 
 from importlib import import_module
 
 import torch
-from torch import Tensor, distributed, nn
+from torch import Tensor, distributed
 
 from .gpt import Gpt
 from .recipe import ADAMW, CLIP, Setup, Trainer, adamw, data_parallel, decay_groups, own_loss
@@ -17,14 +20,6 @@ def fairscale_sdp(model: Gpt, _: Setup) -> Trainer:
         model, optimizer, broadcast_buffers=False, auto_refresh_trainable=False
     )
     return data_parallel(wrapped, optimizer, lambda: optimizer.clip_grad_norm(CLIP))
-
-
-def fairscale_fsdp(model: Gpt, setup: Setup) -> Trainer:
-    """Its flat parameters have one dimension, so none of them decays."""
-    shard = import_module("fairscale.nn").FullyShardedDataParallel
-    model.layers = nn.ModuleList(shard(each, compute_device=setup.device) for each in model.layers)
-    wrapped = shard(model, compute_device=setup.device)
-    return data_parallel(wrapped, adamw(wrapped), lambda: wrapped.clip_grad_norm_(CLIP))
 
 
 def deepspeed_zero2(model: Gpt, setup: Setup) -> Trainer:

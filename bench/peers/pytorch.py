@@ -28,8 +28,12 @@ def fsdp2(model: Gpt | Llama, setup: Setup) -> Trainer:
     return data_parallel(model, adamw(model))
 
 
-def pipelining(model: Gpt, setup: Setup) -> Trainer:
-    from torch.distributed.pipelining import PipelineStage, Schedule1F1B
+def pipelining(model: Gpt, setup: Setup, splits_backward: bool = False) -> Trainer:
+    from torch.distributed.pipelining import (
+        PipelineStage,
+        Schedule1F1B,
+        ScheduleInterleavedZeroBubble,
+    )
 
     rank, ranks = distributed.get_rank(), distributed.get_world_size()
     count = len(model.layers)
@@ -39,7 +43,12 @@ def pipelining(model: Gpt, setup: Setup) -> Trainer:
     model.embeds, model.predicts = rank == 0, rank == ranks - 1
     ends = distributed.new_group([0, ranks - 1])
     stage = PipelineStage(model, rank, ranks, setup.device)
-    schedule = Schedule1F1B(stage, setup.global_batch // setup.micro_batch, mean_loss)
+    microbatches = setup.global_batch // setup.micro_batch
+    schedule = (
+        ScheduleInterleavedZeroBubble([stage], microbatches, mean_loss)
+        if splits_backward
+        else Schedule1F1B(stage, microbatches, mean_loss)
+    )
     optimizer = adamw(model)
 
     def step(batch: Tensor) -> Tensor:
