@@ -11,6 +11,7 @@ dependencies:
   - ninja=1.13
   - ccache=4.14
   - patchelf=0
+  - scikit-build-core=1
   # Libraries, as in environment.yml.
   - ucx=1.22
   - libboost-devel=1.91

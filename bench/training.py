@@ -23,7 +23,8 @@ WARM_UP_STEPS = 2
 LIBRARIES = ["fairscale-sdp", "deepspeed-zero2", "deepspeed-zero3"]
 SETTINGS = (
     "2 ranks of 1 thread, fp32, AdamW, clipping at 1. Stretto has its defaults, but takes no "
-    "snapshots unless they are measured. Peers have Gloo, fused AdamW, foreach clipping, and a glibc malloc that keeps freed memory, in huge pages. "
+    "snapshots unless they are measured. Peers have Gloo, fused AdamW, foreach clipping, "
+    "and a glibc malloc that keeps freed memory, in huge pages. "
 )
 DATA_PARALLEL = SETTINGS + "DDP has gradient_as_bucket_view, and each layer is a unit of FSDP."
 
@@ -173,7 +174,7 @@ def contests(flags: list[str]) -> dict[str, Contest]:
             settings=DATA_PARALLEL,
         ),
         "snapshots": Contest(
-            "the mean of 40 medium FSDP steps, with the snapshots that are on by default and without",
+            "the mean of 40 medium FSDP steps, with snapshots, as by default, and without",
             "ms",
             {"on": afresh(mean_milliseconds, stretto), "off": afresh(mean_milliseconds, alone())},
             [Target("on", "off", at_most=1.05)],

@@ -1,15 +1,18 @@
-"""Checks that the manual shows only C++ that is compiled.
+"""Checks that the manual shows only code that is run.
 
-Each ```cpp block must be lines of one file in examples/, in their order. They may be indented
-less, and a line `// ...` stands for those that are left out.
+Each ```cpp block, and each ```python block that uses Stretto, must be lines of one file in
+examples/, in their order. They may be indented less, and a comment `...` stands for those left out.
 """
 
 import re
 from pathlib import Path
 from textwrap import dedent
 
-BLOCK = re.compile(r"^( *)```(?:cpp|c\+\+|cxx|cc)\n(.*?)^\1```", re.M | re.S | re.I)
-GAP = re.compile(r"^ *// \.\.\.\n", re.M)
+BLOCK = re.compile(
+    r"^( *)```(?:cpp|c\+\+|cxx|cc|python(?=[^`]*(?:stretto\.|engine\.)))\n(.*?)^\1```",
+    re.M | re.S | re.I,
+)
+GAP = re.compile(r"^ *(?://|#) \.\.\.\n", re.M)
 
 
 def is_excerpt(block: str, source: str) -> bool:
@@ -28,7 +31,11 @@ def is_excerpt(block: str, source: str) -> bool:
 
 def stray_blocks(root: Path) -> list[str]:
     """A message for each block that is in no example."""
-    sources = [path.read_text() for path in (root / "examples").rglob("*.[ch]pp")]
+    sources = [
+        path.read_text()
+        for kind in ("*.[ch]pp", "*.py")
+        for path in (root / "examples").rglob(kind)
+    ]
     pages = [root / "README.md", *(root / "docs").rglob("*.md"), *(root / "examples").rglob("*.md")]
     faults = []
     for page in sorted(pages):
@@ -36,5 +43,5 @@ def stray_blocks(root: Path) -> list[str]:
         for block in BLOCK.finditer(text):
             if not any(is_excerpt(block[2], source) for source in sources):
                 line = text.count("\n", 0, block.start()) + 1
-                faults.append(f"{page}:{line}: this C++ is not an excerpt of a file in examples/")
+                faults.append(f"{page}:{line}: this code is not an excerpt of a file in examples/")
     return faults

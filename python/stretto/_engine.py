@@ -36,8 +36,8 @@ class StepResult:
 
 
 class Engine:
-    """Get one from `stretto.wrap`. Every rank makes the same calls, except that a rank may run fewer
-    backward passes than others before a step, and fewer steps before `finish`."""
+    """Get one from `stretto.wrap`. Every rank makes the same calls, except that a rank may run
+    fewer backward passes than others before a step, and fewer steps before `finish`."""
 
     def __init__(
         self,

@@ -1,7 +1,7 @@
 """Gives values to a model that was built on the meta device, one unit at a time.
 
 The engine first takes stand-ins that have shapes and no memory. Then each unit's parameters are
-made whole, filled, and handed to the engine, so no rank ever holds more than that beside its shards.
+made whole, filled, and handed to the engine, so no rank holds more than that beside its shards.
 """
 
 import math
@@ -76,7 +76,7 @@ def _reset(module: nn.Module) -> None:
 
 
 class Filling:
-    """Calls `initialise` on every module, children first, as `Module.apply` does. The random numbers
+    """Calls `initialise` on every module, children first, as `Module.apply` does. Random numbers
     follow the seed and the module's name, and so are the same on every layout."""
 
     def __init__(self, engine: _native.Engine, units: set[nn.Module], seed: int) -> None:

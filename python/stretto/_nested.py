@@ -15,33 +15,30 @@ _PLAIN = (type(None), bool, int, float, str, bytes, Enum, ModuleType)
 
 
 def map_tensors(
-    value: Any, change: Callable[[Tensor], Tensor], depth: Depth = "objects", copies: bool = False
+    value: Any,
+    change: Callable[[Tensor], Tensor],
+    depth: Depth = "objects",
+    copies: bool = False,
+    _enclosing: tuple[int, ...] = (),
 ) -> Any:
     """Containers are tuples, lists, dicts and dataclasses. Objects are those and any other instance
     that cannot be called, such as a cache of keys and values.
 
     Whatever holds a changed tensor is copied. The rest stays as it is, unless `copies` is set.
     """
-    enclosing: set[int] = set()
-
-    def visit(item: Any) -> Any:
-        if isinstance(item, Tensor):
-            return change(item)
-        if isinstance(item, _PLAIN) or id(item) in enclosing:
-            return item
-        members = _members(item, depth)
-        if members is None:
-            return item
-        enclosing.add(id(item))
-        mapped = {key: visit(member) for key, member in members.items()}
-        enclosing.remove(id(item))
-        changed = {key: member for key, member in mapped.items() if member is not members[key]}
-        return _with(item, changed) if changed or copies else item
-
-    try:
-        return visit(value)
-    finally:
-        del visit  # It refers to itself, and would keep the tensors until the next collection.
+    if isinstance(value, Tensor):
+        return change(value)
+    if isinstance(value, _PLAIN) or id(value) in _enclosing:
+        return value
+    members = _members(value, depth)
+    if members is None:
+        return value
+    changed = {}
+    for key, member in members.items():
+        mapped = map_tensors(member, change, depth, copies, (*_enclosing, id(value)))
+        if mapped is not member:
+            changed[key] = mapped
+    return _with(value, changed) if changed or copies else value
 
 
 def tensors_in(value: Any) -> list[Tensor]:

@@ -16,8 +16,8 @@ from ._probe import state_after_steps
 from ._world import World
 
 _NO_GRADIENT = (
-    "Stretto's engine holds the gradients until optimizer.step(): give the engine `clip` in place of "
-    'clip_grad_norm_. In place of a GradScaler, give it precision="bf16", or "fp16" with '
+    "Stretto's engine holds the gradients until optimizer.step(): give the engine `clip` in place "
+    'of clip_grad_norm_. In place of a GradScaler, give it precision="bf16", or "fp16" with '
     "engine.backward, which scales the loss itself"
 )
 

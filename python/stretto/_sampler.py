@@ -28,8 +28,8 @@ class Sampler:
         count = samples if isinstance(samples, int) else len(samples)
         if global_batch < 1 or min(count, seed) < 0:
             raise UsageError(
-                f"a sampler takes 0 or more samples, a global_batch of 1 or more and a seed of 0 or "
-                f"more, not {count}, {global_batch} and {seed}"
+                f"a sampler takes 0 or more samples, a global_batch of 1 or more and a seed of 0 "
+                f"or more, not {count}, {global_batch} and {seed}"
             )
         self._settings = world.rank, world.size, count, global_batch, shuffle, seed
         self._count = count
@@ -47,7 +47,7 @@ class Sampler:
         return self._steps_in(self._count)
 
     def set_epoch(self, epoch: int, samples_done: int = 0) -> None:
-        """From now on it gives this epoch, but for the samples that all ranks together have done."""
+        """From now on it gives this epoch, but for the samples that the ranks have done."""
         if epoch < 0 or not 0 <= samples_done <= self._count:
             raise UsageError(
                 f"{self._count} samples have no sample {samples_done} of epoch {epoch}"

@@ -14,8 +14,8 @@ from ._world import World, as_number, join
 class SummaryWriter:
     """Every rank makes one, and the first writes. What is added is in the file at once.
 
-    What earlier writers put in the folder at `first_step` or later is dropped, so that curves do not
-    double back after a resume.
+    What earlier writers put in the folder at `first_step` or later is dropped, so that curves do
+    not double back after a resume.
     """
 
     def __init__(

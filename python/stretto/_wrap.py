@@ -40,7 +40,7 @@ def wrap(
     initialise: _meta.Initialise | None = None,
     world: World | None = None,
 ) -> Engine:
-    """Spreads a model and its optimizer over the ranks. Both are changed in place, and used as before.
+    """Spreads a model and its optimizer over the ranks. Both are changed in place.
 
     Every rank calls it alike, and starts from rank 0's weights, on its own device.
 

@@ -1,8 +1,10 @@
 """Ranks under the real torchrun and Open MPI, on one host and across hosts."""
 
 import os
+import re
 import shutil
 import sys
+from pathlib import Path
 
 import pytest
 from train_support import Setting, disagreements, make_model, make_text, one_process, read_outcome
@@ -45,6 +47,17 @@ def lines_of(*processes):
 def test_training_under_torchrun(cluster, training):
     command, check = training
     check(cluster.hosts[0].run(*TORCHRUN, "--nproc-per-node=2", *command))
+
+
+def test_a_python_trainer_under_torchrun(cluster):
+    example = Path(__file__).parents[2] / "examples/python/fairscale_after.py"
+    variables = {"PYTHONPATH": os.environ["PYTHONPATH"]}
+    result = cluster.hosts[0].run(
+        *TORCHRUN, "--nproc-per-node=2", sys.executable, example, env=variables
+    )
+    assert result.returncode == 0, result.stderr
+    losses = [float(each) for each in re.findall(r"loss (\S+)", result.stdout)]
+    assert len(losses) == 20 and losses[-1] < losses[0] / 10
 
 
 def test_training_under_mpirun(cluster, mpirun, training):

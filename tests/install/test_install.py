@@ -84,15 +84,22 @@ def test_the_tarball_trains_on_nothing_but_glibc(dist, tmp_path):
     shutil.rmtree(tree)
 
 
-def test_a_project_fetches_it_from_a_git_url(tmp_path):
-    """Building all of Stretto again would take minutes, so this compiles the project's own file."""
-    origin = tmp_path / "origin"
-    for name in ("stretto", "cmake"):
-        shutil.copytree(ROOT / name, origin / name)
-    shutil.copy(ROOT / "CMakeLists.txt", origin)
+@pytest.fixture(scope="module")
+def origin(tmp_path_factory):
+    """A repository of the working tree."""
+    origin = tmp_path_factory.mktemp("origin")
+    for name in ("bench", "cmake", "examples", "python", "stretto", "tests"):
+        shutil.copytree(ROOT / name, origin / name, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("CMakeLists.txt", "LICENSE", "README.md", "pyproject.toml"):
+        shutil.copy(ROOT / name, origin)
     git = ["git", "-C", origin, "-c", "user.name=test", "-c", "user.email=test@localhost"]
     for words in (["init", "--initial-branch=main"], ["add", "."], ["commit", "--message=All"]):
         succeed(*git, *words, env={"PATH": os.environ["PATH"]})
+    return origin
+
+
+def test_a_project_fetches_it_from_a_git_url(origin, tmp_path):
+    """Building all of Stretto again would take minutes, so this compiles the project's own file."""
     build = configure(
         tmp_path, f"-DSTRETTO_URL=file://{origin}", "-DCMAKE_EXPORT_COMPILE_COMMANDS=ON"
     )
@@ -100,3 +107,49 @@ def test_a_project_fetches_it_from_a_git_url(tmp_path):
     (own,) = (each for each in commands if each["file"].endswith(README_EXAMPLE.name))
     assert "-Wall" not in own["command"] and "pch" not in own["command"]
     succeed("sh", "-c", own["command"] + " -fsyntax-only", cwd=own["directory"])
+
+
+def expect_pip_to_install(folder, *arguments, **variables):
+    """Into a virtual environment that sees this one's PyTorch. Returns its command."""
+    python, command = (folder / "a venv/bin" / name for name in ("python", "stretto"))
+    succeed(
+        sys.executable, "-m", "venv", "--without-pip", "--system-site-packages", folder / "a venv"
+    )
+    succeed(
+        python,
+        "-m",
+        "pip",
+        "install",
+        "--no-index",
+        *arguments,
+        env=os.environ | {"PYTHONPATH": ""} | variables,
+    )
+    example = ROOT / "examples/python/first_trainer.py"
+    output = succeed(command, "run", "-n2", "--", python, example, cwd=folder, env={})
+    assert float(re.findall(r"loss (\S+)", output)[-1]) < 0.05
+    assert (folder / "model.pt").exists()
+    (metadata,) = folder.glob("a venv/lib/*/site-packages/stretto-*.dist-info")
+    assert metadata.stem.removeprefix("stretto-") in succeed(command, "--version")
+    return command
+
+
+def test_pip_installs_the_wheel(dist, tmp_path):
+    command = expect_pip_to_install(tmp_path, *dist.glob("stretto-*.whl"))
+    # As if it were in the conda environment itself.
+    for library in Path(sys.prefix, "lib").glob("*.so*"):
+        (tmp_path / "a venv/lib" / library.name).symlink_to(library)
+    succeed(command, "demo", "--steps=40", cwd=tmp_path, env={})
+
+
+def test_pip_builds_it_from_a_git_url(origin, tmp_path):
+    """With the flags and relative paths of this build, so that ccache has every object."""
+    _, *flags = Path(os.environ["STRETTO_BUILD_DIR"], "setup").read_text().split()
+    settings = ["-Cbuild-dir=build", *(f"-Ccmake.args={flag}" for flag in flags)]
+    source = f"git+file://{origin}"
+    folders = {"TMPDIR": str(tmp_path), "CCACHE_BASEDIR": str(tmp_path)}
+    expect_pip_to_install(tmp_path, "--no-build-isolation", *settings, source, **folders)
+
+
+def test_the_programs_need_no_python(stretto):
+    for program in Path(stretto).parent.iterdir():
+        assert "python" not in succeed("patchelf", "--print-needed", program)

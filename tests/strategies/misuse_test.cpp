@@ -36,7 +36,7 @@ TEST(Misuse, AShardedParameterCannotBeUsedOutsideItsUnit) {
     expect_refusal(advice, [&] { weight.sum(); });
     expect_refusal(advice, [&] { torch::linear(rows(1, 0), weight); });
     std::ostringstream file;
-    expect_refusal("Engine::get_parameter", [&] { torch::save(net, file); });
+    expect_refusal("the engine's get_parameter", [&] { torch::save(net, file); });
     engine.backward(loss_of(net->forward(rows(2, 0))), 2);
     expect_refusal(advice, [&] { weight.sum(); });
     EXPECT_FALSE(engine.step().skipped);

@@ -50,11 +50,14 @@ def named_by(binary: Path) -> set[Path]:
     return {path for name in names if (path := PREFIX / "lib" / name).exists()}
 
 
-def loaded_by(programs: list[Path]) -> set[Path]:
-    """Those, and all that they link in turn. ldd would list only one of a file's names."""
+def loaded_by(programs: list[Path], but_for: tuple[str, ...] = ()) -> set[Path]:
+    """Those, and all that they link in turn, but for names that start so.
+
+    ldd would list only one of a file's names.
+    """
     found = list(programs)
     for binary in found:
-        found.extend(named_by(binary).difference(found))
+        found.extend(x for x in named_by(binary) - {*found} if not x.name.startswith(but_for))
     return set(found).difference(programs)
 
 

@@ -16,6 +16,7 @@ from pathlib import Path
 
 import conda_package
 from environment import uses_wheel
+from python_wheel import build_wheel
 from trees import ROOT, installed_tree, standalone_tree
 
 BUILD = Path(os.environ["STRETTO_BUILD_DIR"])
@@ -37,8 +38,11 @@ def archive(folder: Path, target: Path) -> None:
     with COMPRESSORS[target.suffix](draft) as file, tarfile.open(fileobj=file, mode="w") as tar:
         for path in sorted(folder.iterdir()):
             tar.add(path, path.name, filter=without_owner)
-    draft.replace(target)
-    print(f"{target}: {target.stat().st_size / 2**20:.1f} MiB")
+    announce(draft.replace(target))
+
+
+def announce(file: Path) -> None:
+    print(f"{file}: {file.stat().st_size / 2**20:.1f} MiB")
 
 
 def version() -> str:
@@ -62,6 +66,12 @@ def pack_conda(scratch: Path, out: Path) -> None:
     (out / f"{name}.requirements.txt").write_text("".join(f"{line}\n" for line in requirements))
 
 
+def pack_wheel(scratch: Path, out: Path) -> None:
+    build_wheel(BUILD, scratch, scratch / "wheel")
+    for wheel in (scratch / "wheel").iterdir():
+        announce(Path(shutil.move(wheel, out / wheel.name)))
+
+
 def pack_gpu_bundle(scratch: Path, out: Path) -> None:
     tree = scratch / "stretto-gpu"
     standalone_tree(BUILD, tree)
@@ -72,7 +82,7 @@ def pack_gpu_bundle(scratch: Path, out: Path) -> None:
 
 def main() -> None:
     # A conda package cannot depend on a wheel.
-    packagers = [pack_tarball] if uses_wheel() else [pack_conda, pack_tarball]
+    packagers = [pack_tarball, pack_wheel] + ([] if uses_wheel() else [pack_conda])
     kinds = {"package": packagers, "gpu-bundle": [pack_gpu_bundle]}
     kind, *arguments = sys.argv[1:]
     parser = argparse.ArgumentParser(prog=f"./dev {kind}")

@@ -14,13 +14,16 @@ HEADER_ONLY = ("cli11", "libboost-headers", "nlohmann_json", "tomlplusplus")
 WHEEL_FOLDER = "site-packages/torch/lib"
 
 
-def relocate(tree: Path, folders: tuple[str, ...]) -> None:
+def search_in(binary: Path, folders: tuple[str, ...]) -> None:
     # An RPATH, unlike a RUNPATH, also serves the libraries' own needs, and comes before the
     # LD_LIBRARY_PATH of a cluster's modules, which often holds an older libstdc++.
-    search = ":".join(f"$ORIGIN/../{folder}" for folder in folders)
+    search = ":".join(f"$ORIGIN/{folder}" for folder in folders)
+    subprocess.run(["patchelf", "--force-rpath", "--set-rpath", search, binary], check=True)
+
+
+def relocate(tree: Path, folders: tuple[str, ...]) -> None:
     for name in PROGRAMS:
-        program = tree / "bin" / name
-        subprocess.run(["patchelf", "--force-rpath", "--set-rpath", search, program], check=True)
+        search_in(tree / "bin" / name, tuple(f"../{folder}" for folder in folders))
 
 
 def copy_libraries(libraries: set[Path], tree: Path) -> None:

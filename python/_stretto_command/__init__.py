@@ -7,7 +7,7 @@ from pathlib import Path
 
 
 def main() -> None:
-    program = Path(__file__).parent / "stretto/bin/stretto"
+    program = Path(__file__).parents[1] / "stretto/bin/stretto"
     # Python ignores these, and the command would inherit that.
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)

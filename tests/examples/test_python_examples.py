@@ -1,0 +1,53 @@
+"""The examples in examples/python. tests/install runs first_trainer.py, from a wheel."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Config
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture
+def losses_of(stretto):
+    def run(name, *arguments, flags=()):
+        launch = [stretto, "run", "-n2", "--threads=1", "--heartbeat-timeout=120", *flags, "--"]
+        words = [*launch, sys.executable, ROOT / f"examples/python/{name}.py", *arguments]
+        result = subprocess.run(words, capture_output=True, text=True, timeout=600)
+        assert result.returncode == 0, result.stdout + result.stderr
+        return [float(each) for each in re.findall(r"loss (\S+)", result.stdout)]
+
+    return run
+
+
+def test_the_fairscale_script_prints_the_same_losses_on_stretto(losses_of, tmp_path):
+    pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-build-isolation"]
+    subprocess.run([*pip, f"--target={tmp_path}", "fairscale==0.4.13"], check=True, timeout=600)
+    flags = [f"-xPYTHONPATH={tmp_path}", "-xGLOO_SOCKET_IFNAME=lo"]
+    before = losses_of("fairscale_before", flags=flags)
+    assert len(before) == 20 and before[-1] < before[0] / 10
+    assert losses_of("fairscale_after") == pytest.approx(before, abs=1e-4)
+
+
+def test_the_pipeline_learns(losses_of):
+    (loss,) = losses_of("pipeline")
+    assert loss < 0.5
+
+
+def test_fine_tuning_leaves_a_folder_that_transformers_loads(losses_of, tmp_path):
+    tokenizer = AutoTokenizer.from_pretrained("distilbert/distilgpt2")
+    tokenizer.save_pretrained(tmp_path)
+    torch.manual_seed(0)
+    config = GPT2Config(n_embd=16, n_layer=2, n_head=2, n_positions=16)
+    AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
+    text = ROOT / "LICENSE"
+    flags = ["--steps=12", "--seq-len=16", "--global-batch=5", "--lr=0.03"]
+    losses = losses_of("fine_tune", tmp_path, text, tmp_path / "run", *flags)
+    assert len(losses) == 12
+    tuned = AutoModelForCausalLM.from_pretrained(tmp_path / "run/model")
+    tokens = tokenizer(text.read_text(), return_tensors="pt").input_ids[0, :320].view(-1, 16)
+    assert tuned(tokens, labels=tokens).loss < losses[0] - 1

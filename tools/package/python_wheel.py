@@ -1,0 +1,37 @@
+"""Makes the Python package's wheel from a finished build, with the libraries that PyTorch lacks."""
+
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+from environment import loaded_by, plugins_of
+from trees import PROGRAMS, ROOT, add_licenses, copy_libraries, search_in
+
+PYTORCH_LIBRARIES = ("libc10", "libtorch")
+# From the package's folder: its own libraries, those of a conda environment, and a wheel's.
+LIBRARY_FOLDERS = ("lib", "../../..", "../torch/lib")
+
+
+def build_wheel(build: Path, scratch: Path, out: Path) -> None:
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, scratch)
+    sources = scratch / "python"
+    shutil.copytree(ROOT / "python", sources, ignore=shutil.ignore_patterns("__pycache__"))
+    install = ["cmake", "--install", str(build), "--component=python", f"--prefix={sources}"]
+    subprocess.run(install, check=True, stdout=subprocess.DEVNULL)
+
+    package = sources / "stretto"
+    (module,) = package.glob("_native.*.so")
+    programs = [package / "bin" / name for name in PROGRAMS]
+    libraries = loaded_by([module, *programs], but_for=PYTORCH_LIBRARIES)
+    libraries |= plugins_of(libraries)
+    copy_libraries(libraries, package)
+    add_licenses(package, libraries)
+    search_in(module, LIBRARY_FOLDERS[:1])
+    for program in programs:
+        search_in(program, tuple(f"../{folder}" for folder in LIBRARY_FOLDERS))
+
+    pip = [sys.executable, "-m", "pip", "wheel", "--quiet", "--no-deps", "--no-build-isolation"]
+    pip += ["--no-index", "-Cwheel.cmake=false", "-Cwheel.platlib=true"]
+    subprocess.run([*pip, f"--wheel-dir={out}", str(scratch)], check=True)
