@@ -16,7 +16,14 @@ Future<> Outbox::send(Letter letter) {
   if (closed_) std::rethrow_exception(closed_);
   const bool has_room = parked_.empty() && unhandled_bytes_ < registry_.options().mailbox_bytes;
   if (has_room && !letter.reply) {
-    admit(std::move(letter), {});
+    // It leaves at once if no earlier letter is still on its way to the loop, where this is.
+    if (!remote_ || !registry_.loop().is_current() || posted_ > 0) {
+      admit(std::move(letter), {});
+      return {};
+    }
+    unhandled_bytes_ += letter.cost_bytes;
+    lock.unlock();
+    registry_.dispatch(*this, std::move(letter), {});
     return {};
   }
   const Duration timeout = letter.reply ? letter.timeout : registry_.options().send_timeout;
@@ -39,9 +46,11 @@ Future<> Outbox::send(Letter letter) {
 // Called with the mutex held, which is what keeps letters in order.
 void Outbox::admit(Letter&& letter, TimePoint deadline) {
   unhandled_bytes_ += letter.cost_bytes;
+  if (remote_) ++posted_;
   // Not through the registry's scope, whose guard would double the cost of a local message.
   registry_.loop().post(
       [self = shared_from_this(), letter = std::move(letter), deadline]() mutable {
+        if (self->remote_) --self->posted_;
         if (!self->closed_) {
           Registry& registry = self->registry_;
           registry.scope().run([&] { registry.dispatch(*self, std::move(letter), deadline); });

@@ -2,6 +2,7 @@
 // rank is unhandled, and parks the rest in order. Any thread may send.
 #pragma once
 
+#include <atomic>
 #include <list>
 #include <mutex>
 
@@ -49,6 +50,8 @@ class Outbox final : public Port, public std::enable_shared_from_this<Outbox> {
   const Address to_;
   const bool remote_;
   Cell* cell_ = nullptr;
+  /// Letters for another rank that the loop has yet to take.
+  std::atomic<std::size_t> posted_ = 0;
 
   std::mutex mutex_;
   std::size_t unhandled_bytes_ = 0;

@@ -1,15 +1,8 @@
 #include "stretto/runtime/wire.hpp"
 
-#include <cstring>
-
 #include "stretto/runtime/error.hpp"
 
 namespace stretto::wire {
-
-void Writer::write_bytes(const void* data, std::size_t bytes) {
-  size_ += bytes;
-  if (packet_ && bytes > 0) packet_->bytes.append(static_cast<const char*>(data), bytes);
-}
 
 void Writer::attach(const Buffer& buffer) {
   size_ += buffer.bytes;
@@ -20,19 +13,11 @@ void Writer::attach(const Buffer& buffer) {
   packet_->buffers.push_back(buffer);
 }
 
-void Reader::expect(bool holds, const char* what) {
-  if (!holds) throw Error(std::string("a damaged message has ") + what);
-}
+void Reader::refuse(const char* what) { throw Error(std::string("a damaged message has ") + what); }
 
 void Reader::expect_end() const {
   expect(position_ == packet_.bytes.size() && next_buffer_ == packet_.buffers.size(),
          "more data than its type holds");
-}
-
-void Reader::read_bytes(void* data, std::size_t bytes) {
-  expect(bytes <= packet_.bytes.size() - position_, "too few bytes");
-  if (bytes > 0) std::memcpy(data, packet_.bytes.data() + position_, bytes);
-  position_ += bytes;
 }
 
 std::size_t Reader::read_count(std::size_t item_bytes) {

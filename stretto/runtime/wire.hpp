@@ -9,6 +9,7 @@
 #include <bit>
 #include <chrono>
 #include <cstdint>
+#include <cstring>
 #include <map>
 #include <optional>
 #include <string>
@@ -48,7 +49,10 @@ class Writer {
   void write(const T& value) {
     Codec<T>::write(*this, value);
   }
-  void write_bytes(const void* data, std::size_t bytes);
+  void write_bytes(const void* data, std::size_t bytes) {
+    size_ += bytes;
+    if (packet_ && bytes > 0) packet_->bytes.append(static_cast<const char*>(data), bytes);
+  }
   void attach(const Buffer& buffer);
 
   bool only_measures() const { return packet_ == nullptr; }
@@ -68,17 +72,25 @@ class Reader {
   T read() {
     return Codec<T>::read(*this);
   }
-  void read_bytes(void* data, std::size_t bytes);
+  void read_bytes(void* data, std::size_t bytes) {
+    expect(bytes <= packet_.bytes.size() - position_, "too few bytes");
+    if (bytes > 0) std::memcpy(data, packet_.bytes.data() + position_, bytes);
+    position_ += bytes;
+  }
   /// A count of items that each take `item_bytes` or more.
   std::size_t read_count(std::size_t item_bytes = 1);
   Buffer detach();
 
   std::size_t position() const { return position_; }
   /// Throws unless `holds`.
-  static void expect(bool holds, const char* what);
+  static void expect(bool holds, const char* what) {
+    if (!holds) refuse(what);
+  }
   void expect_end() const;
 
  private:
+  [[noreturn]] static void refuse(const char* what);
+
   const detail::Packet& packet_;
   std::size_t position_ = 0;
   std::size_t next_buffer_ = 0;

@@ -73,6 +73,21 @@ struct SmallFloat {
   int bias;
 };
 
+TEST(Kernels, ACopyPastTheCacheMayBeginAndEndAnywhere) {
+  std::vector<std::uint8_t> values(400);
+  std::iota(values.begin(), values.end(), 1);
+  const Buffer from = buffer_of(values);
+  for (std::size_t offset = 0; offset < 70; ++offset) {
+    for (const std::size_t bytes : {0, 1, 63, 64, 129, 300}) {
+      std::vector<std::uint8_t> expected(values.size());
+      const Buffer to = buffer_of(expected);
+      copy_past_cache(from.data + 3, to.data + offset, bytes);
+      std::copy_n(&values[3], bytes, &expected[offset]);
+      ASSERT_TRUE(std::ranges::equal(to.as<std::uint8_t>(), expected)) << offset << ", " << bytes;
+    }
+  }
+}
+
 TEST(Kernels, EverySixteenBitFloatCombinesThroughFp32) {
   std::vector<std::uint16_t> lefts(1 << 16);
   std::iota(lefts.begin(), lefts.end(), 0);

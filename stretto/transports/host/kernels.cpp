@@ -1,10 +1,15 @@
 #include "stretto/transports/host/kernels.hpp"
 
+#include <algorithm>
 #include <array>
 #include <cmath>
 #include <cstdint>
 #include <cstring>
 #include <type_traits>
+
+#ifdef __x86_64__
+#include <emmintrin.h>
+#endif
 
 #include "stretto/transports/half_floats.hpp"
 
@@ -85,6 +90,23 @@ constexpr std::array kernels{
     &Variants<Format, Reduction::min>::best, &Variants<Format, Reduction::max>::best};
 
 }  // namespace
+
+void copy_past_cache(const std::byte* from, std::byte* to, std::size_t bytes) {
+#ifdef __x86_64__
+  constexpr std::size_t line = 64;
+  const std::size_t head = std::min(bytes, -reinterpret_cast<std::uintptr_t>(to) % line);
+  const std::size_t end = head + ((bytes - head) / line * line);
+  std::memcpy(to, from, head);
+  for (std::size_t done = head; done < end; done += sizeof(__m128i)) {
+    _mm_stream_si128(reinterpret_cast<__m128i*>(to + done),
+                     _mm_loadu_si128(reinterpret_cast<const __m128i*>(from + done)));
+  }
+  _mm_sfence();
+  std::memcpy(to + end, from + end, bytes - end);
+#else
+  std::memcpy(to, from, bytes);
+#endif
+}
 
 Kernel kernel_for(DType dtype, Reduction reduction) {
   // In the order of DType.

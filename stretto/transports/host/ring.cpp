@@ -9,6 +9,7 @@ namespace stretto::detail {
 namespace {
 
 constexpr std::size_t columns_at_once = 4;
+constexpr std::size_t most_cached_bytes = std::size_t{4} << 20;
 
 constexpr std::size_t divide_up(std::size_t total, std::size_t part) {
   return (total + part - 1) / part;
@@ -60,12 +61,18 @@ Future<> for_each_column(const Team& team, std::size_t range_bytes, Work work) {
   return when_all(strands);
 }
 
+void place_own(const Column& column, const Buffer& own) {
+  const Buffer place = column.chunk(0);
+  if (column.range_bytes < most_cached_bytes || own.data == place.data) return copy(own, place);
+  copy_past_cache(own.data, place.data, own.bytes);
+}
+
 Future<> gather(const Column& column, Buffer own) {
   const std::size_t size = column.team.size;
   for (std::size_t step = 0; step + 1 < size; ++step) {
     const Future<> passed =
         column.pass(size + step, step == 0 ? own : column.chunk(step), column.chunk(step + 1));
-    if (step == 0) copy(own, column.chunk(0));
+    if (step == 0) place_own(column, own);
     co_await passed;
   }
   if (size == 1) copy(own, column.chunk(0));

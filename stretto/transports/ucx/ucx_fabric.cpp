@@ -168,6 +168,7 @@ class UcxFabric final : public Fabric {
   }
 
   Peer& peer_of(Rank rank) {
+    if (const auto known = peers_.find(rank); known != peers_.end()) return known->second;
     invariant(is_peer(rank), "a peer is another rank of the job");
     return peers_.try_emplace(rank, Peer{.fabric = this, .rank = rank}).first->second;
   }
