@@ -8,9 +8,8 @@
 namespace stretto::detail {
 
 at::Tensor decoy_for(const at::Tensor& tensor, const std::string& message) {
-  const at::Storage storage({}, tensor.element_size(), at::DataPtr(nullptr, tensor.device()));
-  const std::vector<std::int64_t> strides(tensor.dim(), 0);
-  at::Tensor decoy = at::empty({0}, tensor.options()).set_(storage, 0, tensor.sizes(), strides);
+  const at::Storage storage({}, tensor.nbytes(), at::DataPtr(nullptr, tensor.device()));
+  at::Tensor decoy = at::empty({0}, tensor.options()).set_(storage, 0, tensor.sizes());
   storage.unsafeGetStorageImpl()->release_data_and_set_meta_custom_data_ptr_error_msg_(message);
   return decoy;
 }

@@ -124,7 +124,7 @@ void Engine::set_lr(double lr) {
 void Engine::finish() {
   parts_->passes->expect_idle("Engine::finish");
   parts_->model.lockstep().finish();
-  parts_->model.weights().await_spreads();
+  parts_->model.weights().settle();
 }
 
 void Engine::run(const Microbatches& microbatches, const LossFunction& loss) {

@@ -20,9 +20,15 @@ Future<Buffer> GatherCache::acquire(std::size_t unit, Phase phase) {
   Future<Buffer> filled = slot.filled;
 
   if (last_visit_) successors_[*last_visit_] = unit;
+  if (!last_visit_) first_visit_ = {unit, phase};
   last_visit_ = {unit, phase};
   if (const auto next = predict(*last_visit_); next && prefetches_) slot_with(*next);
   return filled;
+}
+
+void GatherCache::anticipate(std::size_t unit) {
+  if (!prefetches_ || !first_visit_) return;
+  if (unit == first_visit_->first || unit == predict(*first_visit_)) slot_with(unit);
 }
 
 // Until a unit has been seen, forward is taken to follow the table, and backward to reverse it.

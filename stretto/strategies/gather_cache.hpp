@@ -39,6 +39,10 @@ class GatherCache {
   Future<Buffer> clear();
   /// The shards may be read after `written`.
   void set_shards_ready(std::shared_ptr<Event> written) { shards_ready_ = std::move(written); }
+  /// The unit's shards are final. If the last step began with it, it is gathered now.
+  void anticipate(std::size_t unit);
+  /// Ready once no gather is under way.
+  Future<Buffer> idle() const { return last_gather_; }
 
  private:
   using Visit = std::pair<std::size_t, Phase>;
@@ -64,6 +68,8 @@ class GatherCache {
   std::uint64_t clock_ = 0;
   std::shared_ptr<Event> shards_ready_;
   Future<Buffer> last_gather_ = make_ready_future(Buffer{});
+  /// Since the shards last changed. The first is kept until there is another.
+  std::optional<Visit> first_visit_;
   std::optional<Visit> last_visit_;
   std::map<Visit, std::optional<std::size_t>> successors_;
 };

@@ -6,6 +6,7 @@
 #include <ATen/ops/tensor.h>
 #include <ATen/ops/zeros.h>
 #include <c10/util/ScopeExit.h>
+#include <c10/util/ThreadLocalDebugInfo.h>
 #include <fmt/ranges.h>
 #include <torch/csrc/autograd/autograd.h>
 #include <torch/csrc/autograd/engine.h>
@@ -18,6 +19,18 @@
 namespace stretto::detail {
 
 using torch::autograd::variable_list;
+
+namespace {
+
+/// Marks a pass that some engine started. Autograd hands it on to the threads that run the hooks.
+struct StartedByAnEngine : c10::DebugInfoBase {
+  static c10::DebugInfoKind kind() { return c10::DebugInfoKind::PRODUCER_INFO; }
+  static bool is_set() {
+    return dynamic_cast<StartedByAnEngine*>(c10::ThreadLocalDebugInfo::get(kind())) != nullptr;
+  }
+};
+
+}  // namespace
 
 /// Lives as long as a node of its outputs does.
 struct Passes::TrackedCall {
@@ -252,6 +265,7 @@ void Passes::make_pass(const Tensors& roots, const Tensors& gradients, const Pas
     own_pass_.reset();
     adds_ = true;
   });
+  const c10::DebugInfoGuard mark(StartedByAnEngine::kind(), std::make_shared<StartedByAnEngine>());
   torch::autograd::backward(roots, gradients);
 }
 
@@ -344,6 +358,7 @@ void Passes::on_gradient(Index index, const at::Tensor& gradient) {
   if (gradient.defined()) {
     add_gradient(index, [index, gradient](Gradients& all) { all.add(index, gradient); });
     if (!own_pass_) model_.stepper().count_plain_pass();
+    if (!own_pass_ && StartedByAnEngine::is_set()) model_.stepper().count_foreign_pass();
   }
   if (awaited > 0) --awaited;
 

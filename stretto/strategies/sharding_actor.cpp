@@ -17,6 +17,11 @@ ShardingActor::ShardingActor(Collectives& collectives, Device& device, ShardingP
   }
 }
 
+void ShardingActor::handle(ShardsChanged message) {
+  cache_.set_shards_ready(std::move(message.written));
+  if (message.unit) cache_.anticipate(*message.unit);
+}
+
 Future<Buffer> ShardingActor::handle(Spread request) {
   return collectives_.all_gather({plan_.shard_group, Lane::gather}, request.shard, request.whole,
                                  DType::uint8, {.label = request.label});

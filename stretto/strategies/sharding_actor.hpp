@@ -38,6 +38,14 @@ struct ShardsWillChange {
 struct ShardsChanged {
   static constexpr bool local_only = true;
   std::shared_ptr<Event> written;
+  /// If set, only this unit's shards are final yet.
+  std::optional<std::size_t> unit;
+};
+
+/// The reply means that no gather is under way.
+struct AwaitGathers {
+  static constexpr bool local_only = true;
+  using Reply = Buffer;
 };
 
 /// Brings a flat that every rank holds whole up to date with the shards.
@@ -84,15 +92,16 @@ struct ShardingPlan {
 
 class ShardingActor : public Actor {
  public:
-  using Accepts = Messages<AcquireUnit, ReleaseUnit, ShardsWillChange, ShardsChanged, Spread,
-                           BorrowBuffer, Reduce>;
+  using Accepts = Messages<AcquireUnit, ReleaseUnit, ShardsWillChange, ShardsChanged, AwaitGathers,
+                           Spread, BorrowBuffer, Reduce>;
 
   ShardingActor(Collectives& collectives, Device& device, ShardingPlan plan);
 
   Future<Buffer> handle(AcquireUnit request) { return cache_.acquire(request.unit, request.phase); }
   void handle(ReleaseUnit message) { cache_.release(message.unit, std::move(message.last_use)); }
   Future<Buffer> handle(ShardsWillChange /*request*/) { return cache_.clear(); }
-  void handle(ShardsChanged message) { cache_.set_shards_ready(std::move(message.written)); }
+  void handle(ShardsChanged message);
+  Future<Buffer> handle(AwaitGathers /*request*/) { return cache_.idle(); }
   Future<Buffer> handle(Spread request);
   Future<Buffer> handle(BorrowBuffer request);
   Future<Buffer> handle(Reduce request);

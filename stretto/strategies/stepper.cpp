@@ -72,8 +72,12 @@ at::Tensor Stepper::measure(const at::Tensor& own) {
 
 Stepper::Totals Stepper::add_up() {
   const ParameterTable& table = context_.table;
-  std::vector<double> own{0, 0, static_cast<double>(tally_.count),
-                          tally_.loss_sum.defined() ? 1. : 0., tally_.has_plain_pass ? 1. : 0.};
+  std::vector<double> own{0,
+                          0,
+                          static_cast<double>(tally_.count),
+                          tally_.loss_sum.defined() ? 1. : 0.,
+                          tally_.has_plain_pass ? 1. : 0.,
+                          tally_.has_foreign_pass ? 1. : 0.};
   for (Index index = 0; index < table.parameters.size(); ++index) {
     own.push_back(gradients_.is_used(index) ? 1 : 0);
   }
@@ -88,7 +92,7 @@ Stepper::Totals Stepper::add_up() {
     sums = measure(sums);
   }
   const auto* next = sums.const_data_ptr<double>();
-  Totals totals{*next++, *next++, *next++, *next++, *next++};
+  Totals totals{*next++, *next++, *next++, *next++, *next++, *next++};
   while (totals.used.size() < table.parameters.size()) totals.used.push_back(*next++ > 0);
   for (Index flat = 0; flat < table.flats.size(); ++flat) {
     if (*next++ > 0) totals.unreduced.push_back(flat);
@@ -100,8 +104,8 @@ Stepper::Totals Stepper::add_up() {
 void Stepper::add_up_across_model(Totals& totals) {
   copies_.combine(gradients_, totals.used);
   const bool speaks = context_.mesh.data.rank() == 0 && context_.mesh.tensor.rank() == 0;
-  const std::array fields{&totals.squared_norm, &totals.loss_sum, &totals.count,
-                          &totals.counting_ranks, &totals.plain_ranks};
+  const std::array fields{&totals.squared_norm,   &totals.loss_sum,    &totals.count,
+                          &totals.counting_ranks, &totals.plain_ranks, &totals.foreign_ranks};
   std::vector<double> own;
   own.reserve(fields.size());
   for (const double* field : fields) own.push_back(speaks ? *field : 0);
@@ -118,6 +122,10 @@ void Stepper::check_passes(const Totals& totals) {
     fault =
         "this step has gradients from Engine::backward and from a backward pass that it did not "
         "start: use one kind, or call zero_grad() after another engine's loss has passed through";
+  } else if (totals.foreign_ranks > 0) {
+    fault =
+        "its gradient comes from another engine's backward, which is scaled for that engine: give "
+        "both models to one engine, or call loss.backward() on a mean";
   } else if (totals.plain_ranks > 0 && context_.options.precision == Precision::fp16) {
     fault = "fp16 has to scale the loss: call Engine::backward instead of loss.backward()";
   }
@@ -179,8 +187,8 @@ void Stepper::update(const Totals& totals, double divisor, double lr) {
   const TimePoint began = std::chrono::steady_clock::now();
   std::vector<at::Tensor> sums(context_.table.flats.size());
   for (Index flat = 0; flat < sums.size(); ++flat) sums[flat] = gradients_.sum(flat);
-  updater_->update(
-      {std::move(sums), divisor, totals.used, lr, [this](Index flat) { weights_.publish(flat); }});
+  updater_->update({std::move(sums), divisor, totals.used, lr,
+                    [this](Index flat) { weights_.publish_update(flat); }});
   context_.site.node().timeline().record(
       {"compute", "optimizer", began, std::chrono::steady_clock::now()});
   weights_.end_change();

@@ -39,6 +39,8 @@ class Stepper {
     tally_.has_plain_pass = true;
     ++tally_.microbatches;
   }
+  /// So has one that another engine started, and scaled for itself.
+  void count_foreign_pass() { tally_.has_foreign_pass = true; }
   /// A stage before the last has gone back through a microbatch.
   void count_stage_pass() {
     tally_.has_stage_pass = true;
@@ -58,6 +60,7 @@ class Stepper {
     std::int64_t count = 0;
     std::int64_t microbatches = 0;
     bool has_plain_pass = false;
+    bool has_foreign_pass = false;
     bool has_stage_pass = false;
   };
   struct Totals {
@@ -66,6 +69,7 @@ class Stepper {
     double count = 0;
     double counting_ranks = 0;
     double plain_ranks = 0;
+    double foreign_ranks = 0;
     std::vector<bool> used;
     std::vector<Index> unreduced;
   };

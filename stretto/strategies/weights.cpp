@@ -120,7 +120,8 @@ void Weights::point_at(Index unit, std::byte* buffer) {
     } else {
       storage.release_data_and_set_meta_custom_data_ptr_error_msg_(fmt::format(
           "a sharded parameter of unit {:?} was used outside that unit's forward: call the unit "
-          "itself, move the parameter out of it, or read it with the engine's get_parameter",
+          "itself, move the parameter out of it, or read it with the engine's get_parameter. "
+          "A gradient penalty needs zero2 in place of fsdp, and a unit must return its side losses",
           entry.name));
     }
   }
@@ -132,6 +133,11 @@ void Weights::await_spread(Index unit) {
 
 void Weights::await_spreads() {
   for (Index unit = 0; unit < spreading_.size(); ++unit) await_spread(unit);
+}
+
+void Weights::settle() {
+  await_spreads();
+  if (context_.layout.cuts_parameters) context_.fetch(AwaitGathers{});
 }
 
 void Weights::spread_eagerly() {
@@ -175,6 +181,16 @@ void Weights::publish(Index flat) {
   const Flat& entry = context_.table.flats[flat];
   spreading_[entry.unit].push_back(
       context_.ask(Spread{entry.label, site.lend(memory.shard), site.lend(memory.whole)}));
+}
+
+void Weights::publish_update(Index flat) {
+  publish(flat);
+  const ParameterTable& table = context_.table;
+  const Index unit = table.flats[flat].unit;
+  const auto is_to_come = [&](Index other) { return other > flat && table.flats[other].trainable; };
+  if (gathers(unit) && std::ranges::none_of(table.units[unit].flats, is_to_come)) {
+    context_.actor.send(ShardsChanged{context_.site.now(), unit});
+  }
 }
 
 // What the program may read at any time is not left half spread.

@@ -26,7 +26,8 @@ class Weights {
   bool gathers(Index unit) const;
   /// Waits until a resident unit's last change has been spread.
   void await_spread(Index unit);
-  void await_spreads();
+  /// Waits until nothing is being spread or gathered.
+  void settle();
   /// Calls nest.
   void enter(Index unit, Phase phase);
   void leave(Index unit);
@@ -36,6 +37,9 @@ class Weights {
   /// Masters may be written only between these two, and each written flat is then published.
   void begin_change();
   void publish(Index flat);
+  /// The same, in an update. It comes to the trainable flats in order, so a unit may be gathered
+  /// again after its last.
+  void publish_update(Index flat);
   void end_change();
   /// For a model whose units the program reaches only by calling them. From now on, a change to a
   /// resident unit is spread behind the forward of the units before it.
@@ -64,6 +68,7 @@ class Weights {
   };
 
   void adopt(Index index);
+  void await_spreads();
   void bind(const Parameter& parameter);
   at::Tensor own_share(const Parameter& parameter, const at::Tensor& whole) const;
   void overlay(const std::vector<Rank>& ranks, const at::Tensor& value,

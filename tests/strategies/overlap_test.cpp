@@ -56,6 +56,20 @@ void step_once(const World& world, const Build& build, const EngineOptions& opti
   timeline_of(world).start();
   engine.backward(loss_of(net->forward(rows(2, world.rank()))), 2);
   engine.step();
+  engine.finish();
+}
+
+TEST(Overlap, FsdpGathersTheNextStepsFirstUnitsOnceTheyAreUpdated) {
+  on_ranks(2, [](World& world) {
+    step_once(world, probed([] {}, [] {}), {});
+    const TimePoint update = find_span(world, "compute", "optimizer")->begin;
+    std::vector<std::string> gathered;
+    for (const Span& span : timeline_of(world).spans()) {
+      if (span.track == "gather" && span.begin > update) gathered.push_back(span.name);
+    }
+    using ::testing::EndsWith;
+    EXPECT_THAT(gathered, ::testing::ElementsAre(EndsWith(" first"), EndsWith(" second")));
+  });
 }
 
 TEST(Overlap, FsdpGathersTheNextUnitAndReducesTheLastWhileOneComputes) {
