@@ -5,6 +5,7 @@ import os
 import pickle
 from collections.abc import Callable
 from datetime import datetime
+from functools import partial
 from typing import Any, Protocol
 
 import torch
@@ -115,15 +116,15 @@ class Checkpointer:
         if self._native is None:
             raise UsageError("this Checkpointer is closed")
         for engine in self._engines:
-            engine._mirrors.follow_buffers()
+            engine._follow_model()
         return self._native
 
 
 def _accessors(name: str, value: Any) -> tuple[Callable[[], Any], Callable[[Any], Any]]:
     if isinstance(value, Tensor):
-        return value.detach, lambda saved: setattr(value, "data", saved.to(value.device))
+        return value.detach, partial(_load_into, value)
     if isinstance(value, dict):
-        return lambda: dict(value), lambda saved: (value.clear(), value.update(saved))
+        return partial(dict, value), partial(_load_into, value)
     if isinstance(value, torch.nn.Module) and is_marked(value):
         raise UsageError(f"cannot add {name!r}, which is wrapped: its engine is what is saved")
     if hasattr(value, "state_dict") and hasattr(value, "load_state_dict"):
@@ -132,6 +133,23 @@ def _accessors(name: str, value: Any) -> tuple[Callable[[], Any], Callable[[Any]
         f"cannot add {name!r}, since a {type(value).__name__} cannot be loaded in place: put it in "
         "a dict"
     )
+
+
+def _load_into(own: Any, saved: Any) -> Any:
+    """Returns what replaces `own`. Its tensors and dicts stay, since others may hold them."""
+    if isinstance(own, dict) and isinstance(saved, dict):
+        loaded = {key: _load_into(own.get(key), each) for key, each in saved.items()}
+        own.clear()
+        own.update(loaded)
+    elif isinstance(own, list | tuple) and type(saved) is type(own) and len(own) == len(saved):
+        return type(own)(map(_load_into, own, saved))
+    elif not (isinstance(own, Tensor) and isinstance(saved, Tensor)):
+        return saved
+    elif (own.shape, own.dtype) == (saved.shape, saved.dtype):
+        own.detach().copy_(saved)
+    else:
+        own.data = saved.to(own.device)
+    return own
 
 
 def _pack(name: str, state: Any) -> Tensor:

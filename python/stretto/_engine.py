@@ -4,13 +4,13 @@ import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, SupportsInt
+from typing import Any, SupportsFloat
 
 import torch
 from torch import Tensor, nn
 
 from . import _native
-from ._errors import UsageError
+from ._errors import UsageError, whole_number
 from ._mirror import Mirrors
 from ._optimizer import ShardedOptimizer
 from ._pipeline import Blocks, LossFunction, Microbatches, loader, scorer
@@ -26,6 +26,7 @@ class StepResult:
     loss: float
     """The mean over all ranks' items. NaN after `loss.backward()`, whose loss no engine sees."""
     count: int
+    """The items of all ranks. After `loss.backward()`, the ranks that called it."""
     grad_norm: float
     """Before clipping."""
     skipped: bool
@@ -55,6 +56,7 @@ class Engine:
         self._mirrors = mirrors
         self._optimizer = optimizer
         self._blocks = blocks
+        self._parameters = set(model.parameters())
         self._last_step: StepResult | None = None
 
     @property
@@ -73,10 +75,10 @@ class Engine:
             raise UsageError("there is no last_step before the first optimizer.step()")
         return self._last_step
 
-    def backward(self, loss_sum: Tensor, count: SupportsInt) -> None:
+    def backward(self, loss_sum: Tensor, count: SupportsFloat) -> None:
         """In place of `loss.backward()`, for a loss that is summed over `count` items. Every item
         of a step then weighs the same, whichever rank and microbatch holds it."""
-        self._native.backward(loss_sum, int(count))
+        self._native.backward(loss_sum, whole_number(count, "count"))
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
@@ -90,7 +92,7 @@ class Engine:
 
     def finish(self) -> None:
         """Says that this rank is out of work, and serves the others until they are too."""
-        self._mirrors.follow_buffers()
+        self._follow_model()
         self._native.finish()
 
     def run(self, microbatches: Microbatches, loss: LossFunction) -> None:
@@ -115,12 +117,12 @@ class Engine:
 
     def get_parameter(self, name: str) -> Tensor:
         """A copy of a whole parameter or buffer, in full precision, on the CPU."""
-        self._mirrors.follow_buffers()
+        self._follow_model()
         return self._native.get_parameter(name)
 
     def set_parameter(self, name: str, value: Tensor) -> None:
         """Gives a whole parameter or buffer the value that rank 0 passes."""
-        self._mirrors.follow_buffers()
+        self._follow_model()
         self._native.set_parameter(name, value)
 
     def state_dict(self, rank: int | None = None) -> dict[str, Any]:
@@ -164,11 +166,20 @@ class Engine:
 
     def _entries(self) -> tuple[dict[str, Any], dict[str, str]]:
         """The model's own state_dict, and by its keys the names that the engine knows."""
-        self._mirrors.follow_buffers()
+        self._follow_model()
         state = self._local_state_dict(keep_vars=True)
         named = [*self._model.named_parameters(), *self._model.named_buffers()]
         names = {id(tensor): name for name, tensor in named}
         return state, {key: names[id(each)] for key, each in state.items() if id(each) in names}
+
+    def _follow_model(self) -> None:
+        """Brings the engine up to date with what the program has assigned to the model."""
+        if set(self._model.parameters()) != self._parameters:
+            raise UsageError(
+                "a parameter or module was added, removed or replaced after stretto.wrap: do that "
+                "before, or give the one that was there a new value with engine.set_parameter"
+            )
+        self._mirrors.follow_buffers()
 
     def _expect_pipeline(self, call: str) -> None:
         if self._blocks is None:
@@ -177,7 +188,7 @@ class Engine:
             )
 
     def _step(self) -> None:
-        self._mirrors.follow_buffers()
+        self._follow_model()
         self._optimizer.own_steps += 1
         result = self._last_step = StepResult(*self._native.step())
         if not result.skipped:

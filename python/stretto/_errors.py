@@ -1,7 +1,7 @@
 """What Stretto raises. A message says who, what happened, and what to do."""
 
 from enum import Enum
-from typing import TypeVar
+from typing import SupportsFloat, TypeVar
 
 Choice = TypeVar("Choice", bound=Enum)
 
@@ -44,6 +44,10 @@ _NAMES = {
     "blocks_per_stage": "stages",
     "Engine::copy_to": "engine.state_dict",
 }
+_ON_DIVERGING = (
+    ". If ranks call different units, choose larger `units`. If they do unequal work, all must "
+    "call engine.finish() before anything else that they do together"
+)
 
 
 def translate(kind: str, message: bytes) -> Error:
@@ -51,6 +55,8 @@ def translate(kind: str, message: bytes) -> Error:
     text = message.decode(errors="replace")
     for name in sorted(_NAMES, key=len, reverse=True):
         text = text.replace(name, _NAMES[name])
+    if "ranks diverged" in text:
+        text += _ON_DIVERGING
     return _KINDS[kind](text)
 
 
@@ -58,3 +64,10 @@ def choose(choices: type[Choice], word: str, argument: str) -> Choice:
     if word in choices.__members__:
         return choices[word]
     raise UsageError(f"{argument} is {word!r}, and must be one of {', '.join(choices.__members__)}")
+
+
+def whole_number(value: SupportsFloat, argument: str) -> int:
+    """Of a number, or of a tensor of one element."""
+    if not isinstance(value, SupportsFloat) or not float(value).is_integer():
+        raise UsageError(f"{argument} is {value!r}, and must be a whole number")
+    return value if isinstance(value, int) else int(float(value))

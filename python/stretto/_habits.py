@@ -1,24 +1,50 @@
 """Makes the methods of a wrapped model and optimizer work on the engine, or say what to use."""
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import _IncompatibleKeys
 from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils.weak import WeakIdKeyDictionary
 
 from ._engine import Engine
 from ._errors import UsageError
-from ._hooks import Function, cast_floats, mark, override
+from ._hooks import Function, cast_floats, mark, override, uncompiled
 from ._pipeline import Values, as_list, as_values
+
+_wrapped_parameters = WeakIdKeyDictionary()
+
+
+def _refuse_other_optimizers(optimizer: Optimizer, *_: object) -> None:
+    """It would find no gradient, and do nothing. A wrapped one holds pieces instead."""
+    if any(
+        each in _wrapped_parameters for group in optimizer.param_groups for each in group["params"]
+    ):
+        raise UsageError(
+            f"this {type(optimizer).__name__} has parameters of a wrapped model, which has one "
+            "optimizer: put them in a group of that one before stretto.wrap, or wrap each part of "
+            "the model with its own"
+        )
+
+
+@cache
+def _watch_other_optimizers() -> None:
+    register_optimizer_step_pre_hook(_refuse_other_optimizers)
 
 
 def adapt_optimizer(optimizer: Optimizer, engine: Engine) -> None:
     def step(_: Function, closure: Callable[[], Any] | None = None) -> Any:
+        for hook in list(optimizer._optimizer_step_pre_hooks.values()):
+            hook(optimizer, (optimizer, closure), {})
         with torch.enable_grad():
             loss = closure() if closure else None
         engine._step()
+        for after in list(optimizer._optimizer_step_post_hooks.values()):
+            after(optimizer, (optimizer, closure), {})
         return loss
 
     def unsharded(*_: Any, **__: Any) -> NoReturn:
@@ -30,7 +56,7 @@ def adapt_optimizer(optimizer: Optimizer, engine: Engine) -> None:
     def grown(*_: Any, **__: Any) -> NoReturn:
         raise UsageError("add parameter groups before stretto.wrap")
 
-    override(optimizer, "step", torch.compiler.disable(step))
+    override(optimizer, "step", uncompiled(step))
     override(optimizer, "zero_grad", _zeroing(engine))
     override(optimizer, "state_dict", unsharded)
     override(optimizer, "load_state_dict", unsharded)
@@ -71,17 +97,19 @@ def adapt_model(
         return as_values(engine._native.forward(as_list(input, "the input")))
 
     mark(model)
+    _wrapped_parameters.update((each, True) for each in model.parameters())
+    _watch_other_optimizers()
     override(model, "state_dict", state_dict)
     override(model, "load_state_dict", load_state_dict)
     override(model, "zero_grad", _zeroing(engine))
     if not hasattr(model, "no_sync"):
         vars(model)["no_sync"] = engine.no_sync
     if engine._blocks is not None:
-        override(model, "forward", torch.compiler.disable(forward_in_pipeline))
+        override(model, "forward", uncompiled(forward_in_pipeline))
     elif dtype is not None:
-        cast = torch.compiler.disable(lambda _, *inputs: cast_floats(inputs, dtype))
+        cast = uncompiled(lambda _, *inputs: cast_floats(inputs, dtype))
         model.register_forward_pre_hook(cast, prepend=True, with_kwargs=True)
 
 
 def _zeroing(engine: Engine) -> Function:
-    return torch.compiler.disable(lambda _, set_to_none=True: engine._native.zero_grad())
+    return uncompiled(lambda _, set_to_none=True: engine._native.zero_grad())

@@ -37,6 +37,12 @@ def is_marked(module: nn.Module) -> bool:
     return "_stretto" in vars(module)
 
 
+def uncompiled(function: Function, recursive: bool = True) -> Function:
+    """torch.compile leaves it alone, and if `recursive`, all that it calls."""
+    disabled: Function = torch.compiler.disable(function, recursive=recursive)
+    return disabled
+
+
 def override(owner: object, name: str, around: Function) -> None:
     """From now on `owner.name(...)` is `around(the original, ...)`."""
     original = getattr(owner, name)
@@ -45,8 +51,7 @@ def override(owner: object, name: str, around: Function) -> None:
     def method(_: object, /, *args: Any, **kwargs: Any) -> Any:
         return around(original, *args, **kwargs)
 
-    # A compiler must not trace through it. What the original calls may still be compiled.
-    vars(owner)[name] = MethodType(torch.compiler.disable(method, recursive=False), owner)
+    vars(owner)[name] = MethodType(uncompiled(method, recursive=False), owner)
 
 
 def weakly(method: Function) -> Function:
@@ -116,7 +121,7 @@ class Unit:
         self._is_seeded = is_seeded
         self._is_running = False
         mark(module)
-        call = torch.compiler.disable(self._call, recursive=False)
+        call = uncompiled(self._call, recursive=False)
         for name in ("_call_impl", "_compiled_call_impl", "forward"):
             if getattr(module, name) is not None:
                 override(module, name, call)
@@ -170,7 +175,7 @@ class Unit:
 def synchronise(norm: nn.SyncBatchNorm, mirror: _native.NormMirror) -> None:
     """Has the engine's ranks take the place of a process group."""
 
-    @torch.compiler.disable
+    @uncompiled
     def forward(original: Function, input: Tensor) -> Any:
         return mirror.normalise(input, norm.momentum) if norm.training else original(input)
 

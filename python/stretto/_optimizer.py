@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from . import _native
 from ._errors import UsageError
-from ._hooks import weakly
+from ._hooks import Function, weakly
 from ._probe import state_after_steps
 from ._world import World
 
@@ -59,28 +59,27 @@ class ShardedOptimizer:
 
     def attach(self, engine: _native.Engine, world: World) -> None:
         self._world = world
-        shards = {name: (index, *rest) for index, (name, *rest) in enumerate(engine.shards())}
+        # A frozen parameter has no piece, nor has one of another stage.
+        shards = {
+            name: (index, values, begin)
+            for index, (name, values, begin) in enumerate(engine.shards())
+            if values is not None
+        }
         self._optimizer.state = defaultdict(dict)
-        for group, names, sample in zip(
-            self._optimizer.param_groups, self._names, self._samples, strict=True
-        ):
-            group["params"] = []
-            kept = []
-            for name in names:
-                # A frozen parameter has no piece, nor has one of another stage.
-                index, values, begin = shards.get(name, (0, None, 0))
-                if isinstance(values, Tensor) and isinstance(begin, int):
-                    group["params"].append(values)
-                    kept.append(name)
-                    values.grad = decoy = _native.decoy_for(values, _NO_GRADIENT)
-                    self._pieces[index] = Piece(values, decoy, sample)
-                    self._take_state(self._pieces[index], self._states.get(name, {}), begin)
+        groups = self._optimizer.param_groups
+        for group, names, sample in zip(groups, self._names, self._samples, strict=True):
+            kept = [name for name in names if name in shards]
+            group["params"] = [shards[name][1] for name in kept]
             if "param_names" in group:
                 group["param_names"] = kept
+            for name in kept:
+                index, values, begin = shards[name]
+                values.grad = decoy = _native.decoy_for(values, _NO_GRADIENT)
+                self._pieces[index] = Piece(values, decoy, sample)
+                self._take_state(self._pieces[index], self._states.get(name, {}), begin)
         self._states.clear()
-        engine.update_with(
-            *map(weakly, (self._update, self._state_of, self._steps_of, self._set_steps))
-        )
+        calls: list[Function] = [self._update, self._state_of, self._steps_of, self._set_steps]
+        engine.update_with(*map(weakly, calls))
 
     def _take_state(self, piece: Piece, state: dict[str, Any], begin: int) -> None:
         for key, value in state.items():
@@ -95,7 +94,7 @@ class ShardedOptimizer:
         piece.steps = int(state.get("step", bool(state)))
 
     def step_on_nothing(self) -> None:
-        """For a step that is skipped: schedulers and hooks still hear of it."""
+        """For a step that is skipped: schedulers still hear of it."""
         self._step_with({})
 
     def _step_with(self, gradients: dict[int, Tensor | None]) -> None:
@@ -104,7 +103,14 @@ class ShardedOptimizer:
             if piece.values.grad is not None:
                 piece.steps += 1
                 piece.blank = None
-        self._step()
+        # The program's hooks run around the whole step: here they would see only shards.
+        attributes = vars(self._optimizer)
+        hooks = {name: attributes[name] for name in _HOOKS}
+        attributes.update({name: {} for name in _HOOKS})
+        try:
+            self._step()
+        finally:
+            attributes.update(hooks)
         for piece in self._pieces.values():
             piece.values.grad = piece.decoy
 
@@ -196,6 +202,7 @@ class ShardedOptimizer:
             group.update({key: value for key, value in settings.items() if key not in _KERNELS})
 
 
+_HOOKS = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
 _MEMBERS = ("params", "param_names")
 # They choose how a step is computed, which may differ between the job that saves and the next.
 _KERNELS = ("capturable", "differentiable", "foreach", "fused")

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from . import _native
-from ._errors import UsageError
+from ._errors import UsageError, whole_number
 from ._hooks import run_recomputed, weakly
 from ._meta import replace_tensors
 from ._mirror import Mirrors
@@ -96,6 +96,6 @@ def scorer(loss: LossFunction) -> Callable[[list[Tensor], list[Tensor]], tuple[T
         result = loss(as_values(outputs), as_values(targets))
         if isinstance(result, Tensor):
             return result * len(targets[0]), len(targets[0])
-        return result[0], int(result[1])
+        return result[0], whole_number(result[1], "the loss's count")
 
     return score

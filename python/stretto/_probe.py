@@ -20,7 +20,9 @@ def state_after_steps(
 ) -> dict[str, Any]:
     """The state of a piece in this group. Raises unless each element is treated on its own."""
     random = torch.Generator().manual_seed(0)
-    start, *gradients = torch.randn(4, *_SHAPE, generator=random, device="cpu").to(device)
+    start, *gradients = torch.randn(
+        4, *_SHAPE, generator=random, dtype=torch.double, device="cpu"
+    ).to(device)
     whole = [start.clone()]
     pieces = [part.clone() for part in start.flatten().tensor_split([_CUT])]
     kind = type(optimizer).__name__
@@ -31,8 +33,7 @@ def state_after_steps(
         state = _step(optimizer, group, pieces, cut)
     except Exception as error:
         raise UsageError(f"{kind} cannot step flat pieces of parameters: {advice}") from error
-    moves = whole[0].flatten() - start.flatten(), torch.cat(pieces) - start.flatten()
-    if not torch.allclose(*moves, rtol=1e-2, atol=1e-6):
+    if not torch.allclose(whole[0].flatten(), torch.cat(pieces), rtol=0, atol=1e-12):
         raise UsageError(f"{kind} gives other numbers on pieces of a parameter: {advice}")
     return state
 

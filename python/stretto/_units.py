@@ -21,7 +21,10 @@ def choose_units(model: nn.Module, units: Units) -> set[nn.Module]:
         chosen: set[nn.Module] = set()
         _choose_by_size(model, units, chosen)
         return chosen - {model}
-    return _of_classes(model, tuple(units) if isinstance(units, Iterable) else (units,))
+    return _of_classes(
+        model,
+        tuple(units) if isinstance(units, Iterable) and not isinstance(units, str) else (units,),
+    )
 
 
 def innermost(units: set[nn.Module]) -> set[nn.Module]:

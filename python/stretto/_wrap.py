@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 
 from . import _meta, _native
 from ._engine import Engine
-from ._errors import UsageError, choose
+from ._errors import UsageError, choose, whole_number
 from ._habits import adapt_model, adapt_optimizer
 from ._hooks import is_marked
 from ._mirror import Mirrors
@@ -18,7 +18,7 @@ from ._pipeline import Blocks
 from ._units import Units, choose_units, innermost
 from ._world import World, join
 
-_COMPUTE_TYPES = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.half}
+_COMPUTE_TYPES = {"bf16": torch.bfloat16, "fp16": torch.half}
 
 
 def wrap(
@@ -27,7 +27,7 @@ def wrap(
     *,
     sharding: Literal["ddp", "zero1", "zero2", "fsdp"] = "fsdp",
     units: Units = None,
-    precision: Literal["fp32", "bf16", "fp16"] = "fp32",
+    precision: Literal["fp32", "bf16", "fp16"] | None = None,
     recompute: bool = False,
     clip: float | None = None,
     seed: int | None = None,
@@ -50,7 +50,8 @@ def wrap(
         units: What fsdp gathers at once, and `recompute` runs again: classes of modules, or the
             least number of parameters. By default, the items of the outermost ModuleLists and
             Sequentials.
-        precision: The type of parameters and floating inputs. Master weights stay in fp32.
+        precision: The type of parameters and floating inputs, if not the model's own. Master
+            weights have at least fp32.
         recompute: The innermost units keep only their inputs, and run again in backward.
         clip: The greatest global norm of the gradient.
         seed: Makes random numbers inside units follow the step and microbatch, not the rank.
@@ -67,21 +68,23 @@ def wrap(
     """
     model = getattr(model, "_orig_mod", model)  # What torch.compile returns calls the original.
     _check(model, optimizer)
-    if min(seed or 0, (1 << 64) - 1 - (seed or 0)) < 0:
+    if seed is not None and whole_number(seed, "seed") not in range(1 << 64):
         raise UsageError(f"seed is {seed}, and must be from 0 to 2**64 - 1")
-    if pipeline is None and stages:
-        raise UsageError("stages needs a pipeline: give its number of ranks")
+    if not isinstance(clip, int | float | None):
+        raise UsageError(f"clip is {clip!r}, and must be a number")
+    if pipeline is None and (stages or schedule != "1f1b"):
+        raise UsageError("schedule and stages need a pipeline: give its number of ranks")
     options = _native.Options(
         choose(_native.Sharding, sharding, "sharding"),
-        shard_group or 0,
-        choose(_native.Precision, precision, "precision"),
+        whole_number(shard_group or 0, "shard_group"),
+        choose(_native.Precision, precision or "fp32", "precision"),
         clip or 0,
-        seed,
-        offload,
-        1 if pipeline is None else pipeline,
+        None if seed is None else int(seed),
+        bool(offload),
+        1 if pipeline is None else whole_number(pipeline, "pipeline"),
         choose(_native.Schedule, schedule, "schedule"),
-        chunks,
-        stages,
+        whole_number(chunks, "chunks"),
+        [whole_number(each, "an entry of stages") for each in stages],
     )
     is_on_meta = _meta.is_on_meta(model)
     if initialise and not is_on_meta:
@@ -101,6 +104,8 @@ def wrap(
 
     world = world or join()
     sharded = ShardedOptimizer(optimizer, model, torch.device("cpu") if offload else world.device)
+    if precision == "fp32":
+        model.float()
     blank = _meta.add_stand_ins(model) if is_on_meta else set()
     if blocks is None:
         native = _native.Engine.of_module(world._native, mirrors.of(model), options)
@@ -112,12 +117,15 @@ def wrap(
     if blocks is not None:
         blocks.drop_other_stages()
 
-    dtype = _COMPUTE_TYPES[precision]
+    dtype = _COMPUTE_TYPES.get(precision or "")
     sharded.attach(native, world)
     mirrors.hook(world.device, dtype, recomputed, seed is not None)
     engine = Engine(native, world, model, mirrors, sharded, blocks)
     adapt_optimizer(optimizer, engine)
-    adapt_model(model, engine, dtype, sharding != "fsdp" and dtype is None and (pipeline or 1) == 1)
+    has_masters = any(each.element_size() < 4 and each.requires_grad for each in model.parameters())
+    adapt_model(
+        model, engine, dtype, sharding != "fsdp" and not has_masters and (pipeline or 1) == 1
+    )
     return engine
 
 

@@ -19,7 +19,7 @@ def test_clipping_by_pytorch_names_clip(sharding, foreach):
     both.model(share(rows(0))).mean().backward()
     for clip in (nn.utils.clip_grad_norm_, nn.utils.clip_grad_value_):
         with pytest.raises(RuntimeError, match="give the engine `clip`"):
-            clip(both.model.parameters(), 1.0, foreach=foreach)
+            clip(both.model.blocks.parameters(), 1.0, foreach=foreach)
     both.optimizer.step()
     assert all(each.grad is None for each in both.model.parameters())
 
@@ -184,6 +184,43 @@ def test_parameters_are_not_changed_or_read_behind_the_engines_back(world):
         both.optimizer.step()
 
 
+def test_another_optimizer_or_another_head_is_refused():
+    both = Twins().train()
+    with pytest.raises(UsageError, match="this SGD has parameters of a wrapped model"):
+        sgd(both.model.unused).step()
+    both.model.unused = nn.Linear(2, 2)
+    for call in (both.optimizer.step, both.engine.state_dict):
+        with pytest.raises(UsageError, match="replaced after stretto.wrap"):
+            call()
+
+
+def test_a_gradient_that_is_scaled_for_another_engine_is_refused():
+    encoder, decoder = Twins(lambda: nn.Sequential(nn.Linear(12, 12))), Twins()
+    loss = decoder.model(encoder.model(rows(0))).sum()
+    with pytest.raises(UsageError, match="count is 1.5, and must be a whole number"):
+        decoder.engine.backward(loss, 1.5)
+    decoder.engine.backward(loss, torch.tensor(6.0))
+    decoder.optimizer.step()
+    with pytest.raises(UsageError, match="comes from another engine's backward"):
+        encoder.optimizer.step()
+
+
+def test_an_optimizers_hooks_see_whole_parameters():
+    both, seen = Twins(sharding="zero1"), []
+    for optimizer, model in [(both.optimizer, both.model), (both.twins_optimizer, both.twin)]:
+        for register in (optimizer.register_step_pre_hook, optimizer.register_step_post_hook):
+            register(lambda *_, layer=model.blocks[1].up: seen.append(layer.weight.clone()))
+    both.train(1)
+    torch.testing.assert_close(seen[:2], seen[2:])
+
+
+class DecayingMatrices(optim.SGD):
+    def step(self):
+        for each in self.param_groups[0]["params"]:
+            each.data.mul_(1 - 1e-7 * (each.dim() > 1))
+        super().step()
+
+
 def test_an_error_in_backward_keeps_its_class(world):
     both = Twins(sharding="ddp", units=Block, world=world.subset([world.rank]))
     with pytest.raises(UsageError, match='"blocks.1.up.bias" was used outside its unit'):
@@ -203,14 +240,18 @@ def test_ranks_whose_rates_differ_are_named(world):
         (lambda model: optim.Adafactor(model.parameters()), {}, "other numbers on pieces"),
         (lambda model: optim.LBFGS(model.parameters()), {}, "LBFGS cannot step flat pieces"),
         (lambda model: optim.Muon([model.unused.weight]), {}, "Muon cannot step flat pieces"),
+        (lambda model: DecayingMatrices(model.parameters()), {}, "other numbers on pieces"),
         (lambda _: sgd(Net()), {}, "not the model's"),
         (sgd, {"sharding": "zero4"}, "one of ddp, zero1, zero2, fsdp"),
         (sgd, {"units": nn.Conv2d}, "holds only: Block, Dropout, Linear, ModuleList"),
         (sgd, {"units": nn.ModuleList}, "never called"),
-        (sgd, {"units": "Block"}, "classes of modules or a number"),
+        (sgd, {"units": "Block"}, "or a number, and got 'Block'"),
         (sgd, {"units": 0}, "least number"),
         (sgd, {"units": (), "recompute": True}, "recompute needs units"),
         (sgd, {"clip": -1}, "clip is -1"),
+        (sgd, {"clip": "1"}, "must be a number"),
+        (sgd, {"schedule": "gpipe"}, "need a pipeline"),
+        (sgd, {"seed": 1.5}, "must be a whole number"),
         (sgd, {"seed": -1}, "seed is -1"),
         (sgd, {"shard_group": 5}, "do not divide"),
         (sgd, {"pipeline": 2}, "takes an nn.Sequential"),

@@ -59,6 +59,20 @@ def test_a_checkpoint_of_version_1_still_opens(world, folder):
     torch.testing.assert_close(run(folder / "old", 5), run(folder / "new", 5))
 
 
+def test_the_tensors_of_a_dict_are_loaded_in_place(folder):
+    for value in (1, 0):
+        average = torch.nn.Linear(2, 2).requires_grad_(False)
+        average.weight.fill_(value)
+        checkpointer = stretto.Checkpointer(Twins().engine, folder)
+        checkpointer.add("average", {"state": average.state_dict(), "list": [average.bias]})
+        checkpointer.restore()
+        checkpointer.step()
+        checkpointer.save()
+        checkpointer.close()
+        stretto.join().barrier()
+    assert average.weight.eq(1).all()
+
+
 def test_each_ranks_own_state_is_regrouped(world, folder):
     checkpointer = stretto.Checkpointer(Twins().engine, folder)
     checkpointer.add("own", {"rank": world.rank}, per_rank=True)

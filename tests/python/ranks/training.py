@@ -150,6 +150,13 @@ def test_mixed_precision_keeps_masters_in_fp32(sharding, precision, tolerance):
     both.check(tolerance)
 
 
+@pytest.mark.parametrize("precision", [None, "fp32"])
+def test_a_model_keeps_its_own_type_unless_it_is_given_one(precision):
+    both = Twins(lambda: Net().bfloat16(), precision=precision)
+    assert both.model.gain.dtype == (torch.float if precision else torch.bfloat16)
+    assert both.engine.get_parameter("gain").dtype == torch.float
+
+
 @pytest.mark.parametrize("seed", [None, 1])
 def test_recomputing_repeats_dropout_and_keeps_less(seed):
     states, kept = [], []
