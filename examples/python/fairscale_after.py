@@ -22,6 +22,6 @@ for step in range(1, 21):
     loss = nn.functional.cross_entropy(model(tokens).mT, (tokens + 1) % 16)
     loss.backward()
     optimizer.step()
-    optimizer.zero_grad()
+    model.zero_grad()
     if rank == 0:
         print(f"step {step}: loss {loss.item():.6f}")

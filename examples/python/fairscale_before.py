@@ -23,7 +23,7 @@ for step in range(1, 21):
     loss.backward()
     optimizer.clip_grad_norm(1.0)
     optimizer.step()
-    optimizer.zero_grad()
+    model.zero_grad()
     if rank == 0:
         print(f"step {step}: loss {loss.item():.6f}")
 
