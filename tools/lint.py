@@ -1,7 +1,8 @@
 """Runs every formatter and linter. `./dev lint` and `./dev format` call it.
 
-clang-tidy takes seconds a file, so a file that passed is not checked again until it, a project
-header that it includes, its flags or the checks change.
+clang-tidy spends most of a file's time on the precompiled header, so it takes a folder's files at
+once. One that passed is not checked again until it, a project header that it includes, its flags or
+the checks change.
 """
 
 import argparse
@@ -11,6 +12,7 @@ import os
 import re
 import subprocess
 import sys
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -72,32 +74,47 @@ def check_manual() -> bool:
     return not faults
 
 
-def tidy(source: Path, command: str) -> bool:
+def receipt(source: Path, command: str) -> Path:
+    """The file that says that this source has passed."""
     digest = hashlib.sha256(command.replace(str(ROOT), "").encode())
     for path in [ROOT / ".clang-tidy", ROOT / "environment.yml", *with_includes(source)]:
         digest.update(path.read_bytes())
-    passed = Path(os.environ["STRETTO_CACHE"]) / "tidy" / digest.hexdigest()
-    if passed.exists():
-        return True
-    result = subprocess.run(
-        ["clang-tidy", "--quiet", "-p", BUILD, source], capture_output=True, text=True, check=False
-    )
+    return Path(os.environ["STRETTO_CACHE"]) / "tidy" / digest.hexdigest()
+
+
+def tidy(receipts: dict[Path, Path]) -> str:
+    """Checks sources of equal flags as one file, and returns what it found."""
+    first, *others = receipts
+    words = ["clang-tidy", "--quiet", f"-p={BUILD}", str(first)]
+    words += [f"--extra-arg=--include={other}" for other in others]
+    if others:
+        words.append("--checks=-bugprone-suspicious-include")
+    result = subprocess.run(words, capture_output=True, text=True, check=False)
+    if result.returncode != 0 and others:
+        # Their names may clash, which is no fault.
+        return "".join(tidy({source: file}) for source, file in receipts.items())
     if result.returncode != 0:
-        print(result.stdout or result.stderr, flush=True)
-        return False
-    passed.parent.mkdir(parents=True, exist_ok=True)
-    passed.touch()
-    return True
+        return result.stdout or result.stderr
+    for file in receipts.values():
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.touch()
+    return ""
 
 
 def tidy_all(files: list[Path]) -> bool:
     database = json.loads((BUILD / "compile_commands.json").read_text())
     commands = {Path(entry["file"]): entry["command"] for entry in database}
     sources = [path for path in files if path in commands]
+    groups: dict[tuple[str, Path], dict[Path, Path]] = defaultdict(dict)
+    for source in sources:
+        if not (file := receipt(source, commands[source])).exists():
+            flags, _, output = commands[source].partition(" -o ")
+            groups[flags + output.partition(".dir/")[0], source.parent][source] = file
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        results = list(pool.map(lambda path: tidy(path, commands[path]), sources))
-    print(f"clang-tidy: {sum(results)} of {len(sources)} files are clean")
-    return all(results)
+        largest_first = sorted(groups.values(), key=len, reverse=True)
+        findings = "".join(pool.map(tidy, largest_first))
+    print(findings or f"clang-tidy: {len(sources)} files are clean")
+    return not findings
 
 
 def main() -> int:

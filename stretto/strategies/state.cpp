@@ -40,6 +40,10 @@ void add_parameter(ShardedModel& model, Index index, std::vector<StateTensor>& a
   const Range part = own_part(layout, count);
   const bool saves = parameter.range.count == 0 ? speaks : is_first_copy && part.count > 0;
   auto add = [&](const std::string& role, const at::Tensor& values) {
+    if (values.dim() == 0) {
+      return all.push_back(
+          StateTensor::copy_of(role + "/" + name, values, speaks, assigning_to(values)));
+    }
     all.push_back({role + "/" + name, parameter.info.shape,
                    share_of(parameter, table.place).part(skip, count), values,
                    saves ? std::optional(part) : std::nullopt});
@@ -48,13 +52,7 @@ void add_parameter(ShardedModel& model, Index index, std::vector<StateTensor>& a
   if (!table.flats[parameter.flat].trainable) return;
 
   Updater& updater = model.stepper().updater();
-  for (const auto& [role, values] : updater.state_of(index)) {
-    if (values.dim() > 0) {
-      add(role, values);
-    } else {
-      all.push_back(StateTensor::copy_of(role + "/" + name, values, speaks, assigning_to(values)));
-    }
-  }
+  for (const auto& [role, values] : updater.state_of(index)) add(role, values);
   all.push_back(StateTensor::copy_of("updates/" + name,
                                      at::scalar_tensor(updater.steps_of(index), at::kLong), speaks,
                                      [&updater, index](const at::Tensor& steps) {
