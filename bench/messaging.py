@@ -53,7 +53,8 @@ def open_mpi() -> list[Command]:
 
 def gloo() -> list[Command]:
     variables = python_variables("lo") | meeting_at("127.0.0.1")
-    words = [sys.executable, "-m", "peers.collectives"]
+    # One rank's warning could land in the middle of the other's figure.
+    words = [sys.executable, "-Wignore", "-m", "peers.collectives"]
     return [Command(words, variables | {"RANK": str(rank)}) for rank in range(RANKS)]
 
 

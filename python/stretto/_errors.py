@@ -44,10 +44,12 @@ _NAMES = {
     "blocks_per_stage": "stages",
     "Engine::copy_to": "engine.state_dict",
 }
-_ON_DIVERGING = (
-    ". If ranks call different units, choose larger `units`. If they do unequal work, all must "
-    "call engine.finish() before anything else that they do together"
-)
+# By a part of the message: what a Python program is likely to have done.
+_HINTS = {
+    "ranks diverged": "If ranks call different units, choose larger `units`. If they do unequal "
+    "work, all must call engine.finish() before anything else that they do together",
+    "outside its unit's forward": "Under reentrant checkpointing, use recompute=True instead",
+}
 
 
 def translate(kind: str, message: bytes) -> Error:
@@ -55,9 +57,8 @@ def translate(kind: str, message: bytes) -> Error:
     text = message.decode(errors="replace")
     for name in sorted(_NAMES, key=len, reverse=True):
         text = text.replace(name, _NAMES[name])
-    if "ranks diverged" in text:
-        text += _ON_DIVERGING
-    return _KINDS[kind](text)
+    hints = [hint for part, hint in _HINTS.items() if part in text and hint not in text]
+    return _KINDS[kind](". ".join([text, *hints]))
 
 
 def choose(choices: type[Choice], word: str, argument: str) -> Choice:

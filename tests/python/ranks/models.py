@@ -110,6 +110,15 @@ def test_the_models_own_checkpointing_works(world):
     expect_one_process(world, "llama", lambda model: model.gradient_checkpointing_enable())
 
 
+@pytest.mark.parametrize("units", [None, ()])
+def test_the_reentrant_kind_is_refused(world, units):
+    model = MODELS["llama"]()
+    model.gradient_checkpointing_enable({"use_reentrant": True})
+    stretto.wrap(model, sgd(model), units=units, world=world.subset([world.rank]))
+    with pytest.raises(stretto.UsageError, match="recompute=True"):
+        loss_of(model, 0).backward()
+
+
 def test_save_pretrained_takes_the_state_dict(world, folder):
     model, engine = expect_one_process(world, "gpt2")
     with pytest.raises(stretto.UsageError, match=r"engine\.state_dict\(\) on every rank"):
