@@ -13,6 +13,15 @@ PYTORCH_LIBRARIES = ("libc10", "libtorch")
 LIBRARY_FOLDERS = ("lib", "../../..", "../torch/lib")
 
 
+def use_own_cxx_library(module: Path, folder: Path) -> None:
+    """PyTorch's wheel loads the system's libstdc++, which may be older. So ours is renamed."""
+    usual, own = "libstdc++.so.6", "libstdc++-stretto.so.6"
+    shutil.copy(folder / usual, folder / own)
+    subprocess.run(["patchelf", "--set-soname", own, folder / own], check=True)
+    for binary in (module, *folder.glob("libfmt.*")):
+        subprocess.run(["patchelf", "--replace-needed", usual, own, binary], check=True)
+
+
 def build_wheel(build: Path, scratch: Path, out: Path) -> None:
     for name in ("pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, scratch)
@@ -28,6 +37,7 @@ def build_wheel(build: Path, scratch: Path, out: Path) -> None:
     libraries |= plugins_of(libraries)
     copy_libraries(libraries, package)
     add_licenses(package, libraries)
+    use_own_cxx_library(module, package / "lib")
     search_in(module, LIBRARY_FOLDERS[:1])
     for program in programs:
         search_in(program, tuple(f"../{folder}" for folder in LIBRARY_FOLDERS))
