@@ -23,7 +23,7 @@ if(STRETTO_CUDA)
     check_cxx_source_compiles("
       #include <cuda.h>
       #include <nccl.h>
-      static_assert(CUDA_VERSION >= 12000 && NCCL_VERSION_CODE >= NCCL_VERSION(2, 26, 0));
+      static_assert(CUDA_VERSION >= 12000 && NCCL_VERSION_CODE >= NCCL_VERSION(2, 27, 0));
       int main() {}" STRETTO_CUDA_IS_RECENT)
     unset(CMAKE_REQUIRED_INCLUDES)
   endif()
@@ -34,7 +34,7 @@ if(STRETTO_CUDA)
     target_include_directories(stretto_cuda_headers
       INTERFACE ${STRETTO_CUDA_INCLUDE_DIR} ${STRETTO_NCCL_INCLUDE_DIR})
   elseif(NOT STRETTO_CUDA STREQUAL "AUTO")
-    message(FATAL_ERROR "GPU support needs the headers of CUDA 12.0 and NCCL 2.26, or newer: "
+    message(FATAL_ERROR "GPU support needs the headers of CUDA 12.0 and NCCL 2.27, or newer: "
       "set CUDAToolkit_ROOT and NCCL_ROOT")
   endif()
 endif()

@@ -6,6 +6,8 @@
 #include "stretto/stretto.hpp"
 #include "stretto/tensors/site.hpp"
 #include "stretto/training/checkpoints/saved_state.hpp"
+#include "stretto/transports/nccl_settings.hpp"
+#include "stretto/transports/profiling.hpp"
 
 namespace stretto::python {
 namespace {
@@ -48,6 +50,11 @@ void bind_world(py::module_& module) {
       .def("size", &World::size)
       .def("local_rank", &World::local_rank)
       .def("device", &World::device)
+      .def("peak_buffer_bytes",
+           [](const World& world) {
+             const auto gpu = detail::gpu_facts(site_of(world).node().device());
+             return gpu ? gpu->peak_bytes : 0;
+           })
       .def("subset", &World::subset)
       .def("all_reduce", &World::all_reduce, Released())
       .def("broadcast", &World::broadcast, Released())
@@ -121,6 +128,7 @@ PYBIND11_MODULE(_native, module) {
   bind_checkpointer(module);
   bind_data_and_watching(module);
   module.def("pool_host_memory", &pool_host_memory);
+  module.def("nccl_setting", &detail::nccl_setting);
 }
 
 }  // namespace stretto::python

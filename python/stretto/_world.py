@@ -14,6 +14,12 @@ from torch import Tensor
 from . import _native
 from ._errors import Error, UsageError, choose
 
+# NCCL reads this at its first launch, which may be torch.distributed's and come before `join`. Once
+# a GPU is in use that may be past, and Stretto then orders its collectives by a stream instead.
+_ORDER = "NCCL_LAUNCH_ORDER_IMPLICIT"
+if _native.nccl_setting(_ORDER) is None and not torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+    os.environ[_ORDER] = "1"
+
 Reduction = Literal["sum", "product", "min", "max"]
 
 
@@ -54,6 +60,12 @@ class World:
     @property
     def device(self) -> torch.device:
         return self._native.device()
+
+    @property
+    def peak_gpu_bytes(self) -> int:
+        """This rank's most in tensors, plus its most in Stretto's buffers, which PyTorch omits."""
+        tensors = torch.cuda.max_memory_allocated(self.device) if self.device.type == "cuda" else 0
+        return tensors + self._native.peak_buffer_bytes()
 
     def __repr__(self) -> str:
         return f"<stretto.World: rank {self.rank} of {self.size}, on {self.device}>"

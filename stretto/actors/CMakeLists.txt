@@ -19,7 +19,7 @@ stretto_library(launcher
     process/agent_process.cpp process/children.cpp process/launcher.cpp process/local_machine.cpp
     process/resources.cpp process/signals.cpp process/stdio_console.cpp process/ticket.cpp
     events.cpp generation.cpp lineup.cpp retries.cpp process/shared_shelves.cpp
-  LINK stretto_tcp)
+  LINK stretto_nccl_settings stretto_tcp)
 target_link_libraries(stretto_launcher PRIVATE nlohmann_json::nlohmann_json)
 
 stretto_library(actors

@@ -11,8 +11,10 @@ namespace {
 
 // For a rank's child that is still passing on its last output, as tee would be.
 constexpr Duration linger = 100ms;
-// A process that is stuck in a driver may never die.
 constexpr Duration kill_timeout = 10s;
+// A killed process may take long to give back a GPU's memory. One that is stuck there never dies.
+constexpr Duration exit_timeout = 120s;
+constexpr Duration exit_poll = 100ms;
 
 }  // namespace
 
@@ -109,6 +111,12 @@ Future<> Agent::wind_up() {
     co_return;
   }
   machine_.sweep();
+  bool is_late = false;
+  const Timer patience = after(exit_timeout, [&is_late] { is_late = true; });
+  while (!machine_.is_empty() && !is_late) {
+    co_await sleep(exit_poll);
+    machine_.sweep();
+  }
   coordinator_.send(Idle{});
 }
 

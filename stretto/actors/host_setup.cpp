@@ -56,7 +56,7 @@ HostSetup set_up(const Job& job, int host, const std::vector<HostFacts>& all) {
     }
   };
   prefer("GLOO_SOCKET_IFNAME", setup.interface);
-  prefer("NCCL_SOCKET_IFNAME", "=" + setup.interface);
+  prefer(nccl_interface_variable, "=" + setup.interface);
   return setup;
 }
 

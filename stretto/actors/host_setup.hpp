@@ -12,9 +12,9 @@ namespace stretto::detail {
 
 constexpr const char* devices_variable = "CUDA_VISIBLE_DEVICES";
 constexpr const char* grace_variable = "UCX_MEM_BISTRO_GRACE_DURATION";
+constexpr const char* nccl_interface_variable = "NCCL_SOCKET_IFNAME";
 /// Those whose values on the host itself an agent reports.
-constexpr std::array host_variables{devices_variable, "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME",
-                                    grace_variable};
+constexpr std::array host_variables{devices_variable, "GLOO_SOCKET_IFNAME", grace_variable};
 
 struct HostSetup {
   /// Empty in a job on one host.

@@ -25,6 +25,9 @@ class Machine {
   /// Kills every process that is left, the ranks' descendants included. Each channel then ends
   /// after what it holds.
   virtual void sweep() = 0;
+  /// Whether all that a sweep has killed have exited. A GPU's driver can hold one for long, and
+  /// with it the memory that the next rank needs.
+  virtual bool is_empty() const { return true; }
 };
 
 }  // namespace stretto::detail

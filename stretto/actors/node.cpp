@@ -46,14 +46,18 @@ class LoneDirectory final : public Directory {
   Promise<std::string> address_;
 };
 
-std::unique_ptr<Device> open_device(std::optional<int> gpu, const control::Welcome& job) {
-  return gpu ? open_cuda_device(*gpu, job.single_host ? "lo" : job.interface) : make_host_device();
+GpuRequest gpu_for(const control::Welcome& job, const std::optional<Guest>& guest) {
+  const bool has_own = guest && guest->has_own_gpu;
+  return {.index = has_own ? 0 : job.placement.local_rank,
+          .rank = job.placement.rank,
+          .interface = job.single_host ? "lo" : job.interface,
+          .is_bound_by_slurm = has_own && guest->launcher == "srun"};
 }
 
 // The loop thread, and all that lives on it.
 struct Work {
-  Work(std::optional<int> gpu, const control::Welcome& job, Directory& directory)
-      : device(open_device(gpu, job)),
+  Work(std::unique_ptr<Device> opened, const control::Welcome& job, Directory& directory)
+      : device(std::move(opened)),
         fabric(make_ucx_fabric(
             loop, directory,
             {job.placement.rank, job.placement.size, job.single_host, job.interface})),
@@ -176,9 +180,9 @@ Node::Node(DeviceChoice device, const std::optional<std::string>& gpu_obstacle, 
   }
   try {
     if (gpu_obstacle && uses_gpu) throw UsageError("the device is cuda, but " + *gpu_obstacle);
-    const int gpu = guest && guest->has_own_gpu ? 0 : placement().local_rank;
-    parts_->work.emplace(uses_gpu ? std::optional(gpu) : std::nullopt, parts_->job,
-                         parts_->directory());
+    parts_->work.emplace(
+        uses_gpu ? open_cuda_device(gpu_for(parts_->job, guest)) : make_host_device(), parts_->job,
+        parts_->directory());
   } catch (const std::exception& error) {
     if (!parts_->report(std::current_exception())) throw;
     if (dynamic_cast<const UsageError*>(&error)) throw ReportedError<UsageError>(error.what());

@@ -23,6 +23,7 @@ constexpr std::array settings{Setting{"--heartbeat-timeout", heartbeat_timeout_v
 
 bool suits_a_rank(const std::string& flag) {
   return flag == "--ranks" || flag == "-x" || flag == "--threads" || flag == "--dry-run" ||
+         flag == "--bind-numa" ||
          std::ranges::any_of(settings, [&](const Setting& known) { return known.flag == flag; });
 }
 
@@ -59,9 +60,11 @@ int become_rank(const Guest& guest, const CLI::App& command, const LaunchFlags& 
     fmt::print("{} {} {}\n", guest.rank, host_name(), guest.local_rank.value_or(0));
     return 0;
   }
-  Job job = make_job(
-      {.variables = flags.variables, .threads = flags.threads, .hosts = {.list = "localhost"}},
-      std::move(program));
+  Job job = make_job({.variables = flags.variables,
+                      .threads = flags.threads,
+                      .hosts = {.list = "localhost"},
+                      .bind_numa = flags.bind_numa},
+                     std::move(program));
   auto& variables = job.command.variables;
   for (const auto& [flag, variable] : settings) {
     if (command.count(flag) > 0) variables[variable] = command[flag]->as<std::string>();

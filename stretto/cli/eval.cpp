@@ -18,7 +18,8 @@ constexpr std::int64_t longest_default_sample = 1024;
 struct Flags {
   LaunchFlags launch;
   /// The samples to score stand as one step's batch.
-  TrainSettings settings{.steps = 1, .seq_len = 1, .global_batch = max_batch};
+  TrainSettings settings{
+      .steps = 1, .seq_len = 1, .global_batch = max_batch, .precision = Precision::fp32};
   bool json = false;
 };
 
@@ -58,6 +59,7 @@ Action define_eval(CLI::App& command) {
   const std::string heading = command.get_option("--data")->required()->get_group();
   command.get_option("--seq-len")
       ->description("Tokens in a sample (the model's positions, up to 1024)");
+  command.get_option("--precision")->description("What to compute in: fp32, bf16, fp16 (fp32)");
   add_count_flag(command, "--samples", flags->settings.global_batch, max_batch,
                  "Score only the first N samples (ten million)")
       ->group(heading);

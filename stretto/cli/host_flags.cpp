@@ -1,5 +1,6 @@
 #include "stretto/cli/host_flags.hpp"
 
+#include <algorithm>
 #include <array>
 #include <climits>
 #include <cstdlib>
@@ -59,6 +60,15 @@ std::vector<Host> offered_hosts(const HostFlags& flags, std::vector<Host> alloca
   return {{"localhost", std::max({ranks, visible_gpus(), 1})}};
 }
 
+/// Hosts that differed in these would load other libraries, or set them up otherwise.
+bool is_shared(std::string_view variable) {
+  constexpr std::array names{"PATH", "LD_LIBRARY_PATH", "PYTHONPATH", "CUDA_DEVICE_ORDER"};
+  constexpr std::array prefixes{"UCX_", "NCCL_", "FI_", "OFI_NCCL_", "PYTORCH_", "TORCH_"};
+  return std::ranges::count(names, variable) > 0 ||
+         std::ranges::any_of(prefixes,
+                             [&](const char* start) { return variable.starts_with(start); });
+}
+
 // The shell's name for it is likelier to hold on other hosts than one with its links resolved.
 std::string working_folder() {
   const char* named = std::getenv("PWD");
@@ -102,10 +112,7 @@ void share_surroundings(Job& job) {
     const std::string_view text = *entry;
     const std::string name(text.substr(0, text.find('=')));
     const std::string value(text.substr(std::min(name.size() + 1, text.size())));
-    if (name == "PATH" || name == "LD_LIBRARY_PATH" || name == "PYTHONPATH" ||
-        name.starts_with("UCX_") || name.starts_with("NCCL_")) {
-      command.variables.try_emplace(name, value);
-    }
+    if (is_shared(name)) command.variables.try_emplace(name, value);
     // A UUID means nothing on another host.
     const bool has_uuid = value.find("GPU-") != value.npos || value.find("MIG-") != value.npos;
     if (name == devices_variable && !has_uuid) job.default_devices = value;

@@ -13,7 +13,7 @@
 #include "stretto/actors/process/resources.hpp"
 #include "stretto/actors/roster.hpp"
 #include "stretto/runtime/error.hpp"
-#include "stretto/transports/shared_gpus.hpp"
+#include "stretto/transports/gpu_options.hpp"
 
 namespace stretto::detail {
 namespace {
@@ -150,6 +150,8 @@ void add_launch_flags(CLI::App& command, LaunchFlags& flags) {
   command
       .add_flag("--share-gpus", flags.share_gpus, "Allow more ranks than GPUs; slow, for trials")
       ->group("Launching");
+  command.add_flag("--bind-numa", flags.bind_numa, "Keep each rank on the cores next to its GPU")
+      ->group("Launching");
   command
       .add_flag("--dry-run", flags.dry_run, "Start nothing; print RANK HOST LOCAL_RANK per rank")
       ->group("Launching");
@@ -175,6 +177,7 @@ Job make_job(const LaunchFlags& flags, Program program) {
   if (!flags.log_folder.empty()) job.log_folder = flags.log_folder;
   job.command.variables[terminal_variable] = prints_to_terminal() ? "1" : "0";
   if (flags.share_gpus) job.command.variables[share_gpus_variable] = "1";
+  if (flags.bind_numa) job.command.variables[bind_numa_variable] = "1";
   for (const std::string& text : flags.variables) {
     auto [name, value] = parse_variable(text);
     job.command.variables[name] = std::move(value);

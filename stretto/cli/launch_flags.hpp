@@ -35,6 +35,7 @@ struct LaunchFlags {
   std::string snapshot_every = "auto";
   std::string events_file;
   bool share_gpus = false;
+  bool bind_numa = false;
 };
 
 struct Program {

@@ -57,7 +57,9 @@ Cluster cluster_of(const CLI::App& command, const PlanFlags& flags) {
   cluster.has_gpus =
       device == DeviceChoice::automatic ? visible_gpus() > 0 : device == DeviceChoice::cuda;
   Speeds usual = cluster.has_gpus ? gpu_speeds : cpu_speeds;
-  if (cluster.has_gpus && flags.training.precision == Precision::fp32) usual.flops = gpu_fp32_flops;
+  if (cluster.has_gpus && precision_for(flags.training, /*has_bf16=*/true) == Precision::fp32) {
+    usual.flops = flags.training.tf32 == true ? gpu_speeds.flops / 2 : gpu_fp32_flops;
+  }
   cluster.speeds = {flags.flops.value_or(usual.flops), flags.host_bytes.value_or(usual.host_bytes),
                     flags.network_bytes.value_or(usual.network_bytes)};
   return cluster;
@@ -128,7 +130,8 @@ Question question_of(const CLI::App& command, PlanFlags flags) {
   question.model = model_of(flags, question.choices);
   question.seq_len = settings.seq_len;
   question.global_batch = settings.global_batch;
-  question.precision = settings.precision;
+  question.precision = precision_for(settings, question.cluster.has_gpus);
+  question.tf32 = settings.tf32 == true;
   question.offloads = settings.offload;
   question.moments = moments_of(settings);
   question.gradient_bytes = flags.gradient_bytes.value_or(question.gradient_bytes);
@@ -147,7 +150,7 @@ Action define_plan(CLI::App& command) {
   command.footer(
       "A layout's flag that you leave out is chosen by the plan, whatever its default in train.\n"
       "Example: stretto plan --model llama-8b --seq-len 4096 --global-batch 256 -n 64 "
-      "--device cuda --precision bf16 --memory 80GB");
+      "--device cuda --memory 80GB");
   return [flags, &command] {
     const Question question = question_of(command, *flags);
     const std::vector<Estimate> estimates = plan(question);

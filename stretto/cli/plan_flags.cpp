@@ -76,6 +76,7 @@ void borrow_flags(CLI::App& command, PlanFlags& flags) {
                                    "--tensor",
                                    "--sequence-parallel",
                                    "--precision",
+                                   "--tf32",
                                    "--recompute",
                                    "--device",
                                    "--optimizer",

@@ -12,11 +12,14 @@
 #include "stretto/tensors/world.hpp"
 #include "stretto/training/run/evaluator.hpp"
 #include "stretto/training/run/trainer.hpp"
+#include "stretto/transports/nvrtc.hpp"
+#include "stretto/transports/versions.hpp"
 
 int main(int argc, char** argv) {
   namespace detail = stretto::detail;
   if (argc == 2 && std::string_view(argv[1]) == "--versions") {
     detail::print_facts(detail::own_profile(detail::libtorch_versions(), true).versions);
+    detail::print_facts({{detail::fact::nvrtc, detail::load_nvrtc().value_or(detail::no_version)}});
     return 0;
   }
   detail::TrainSettings settings;
@@ -27,14 +30,15 @@ int main(int argc, char** argv) {
     return 2;
   }
   stretto::pool_host_memory();
+  const stretto::WorldOptions options{.device = settings.device, .is_only_nccl_user = true};
   if (argc == 3) {
     const bool prints_json = std::string_view(argv[2]) == "eval-json";
     return stretto::run(
         [&](stretto::World& world) { detail::evaluate_model(world, settings, prints_json); },
-        {.device = settings.device});
+        options);
   }
   const char* terminal = std::getenv(detail::terminal_variable);
   const bool on_terminal = terminal != nullptr && std::string_view(terminal) == "1";
   return stretto::run([&](stretto::World& world) { detail::train(world, settings, on_terminal); },
-                      {.device = settings.device});
+                      options);
 }

@@ -118,7 +118,7 @@ void add_train_flags(CLI::App& command, TrainSettings& settings) {
   layout.add("--global-batch", settings.global_batch, "B", "Samples in a step, over all ranks")
       ->required(settings.global_batch == 0);
   layout.add("--micro-batch", settings.micro_batch, "M",
-             "Samples in one pass of one rank (chosen from the layout)");
+             "Samples in one pass of one rank (from the layout, and a GPU's free memory)");
   layout.add("--sharding", settings.sharding, "MODE", "What the data ranks divide among them");
   layout.add("--shard-group", settings.shard_group, "N",
              "Shard within groups of N data ranks, and replicate across them");
@@ -133,7 +133,13 @@ void add_train_flags(CLI::App& command, TrainSettings& settings) {
       .add_flag("--sequence-parallel", settings.sequence_parallel,
                 "Tensor ranks also split the tokens between layers")
       ->group(layout.heading);
-  layout.add("--precision", settings.precision, "DTYPE", "What to compute in");
+  layout.add("--precision", settings.precision, "DTYPE",
+             "What to compute in: fp32, bf16, fp16 (bf16 on GPUs that have it, else fp32)");
+  command
+      .add_flag_function(
+          "--tf32", [&settings](std::int64_t count) { settings.tf32 = count > 0; },
+          "Compute in fp32, but let a GPU multiply matrices in TF32")
+      ->group(layout.heading);
   command.add_flag("--recompute", settings.recompute, "Keep only each block's inputs for backward")
       ->group(layout.heading);
   command.add_flag("--offload", settings.offload, "Keep the optimizer, and its step, on the host")

@@ -11,6 +11,8 @@ enum class MemoryKind { host, device };
 
 namespace detail {
 
+constexpr std::size_t page_bytes = 4096;
+
 /// A point in a device's stream of work. Only the Device that recorded it can read it.
 class Event {
  public:

@@ -23,7 +23,10 @@ class Device {
 
   /// Uninitialised. Freeing it waits for the device, so allocate once and reuse.
   virtual Buffer allocate(std::size_t bytes) = 0;
-  /// Lives as long as the device.
+  /// The same host memory, locked for as long as the result is held, so that copies to and from it
+  /// run beside the host. Its pages are its own. Throws Error. Unlocking waits for the device.
+  virtual Buffer pin(Buffer memory) = 0;
+  /// Lives as long as the device. Its work goes ahead of that of LibTorch's streams.
   virtual Stream create_stream() = 0;
 
   /// Happens once all that is now queued on `stream` has run.

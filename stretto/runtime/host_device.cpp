@@ -23,6 +23,7 @@ class HostDevice final : public Device {
     }
     return buffer;
   }
+  Buffer pin(Buffer memory) override { return memory; }
   Stream create_stream() override { return {}; }
   std::shared_ptr<Event> record(Stream /*stream*/) override { return nullptr; }
   void wait(Stream /*stream*/, const std::shared_ptr<Event>& /*event*/) override {}

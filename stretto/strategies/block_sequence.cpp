@@ -45,17 +45,34 @@ void BlockSequence::build(const Blueprint& blueprint, std::uint64_t position, Me
   const Index unit = table.add_unit(unit_name, hash_of(position), root_unit);
   model.survey().attached.emplace(&member.unit, unit);
   model.survey().add(table, *member.block, factory.name, unit, position);
-  for (const Parameter& parameter : table.parameters | std::views::drop(first_new)) {
-    if (!blueprint.initialise) break;
-    // Its original is in another stage, which will send the value.
-    if (parameter.names.front() != parameter.info.name) continue;
-    const RandomGuard random(at::kCPU, hash_of(seed, parameter.info.name));
-    blueprint.initialise(parameter.info.name, parameter.handles.front().detach());
-  }
+  initialise(blueprint, std::span(table.parameters).subspan(first_new));
   model.adopt_new();
 }
 
-Tensors BlockSequence::forward(int stage, Tensors values) {
+// Each parameter goes to the rank with the least to do so far.
+void BlockSequence::initialise(const Blueprint& blueprint, std::span<Parameter> parameters) const {
+  const auto& [data, pipeline, tensor] = context_.mesh;
+  const bool is_shared = blueprint.initialisation == Initialisation::any_rank;
+  std::vector<std::int64_t> elements(is_shared ? data.size() * tensor.size() : 1);
+  for (Parameter& parameter : parameters) {
+    // The original of a tie may be in another stage, which will send the value.
+    if (blueprint.initialisation == Initialisation::none ||
+        parameter.names.front() != parameter.info.name) {
+      parameter.source.reset();
+      continue;
+    }
+    const at::Tensor value = parameter.handles.front().detach();
+    const auto place = static_cast<int>(std::ranges::min_element(elements) - elements.begin());
+    elements[place] += value.numel();
+    parameter.source = {.data = place / tensor.size(), .tensor = place % tensor.size()};
+    if (!blueprint.initialise || place != (data.rank() * tensor.size()) + tensor.rank()) continue;
+    const RandomGuard random(at::kCPU,
+                             hash_of(context_.options.seed.value_or(0), parameter.info.name));
+    blueprint.initialise(parameter.info.name, value);
+  }
+}
+
+Tensors BlockSequence::forward(int stage, Tensors values, const std::optional<Tensors>& targets) {
   const Precision precision = context_.options.precision;
   for (at::Tensor& value : values) {
     if (stage > 0 || !value.defined()) continue;
@@ -64,7 +81,11 @@ Tensors BlockSequence::forward(int stage, Tensors values) {
     if (converts) value = value.to(type_of(precision));
   }
   for (Member& member : stages_[stage]) {
-    auto body = [block = member.block](const Tensors& inputs) { return block->forward(inputs); };
+    const bool is_last = &member == &stages_[stage].back();
+    auto body = [block = member.block,
+                 targets = is_last ? targets : std::nullopt](const Tensors& inputs) {
+      return targets ? block->forward_with_targets(inputs, *targets) : block->forward(inputs);
+    };
     values = member.unit.call_as_unit(*member.block, body, values);
   }
   return values;

@@ -3,6 +3,8 @@
 #pragma once
 
 #include <deque>
+#include <optional>
+#include <span>
 
 #include "stretto/strategies/blueprint.hpp"
 #include "stretto/strategies/sharded_model.hpp"
@@ -16,7 +18,8 @@ class BlockSequence : public torch::nn::Module {
   /// Of the whole pipeline.
   int stages() const { return static_cast<int>(stages_.size()); }
   /// The first stage moves the inputs to the device, and floating ones to the compute type.
-  Tensors forward(int stage, Tensors values);
+  /// `targets` are for the stage's last block.
+  Tensors forward(int stage, Tensors values, const std::optional<Tensors>& targets = {});
 
  private:
   struct Member {
@@ -26,6 +29,7 @@ class BlockSequence : public torch::nn::Module {
 
   void build(const Blueprint& blueprint, std::uint64_t position, Member& member,
              ShardedModel& model);
+  void initialise(const Blueprint& blueprint, std::span<Parameter> parameters) const;
 
   const Context& context_;
   // Those of other ranks are empty.

@@ -18,6 +18,11 @@ using Tensors = std::vector<at::Tensor>;
 class Block : public torch::nn::Module {
  public:
   virtual Tensors forward(const Tensors& inputs) = 0;
+  /// Engine::run and Engine::evaluate call this on the last block instead. A head can reduce its
+  /// outputs to a loss here, where it has its parameters, and so never hold them whole.
+  virtual Tensors forward_with_targets(const Tensors& inputs, const Tensors& /*targets*/) {
+    return forward(inputs);
+  }
 };
 
 struct BlockFactory {
@@ -29,13 +34,25 @@ struct BlockFactory {
   double cost = 1;
 };
 
+/// Where a blueprint's initial weights come from.
+enum class Initialisation {
+  /// The first rank of each stage.
+  first_rank,
+  /// `initialise` gives the same on any rank, so the ranks of a stage share out the work.
+  any_rank,
+  /// They are zeros, and `initialise` is not called: for a model that is about to be restored.
+  none,
+};
+
 struct Blueprint {
   std::vector<BlockFactory> blocks;
   /// Maps a parameter's name to that of an earlier one with which it shares its value.
   std::map<std::string, std::string> ties;
   /// If set, fills or loads each parameter in place once its block is built, with the global
-  /// generator seeded by the parameter's name. A tied weight comes once, by its first name.
+  /// generator seeded by the parameter's name. Each comes once in the whole job, on one rank, and a
+  /// tied weight by its first name.
   std::function<void(const std::string& name, at::Tensor value)> initialise;
+  Initialisation initialisation = Initialisation::first_rank;
 };
 
 }  // namespace stretto

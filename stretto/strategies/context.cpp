@@ -25,7 +25,8 @@ Mesh make_mesh(const World& world, const EngineOptions& options) {
     for (int index = 0; index < length; ++index) ranks[index] = order[first + (index * stride)];
     return world.subset(ranks);
   };
-  return {line(tensor, data), line(tensor * data, options.pipeline.ranks), line(1, tensor)};
+  return {line(tensor, data), line(tensor * data, options.pipeline.ranks),
+          WorldAccess::in_lane(line(1, tensor), Lane::tensor)};
 }
 
 // Tensor ranks must draw the same masks on activations that they all have.
@@ -43,6 +44,18 @@ Context::Context(const World& world, const EngineOptions& options)
       mesh(make_mesh(world, options)),
       layout(WorldAccess::members(mesh.data), mesh.data.rank(), options),
       table(layout, {mesh.tensor.rank(), mesh.tensor.size()}, this->options) {}
+
+void Context::follow_last_stream() const {
+  const Stream current = site.current_stream();
+  const Stream last = std::exchange(last_stream_, current);
+  if (last.handle == current.handle) return;
+  Device& device = site.node().device();
+  device.wait(current, device.record(last));
+}
+
+at::Tensor Context::make_at_home(std::int64_t count, at::ScalarType type) const {
+  return options.offload ? pinned_tensor(site, count, type) : at::empty({count}, on_device(type));
+}
 
 void Context::drain() const {
   if (site.device().is_cpu()) return;

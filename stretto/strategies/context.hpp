@@ -19,6 +19,7 @@ struct Context {
   template <class M>
   Future<Buffer> ask(M request) const {
     Future<Buffer> reply = actor.request(std::move(request), Duration::max());
+    site.await_launches();
     if (!options.overlap) site.receive(reply);
     return reply;
   }
@@ -27,8 +28,14 @@ struct Context {
   template <class M>
   Buffer fetch(M request) const {
     const Attendance attendance(site.node().scope().loop());
-    return site.receive(actor.request(std::move(request), Duration::max()));
+    const Future<Buffer> reply = actor.request(std::move(request), Duration::max());
+    site.await_launches();
+    return site.receive(reply);
   }
+
+  /// Orders the caller's stream after the one on which the engine last worked. A program may change
+  /// streams, and autograd runs each parameter's hook on the stream that the engine was made on.
+  void follow_last_stream() const;
 
   /// Blocks until the device has done all that the caller's stream has been given.
   void drain() const;
@@ -37,11 +44,9 @@ struct Context {
     return at::TensorOptions(type).device(site.device());
   }
 
-  /// Where the optimizer works. Pinned memory lets transfers run beside the host.
-  at::TensorOptions at_home(at::ScalarType type) const {
-    if (!options.offload) return on_device(type);
-    return at::TensorOptions(type).pinned_memory(!site.device().is_cpu());
-  }
+  /// Uninitialised, and where the optimizer works. Pinned memory lets transfers run beside the
+  /// host.
+  at::Tensor make_at_home(std::int64_t count, at::ScalarType type) const;
 
   /// Whether a data replica is more than one rank.
   bool splits_model() const { return mesh.data.size() < everyone.size(); }
@@ -55,6 +60,9 @@ struct Context {
   ParameterTable table;
   /// Empty until the table is complete.
   ActorRef<ShardingActor> actor;
+
+ private:
+  mutable Stream last_stream_ = site.current_stream();
 };
 
 }  // namespace stretto::detail

@@ -13,6 +13,12 @@ namespace stretto::detail {
 
 class Copies {
  public:
+  struct Tie {
+    Index parameter;
+    Index flat;
+    World holders;
+  };
+
   Copies(const Context& context, const Catalogue& catalogue);
 
   /// Gives each tied parameter the value of its first holder.
@@ -22,13 +28,9 @@ class Copies {
   /// True on one of a data replica's ranks that hold each range of a flat.
   bool is_first_copy(Index flat) const;
 
- private:
-  struct Tie {
-    Index parameter;
-    Index flat;
-    World holders;
-  };
+  const std::vector<Tie>& ties() const { return ties_; }
 
+ private:
   void combine_unsplit(Gradients& gradients);
   void expect_agreement(Index flat, const at::Tensor& own, const at::Tensor& mean) const;
 

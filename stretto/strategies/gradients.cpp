@@ -4,7 +4,6 @@
 
 #include <ATen/ops/empty.h>
 #include <ATen/ops/full.h>
-#include <ATen/ops/mm.h>
 
 #include "stretto/tensors/tensor_buffer.hpp"
 
@@ -65,32 +64,25 @@ void Gradients::open(Index index) {
   for (const Index parameter : flat.parameters) written_[parameter] = holds_sum;
 }
 
-Gradients::Target Gradients::target_of(Index index) {
+void Gradients::add(Index index, const GradientWriter& write) {
   const Parameter& parameter = context_.table.parameters[index];
   decoys_.plant(index);
   open(parameter.flat);
-  const bool holds_sum = written_[index];
+  const bool overwrites = !written_[index];
   written_[index] = used_[index] = true;
-  return {parameter.range.of(flats_[parameter.flat].whole).view(parameter.shape), holds_sum};
+  write(parameter.range.of(flats_[parameter.flat].whole).view(parameter.shape), overwrites);
 }
 
 void Gradients::add(Index index, const at::Tensor& gradient) {
-  const auto [view, holds_sum] = target_of(index);
-  const at::Tensor value = gradient.detach();
-  if (holds_sum) {
-    view.add_(value);
-  } else if (value.is_sparse()) {
-    view.zero_().add_(value);
-  } else {
-    view.copy_(value);
-  }
-}
-
-void Gradients::add_product(Index index, const at::Tensor& left, const at::Tensor& right) {
-  const Flat& flat = context_.table.flats[context_.table.parameters[index].flat];
-  if (left.scalar_type() != flat.master_type) return add(index, left.mm(right));
-  auto [view, holds_sum] = target_of(index);
-  holds_sum ? view.addmm_(left, right) : at::mm_out(view, left, right);
+  add(index, [value = gradient.detach()](const at::Tensor& sum, bool overwrites) {
+    if (!overwrites) {
+      sum.add_(value);
+    } else if (value.is_sparse()) {
+      sum.zero_().add_(value);
+    } else {
+      sum.copy_(value);
+    }
+  });
 }
 
 void Gradients::spoil() {
@@ -127,8 +119,7 @@ void Gradients::reduce(Index index) {
     }
   }
 
-  if (!state.sum.defined())
-    state.sum = at::empty({flat.shard.count}, context_.at_home(flat.master_type));
+  if (!state.sum.defined()) state.sum = context_.make_at_home(flat.shard.count, flat.master_type);
   const bool offloads = context_.options.offload;
   const Buffer shard = context_.site.lend(offloads ? flat.shard.of(state.whole) : state.sum);
   Buffer whole = pool ? std::exchange(state.borrowed, {}) : as_buffer(state.whole);

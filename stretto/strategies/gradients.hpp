@@ -10,6 +10,7 @@
 
 #include "stretto/strategies/context.hpp"
 #include "stretto/strategies/decoys.hpp"
+#include "stretto/strategies/unit_host.hpp"
 
 namespace stretto::detail {
 
@@ -20,8 +21,7 @@ class Gradients {
   std::array<ShardingPlan::PoolSize, 2> pool_sizes() const;
 
   void add(Index index, const at::Tensor& gradient);
-  /// Adds the matrix product, without a tensor in between.
-  void add_product(Index index, const at::Tensor& left, const at::Tensor& right);
+  void add(Index index, const GradientWriter& write);
   /// Adds NaN to the first trainable parameter's gradient, as a backward pass might.
   void spoil();
   /// Starts summing the flat over all ranks. A rank that has added nothing adds zeros.
@@ -50,13 +50,8 @@ class Gradients {
     bool is_in_transit = false;
     std::optional<Future<Buffer>> reduction;
   };
-  struct Target {
-    at::Tensor view;
-    bool holds_sum = false;
-  };
 
   void open(Index index);
-  Target target_of(Index index);
   /// Orders the caller's stream after the flat's last reduction, if the step has made one.
   bool follow_reduction(Index flat);
   void zero_unwritten(Index index);

@@ -25,6 +25,12 @@ using Index = std::size_t;
 /// them, so they are whole on every rank at all times.
 constexpr Index root_unit = 0;
 
+/// One of the ranks that hold a stage, by its numbers among the data and the tensor ranks.
+struct StagePlace {
+  Rank data = 0;
+  Rank tensor = 0;
+};
+
 struct Parameter {
   /// With its whole shape. A tied one has the name of its original, whichever stage has that.
   ParameterInfo info;
@@ -46,6 +52,8 @@ struct Parameter {
   Index group = 0;
   Index flat = 0;
   Range range;
+  /// The rank whose handle has the initial value. Without one, it starts as zeros.
+  std::optional<StagePlace> source = StagePlace{};
 };
 
 struct Flat {

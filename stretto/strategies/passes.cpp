@@ -133,6 +133,7 @@ void Passes::call(Index unit, bool is_training, const std::function<TensorSlots(
   if (pass_) expect_idle("a unit that is not registered inside the unit that calls it");
   const Phase phase = at::GradMode::is_enabled() ? Phase::forward : Phase::inference;
   const bool gathers = model_.weights().gathers(unit);
+  context_.follow_last_stream();
   gathers ? model_.make({Move::Kind::enter, unit, phase}) : model_.weights().await_spread(unit);
   auto leave = [&] {
     --depth_;
@@ -296,23 +297,22 @@ void Passes::add_gradient(Index index, std::function<void(Gradients&)> add) {
   if (!adds_) return;
   now_or_later([this, add = std::move(add)] {
     const at::NoGradGuard no_grad;
+    context_.follow_last_stream();
     add(model_.gradients());
   });
 }
 
 // A pass that the program started may be after the gradient itself, and so may a hook of its own.
-bool Passes::take_product(const at::Tensor& weight, const at::Tensor& left,
-                          const at::Tensor& right) {
+bool Passes::take_gradient(const at::Tensor& weight, GradientWriter write) {
   const auto found = parameter_of_handle_.find(weight.unsafeGetTensorImpl());
   if (!own_pass_ || found == parameter_of_handle_.end() ||
       !torch::autograd::impl::hooks(weight).empty()) {
     return false;
   }
   begin_pass(nullptr);
-  add_gradient(found->second,
-               [index = found->second, left = left.detach(), right](Gradients& gradients) {
-                 gradients.add_product(index, left, right);
-               });
+  add_gradient(found->second, [index = found->second, write = std::move(write)](Gradients& all) {
+    all.add(index, write);
+  });
   return true;
 }
 

@@ -39,8 +39,8 @@ class Passes final : public UnitHost, public std::enable_shared_from_this<Passes
   at::Tensor sum(Index summer, const at::Tensor& values) override;
   const World& tensor_ranks() const override { return context_.mesh.tensor; }
   bool splits_sequence() const override;
-  bool take_product(const at::Tensor& weight, const at::Tensor& left,
-                    const at::Tensor& right) override;
+  double loss_scale() const override { return model_.stepper().loss_scale(); }
+  bool take_gradient(const at::Tensor& weight, GradientWriter write) override;
 
   /// Throws unless it is a loss, and with `trains` one that has a gradient.
   static void check_loss(const at::Tensor& loss_sum, std::int64_t count, bool trains);

@@ -4,6 +4,7 @@
 #include <fmt/ranges.h>
 
 #include "stretto/runtime/hash.hpp"
+#include "stretto/strategies/connect.hpp"
 #include "stretto/strategies/torch_updater.hpp"
 
 namespace stretto::detail {
@@ -98,6 +99,7 @@ void ShardedModel::seal() {
                    context_.options.overlap, gradients_->pool_sizes()});
   context_.actor.send(ShardsChanged{context_.site.now()});
   copies_->agree(weights_);
+  if (!context_.site.device().is_cpu()) connect_communicators(context_, *copies_);
 }
 
 std::string ShardedModel::actor_name(std::string_view kind) const {
@@ -143,6 +145,7 @@ void ShardedModel::make(Move move) {
 
 void ShardedModel::follow(const Move& move) {
   const at::NoGradGuard no_grad;
+  context_.follow_last_stream();
   switch (move.kind) {
     case Move::Kind::enter:
       return weights_.enter(move.subject, move.phase);
@@ -173,6 +176,7 @@ StepResult ShardedModel::step(double lr) {
 }
 
 StepResult ShardedModel::take_step(double lr) {
+  context_.follow_last_stream();
   if (context_.site.node().reach(FaultPoint::step, stepper_->number()).nan_gradient) {
     gradients_->spoil();
   }
@@ -233,6 +237,7 @@ const at::Tensor* ShardedModel::buffer_named(const std::string& name) const {
 }
 
 at::Tensor ShardedModel::read(const std::string& name) {
+  context_.follow_last_stream();
   const Listing& listing = catalogue_->at(name);
   const World& stages = context_.mesh.pipeline;
   const Rank holder = listing.holders.front();

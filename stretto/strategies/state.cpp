@@ -84,8 +84,14 @@ EngineState::EngineState(Engine& engine) : model_(&EngineAccess::model(engine)) 
 
 const World& EngineState::world() const { return model_->context().everyone; }
 
+at::Device EngineState::home() const {
+  const Context& context = model_->context();
+  return context.options.offload ? at::kCPU : context.site.device();
+}
+
 std::vector<StateTensor> EngineState::tensors() const {
   const Context& context = model_->context();
+  context.follow_last_stream();
   std::vector<StateTensor> all;
   for (Index index = 0; index < context.table.parameters.size(); ++index) {
     add_parameter(*model_, index, all);
@@ -106,6 +112,7 @@ std::vector<StateTensor> EngineState::tensors() const {
 
 std::map<std::string, at::Tensor> EngineState::own_shares() const {
   const Context& context = model_->context();
+  context.follow_last_stream();
   std::map<std::string, at::Tensor> shares;
   for (const Parameter& parameter : context.table.parameters) {
     if (!model_->copies().is_first_copy(parameter.flat)) continue;

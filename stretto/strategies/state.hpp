@@ -39,6 +39,8 @@ class EngineState {
   explicit EngineState(Engine& engine);
 
   const World& world() const;
+  /// Where the optimizer works.
+  at::Device home() const;
   /// Throws UsageError if the optimizer's state is of a kind that cannot be saved.
   std::vector<StateTensor> tensors() const;
   /// By name, the values that this rank answers for. Between them, ranks have each element of each

@@ -20,7 +20,8 @@ constexpr double least_loss_scale = 0x1p-24;
 constexpr double greatest_loss_scale = 0x1p24;
 constexpr int steps_between_doublings = 500;
 
-// Short enough that a norm in fp32 loses no digit that matters.
+// Short enough that a norm in fp32 loses no digit that matters. A GPU's kernel cuts a tensor
+// into such chunks by itself.
 constexpr std::int64_t norm_chunk = 1 << 16;
 
 Cohort cohort_of(const Context& context, std::uint64_t engine) {
@@ -43,6 +44,7 @@ Stepper::Stepper(const Context& context, Weights& weights, Gradients& gradients,
       pace_(cohort_of(context, engine)) {}
 
 void Stepper::count_loss(const at::Tensor& loss_sum, std::int64_t count) {
+  context_.follow_last_stream();
   const at::Tensor value =
       loss_sum.detach().to(context_.on_device(at::kDouble), false, true).reshape({});
   tally_.loss_sum = tally_.loss_sum.defined() ? tally_.loss_sum + value : value;
@@ -51,15 +53,17 @@ void Stepper::count_loss(const at::Tensor& loss_sum, std::int64_t count) {
 }
 
 at::Tensor Stepper::squared_norm() {
-  at::Tensor total = at::zeros({}, context_.at_home(at::kDouble));
+  std::vector<at::Tensor> norms;
   for (Index flat = 0; flat < context_.table.flats.size(); ++flat) {
     const at::Tensor sum = gradients_.sum(flat);
     if (!sum.defined() || !context_.layout.is_first_replica || !copies_.is_first_copy(flat) ||
         gradients_.is_unreduced(flat))
       continue;
-    total += at::stack(at::_foreach_norm(sum.split(norm_chunk))).to(at::kDouble).square().sum();
+    std::ranges::move(at::_foreach_norm(sum.is_cpu() ? sum.split(norm_chunk) : std::vector{sum}),
+                      std::back_inserter(norms));
   }
-  return total;
+  if (norms.empty()) return at::zeros({}, at::kDouble);
+  return at::stack(norms).to(at::kDouble).square().sum();
 }
 
 at::Tensor Stepper::measure(const at::Tensor& own) {

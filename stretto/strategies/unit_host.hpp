@@ -22,6 +22,9 @@ namespace stretto::detail {
 using TensorSlots = std::vector<at::Tensor*>;
 using TensorFunction = std::function<std::vector<at::Tensor>(const std::vector<at::Tensor>&)>;
 
+/// Adds a gradient to `sum`, or with `overwrites` puts it there. `sum` may be of a wider type.
+using GradientWriter = std::function<void(const at::Tensor& sum, bool overwrites)>;
+
 class UnitHost {
  public:
   virtual ~UnitHost() = default;
@@ -40,10 +43,11 @@ class UnitHost {
 
   virtual const World& tensor_ranks() const = 0;
   virtual bool splits_sequence() const = 0;
-  /// In backward, where `left` times `right` is a gradient of the weight. If true, the engine
-  /// computes it straight into its own buffer, now or in a pipeline's next bubble.
-  virtual bool take_product(const at::Tensor& weight, const at::Tensor& left,
-                            const at::Tensor& right) = 0;
+  /// What the engine's next backward will multiply a loss by.
+  virtual double loss_scale() const = 0;
+  /// In backward. If true, the engine has the weight's gradient written straight into its own
+  /// buffer, now or in a pipeline's next bubble.
+  virtual bool take_gradient(const at::Tensor& weight, GradientWriter write) = 0;
 };
 
 /// A base of the modules that work with an engine. Without one, they work alone.

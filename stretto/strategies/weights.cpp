@@ -43,13 +43,14 @@ void Weights::adopt(Index index) {
     memory.shard = flat.shard.of(memory.whole);
   }
   const bool is_offloaded = context_.options.offload && flat.trainable;
-  memory.master = is_offloaded
-                      ? at::empty({flat.shard.count}, context_.at_home(flat.master_type)).zero_()
-                      : memory.shard.to(flat.master_type);
+  memory.master = is_offloaded ? context_.make_at_home(flat.shard.count, flat.master_type).zero_()
+                               : memory.shard.to(flat.master_type);
 
   for (const Index member : flat.parameters) {
     const Parameter& parameter = context_.table.parameters[member];
-    store(parameter, own_share(parameter, parameter.handles.front()));
+    if (parameter.source) {
+      store(parameter, own_share(parameter, parameter.handles.front(), *parameter.source));
+    }
     bind(parameter);
   }
   memory.shard.copy_(memory.master);
@@ -76,14 +77,19 @@ void Weights::seal() {
   }
 }
 
-// Of the value that the stage's first rank has.
-at::Tensor Weights::own_share(const Parameter& parameter, const at::Tensor& whole) const {
+// Of the value that `source` has. No other rank's is read.
+at::Tensor Weights::own_share(const Parameter& parameter, const at::Tensor& whole,
+                              StagePlace source) const {
   const auto options = context_.on_device(context_.table.flats[parameter.flat].master_type);
-  at::Tensor value = whole.detach().to(options, /*non_blocking=*/false, /*copy=*/true,
-                                       at::MemoryFormat::Contiguous);
-  if (context_.table.place.size > 1) context_.mesh.tensor.broadcast(value, 0);
-  if (parameter.cut) value = parameter.cut->view_of(value, context_.table.place).contiguous();
-  context_.mesh.data.broadcast(value, 0);
+  const auto& [data, pipeline, tensor] = context_.mesh;
+  const bool is_in_row = data.rank() == source.data;
+  at::Tensor value = at::empty(is_in_row ? parameter.info.shape : parameter.shape, options);
+  if (is_in_row) {
+    if (tensor.rank() == source.tensor) value.copy_(whole.detach());
+    if (tensor.size() > 1) tensor.broadcast(value, source.tensor);
+    if (parameter.cut) value = parameter.cut->view_of(value, context_.table.place).contiguous();
+  }
+  data.broadcast(value.view(parameter.shape), source.data);
   return value.view(-1);
 }
 
@@ -165,6 +171,7 @@ void Weights::leave(Index unit) {
 }
 
 void Weights::begin_change() {
+  context_.follow_last_stream();
   for (const auto& reader : std::exchange(readers_, {})) reader.wait();
   if (std::exchange(is_uploading_, false)) context_.drain();
   await_spreads();
@@ -190,6 +197,7 @@ void Weights::publish_update(Index flat) {
   const auto is_to_come = [&](Index other) { return other > flat && table.flats[other].trainable; };
   if (gathers(unit) && std::ranges::none_of(table.units[unit].flats, is_to_come)) {
     context_.actor.send(ShardsChanged{context_.site.now(), unit});
+    context_.site.await_launches();
   }
 }
 
@@ -228,7 +236,7 @@ void Weights::overlay(const std::vector<Rank>& ranks, const at::Tensor& value,
 
 void Weights::write(Index index, const at::Tensor& value) {
   const Parameter& parameter = context_.table.parameters[index];
-  const at::Tensor agreed = own_share(parameter, value);
+  const at::Tensor agreed = own_share(parameter, value, StagePlace{});
   begin_change();
   store(parameter, agreed);
   const Memory& memory = flats_[parameter.flat];

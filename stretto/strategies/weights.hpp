@@ -16,7 +16,7 @@ class Weights {
   explicit Weights(const Context& context) : context_(context) {}
   ~Weights();
 
-  /// Takes over the table's new parameters, with the values that the first rank has.
+  /// Takes over the table's new parameters, each with the value that its source has.
   void adopt_new();
   /// Call it when the table is complete.
   void seal();
@@ -70,7 +70,8 @@ class Weights {
   void adopt(Index index);
   void await_spreads();
   void bind(const Parameter& parameter);
-  at::Tensor own_share(const Parameter& parameter, const at::Tensor& whole) const;
+  at::Tensor own_share(const Parameter& parameter, const at::Tensor& whole,
+                       StagePlace source) const;
   void overlay(const std::vector<Rank>& ranks, const at::Tensor& value,
                const std::string& label) const;
   void store(const Parameter& parameter, const at::Tensor& value);

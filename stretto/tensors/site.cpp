@@ -6,6 +6,7 @@
 
 #include "stretto/tensors/tensor_buffer.hpp"
 #include "stretto/tensors/versions.hpp"
+#include "stretto/transports/nvrtc.hpp"
 
 namespace stretto::detail {
 namespace {
@@ -29,9 +30,11 @@ at::Device device_of(const Device& device) {
 
 Site::Site(const WorldOptions& options)
     : node_(options.device, gpu_obstacle(options.device), libtorch_versions()),
-      device_(device_of(node_.device())) {
-  // Or a bare torch::kCUDA would mean GPU 0 on every rank.
-  if (!device_.is_cpu()) at::accelerator::setDeviceIndex(device_.index());
+      device_(device_of(node_.device())),
+      shares_nccl_(!device_.is_cpu() && !options.is_only_nccl_user) {
+  adopt_thread();
+  // cuDNN's attention would throw without it. LibTorch has other fused kernels.
+  if (device_.is_cuda() && !load_nvrtc()) at::globalContext().setSDPUseCuDNN(false);
 }
 
 Site::~Site() {
@@ -55,6 +58,14 @@ void Site::leave() {
 bool Site::fail(const std::exception_ptr& cause) {
   left_ = true;
   return node_.fail(cause);
+}
+
+void Site::await_launches() {
+  if (shares_nccl_) wait(submit([](Collectives& collectives) { return collectives.launched(); }));
+}
+
+void Site::adopt_thread() const {
+  if (!device_.is_cpu()) at::accelerator::setDeviceIndex(device_.index());
 }
 
 Stream Site::current_stream() const {

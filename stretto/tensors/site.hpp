@@ -36,6 +36,15 @@ class Site {
   /// Waits for a result, and orders the caller's stream after it.
   Buffer receive(const Future<Buffer>& result);
 
+  /// Returns once all that this thread has asked of NCCL is on its stream. Call it before returning
+  /// to the program, whose own calls to NCCL must not overlap these, or pass them on some ranks.
+  void await_launches();
+
+  /// Makes the rank's device the calling thread's. A new thread is on GPU 0, where LibTorch would
+  /// open a context for it.
+  void adopt_thread() const;
+  Stream current_stream() const;
+
   template <class T>
   T wait(const Future<T>& future) {
     const TimePoint start = begin_wait();
@@ -61,12 +70,12 @@ class Site {
   }
 
  private:
-  Stream current_stream() const;
   TimePoint begin_wait();
   void end_wait(TimePoint start);
 
   Node node_;
   at::Device device_;
+  bool shares_nccl_;
   std::atomic<Duration::rep> waited_ = 0;
   const int exceptions_at_start_ = std::uncaught_exceptions();
   bool left_ = false;
@@ -76,6 +85,11 @@ class Site {
 struct WorldAccess {
   static const std::shared_ptr<Site>& site(const World& world) { return world.site_; }
   static const std::vector<Rank>& members(const World& world) { return world.members_; }
+  static Group group(const World& world) { return {world.members_, world.lane_}; }
+  /// The same ranks, with their calls and those of their subsets in another lane.
+  static World in_lane(const World& world, Lane lane) {
+    return {world.site_, world.members_, lane};
+  }
 };
 
 }  // namespace stretto::detail

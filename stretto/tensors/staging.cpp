@@ -1,11 +1,14 @@
 #include "stretto/tensors/staging.hpp"
 
+#include <bit>
+
 #include <ATen/DeviceAccelerator.h>
 #include <ATen/ops/empty.h>
 #include <c10/core/StreamGuard.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
 #include "stretto/tensors/site.hpp"
+#include "stretto/tensors/tensor_buffer.hpp"
 
 namespace stretto::detail {
 namespace {
@@ -55,6 +58,14 @@ at::Tensor download(Site& site, const at::Tensor& value) {
   return copy;
 }
 
+at::Tensor pinned_tensor(Site& site, std::int64_t count, at::ScalarType type) {
+  if (site.device().is_cpu()) return at::empty({count}, type);
+  const std::size_t bytes = count * c10::elementSize(type);
+  const Buffer roomy = Buffer::allocate(bytes + (2 * page_bytes));
+  const std::size_t gap = page_bytes - (std::bit_cast<std::uintptr_t>(roomy.data) % page_bytes);
+  return as_tensor(site.node().device().pin(roomy.slice(gap, bytes)), type);
+}
+
 BackgroundReader::BackgroundReader(at::Device device) : written_(device.type()) {
   if (device.is_cpu()) return;
   written_.record(callers_stream(device));
@@ -65,6 +76,13 @@ at::Tensor BackgroundReader::read(const at::Tensor& value) {
   if (value.is_cpu()) return value;
   written_.block(*stream_);
   return fetch(value, *stream_);
+}
+
+void BackgroundReader::read_into(const std::vector<std::pair<at::Tensor, at::Tensor>>& copies) {
+  const c10::OptionalStreamGuard guard(stream_);
+  if (stream_) written_.block(*stream_);
+  for (const auto& [from, to] : copies) to.copy_(from, /*non_blocking=*/true);
+  if (stream_) stream_->synchronize();
 }
 
 }  // namespace stretto::detail

@@ -3,6 +3,8 @@
 #pragma once
 
 #include <optional>
+#include <utility>
+#include <vector>
 
 #include <ATen/core/Tensor.h>
 #include <c10/core/Event.h>
@@ -19,12 +21,18 @@ at::Tensor upload(const at::Tensor& value, at::Device device);
 /// since a collective that was aborted leaves any bytes.
 at::Tensor download(Site& site, const at::Tensor& value);
 
-/// Reads tensors, from any one thread, as the stream of the thread that made it had left them.
-/// Later work on that stream runs meanwhile, and must not write to them.
+/// Uninitialised, and pinned if the rank has a GPU. LibTorch would round its size up to a power of
+/// two. Freeing it waits for the device.
+at::Tensor pinned_tensor(Site& site, std::int64_t count, at::ScalarType type);
+
+/// Reads tensors, from any one thread that the Site has adopted, as the stream of the thread that
+/// made it had left them. Later work on that stream runs meanwhile, and must not write to them.
 class BackgroundReader {
  public:
   explicit BackgroundReader(at::Device device);
   at::Tensor read(const at::Tensor& value);
+  /// Copies each tensor into the CPU tensor beside it, and waits once for all. Pin those.
+  void read_into(const std::vector<std::pair<at::Tensor, at::Tensor>>& copies);
 
  private:
   c10::Event written_;

@@ -37,6 +37,7 @@ CallOptions labelled(const at::Tensor& tensor) {
 
 Pending result_in(std::shared_ptr<Site> site, Future<Buffer> call, at::Tensor result,
                   at::Tensor target = {}) {
+  if (!result.is_cpu()) site->await_launches();
   return Pending([=] {
     site->receive(call);
     if (!target.defined()) return result;
@@ -47,9 +48,10 @@ Pending result_in(std::shared_ptr<Site> site, Future<Buffer> call, at::Tensor re
 
 }  // namespace
 
-World::World(std::shared_ptr<Site> site, std::vector<Rank> members)
+World::World(std::shared_ptr<Site> site, std::vector<Rank> members, detail::Lane lane)
     : site_(std::move(site)),
       members_(std::move(members)),
+      lane_(lane),
       rank_(static_cast<Rank>(std::ranges::find(members_, site_->node().placement().rank) -
                               members_.begin())) {}
 
@@ -57,7 +59,7 @@ World World::join(const WorldOptions& options) {
   auto site = std::make_shared<Site>(options);
   std::vector<Rank> everyone(site->node().placement().size);
   std::iota(everyone.begin(), everyone.end(), 0);
-  return {std::move(site), std::move(everyone)};
+  return {std::move(site), std::move(everyone), detail::Lane::general};
 }
 
 Rank World::rank() const { return rank_; }
@@ -82,12 +84,13 @@ World World::subset(const std::vector<Rank>& ranks) const {
   std::vector<Rank> members;
   members.reserve(ranks.size());
   for (const Rank rank : ranks) members.push_back(members_[rank]);
-  return {site_, std::move(members)};
+  return {site_, std::move(members), lane_};
 }
 
 Pending World::all_reduce_async(const at::Tensor& tensor, Reduction reduction) const {
   const at::Tensor data = packed(tensor);
-  auto call = [=, group = Group{members_}, buffer = site_->lend(data), options = labelled(data),
+  auto call = [=, group = Group{members_, lane_}, buffer = site_->lend(data),
+               options = labelled(data),
                dtype = detail::dtype_of(data.scalar_type())](Collectives& collectives) {
     return collectives.all_reduce(group, buffer, dtype, reduction, options);
   };
@@ -99,7 +102,7 @@ Pending World::broadcast_async(const at::Tensor& tensor, Rank root) const {
     throw UsageError(fmt::format("cannot broadcast from rank {} of {}", root, size()));
   }
   const at::Tensor data = packed(tensor);
-  auto call = [=, group = Group{members_}, buffer = site_->lend(data),
+  auto call = [=, group = Group{members_, lane_}, buffer = site_->lend(data),
                options = labelled(data)](Collectives& collectives) {
     return collectives.broadcast(group, buffer, DType::uint8, group.members[root], options);
   };
@@ -111,8 +114,8 @@ Pending World::all_gather_async(const at::Tensor& tensor) const {
   std::vector<std::int64_t> shape = data.sizes().vec();
   shape.insert(shape.begin(), size());
   const at::Tensor result = at::empty(shape, data.options());
-  auto call = [group = Group{members_}, shard = site_->lend(data), whole = site_->lend(result),
-               options = labelled(data)](Collectives& collectives) {
+  auto call = [group = Group{members_, lane_}, shard = site_->lend(data),
+               whole = site_->lend(result), options = labelled(data)](Collectives& collectives) {
     return collectives.all_gather(group, shard, whole, DType::uint8, options);
   };
   return result_in(site_, site_->submit(call), result);
@@ -126,7 +129,7 @@ Pending World::reduce_scatter_async(const at::Tensor& tensor, Reduction reductio
   }
   const at::Tensor result = at::empty(data.sizes().slice(1), data.options());
   // A copy, because the call may use its input as scratch space.
-  auto call = [=, group = Group{members_}, whole = site_->lend(data.clone()),
+  auto call = [=, group = Group{members_, lane_}, whole = site_->lend(data.clone()),
                shard = site_->lend(result), options = labelled(data),
                dtype = detail::dtype_of(data.scalar_type())](Collectives& collectives) {
     return collectives.reduce_scatter(group, whole, shard, dtype, reduction, options);
@@ -135,7 +138,7 @@ Pending World::reduce_scatter_async(const at::Tensor& tensor, Reduction reductio
 }
 
 Pending World::barrier_async() const {
-  const Future<> call = site_->submit([group = Group{members_}](Collectives& collectives) {
+  const Future<> call = site_->submit([group = Group{members_, lane_}](Collectives& collectives) {
     return collectives.barrier(group, {});
   });
   return Pending([site = site_, call] {

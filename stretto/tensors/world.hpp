@@ -17,11 +17,15 @@ namespace stretto {
 
 namespace detail {
 class Site;
+enum class Lane;
 struct WorldAccess;
 }  // namespace detail
 
 struct WorldOptions {
   DeviceChoice device = DeviceChoice::automatic;
+  /// A promise that nothing else in the process calls NCCL. Stretto's calls may then return before
+  /// their collectives are launched, which saves the host some time.
+  bool is_only_nccl_user = false;
 };
 
 /// A handle to some ranks of a job, this one among them: all of them, or a subset(). The process
@@ -67,10 +71,11 @@ class World {
 
  private:
   friend struct detail::WorldAccess;
-  World(std::shared_ptr<detail::Site> site, std::vector<Rank> members);
+  World(std::shared_ptr<detail::Site> site, std::vector<Rank> members, detail::Lane lane);
 
   std::shared_ptr<detail::Site> site_;
   std::vector<Rank> members_;
+  detail::Lane lane_;
   Rank rank_;
 };
 

@@ -23,14 +23,14 @@ target_include_directories(stretto_training_inputs PRIVATE ${CMAKE_CURRENT_BINAR
 stretto_library(planner
   SOURCES
     plan/chart.cpp plan/flow.cpp plan/memory.cpp plan/portions.cpp plan/report.cpp plan/search.cpp
-    plan/traffic.cpp run/summaries.cpp
+    plan/traffic.cpp run/defaults.cpp run/summaries.cpp
   LINK stretto_training_inputs)
 
 stretto_library(training TORCH
   SOURCES
     checkpoints/background_save.cpp checkpoints/checkpointer.cpp checkpoints/disk_store.cpp
     checkpoints/image.cpp checkpoints/loading.cpp checkpoints/memory_store.cpp
-    checkpoints/saved_state.cpp
+    checkpoints/saved_state.cpp checkpoints/stores.cpp
     data/batches.cpp data/epoch_order.cpp data/prefetcher.cpp data/sampler.cpp
     data/sample_order.cpp data/token_batches.cpp formats/dtypes.cpp run/evaluator.cpp
     models/gpt2.cpp models/language_model.cpp models/llama.cpp models/parts.cpp

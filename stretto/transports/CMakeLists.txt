@@ -1,10 +1,14 @@
+# The launcher reads them too, and links no UCX.
+stretto_library(nccl_settings SOURCES nccl_settings.cpp)
+
 stretto_library(transports
   SOURCES
-    call.cpp collectives.cpp dtype.cpp flight_recorder.cpp ring_journal.cpp versions.cpp watchdog.cpp
+    call.cpp collectives.cpp dtype.cpp flight_recorder.cpp numa.cpp nvrtc.cpp ring_journal.cpp
+    versions.cpp watchdog.cpp
     host/host_backend.cpp host/kernels.cpp host/ring.cpp host/team.cpp host/tree.cpp
     sim/sim_fabric.cpp sim/sim_loop.cpp sim/simulation.cpp
     ucx/context.cpp ucx/ucx_fabric.cpp ucx/worker.cpp
-  LINK stretto_runtime)
+  LINK stretto_nccl_settings stretto_runtime)
 target_link_libraries(stretto_transports PRIVATE ucx::ucp ucx::ucs ${CMAKE_DL_LIBS})
 
 include(${PROJECT_SOURCE_DIR}/cmake/cuda.cmake)

@@ -84,6 +84,7 @@ class Front final : public Collectives {
         });
   }
 
+  Future<> launched() const override { return last_on_device_; }
   Journal& journal() override { return journal_; }
   FlightRecorder& recorder() override { return recorder_; }
 
@@ -142,7 +143,9 @@ class Front final : public Collectives {
         std::exchange(on_device ? last_on_device_ : channel.last_on_host, launched.future().done());
     return scope_.run([&] {
       execute(std::move(call), turn, launched, matched);
-      const bool is_checked_later = lane == Lane::gather || lane == Lane::reduce;
+      // The engine checks its own lanes before each update.
+      const bool is_checked_later =
+          lane == Lane::gather || lane == Lane::reduce || lane == Lane::tensor;
       Future<Ready> result =
           deliver(launched.future(), is_checked_later ? Future<>() : matched, channel.last_result);
       channel.last_result = result.done();

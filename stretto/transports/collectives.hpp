@@ -72,6 +72,9 @@ class Collectives {
                                                std::vector<Transfer> receives,
                                                CallOptions options) = 0;
 
+  /// Ready once every call so far on GPU memory is on its stream.
+  virtual Future<> launched() const = 0;
+
   virtual Journal& journal() = 0;
   /// Any thread.
   virtual FlightRecorder& recorder() = 0;

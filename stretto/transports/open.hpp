@@ -17,9 +17,19 @@ namespace stretto::detail {
 /// What is missing, as in "the NVIDIA driver finds no GPU". Nothing if a GPU can be used.
 std::optional<std::string> why_no_gpu();
 
-/// The visible GPU with that number. Throws UsageError if there is none. It sets NCCL's variables,
-/// so call it before starting threads. `interface`, if given, is the only one for NCCL's sockets.
-std::unique_ptr<Device> open_cuda_device(int local_rank, const std::string& interface = "");
+struct GpuRequest {
+  /// Among the GPUs that the process can see.
+  int index = 0;
+  Rank rank = 0;
+  /// If given, the only one for NCCL's sockets.
+  std::string interface;
+  /// Slurm has bound the GPU to this task, and may hide the host's others from it.
+  bool is_bound_by_slurm = false;
+};
+
+/// Throws UsageError if there is no such GPU. It sets NCCL's variables, so call it before starting
+/// threads.
+std::unique_ptr<Device> open_cuda_device(const GpuRequest& request);
 
 /// Each part outlives the collectives.
 struct CollectivesParts {

@@ -15,10 +15,16 @@ struct GpuFacts {
   std::string name;
   /// The most that Device::allocate has held at once. LibTorch's allocator does not see it.
   std::uint64_t peak_bytes = 0;
+  /// Its matrix units take bf16, as they do from Ampere on.
+  bool has_bf16 = false;
+  /// On the PCI bus. It tells the GPUs of a host apart, whichever of them a process is shown.
+  std::string address;
 };
 
 /// Nothing for the CPU.
 std::optional<GpuFacts> gpu_facts(const Device& device);
+/// What no process holds now. 0 for the CPU.
+std::uint64_t free_gpu_bytes(const Device& device);
 
 /// An NVTX range, which Nsight shows, for as long as it lives. It may end on another thread.
 class ProfiledRange {

@@ -67,6 +67,16 @@ TEST_P(JobTest, AKilledRankIsNamedAndSurvivorsAreTold) {
   EXPECT_EQ(describe(waiting.error()), "rank 2 (b) was killed by SIGKILL");
 }
 
+TEST_P(JobTest, HostsWaitForAProcessThatIsSlowToDieButNotForEver) {
+  job.join_all();
+  job.has_dying_process = true;
+  job.end(2, {.signal = SIGKILL});
+  sim.run_for(1min);
+  EXPECT_FALSE(job.is_done());
+  job.has_dying_process = GetParam() % 2 == 0;
+  expect_end(137, "rank 2 (b) was killed by SIGKILL", job.has_dying_process ? 62s : 1s);
+}
+
 TEST_P(JobTest, APeerErrorThatComesFirstIsNotTheCause) {
   job.join_all();
   fail<PeerError>(0, "lost rank 3");

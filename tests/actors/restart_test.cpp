@@ -64,7 +64,7 @@ TEST(EventsTest, ACauseStaysOneValidString) {
             "\"cause\": \"a \\\"b\\\"\\n\xef\xbf\xbd\"");
 }
 
-TEST(FreeMemoryTest, TheTightestLimitCountsAndCachedFilesMakeWay) {
+TEST(ResourcesTest, TheTightestLimitCountsAndCachedFilesMakeWay) {
   const fs::path root = fs::path(testing::TempDir()) / fmt::format("stretto-memory-{}", getpid());
   const auto write = [&](const fs::path& file, const char* text) {
     fs::create_directories((root / file).parent_path());
@@ -81,6 +81,13 @@ TEST(FreeMemoryTest, TheTightestLimitCountsAndCachedFilesMakeWay) {
   write("sys/fs/cgroup/memory/old/memory.limit_in_bytes", "100\n");
   write("sys/fs/cgroup/memory/old/memory.usage_in_bytes", "101\n");
   EXPECT_EQ(free_memory_bytes(root), 0);
+
+  write("proc/self/cgroup", "3:cpu,cpuacct:/old\n");
+  write("sys/fs/cgroup/cpu,cpuacct/old/cpu.cfs_period_us", "100000\n");
+  write("sys/fs/cgroup/cpu,cpuacct/old/cpu.cfs_quota_us", "-1\n");
+  EXPECT_EQ(usable_cores(root), usable_cores(root / "nothing"));
+  write("sys/fs/cgroup/cpu,cpuacct/old/cpu.cfs_quota_us", "150000\n");
+  EXPECT_EQ(usable_cores(root), 1);
   fs::remove_all(root);
 }
 

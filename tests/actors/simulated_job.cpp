@@ -30,6 +30,7 @@ class SimulatedJob::PlayedMachine final : public Machine {
   }
 
   void sweep() override { signal(SIGKILL); }
+  bool is_empty() const override { return !job_.has_dying_process; }
 
  private:
   SimulatedJob& job_;

@@ -81,6 +81,8 @@ class SimulatedJob {
   std::deque<Meter> meters;
   RecordingConsole console;
   std::map<Rank, Process> ranks;
+  /// One that has been killed is still giving back its memory, on every host.
+  bool has_dying_process = false;
 
  private:
   class PlayedMachine;

@@ -146,3 +146,16 @@ def test_a_nan_on_a_rank_without_work_makes_all_skip_that_step_alone(train, tmp_
     lines = read_lines(tmp_path / "run/metrics.jsonl")
     assert [line.get("skipped", False) for line in lines] == [False, True, False]
     assert all(weight.isfinite().all() for weight in load_weights(tmp_path / "run/model").values())
+
+
+@pytest.mark.parametrize("layout", [["-n", 1], ["-n", 2, "--tensor", 2]])
+def test_a_wide_vocabulary_takes_less_memory_than_its_logits(stretto, tmp_path, layout):
+    (tmp_path / "model").mkdir()
+    shape = {"vocab_size": 50257, "n_embd": 64, "n_layer": 1, "n_head": 2, "n_positions": 1024}
+    (tmp_path / "model/config.json").write_text(json.dumps({"model_type": "gpt2"} | shape))
+    text = make_text(tmp_path / "text", 10_000, seed=0)
+    flags = Setting(tmp_path / "model", text, steps=2, seq_len=1024, global_batch=4).flags()
+    result = call(stretto, "train", *layout, *flags, "--micro-batch=4", "--out", tmp_path / "run")
+    assert result.returncode == 0, result.stderr
+    peak = read_lines(tmp_path / "run/metrics.jsonl")[-1]["peak_rss_bytes"]
+    assert peak < 4 * 1024 * 50257 * 4

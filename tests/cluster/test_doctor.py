@@ -134,7 +134,9 @@ def test_a_host_with_fewer_gpus_than_slots(cluster, doctor, other_builds):
         cd /proc/driver/nvidia
         echo 'NVRM version: NVIDIA UNIX x86_64 Kernel Module  550.54.15  Tue Mar  5' >version
         printf 'Model: \t\t NVIDIA H100\nIRQ: 1\n' >gpus/0000:01:00.0/information""")
-    result = doctor("--hosts", "b:4", "-x", f"LD_PRELOAD={other_builds}")
+    limit = ["--command-prefix", "prlimit --memlock=65536"]
+    result = doctor("--hosts", "b:4", "-x", f"LD_PRELOAD={other_builds}", *limit)
+    assert "at most 64 KiB" in found(result, "locked memory")["b"]
     assert faults(result) == {("GPUs", "b"): "2 NVIDIA H100, for 4 ranks"}
     assert found(result, "NVIDIA driver") == {"b": "550.54.15"}
 

@@ -35,6 +35,9 @@ def test_ranks_fill_the_hosts_and_get_their_surroundings(run, tmp_path):
     folder.mkdir()
     (folder / "hosts").write_text("b slots=2\nlocalhost\nc:3\n")
     passed = {"LD_LIBRARY_PATH": "/l", "UCX_X": "u", "NCCL_Y": "n", "KEPT": "k", "PYTHONPATH": "p"}
+    passed |= dict.fromkeys(
+        ["FI_A", "OFI_NCCL_B", "PYTORCH_C", "TORCH_D", "CUDA_DEVICE_ORDER"], "v"
+    )
     passed["PATH"] = os.environ["PATH"] + ":/p"
     flags = ["--hostfile", "hosts", "-n", 4, "-x", "KEPT", "--log-dir", "logs"]
     show = "print(json.dumps({**os.environ, 'host': os.uname()[1], 'cwd': os.getcwd()}))"
@@ -108,6 +111,13 @@ def test_the_interface_comes_from_the_route(cluster, run, rank_program, hosts):
     for line in said(run("--hosts", hosts, "sh", "-c", show)):
         name = line.split()[0]
         assert line == (name if hosts == "b:4" else f"{name} {name} ={name}")
+
+
+def test_an_interface_in_nccls_configuration_file_is_left_to_count(run, tmp_path):
+    (tmp_path / "nccl.conf").write_text("NCCL_SOCKET_IFNAME=ib0\n")
+    show = ["sh", "-c", "echo ${NCCL_SOCKET_IFNAME-unset}"]
+    result = run("--hosts", "a,b", *show, env={"NCCL_CONF_FILE": str(tmp_path / "nccl.conf")})
+    assert said(result) == ["unset"] * 2
 
 
 def test_an_address_chooses_among_networks(cluster, run, rank_program):

@@ -96,6 +96,7 @@ TEST(Utilisation, KnowsOnlyWholeGpusByName) {
   EXPECT_EQ(peak_flops_of("NVIDIA H100 80GB HBM3", Precision::bf16), 989e12);
   EXPECT_EQ(peak_flops_of("NVIDIA H100 PCIe", Precision::fp16), 756e12);
   EXPECT_EQ(peak_flops_of("NVIDIA A100-SXM4-40GB", Precision::fp32), 19.5e12);
+  EXPECT_EQ(peak_flops_of("NVIDIA A100-SXM4-40GB", Precision::fp32, /*tf32=*/true), 156e12);
   EXPECT_FALSE(peak_flops_of("NVIDIA A100-SXM4-40GB MIG 1g.5gb", Precision::bf16));
   EXPECT_FALSE(peak_flops_of("NVIDIA RTX A1000", Precision::bf16));
 }

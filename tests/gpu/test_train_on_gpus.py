@@ -1,5 +1,7 @@
 """`stretto train --device cuda`, unchanged, on the GPU double."""
 
+import os
+import subprocess
 from dataclasses import replace
 from pathlib import Path
 
@@ -27,7 +29,7 @@ def test_llama_gives_the_numbers_of_the_cpu_with_one_wait_a_step(stretto, settin
     cpu, gpu = (Run(stretto, setting, tmp_path / name) for name in ("cpu", "gpu"))
     cpu.train("-n", 2, "--device", "cpu")
     profiler = f"NVTX_INJECTION64_PATH={DOUBLE / 'libcuda.so.1'}"
-    gpu.train(*on_gpus(tmp_path / "gpus"), "--peak-tflops", 0.5, "-x", profiler)
+    gpu.train(*on_gpus(tmp_path / "gpus"), "--precision=fp32", "--peak-tflops=0.5", "-x", profiler)
     assert gpu.losses() == pytest.approx(cpu.losses(), rel=1e-5)
 
     assert not {"mfu", "peak_gpu_bytes"} & read_lines(cpu.folder / "metrics.jsonl")[-1].keys()
@@ -51,12 +53,62 @@ def test_llama_gives_the_numbers_of_the_cpu_with_one_wait_a_step(stretto, settin
 
 def test_gpt2_in_bf16_recovers_from_a_snapshot_with_the_same_bits(stretto, setting, tmp_path):
     whole, broken = (Run(stretto, replace(setting, steps=6), tmp_path / name) for name in "ab")
-    flags = [*on_gpus(tmp_path / "gpus"), "--precision", "bf16", "--snapshot-every", 1]
+    flags = [*on_gpus(tmp_path / "gpus"), "--snapshot-every", 1]
     whole.train(*flags)
-    broken.train(*flags, "--fault", "kill:rank=1,step=5")
+    said = broken.train(*flags, "--fault", "kill:rank=1,step=5").stdout
+    assert (
+        said.count("precision: bf16, since GPU double has it") == said.count("microbatch: 4") == 1
+    )
+    assert [each["settings"]["precision"] for each in broken.events("start")] == ["bf16"] * 2
     assert broken.events("restore")[0]["from"] == "memory"
     assert broken.bits() == whole.bits()
     assert "mfu" not in read_lines(whole.folder / "metrics.jsonl")[-1]
+
+
+def chosen(run):
+    settings = run.events("start")[-1]["settings"]
+    return settings["precision"], settings["tf32"], settings["micro_batch"]
+
+
+def test_the_defaults_follow_the_card(stretto, setting, tmp_path):
+    old, small = (Run(stretto, replace(setting, steps=1), tmp_path / name) for name in "ab")
+    flags = on_gpus(tmp_path / "gpus")
+    assert "GPU double has no bf16" in old.train(*flags, "-x", "GPU_DOUBLE_GENERATION=7").stdout
+    assert chosen(old) == ("fp32", False, 4)
+    said = small.train(*flags, "--bind-numa", "-x", "GPU_DOUBLE_FREE_BYTES=1000000000").stdout
+    assert "may not fit the 1.0 GB that are free on each GPU" in said
+    assert chosen(small) == ("bf16", False, 1)
+
+
+def test_a_resumed_run_keeps_what_it_has_stored_unless_a_flag_says_otherwise(job, tmp_path):
+    flags = on_gpus(tmp_path / "gpus")
+    job.train("-n", 2, "--device=cpu", "--micro-batch=3", "--tf32", "--stop-at=1")
+    (job.folder / "settings.toml").unlink()
+    result = job.train(*flags, "--resume", "--stop-at=2")
+    assert chosen(job) == ("fp32", True, 3)
+    assert "precision: fp32, as the run has stored it" in result.stdout
+    assert "changes" not in result.stderr
+    job.train(*flags, "--resume", "--stop-at=3", "--precision=bf16", "--tf32=false")
+    assert chosen(job) == ("bf16", False, 3)
+
+
+def test_ranks_that_slurm_has_hidden_from_each_other_are_told_what_to_do(job, tmp_path):
+    step = {"SLURM_JOB_ID": "7", "SLURM_STEP_ID": "0", "SLURM_STEP_NUM_TASKS": "2"}
+    step |= {"SLURM_STEP_NUM_NODES": "1", "STRETTO_RENDEZVOUS": str(tmp_path)}
+    step |= {"CUDA_VISIBLE_DEVICES": "0", "GPU_DOUBLE_CONFINED": "1"}
+    words = job.words(*on_gpus(tmp_path / "gpus"), "--stall-timeout=60")
+    ranks = [
+        subprocess.Popen(
+            words,
+            env=os.environ | step | {"SLURM_PROCID": rank, "SLURM_LOCALID": rank},
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+        for rank in "01"
+    ]
+    said = [rank.communicate(timeout=120)[1] for rank in ranks]
+    assert [rank.returncode for rank in ranks] == [1, 1]
+    assert "--gpus-per-node in place of --gpus-per-task" in said[0]
 
 
 @pytest.mark.parametrize("peak", ["0", "nan"])

@@ -77,3 +77,17 @@ def test_another_pytorch_is_refused_at_import():
     code = "import torch; torch.__version__ = '2.99.0+cpu'; import stretto"
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert re.search(r"ImportError: .*built for PyTorch 2\.\d+\.\d+, and 2\.99\.0", result.stderr)
+
+
+@pytest.mark.parametrize(
+    ("conf", "expected"), [("", "1"), ("NCCL_LAUNCH_ORDER_IMPLICIT=0\n", "None")]
+)
+def test_the_import_asks_nccl_for_ordered_launches_unless_its_conf_decides(
+    conf, expected, tmp_path
+):
+    (tmp_path / "nccl.conf").write_text(conf)
+    script = "import os, stretto; print(os.environ.get('NCCL_LAUNCH_ORDER_IMPLICIT'))"
+    variables = {name: value for name, value in os.environ.items() if not name.startswith("NCCL_")}
+    variables["NCCL_CONF_FILE"] = str(tmp_path / "nccl.conf")
+    said = subprocess.check_output([sys.executable, "-c", script], env=variables, timeout=120)
+    assert said.decode().strip() == expected

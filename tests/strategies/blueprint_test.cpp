@@ -71,6 +71,28 @@ TEST(Blueprint, TheSeedAndTheBlockDecideTheWeightsAndTheGlobalGeneratorIsLeftAlo
   });
 }
 
+TEST(Blueprint, OneRankInitialisesEachParameterAndAllGetItsValue) {
+  on_ranks(3, [](World& world) {
+    for (const auto initialisation : {Initialisation::first_rank, Initialisation::any_rank}) {
+      Blueprint model = tied_model();
+      model.initialisation = initialisation;
+      int calls = 0;
+      model.initialise = [&](const std::string& /*name*/, const at::Tensor& value) {
+        ++calls;
+        value.normal_();
+      };
+      Engine engine(world, model, Sgd{});
+      const at::Tensor by_rank = world.all_gather(torch::scalar_tensor(calls, at::kInt));
+      EXPECT_EQ(by_rank.sum().item<int>(), 5);
+      EXPECT_EQ(by_rank[0].item<int>() == 5, initialisation == Initialisation::first_rank);
+      Engine alone(world.subset({world.rank()}), model, Sgd{});
+      for (const auto& [name, shape] : engine.parameters()) {
+        EXPECT_TRUE(engine.get_parameter(name).equal(alone.get_parameter(name))) << name;
+      }
+    }
+  });
+}
+
 TEST(Blueprint, EvaluationCountsEachMicrobatchOnceWithoutDropout) {
   on_every_layout([](const World& world, const EngineOptions& options) {
     Engine engine(world, tied_model(), Sgd{}, options);

@@ -45,9 +45,9 @@ void check_collectives(const World& world) {
 
 TEST(Gpu, OpensExactlyWhenNothingIsMissing) {
   if (const auto missing = detail::why_no_gpu()) {
-    EXPECT_THAT([] { detail::open_cuda_device(0); }, ThrowsMessage<UsageError>(*missing));
+    EXPECT_THAT([] { detail::open_cuda_device({}); }, ThrowsMessage<UsageError>(*missing));
   } else {
-    EXPECT_EQ(detail::open_cuda_device(0)->memory(), MemoryKind::device);
+    EXPECT_EQ(detail::open_cuda_device({})->memory(), MemoryKind::device);
   }
 }
 

@@ -1,7 +1,7 @@
 stretto_tests(training TORCH
   SOURCES
     architectures_test.cpp layouts_test.cpp llama_config_test.cpp
-    checkpoint_format_test.cpp checkpointer_test.cpp
+    checkpoint_format_test.cpp checkpointer_test.cpp initial_weights_test.cpp
     loader_test.cpp model_source_test.cpp run_test.cpp safetensors_test.cpp
     sampler_test.cpp samples_test.cpp token_batches_test.cpp
     watching_test.cpp

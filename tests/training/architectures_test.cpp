@@ -55,6 +55,13 @@ struct Whole {
     return values;
   }
 
+  at::Tensor mean_loss(const at::Tensor& targets) const {
+    Tensors values = {tokens};
+    for (const auto& block : blocks) values = block->forward_with_targets(values, {targets});
+    const Loss loss = next_token_loss(values, {targets});
+    return loss.sum / loss.count;
+  }
+
   at::Tensor tokens = at::arange(14, at::kLong).remainder(11).view({2, 7});
   std::vector<std::shared_ptr<Block>> blocks;
   std::map<std::string, at::Tensor> parameters;
@@ -87,11 +94,8 @@ TEST(Architectures, HaveAndSplitTheParametersOfTheirOutlines) {
 }
 
 TEST(Architectures, RunInHalfPrecisionWithALossInFull) {
-  testing::on_ranks(1, [](World& world) {
-    const auto loss_of = [&](const Whole& model) {
-      const Loss loss = next_token_loss(world)(model.logits(), {model.tokens.flip(1)});
-      return loss.sum / loss.count;
-    };
+  testing::on_ranks(1, [](World& /*world*/) {
+    const auto loss_of = [](const Whole& model) { return model.mean_loss(model.tokens.flip(1)); };
     for (const Blueprint& blueprint : {blueprint_of(gpt2), blueprint_of(llama)}) {
       const auto exact = loss_of(Whole(blueprint)).item<double>();
       for (const at::ScalarType dtype : {at::kBFloat16, at::kHalf}) {

@@ -1,5 +1,6 @@
 #include <fmt/format.h>
 
+#include "stretto/training/models/hub_cache.hpp"
 #include "stretto/training/models/source.hpp"
 #include "tests/training/scratch.hpp"
 
@@ -40,6 +41,27 @@ class ModelFolder : public testing::Test {
   Scratch scratch;
   std::vector<TensorLayout> tensors;
 };
+
+// NOLINTBEGIN(concurrency-mt-unsafe): the test has one thread.
+TEST(HubCache, IsFoundAsTheHubsOwnClientFindsIt) {
+  const Scratch scratch;
+  std::filesystem::create_directories(scratch.path() / "a/$UNSET/models--owner--name/refs");
+  scratch.put("a/$UNSET/models--owner--name/refs/main", "abc");
+  const auto find = [&] {
+    unsetenv("HF_HUB_CACHE");
+    setenv("HOME", scratch.path().c_str(), 1);
+    setenv("PART", "a", 1);
+    bool is_found = true;
+    for (const char* value : {"~/a/$UNSET", "$HOME/${PART}/$UNSET"}) {
+      setenv("HUGGINGFACE_HUB_CACHE", value, 1);
+      is_found &= cached_snapshot("owner/name") ==
+                  scratch.path() / "a/$UNSET/models--owner--name/snapshots/abc";
+    }
+    std::_Exit(is_found ? 0 : 1);
+  };
+  EXPECT_EXIT(find(), testing::ExitedWithCode(0), "");
+}
+// NOLINTEND(concurrency-mt-unsafe)
 
 TEST(Presets, HaveThePublishedSizes) {
   EXPECT_EQ(open_model("gpt2", {}).outline.parameter_count(), 124'439'808);

@@ -2,6 +2,7 @@
 #include <cstdio>
 #include <limits>
 
+#include "stretto/training/run/defaults.hpp"
 #include "stretto/training/run/inputs.hpp"
 #include "stretto/training/run/progress.hpp"
 #include "stretto/training/run/record.hpp"
@@ -34,6 +35,62 @@ TEST(Inputs, MustBeOnARankWhatTheyWereForTheCommand) {
   EXPECT_EQ(open_inputs(settings).training.count(), 2);
   scratch.put("b.txt", "abc");
   EXPECT_THAT([&] { open_inputs(settings); }, refuses("has 3 samples here and now, and had 2"));
+}
+
+std::int64_t micro_batch_for(TrainSettings settings, const ModelOutline& model, int ranks,
+                             const std::optional<Gpus>& gpus = {}) {
+  choose_defaults(settings, model, ranks, gpus);
+  return settings.micro_batch.value();
+}
+
+TEST(MicroBatch, OnAGpuFollowsTheFreeMemoryAndTheType) {
+  const auto on = [](double free_bytes, const char* model, TrainSettings settings) {
+    return micro_batch_for(settings, open_model(model, {}).outline, 1, Gpus{"", true, free_bytes});
+  };
+  EXPECT_EQ(on(80e9, "gpt2", {.seq_len = 1024, .global_batch = 64}), 64);
+  TrainSettings llama{.seq_len = 2048, .global_batch = 720};
+  const std::int64_t roomy = on(80e9, "llama-1b", llama);
+  EXPECT_GE(roomy, 8);
+  EXPECT_THAT(on(50e9, "llama-1b", llama), testing::AllOf(testing::Gt(1), testing::Lt(roomy / 2)));
+  EXPECT_EQ(on(16e9, "llama-1b", llama), 1);
+  llama.precision = Precision::fp32;
+  EXPECT_NEAR(on(80e9, "llama-1b", llama), roomy / 2., 1);
+}
+
+TEST(Defaults, AFlagWinsOverWhatIsStoredAndThatOverTheDevice) {
+  const ModelOutline tiny = open_model("gpt2-tiny", {}).outline;
+  const auto chosen = [&](TrainSettings settings, const std::optional<Gpus>& gpus,
+                          const std::optional<StoredChoices>& stored = {}) {
+    settings.seq_len = settings.global_batch = 8;
+    choose_defaults(settings, tiny, 1, gpus, stored);
+    return std::tuple(*settings.precision, *settings.tf32, *settings.micro_batch);
+  };
+  using enum Precision;
+  const Gpus modern{"new", true, 80e9};
+  EXPECT_EQ(chosen({}, std::nullopt), std::tuple(fp32, false, 8));
+  EXPECT_EQ(chosen({}, modern), std::tuple(bf16, false, 8));
+  EXPECT_EQ(chosen({}, Gpus{"old", false, 16e9}), std::tuple(fp32, false, 8));
+  EXPECT_EQ(chosen({.tf32 = true}, modern), std::tuple(fp32, true, 8));
+  EXPECT_EQ(chosen({}, modern, StoredChoices{fp32, true, 3}), std::tuple(fp32, true, 3));
+  EXPECT_EQ(chosen({.tf32 = true}, modern, StoredChoices{bf16, false, 3}),
+            std::tuple(fp32, true, 3));
+  EXPECT_EQ(chosen({.micro_batch = 2, .precision = fp16, .tf32 = false}, modern,
+                   StoredChoices{fp32, true, 3}),
+            std::tuple(fp16, false, 2));
+}
+
+TEST(MicroBatch, AStoredOneGivesWayOnlyIfItNoLongerFitsTheGpus) {
+  const ModelOutline llama = open_model("llama-8b", {}).outline;
+  const auto on = [&](int ranks, double free_bytes, const std::optional<StoredChoices>& stored) {
+    TrainSettings settings{.seq_len = 1024, .global_batch = 6720};
+    choose_defaults(settings, llama, ranks, Gpus{"", true, free_bytes}, stored);
+    return settings.micro_batch.value();
+  };
+  const StoredChoices stored{Precision::bf16, false, on(8, 80e9, {})};
+  EXPECT_EQ(on(8, 74e9, stored), stored.micro_batch);
+  EXPECT_EQ(on(16, 80e9, stored), stored.micro_batch);
+  EXPECT_LT(on(4, 80e9, stored), stored.micro_batch);
+  EXPECT_EQ(on(4, 80e9, stored), on(4, 80e9, {}));
 }
 
 TEST(MicroBatch, IsARanksShareUnlessThatIsTooLarge) {

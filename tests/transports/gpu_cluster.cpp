@@ -48,6 +48,7 @@ class Staged final : public Collectives {
     co_return results;
   }
 
+  Future<> launched() const override { return real_->launched(); }
   Journal& journal() override { return real_->journal(); }
   FlightRecorder& recorder() override { return real_->recorder(); }
   std::uint64_t sent_bytes() const override { return real_->sent_bytes(); }
@@ -94,7 +95,7 @@ void prepare_gpu_double() {
 ClusterOptions with_gpus() {
   return {.make_device = [](Rank rank) {
     prepare_gpu_double();
-    return open_cuda_device(rank);
+    return open_cuda_device({.index = rank, .rank = rank});
   }};
 }
 

@@ -24,7 +24,7 @@ class GpuDouble : public testing::Test {
 
   void connect() {
     for (int rank = 0; rank < 2; ++rank) {
-      auto device = open_cuda_device(rank);
+      auto device = open_cuda_device({.index = rank});
       sides[rank] = {nullptr, device->create_stream(), device->allocate(16)};
       sides[rank].device = std::move(device);
     }
@@ -110,7 +110,7 @@ TEST_F(GpuDouble, RejectsMisuseByOneRank) {
 }
 
 TEST_F(GpuDouble, ACopyRunsOnlyWhenItIsAskedFor) {
-  const auto device = open_cuda_device(0);
+  const auto device = open_cuda_device({.index = 0});
   const Stream stream = device->create_stream();
   const Buffer copy =
       device->copy(upload(*device, stream, buffer_of<int>({5})), buffer_of<int>({0}), stream);

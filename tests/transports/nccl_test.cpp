@@ -1,4 +1,14 @@
 // The GPU back end's own logic, on the double of CUDA and NCCL.
+#include <filesystem>
+#include <fstream>
+#include <thread>
+
+#include <sched.h>
+#include <unistd.h>
+
+#include "stretto/transports/cuda/cuda_device.hpp"
+#include "stretto/transports/gpu_options.hpp"
+#include "stretto/transports/numa.hpp"
 #include "stretto/transports/profiling.hpp"
 #include "tests/gpu/double/control.hpp"
 #include "tests/transports/contract.hpp"
@@ -76,6 +86,20 @@ TEST(Nccl, LanesHaveTheirOwnCommunicatorsAndOneLaunchOrder) {
   EXPECT_EQ(gpu_double::take_counts().polls, 0) << "an idle rank polls";
 }
 
+TEST(Nccl, ATensorRanksCallWaitsForNeitherATimerNorItsPeer) {
+  Cluster cluster = cluster_of(2);
+  cluster.run([](Member& self) { return reduce(self, Lane::tensor); });
+  cluster.run([](Member& self) -> Future<> {
+    if (self.rank == 1) co_await self.scope.sleep(1s);
+    const TimePoint start = self.scope.loop().now();
+    gpu_double::take_counts();
+    for (int call = 0; call < 20; ++call) co_await reduce(self, Lane::tensor);
+    EXPECT_GT(gpu_double::take_counts().late_launches, 0);
+    EXPECT_EQ(self.scope.loop().now(), start);
+    co_await self.collectives->close();
+  });
+}
+
 TEST(Nccl, ExchangesInARingNeedOnlyTheirPeers) {
   cluster_of(4).run([](Member& self) -> Future<> {
     if (self.rank == 3) co_return;
@@ -142,15 +166,87 @@ TEST(Nccl, APeerThatFallsSilentEndsInAStall) {
   EXPECT_THAT(ending_of_first(cluster), HasSubstr("rank 0 waited 2 s in all_reduce of 1 int32"));
 }
 
+/// NCCL's settings last for a process, so each of these tests takes a new one.
+void in_new_process(const std::function<void()>& body) {
+  GTEST_FLAG_SET(death_test_style, "threadsafe");
+  const auto run = [&] {
+    // NOLINTNEXTLINE(concurrency-mt-unsafe): it has one thread.
+    for (const char* name : {"NCCL_LAUNCH_ORDER_IMPLICIT", "NCCL_RAS_ENABLE"}) unsetenv(name);
+    body();
+    std::_Exit(testing::Test::HasFailure() ? 1 : 0);
+  };
+  EXPECT_EXIT(run(), testing::ExitedWithCode(0), "");
+}
+
+// NOLINTNEXTLINE(concurrency-mt-unsafe): as above.
+void set_variable(const char* name, const std::string& value) { setenv(name, value.c_str(), 1); }
+
+TEST(Nccl, LanesKeepOneOrderWhereTheProgramMayHaveLaunchedBefore) {
+  in_new_process([] {
+    const CudaContext programs(load_cuda_api(), 0);
+    cluster_of(2).run([](Member& self) -> Future<> {
+      for (int round = 0; round < 3; ++round) co_await reduce_in_two_lanes(self);
+      co_await self.collectives->close();
+    });
+    EXPECT_EQ(std::getenv("NCCL_LAUNCH_ORDER_IMPLICIT"), nullptr);
+  });
+}
+
+TEST(Nccl, ItsConfigurationFileWinsOverOurDefaultsAndIsChecked) {
+  in_new_process([] {
+    const std::string file = testing::TempDir() + "stretto-nccl-" + std::to_string(getpid());
+    set_variable("NCCL_CONF_FILE", file);
+    std::ofstream(file) << "# The site's.\n#NCCL_RAS_ENABLE=1\nNCCL_SOCKET_IFNAME=ib0\n";
+    open_cuda_device({.interface = "eth0"});
+    EXPECT_EQ(std::getenv("NCCL_SOCKET_IFNAME"), nullptr);
+    EXPECT_STREQ(std::getenv("NCCL_RAS_ENABLE"), "0");
+    std::ofstream(file) << "NCCL_COMM_BLOCKING=1";
+    EXPECT_THAT([] { open_cuda_device({}); },
+                testing::ThrowsMessage<UsageError>(HasSubstr("nccl.conf")));
+    std::filesystem::remove(file);
+  });
+}
+
+TEST(Nccl, RanksThatAreEachShownTheSameGpuPoseAsDifferentHosts) {
+  in_new_process([] {
+    set_variable(share_gpus_variable, "1");
+    open_cuda_device({.index = 0, .rank = 5});
+    EXPECT_THAT(std::getenv("NCCL_HOSTID"), testing::EndsWith("/5"));
+  });
+}
+
+TEST(Gpu, ARankKeepsThoseOfItsCoresThatAreNearIt) {
+  in_new_process([] {
+    const auto own_cores = [] {
+      cpu_set_t cores{};
+      sched_getaffinity(0, sizeof cores, &cores);
+      return CPU_COUNT(&cores);
+    };
+    const std::filesystem::path device =
+        testing::TempDir() + "stretto-pci-" + std::to_string(getpid());
+    std::filesystem::create_directory(device);
+    const int all = own_cores();
+    std::ofstream(device / "local_cpulist") << "1020-1022\n";
+    bind_to_cores_near(device);
+    EXPECT_EQ(own_cores(), all);
+    const int core = sched_getcpu();
+    std::ofstream(device / "local_cpulist") << "1020," << core << "-" << core << ",1022\n";
+    std::jthread([&] { bind_to_cores_near(device); }).join();
+    EXPECT_EQ(own_cores(), 1);
+    EXPECT_EQ(sched_getcpu(), core);
+    std::filesystem::remove_all(device);
+  });
+}
+
 TEST(Gpu, KnowsItsNameAndTheMostThatItHasHeld) {
-  const auto device = open_cuda_device(1);
+  const auto device = open_cuda_device({.index = 1});
   const Buffer kept = device->allocate(100);
   device->allocate(50);
   device->allocate(20);
   EXPECT_EQ(gpu_facts(*device)->name, "GPU double");
   EXPECT_EQ(gpu_facts(*device)->peak_bytes, 150);
   EXPECT_FALSE(gpu_facts(*make_host_device()));
-  EXPECT_THAT([] { open_cuda_device(8); },
+  EXPECT_THAT([] { open_cuda_device({.index = 8}); },
               testing::ThrowsMessage<UsageError>(HasSubstr("local rank 8 has no GPU")));
 }
 

@@ -20,9 +20,6 @@ namespace {
 namespace fs = std::filesystem;
 using namespace std::chrono_literals;
 
-// A process that is stuck in a driver may never die.
-constexpr Duration sweep_timeout = 5s;
-
 std::vector<std::string> environment_for(const Command& command) {
   std::vector<std::string> entries;
   for (char** entry = environ; *entry != nullptr; ++entry) {
@@ -124,11 +121,6 @@ void remove_segments_of(pid_t process) {
   }
 }
 
-bool has_children() {
-  siginfo_t ended{};
-  return waitid(P_ALL, 0, &ended, WEXITED | WNOHANG | WNOWAIT) == 0;
-}
-
 }  // namespace
 
 Pipe make_pipe() {
@@ -180,12 +172,17 @@ std::optional<Reaped> reap(pid_t process) {
   return Reaped{ended, {.signal = WTERMSIG(status)}};
 }
 
+bool has_children() {
+  siginfo_t ended{};
+  return waitid(P_ALL, 0, &ended, WEXITED | WNOHANG | WNOWAIT) == 0;
+}
+
 void adopt_orphans() { prctl(PR_SET_CHILD_SUBREAPER, 1); }
 
 // A child's id cannot be reused before it is collected, so this never hits a stranger. Each round
 // orphans the next generation.
-void kill_descendants() {
-  const auto deadline = std::chrono::steady_clock::now() + sweep_timeout;
+void kill_descendants(Duration patience) {
+  const auto deadline = std::chrono::steady_clock::now() + patience;
   for (Duration pause = 1ms; has_children() && std::chrono::steady_clock::now() < deadline;
        pause = std::min<Duration>(pause * 2, 20ms)) {
     kill_children();

@@ -44,11 +44,15 @@ struct Reaped {
 /// the private System V segments that it made and nobody uses go with it.
 std::optional<Reaped> reap(pid_t process);
 
+/// Those that have ended and are not collected count too.
+bool has_children();
+
 /// From now on, descendants whose parent dies become this process's children, where
 /// kill_descendants() finds them. Only a process that has no children of its own yet may ask.
 void adopt_orphans();
 
-/// Kills and collects every descendant, and removes what they leave in /dev/shm.
-void kill_descendants();
+/// Kills and collects every descendant, and removes what they leave in /dev/shm. A process that is
+/// stuck in a driver may never die, so it waits only so long.
+void kill_descendants(Duration patience = std::chrono::seconds(5));
 
 }  // namespace stretto::detail

@@ -88,13 +88,16 @@ void LocalMachine::signal(int number) {
 
 void LocalMachine::sweep() {
   signal(SIGKILL);
-  kill_descendants();
+  // Briefly, since the agent's heartbeats wait meanwhile. It sweeps again until all have gone.
+  kill_descendants(std::chrono::milliseconds(200));
   for (const auto& [id, process] : std::exchange(running_, {})) {
     process.exit.fulfil({.signal = SIGKILL});
   }
   swept_ = true;
   for (auto& [source, pipe] : pipes_) pipe.wake();
 }
+
+bool LocalMachine::is_empty() const { return !has_children(); }
 
 void LocalMachine::collect() {
   while (const std::optional<Reaped> child = reap(-1)) {

@@ -26,6 +26,7 @@ class LocalMachine final : public Machine {
   bool is_suspended(Rank rank) const override;
   void signal(int number) override;
   void sweep() override;
+  bool is_empty() const override;
 
  private:
   struct Running {

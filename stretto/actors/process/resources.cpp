@@ -14,6 +14,7 @@
 #include "stretto/actors/host_setup.hpp"
 #include "stretto/runtime/error.hpp"
 #include "stretto/runtime/hash.hpp"
+#include "stretto/transports/nccl_settings.hpp"
 
 namespace stretto::detail {
 namespace {
@@ -37,13 +38,23 @@ std::vector<fs::path> control_groups(const fs::path& root, const std::string& co
   return folders;
 }
 
-int limit_by_quota(int cores) {
-  for (const fs::path& group : control_groups("/", "")) {
-    std::ifstream limit(group / "cpu.max");
+int limit_by_quota(const fs::path& root, int cores) {
+  const auto limit_by = [&](std::istream& quotas, std::istream& periods) {
     long quota = 0;
     long period = 0;
-    if (limit >> quota >> period && period > 0) {
+    if (quotas >> quota && periods >> period && quota > 0 && period > 0) {
       cores = static_cast<int>(std::clamp<long>(quota / period, 1, cores));
+    }
+  };
+  for (const fs::path& group : control_groups(root, "")) {
+    std::ifstream both(group / "cpu.max");
+    limit_by(both, both);
+  }
+  for (const char* controller : {"cpu", "cpu,cpuacct"}) {
+    for (const fs::path& group : control_groups(root, controller)) {
+      std::ifstream quota(group / "cpu.cfs_quota_us");
+      std::ifstream period(group / "cpu.cfs_period_us");
+      limit_by(quota, period);
     }
   }
   return cores;
@@ -60,12 +71,12 @@ std::optional<std::size_t> number_in(const fs::path& file, const std::string& ke
 
 }  // namespace
 
-int usable_cores() {
+int usable_cores(const fs::path& root) {
   cpu_set_t allowed;
   const bool known = sched_getaffinity(0, sizeof allowed, &allowed) == 0;
   const int cores =
       known ? CPU_COUNT(&allowed) : static_cast<int>(std::thread::hardware_concurrency());
-  return limit_by_quota(std::max(cores, 1));
+  return limit_by_quota(root, std::max(cores, 1));
 }
 
 std::size_t free_memory_bytes(const fs::path& root) {
@@ -109,6 +120,9 @@ std::map<std::string, std::string> own_host_variables() {
   std::map<std::string, std::string> variables;
   for (const char* name : host_variables) {
     if (const char* value = std::getenv(name)) variables[name] = value;
+  }
+  if (const auto interface = nccl_setting(nccl_interface_variable)) {
+    variables[nccl_interface_variable] = *interface;
   }
   return variables;
 }

@@ -9,7 +9,7 @@
 namespace stretto::detail {
 
 /// Those that this process may run on, within its control group's quota.
-int usable_cores();
+int usable_cores(const std::filesystem::path& root = "/");
 
 /// What can be allocated without swapping, within the limits of this process's control groups.
 /// `root` is where /proc and /sys are.
@@ -18,7 +18,7 @@ std::size_t free_memory_bytes(const std::filesystem::path& root = "/");
 /// NVIDIA devices, less those that CUDA_VISIBLE_DEVICES hides.
 int visible_gpus();
 
-/// Those of host_variables that are set.
+/// Those of host_variables that are set, which for NCCL's may be in its configuration files.
 std::map<std::string, std::string> own_host_variables();
 
 /// Raises this process's limit if it is lower. Throws UsageError if it cannot.

@@ -7,8 +7,6 @@
 namespace stretto::detail {
 namespace {
 
-constexpr std::size_t page_bytes = 4096;
-
 // The high half is the format's version, so a shelf of another counts as blank.
 enum class State : std::uint64_t { blank = 0, sealed = 0x1'0000'0001, confirmed = 0x1'0000'0002 };
 

@@ -117,6 +117,10 @@ Finding check_gpus(const Patient& patient, bool any_has_gpus) {
   if (value(patient, "NCCL") == no_version) {
     return {found, Health::fault, "install NCCL, or add libnccl.so.2's folder to LD_LIBRARY_PATH"};
   }
+  if (value(patient, fact::nvrtc) == no_version) {
+    return {found, Health::warning,
+            "NVRTC cannot compile, so attention does without cuDNN: install PyTorch's wheel whole"};
+  }
   return {found};
 }
 
@@ -126,6 +130,13 @@ Finding check_shm(const Patient& patient) {
   if (mebibytes >= 1024) return {fmt::format("{} GiB free", mebibytes >> 10)};
   return {fmt::format("{} MiB free", mebibytes), Health::warning,
           "NCCL and PyTorch's data loaders may need more, as from `docker run --shm-size=2g`"};
+}
+
+Finding check_locked_memory(const Patient& patient) {
+  if (!patient.facts.contains(fact::lockable_bytes)) return {"unlimited"};
+  return {fmt::format("at most {} KiB", number(patient, fact::lockable_bytes) >> 10),
+          Health::warning,
+          "RDMA needs `ulimit -l unlimited`, as from `docker run --ulimit memlock=-1`"};
 }
 
 Finding check_sharing(const Patient& patient, const Folders& folders) {
@@ -159,6 +170,7 @@ void diagnose_hosts(Chart& chart, const Patients& patients, const Folders& folde
   for (const Patient& patient : seen) {
     const std::string& name = patient.host.name;
     chart.add("GPUs", name, check_gpus(patient, any_has_gpus));
+    if (any_has_gpus) chart.add("locked memory", name, check_locked_memory(patient));
     chart.add("/dev/shm", name, check_shm(patient));
     chart.add("working folder", name,
               value(patient, fact::working_folder) == "yes"

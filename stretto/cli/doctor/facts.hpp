@@ -18,6 +18,10 @@ constexpr const char* driver = "NVIDIA driver";
 constexpr const char* gpus = "GPUs";
 constexpr const char* gpu_model = "GPU model";
 constexpr const char* shm_free_bytes = "shm free";
+/// Absent if there is no limit.
+constexpr const char* lockable_bytes = "lockable";
+/// Its version, if it can compile.
+constexpr const char* nvrtc = "NVRTC";
 constexpr const char* working_folder = "working folder";
 constexpr const char* shared_folder = "shared folder";
 constexpr const char* interface = "interface";

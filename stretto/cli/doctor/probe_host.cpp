@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 #include <gnu/libc-version.h>
 #include <link.h>
+#include <sys/resource.h>
 #include <sys/wait.h>
 
 #include "stretto/actors/own_profile.hpp"
@@ -108,6 +109,10 @@ Facts probe_host(const fs::path& working_folder, const fs::path& token) {
                 {fact::gpu_model, gpu_model()},
                 {fact::shm_free_bytes, std::to_string(free_bytes_in("/dev/shm"))},
                 {fact::working_folder, look_at(working_folder)}});
+  if (rlimit locked{};
+      getrlimit(RLIMIT_MEMLOCK, &locked) == 0 && locked.rlim_cur != RLIM_INFINITY) {
+    facts[fact::lockable_bytes] = std::to_string(locked.rlim_cur);
+  }
   if (!token.empty()) facts[fact::shared_folder] = look_at(token.parent_path(), token);
   return facts;
 }

@@ -115,12 +115,13 @@ void Pipeline::go_forward(Walk& walk, const Task& task) {
     }
   }
   if (walk.trains) passes_.start_microbatch(walk.dealt + index);
-  flight.outputs = blocks_.forward(task.stage, std::move(microbatch.inputs));
+  for (at::Tensor& target : microbatch.targets) {
+    if (is_last && target.defined()) target = upload(target, context_.site.device());
+  }
+  flight.outputs = blocks_.forward(task.stage, std::move(microbatch.inputs),
+                                   is_last ? std::optional(microbatch.targets) : std::nullopt);
 
   if (is_last) {
-    for (at::Tensor& target : microbatch.targets) {
-      if (target.defined()) target = upload(target, context_.site.device());
-    }
     const Loss loss = walk.loss(flight.outputs, microbatch.targets);
     Passes::check_loss(loss.sum, loss.count, walk.trains);
     flight.outputs = {loss.sum};

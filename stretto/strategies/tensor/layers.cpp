@@ -9,6 +9,7 @@
 
 #include "stretto/runtime/hash.hpp"
 #include "stretto/strategies/random.hpp"
+#include "stretto/strategies/tensor/chunked_loss.hpp"
 #include "stretto/strategies/tensor/product.hpp"
 #include "stretto/strategies/tensor/transfers.hpp"
 
@@ -38,10 +39,11 @@ LinearImpl::LinearImpl(std::int64_t inputs, std::int64_t outputs, const LinearOp
         fmt::format("a Linear of {} to {} features cannot have {} parts with heads of width {}",
                     inputs, outputs, options.parts, options.head_width));
   }
-  const double bound = 1 / std::sqrt(static_cast<double>(inputs));
-  weight = register_parameter("weight", torch::empty(whole_shape_).uniform_(-bound, bound));
-  if (options.bias)
-    bias = register_parameter("bias", torch::empty({outputs}).uniform_(-bound, bound));
+  const auto make = [&, bound = 1 / std::sqrt(static_cast<double>(inputs))](at::IntArrayRef shape) {
+    return options.skip_init ? torch::empty(shape) : torch::empty(shape).uniform_(-bound, bound);
+  };
+  weight = register_parameter("weight", make(whole_shape_));
+  if (options.bias) bias = register_parameter("bias", make({outputs}));
 }
 
 std::optional<Cut> LinearImpl::cut_of(const std::string& parameter) const {
@@ -76,10 +78,25 @@ std::vector<at::Tensor> LinearImpl::forward_with(const std::vector<const LinearI
     expect_usable(host, layer->weight, layer->whole_shape_);
     factors.push_back({layer->weight, layer->bias, layer->options_.transposed});
   }
-  if (is_split(host) && !host->splits_sequence() && !std::exchange(has_checked_input_, true)) {
-    detail::expect_same_input(*host, input);
-  }
+  if (is_split(host)) check_first_input(*host, input);
   return detail::multiply(host, input, factors, is_split(host));
+}
+
+at::Tensor LinearImpl::cross_entropy(const at::Tensor& input, const at::Tensor& targets) const {
+  if (options_.split == Split::rows || options_.parts > 1) {
+    throw UsageError("cross_entropy takes a layer of one part that is not split by rows");
+  }
+  const Host host = host_.lock();
+  expect_usable(host, weight, whole_shape_);
+  const bool has_share = is_split(host) && options_.split == Split::columns;
+  if (has_share) check_first_input(*host, input);
+  return detail::chunked_cross_entropy(host, input, {weight, bias, options_.transposed}, targets,
+                                       whole_shape_[options_.transposed ? 1 : 0], has_share);
+}
+
+void LinearImpl::check_first_input(const detail::UnitHost& host, const at::Tensor& input) const {
+  if (host.splits_sequence() || std::exchange(has_checked_input_, true)) return;
+  detail::expect_same_input(host, input);
 }
 
 at::Tensor LinearImpl::shared(const at::Tensor& parameter) const {
@@ -90,13 +107,13 @@ at::Tensor LinearImpl::shared(const at::Tensor& parameter) const {
 }
 
 EmbeddingImpl::EmbeddingImpl(std::int64_t rows, std::int64_t width,
-                             std::optional<std::int64_t> padding)
+                             std::optional<std::int64_t> padding, bool skip_init)
     : whole_shape_{rows, width}, padding_(padding) {
   if (rows < 1 || width < 1 || padding.value_or(0) < 0 || padding.value_or(0) >= rows) {
     throw UsageError(fmt::format("an Embedding cannot have {} rows of width {}{}", rows, width,
                                  padding ? fmt::format(" and padding in row {}", *padding) : ""));
   }
-  const at::Tensor values = torch::randn(whole_shape_);
+  const at::Tensor values = skip_init ? torch::empty(whole_shape_) : torch::randn(whole_shape_);
   if (padding) values[*padding].zero_();
   weight = register_parameter("weight", values);
 }

@@ -38,6 +38,8 @@ struct LinearOptions {
   std::int64_t head_width = 1;
   /// The weight is [inputs, outputs], as GPT-2's are.
   bool transposed = false;
+  /// Leaves the parameters unfilled, for a Blueprint whose `initialise` fills them all.
+  bool skip_init = false;
 };
 
 class LinearImpl : public torch::nn::Module, public detail::SplitLayer {
@@ -48,6 +50,10 @@ class LinearImpl : public torch::nn::Module, public detail::SplitLayer {
   /// The outputs of this layer and of `others`, all split by columns, with one transfer for all.
   std::vector<at::Tensor> forward_with(const std::vector<const LinearImpl*>& others,
                                        const at::Tensor& input) const;
+  /// The cross-entropy of this layer's outputs, in fp32 and summed over the targets, of which -100
+  /// is ignored. It is made a chunk of rows at a time, so its memory has a bound. For a
+  /// layer that is split by columns, or not at all.
+  at::Tensor cross_entropy(const at::Tensor& input, const at::Tensor& targets) const;
   /// Pass through here a parameter that is not split before it meets this layer's split outputs, as
   /// a norm's gain on each head does. Its gradient is then summed over the ranks.
   at::Tensor shared(const at::Tensor& parameter) const;
@@ -58,6 +64,7 @@ class LinearImpl : public torch::nn::Module, public detail::SplitLayer {
  private:
   friend class SplitRandom;
   std::optional<detail::Cut> cut_of(const std::string& parameter) const override;
+  void check_first_input(const detail::UnitHost& host, const at::Tensor& input) const;
 
   std::vector<std::int64_t> whole_shape_;
   LinearOptions options_;
@@ -74,8 +81,9 @@ class Linear : public torch::nn::ModuleHolder<LinearImpl> {
 /// Each rank holds a share of the rows, as a Linear split by columns does, so the two can be tied.
 class EmbeddingImpl : public torch::nn::Module, public detail::SplitLayer {
  public:
-  /// Looking up the row `padding` gives it no gradient.
-  EmbeddingImpl(std::int64_t rows, std::int64_t width, std::optional<std::int64_t> padding = {});
+  /// Looking up the row `padding` gives it no gradient. `skip_init` is as in LinearOptions.
+  EmbeddingImpl(std::int64_t rows, std::int64_t width, std::optional<std::int64_t> padding = {},
+                bool skip_init = false);
 
   at::Tensor forward(const at::Tensor& ids);
 

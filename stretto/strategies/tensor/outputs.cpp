@@ -2,13 +2,14 @@
 // its own share, so backward sends nothing.
 #include <ATen/ATen.h>
 
+#include "stretto/strategies/tensor/chunked_loss.hpp"
 #include "stretto/strategies/tensor/layers.hpp"
 #include "stretto/strategies/tensor/transfers.hpp"
 
 namespace stretto {
 namespace {
 
-constexpr std::int64_t ignored_target = -100;
+using detail::ignored_target;
 
 struct Extent {
   std::int64_t before = 0;

@@ -12,16 +12,10 @@ namespace {
 using torch::autograd::AutogradContext;
 using torch::autograd::variable_list;
 
-at::Tensor as_rows(const at::Tensor& x) { return x.dim() == 1 ? x.unsqueeze(0) : x.flatten(0, -2); }
-
-at::Tensor outputs_by_inputs(const Factor& factor) {
-  return factor.is_transposed ? factor.weight.t() : factor.weight;
-}
-
 variable_list products(const at::Tensor& input, const std::vector<Factor>& factors) {
   variable_list outputs;
   for (const Factor& factor : factors) {
-    outputs.push_back(at::linear(input, outputs_by_inputs(factor), factor.bias));
+    outputs.push_back(at::linear(input, factor.outputs_by_inputs(), factor.bias));
   }
   return outputs;
 }
@@ -62,7 +56,7 @@ struct Product : torch::autograd::Function<Product> {
 
     at::Tensor terms;
     for (std::size_t index = 0; index < factors.size() && context->needs_input_grad(0); ++index) {
-      const at::Tensor term = gradients[index].matmul(outputs_by_inputs(factors[index]));
+      const at::Tensor term = gradients[index].matmul(factors[index].outputs_by_inputs());
       terms = terms.defined() ? terms.add_(term) : term;
     }
     Pending sum = setting->spreads && terms.defined() ? start_sum(*host, terms)
@@ -75,8 +69,11 @@ struct Product : torch::autograd::Function<Product> {
       const at::Tensor dy = as_rows(gradients[index]);
       const at::Tensor left = (factor.is_transposed ? x : dy).t();
       const at::Tensor& right = factor.is_transposed ? dy : x;
+      const auto write = [left = left.detach(), right](const at::Tensor& sum, bool overwrites) {
+        add_product(sum, left, right, overwrites);
+      };
       const bool is_due = context->needs_input_grad(results.size()) &&
-                          !(host && host->take_product(factor.weight, left, right));
+                          !(host && host->take_gradient(factor.weight, write));
       results.push_back(is_due ? left.mm(right) : at::Tensor());
       if (!factor.bias.defined()) continue;
       results.push_back(context->needs_input_grad(results.size()) ? dy.sum(0) : at::Tensor());
@@ -88,6 +85,16 @@ struct Product : torch::autograd::Function<Product> {
 };
 
 }  // namespace
+
+at::Tensor as_rows(const at::Tensor& x) { return x.dim() == 1 ? x.unsqueeze(0) : x.flatten(0, -2); }
+
+void add_product(at::Tensor sum, const at::Tensor& left, const at::Tensor& right, bool overwrites) {
+  if (left.scalar_type() == sum.scalar_type()) {
+    overwrites ? at::mm_out(sum, left, right) : sum.addmm_(left, right);
+  } else {
+    overwrites ? sum.copy_(left.mm(right)) : sum.add_(left.mm(right));
+  }
+}
 
 std::vector<at::Tensor> multiply(const std::shared_ptr<UnitHost>& host, const at::Tensor& input,
                                  const std::vector<Factor>& factors, bool spreads) {

@@ -14,7 +14,16 @@ struct Factor {
   /// May be undefined.
   at::Tensor bias;
   bool is_transposed = false;
+
+  at::Tensor outputs_by_inputs() const { return is_transposed ? weight.t() : weight; }
 };
+
+/// As a matrix, with all dimensions but the last in one.
+at::Tensor as_rows(const at::Tensor& x);
+
+/// Adds the matrix product to `sum`, which may be of a wider type, or with `overwrites` puts it
+/// there.
+void add_product(at::Tensor sum, const at::Tensor& left, const at::Tensor& right, bool overwrites);
 
 /// One output for each factor. With `spreads`, the input is made whole first, and its gradient is
 /// summed over the tensor ranks while the weights' are computed. `host` may be null.

@@ -5,9 +5,11 @@ namespace stretto::detail {
 void BackgroundSave::start(const World& world, const SavedState& state, std::int64_t step,
                            Save save) {
   const TimePoint began = std::chrono::steady_clock::now();
-  auto work = [&node = WorldAccess::site(world)->node(), began,
+  auto work = [&site = *WorldAccess::site(world), began,
                save = std::move(save)](std::unique_ptr<Image> image) {
+    Node& node = site.node();
     try {
+      site.adopt_thread();
       SaveResult result{.step = image->step(), .problem = save(*image)};
       if (!result.problem) node.secured(result.step);
       result.took = std::chrono::steady_clock::now() - began;

@@ -5,9 +5,8 @@
 
 #include "stretto/actors/signal_name.hpp"
 #include "stretto/training/checkpoints/background_save.hpp"
-#include "stretto/training/checkpoints/disk_store.hpp"
-#include "stretto/training/checkpoints/memory_store.hpp"
 #include "stretto/training/checkpoints/stop_signals.hpp"
+#include "stretto/training/checkpoints/stores.hpp"
 
 namespace stretto {
 namespace {
@@ -41,13 +40,6 @@ struct Votes {
   bool wants_checkpoint;
   bool cannot_afford_snapshot;
 };
-
-template <class Number>
-detail::SavedState::Value number_at(Number& value) {
-  return {
-      .get = [&value] { return at::scalar_tensor(value, c10::CppTypeToScalarType<Number>::value); },
-      .set = [&value](const at::Tensor& loaded) { value = loaded.item<Number>(); }};
-}
 
 detail::SavedState::Value tensor_at(at::Tensor& value) {
   auto set = [&value](const at::Tensor& loaded) {
@@ -86,39 +78,18 @@ struct Checkpointer::Parts {
     if (!timing) throw UsageError("call Checkpointer::restore() before the first step");
   }
 
-  bool load(std::int64_t at, const std::string& source, const std::optional<std::string>& problem) {
-    if (problem) {
-      problems.push_back(*problem);
-      return false;
-    }
-    for (const std::string& each : problems) {
-      report(Kind::warning, at,
-             fmt::format("{}; using step {} from {} instead", each, at, detail::shown(source)));
-    }
-    if (disk) disk->set_aside_after(at);
-    step = at;
-    report(Kind::restored, at, source);
-    return true;
-  }
-
   void load_newest() {
-    std::optional<detail::Snapshot> snapshot = memory ? memory->recover() : std::nullopt;
-    auto load_snapshot_from = [&](std::int64_t least) {
-      if (!snapshot || snapshot->step < least) return false;
-      const detail::Snapshot tried = *std::exchange(snapshot, std::nullopt);
-      return load(tried.step, "memory", memory->load(tried, state));
-    };
-    for (const std::int64_t at : disk ? disk->steps() : std::vector<std::int64_t>{}) {
-      if (load_snapshot_from(at + 1)) return;
-      if (!load(at, disk->path_of(at), disk->load(at, state))) continue;
-      on_disk = at;
-      return;
+    const std::optional<detail::Loaded> loaded = stores->load_newest(state);
+    if (!loaded) return;
+    step = loaded->step;
+    for (const std::string& problem : loaded->problems) {
+      report(Kind::warning, step,
+             fmt::format("{}; using step {} from {} instead", problem, step,
+                         detail::shown(loaded->source)));
     }
-    if (load_snapshot_from(0) || problems.empty()) return;
-    throw UsageError(
-        fmt::format("there is no whole checkpoint: {}. Bring back the hosts or files that are "
-                    "missing, or choose another folder",
-                    fmt::join(problems, "; ")));
+    if (stores->disk) stores->disk->set_aside_after(step);
+    if (loaded->is_on_disk) on_disk = step;
+    report(Kind::restored, step, loaded->source);
   }
 
   /// Returns the problem of a checkpoint that has failed.
@@ -129,7 +100,7 @@ struct Checkpointer::Parts {
       return fmt::format("step {} could not be saved: {}", result->step, *result->problem);
     on_disk = result->step;
     timing->ended_checkpoint(result->took);
-    report(Kind::saved, result->step, disk->path_of(result->step));
+    report(Kind::saved, result->step, stores->disk->path_of(result->step));
     return std::nullopt;
   }
 
@@ -151,15 +122,16 @@ struct Checkpointer::Parts {
   void start_checkpoint() {
     check_on_checkpoint(/*waits=*/true);
     if (on_disk == step) return;
-    report(Kind::saving, step, disk->path_of(step));
+    report(Kind::saving, step, stores->disk->path_of(step));
     timing->began_checkpoint();
-    checkpoint.start(world, state, step, std::bind_front(&detail::DiskStore::save, &*disk));
+    checkpoint.start(world, state, step, std::bind_front(&detail::DiskStore::save, &*stores->disk));
   }
 
   void start_snapshot() {
     check_on_snapshot(/*waits=*/true);
     timing->began_snapshot();
-    snapshot.start(world, state, step, std::bind_front(&detail::MemoryStore::save, &*memory));
+    snapshot.start(world, state, step,
+                   std::bind_front(&detail::MemoryStore::save, &*stores->memory));
   }
 
   Votes vote() const {
@@ -178,11 +150,9 @@ struct Checkpointer::Parts {
   const CheckpointOptions options;
   detail::SavedState state;
   std::optional<detail::StopSignals> signals;
-  std::optional<detail::DiskStore> disk;
-  std::optional<detail::MemoryStore> memory;
+  std::optional<detail::Stores> stores;
   /// Set by restore().
   std::optional<detail::SaveTiming> timing;
-  std::vector<std::string> problems;
   std::int64_t step = 0;
   std::optional<std::int64_t> on_disk;
   bool has_warned_of_snapshots = false;
@@ -202,11 +172,8 @@ Checkpointer::Checkpointer(Engine& engine, const CheckpointOptions& options)
   }
   Parts& parts = *parts_;
   parts.state.add("", engine);
-  if (auto snapshots = parts.node.snapshots(detail::WorldAccess::members(parts.world))) {
-    parts.memory.emplace(parts.world, std::move(snapshots));
-  }
+  parts.stores.emplace(parts.world, options);
   if (options.folder.empty()) return;
-  parts.disk.emplace(parts.world, options.folder, options.keep);
   parts.signals.emplace();
   parts.node.heed_signals();
 }
@@ -227,19 +194,15 @@ void Checkpointer::add(const std::string& name, at::Tensor& value) {
 }
 
 void Checkpointer::add(const std::string& name, std::int64_t& value) {
-  parts_->state_to_extend().add(name, number_at(value));
+  parts_->state_to_extend().add(name, detail::number_at(value));
 }
 
 void Checkpointer::add(const std::string& name, double& value) {
-  parts_->state_to_extend().add(name, number_at(value));
+  parts_->state_to_extend().add(name, detail::number_at(value));
 }
 
 void Checkpointer::add(const std::string& name, std::string& value) {
-  auto get = [&value] { return at::from_blob(value.data(), {std::ssize(value)}, at::kByte); };
-  auto set = [&value](const at::Tensor& loaded) {
-    value.assign(static_cast<const char*>(loaded.const_data_ptr()), loaded.nbytes());
-  };
-  parts_->state_to_extend().add(name, {.get = get, .set = set});
+  parts_->state_to_extend().add(name, detail::text_at(value));
 }
 
 void Checkpointer::add_per_rank(const std::string& name, at::Tensor& value, Regroup regroup) {
@@ -254,7 +217,7 @@ std::int64_t Checkpointer::restore() {
   if (parts.timing) throw UsageError("Checkpointer::restore() may be called only once");
   parts.load_newest();
   // Hosts' clocks may differ, so one rank watches the deadline.
-  const bool has_deadline = parts.disk && parts.world.rank() == 0;
+  const bool has_deadline = parts.stores->disk && parts.world.rank() == 0;
   parts.timing.emplace(
       SaveClock::now(), parts.state.bytes(), parts.options.every,
       has_deadline ? detail::within_allocation(parts.options.deadline) : std::nullopt);
@@ -276,13 +239,13 @@ bool Checkpointer::step() {
         signal != 0 ? detail::status_of_signal(signal) : status_at_deadline,
         fmt::format("stopped {} after step {}, which is saved in {}",
                     signal != 0 ? "by " + detail::signal_name(signal) : "at the time limit", step,
-                    detail::shown(parts.disk->path_of(step).native())));
+                    detail::shown(parts.stores->disk->path_of(step).native())));
     return false;
   }
   auto falls_on = [&](std::int64_t interval) { return interval > 0 && step % interval == 0; };
   if (votes.wants_checkpoint || falls_on(parts.options.every_steps)) parts.start_checkpoint();
   const std::int64_t every = parts.node.snapshot_every();
-  if (parts.memory && (every == 0 ? !votes.cannot_afford_snapshot : falls_on(every)))
+  if (parts.stores->memory && (every == 0 ? !votes.cannot_afford_snapshot : falls_on(every)))
     parts.start_snapshot();
   return true;
 }
@@ -290,7 +253,7 @@ bool Checkpointer::step() {
 void Checkpointer::save() {
   Parts& parts = *parts_;
   parts.expect_restored();
-  if (!parts.disk) throw UsageError("Checkpointer::save() needs a folder");
+  if (!parts.stores->disk) throw UsageError("Checkpointer::save() needs a folder");
   parts.start_checkpoint();
   if (const auto problem = parts.collect_checkpoint(/*waits=*/true)) throw Error(*problem);
 }

@@ -2,6 +2,7 @@
 
 #include <c10/util/ScopeExit.h>
 
+#include "stretto/tensors/tensor_buffer.hpp"
 #include "stretto/training/formats/dtypes.hpp"
 
 namespace stretto::detail {
@@ -29,12 +30,26 @@ std::vector<StoredPiece> pieces_of(const std::vector<StateTensor>& tensors) {
 Image::Image(const World& world, const SavedState& state, std::int64_t step)
     : node_(WorldAccess::site(world)->node()),
       step_(step),
-      tensors_(widest_first(state.to_save(read_.get_future().share()))),
+      tensors_(widest_first(state.to_save(read_->get_future().share()))),
       reader_(world.device()),
       writer_(pieces_of(tensors_)) {}
 
+void Image::stage_in(const Buffer& file) {
+  std::vector<std::pair<at::Tensor, at::Tensor>> copies;
+  for (std::size_t index = 0; index < tensors_.size(); ++index) {
+    StateTensor& tensor = tensors_[index];
+    const StoredPiece& piece = writer_.pieces()[index];
+    const at::Tensor place = as_tensor(file.slice(piece.offset_bytes, piece.bytes()), at::kByte);
+    copies.emplace_back(tensor.saved->of(tensor.values).view(at::kByte), place);
+    tensor.values = place;
+    tensor.saved = {0, place.numel()};
+  }
+  reader_.read_into(copies);
+  read_.reset();
+}
+
 ShardSeal Image::write(FaultPoint point, const ShardWriter::Sink& sink) {
-  const auto release = c10::make_scope_exit([this] { read_.set_value(); });
+  const auto release = c10::make_scope_exit([this] { read_.reset(); });
   at::Tensor block;
   auto source = [&](std::size_t piece, std::uint64_t offset, std::size_t count) {
     const StateTensor& tensor = tensors_[piece];

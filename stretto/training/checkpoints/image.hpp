@@ -16,13 +16,17 @@ class Image {
 
   std::int64_t step() const { return step_; }
   std::uint64_t bytes() const { return writer_.bytes(); }
+  /// Copies all values to their places in `file` at once, and lets the engines go on. write() then
+  /// takes them from there.
+  void stage_in(const Buffer& file);
   /// Call it at most once. It lets the engines go on, as destroying it does.
   ShardSeal write(FaultPoint point, const ShardWriter::Sink& sink);
 
  private:
   Node& node_;
   const std::int64_t step_;
-  std::promise<void> read_;
+  /// The engines wait for as long as it lives.
+  std::optional<std::promise<void>> read_{std::in_place};
   std::vector<StateTensor> tensors_;
   /// After the tensors, since some of them are copies that are still being made.
   BackgroundReader reader_;

@@ -2,6 +2,8 @@
 
 #include <fmt/format.h>
 
+#include "stretto/actors/snapshots/shelves.hpp"
+
 namespace stretto::detail {
 namespace {
 
@@ -40,13 +42,40 @@ std::optional<std::string> MemoryStore::load(const Snapshot& snapshot,
   return load_state(world_, shards, state);
 }
 
-std::optional<std::string> MemoryStore::save(Image& image) const {
+// A file starts on a page, and has the rest of its last page to itself.
+void MemoryStore::pin(const Buffer& file) {
+  Buffer pages = file;
+  pages.bytes = (file.bytes + page_bytes - 1) / page_bytes * page_bytes;
+  const auto overlaps = [&](const Buffer& old) {
+    return std::less()(old.data, pages.data + pages.bytes) &&
+           std::less()(pages.data, old.data + old.bytes);
+  };
+  if (std::ranges::any_of(pinned_, [&](const Buffer& old) {
+        return old.data == pages.data && old.bytes == pages.bytes;
+      })) {
+    return;
+  }
+  std::erase_if(pinned_, overlaps);
+  if (pinned_.size() == shelves_per_rank) pinned_.pop_front();
+  try {
+    pinned_.push_back(WorldAccess::site(world_)->node().device().pin(pages));
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the copies are then only slower.
+  }
+}
+
+std::optional<std::string> MemoryStore::save(Image& image) {
   const std::optional<Buffer> memory =
       on_loop([bytes = image.bytes()](Snapshots& snapshots) { return snapshots.begin(bytes); });
   if (!memory) return "some host has too little memory to spare";
+  // A GPU can copy all at once, so that the next update need not wait for the checksums.
+  if (!world_.device().is_cpu()) {
+    pin(*memory);
+    image.stage_in(*memory);
+  }
   std::size_t touched = 0;
   image.write(FaultPoint::snapshot, [&](std::uint64_t offset, std::string_view bytes) {
-    bytes.copy(memory->as<char>().data() + offset, bytes.size());
+    char* const place = memory->as<char>().data() + offset;
+    if (bytes.data() != place) bytes.copy(place, bytes.size());
     touched += bytes.size();
     if (touched < most_touched_bytes) return;
     snapshots_->let_go(*memory);

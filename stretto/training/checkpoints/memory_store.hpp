@@ -2,6 +2,8 @@
 // ranks. Every call is collective.
 #pragma once
 
+#include <deque>
+
 #include "stretto/actors/snapshots.hpp"
 #include "stretto/training/checkpoints/image.hpp"
 #include "stretto/training/checkpoints/loading.hpp"
@@ -18,14 +20,17 @@ class MemoryStore {
   /// As load_state.
   std::optional<std::string> load(const Snapshot& snapshot, const SavedState& state) const;
   /// For any thread, beside the program's own collectives. Returns why it failed, on every rank.
-  std::optional<std::string> save(Image& image) const;
+  std::optional<std::string> save(Image& image);
 
  private:
   template <class Call>
   auto on_loop(Call call) const;
+  void pin(const Buffer& file);
 
   World world_;
   std::shared_ptr<Snapshots> snapshots_;
+  /// The pages of this rank's last files, oldest first. Pinning takes longer than a copy does.
+  std::deque<Buffer> pinned_;
 };
 
 }  // namespace stretto::detail

@@ -44,6 +44,14 @@ void expect_fit(const StateTensor& tensor, const TensorLayout& layout) {
 
 }  // namespace
 
+SavedState::Value text_at(std::string& value) {
+  return {.get = [&value] { return at::from_blob(value.data(), {std::ssize(value)}, at::kByte); },
+          .set =
+              [&value](const at::Tensor& loaded) {
+                value.assign(static_cast<const char*>(loaded.const_data_ptr()), loaded.nbytes());
+              }};
+}
+
 void SavedState::add(const std::string& name, Engine& engine) {
   check_name(name, !engines_.contains(engine_prefix(name)));
   const EngineState state(engine);

@@ -4,6 +4,8 @@
 
 #include <map>
 
+#include <ATen/ops/scalar_tensor.h>
+
 #include "stretto/strategies/state.hpp"
 #include "stretto/training/checkpoints/checkpointer.hpp"
 #include "stretto/training/checkpoints/contents.hpp"
@@ -46,6 +48,16 @@ class SavedState {
   std::map<std::string, EngineState> engines_;
   std::map<std::string, Value> values_;
 };
+
+// The variable must outlive the result.
+
+template <class Number>
+SavedState::Value number_at(Number& value) {
+  return {
+      .get = [&value] { return at::scalar_tensor(value, c10::CppTypeToScalarType<Number>::value); },
+      .set = [&value](const at::Tensor& loaded) { value = loaded.item<Number>(); }};
+}
+SavedState::Value text_at(std::string& value);
 
 struct CheckpointerAccess {
   /// For a value that has no place of its own to refer to.

@@ -68,6 +68,7 @@ class ShardWriter {
   explicit ShardWriter(std::vector<StoredPiece> pieces);
 
   std::uint64_t bytes() const { return bytes_; }
+  const std::vector<StoredPiece>& pieces() const { return pieces_; }
   /// The header comes last.
   ShardSeal write(const Source& source, const Sink& sink);
 

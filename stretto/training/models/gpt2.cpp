@@ -21,15 +21,15 @@ NormOptions norm_of(const Gpt2Config& config) {
 struct Attention : Module {
   Attention(const Gpt2Config& config, std::int64_t layer)
       : head_width(config.width / config.heads),
-        in(register_module("c_attn", Linear(config.width, 3 * config.width,
-                                            {.split = Split::columns,
-                                             .parts = 3,
-                                             .head_width = head_width,
-                                             .transposed = true}))),
+        in(register_module("c_attn", blank_linear(config.width, 3 * config.width,
+                                                  {.split = Split::columns,
+                                                   .parts = 3,
+                                                   .head_width = head_width,
+                                                   .transposed = true}))),
         out(register_module(
             "c_proj",
-            Linear(config.width, config.width,
-                   {.split = Split::rows, .head_width = head_width, .transposed = true}))),
+            blank_linear(config.width, config.width,
+                         {.split = Split::rows, .head_width = head_width, .transposed = true}))),
         dropout(config.attention_dropout) {
     if (config.scale_by_head_width) scale /= std::sqrt(static_cast<double>(head_width));
     if (config.scale_by_layer) scale /= static_cast<double>(layer + 1);
@@ -49,10 +49,10 @@ struct Attention : Module {
 
 struct Mlp : Module {
   explicit Mlp(const Gpt2Config& config)
-      : in(register_module("c_fc", Linear(config.width, config.mlp_width,
-                                          {.split = Split::columns, .transposed = true}))),
-        out(register_module("c_proj", Linear(config.mlp_width, config.width,
-                                             {.split = Split::rows, .transposed = true}))),
+      : in(register_module("c_fc", blank_linear(config.width, config.mlp_width,
+                                                {.split = Split::columns, .transposed = true}))),
+        out(register_module("c_proj", blank_linear(config.mlp_width, config.width,
+                                                   {.split = Split::rows, .transposed = true}))),
         activation(config.activation) {}
 
   at::Tensor forward(const at::Tensor& x) { return out(activate(activation, in(x))); }
@@ -64,8 +64,8 @@ struct Mlp : Module {
 
 struct Embeddings : Block {
   explicit Embeddings(const Gpt2Config& config)
-      : tokens(register_module("wte", Embedding(config.vocabulary, config.width))),
-        positions(register_module("wpe", Embedding(config.positions, config.width))),
+      : tokens(register_module("wte", blank_embedding(config.vocabulary, config.width))),
+        positions(register_module("wpe", blank_embedding(config.positions, config.width))),
         dropout(config.embedding_dropout) {}
 
   Tensors forward(const Tensors& inputs) override {

@@ -5,6 +5,7 @@
 #include <cctype>
 #include <cstdlib>
 #include <fstream>
+#include <regex>
 #include <utility>
 
 #include "stretto/training/formats/files.hpp"
@@ -14,15 +15,28 @@ namespace {
 
 namespace fs = std::filesystem;
 
+/// As the hub's client does it: `~`, and then `$NAME` and `${NAME}` where those are set.
+std::string expanded(std::string path) {
+  if (path == "~" || path.starts_with("~/")) path.replace(0, 1, "${HOME}");
+  const std::regex variable(R"(\$(?:(\w+)|\{(\w+)\}))");
+  std::string done;
+  for (std::smatch found; std::regex_search(path, found, variable); path = found.suffix()) {
+    const char* value = std::getenv((found.str(1) + found.str(2)).c_str());
+    done += found.prefix().str() + (value != nullptr ? value : found.str());
+  }
+  return done + path;
+}
+
 fs::path cache_folder() {
-  constexpr std::array<std::pair<const char*, const char*>, 4> places{
+  constexpr std::array<std::pair<const char*, const char*>, 5> places{
       {{"HF_HUB_CACHE", ""},
+       {"HUGGINGFACE_HUB_CACHE", ""},
        {"HF_HOME", "hub"},
        {"XDG_CACHE_HOME", "huggingface/hub"},
        {"HOME", ".cache/huggingface/hub"}}};
   for (const auto& [variable, below] : places) {
     const char* value = std::getenv(variable);
-    if (value != nullptr && *value != '\0') return fs::path(value) / below;
+    if (value != nullptr && *value != '\0') return fs::path(expanded(value)) / below;
   }
   return {};
 }

@@ -39,6 +39,7 @@ Blueprint blueprint_of(const ModelSource& source, std::int64_t seq_len) {
   for (std::size_t index = 0; index < model.blocks.size(); ++index) {
     model.blocks[index].cost = source.outline.blocks.at(index).cost(seq_len);
   }
+  model.initialisation = Initialisation::any_rank;
   if (!source.weights.empty()) {
     model.initialise = [weights = source.weights](const std::string& name, at::Tensor value) {
       load(weights.at(name), value);
@@ -47,25 +48,22 @@ Blueprint blueprint_of(const ModelSource& source, std::int64_t seq_len) {
   return model;
 }
 
-LossFunction next_token_loss(const World& tensor_ranks) {
-  return [tensor_ranks](const Tensors& outputs, const Tensors& targets) {
-    return Loss{split_cross_entropy(tensor_ranks, outputs.at(0), targets.at(0)),
-                targets.at(0).numel()};
-  };
+Loss next_token_loss(const Tensors& outputs, const Tensors& targets) {
+  return {outputs.at(0), targets.at(0).numel()};
 }
 
 double mean_loss(Engine& engine, const Samples& samples, std::int64_t count,
                  std::int64_t micro_batch, at::Device device) {
   // An engine plans all the microbatches of one call ahead.
   constexpr std::int64_t microbatches_per_call = 8192;
-  const LossFunction loss = next_token_loss(engine.mesh().tensor);
   SampleOrder in_turn(count, std::nullopt);
   double mean = 0;
   for (std::int64_t first = 0; first < count;) {
     const std::int64_t size = std::min(microbatches_per_call * micro_batch, count - first);
     const Microbatches some =
         microbatches_of(samples, in_turn.slice(first, size), micro_batch, device);
-    mean += engine.evaluate(some, loss) * (static_cast<double>(size) / static_cast<double>(count));
+    mean += engine.evaluate(some, next_token_loss) *
+            (static_cast<double>(size) / static_cast<double>(count));
     first += size;
   }
   return mean;

@@ -14,8 +14,8 @@ namespace stretto::detail {
 /// costs are for samples of `seq_len` tokens.
 Blueprint blueprint_of(const ModelSource& source, std::int64_t seq_len);
 
-/// The cross-entropy of logits against the next tokens, in fp32 whatever the model computes in.
-LossFunction next_token_loss(const World& tensor_ranks);
+/// The LossFunction of these models, whose head has already summed the cross-entropy.
+Loss next_token_loss(const Tensors& outputs, const Tensors& targets);
 
 /// That loss on the first `count` samples, without dropout. Every rank calls it, and gets the same.
 double mean_loss(Engine& engine, const Samples& samples, std::int64_t count,

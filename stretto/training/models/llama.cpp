@@ -26,8 +26,8 @@ Linear head_projection(const LlamaConfig& config, std::int64_t heads, Split spli
   const std::int64_t features = heads * config.head_width;
   const LinearOptions options{
       .split = split, .bias = config.attention_bias, .head_width = config.head_width};
-  return split == Split::columns ? Linear(config.width, features, options)
-                                 : Linear(features, config.width, options);
+  return split == Split::columns ? blank_linear(config.width, features, options)
+                                 : blank_linear(features, config.width, options);
 }
 
 // Consecutive query heads share a key, so a rank's equal share of the one goes with its share of
@@ -64,12 +64,14 @@ struct Attention : Module {
 struct Mlp : Module {
   explicit Mlp(const LlamaConfig& config)
       : gate(register_module("gate_proj",
-                             Linear(config.width, config.mlp_width,
-                                    {.split = Split::columns, .bias = config.mlp_bias}))),
-        up(register_module("up_proj", Linear(config.width, config.mlp_width,
-                                             {.split = Split::columns, .bias = config.mlp_bias}))),
-        down(register_module("down_proj", Linear(config.mlp_width, config.width,
-                                                 {.split = Split::rows, .bias = config.mlp_bias}))),
+                             blank_linear(config.width, config.mlp_width,
+                                          {.split = Split::columns, .bias = config.mlp_bias}))),
+        up(register_module("up_proj",
+                           blank_linear(config.width, config.mlp_width,
+                                        {.split = Split::columns, .bias = config.mlp_bias}))),
+        down(register_module("down_proj",
+                             blank_linear(config.mlp_width, config.width,
+                                          {.split = Split::rows, .bias = config.mlp_bias}))),
         activation(config.activation) {}
 
   at::Tensor forward(const at::Tensor& x) {
@@ -86,7 +88,7 @@ struct Mlp : Module {
 struct Embeddings : Block {
   explicit Embeddings(const LlamaConfig& config)
       : tokens(register_module("embed_tokens",
-                               Embedding(config.vocabulary, config.width, config.padding))) {}
+                               blank_embedding(config.vocabulary, config.width, config.padding))) {}
 
   Tensors forward(const Tensors& inputs) override { return {tokens(inputs.at(0))}; }
 

@@ -71,7 +71,8 @@ BlockOutline layer_outline(const LlamaConfig& config, std::int64_t index) {
       .activations = {.whole_per_token = 6 * width,
                       .split_per_token = (2 * queries) + (2 * keys) + (4 * config.mlp_width),
                       // Dropout needs the scores, their mask and the product.
-                      .split_per_pair = config.attention_dropout > 0 ? 3 * config.heads : 0},
+                      .split_per_pair = config.attention_dropout > 0 ? 3 * config.heads : 0,
+                      .repeated_per_token = 2 * (queries - keys)},
       // Two products with each key, of which the causal mask leaves half.
       .products_per_pair = queries,
       .tensor_sums = 4};

@@ -45,10 +45,8 @@ void add_head(ModelOutline& outline, std::vector<ParameterOutline> norm, bool ti
   const std::string weight = "lm_head.weight";
   if (tied) outline.ties[weight] = outline.blocks.front().parameters.front().name;
   BlockOutline head{.parameters = std::move(norm),
-                    // The loss keeps the log-probabilities. Two gradients of their size pass by.
-                    .activations = {.whole_per_token = 2 * outline.width,
-                                    .split_per_token = outline.vocabulary,
-                                    .passing_per_token = 2 * outline.vocabulary},
+                    // The loss's own memory does not grow with the tokens: see loss_chunks.hpp.
+                    .activations = {.whole_per_token = 3 * outline.width},
                     .products_per_token = outline.vocabulary * outline.width,
                     .tensor_sums = 1};
   head.parameters.push_back({weight, {outline.vocabulary, outline.width}, true});

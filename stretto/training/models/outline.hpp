@@ -29,8 +29,8 @@ struct Activations {
   std::int64_t split_per_token = 0;
   /// And these, for each pair of tokens in a sample, where attention has to keep its scores.
   std::int64_t split_per_pair = 0;
-  /// And these, which live only while the block runs forward or backward.
-  std::int64_t passing_per_token = 0;
+  /// And these, where attention has to repeat grouped keys and values, as on a GPU in fp32.
+  std::int64_t repeated_per_token = 0;
 };
 
 struct BlockOutline {

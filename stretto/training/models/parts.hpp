@@ -18,6 +18,11 @@ std::shared_ptr<Child> add_child(torch::nn::Module& parent, const std::string& n
   return parent.register_module(name, std::make_shared<Child>(arguments...));
 }
 
+// These draw no random numbers. The blueprint's `initialise` fills their parameters.
+Linear blank_linear(std::int64_t inputs, std::int64_t outputs, LinearOptions options);
+Embedding blank_embedding(std::int64_t rows, std::int64_t width,
+                          std::optional<std::int64_t> padding = {});
+
 at::Tensor activate(Activation activation, const at::Tensor& x);
 
 struct NormOptions {
@@ -49,13 +54,15 @@ struct Heads {
 /// Causal attention, as [samples, tokens, features]. `source` is the layer that made the queries.
 at::Tensor attend(const Heads& heads, double scale, double dropout, const LinearImpl& source);
 
-/// The last block: a norm, named `body`.`norm`, and this rank's share of the logits.
+/// The last block: a norm, named `body`.`norm`, and this rank's share of the logits. Given targets,
+/// it gives their summed cross-entropy instead.
 class Head : public Block {
  public:
   Head(const std::string& body, const std::string& norm, const NormOptions& options,
        std::int64_t vocabulary);
 
   Tensors forward(const Tensors& inputs) override;
+  Tensors forward_with_targets(const Tensors& inputs, const Tensors& targets) override;
 
  private:
   std::shared_ptr<Norm> norm_;

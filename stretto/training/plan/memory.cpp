@@ -5,6 +5,8 @@
 
 #include <boost/pfr/core.hpp>
 
+#include "stretto/strategies/plans/loss_chunks.hpp"
+
 namespace stretto::detail {
 namespace {
 
@@ -32,6 +34,26 @@ struct StageMemory {
   double passing = 0;
 };
 
+StageMemory loss_of(const Question& question, const Candidate& candidate) {
+  const std::int64_t tokens = candidate.micro_batch * question.seq_len;
+  const std::int64_t width = question.model.width;
+  const std::int64_t classes =
+      ((question.model.vocabulary - 1) / candidate.layout.tensor.ranks) + 1;
+  const double bytes = question.number_bytes();
+  const auto chunk = static_cast<double>(
+      classes * std::min(tokens, tokens_per_chunk(classes, question.cluster.has_gpus)));
+  const auto weight = static_cast<double>(classes * width);
+  // A chunk's logits and log-probabilities. In 16 bits, the logits in fp32 too, or else a product
+  // on its way into the weight's gradient.
+  const double converted = std::max(chunk * fp32_bytes, weight * (bytes + fp32_bytes));
+  const double passing = (chunk * (bytes + fp32_bytes)) + (bytes < fp32_bytes ? converted : 0);
+  if (!keeps_logit_gradient(tokens, width, static_cast<std::int64_t>(bytes))) {
+    return {.kept = weight * fp32_bytes, .passing = passing};
+  }
+  return {.kept = static_cast<double>(tokens * classes) * bytes,
+          .passing = passing - (chunk * bytes)};
+}
+
 StageMemory activations_of(const StagePortion& stage, const Question& question,
                            const Candidate& candidate) {
   const auto length = static_cast<double>(question.seq_len);
@@ -47,18 +69,18 @@ StageMemory activations_of(const StagePortion& stage, const Question& question,
   double full = 0;
   double peak = 0;
   for (const auto& [block, largest] : stage.blocks) {
-    const auto [whole_numbers, split_numbers, pairs, passing_numbers] = block->activations;
-    // The loss is in fp32, and is no part of a recomputed block.
-    const bool has_loss = block == &question.model.blocks.back();
-    const double splits =
-        split * static_cast<double>(split_numbers) * (has_loss ? fp32_bytes : bytes);
-    const double own = (whole * static_cast<double>(whole_numbers) * bytes) + splits +
-                       (split * static_cast<double>(pairs) * pair_bytes);
-    const double passing = split * static_cast<double>(passing_numbers) * fp32_bytes;
+    const auto [whole_numbers, split_numbers, pairs, repeated] = block->activations;
+    const bool repeats = question.cluster.has_gpus && question.precision == Precision::fp32;
+    const StageMemory loss =
+        block == &question.model.blocks.back() ? loss_of(question, candidate) : StageMemory{};
+    const double own =
+        (whole * static_cast<double>(whole_numbers) * bytes) +
+        (split * static_cast<double>(split_numbers + (repeats ? repeated : 0)) * bytes) +
+        (split * static_cast<double>(pairs) * pair_bytes) + loss.kept;
     // A gradient of another type is converted as it is added.
     const double gradient = largest * (bytes < fp32_bytes ? bytes + fp32_bytes : fp32_bytes);
-    peak = std::max(peak, kept + own + std::max(passing, gradient));
-    kept += candidate.recompute && !has_loss ? input : own;
+    peak = std::max(peak, kept + own + (loss.kept > 0 ? loss.passing : gradient));
+    kept += candidate.recompute ? input : own;
     full += own;
   }
   // A stage also holds what it received and what it sent.

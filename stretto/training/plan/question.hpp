@@ -50,6 +50,7 @@ struct Question {
   std::int64_t seq_len = 1;
   std::int64_t global_batch = 1;
   Precision precision = Precision::fp32;
+  bool tf32 = false;
   /// The engine's gradients always have 4. Other trainers' may have 2.
   double gradient_bytes = 4;
   /// How many numbers the optimizer keeps for each parameter.

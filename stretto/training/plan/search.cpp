@@ -188,7 +188,8 @@ std::string flags_of(const Candidate& candidate, const Question& question) {
   if (question.has_shapes()) flags += fmt::format(" --micro-batch {}", candidate.micro_batch);
   if (candidate.recompute) flags += " --recompute";
   if (question.offloads) flags += " --offload";
-  if (question.precision != Precision::fp32) {
+  if (question.tf32) flags += " --tf32";
+  if (question.cluster.has_gpus || question.precision != Precision::fp32) {
     flags += fmt::format(" --precision {}", word_for(question.precision));
   }
   return flags;

@@ -3,25 +3,29 @@
 
 #include "stretto/training/checkpoints/checkpointer.hpp"
 #include "stretto/training/models/source.hpp"
-#include "stretto/training/run/settings.hpp"
+#include "stretto/training/run/defaults.hpp"
 
 namespace stretto::detail {
+
+/// Of the state that a Checkpointer would restore. It reads no weights, so it can come before the
+/// engine. Every rank calls it.
+std::optional<StoredChoices> stored_choices(const World& world, const CheckpointOptions& options);
 
 class Carried {
  public:
   /// Adds itself, and restores. Returns the steps that are done. Throws a UsageError if they are
   /// not this run's to go on from.
   std::int64_t restore(Checkpointer& checkpointer, const TrainSettings& settings,
-                       const ModelSource& model, int ranks,
+                       const ModelSource& model,
                        const std::function<void(const CheckpointEvent&)>& report);
 
   /// Of all steps so far, which need not have had one batch size.
   std::int64_t samples = 0;
-  /// Dropout's masks depend on it.
-  std::int64_t micro_batch = 0;
   std::int64_t skipped_in_a_row = 0;
 
  private:
+  /// Dropout's masks depend on it.
+  std::int64_t micro_batch_ = 0;
   /// Tells one job from another, and stays the same through its restarts.
   double start_time_ = 0;
   std::string settings_;

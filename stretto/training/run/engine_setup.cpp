@@ -1,8 +1,25 @@
 #include "stretto/training/run/engine_setup.hpp"
 
+#include "stretto/tensors/gather_values.hpp"
+#include "stretto/tensors/site.hpp"
 #include "stretto/training/run/record.hpp"
+#include "stretto/transports/profiling.hpp"
 
 namespace stretto::detail {
+
+std::optional<Gpus> survey_gpus(const World& world) {
+  Node& node = WorldAccess::site(world)->node();
+  const std::optional<GpuFacts> own = gpu_facts(node.device());
+  if (!own) return std::nullopt;
+  // Ranks may share a GPU. Once this returns, each has opened its own, and so has its context.
+  const std::pair place(node.placement().host, own->address);
+  const auto sharers = static_cast<double>(std::ranges::count(gather_values(world, place), place));
+  const auto free = static_cast<double>(free_gpu_bytes(node.device()));
+  const auto all = gather_values(world, Gpus{own->name, own->has_bf16, free / sharers});
+  Gpus least = std::ranges::min(all, {}, &Gpus::has_bf16);
+  least.free_bytes = std::ranges::min(all, {}, &Gpus::free_bytes).free_bytes;
+  return least;
+}
 
 Optimizer optimizer_for(const TrainSettings& settings) {
   if (settings.optimizer == OptimizerKind::sgd) {
@@ -23,7 +40,7 @@ EngineOptions options_for(const TrainSettings& settings, const RunLayout& layout
           .shard_group = layout.shard_group,
           .pipeline = layout.pipeline,
           .tensor = layout.tensor,
-          .precision = settings.precision,
+          .precision = settings.precision.value(),
           .recompute = settings.recompute,
           .clip = settings.clip,
           .groups = {biases_and_norms},

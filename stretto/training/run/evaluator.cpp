@@ -15,12 +15,12 @@ void evaluate_model(const World& world, TrainSettings settings, bool prints_json
   const RunInputs inputs = open_inputs(settings);
   const std::int64_t samples = std::min(settings.global_batch, inputs.training.count());
   settings.global_batch = samples;
+  choose_defaults(settings, inputs.model.outline, world.size(), survey_gpus(world));
   // SGD without momentum keeps no state.
   Engine engine(world, blueprint_of(inputs.model, settings.seq_len), Sgd{},
                 options_for(settings, layout_of(settings, world.size())));
   const double loss =
-      mean_loss(engine, inputs.training, samples,
-                micro_batch_for(settings, inputs.model.outline, world.size()), world.device());
+      mean_loss(engine, inputs.training, samples, *settings.micro_batch, world.device());
   engine.finish();
   if (world.rank() != 0) return;
 

@@ -17,14 +17,6 @@ namespace {
 
 /// Reading all of a huge file would hold up the start. Ranks check the rest as they come to it.
 constexpr std::int64_t tokens_checked_ahead = 16'000'000;
-constexpr std::int64_t activation_budget_bytes = std::int64_t{2} << 30;
-/// With this many for each of its ranks, a pipeline of equal stages idles under a fifth of the
-/// time.
-constexpr std::int64_t microbatches_per_pipeline_rank = 4;
-
-std::int64_t divide_up(std::int64_t total, std::int64_t parts) {
-  return (total + parts - 1) / parts;
-}
 
 std::vector<std::filesystem::path> files_of(const std::vector<std::string>& places,
                                             const TrainSettings& settings,
@@ -67,22 +59,6 @@ void check_generation(const TrainSettings& settings, const RunInputs& inputs) {
                                    byte, inputs.model.outline.vocabulary));
     }
   }
-}
-
-/// Of one sample in the whole model, on one tensor rank.
-double activation_bytes(const ModelOutline& model, const TensorParallelOptions& tensor,
-                        std::int64_t seq_len) {
-  const auto length = static_cast<double>(seq_len);
-  double whole = 0;
-  double split = 0;
-  for (const BlockOutline& block : model.blocks) {
-    const Activations& kept = block.activations;
-    whole += static_cast<double>(kept.whole_per_token);
-    split += static_cast<double>(kept.split_per_token + kept.passing_per_token +
-                                 (kept.split_per_pair * seq_len));
-  }
-  if (tensor.splits_sequence) whole /= tensor.ranks;
-  return (whole + (split / tensor.ranks)) * length * sizeof(float);
 }
 
 }  // namespace
@@ -138,19 +114,6 @@ RunLayout layout_of(const TrainSettings& settings, int ranks) {
                        .blocks_per_stage = settings.stages},
           .tensor = {.ranks = settings.tensor, .splits_sequence = settings.sequence_parallel},
           .shard_group = settings.shard_group.value_or(0)};
-}
-
-std::int64_t micro_batch_for(const TrainSettings& settings, const ModelOutline& model, int ranks) {
-  if (settings.micro_batch) return *settings.micro_batch;
-  const RunLayout layout = layout_of(settings, ranks);
-  const std::int64_t share = divide_up(settings.global_batch, layout.data_ranks());
-  // Under 1F1B, the first of P stages holds P microbatches: as much as one in the whole model.
-  auto most = static_cast<std::int64_t>(activation_budget_bytes /
-                                        activation_bytes(model, layout.tensor, settings.seq_len));
-  if (settings.pipeline > 1) {
-    most = std::min(most, share / (microbatches_per_pipeline_rank * settings.pipeline));
-  }
-  return divide_up(share, divide_up(share, std::max<std::int64_t>(most, 1)));
 }
 
 }  // namespace stretto::detail

@@ -27,8 +27,4 @@ TrainSettings checked(TrainSettings settings, int ranks);
 
 RunLayout layout_of(const TrainSettings& settings, int ranks);
 
-/// --micro-batch, or else a data rank's share of the batch, cut evenly until there are enough
-/// microbatches to keep a pipeline busy and those that a rank holds at once fit 2 GiB.
-std::int64_t micro_batch_for(const TrainSettings& settings, const ModelOutline& model, int ranks);
-
 }  // namespace stretto::detail

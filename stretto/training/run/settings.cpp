@@ -26,7 +26,7 @@ constexpr std::size_t max_prompt_bytes = 10'000;
 constexpr std::size_t max_listed_bytes = 24'000;
 
 /// Changes whenever TrainSettings does.
-constexpr std::string_view encoding_version = "train-7:";
+constexpr std::string_view encoding_version = "train-8:";
 
 void check_count(std::string_view flag, std::int64_t value, std::int64_t least, std::int64_t most) {
   if (value < least || value > most) {

@@ -53,7 +53,9 @@ struct TrainSettings {
   std::vector<int> stages;
   int tensor = 1;
   bool sequence_parallel = false;
-  Precision precision = Precision::fp32;
+  /// Without these and `micro_batch`, the ranks choose: see defaults.hpp.
+  std::optional<Precision> precision;
+  std::optional<bool> tf32;
   bool recompute = false;
   bool offload = false;
   DeviceChoice device = DeviceChoice::automatic;
@@ -98,6 +100,12 @@ struct TrainSettings {
 inline int moments_of(const TrainSettings& settings) {
   if (settings.optimizer == OptimizerKind::adamw) return 2;
   return settings.momentum > 0 ? 1 : 0;
+}
+
+/// That of a new run, on devices that have bf16 or not. Asking for TF32 asks for fp32.
+inline Precision precision_for(const TrainSettings& settings, bool has_bf16) {
+  return settings.precision.value_or(has_bf16 && settings.tf32 != true ? Precision::bf16
+                                                                       : Precision::fp32);
 }
 
 /// The words that users type for the values of an enum. A value's first word is its own, and any

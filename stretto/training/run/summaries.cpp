@@ -6,7 +6,7 @@
 #include <fmt/ranges.h>
 
 #include "stretto/training/plan/report.hpp"
-#include "stretto/training/run/inputs.hpp"
+#include "stretto/training/run/defaults.hpp"
 
 namespace stretto::detail {
 namespace {
@@ -41,16 +41,7 @@ std::string transport_line(const std::vector<RankFacts>& ranks, bool on_gpus) {
 
 std::optional<std::string> memory_line(const TrainSettings& settings, const ModelOutline& model,
                                        int ranks, bool on_gpus) {
-  const Question question{.model = model,
-                          .cluster = {.ranks = ranks, .has_gpus = on_gpus},
-                          .seq_len = settings.seq_len,
-                          .global_batch = settings.global_batch,
-                          .precision = settings.precision,
-                          .moments = moments_of(settings),
-                          .offloads = settings.offload};
-  const Candidate candidate{layout_of(settings, ranks), settings.sharding, settings.recompute,
-                            std::min(*settings.micro_batch, settings.global_batch)};
-  const std::optional<Memory> memory = memory_of(question, candidate);
+  const std::optional<Memory> memory = planned_memory(settings, model, ranks, on_gpus);
   if (!memory) return std::nullopt;
   return fmt::format("memory: about {} a rank, of which\n  {}", amount(memory->peak_bytes),
                      parts_text(memory->parts));

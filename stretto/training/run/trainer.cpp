@@ -55,16 +55,15 @@ class Trainer {
         inputs_(open_inputs(settings)),
         order_(inputs_.training.count(),
                settings.no_shuffle ? std::nullopt : std::optional<std::uint64_t>(settings.seed)),
-        engine_(world, blueprint_of(inputs_.model, settings.seq_len), optimizer_for(settings),
-                options_for(settings, layout_)),
-        loss_(next_token_loss(engine_.mesh().tensor)),
+        engine_(make_engine()),
         checkpointer_(engine_,
                       checkpoint_options_for(settings, std::bind_front(&Trainer::hear, this))) {}
 
   void run() {
-    std::int64_t step = carried_.restore(checkpointer_, settings_, inputs_.model, world_.size(),
+    std::int64_t step = carried_.restore(checkpointer_, settings_, inputs_.model,
                                          std::bind_front(&Trainer::hear, this));
-    settings_.micro_batch = carried_.micro_batch;
+    if (is_blank_ && step == 0)
+      throw Error("the run's checkpoints went away while it was starting");
     announce(step);
     if (world_.rank() == 0) save_settings_file(settings_, world_.size());
     watcher_.open(inputs_.model.outline, step);
@@ -84,6 +83,21 @@ class Trainer {
 
  private:
   Node& node() const { return WorldAccess::site(world_)->node(); }
+
+  /// Completes the settings, too. Weights that are about to be restored are neither drawn nor read.
+  Engine make_engine() {
+    const std::optional<StoredChoices> stored =
+        settings_.resume || node().restarts() > 0
+            ? stored_choices(world_, checkpoint_options_for(settings_, {}))
+            : std::nullopt;
+    choices_ = choose_defaults(settings_, inputs_.model.outline, world_.size(), survey_gpus(world_),
+                               stored);
+    if (settings_.tf32 == true) at::globalContext().setAllowTF32CuBLAS(true);
+    Blueprint model = blueprint_of(inputs_.model, settings_.seq_len);
+    if (stored) model.initialisation = Initialisation::none;
+    is_blank_ = stored.has_value();
+    return {world_, model, optimizer_for(settings_), options_for(settings_, layout_)};
+  }
 
   void hear(const CheckpointEvent& event) {
     if (!progress_) return early_events_.push_back(event);
@@ -135,6 +149,9 @@ class Trainer {
     if (layout_.data_ranks() < world_.size()) {
       progress_->say(describe(layout_, inputs_.model.outline, settings_.seq_len));
     }
+    if (node().restarts() == 0) {
+      for (const std::string& line : choices_) progress_->say(line);
+    }
     for (const CheckpointEvent& event : early_events_) hear(event);
     if (done == 0 && (settings_.resume || node().restarts() > 0)) {
       progress_->say("nothing is saved, so it starts at step 1");
@@ -148,7 +165,7 @@ class Trainer {
     const std::int64_t batch = settings_.global_batch;
     engine_.run(microbatches_of(inputs_.training, order_.slice(carried_.samples, batch),
                                 *settings_.micro_batch, world_.device()),
-                loss_);
+                next_token_loss);
     watcher_.enter(Activity::update);
     const StepResult result = engine_.step();
     carried_.samples += batch;
@@ -222,8 +239,11 @@ class Trainer {
   RunLayout layout_;
   RunInputs inputs_;
   SampleOrder order_;
+  /// The defaults that were chosen, and why.
+  std::vector<std::string> choices_;
+  /// The engine has no weights until they are restored.
+  bool is_blank_ = false;
   Engine engine_;
-  LossFunction loss_;
   std::optional<Progress> progress_;
   std::optional<RunRecord> record_;
   /// Those from before there was a record to put them in.

@@ -11,7 +11,7 @@ namespace {
 struct Peak {
   std::string_view words;
   double half_teraflops;
-  /// Without TF32, which LibTorch leaves off for matrix products.
+  /// Without TF32, which has half the speed of 16 bits.
   double single_teraflops;
 };
 
@@ -25,10 +25,13 @@ constexpr std::array<Peak, 6> peaks{{{"NVIDIA A100", 312, 19.5},
 
 }  // namespace
 
-std::optional<double> peak_flops_of(std::string_view gpu, Precision precision) {
+std::optional<double> peak_flops_of(std::string_view gpu, Precision precision, bool tf32) {
   if (gpu.find("MIG") != gpu.npos) return std::nullopt;  // It is only a part of that GPU.
   for (const auto& [words, half, single] : peaks) {
-    if (gpu.starts_with(words)) return 1e12 * (precision == Precision::fp32 ? single : half);
+    if (gpu.starts_with(words)) {
+      if (precision != Precision::fp32) return 1e12 * half;
+      return 1e12 * (tf32 ? half / 2 : single);
+    }
   }
   return std::nullopt;
 }
@@ -36,9 +39,9 @@ std::optional<double> peak_flops_of(std::string_view gpu, Precision precision) {
 std::optional<double> utilisation(const ModelOutline& model, const TrainSettings& settings,
                                   const Device& device, double rank_seconds) {
   const std::optional<double> peak =
-      settings.peak_tflops
-          ? 1e12 * *settings.peak_tflops
-          : peak_flops_of(gpu_facts(device).value_or(GpuFacts{}).name, settings.precision);
+      settings.peak_tflops ? 1e12 * *settings.peak_tflops
+                           : peak_flops_of(gpu_facts(device).value_or(GpuFacts{}).name,
+                                           settings.precision.value(), settings.tf32 == true);
   if (!peak) return std::nullopt;
   const std::vector<double> costs = model.costs(settings.seq_len);
   // A multiply-add is two operations, and backward takes twice those of forward.

@@ -11,7 +11,7 @@
 namespace stretto::detail {
 
 /// Operations a second on dense matrices, as NVIDIA states them, for a name that the driver gives.
-std::optional<double> peak_flops_of(std::string_view gpu, Precision precision);
+std::optional<double> peak_flops_of(std::string_view gpu, Precision precision, bool tf32 = false);
 
 /// Of a step that took these seconds, summed over its ranks. Recomputation does not count. Nothing
 /// if the device's peak is unknown.

@@ -6,6 +6,8 @@
 #include <ATen/ATen.h>
 
 #include "stretto/strategies/state.hpp"
+#include "stretto/tensors/site.hpp"
+#include "stretto/tensors/staging.hpp"
 #include "stretto/training/formats/replace_file.hpp"
 #include "stretto/training/formats/tfevents.hpp"
 #include "stretto/training/run/record.hpp"
@@ -18,58 +20,61 @@ namespace tfevents = detail::tfevents;
 
 /// A multiple of the 30 that TensorBoard draws.
 constexpr std::int64_t bins = 120;
-/// Bounds the memory that counting takes.
-constexpr std::int64_t chunk_elements = 1 << 18;
+constexpr double infinity = std::numeric_limits<double>::infinity();
 
 tfevents::Moment now_at(std::int64_t step) { return {step, detail::unix_time()}; }
 
-/// Calls `visit` with the finite values of each chunk that has any.
+/// Chunks bound the memory that counting takes. A GPU's are larger, to save launches.
 template <class Visit>
-void for_each_chunk(const at::Tensor& values, Visit visit) {
+void for_each_chunk(const at::Tensor& values, at::Device device, Visit visit) {
   if (!values.defined() || values.numel() == 0) return;
-  for (at::Tensor chunk : values.detach().reshape(-1).split(chunk_elements)) {
-    // By way of single precision, so that no sum or width overflows.
-    chunk = chunk.to(at::kFloat).to(at::kDouble);
-    if (!std::isfinite(chunk.sum().item<double>())) chunk = chunk.masked_select(chunk.isfinite());
-    if (chunk.numel() > 0) visit(chunk);
+  for (const at::Tensor& chunk :
+       values.detach().reshape(-1).split(device.is_cpu() ? 1 << 18 : 1 << 23)) {
+    // In single precision, so that no sum or width overflows in double.
+    visit(chunk.to(device, at::kFloat));
   }
 }
 
-/// Of each tensor, of which `own` has this rank's part, if any. The bins are decided by the whole,
-/// so the counts do not depend on how it is cut.
-std::vector<tfevents::Histogram> histograms_of(const World& world, const Tensors& own) {
+/// Of the finite values of each tensor, of which `own` has this rank's part, if any. The bins are
+/// decided by the whole, so the counts do not depend on how it is cut. All is counted on `device`,
+/// and the host waits for that once.
+std::vector<tfevents::Histogram> histograms_of(const World& world, const Tensors& own,
+                                               at::Device device) {
   const std::int64_t count = std::ssize(own);
+  const auto options = at::device(device).dtype(at::kDouble);
   // The least is negated, so that one reduction finds both ends.
-  const at::Tensor ends =
-      at::full({count, 2}, -std::numeric_limits<double>::infinity(), at::kDouble);
-  auto end = ends.accessor<double, 2>();
+  const at::Tensor ends = at::full({count, 2}, -infinity, options);
   for (std::int64_t index = 0; index < count; ++index) {
-    for_each_chunk(own[index], [&](const at::Tensor& chunk) {
-      const auto [least, greatest] = chunk.aminmax();
-      end[index][0] = std::max(end[index][0], -least.item<double>());
-      end[index][1] = std::max(end[index][1], greatest.item<double>());
+    for_each_chunk(own[index], device, [&](const at::Tensor& chunk) {
+      const at::Tensor least = chunk.nan_to_num(infinity, infinity, infinity).amin();
+      const at::Tensor greatest = chunk.nan_to_num(-infinity, -infinity, -infinity).amax();
+      ends[index].clamp_min_(at::stack({-least, greatest}));
     });
   }
   world.all_reduce(ends, Reduction::max);
 
   // The bins, then the sum and the sum of squares.
-  const at::Tensor totals = at::zeros({count, bins + 2}, at::kDouble);
+  const at::Tensor totals = at::zeros({count, bins + 2}, options);
+  const at::Tensor widths = ends.sum(1).clamp_min(std::numeric_limits<double>::min());
   for (std::int64_t index = 0; index < count; ++index) {
-    for_each_chunk(own[index], [&](const at::Tensor& chunk) {
-      const double least = -end[index][0];
-      const double top = least < end[index][1] ? end[index][1] : least + std::abs(least) + 1;
-      const at::Tensor counts = chunk.histc(bins, least, top);
-      totals[index] += at::hstack({counts, chunk.sum(), chunk.dot(chunk)}).cpu();
+    for_each_chunk(own[index], device, [&](const at::Tensor& chunk) {
+      const at::Tensor values = chunk.to(at::kDouble);
+      // What is not finite falls in no bin.
+      const at::Tensor counts = (values + ends[index][0]).div_(widths[index]).histc(bins, 0, 1);
+      values.nan_to_num_(0, 0, 0);
+      totals[index] += at::hstack({counts, values.sum(), values.dot(values)});
     });
   }
   world.all_reduce(totals);
+  const at::Tensor table =
+      detail::download(*detail::WorldAccess::site(world), at::hstack({totals, ends}));
 
   std::vector<tfevents::Histogram> histograms(count);
   for (std::int64_t index = 0; index < count; ++index) {
-    const double least = -end[index][0];
-    const double greatest = end[index][1];
+    const auto* row = table[index].const_data_ptr<double>();
+    const double least = -row[bins + 2];
+    const double greatest = row[bins + 3];
     if (least > greatest) continue;
-    const auto* row = totals[index].const_data_ptr<double>();
     std::vector<double> counts(row, row + (least < greatest ? bins : 1));
     histograms[index] = {least, greatest, row[bins], row[bins + 1], std::move(counts)};
   }
@@ -119,7 +124,9 @@ void SummaryWriter::add_histogram(const std::string& tag, const at::Tensor& valu
   if (!values.defined() || values.layout() != at::kStrided || values.is_complex()) {
     throw UsageError("a histogram takes a tensor that is defined, dense and real");
   }
-  if (parts_) parts_->add(tag, histograms_of(parts_->alone, {values}).front(), step);
+  if (!parts_) return;
+  const at::Device device = values.device() == parts_->alone.device() ? values.device() : at::kCPU;
+  parts_->add(tag, histograms_of(parts_->alone, {values}, device).front(), step);
 }
 
 void SummaryWriter::add_parameter_histograms(const std::string& tag, Engine& engine,
@@ -130,7 +137,8 @@ void SummaryWriter::add_parameter_histograms(const std::string& tag, Engine& eng
   Tensors own;
   own.reserve(parameters.size());
   for (const ParameterInfo& parameter : parameters) own.push_back(shares[parameter.name]);
-  const std::vector<tfevents::Histogram> histograms = histograms_of(state.world(), own);
+  const std::vector<tfevents::Histogram> histograms =
+      histograms_of(state.world(), own, state.home());
   for (std::size_t index = 0; parts_ && index < parameters.size(); ++index) {
     parts_->add(tag + "/" + parameters[index].name, histograms[index], step);
   }

@@ -11,7 +11,7 @@ constexpr const char* reason = "this build of Stretto was made without CUDA and 
 
 std::optional<std::string> why_no_gpu() { return reason; }
 
-std::unique_ptr<Device> open_cuda_device(int /*local_rank*/, const std::string& /*interface*/) {
+std::unique_ptr<Device> open_cuda_device(const GpuRequest& /*request*/) {
   throw UsageError(reason);
 }
 
@@ -20,6 +20,8 @@ std::unique_ptr<Backend> make_nccl_backend(const CollectivesParts& /*parts*/) {
 }
 
 std::optional<GpuFacts> gpu_facts(const Device& /*device*/) { return std::nullopt; }
+
+std::uint64_t free_gpu_bytes(const Device& /*device*/) { return 0; }
 
 ProfiledRange::ProfiledRange(const std::string& /*name*/) {}
 ProfiledRange::~ProfiledRange() = default;

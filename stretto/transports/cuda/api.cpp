@@ -40,14 +40,22 @@ void load_driver(CudaApi& api) {
   api.count_devices = STRETTO_SYMBOL(cuda, cuDeviceGetCount);
   api.get_device = STRETTO_SYMBOL(cuda, cuDeviceGet);
   api.name_device = STRETTO_SYMBOL(cuda, cuDeviceGetName);
+  api.attribute_of = STRETTO_SYMBOL(cuda, cuDeviceGetAttribute);
+  api.locate_device = STRETTO_SYMBOL(cuda, cuDeviceGetPCIBusId);
+  api.query_context = STRETTO_SYMBOL(cuda, cuDevicePrimaryCtxGetState);
   api.retain_context = STRETTO_SYMBOL(cuda, cuDevicePrimaryCtxRetain);
   api.release_context = STRETTO_SYMBOL(cuda, cuDevicePrimaryCtxRelease);
   api.push_context = STRETTO_SYMBOL(cuda, cuCtxPushCurrent);
   api.pop_context = STRETTO_SYMBOL(cuda, cuCtxPopCurrent);
+  api.synchronize = STRETTO_SYMBOL(cuda, cuCtxSynchronize);
+  api.priority_range = STRETTO_SYMBOL(cuda, cuCtxGetStreamPriorityRange);
+  api.measure_memory = STRETTO_SYMBOL(cuda, cuMemGetInfo);
+  api.pin = STRETTO_SYMBOL(cuda, cuMemHostRegister);
+  api.unpin = STRETTO_SYMBOL(cuda, cuMemHostUnregister);
   api.allocate = STRETTO_SYMBOL(cuda, cuMemAlloc);
   api.free = STRETTO_SYMBOL(cuda, cuMemFree);
   api.copy = STRETTO_SYMBOL(cuda, cuMemcpyAsync);
-  api.create_stream = STRETTO_SYMBOL(cuda, cuStreamCreate);
+  api.create_stream = STRETTO_SYMBOL(cuda, cuStreamCreateWithPriority);
   api.destroy_stream = STRETTO_SYMBOL(cuda, cuStreamDestroy);
   api.wait_event = STRETTO_SYMBOL(cuda, cuStreamWaitEvent);
   api.create_event = STRETTO_SYMBOL(cuda, cuEventCreate);
@@ -91,7 +99,7 @@ void CudaApi::check(ncclResult_t result, std::string_view action) const {
       fmt::format("NCCL could not {}: {}{}{}", action, nccl_error_text(result),
                   detail.empty() ? "" : ": ", detail.substr(0, detail.find('\n')));
   if (result == ncclRemoteError) throw PeerError(message);
-  throw Error(message);
+  throw Error(result == ncclUnhandledCudaError ? message + nccl_advice : message);
 }
 
 CudaApi load_cuda_api() {

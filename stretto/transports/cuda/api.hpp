@@ -2,6 +2,7 @@
 // filled at run time, so a build works where they are missing, and a test can stand behind it.
 #pragma once
 
+#include <string>
 #include <string_view>
 
 #include <cuda.h>
@@ -15,14 +16,22 @@ struct CudaApi {
   decltype(&cuDeviceGetCount) count_devices;
   decltype(&cuDeviceGet) get_device;
   decltype(&cuDeviceGetName) name_device;
+  decltype(&cuDeviceGetAttribute) attribute_of;
+  decltype(&cuDeviceGetPCIBusId) locate_device;
+  decltype(&cuDevicePrimaryCtxGetState) query_context;
   decltype(&cuDevicePrimaryCtxRetain) retain_context;
   decltype(&cuDevicePrimaryCtxRelease) release_context;
   decltype(&cuCtxPushCurrent) push_context;
   decltype(&cuCtxPopCurrent) pop_context;
+  decltype(&cuCtxSynchronize) synchronize;
+  decltype(&cuCtxGetStreamPriorityRange) priority_range;
+  decltype(&cuMemGetInfo) measure_memory;
+  decltype(&cuMemHostRegister) pin;
+  decltype(&cuMemHostUnregister) unpin;
   decltype(&cuMemAlloc) allocate;
   decltype(&cuMemFree) free;
   decltype(&cuMemcpyAsync) copy;
-  decltype(&cuStreamCreate) create_stream;
+  decltype(&cuStreamCreateWithPriority) create_stream;
   decltype(&cuStreamDestroy) destroy_stream;
   decltype(&cuStreamWaitEvent) wait_event;
   decltype(&cuEventCreate) create_event;
@@ -45,6 +54,9 @@ struct CudaApi {
   decltype(&ncclBroadcast) broadcast;
   decltype(&ncclSend) send;
   decltype(&ncclRecv) receive;
+
+  /// Added to the message when a call to CUDA fails inside NCCL.
+  std::string nccl_advice;
 
   // These throw on a failure, which ncclInProgress is not. `action` completes "could not ...".
   void check(CUresult result, std::string_view action) const;

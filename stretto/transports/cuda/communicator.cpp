@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <thread>
 #include <utility>
 
 namespace stretto::detail {
@@ -52,6 +53,16 @@ bool Communicator::poll() const {
   if (asked != ncclSuccess) state = asked;
   if (state == ncclSuccess) return true;
   api.check(state, "communicate among " + describe_ranks(members_));
+  return false;
+}
+
+bool Communicator::spin() const {
+  // About 200 us. It is a count and no time, so that a simulation takes the same course each time.
+  constexpr int most_polls = 256;
+  for (int polls = 0; polls < most_polls; ++polls) {
+    if (poll()) return true;
+    std::this_thread::yield();  // NCCL launches from a thread of its own.
+  }
   return false;
 }
 

@@ -38,6 +38,9 @@ class Communicator {
   /// Whether its last call is on the stream. Throws if anything on it has failed.
   bool poll() const;
   Future<> settle() const;
+  /// Polls for about as long as a launch takes, which is less than the shortest sleep. True if the
+  /// call is on the stream by then.
+  bool spin() const;
 
  private:
   std::shared_ptr<const CudaContext> context_;

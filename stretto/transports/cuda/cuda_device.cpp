@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <bit>
+#include <cctype>
 
 #include <fmt/format.h>
 
@@ -44,13 +45,22 @@ CudaContext::CudaContext(const CudaApi& api, int index) : api_(api) {
   std::array<char, 256> name{};
   api.check(api.name_device(name.data(), name.size() - 1, device_), action);
   name_ = name.data();
+  api.check(api.attribute_of(&generation_, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device_),
+            action);
+  std::array<char, 32> address{};
+  api.check(api.locate_device(address.data(), address.size() - 1, device_), action);
+  for (char& letter : address) letter = static_cast<char>(std::tolower(letter));
+  pci_address_ = address.data();
   api.check(api.retain_context(&handle_, device_), action);
 }
 
 CudaContext::~CudaContext() { api_.release_context(device_); }
 
-CudaDevice::CudaDevice(const CudaApi& api, int index)
-    : context_(std::make_shared<CudaContext>(api, index)), api_(context_->api()), index_(index) {}
+CudaDevice::CudaDevice(const CudaApi& api, int index, bool nccl_orders_launches)
+    : context_(std::make_shared<CudaContext>(api, index)),
+      api_(context_->api()),
+      index_(index),
+      nccl_orders_launches_(nccl_orders_launches) {}
 
 CudaDevice::~CudaDevice() {
   const CudaContext::Use use(*context_);
@@ -74,11 +84,37 @@ Buffer CudaDevice::allocate(std::size_t bytes) {
   return {.data = data, .bytes = bytes, .kind = MemoryKind::device, .owner = {data, release}};
 }
 
+std::uint64_t CudaDevice::free_bytes() const {
+  const CudaContext::Use use(*context_);
+  std::size_t free = 0;
+  std::size_t total = 0;
+  api_.check(api_.measure_memory(&free, &total), "measure its free memory");
+  return free;
+}
+
+Buffer CudaDevice::pin(Buffer memory) {
+  if (memory.bytes == 0) return memory;
+  const CudaContext::Use use(*context_);
+  api_.check(api_.pin(memory.data, memory.bytes, 0),
+             fmt::format("pin {} bytes of host memory", memory.bytes));
+  const auto unpin = [context = context_, owner = memory.owner](void* start) {
+    const CudaContext::Use again(*context);
+    context->api().synchronize();
+    context->api().unpin(start);
+  };
+  memory.owner = {memory.data, unpin};
+  return memory;
+}
+
+// A collective's few blocks would otherwise queue behind the model's many, while peers wait.
 Stream CudaDevice::create_stream() {
   const CudaContext::Use use(*context_);
+  int lowest = 0;
+  int highest = 0;
+  api_.check(api_.priority_range(&lowest, &highest), "create a stream");
   CUstream stream = nullptr;
   // Any other kind takes turns with the default stream, on which LibTorch computes.
-  api_.check(api_.create_stream(&stream, CU_STREAM_NON_BLOCKING), "create a stream");
+  api_.check(api_.create_stream(&stream, CU_STREAM_NON_BLOCKING, highest), "create a stream");
   const std::scoped_lock lock(mutex_);
   return {streams_.emplace_back(stream)};
 }

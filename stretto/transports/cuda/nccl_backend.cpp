@@ -125,9 +125,13 @@ class NcclBackend final : public Backend {
     return peers;
   }
 
+  /// Kernels of different communicators must start in one order on all ranks. Where NCCL does not
+  /// see to that, one stream does.
   Channel& channel_of(const Group& group) {
     const auto [place, is_new] = channels_.try_emplace({group.members, group.lane});
-    if (is_new) place->second.stream = device_.create_stream();
+    if (!is_new) return place->second;
+    if (!newest_stream_ || device_.nccl_orders_launches()) newest_stream_ = device_.create_stream();
+    place->second.stream = *newest_stream_;
     return place->second;
   }
 
@@ -173,7 +177,9 @@ class NcclBackend final : public Backend {
                      : start_collective(call, *peers.at(rank_), handle_of(stream)),
                  "launch " + call.name());
     }
-    for (const auto& [peer, communicator] : peers) co_await communicator->settle();
+    for (const auto& [peer, communicator] : peers) {
+      if (!communicator->spin()) co_await communicator->settle();
+    }
   }
 
   ncclResult_t start_collective(const Call& call, const Communicator& communicator,
@@ -236,6 +242,7 @@ class NcclBackend final : public Backend {
   /// Carries the communicators' ids.
   std::unique_ptr<Backend> host_;
   std::map<std::pair<std::vector<Rank>, Lane>, Channel> channels_;
+  std::optional<Stream> newest_stream_;
   Held held_;
   std::uint64_t sent_bytes_ = 0;
   std::thread aborter_;

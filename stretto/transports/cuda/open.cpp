@@ -8,13 +8,19 @@
 #include <unistd.h>
 
 #include "stretto/transports/cuda/cuda_device.hpp"
-#include "stretto/transports/shared_gpus.hpp"
+#include "stretto/transports/gpu_options.hpp"
+#include "stretto/transports/nccl_settings.hpp"
+#include "stretto/transports/numa.hpp"
 
 namespace stretto::detail {
 namespace {
 
-/// The first with NCCL_LAUNCH_ORDER_IMPLICIT.
-constexpr int oldest_nccl = NCCL_VERSION(2, 26, 0);
+/// 2.26 can hang in the non-blocking mode, and those before it cannot order launches.
+constexpr int oldest_nccl = NCCL_VERSION(2, 27, 0);
+
+constexpr const char* advice_on_binding =
+    ". Slurm may hide the host's other GPUs from this rank, and NCCL needs them: start it with "
+    "--gpus-per-node in place of --gpus-per-task, or add --gres-flags=allow-task-sharing";
 
 int count_usable_gpus(const CudaApi& api) {
   const CUresult started = api.init(0);
@@ -27,7 +33,7 @@ int count_usable_gpus(const CudaApi& api) {
   int version = 0;
   api.check(api.nccl_version(&version), "give its version");
   if (version < oldest_nccl) {
-    throw UsageError(fmt::format("NCCL is version {}.{}, and Stretto needs 2.26 or newer",
+    throw UsageError(fmt::format("NCCL is version {}.{}, and Stretto needs 2.27 or newer",
                                  version / 10000, version / 100 % 100));
   }
   return count;
@@ -35,28 +41,47 @@ int count_usable_gpus(const CudaApi& api) {
 
 void prefer(const char* variable, const std::string& value) {
   // NOLINTNEXTLINE(concurrency-mt-unsafe): NCCL takes these settings in no other way.
-  setenv(variable, value.c_str(), 0);
+  if (!nccl_setting(variable)) setenv(variable, value.c_str(), 0);
 }
 
-void refuse(const char* variable, std::string_view value) {
-  if (const char* set = std::getenv(variable); set && set == value) {
-    throw UsageError(fmt::format("{}={} would let ranks hang: unset it", variable, value));
-  }
+/// As NCCL reads a number.
+bool is_on(const std::optional<std::string>& value) {
+  return value && std::strtoll(value->c_str(), nullptr, 0) == 1;
 }
 
-bool shares_gpus() {
-  const char* value = std::getenv(share_gpus_variable);
+bool has_flag(const char* variable) {
+  const char* value = std::getenv(variable);
   return value != nullptr && std::string_view(value) == "1";
 }
 
 /// NCCL refuses two ranks on one GPU, unless it takes them for different hosts.
-void pose_as_a_host(int local_rank) {
+void pose_as_a_host(Rank rank) {
   std::array<char, 256> host{};
   gethostname(host.data(), host.size() - 1);
-  prefer("NCCL_HOSTID", fmt::format("{}/{}", host.data(), local_rank));
+  prefer("NCCL_HOSTID", fmt::format("{}/{}", host.data(), rank));
   prefer("NCCL_NET", "Socket");
   prefer("NCCL_P2P_DISABLE", "1");
   prefer("NCCL_SHM_DISABLE", "1");
+}
+
+bool has_used_a_gpu(const CudaApi& api, int count) {
+  for (int index = 0; index < count; ++index) {
+    CUdevice device = 0;
+    unsigned flags = 0;
+    int is_active = 0;
+    api.check(api.get_device(&device, index), "look at a GPU");
+    api.check(api.query_context(device, &flags, &is_active), "look at a GPU");
+    if (is_active != 0) return true;
+  }
+  return false;
+}
+
+/// NCCL reads the setting once, at the first launch in the process. If the program has used a GPU,
+/// that launch may be past, and asking now would only seem to work.
+bool ask_for_launch_order(const CudaApi& api, int count) {
+  constexpr const char* variable = "NCCL_LAUNCH_ORDER_IMPLICIT";
+  if (!has_used_a_gpu(api, count)) prefer(variable, "1");
+  return is_on(nccl_setting(variable));
 }
 
 }  // namespace
@@ -70,24 +95,33 @@ std::optional<std::string> why_no_gpu() {
   }
 }
 
-std::unique_ptr<Device> open_cuda_device(int local_rank, const std::string& interface) {
+std::unique_ptr<Device> open_cuda_device(const GpuRequest& request) {
   if (const auto missing = why_no_gpu()) throw UsageError(*missing);
-  refuse("NCCL_COMM_BLOCKING", "1");
-  refuse("NCCL_LAUNCH_ORDER_IMPLICIT", "0");
-  prefer("NCCL_LAUNCH_ORDER_IMPLICIT", "1");
+  if (is_on(nccl_setting("NCCL_COMM_BLOCKING"))) {
+    throw UsageError(
+        "NCCL_COMM_BLOCKING=1 would let ranks hang: take it out of the environment and of "
+        "nccl.conf");
+  }
   prefer("NCCL_RAS_ENABLE", "0");  // Its port is the same for every job on a host.
-  if (!interface.empty()) prefer("NCCL_SOCKET_IFNAME", "=" + interface);
-  if (shares_gpus()) pose_as_a_host(local_rank);
+  if (!request.interface.empty()) prefer("NCCL_SOCKET_IFNAME", "=" + request.interface);
+  const bool shares_gpus = has_flag(share_gpus_variable);
+  if (shares_gpus) pose_as_a_host(request.rank);
 
-  const CudaApi api = load_cuda_api();
+  CudaApi api = load_cuda_api();
+  if (request.is_bound_by_slurm) api.nccl_advice = advice_on_binding;
   const int count = count_usable_gpus(api);
-  if (local_rank < 0 || (local_rank >= count && !shares_gpus())) {
+  if (request.index < 0 || (request.index >= count && !shares_gpus)) {
     throw UsageError(fmt::format(
         "local rank {} has no GPU, since this host shows {}: start fewer ranks on it, or check "
         "CUDA_VISIBLE_DEVICES",
-        local_rank, count));
+        request.index, count));
   }
-  return std::make_unique<CudaDevice>(api, local_rank % count);
+  auto gpu =
+      std::make_unique<CudaDevice>(api, request.index % count, ask_for_launch_order(api, count));
+  if (has_flag(bind_numa_variable)) {
+    bind_to_cores_near("/sys/bus/pci/devices/" + gpu->context()->pci_address());
+  }
+  return gpu;
 }
 
 }  // namespace stretto::detail

@@ -12,7 +12,13 @@ namespace stretto::detail {
 std::optional<GpuFacts> gpu_facts(const Device& device) {
   const auto* gpu = dynamic_cast<const CudaDevice*>(&device);
   if (!gpu) return std::nullopt;
-  return GpuFacts{gpu->context()->name(), gpu->peak_bytes()};
+  return GpuFacts{gpu->context()->name(), gpu->peak_bytes(), gpu->context()->generation() >= 8,
+                  gpu->context()->pci_address()};
+}
+
+std::uint64_t free_gpu_bytes(const Device& device) {
+  const auto* gpu = dynamic_cast<const CudaDevice*>(&device);
+  return gpu ? gpu->free_bytes() : 0;
 }
 
 #ifdef NVTX_VERSION

@@ -80,7 +80,8 @@ UcxContext open_ucx_context(const UcxOptions& options) {
     prefer("TLS", "sysv,cma,self");
     if (is_set("TLS")) prefer("NET_DEVICES", "lo");
   } else {
-    prefer("TLS", "^posix");
+    // Only host memory is sent, and the transports for a GPU's may open a context on any.
+    prefer("TLS", "^posix,cuda,rc_gda");
     if (!options.interface.empty()) {
       prefer("NET_DEVICES", with_rdma_ports(options.interface));
       // UCX passes over bridges, to keep off Docker's. This one is known to lead somewhere.

@@ -72,56 +72,69 @@ void write_result(const Collective& call, const std::vector<Bytes>& shares, std:
   std::ranges::copy(result, output);
 }
 
-ncclResult_t collect(const Collective& call, ncclComm_t handle, cudaStream_t stream) {
-  return add_call(handle, stream, [&](auto& machine, const Communicator& self, Launch& launch) {
-    const std::size_t bytes = call.count * size_of(dtype_of(call.type));
-    const Access input{call.input, call.scatters ? bytes * self.size : bytes, false};
-    const Access output{call.output, call.gathers ? bytes * self.size : bytes, true};
-    const auto own = static_cast<std::ptrdiff_t>(bytes * self.rank);
-    expect_apart_or_in_place(input, output, (call.scatters ? own : 0) - (call.gathers ? own : 0));
-    const std::byte* const source = touch(machine, launch, input);
-    std::byte* const target = touch(machine, launch, output);
-    const auto share_for = [&](int rank) {
-      return Bytes(source + (call.scatters ? rank * bytes : 0), bytes);
-    };
+// NCCL's own choice is finer, but it too goes by the size and the type.
+const char* algorithm_for(const Collective& call) {
+  const bool is_small = call.count * size_of(dtype_of(call.type)) < 1024;
+  if (!call.how || call.type == ncclUint8) return "ring";
+  return is_small ? "tree" : "switch";
+}
 
-    launch.name = call.name;
-    const std::string text =
-        fmt::format("{} of {} of type {} (reduction {}, root {})", call.name, call.count,
-                    static_cast<int>(call.type), call.how ? static_cast<int>(*call.how) : -1,
-                    call.root.value_or(-1));
-    const std::size_t first = launch.parts.size();
-    for (int rank = 0; rank < self.size; ++rank) {
-      if (rank == self.rank) continue;
-      launch.parts.push_back(
-          {self.members[rank], {self.id, Note::Role::collective, text}, share_for(rank)});
-    }
-    launch.endings.emplace_back([=, &self, own_share = share_for(self.rank)](const Parts& parts) {
-      std::vector<Bytes> shares;
-      for (std::size_t rank = 0, next = first; std::cmp_less(rank, self.size); ++rank) {
-        const bool is_own = std::cmp_equal(rank, self.rank);
-        shares.push_back(is_own ? own_share : std::as_bytes(std::span(*parts[next++].incoming)));
-      }
-      write_result(call, shares, target);
-    });
-  });
+ncclResult_t collect(const Collective& call, ncclComm_t handle, cudaStream_t stream) {
+  return add_call(
+      handle, stream, algorithm_for(call),
+      [&](auto& machine, const Communicator& self, Launch& launch) {
+        const std::size_t bytes = call.count * size_of(dtype_of(call.type));
+        const Access input{call.input, call.scatters ? bytes * self.size : bytes, false};
+        const Access output{call.output, call.gathers ? bytes * self.size : bytes, true};
+        const auto own = static_cast<std::ptrdiff_t>(bytes * self.rank);
+        expect_apart_or_in_place(input, output,
+                                 (call.scatters ? own : 0) - (call.gathers ? own : 0));
+        const std::byte* const source = touch(machine, launch, input);
+        std::byte* const target = touch(machine, launch, output);
+        const auto share_for = [&](int rank) {
+          return Bytes(source + (call.scatters ? rank * bytes : 0), bytes);
+        };
+
+        launch.name = call.name;
+        const std::string text =
+            fmt::format("{} of {} of type {} (reduction {}, root {})", call.name, call.count,
+                        static_cast<int>(call.type), call.how ? static_cast<int>(*call.how) : -1,
+                        call.root.value_or(-1));
+        const std::size_t first = launch.parts.size();
+        for (int rank = 0; rank < self.size; ++rank) {
+          if (rank == self.rank) continue;
+          launch.parts.push_back(
+              {self.members[rank], {self.id, Note::Role::collective, text}, share_for(rank)});
+        }
+        launch.endings.emplace_back(
+            [=, &self, own_share = share_for(self.rank)](const Parts& parts) {
+              std::vector<Bytes> shares;
+              for (std::size_t rank = 0, next = first; std::cmp_less(rank, self.size); ++rank) {
+                const bool is_own = std::cmp_equal(rank, self.rank);
+                shares.push_back(is_own ? own_share
+                                        : std::as_bytes(std::span(*parts[next++].incoming)));
+              }
+              write_result(call, shares, target);
+            });
+      });
 }
 
 ncclResult_t transfer(Note::Role role, const void* data, std::size_t count, ncclDataType_t type,
                       int peer, ncclComm_t handle, cudaStream_t stream) {
-  return add_call(handle, stream, [&](auto& machine, const Communicator& self, Launch& launch) {
-    const bool sends = role == Note::Role::send;
-    const std::size_t bytes = count * size_of(dtype_of(type));
-    std::byte* const memory = touch(machine, launch, {data, bytes, !sends});
-    launch.name = "a transfer";
-    const std::string text =
-        fmt::format("a transfer of {} of type {}", count, static_cast<int>(type));
-    launch.endings.emplace_back([memory, part = launch.parts.size()](const Parts& parts) {
-      std::ranges::copy(std::as_bytes(std::span(*parts[part].incoming)), memory);
-    });
-    launch.parts.push_back(
-        {self.members.at(peer), {self.id, role, text}, {memory, sends ? bytes : 0}});
-  });
+  return add_call(
+      handle, stream, "pair", [&](auto& machine, const Communicator& self, Launch& launch) {
+        const bool sends = role == Note::Role::send;
+        const std::size_t bytes = count * size_of(dtype_of(type));
+        std::byte* const memory = touch(machine, launch, {data, bytes, !sends});
+        launch.name = "a transfer";
+        const std::string text =
+            fmt::format("a transfer of {} of type {}", count, static_cast<int>(type));
+        launch.endings.emplace_back([memory, part = launch.parts.size()](const Parts& parts) {
+          std::ranges::copy(std::as_bytes(std::span(*parts[part].incoming)), memory);
+        });
+        launch.parts.push_back(
+            {self.members.at(peer), {self.id, role, text}, {memory, sends ? bytes : 0}});
+      });
 }
 
 }  // namespace

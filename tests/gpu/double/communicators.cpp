@@ -21,7 +21,8 @@ struct Group {
 struct Session {
   std::list<Communicator> communicators;
   Post post;
-  std::thread::id caller = std::this_thread::get_id();
+  /// By the thread that made it.
+  std::map<std::thread::id, Point> last_launches;
   /// It has returned ncclInProgress.
   std::optional<Group> late;
   Point last_launch;
@@ -43,8 +44,22 @@ Communicator& communicator_of(ncclComm_t handle) {
 Session& session_here() {
   std::shared_ptr<Session>& session = sessions[current_gpu()];
   if (!session) session = std::make_shared<Session>();
-  if (session->caller != std::this_thread::get_id()) reject("a second thread called NCCL");
   return *session;
+}
+
+Communicator& own_communicator(ncclComm_t handle) {
+  Communicator& communicator = communicator_of(handle);
+  if (communicator.caller != std::this_thread::get_id()) reject("a second thread called NCCL");
+  return communicator;
+}
+
+/// As in NCCL, the first launch reads it for good.
+bool orders_launches() {
+  static const bool is_set = [] {
+    const char* value = std::getenv("NCCL_LAUNCH_ORDER_IMPLICIT");
+    return value && std::string_view(value) == "1";
+  }();
+  return is_set;
 }
 
 void expect_settled(const Session& session) {
@@ -58,6 +73,11 @@ void put_on_stream(const Machine::Lock& machine, Group group) {
   const std::shared_ptr<Session>& session = sessions.at(stream.gpu);
   stream.is_awaiting_launch = false;
   stream.carries_nccl = true;
+  Point& earlier = session->last_launches[std::this_thread::get_id()];
+  if (!orders_launches() && earlier.stream &&
+      stream.clock.of(earlier.stream->number) < earlier.clock.of(earlier.stream->number)) {
+    reject("two NCCL kernels may start in either order, without NCCL_LAUNCH_ORDER_IMPLICIT=1");
+  }
   const auto shared = std::make_shared<Group>(std::move(group));
   machine->enqueue(stream, shared->launch.name, shared->launch.accesses,
                    [session, shared, previous = session->last_launch] {
@@ -66,7 +86,7 @@ void put_on_stream(const Machine::Lock& machine, Group group) {
                        return true;
                      return !session->is_silent && shared->launch.run(session->post);
                    });
-  session->last_launch = machine->record(stream);
+  earlier = session->last_launch = machine->record(stream);
   session->launched.merge(stream.clock);
 }
 
@@ -91,11 +111,12 @@ bool has_met_all(Communicator& communicator) {
 }  // namespace
 
 ncclResult_t add_call(
-    ncclComm_t handle, cudaStream_t stream,
+    ncclComm_t handle, cudaStream_t stream, const std::string& algorithm,
     const std::function<void(const Machine::Lock&, const Communicator&, Launch&)>& describe) {
   const Machine::Lock machine;
-  const Communicator& communicator = communicator_of(handle);
+  Communicator& communicator = own_communicator(handle);
   expect_settled(session_here());
+  if (communicator.connected.insert(algorithm).second) ++counts.connections;
   if (communicator.gpu != current_gpu() || communicator.is_aborted) {
     reject("a communicator was used on another GPU, or after its abort");
   }
@@ -145,10 +166,6 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* handle, int size, ncclUniqueId i
   Session& session = session_here();
   expect_settled(session);
   if (config->blocking != 0) reject("a blocking communicator could never be aborted");
-  const char* is_ordered = std::getenv("NCCL_LAUNCH_ORDER_IMPLICIT");
-  if (!session.communicators.empty() && (!is_ordered || std::string_view(is_ordered) != "1")) {
-    reject("communicators share a GPU without NCCL_LAUNCH_ORDER_IMPLICIT=1");
-  }
   const std::string name = fmt::format("{}-{}", id.internal, rank);
   if (look_up(name)) reject("an id or a rank was used twice");
   publish(name, session.post.address());
@@ -160,7 +177,7 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* handle, int size, ncclUniqueId i
 ncclResult_t ncclCommGetAsyncError(ncclComm_t handle, ncclResult_t* state) {
   const Machine::Lock machine;
   Session& session = session_here();
-  Communicator& communicator = communicator_of(handle);
+  Communicator& communicator = own_communicator(handle);
   ++counts.polls;
   const auto is_late = [&] {
     return session.late && session.late->communicators.contains(&communicator);
@@ -173,6 +190,7 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t handle, ncclResult_t* state) {
   }
   *state = !communicator.is_ready || is_late() ? ncclInProgress : ncclSuccess;
   if (session.is_broken) *state = ncclRemoteError;
+  if (std::getenv(confined_variable)) *state = ncclUnhandledCudaError;
   return ncclSuccess;
 }
 
@@ -181,7 +199,7 @@ ncclResult_t ncclCommAbort(ncclComm_t handle) {
   Machine::Lock machine;
   Communicator& communicator = communicator_of(handle);
   const std::shared_ptr<Session> session = sessions.at(communicator.gpu);
-  session->caller = std::this_thread::get_id();
+  communicator.caller = std::this_thread::get_id();
   communicator.is_aborted = true;
   ++counts.aborts;
   if (session->late) session->late->stream->is_awaiting_launch = false;

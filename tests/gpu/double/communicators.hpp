@@ -2,6 +2,9 @@
 // in the order of their launches, as NCCL_LAUNCH_ORDER_IMPLICIT allows. That orders no memory.
 #pragma once
 
+#include <set>
+#include <thread>
+
 #include <nccl.h>
 
 #include "tests/gpu/double/launch.hpp"
@@ -18,12 +21,15 @@ struct Communicator {
   std::vector<std::string> members;
   bool is_ready = false;
   bool is_aborted = false;
+  std::thread::id caller = std::this_thread::get_id();
+  /// The algorithms that it has used.
+  std::set<std::string> connected;
 };
 
-/// Checks that the call may be made now, and lets `describe` add it to a launch. That is the open
-/// group's, or else one of its own.
+/// Checks that the call may be made now, connects its algorithm, and lets `describe` add it to a
+/// launch. That is the open group's, or else one of its own.
 ncclResult_t add_call(
-    ncclComm_t handle, cudaStream_t stream,
+    ncclComm_t handle, cudaStream_t stream, const std::string& algorithm,
     const std::function<void(const Machine::Lock&, const Communicator&, Launch&)>& describe);
 
 }  // namespace stretto::gpu_double

@@ -12,6 +12,15 @@ namespace stretto::gpu_double {
 /// Names the folder through which the ranks of one job reach each other.
 constexpr const char* folder_variable = "GPU_DOUBLE_FOLDER";
 
+/// What each GPU says is free, and its major compute capability: 80 GB and 9 if they are unset.
+constexpr const char* free_bytes_variable = "GPU_DOUBLE_FREE_BYTES";
+constexpr const char* generation_variable = "GPU_DOUBLE_GENERATION";
+/// If set, a process cannot reach its peers' GPUs, as in a control group of Slurm's.
+constexpr const char* confined_variable = "GPU_DOUBLE_CONFINED";
+
+/// The host memory that is pinned now. LibTorch's allocator rounds each block up to a power of two.
+std::size_t pinned_bytes();
+
 /// What has made any thread wait for the GPU since the last call.
 std::vector<std::string> take_host_waits();
 
@@ -27,6 +36,8 @@ void break_network(int gpu);
 
 struct Counts {
   int communicators = 0;
+  /// First uses of an algorithm on a communicator. Like making one, that takes GPU memory.
+  int connections = 0;
   int aborts = 0;
   std::int64_t polls = 0;
   /// Of calls that returned before they were on their stream.

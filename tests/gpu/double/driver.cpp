@@ -1,8 +1,10 @@
 // The part of libcuda.so.1 that Stretto calls.
 #include <bit>
+#include <cstdlib>
 #include <cstring>
 
 #include <cuda.h>
+#include <fmt/format.h>
 
 #include "tests/gpu/double/control.hpp"
 #include "tests/gpu/double/machine.hpp"
@@ -17,6 +19,13 @@ struct {
   std::int64_t first_dropped = 0;
   std::int64_t dropped = 0;
 } waits;
+
+constexpr int highest_priority = -5;
+
+std::int64_t setting(const char* variable, std::int64_t usual) {
+  const char* value = std::getenv(variable);
+  return value ? std::stoll(value) : usual;
+}
 
 Point& point_of(CUevent event) { return *reinterpret_cast<Point*>(event); }
 
@@ -36,6 +45,8 @@ Stream& stream_of(const Machine::Lock& machine, void* handle) {
 std::vector<std::string> take_host_waits() {
   return std::exchange(Machine::Lock()->host_waits, {});
 }
+
+std::size_t pinned_bytes() { return Machine::Lock()->memory.pinned_bytes(); }
 
 void drop_waits(std::int64_t first, std::int64_t count) {
   const Machine::Lock machine;
@@ -67,8 +78,23 @@ CUresult cuDeviceGetName(char* name, int room, CUdevice /*device*/) {
   return std::strncpy(name, "GPU double", room), CUDA_SUCCESS;
 }
 
+CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice /*device*/) {
+  if (attribute != CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) return CUDA_ERROR_INVALID_VALUE;
+  return *value = static_cast<int>(setting(generation_variable, 9)), CUDA_SUCCESS;
+}
+
+CUresult cuDeviceGetPCIBusId(char* address, int room, CUdevice device) {
+  return std::strncpy(address, fmt::format("FFFF:0{}:00.0", device).c_str(), room), CUDA_SUCCESS;
+}
+
+CUresult cuDevicePrimaryCtxGetState(CUdevice device, unsigned* /*flags*/, int* is_active) {
+  return *is_active = Machine::Lock()->context_holders.at(device) > 0 ? 1 : 0, CUDA_SUCCESS;
+}
+
 CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) {
-  ++Machine::Lock()->context_holders.at(device);
+  const Machine::Lock machine;
+  ++machine->context_holders.at(device);
+  machine->opened.insert(device);
   return *context = std::bit_cast<CUcontext>(std::intptr_t{device} + 1), CUDA_SUCCESS;
 }
 
@@ -84,6 +110,33 @@ CUresult cuCtxPushCurrent(CUcontext context) {
 
 CUresult cuCtxPopCurrent(CUcontext* /*context*/) {
   return current_gpu(), contexts.pop_back(), CUDA_SUCCESS;
+}
+
+CUresult cuCtxSynchronize() {
+  Machine::Lock machine;
+  for (const Point& end : machine->ends_of(current_gpu())) {
+    machine.wait_until([&] { return Machine::advance(end); });
+    machine->synchronised(end, "cuCtxSynchronize");
+  }
+  return CUDA_SUCCESS;
+}
+
+CUresult cuCtxGetStreamPriorityRange(int* lowest, int* highest) {
+  return current_gpu(), *lowest = 0, *highest = highest_priority, CUDA_SUCCESS;
+}
+
+CUresult cuMemGetInfo(std::size_t* free, std::size_t* total) {
+  return current_gpu(), *free = *total = setting(free_bytes_variable, 80'000'000'000), CUDA_SUCCESS;
+}
+
+CUresult cuMemHostRegister(void* address, std::size_t bytes, unsigned /*flags*/) {
+  const Machine::Lock machine;
+  machine->host_waits.emplace_back("cuMemHostRegister");
+  return current_gpu(), machine->memory.pin(address, bytes), CUDA_SUCCESS;
+}
+
+CUresult cuMemHostUnregister(void* address) {
+  return current_gpu(), Machine::Lock()->free_cached(address), CUDA_SUCCESS;
 }
 
 CUresult cuMemAlloc(CUdeviceptr* address, std::size_t bytes) {
@@ -107,7 +160,8 @@ CUresult cuMemcpyAsync(CUdeviceptr to, CUdeviceptr from, std::size_t bytes, CUst
   return CUDA_SUCCESS;
 }
 
-CUresult cuStreamCreate(CUstream* stream, unsigned flags) {
+CUresult cuStreamCreateWithPriority(CUstream* stream, unsigned flags, int priority) {
+  if (priority > highest_priority) reject("a stream would queue behind the model's kernels");
   if (flags != CU_STREAM_NON_BLOCKING) reject("a stream would take turns with the default one");
   *stream = reinterpret_cast<CUstream>(&Machine::Lock()->create_stream(current_gpu()));
   return CUDA_SUCCESS;

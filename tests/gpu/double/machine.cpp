@@ -66,6 +66,14 @@ Point Machine::record(Stream& stream) {
   return {&stream, stream.clock};
 }
 
+std::vector<Point> Machine::ends_of(int gpu) {
+  std::vector<Point> ends;
+  for (Stream& stream : streams_) {
+    if (stream.gpu == gpu) ends.push_back({&stream, stream.clock});
+  }
+  return ends;
+}
+
 void Machine::wait(Stream& stream, const Point& point) {
   stream.clock.merge(point.clock);
   enqueue(stream, "a wait", {}, [point] { return advance(point); });

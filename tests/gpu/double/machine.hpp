@@ -58,6 +58,8 @@ class Machine {
                Work work);
   void copy(Stream& stream, void* to, const void* from, std::size_t bytes);
   Point record(Stream& stream);
+  /// Of all that each of a GPU's streams has been given.
+  std::vector<Point> ends_of(int gpu);
   void wait(Stream& stream, const Point& point);
   /// Runs what the point needs, as far as that can run now.
   static bool advance(const Point& point);
@@ -75,6 +77,8 @@ class Machine {
 
   Memory memory;
   std::array<int, gpu_count> context_holders{};
+  /// The GPUs that a rank of this process has ever opened.
+  std::set<int> opened;
   std::vector<std::string> host_waits;
 
  private:

@@ -74,6 +74,27 @@ std::shared_ptr<Block> Memory::allocate(std::size_t bytes, std::optional<int> gp
   return blocks_[block->address] = block;
 }
 
+void Memory::pin(void* address, std::size_t bytes) {
+  using detail::page_bytes;
+  const std::uintptr_t begin = number_of(address);
+  for (const auto& [start, block] : blocks_) {
+    if (start / page_bytes <= (begin + bytes - 1) / page_bytes &&
+        begin / page_bytes <= (start + block->contents.bytes - 1) / page_bytes) {
+      reject("a page was pinned twice");
+    }
+  }
+  blocks_[begin] = std::make_shared<Block>(begin, Buffer{static_cast<std::byte*>(address), bytes});
+}
+
+std::size_t Memory::pinned_bytes() const {
+  std::size_t total = 0;
+  for (const auto& [start, block] : blocks_) {
+    const Buffer& contents = block->contents;
+    if (!block->gpu) total += contents.owner ? std::bit_ceil(contents.bytes) : contents.bytes;
+  }
+  return total;
+}
+
 std::shared_ptr<Block> Memory::release(const void* address) {
   auto entry = blocks_.extract(number_of(address));
   if (!entry) reject("memory was freed that is not allocated");

@@ -65,7 +65,10 @@ class Memory {
  public:
   /// Filled with bytes that are NaN in every floating type.
   std::shared_ptr<Block> allocate(std::size_t bytes, std::optional<int> gpu);
+  /// Of memory that the caller owns. Rejects pages that are pinned already.
+  void pin(void* address, std::size_t bytes);
   std::shared_ptr<Block> release(const void* address);
+  std::size_t pinned_bytes() const;
   /// Null for pageable host memory.
   std::shared_ptr<Block> find(const void* address, std::size_t bytes = 1) const;
 

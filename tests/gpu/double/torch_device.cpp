@@ -5,6 +5,7 @@
 #include <ATen/detail/PrivateUse1HooksInterface.h>
 #include <c10/core/CachingDeviceAllocator.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
+#include <fmt/format.h>
 
 #include "stretto/runtime/hash.hpp"
 
@@ -25,16 +26,30 @@ void synchronise(const Point& point, const std::string& what) {
   machine->synchronised(point, what);
 }
 
+/// CUDA opens a context on every GPU that a thread is switched to. Only a guard's way back does
+/// not.
+void switch_to(c10::DeviceIndex index) {
+  const Machine::Lock machine;
+  if (!machine->opened.empty() && !machine->opened.contains(index)) {
+    reject(fmt::format("a thread would open a context on GPU {}, which is another rank's", index));
+  }
+  current_index = index;
+}
+
+/// LibTorch's events switch to their own device, and then back.
+void return_from_event() { switch_to(current_index); }
+
 struct Guard final : c10::impl::DeviceGuardImplInterface {
   at::DeviceType type() const override { return device_type; }
   c10::DeviceIndex deviceCount() const noexcept override { return gpu_count; }
   at::Device getDevice() const override { return {device_type, current_index}; }
-  void setDevice(at::Device device) const override { uncheckedSetDevice(device); }
+  void setDevice(at::Device device) const override { switch_to(resolved(device).index()); }
   void uncheckedSetDevice(at::Device device) const noexcept override {
     if (device.has_index()) current_index = device.index();
   }
   at::Device exchangeDevice(at::Device device) const override {
-    return {device_type, std::exchange(current_index, resolved(device).index())};
+    const at::Device before = getDevice();
+    return setDevice(device), before;
   }
 
   c10::Stream getDefaultStream(at::Device device) const override {
@@ -66,11 +81,13 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
 
   void record(void** event, const c10::Stream& stream, const c10::DeviceIndex /*index*/,
               const c10::EventFlag /*flag*/) const override {
+    return_from_event();
     const Machine::Lock machine;
     if (!*event) *event = new Point;
     *static_cast<Point*>(*event) = machine->record(stream_of(machine, stream));
   }
   void block(void* event, const c10::Stream& stream) const override {
+    return_from_event();
     const Machine::Lock machine;
     if (event) machine->wait(stream_of(machine, stream), *static_cast<Point*>(event));
   }
@@ -81,6 +98,7 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
     if (event) synchronise(*static_cast<Point*>(event), "Event::synchronize");
   }
   void destroyEvent(void* event, const c10::DeviceIndex /*index*/) const noexcept override {
+    if (event) return_from_event();
     delete static_cast<Point*>(event);
   }
   void recordDataPtrOnStream(const c10::DataPtr& data, const c10::Stream& stream) const override {

@@ -3,6 +3,7 @@
 #include <ATen/ATen.h>
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/EmptyTensor.h>
+#include <ATen/SDPBackend.h>
 #include <ATen/core/CachingHostAllocator.h>
 #include <c10/core/DeviceGuard.h>
 #include <c10/util/ScopeExit.h>
@@ -149,6 +150,17 @@ bool may_take_data(const at::Tensor& self, const at::Tensor& from) {
   return self.layout() == from.layout();
 }
 
+// CUDA has no fused kernel for grouped heads in fp32.
+std::int64_t choose_attention(const at::Tensor& queries, const at::Tensor& keys,
+                              const at::Tensor& /*values*/,
+                              const std::optional<at::Tensor>& /*mask*/, double /*dropout*/,
+                              bool /*is_causal*/, std::optional<double> /*scale*/,
+                              bool /*takes_groups*/) {
+  using enum at::SDPBackend;
+  if (queries.element_size() == 2) return static_cast<int>(flash_attention);
+  return static_cast<int>(queries.size(1) == keys.size(1) ? efficient_attention : math);
+}
+
 void record_stream(at::Tensor& self, at::Stream stream) {
   at::getDeviceAllocator(device_type)->recordStream(self.storage().data_ptr(), stream);
 }
@@ -160,6 +172,7 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
   library.impl("empty_strided", &empty_strided);
   library.impl("resize_", &resize);
   library.impl("_copy_from", &copy);
+  library.impl("_fused_sdp_choice", &choose_attention);
   library.impl("record_stream", &record_stream);
   library.impl("_has_compatible_shallow_copy_type", &may_take_data);
   // Their portable forms are not what CUDA runs.

@@ -1,0 +1,38 @@
+#include "stretto/training/checkpoints/stores.hpp"
+
+#include <fmt/ranges.h>
+
+namespace stretto::detail {
+
+Stores::Stores(const World& world, const CheckpointOptions& options) {
+  if (auto snapshots = WorldAccess::site(world)->node().snapshots(WorldAccess::members(world))) {
+    memory.emplace(world, std::move(snapshots));
+  }
+  if (!options.folder.empty()) disk.emplace(world, options.folder, options.keep);
+}
+
+std::optional<Loaded> Stores::load_newest(const SavedState& state) const {
+  std::vector<std::string> problems;
+  const auto succeeds = [&](const std::optional<std::string>& problem) {
+    if (problem) problems.push_back(*problem);
+    return !problem;
+  };
+  std::optional<Snapshot> snapshot = memory ? memory->recover() : std::nullopt;
+  const auto load_snapshot_from = [&](std::int64_t least) -> std::optional<Loaded> {
+    if (!snapshot || snapshot->step < least) return std::nullopt;
+    const Snapshot tried = *std::exchange(snapshot, std::nullopt);
+    if (!succeeds(memory->load(tried, state))) return std::nullopt;
+    return Loaded{tried.step, "memory", false, problems};
+  };
+  for (const std::int64_t step : disk ? disk->steps() : std::vector<std::int64_t>{}) {
+    if (auto loaded = load_snapshot_from(step + 1)) return loaded;
+    if (succeeds(disk->load(step, state))) return Loaded{step, disk->path_of(step), true, problems};
+  }
+  if (auto loaded = load_snapshot_from(0); loaded || problems.empty()) return loaded;
+  throw UsageError(
+      fmt::format("there is no whole checkpoint: {}. Bring back the hosts or files that are "
+                  "missing, or choose another folder",
+                  fmt::join(problems, "; ")));
+}
+
+}  // namespace stretto::detail

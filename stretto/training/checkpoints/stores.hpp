@@ -1,0 +1,32 @@
+// The places that a job's state is saved to, and the search for the newest that is whole. Every
+// call is collective.
+#pragma once
+
+#include "stretto/training/checkpoints/disk_store.hpp"
+#include "stretto/training/checkpoints/memory_store.hpp"
+
+namespace stretto::detail {
+
+struct Loaded {
+  std::int64_t step = 0;
+  /// A checkpoint's path, or "memory".
+  std::string source;
+  bool is_on_disk = false;
+  /// What is wrong with each newer one.
+  std::vector<std::string> problems;
+};
+
+struct Stores {
+  Stores(const World& world, const CheckpointOptions& options);
+
+  /// It changes no store. Nothing if nothing is saved. Throws a UsageError if nothing that is saved
+  /// can be used.
+  std::optional<Loaded> load_newest(const SavedState& state) const;
+
+  /// Unless the job keeps no snapshots.
+  std::optional<MemoryStore> memory;
+  /// Unless there is no folder.
+  std::optional<DiskStore> disk;
+};
+
+}  // namespace stretto::detail
