@@ -24,7 +24,7 @@ def parse_flags() -> argparse.Namespace:
     add = parser.add_argument
     add("--only", default="", metavar="TEXT", help="make the checks whose line holds this text")
     add("--device", choices=["auto", "cpu", "cuda"], default="auto", help="cuda demands a GPU")
-    add("--time-limit", type=float, default=460, metavar="SECONDS", help="then the rest fail (460)")
+    add("--time-limit", type=float, default=570, metavar="SECONDS", help="then the rest fail (570)")
     flags = parser.parse_args()
     try:
         found = importlib.metadata.version("torch")
@@ -41,19 +41,23 @@ def check_all(flags: argparse.Namespace, scratch: Path) -> int:
     import torch
     from gpu.machine import Machine
     from gpu.models import write_text
-    from gpu.parity import parity_checks, recovery_checks
-    from gpu.speed import speed_checks
+    from gpu.parity import first_checks, mode_checks, recovery_checks
+    from gpu.speed import COMPILED, EAGER, PACKAGE, TRAIN, races
 
     gpus = torch.cuda.device_count() if flags.device != "cpu" and torch.cuda.is_available() else 0
     machine = Machine(gpus, scratch, start + flags.time_limit)
     text = write_text(scratch / "text.txt")
-    parts = {"parity": parity_checks, "recovery": recovery_checks, "speed": speed_checks}
-    checks = {
-        line: check
-        for part, list_checks in parts.items()
-        for name, check in list_checks(machine, text).items()
-        if flags.only in (line := f"{part}: {name}")
-    }
+    llama, gpt2 = races(machine, text)
+    # The most telling come first, for those who have a GPU for a few minutes only.
+    parts = [
+        first_checks(machine, text),
+        llama.checks(TRAIN, EAGER),
+        recovery_checks(machine, text),
+        llama.checks(PACKAGE, COMPILED),
+        gpt2.checks(TRAIN, EAGER, PACKAGE, COMPILED),
+        mode_checks(machine, text),
+    ]
+    checks = {line: check for part in parts for line, check in part.items() if flags.only in line}
     if not checks or (flags.device == "cuda" and not gpus):
         fault = "PyTorch finds no GPU" if checks else f"no check's line holds {flags.only!r}"
         print(f"check: {fault}", file=sys.stderr)

@@ -95,20 +95,20 @@ class Processes:
         """Raises if a command has ended, or if the monotonic clock has passed the deadline."""
         for process in self._started:
             if (status := process.poll()) is not None:
-                raise self._failure(f"it exited with status {status}")
+                raise self.failure(f"it exited with status {status}")
         if time.monotonic() > deadline:
-            raise self._failure("it took too long")
+            raise self.failure("it took too long")
 
     def finish(self) -> str:
         """Waits for all commands to succeed, and returns their output."""
         for process in self._started:
             try:
                 if status := process.wait(PATIENCE_SECONDS):
-                    raise self._failure(f"it exited with status {status}")
+                    raise self.failure(f"it exited with status {status}")
             except subprocess.TimeoutExpired:
-                raise self._failure("it took too long") from None
+                raise self.failure("it took too long") from None
         return self._log.read_text(errors="replace")
 
-    def _failure(self, what: str) -> Failed:
+    def failure(self, what: str) -> Failed:
         last_words = self._log.read_text(errors="replace").splitlines()[-8:]
         return Failed("\n      ".join([what, *last_words]))

@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -24,6 +25,10 @@ def read_lines(path: Path) -> Metrics:
     return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
 
 
+def events_of(run: Path) -> list[str]:
+    return [str(each["event"]) for each in read_lines(run / "events.jsonl")]
+
+
 @dataclass(frozen=True)
 class Machine:
     gpus: int
@@ -35,17 +40,30 @@ class Machine:
     def device(self) -> str:
         return "cuda" if self.gpus else "cpu"
 
+    @property
+    def has_bf16(self) -> bool:
+        """Whether `stretto train` takes it by default."""
+        return self.gpus > 0 and torch.cuda.get_device_capability() >= (8, 0)
+
     def new_folder(self) -> Path:
         return Path(tempfile.mkdtemp(dir=self.scratch))
 
-    def command(self, *words: str) -> Command:
-        """Of the bundle's `stretto`, or of the checkout's, on the LibTorch of this Python."""
-        program = shutil.which("stretto", path=f"{ROOT / 'bin'}:{os.environ.get('PATH', '')}")
-        if program is None:
-            raise Failed(f"there is no {ROOT / 'bin/stretto'}")
+    def command(self, *words: str, program: str = "stretto") -> Command:
+        """Of the bundle's program, or of the checkout's, on the LibTorch of this Python."""
+        found = shutil.which(program, path=f"{ROOT / 'bin'}:{os.environ.get('PATH', '')}")
+        if found is None:
+            raise Failed(f"there is no {ROOT / 'bin' / program}")
         folders = [str(Path(torch.__file__).parent / "lib"), os.environ.get("LD_LIBRARY_PATH")]
-        variables = {"LD_LIBRARY_PATH": ":".join(filter(None, folders))}
-        return Command([program, *words], variables | {"PYTHONPATH": str(ROOT / "bench")})
+        modules = [str(ROOT / "bench"), str(ROOT / "packages"), os.environ.get("PYTHONPATH")]
+        paths = {"LD_LIBRARY_PATH": folders, "PYTHONPATH": modules}
+        variables = {name: ":".join(filter(None, path)) for name, path in paths.items()}
+        return Command([found, *words], variables)
+
+    def python(self, ranks: int, module: str) -> list[str]:
+        """The words that make `stretto` run a module on each rank."""
+        local = ["-x", "GLOO_SOCKET_IFNAME=lo", "-x", "NCCL_SOCKET_IFNAME=lo"]
+        launch = [*self.launch_flags(ranks), *local, "--max-restarts=0"]
+        return ["run", *launch, "--", sys.executable, "-Wignore", "-m", module]
 
     def launch_flags(self, ranks: int) -> list[str]:
         sharing = ["--share-gpus"] if 0 < self.gpus < ranks else []
@@ -56,10 +74,11 @@ class Machine:
             raise Failed("the time was up before it could start")
         return min(seconds, left)
 
-    def call(self, *words: str) -> subprocess.CompletedProcess[str]:
-        command = self.command(*words)
+    def call(self, *words: str, program: str = "stretto") -> str:
+        """Returns what it printed."""
+        command = self.command(*words, program=program)
         try:
-            return subprocess.run(
+            result = subprocess.run(
                 command.words,
                 env=os.environ | command.variables,
                 stdin=subprocess.DEVNULL,
@@ -72,10 +91,13 @@ class Machine:
         except subprocess.TimeoutExpired as late:
             said = (late.output or b"").decode(errors="replace")
             raise Failed(f"it took over {late.timeout:.0f} s\n{said[-2000:]}") from None
+        if result.returncode:
+            raise Failed(f"it exited with status {result.returncode}\n{result.stdout[-2000:]}")
+        return result.stdout
 
-    def train(self, ranks: int, flags: list[str]) -> Path:
+    def train(self, ranks: int, flags: list[str], out: Path | None = None) -> Path:
         """Returns the run's folder. Unless the flags allow one, a restart cannot hide a failure."""
-        out = self.new_folder() / "run"
+        out = out or self.new_folder() / "run"
         restarts = [] if any("--fault" in flag for flag in flags) else ["--max-restarts=0"]
         place = [
             *self.launch_flags(ranks),
@@ -83,18 +105,18 @@ class Machine:
             f"--device={self.device}",
             f"--out={out}",
         ]
-        result = self.call("train", *place, *restarts, *flags)
-        if result.returncode:
-            raise Failed(f"it exited with status {result.returncode}\n{result.stdout[-2000:]}")
+        self.call("train", *place, *restarts, *flags)
         return out
 
     def first_steps(self, words: list[str], count: int) -> Metrics:
         """Ends the job once it has done them, so that it never saves its gigabytes."""
         folder = self.new_folder()
-        deadline = time.monotonic() + self.patience(100)
+        deadline = time.monotonic() + self.patience(150)
         command = self.command(*words, f"--steps={10**6}", f"--out={folder / 'run'}")
         with Processes([command], folder / "log", grace_seconds=5) as job:
             while len(metrics := read_lines(folder / "run/metrics.jsonl")) < count:
                 job.check(deadline)
                 time.sleep(0.1)
+            if "restart" in events_of(folder / "run"):
+                raise job.failure("it failed, and was restarted")
         return metrics[:count]

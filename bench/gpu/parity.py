@@ -4,11 +4,12 @@ from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
 
-from contest import Failed
+import torch
+from contest import Failed, Missing
 
-from .machine import Checks, Machine, Metrics, read_lines
+from .machine import Checks, Machine, Metrics, events_of, read_lines
 from .models import gpt2, llama
-from .reference import Reference, make_reference
+from .reference import STEPS, Reference, make_reference
 
 MODELS = {"gpt2": gpt2(4, 4, 64, 32), "llama": llama(4, 8, 64, 32)}
 
@@ -22,7 +23,6 @@ class Limits:
 
 FP32, FP16, BF16 = Limits(1e-4, 1e-3), Limits(0.002, 0.01), Limits(0.02, 0.05)
 MODES = [
-    ("gpt2", 1, "", FP32),
     ("gpt2", 2, "--sharding=ddp", FP32),
     ("llama", 2, "--sharding=zero1", FP32),
     ("gpt2", 2, "--sharding=zero2", FP32),
@@ -36,6 +36,7 @@ MODES = [
     ("gpt2", 2, "--offload", FP32),
     ("llama", 2, "--precision=bf16", BF16),
     ("gpt2", 2, "--precision=fp16", FP16),
+    ("gpt2", 1, "--tf32", FP16),
 ]
 
 
@@ -58,31 +59,81 @@ def reference(machine: Machine, model: str, text: Path) -> Reference:
     return make_reference(MODELS[model], machine.new_folder() / model, text)
 
 
-def parity_checks(machine: Machine, text: Path) -> Checks:
-    def check(model: str, ranks: int, flags: str, limits: Limits) -> str:
-        expected = reference(machine, model, text)
-        run = machine.train(ranks, expected.flags + flags.split())
+def flags_for(expected: Reference, *flags: str, steps: int = STEPS) -> list[str]:
+    """In microbatches, and in fp32 unless the flags say otherwise."""
+    exact = [] if any("--precision" in flag for flag in flags) else ["--precision=fp32"]
+    return [*expected.flags, f"--steps={steps}", "--micro-batch=2", *exact, *flags]
+
+
+def first_checks(machine: Machine, text: Path) -> Checks:
+    """What a new user meets first."""
+
+    def nvrtc() -> str:
+        if torch.version.cuda is None:
+            raise Missing("this PyTorch is not for CUDA")
+        facts = machine.call("--versions", program="stretto-rank")
+        version = facts.partition("NVRTC=")[2].partition("\n")[0]
+        if version in ("", "none"):
+            raise Failed("a rank cannot load it, so attention would have to do without cuDNN")
+        return f"version {version}"
+
+    def defaults() -> str:
+        expected = reference(machine, "llama", text)
+        run = machine.train(machine.gpus or 1, [*expected.flags, f"--steps={STEPS}"])
+        limits = BF16 if machine.has_bf16 else FP32
         return compare(read_lines(run / "metrics.jsonl"), expected.metrics, limits)
 
-    return {"{} -n {} {}".format(*mode).strip(): partial(check, *mode) for mode in MODES}
+    def package() -> str:
+        expected, out = reference(machine, "llama", text), machine.new_folder() / "metrics.jsonl"
+        arguments = map(str, [machine.device, expected.folder, text, out])
+        machine.call(*machine.python(2, "gpu.wrapped_rank"), *arguments)
+        return compare(read_lines(out), expected.metrics, FP32)
+
+    return {
+        "start: NVRTC compiles a kernel in a rank's process": nvrtc,
+        "parity: llama with default settings": defaults,
+        "parity: gpt2 -n 2": partial(check_mode, machine, text, "gpt2", 2, "", FP32),
+        "parity: llama -n 2 in the Python package, beside torch.distributed": package,
+    }
+
+
+def check_mode(
+    machine: Machine, text: Path, model: str, ranks: int, flags: str, limits: Limits
+) -> str:
+    expected = reference(machine, model, text)
+    run = machine.train(ranks, flags_for(expected, *flags.split()))
+    return compare(read_lines(run / "metrics.jsonl"), expected.metrics, limits)
+
+
+def mode_checks(machine: Machine, text: Path) -> Checks:
+    return {
+        "parity: {} -n {} {}".format(*mode): partial(check_mode, machine, text, *mode)
+        for mode in MODES
+    }
 
 
 def recovery_checks(machine: Machine, text: Path) -> Checks:
-    """Dropout is on, so these compare with Stretto's own run on one rank."""
+    def resume() -> str:
+        expected = reference(machine, "gpt2", text)
+        run = machine.train(2, flags_for(expected, "--checkpoint-every=3", steps=3))
+        # With no precision named, the stored one must hold.
+        machine.train(1, [*expected.flags, f"--steps={STEPS}", "--resume"], run)
+        if "restore" not in events_of(run):
+            raise Failed("it began anew")
+        return compare(read_lines(run / "metrics.jsonl"), expected.metrics, FP32)
 
-    def train(ranks: int, *flags: str) -> Path:
-        common = [*reference(machine, "gpt2", text).flags, "--dropout=0.1"]
-        return machine.train(ranks, [*common, *flags])
-
-    @cache
-    def unbroken() -> Metrics:
-        return read_lines(train(1) / "metrics.jsonl")
-
-    def check() -> str:
-        run = train(2, "--recompute", "--snapshot-every=1", "--fault=kill:rank=1,step=5")
-        events = [str(each["event"]) for each in read_lines(run / "events.jsonl")]
+    def kill() -> str:
+        """Dropout is on, so this compares with Stretto's own run on one rank."""
+        flags = flags_for(reference(machine, "gpt2", text), "--dropout=0.1")
+        unbroken = read_lines(machine.train(1, flags) / "metrics.jsonl")
+        flags += ["--recompute", "--snapshot-every=1", "--fault=kill:rank=1,step=5"]
+        run = machine.train(2, flags)
+        events = events_of(run)
         if events.count("restart") != 1 or "restore" not in events:
             raise Failed(f"it did not restart once, from a snapshot: {', '.join(events)}")
-        return compare(read_lines(run / "metrics.jsonl"), unbroken(), FP32)
+        return compare(read_lines(run / "metrics.jsonl"), unbroken, FP32)
 
-    return {"gpt2 -n 2 --dropout=0.1 --recompute, with rank 1 killed at step 5": check}
+    return {
+        "recovery: gpt2 saved on 2 ranks at step 3, and resumed on 1": resume,
+        "recovery: gpt2 -n 2 --dropout=0.1 --recompute, with rank 1 killed at step 5": kill,
+    }

@@ -44,8 +44,10 @@ LLAMA_NAMES = {
 
 @dataclass(frozen=True)
 class Reference:
+    folder: Path
+    """The model before its first step, for Stretto and, in state.pt, for the peers' modules."""
     flags: list[str]
-    """What makes `stretto train` do the same."""
+    """What makes `stretto train` do the same, but for the number of steps."""
     metrics: Metrics
 
 
@@ -75,11 +77,15 @@ def write_safetensors(weights: dict[str, Tensor], path: Path) -> None:
     path.write_bytes(len(text).to_bytes(8, "little") + text + data)
 
 
-def train(model: nn.Module, text: Path) -> Metrics:
+def batches(text: Path) -> tuple[Tensor, ...]:
     tokens = torch.tensor(list(text.read_bytes()[: STEPS * GLOBAL_BATCH * SEQ_LEN + 1]))
+    return tokens.unfold(0, SEQ_LEN + 1, SEQ_LEN).chunk(STEPS)
+
+
+def train(model: nn.Module, text: Path) -> Metrics:
     optimizer = adamw(model)
     metrics = []
-    for step, rows in enumerate(tokens.unfold(0, SEQ_LEN + 1, SEQ_LEN).chunk(STEPS), 1):
+    for step, rows in enumerate(batches(text), 1):
         loss = mean_loss(model(rows[:, :-1]), rows[:, 1:])
         torch.autograd.backward(loss)
         norm = nn.utils.clip_grad_norm_(model.parameters(), CLIP)
@@ -97,6 +103,7 @@ def make_reference(config: Config, folder: Path, text: Path) -> Reference:
         for parameter in model.parameters():
             parameter.add_(torch.randn_like(parameter), alpha=0.1)
     write_safetensors(published(model, config), folder / "model.safetensors")
-    flags = [f"--model={folder}", f"--data={text}", "--no-shuffle", "--micro-batch=2"]
-    flags += [f"--steps={STEPS}", f"--seq-len={SEQ_LEN}", f"--global-batch={GLOBAL_BATCH}"]
-    return Reference(flags, train(model, text))
+    torch.save(model.state_dict(), folder / "state.pt")
+    flags = [f"--model={folder}", f"--data={text}", "--no-shuffle"]
+    flags += [f"--seq-len={SEQ_LEN}", f"--global-batch={GLOBAL_BATCH}"]
+    return Reference(folder, flags, train(model, text))

@@ -21,14 +21,17 @@ from .llama import Llama
 from .models import load_model
 from .recipe import Setup, Trainer
 
+# These also take Llama, bf16 and torch.compile.
+SHARDED: dict[str, Callable[[Gpt | Llama, Setup], Trainer]] = {
+    "fsdp2": pytorch.fsdp2,
+    "python-fsdp": wrapped.python_fsdp,
+}
 PEERS: dict[str, Callable[[Gpt, Setup], Trainer]] = {
     "floor": pytorch.floor,
     "torch-ddp": pytorch.torch_ddp,
-    "fsdp2": pytorch.fsdp2,
     "pipelining": pytorch.pipelining,
     "pipelining-zero-bubble": partial(pytorch.pipelining, splits_backward=True),
     "dtensor": pytorch.dtensor,
-    "python-fsdp": wrapped.python_fsdp,
     "fairscale-sdp": libraries.fairscale_sdp,
     "deepspeed-zero2": libraries.deepspeed_zero2,
     "deepspeed-zero3": libraries.deepspeed_zero3,
@@ -38,7 +41,7 @@ PRECISIONS = {"fp32": None, "bf16": torch.bfloat16}
 
 def parse_flags() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("peer", choices=PEERS)
+    parser.add_argument("peer", choices=[*SHARDED, *PEERS])
     parser.add_argument("--model", type=Path, required=True, help="a folder with a config.json")
     for name in ("--data", "--out"):
         parser.add_argument(name, type=Path, required=True)
@@ -47,7 +50,8 @@ def parse_flags() -> argparse.Namespace:
     parser.add_argument("--micro-batch", type=int, default=1, help="for a pipeline")
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
-    parser.add_argument("--precision", choices=PRECISIONS, default="fp32", help="for fsdp2")
+    parser.add_argument("--precision", choices=PRECISIONS, default="fp32")
+    parser.add_argument("--compile", metavar="BACKEND", help="compile each layer, and the loss")
     parser.add_argument("--restartable", action="store_true", help="torch-ddp saves every step")
     return parser.parse_args()
 
@@ -77,15 +81,18 @@ def save(trainer: Trainer, step: int, file: Path) -> None:
 def main() -> None:
     flags = parse_flags()
     torch.set_num_threads(flags.threads)
+    if flags.peer == "python-fsdp":
+        import stretto  # noqa: F401  Before a GPU is in use, as at the top of a user's script.
     device = join(flags.device)
     torch.manual_seed(0)
-    setup = Setup(device, flags.global_batch, flags.micro_batch, PRECISIONS[flags.precision])
+    compute_type = PRECISIONS[flags.precision]
+    setup = Setup(device, flags.global_batch, flags.micro_batch, compute_type, flags.compile)
     with device:
         model = load_model(flags.model)
-    if flags.peer == "fsdp2":
-        trainer = pytorch.fsdp2(model, setup)
-    elif isinstance(model, Llama) or setup.compute_type:
-        raise SystemExit("only fsdp2 trains Llama, or in bf16")
+    if flags.peer in SHARDED:
+        trainer = SHARDED[flags.peer](model, setup)
+    elif isinstance(model, Llama) or setup.compute_type or setup.backend:
+        raise SystemExit(f"only {' and '.join(SHARDED)} take Llama, bf16 or --compile")
     else:
         trainer = PEERS[flags.peer](model, setup)
     text = torch.frombuffer(bytearray(flags.data.read_bytes()), dtype=torch.uint8)
@@ -105,7 +112,7 @@ def main() -> None:
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
         line = {"step": step, "loss": loss, "step_seconds": seconds, "peak_rss_bytes": peak}
         if device.type == "cuda":
-            line["peak_gpu_bytes"] = torch.cuda.max_memory_allocated()
+            line["peak_gpu_bytes"] = trainer.peak_gpu_bytes()
         with (flags.out / "metrics.jsonl").open("a") as metrics:
             print(json.dumps(line), file=metrics)
         if flags.restartable:

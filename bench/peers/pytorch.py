@@ -5,7 +5,7 @@ from torch import Tensor, distributed, nn
 
 from .gpt import Gpt, mean_loss
 from .llama import Llama
-from .recipe import Setup, Trainer, adamw, clip_split, data_parallel
+from .recipe import Setup, Trainer, adamw, clip_split, compile_layers, data_parallel
 
 
 def floor(model: Gpt, _: Setup) -> Trainer:
@@ -23,9 +23,10 @@ def fsdp2(model: Gpt | Llama, setup: Setup) -> Trainer:
 
     mesh = mesh_of(setup)
     policy = MixedPrecisionPolicy(setup.compute_type, torch.float32 if setup.compute_type else None)
+    loss = compile_layers(model.layers, setup)
     for unit in [*model.layers, model]:
         fully_shard(unit, mesh=mesh, mp_policy=policy)
-    return data_parallel(model, adamw(model))
+    return data_parallel(model, adamw(model), loss_of=loss)
 
 
 def pipelining(model: Gpt, setup: Setup, splits_backward: bool = False) -> Trainer:

@@ -9,6 +9,8 @@ from torch import Tensor, distributed, nn
 
 from .gpt import mean_loss
 
+type Loss = Callable[[Tensor, Tensor], Tensor]
+
 CLIP = 1.0
 ADAMW: dict[str, Any] = {"lr": 3e-4, "betas": (0.9, 0.95), "fused": True}
 
@@ -20,6 +22,8 @@ class Setup:
     micro_batch: int
     # Master weights and sums of gradients stay in fp32.
     compute_type: torch.dtype | None = None
+    # That of torch.compile, for the layers and the loss.
+    backend: str | None = None
 
 
 @dataclass(frozen=True)
@@ -28,6 +32,7 @@ class Trainer:
     step: Callable[[Tensor], Tensor]
     # What a restart must load, if the peer can be restarted.
     state: list[nn.Module | torch.optim.Optimizer] = field(default_factory=list)
+    peak_gpu_bytes: Callable[[], int] = torch.cuda.max_memory_allocated
 
 
 def decay_groups(parameters: Iterable[Tensor]) -> list[dict[str, Any]]:
@@ -45,19 +50,31 @@ def adamw(model: nn.Module) -> torch.optim.Optimizer:
     return torch.optim.AdamW(decay_groups(model.parameters()), **ADAMW)
 
 
-def own_loss(model: Callable[[Tensor], Tensor], batch: Tensor) -> Tensor:
+def compile_layers(layers: nn.ModuleList, setup: Setup) -> Loss:
+    """As torchtitan does it: each layer is a graph, and so is the loss, which this returns."""
+    if setup.backend is None:
+        return mean_loss
+    for layer in layers:
+        layer.compile(backend=setup.backend, fullgraph=True)
+    return torch.compile(mean_loss, backend=setup.backend)
+
+
+def own_loss(model: Callable[[Tensor], Tensor], batch: Tensor, loss: Loss = mean_loss) -> Tensor:
     """The loss on this rank's share of the batch."""
     rows = batch.chunk(distributed.get_world_size())[distributed.get_rank()]
-    return mean_loss(model(rows[:, :-1]), rows[:, 1:])
+    return loss(model(rows[:, :-1]), rows[:, 1:])
 
 
 def data_parallel(
-    model: nn.Module, optimizer: torch.optim.Optimizer, clip: Callable[[], object] | None = None
+    model: nn.Module,
+    optimizer: torch.optim.Optimizer,
+    clip: Callable[[], object] | None = None,
+    loss_of: Loss = mean_loss,
 ) -> Trainer:
     parameters = list(model.parameters())
 
     def step(batch: Tensor) -> Tensor:
-        loss = own_loss(model, batch)
+        loss = own_loss(model, batch, loss_of)
         torch.autograd.backward(loss)
         if clip:
             clip()

@@ -1,12 +1,18 @@
 """The peers' own model and loop, under Stretto's Python package."""
 
+from dataclasses import replace
+
 from .gpt import Gpt
-from .recipe import CLIP, Setup, Trainer, adamw, data_parallel
+from .llama import Llama
+from .recipe import CLIP, Setup, Trainer, adamw, compile_layers, data_parallel
 
 
-def python_fsdp(model: Gpt, _: Setup) -> Trainer:
+def python_fsdp(model: Gpt | Llama, setup: Setup) -> Trainer:
     import stretto
 
+    world = stretto.join(device="cuda" if setup.device.type == "cuda" else "cpu")
     optimizer = adamw(model)
-    stretto.wrap(model, optimizer, sharding="fsdp", clip=CLIP)
-    return data_parallel(model, optimizer, clip=lambda: None)
+    loss = compile_layers(model.layers, setup)
+    stretto.wrap(model, optimizer, precision="bf16" if setup.compute_type else None, clip=CLIP)
+    trainer = data_parallel(model, optimizer, clip=lambda: None, loss_of=loss)
+    return replace(trainer, peak_gpu_bytes=lambda: world.peak_gpu_bytes)

@@ -16,7 +16,7 @@ from pathlib import Path
 
 import conda_package
 from environment import uses_wheel
-from python_wheel import build_wheel
+from python_wheel import build_wheel, package_tree
 from trees import ROOT, installed_tree, standalone_tree
 
 BUILD = Path(os.environ["STRETTO_BUILD_DIR"])
@@ -74,7 +74,8 @@ def pack_wheel(scratch: Path, out: Path) -> None:
 
 def pack_gpu_bundle(scratch: Path, out: Path) -> None:
     tree = scratch / "stretto-gpu"
-    standalone_tree(BUILD, tree)
+    package_tree(BUILD, tree / "packages", ("lib",))
+    (tree / "bin").symlink_to("packages/stretto/bin")
     shutil.copytree(ROOT / "bench", tree / "bench", ignore=shutil.ignore_patterns("__pycache__"))
     (tree / "check.py").symlink_to("bench/check_gpus.py")
     archive(scratch, out / "stretto-gpu.tar.xz")

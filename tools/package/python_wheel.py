@@ -22,10 +22,8 @@ def use_own_cxx_library(module: Path, folder: Path) -> None:
         subprocess.run(["patchelf", "--replace-needed", usual, own, binary], check=True)
 
 
-def build_wheel(build: Path, scratch: Path, out: Path) -> None:
-    for name in ("pyproject.toml", "README.md", "LICENSE"):
-        shutil.copy(ROOT / name, scratch)
-    sources = scratch / "python"
+def package_tree(build: Path, sources: Path, folders: tuple[str, ...] = LIBRARY_FOLDERS) -> None:
+    """Fills `sources` with the package, whose programs look for their libraries in `folders`."""
     shutil.copytree(ROOT / "python", sources, ignore=shutil.ignore_patterns("__pycache__"))
     install = ["cmake", "--install", str(build), "--component=python", f"--prefix={sources}"]
     subprocess.run(install, check=True, stdout=subprocess.DEVNULL)
@@ -40,8 +38,13 @@ def build_wheel(build: Path, scratch: Path, out: Path) -> None:
     use_own_cxx_library(module, package / "lib")
     search_in(module, LIBRARY_FOLDERS[:1])
     for program in programs:
-        search_in(program, tuple(f"../{folder}" for folder in LIBRARY_FOLDERS))
+        search_in(program, tuple(f"../{folder}" for folder in folders))
 
+
+def build_wheel(build: Path, scratch: Path, out: Path) -> None:
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, scratch)
+    package_tree(build, scratch / "python")
     pip = [sys.executable, "-m", "pip", "wheel", "--quiet", "--no-deps", "--no-build-isolation"]
     pip += ["--no-index", "-Cwheel.cmake=false", "-Cwheel.platlib=true"]
     subprocess.run([*pip, f"--wheel-dir={out}", str(scratch)], check=True)
