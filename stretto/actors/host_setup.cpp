@@ -56,7 +56,8 @@ HostSetup set_up(const Job& job, int host, const std::vector<HostFacts>& all) {
     }
   };
   prefer("GLOO_SOCKET_IFNAME", setup.interface);
-  prefer(nccl_interface_variable, "=" + setup.interface);
+  // The agent has not read a file that only its ranks are told of.
+  if (!variables.contains("NCCL_CONF_FILE")) prefer(nccl_interface_variable, "=" + setup.interface);
   return setup;
 }
 
