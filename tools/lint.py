@@ -16,6 +16,7 @@ from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from duplicate_names import duplicate_names
 from excerpts import stray_blocks
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -62,6 +63,13 @@ def check_layers() -> bool:
                 for header in direct_includes(path)
                 if header.relative_to(ROOT).parts[1].removesuffix(".hpp") not in LAYERS[: index + 1]
             )
+    for fault in faults:
+        print(fault)
+    return not faults
+
+
+def check_names() -> bool:
+    faults = duplicate_names(ROOT, cpp_files())
     for fault in faults:
         print(fault)
     return not faults
@@ -130,6 +138,7 @@ def main() -> int:
         results = [
             not files or run("clang-format", "--dry-run", "--Werror", *files),
             check_layers(),
+            check_names(),
             check_manual(),
             run("ruff", "format", "--check", "--quiet"),
             run("ruff", "check", "--quiet"),

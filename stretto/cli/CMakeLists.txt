@@ -6,7 +6,7 @@ target_compile_options(stretto_cli11 PRIVATE -O0)
 
 # The doctor, but for its command and its probe.
 stretto_library(doctor
-  SOURCES doctor/chart.cpp doctor/diagnosis.cpp doctor/errands.cpp doctor/facts.cpp
+  SOURCES doctor/findings.cpp doctor/diagnosis.cpp doctor/errands.cpp doctor/facts.cpp
   LINK stretto_launcher)
 
 stretto_program(stretto

@@ -29,9 +29,9 @@ bool is_given(const CLI::App& command, const std::string& flag) {
   return option != nullptr && option->count() > 0;
 }
 
-Cluster cluster_of(const CLI::App& command, const PlanFlags& flags) {
-  Cluster cluster{.ranks = static_cast<int>(flags.ranks.value_or(0)),
-                  .memory_bytes = flags.memory_bytes};
+Hardware cluster_of(const CLI::App& command, const PlanFlags& flags) {
+  Hardware cluster{.ranks = static_cast<int>(flags.ranks.value_or(0)),
+                   .memory_bytes = flags.memory_bytes};
   const bool names_hosts =
       std::ranges::any_of(std::array{"--hostfile", "--hosts", "--include", "--exclude"},
                           [&](const char* flag) { return is_given(command, flag); });

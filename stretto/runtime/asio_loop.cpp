@@ -14,9 +14,9 @@
 #include <pthread.h>
 
 #include "stretto/runtime/attendance.hpp"
+#include "stretto/runtime/poll_budget.hpp"
 #include "stretto/runtime/run_queue.hpp"
 #include "stretto/runtime/short_turns.hpp"
-#include "stretto/runtime/vigil.hpp"
 
 namespace stretto::detail {
 namespace asio = boost::asio;
@@ -90,22 +90,22 @@ struct AsioLoop::State {
 
   /// True if something came.
   bool keep_vigil(TimePoint since) {
-    if (!poller || !vigil.is_worthwhile() || poller->is_busy()) return false;
-    while (!must_leave() && Clock::now() < since + Vigil::length) {
+    if (!poller || !poll_budget.is_worthwhile() || poller->is_busy()) return false;
+    while (!must_leave() && Clock::now() < since + PollBudget::length) {
       for (int turns = 0; turns < turns_per_reading; ++turns) {
         if (!turn()) continue;
-        vigil.paid();
+        poll_budget.paid();
         return true;
       }
     }
-    vigil.was_in_vain();
+    poll_budget.was_in_vain();
     return false;
   }
 
   /// The loop's own thread works until it is idle and armed (true), or must leave.
   bool serve() {
     TimePoint last_look = Clock::now();
-    vigil.slept(last_look - idle_since, queue.empty());
+    poll_budget.slept(last_look - idle_since, queue.empty());
     while (!must_leave()) {
       const bool has_moved = turn();
       idle_since = Clock::now();
@@ -131,7 +131,7 @@ struct AsioLoop::State {
   /// Held by the thread that runs the loop.
   std::mutex baton;
   Poller* poller = nullptr;
-  Vigil vigil;
+  PollBudget poll_budget;
   TimePoint idle_since;
   std::atomic<bool> is_stopped = false;
   std::atomic<bool> admits_stand_ins = false;

@@ -24,8 +24,8 @@ Job job_on(int hosts, bool guests = false) {
 }
 
 struct Cost {
-  Traffic start;
-  Traffic beats;
+  ControlTraffic start;
+  ControlTraffic beats;
 };
 
 // Each rank joins, publishes its address and asks for those of its two neighbours.

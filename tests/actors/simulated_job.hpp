@@ -27,14 +27,14 @@ struct RecordingConsole : Console {
 };
 
 /// All that has been sent between nodes.
-struct Traffic {
+struct ControlTraffic {
   std::size_t packets = 0;
   std::size_t bytes = 0;
 };
 
 class Meter final : public Transport {
  public:
-  Meter(Transport& wire, Traffic& traffic) : wire_(wire), traffic_(traffic) {}
+  Meter(Transport& wire, ControlTraffic& traffic) : wire_(wire), traffic_(traffic) {}
 
   void attach(Receiver* receiver) override { wire_.attach(receiver); }
   void post(Rank to, Packet packet) override {
@@ -46,7 +46,7 @@ class Meter final : public Transport {
 
  private:
   Transport& wire_;
-  Traffic& traffic_;
+  ControlTraffic& traffic_;
 };
 
 class SimulatedJob {
@@ -77,7 +77,7 @@ class SimulatedJob {
 
   Roster roster;
   Simulation simulation;
-  Traffic traffic;
+  ControlTraffic traffic;
   std::deque<Meter> meters;
   RecordingConsole console;
   std::map<Rank, Process> ranks;

@@ -40,7 +40,7 @@ std::int64_t number(const Patient& patient, const char* name) {
 }
 
 // The launcher's report says how far it got.
-void check_access(Chart& chart, const Patient& patient) {
+void check_access(FindingTable& table, const Patient& patient) {
   const auto& [host, facts, failure] = patient;
   const auto says = [&text = failure](const char* words) { return text.find(words) != text.npos; };
   const bool is_cut_off = says("cannot reach the launcher");
@@ -50,25 +50,25 @@ void check_access(Chart& chart, const Patient& patient) {
   const char* way = host.access == Access::srun ? "srun" : "ssh";
   const char* trial = host.access == Access::srun ? "srun -w" : "ssh";
   if (!got_in) {
-    return chart.add("access", host.name,
+    return table.add("access", host.name,
                      {failure, Health::fault,
                       fmt::format("make `{} {} true` work with no question asked, or see --rsh",
                                   trial, host.name)});
   }
-  chart.add("access", host.name, {host.access == Access::direct ? "this host" : way});
+  table.add("access", host.name, {host.access == Access::direct ? "this host" : way});
   if (is_cut_off) {
-    chart.add("reaches launcher", host.name,
+    table.add("reaches launcher", host.name,
               {failure, Health::fault, "let it connect to this host; see --port and --address"});
   } else if (!failure.empty()) {
-    chart.add("programs", host.name,
+    table.add("programs", host.name,
               {failure, Health::fault,
                has_no_program ? "install Stretto and its libraries there, at the same path as here"
                               : "run `stretto doctor` on that host itself"});
   } else {
-    chart.add("reaches launcher", host.name, {"yes"});
+    table.add("reaches launcher", host.name, {"yes"});
   }
   if (facts.contains(fact::rank_error)) {
-    chart.add("programs", host.name,
+    table.add("programs", host.name,
               {"stretto-rank does not start: " + facts.at(fact::rank_error), Health::fault,
                "install LibTorch there, or add its folder to LD_LIBRARY_PATH"});
   }
@@ -86,7 +86,7 @@ std::string usual_version(const Patients& patients, const char* name) {
 }
 
 // The usual version is taken to be the right one, but Stretto's is that of this launcher.
-void check_version(Chart& chart, const Patients& patients, const Component& component) {
+void check_version(FindingTable& table, const Patients& patients, const Component& component) {
   const bool is_own = component.name == std::string_view("Stretto");
   const std::string usual = is_own ? stretto_build() : usual_version(patients, component.name);
   const Finding odd{.health = component.odd,
@@ -98,7 +98,7 @@ void check_version(Chart& chart, const Patients& patients, const Component& comp
     const std::string version = value(patient, component.name);
     Finding finding = version == usual ? Finding{} : odd;
     finding.found = version;
-    if (!version.empty()) chart.add(component.name, patient.host.name, std::move(finding));
+    if (!version.empty()) table.add(component.name, patient.host.name, std::move(finding));
   }
 }
 
@@ -153,10 +153,10 @@ Finding check_sharing(const Patient& patient, const Folders& folders) {
 
 }  // namespace
 
-void diagnose_hosts(Chart& chart, const Patients& patients, const Folders& folders) {
+void diagnose_hosts(FindingTable& table, const Patients& patients, const Folders& folders) {
   Patients seen;
   for (const Patient& patient : patients) {
-    check_access(chart, patient);
+    check_access(table, patient);
     if (patient.failure.empty()) seen.push_back(patient);
   }
   const bool any_has_gpus =
@@ -165,19 +165,19 @@ void diagnose_hosts(Chart& chart, const Patients& patients, const Folders& folde
     // A rank on the CPU never loads it.
     if (component.name == std::string_view("NCCL") && !any_has_gpus)
       component.odd = Health::warning;
-    check_version(chart, seen, component);
+    check_version(table, seen, component);
   }
   for (const Patient& patient : seen) {
     const std::string& name = patient.host.name;
-    chart.add("GPUs", name, check_gpus(patient, any_has_gpus));
-    if (any_has_gpus) chart.add("locked memory", name, check_locked_memory(patient));
-    chart.add("/dev/shm", name, check_shm(patient));
-    chart.add("working folder", name,
+    table.add("GPUs", name, check_gpus(patient, any_has_gpus));
+    if (any_has_gpus) table.add("locked memory", name, check_locked_memory(patient));
+    table.add("/dev/shm", name, check_shm(patient));
+    table.add("working folder", name,
               value(patient, fact::working_folder) == "yes"
                   ? Finding{folders.working}
                   : Finding{folders.working + " is missing", Health::fault,
                             "create it there, or launch from a folder that every host has"});
-    chart.add("shared folder", name, check_sharing(patient, folders));
+    table.add("shared folder", name, check_sharing(patient, folders));
   }
 }
 
@@ -194,7 +194,7 @@ std::vector<Host> fit_to_link(const Patients& patients) {
   return hosts;
 }
 
-void diagnose_links(Chart& chart, const Patients& ring, const std::string& failure) {
+void diagnose_links(FindingTable& table, const Patients& ring, const std::string& failure) {
   const bool is_one_host = ring.front().host.name == ring.back().host.name;
   const auto hosts = std::span(ring).first(is_one_host ? 1 : ring.size());
   bool is_explained = failure.empty();
@@ -202,7 +202,7 @@ void diagnose_links(Chart& chart, const Patients& ring, const std::string& failu
     if (!patient.facts.contains(fact::interface)) continue;
     std::string interface = value(patient, fact::interface);
     if (interface.empty()) interface = is_one_host ? "none is needed" : "left to UCX";
-    chart.add("interface", patient.host.name, {interface});
+    table.add("interface", patient.host.name, {interface});
   }
   for (std::size_t rank = 0; rank < hosts.size(); ++rank) {
     const Patient& patient = ring[rank];
@@ -210,20 +210,20 @@ void diagnose_links(Chart& chart, const Patients& ring, const std::string& failu
     const std::string& next = ring[(rank + 1) % ring.size()].host.name;
     if (patient.facts.contains(fact::link_error)) {
       is_explained = true;
-      chart.add("link", name,
+      table.add("link", name,
                 {fmt::format("to {}: {}", next, value(patient, fact::link_error)), Health::fault,
                  "let the hosts reach each other on any port, or on those in UCX_TCP_PORT_RANGE; "
                  "--address picks another network"});
     } else if (patient.facts.contains(fact::latency)) {
-      chart.add("transport", name, {value(patient, fact::transport)});
-      chart.add("link", name,
+      table.add("transport", name, {value(patient, fact::transport)});
+      table.add("link", name,
                 {fmt::format("to {}: {} one way, {}", next, value(patient, fact::latency),
                              value(patient, fact::bandwidth))});
     }
   }
   if (is_explained) return;
   for (const Patient& patient : hosts) {
-    chart.add("link", patient.host.name,
+    table.add("link", patient.host.name,
               {"not measured: " + failure, Health::fault,
                "check the UCX_* variables and the firewalls between the hosts"});
   }

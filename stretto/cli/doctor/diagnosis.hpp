@@ -5,8 +5,8 @@
 #include <vector>
 
 #include "stretto/actors/job.hpp"
-#include "stretto/cli/doctor/chart.hpp"
 #include "stretto/cli/doctor/facts.hpp"
+#include "stretto/cli/doctor/findings.hpp"
 
 namespace stretto::detail {
 
@@ -24,12 +24,14 @@ struct Folders {
   bool must_be_shared = false;
 };
 
-void diagnose_hosts(Chart& chart, const std::vector<Patient>& patients, const Folders& folders);
+void diagnose_hosts(FindingTable& table, const std::vector<Patient>& patients,
+                    const Folders& folders);
 
 /// Those that answered, less any whose builds would keep them from joining the others.
 std::vector<Host> fit_to_link(const std::vector<Patient>& patients);
 
 /// `ring` has an entry for each rank of the job that measured the links, and `failure` is its.
-void diagnose_links(Chart& chart, const std::vector<Patient>& ring, const std::string& failure);
+void diagnose_links(FindingTable& table, const std::vector<Patient>& ring,
+                    const std::string& failure);
 
 }  // namespace stretto::detail

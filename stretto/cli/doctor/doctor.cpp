@@ -66,7 +66,7 @@ std::vector<Patient> examine_hosts(const Job& model, const Folders& folders) {
 }
 
 // One rank on each host, or two if there is only one.
-void examine_links(Chart& chart, Job job, const std::vector<Patient>& patients) {
+void examine_links(FindingTable& table, Job job, const std::vector<Patient>& patients) {
   job.command.arguments.emplace_back("links");
   job.hosts = fit_to_link(patients);
   std::vector<Patient> ring;
@@ -83,7 +83,7 @@ void examine_links(Chart& chart, Job job, const std::vector<Patient>& patients) 
   for (std::size_t rank = 0; rank < ring.size(); ++rank) {
     ring[rank].facts = read_facts(errand.output, fmt::format("[rank {}] ", rank));
   }
-  diagnose_links(chart, ring, errand.failure);
+  diagnose_links(table, ring, errand.failure);
 }
 
 int examine(const Flags& flags) {
@@ -98,16 +98,16 @@ int examine(const Flags& flags) {
   folders.shared =
       flags.folder ? (fs::path(folders.working) / *flags.folder).string() : folders.working;
 
-  Chart chart(job.hosts.size());
+  FindingTable table(job.hosts.size());
   try {
     const std::vector<Patient> patients = examine_hosts(job, folders);
-    diagnose_hosts(chart, patients, folders);
-    examine_links(chart, job, patients);
+    diagnose_hosts(table, patients, folders);
+    examine_links(table, job, patients);
   } catch (const Interrupted& interrupt) {
     return status_of_signal(interrupt.signal);
   }
-  fmt::print("{}", chart.text());
-  return chart.count(Health::fault) > 0 ? 1 : 0;
+  fmt::print("{}", table.text());
+  return table.count(Health::fault) > 0 ? 1 : 0;
 }
 
 }  // namespace

@@ -19,7 +19,7 @@ struct Speeds {
   double network_bytes = 0;
 };
 
-struct Cluster {
+struct Hardware {
   int ranks = 1;
   /// A run of this many ranks lies on one host, if it starts at a multiple of it.
   int ranks_per_host = 1;
@@ -45,7 +45,7 @@ struct Choices {
 
 struct Question {
   ModelOutline model;
-  Cluster cluster;
+  Hardware cluster;
   Choices choices;
   std::int64_t seq_len = 1;
   std::int64_t global_batch = 1;

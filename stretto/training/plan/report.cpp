@@ -39,7 +39,7 @@ std::string json_member(std::string_view name, double bytes) {
 }
 
 std::string heading(const Question& question) {
-  const Cluster& cluster = question.cluster;
+  const Hardware& cluster = question.cluster;
   std::string text = fmt::format(
       "{} parameters in {} on {} rank{}, with {}\n",
       fmt::group_digits(question.model.parameter_count()), word_for(question.precision),

@@ -23,7 +23,7 @@ struct Cost {
 /// Groups of `size` ranks that lie `stride` apart. The slowest of them sets the pace.
 class Link {
  public:
-  Link(const Cluster& cluster, int stride, int size) : size_(size) {
+  Link(const Hardware& cluster, int stride, int size) : size_(size) {
     const int on_one_host = std::gcd(cluster.ranks_per_host, stride * size);
     const bool crosses = on_one_host < stride * size;
     const auto& [flops, host, network] = cluster.speeds;

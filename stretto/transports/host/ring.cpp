@@ -81,7 +81,7 @@ Future<> gather(const Column& column, Buffer own) {
 Future<> reduce(const Column& column, Buffer result) {
   const Team& team = column.team;
   if (team.size == 1) co_return copy(column.chunk(0), result);
-  const Scratch scratch(team.resources);
+  const ScratchChunk scratch(team.resources);
   for (std::size_t step = 1; step < team.size; ++step) {
     const Buffer own = column.chunk(step + 1);
     const Buffer partial = scratch.first(own.bytes);

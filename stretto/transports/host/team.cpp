@@ -4,7 +4,7 @@
 
 namespace stretto::detail {
 
-Scratch::Scratch(HostResources& resources) : resources_(resources) {
+ScratchChunk::ScratchChunk(HostResources& resources) : resources_(resources) {
   if (resources.spare_chunks.empty()) {
     chunk_ = Buffer::allocate(chunk_bytes);
   } else {
@@ -13,7 +13,7 @@ Scratch::Scratch(HostResources& resources) : resources_(resources) {
   }
 }
 
-Scratch::~Scratch() {
+ScratchChunk::~ScratchChunk() {
   constexpr std::size_t max_spare_chunks = 16;
   if (resources_.spare_chunks.size() < max_spare_chunks) {
     resources_.spare_chunks.push_back(std::move(chunk_));

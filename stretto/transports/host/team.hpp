@@ -21,12 +21,12 @@ struct HostResources {
 };
 
 /// One chunk of memory, on loan. Asking never waits, so no lane can starve another.
-class Scratch {
+class ScratchChunk {
  public:
-  explicit Scratch(HostResources& resources);
-  ~Scratch();
-  Scratch(const Scratch&) = delete;
-  Scratch& operator=(const Scratch&) = delete;
+  explicit ScratchChunk(HostResources& resources);
+  ~ScratchChunk();
+  ScratchChunk(const ScratchChunk&) = delete;
+  ScratchChunk& operator=(const ScratchChunk&) = delete;
 
   Buffer first(std::size_t bytes) const { return chunk_.slice(0, bytes); }
 

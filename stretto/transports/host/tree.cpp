@@ -21,7 +21,7 @@ Future<> combine_whole(const Team& team, Kernel combine) {
   const bool leads_a_half = self % middle(team) == 0;
   // How many members it speaks for, itself included.
   const std::size_t span = leads_a_half ? middle(team) : std::size_t{1} << std::countr_zero(self);
-  const Scratch scratch(team.resources);
+  const ScratchChunk scratch(team.resources);
   const Buffer other = scratch.first(own.bytes);
 
   for (std::size_t distance = 1; distance < span && self + distance < team.size; distance *= 2) {

@@ -9,7 +9,7 @@
 
 namespace stretto::detail {
 
-class Vigil {
+class PollBudget {
  public:
   /// Longer than a peer takes to wake up and answer.
   static constexpr Duration length = std::chrono::microseconds(60);

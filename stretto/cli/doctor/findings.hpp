@@ -18,9 +18,9 @@ struct Finding {
   bool operator==(const Finding&) const = default;
 };
 
-class Chart {
+class FindingTable {
  public:
-  explicit Chart(std::size_t hosts) : hosts_(hosts) {}
+  explicit FindingTable(std::size_t hosts) : hosts_(hosts) {}
 
   /// Checks appear in the order of their first finding.
   void add(const std::string& check, const std::string& host, Finding finding);

@@ -1,4 +1,4 @@
-#include "stretto/cli/doctor/chart.hpp"
+#include "stretto/cli/doctor/findings.hpp"
 
 #include <algorithm>
 #include <array>
@@ -30,7 +30,7 @@ std::string counted(int count, const char* noun) {
 
 }  // namespace
 
-void Chart::add(const std::string& check, const std::string& host, Finding finding) {
+void FindingTable::add(const std::string& check, const std::string& host, Finding finding) {
   auto row = std::ranges::find(rows_, check, &Row::check);
   while (row != rows_.end() && row->check == check && row->finding != finding) ++row;
   if (row == rows_.end() || row->check != check)
@@ -38,12 +38,12 @@ void Chart::add(const std::string& check, const std::string& host, Finding findi
   row->hosts.push_back(host);
 }
 
-int Chart::count(Health health) const {
+int FindingTable::count(Health health) const {
   return static_cast<int>(
       std::ranges::count(rows_, health, [](const Row& row) { return row.finding.health; }));
 }
 
-std::string Chart::text() const {
+std::string FindingTable::text() const {
   using Line = std::array<std::string, 4>;
   std::vector<Line> lines{{"STATE", "CHECK", "HOSTS", "FOUND"}};
   for (const auto& [check, finding, hosts] : rows_) {
