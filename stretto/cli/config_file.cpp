@@ -12,6 +12,7 @@
 
 #include "stretto/cli/nearest.hpp"
 #include "stretto/runtime/error.hpp"
+#include "stretto/runtime/text.hpp"
 #include "stretto/training/formats/files.hpp"
 #include "stretto/training/run/settings_file.hpp"
 #include "stretto/transports/tcp/descriptor.hpp"
@@ -28,11 +29,11 @@ toml::table read_toml(const std::string& path) {
   const Descriptor file(open(path.c_str(), O_RDONLY | O_CLOEXEC));
   if (file.number() < 0) refuse(path, "cannot be read as a config: " + last_system_error());
   if (std::filesystem::is_directory(path)) refuse(path, "is a folder, not a config");
-  const std::string text = read_up_to(file.number(), max_config_bytes + 1);
-  if (text.size() > max_config_bytes || std::ranges::count(text, '.') > max_dots) {
+  const std::string bytes = read_up_to(file.number(), max_config_bytes + 1);
+  if (bytes.size() > max_config_bytes || std::ranges::count(bytes, '.') > max_dots) {
     refuse(path, "is too large to be a config");
   }
-  if (text.find('\0') != text.npos) refuse(path, "is UTF-16 or not text; save it as UTF-8");
+  const std::string_view text = utf8_text(bytes, shown(path));
   try {
     return toml::parse(text);
   } catch (const toml::parse_error& error) {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cctype>
 #include <map>
+#include <optional>
 
 #include <CLI/CLI.hpp>
 #include <fmt/format.h>
@@ -33,8 +34,8 @@ std::string in_own_words(const std::string& letters) {
                                                {"gradclip", "clip"},
                                                {"maxgradnorm", "clip"},
                                                {"dtype", "precision"},
-                                               {"nprocpernode", "ranks"},
                                                {"numgpus", "ranks"},
+                                               {"nprocpernode", "ranks"},
                                                {"worldsize", "ranks"},
                                                {"np", "ranks"},
                                                {"n", "ranks"},
@@ -43,6 +44,58 @@ std::string in_own_words(const std::string& letters) {
                                                {"warmupsteps", "warmup"}};
   const auto found = own.find(letters);
   return found == own.end() ? letters : found->second;
+}
+
+struct ForeignFlags {
+  /// As letters_of() gives them.
+  std::vector<std::string_view> names;
+  std::string_view advice;
+  /// They are about the program, which only `stretto run` is given.
+  bool is_for_run = false;
+};
+
+// The flags of torchrun and torch.distributed.launch that Stretto spells or does otherwise. The
+// nearest name would mislead: --master-port is not --port, nor is --node-rank --ranks.
+std::optional<std::string> advice_for_torchrun(const std::string& letters, bool is_run) {
+  const std::vector<ForeignFlags> flags{
+      {{"masterport"},
+       "drop it, since a free port is chosen; to fix the MASTER_PORT that ranks get, pass -x "
+       "MASTER_PORT=N"},
+      {{"masteraddr"},
+       "drop it, since MASTER_ADDR is set to the first host of --hosts or --hostfile"},
+      {{"nprocpernode", "nproc"},
+       "did you mean --ranks? That counts the ranks of all hosts; give each host's as in --hosts "
+       "a:8,b:8"},
+      {{"nnodes"},
+       "name the hosts with --hosts or --hostfile, and start stretto once; for MIN:MAX, add "
+       "--min-ranks and --max-restarts"},
+      {{"noderank"},
+       "drop it, and start stretto once: it starts the ranks on all of --hosts or --hostfile"},
+      {{"rdzvbackend", "rdzvendpoint", "rdzvid", "rdzvconf", "standalone"},
+       "drop it, since the launcher is the rendezvous; name other hosts with --hosts or "
+       "--hostfile"},
+      {{"localaddr"}, "name the hosts by their addresses in --hosts or --hostfile"},
+      {{"monitorinterval"}, "drop it, since a rank's exit is noticed at once"},
+      {{"numabinding"}, "did you mean --bind-numa? It takes no value"},
+      {{"eventloghandler"}, "--events FILE records failures and restarts"},
+      {{"redirects", "tee", "logsspecs", "localranksfilter", "duplicatestdoutfilters",
+        "duplicatestderrfilters", "loglineprefixtemplate"},
+       "every rank's output is shown after its number, and --log-dir DIR also writes it to a file "
+       "for each rank"},
+      {{"startmethod", "role", "signalstohandle", "shutdowntimeout", "virtuallocalrank",
+        "printcompletion", "useenv"},
+       "drop it, since Stretto has no such setting"},
+      {{"localrank"}, "drop it, since a rank reads LOCAL_RANK"},
+      {{"r", "t"}, "--log-dir DIR writes each rank's output to a file, and shows it too", true},
+      {{"m", "module"}, "give the whole command, as in stretto run -- python -m MODULE", true},
+      {{"nopython", "runpath"},
+       "drop it, and give the whole command, as in stretto run -- python train.py",
+       true}};
+  for (const auto& [names, advice, is_for_run] : flags) {
+    if (std::ranges::count(names, letters) > 0 && (is_run || !is_for_run))
+      return std::string(advice);
+  }
+  return std::nullopt;
 }
 
 /// Letters added, dropped, changed, or swapped with the next.
@@ -66,6 +119,13 @@ std::size_t edits_between(std::string_view from, std::string_view to) {
 
 std::string suggestion(std::string_view typed, const std::vector<std::string>& names,
                        std::string_view otherwise) {
+  const auto has = [&](std::string_view letters) {
+    return std::ranges::count(names, letters, letters_of) > 0;
+  };
+  if (has("rsh") && !has(letters_of(typed))) {
+    if (const auto advice = advice_for_torchrun(letters_of(typed), has("localrank")))
+      return *advice;
+  }
   const std::string wanted = in_own_words(letters_of(typed));
   const std::string* nearest = nullptr;
   std::size_t fewest = 0;

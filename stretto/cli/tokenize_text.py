@@ -7,7 +7,6 @@ the text files, each ended by a NUL. Memory stays bounded, however long a text i
 from __future__ import annotations
 
 import array
-import codecs
 import importlib
 import itertools
 import json
@@ -53,27 +52,25 @@ def load_tokenizer(model: Path) -> Any:
 
 def separator_of(model: Path) -> list[int]:
     config = model / "config.json"
-    ends = json.loads(config.read_bytes()).get("eos_token_id") if config.exists() else None
+    settings = json.loads("".join(read_text(str(config)))) if config.exists() else {}
+    ends = settings.get("eos_token_id")
     return [ends] if isinstance(ends, int) else list(ends or [])[:1]
 
 
 def read_text(path: str) -> Iterator[str]:
     """Without its byte order mark, and with every line ended by a newline alone."""
-    with open(path, "rb") as raw:
-        is_wide = raw.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-    encoding = "utf-16" if is_wide else "utf-8-sig"
     lines = 1
-    with open(path, encoding=encoding, errors="surrogateescape") as file:
-        try:
-            while text := (file.readline() if path.endswith(".jsonl") else file.read(PIECE_CHARS)):
-                if bad := re.search("[\0\udc80-\udcff]", text):
-                    line = lines + text.count("\n", 0, bad.start())
-                    byte = ord(bad[0]) & 0xFF
-                    raise BadInput(f"{path}:{line}: byte 0x{byte:02x} is not UTF-8 text")
-                lines += text.count("\n")
-                yield text
-        except UnicodeError as error:
-            raise BadInput(f"{path}: {error}") from None
+    # Bytes that are not UTF-8 are let through as surrogates, only to find their line.
+    with open(path, encoding="utf-8-sig", errors="surrogateescape") as file:
+        while text := (file.readline() if path.endswith(".jsonl") else file.read(PIECE_CHARS)):
+            if bad := re.search("[\0\udc80-\udcff]", text):
+                line = lines + text.count("\n", 0, bad.start())
+                raise BadInput(
+                    f"{path}:{line}: byte {ord(bad[0]) & 0xFF:#04x} is not UTF-8 text; "
+                    "save the file as UTF-8, not UTF-16 or Latin-1"
+                )
+            lines += text.count("\n")
+            yield text
 
 
 def documents_of(path: str) -> Iterator[Iterable[str]]:

@@ -44,6 +44,7 @@ TEST(Hostfile, ReadsEveryDialect) {
            {"a slots=4\nb slots=2\n", "a*4 b*2"},
            {"a slots=2 max_slots=8\nb max-slots=3\nc max_slots=0", "a*2 b*3 c*1"},
            {"ada@a port=2222 slots=2\nb username=bo\nx@y.org@c", "a*2/ada/2222 b*1/bo c*1/x@y.org"},
+           {"A SLOTS=2 Max_Slots=4\nb PORT=22 User=Bo", "A*2 b*1/Bo/22"},
            {"a:4\nb\na:1", "a*5 b*1"},
            {"a\na\nb\na\n", "a*3 b*1"},
            {"gpu[08-10,7]:2", "gpu08*2 gpu09*2 gpu10*2 gpu7*2"},
@@ -80,7 +81,11 @@ TEST(Hostfile, NamesTheLineAndTheMistake) {
              {"a[3-1]", "the end of a range"},
              {"a[]", "the start of a range"},
              {"a[1-2", "not closed"},
-             {std::string("a\0\x1b", 3), R"("a\x00\x1b")"},
+             {"a\x1b", R"("a\x1b")"},
+             {std::string("a\0", 2), "f:1: byte 0x00 is not UTF-8"},
+             {"a\nb # caf\xe9", "f:2: byte 0xe9 is not UTF-8"},
+             {"a SLOT=2", R"(unknown key "SLOT"; did you mean "slots"?)"},
+             {"a slots=2 SLOTS=2", "slots is given twice"},
              {std::string(254, 'a'), "over 253 bytes"},
              {"\xff\xfe", "UTF-16"}}) {
     EXPECT_THAT(refusal(read_hostfile, text), HasSubstr(cause));

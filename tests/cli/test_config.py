@@ -109,11 +109,53 @@ def test_a_users_own_settings_are_not_overwritten(call):
         ("train --seq_len=8", 'unknown flag "--seq_len"; did you mean --seq-len?'),
         ("train --xyzzy", 'unknown flag "--xyzzy"; see stretto train --help'),
         ("run --hostfiel h -- true", "did you mean --hostfile?"),
+        ("run --master_port 29500 -- true", "pass -x MASTER_PORT=N"),
+        ("train --master-port=29500", "pass -x MASTER_PORT=N"),
+        ("run --master_addr a -- true", "the first host of --hosts"),
+        ("run --node_rank=0 -- true", "start stretto once"),
+        ("run --nproc_per_node=8 -- true", "--ranks? That counts the ranks of all hosts"),
+        ("run -m train", "python -m MODULE"),
+        ("run --max_restarts=1 -- true", "did you mean --max-restarts?"),
+        ("train --local_rank=0", "a rank reads LOCAL_RANK"),
         ("export run", "stretto export CHECKPOINT OUT"),
     ],
 )
 def test_a_mistyped_call(call, arguments, words):
     assert words in call(*arguments.split(), status=2)
+
+
+def test_every_flag_of_torchrun_is_taken_or_gets_advice(call):
+    from torch.distributed.run import get_args_parser
+
+    own = set(re.findall(r"--[a-z-]+", call("run", "--help"))) | {"-h"}
+    theirs = {flag for action in get_args_parser()._actions for flag in action.option_strings}
+    for flag in theirs - own:
+        advice = call("run", flag, "--", "true", status=2).partition("; ")[2]
+        guess = re.fullmatch(r"did you mean (\S+)\?\n", advice)
+        assert advice and "--help" not in advice, flag
+        assert not guess or guess[1] == flag.replace("_", "-"), flag
+        assert set(re.findall(r"--[a-z-]+", advice)) <= own, flag
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "latin-1"])
+def test_one_rule_for_all_text_that_users_write(call, encoding):
+    Path("model").mkdir()
+    files = {
+        "my.toml": ("# é\n" + CONFIG, []),
+        "hosts": ("# é\nlocalhost SLOTS=3\n", ["--hostfile=hosts"]),
+        "model/config.json": ('{"by": "é", "model_type": "gpt2"}', ["--model=model"]),
+        "book.txt": ("é, and then more than one sample\n" * 3, ["--data=book.txt"]),
+    }
+    for name, (text, flags) in files.items():
+        Path(name).write_text(text, encoding=encoding)
+        words = ["train", "--config=my.toml", "--out=run", "--dry-run", *flags]
+        if encoding == "utf-8-sig":
+            assert len(call(*words).splitlines()) == 3
+        else:
+            assert re.search(
+                rf"{name}:1: byte 0x.. is not UTF-8 text; save", call(*words, status=2)
+            )
+        Path(name).write_text(text)
 
 
 def test_every_command_has_an_example(call):

@@ -72,7 +72,7 @@ def test_text_as_people_save_it_gives_the_tokenizers_tokens(stretto, published, 
     folder = tmp_path / "my téxts"
     folder.mkdir()
     (folder / "1.txt").write_text(long, encoding="utf-8-sig", newline="\r\n")
-    (folder / "2.txt").write_text(short, encoding="utf-16", newline="\r\n")
+    (folder / "2.txt").write_text(short, newline="\r\n")
     (folder / "3.jsonl").write_text(f"{json.dumps({'text': short})}\n\n" * 2)
     expected = tokenizer.encode(long) + [50256, *tokenizer.encode(short)] * 3
     assert tokenize(stretto, published.parents[1], tmp_path / "all.npy", folder) == expected
@@ -81,6 +81,9 @@ def test_text_as_people_save_it_gives_the_tokenizers_tokens(stretto, published, 
     result = call(stretto, "tokenize", "--model", NAME, folder, "--out", tmp_path / "bad.npy")
     assert result.returncode == 2
     assert "4.txt:2: byte 0xe9 is not UTF-8" in result.stderr
+    (folder / "4.txt").write_text(short, encoding="utf-16")
+    result = call(stretto, "tokenize", "--model", NAME, folder, "--out", tmp_path / "bad.npy")
+    assert "4.txt:1: byte 0xff is not UTF-8" in result.stderr
     assert {path.name for path in tmp_path.iterdir()} == {folder.name, "all.npy"}
 
 

@@ -1,6 +1,7 @@
 #include "stretto/actors/hosts/hostfile.hpp"
 
 #include <algorithm>
+#include <locale>
 #include <map>
 #include <optional>
 #include <set>
@@ -9,6 +10,7 @@
 
 #include "stretto/actors/hosts/host_names.hpp"
 #include "stretto/runtime/error.hpp"
+#include "stretto/runtime/text.hpp"
 
 namespace stretto::detail {
 namespace {
@@ -20,6 +22,12 @@ constexpr std::size_t max_user_bytes = 255;
 std::string excerpt(std::string_view text) {
   return fmt::format("{:?}{}", text.substr(0, max_shown_bytes),
                      text.size() > max_shown_bytes ? "..." : "");
+}
+
+std::string in_lower_case(std::string_view text) {
+  std::string lowered(text);
+  for (char& letter : lowered) letter = std::tolower(letter, std::locale::classic());
+  return lowered;
 }
 
 // Leaves one space between words, and none beside what binds them.
@@ -63,8 +71,9 @@ struct Settings {
   }
 
   void read(std::string_view word) {
-    const std::string_view key = word.substr(0, word.find('='));
-    if (key == word) {
+    const std::string_view typed = word.substr(0, word.find('='));
+    const std::string key = in_lower_case(typed);
+    if (typed == word) {
       throw UsageError(excerpt(word) + " is not KEY=VALUE; write HOST slots=N, a host to a line");
     }
     const std::string_view value = word.substr(key.size() + 1);
@@ -77,8 +86,8 @@ struct Settings {
     } else if (key == "user" || key == "username") {
       set_once(user, parse_user(value), "the user");
     } else {
-      throw UsageError(fmt::format("unknown key {}; {}", excerpt(key),
-                                   key.starts_with('s') || key.starts_with('S')
+      throw UsageError(fmt::format("unknown key {}; {}", excerpt(typed),
+                                   key.starts_with('s')
                                        ? "did you mean \"slots\"?"
                                        : "the keys are slots, max_slots, port and user"));
     }
@@ -172,11 +181,7 @@ std::vector<Host> parse_hostfile(std::string_view text, std::string_view origin)
     throw UsageError(
         fmt::format("{} is over {} MiB, which is the limit", origin, max_hostfile_bytes >> 20));
   }
-  if (text.starts_with("\xff\xfe") || text.starts_with("\xfe\xff")) {
-    throw UsageError(fmt::format("{} is UTF-16; save it as UTF-8", origin));
-  }
-  constexpr std::string_view byte_order_mark = "\xef\xbb\xbf";
-  if (text.starts_with(byte_order_mark)) text.remove_prefix(byte_order_mark.size());
+  text = utf8_text(text, origin);
 
   HostList list;
   for (int number = 1; !text.empty(); ++number) {

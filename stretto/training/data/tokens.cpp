@@ -5,6 +5,8 @@
 
 #include <fmt/format.h>
 
+#include "stretto/runtime/error.hpp"
+#include "stretto/runtime/text.hpp"
 #include "stretto/training/formats/files.hpp"
 #include "stretto/training/formats/llm_c.hpp"
 
@@ -16,7 +18,6 @@ namespace fs = std::filesystem;
 constexpr std::size_t head_bytes = 4096;
 /// Fewer bytes than this could look like anything by chance.
 constexpr std::size_t telling_bytes = 128;
-constexpr std::string_view byte_order_mark = "\xef\xbb\xbf";
 
 bool looks_like_ascii(std::string_view head) {
   return std::ranges::all_of(head, [](char letter) {
@@ -49,18 +50,19 @@ DataFormat guess_format(const fs::path& path, std::string_view head) {
     }
     return DataFormat::uint16;
   }
-  if (head.starts_with("\xff\xfe") || head.starts_with("\xfe\xff")) {
-    refuse(path, "is UTF-16 text; save it as UTF-8, or pass --data-format text to keep its bytes");
-  }
   if (head.starts_with("\x1f\x8b") || head.starts_with("\x28\xb5\x2f\xfd")) {
     refuse(path, "is compressed; unpack it first");
   }
-  if (head.find('\0') != head.npos) {
-    refuse(path,
-           "holds NUL bytes, so it is not text, and no header or name says that it is tokens; "
-           "pass --data-format text for its bytes as they are, or uint16 or uint32");
-  }
   return DataFormat::text;
+}
+
+// Only its start is checked, since a corpus may be larger than memory.
+std::string_view guessed_text(std::string_view bytes, const fs::path& path) try {
+  return utf8_text(bytes, shown(path.native()), head_bytes);
+} catch (const UsageError& error) {
+  throw UsageError(fmt::format(
+      "{}, or pass --data-format text for its bytes as they are, or uint16 or uint32 for tokens",
+      error.what()));
 }
 
 IntegerArray bare_tokens(std::string_view file, std::size_t width, const fs::path& path) {
@@ -83,8 +85,7 @@ Tokens open_tokens(const fs::path& path, DataFormat format) {
   if (format == DataFormat::llm_c) return {parse_llm_c(bytes, path), file, path};
   if (format == DataFormat::uint16) return {bare_tokens(bytes, 2, path), file, path};
   if (format == DataFormat::uint32) return {bare_tokens(bytes, 4, path), file, path};
-  const auto skipped =
-      is_guessed && head.starts_with(byte_order_mark) ? std::ssize(byte_order_mark) : 0;
+  const auto skipped = is_guessed ? guessed_text(bytes, path).data() - bytes.data() : 0;
   return {.values = {bytes.substr(skipped)},
           .owner = file,
           .origin = path,

@@ -7,6 +7,7 @@
 #include <fmt/format.h>
 #include <nlohmann/json.hpp>
 
+#include "stretto/runtime/text.hpp"
 #include "stretto/training/formats/files.hpp"
 
 namespace stretto::detail {
@@ -68,9 +69,6 @@ struct JsonObject::Node {
 
 JsonObject JsonObject::parse(std::string_view text, const std::filesystem::path& origin) {
   if (text.size() > max_bytes) refuse(origin, "JSON longer than 100 MB");
-  if (text.starts_with("\xff\xfe") || text.starts_with("\xfe\xff")) {
-    refuse(origin, "is UTF-16 text; save it as UTF-8");
-  }
   Json value = parse_strictly(text, origin);
   if (!value.is_object()) {
     refuse(origin, fmt::format("holds a JSON {}, where an object is needed", value.type_name()));
@@ -79,7 +77,7 @@ JsonObject JsonObject::parse(std::string_view text, const std::filesystem::path&
 }
 
 JsonObject JsonObject::read(const std::filesystem::path& file) {
-  return parse(MappedFile(file).bytes(), file);
+  return parse(utf8_text(MappedFile(file).bytes(), shown(file.native()), max_bytes), file);
 }
 
 std::vector<std::string> JsonObject::keys() const {
