@@ -4,11 +4,13 @@
 #include <numeric>
 #include <set>
 
-#include <ATen/ops/empty.h>
+#include <ATen/ATen.h>
 #include <fmt/ranges.h>
+#include <torch/csrc/autograd/custom_function.h>
 
 #include "stretto/runtime/asio_loop.hpp"
 #include "stretto/runtime/attendance.hpp"
+#include "stretto/runtime/embedder.hpp"
 #include "stretto/tensors/site.hpp"
 #include "stretto/tensors/tensor_buffer.hpp"
 
@@ -31,19 +33,206 @@ at::Tensor packed(const at::Tensor& tensor) {
 
 // The label is part of a call's fingerprint, so ranks whose tensors differ only in shape or type
 // are told so.
-CallOptions labelled(const at::Tensor& tensor) {
-  return {.label = fmt::format("{}{}", c10::toString(tensor.scalar_type()), tensor.sizes().vec())};
+CallOptions labelled(const at::Tensor& tensor, std::string_view purpose) {
+  return {.label = fmt::format("{}{}{}", purpose, c10::toString(tensor.scalar_type()),
+                               tensor.sizes().vec())};
 }
 
-Pending result_in(std::shared_ptr<Site> site, Future<Buffer> call, at::Tensor result,
-                  at::Tensor target = {}) {
+struct TensorGroup;
+/// Gives the gradient of a call's input. It is a collective too.
+using Adjoint = std::function<at::Tensor(const TensorGroup& peers, const at::Tensor& gradient)>;
+
+/// A World's ranks, and their collectives. Each call's backward is its adjoint, so a rank's input
+/// gets the gradient of the sum of all ranks' losses.
+struct TensorGroup {
+  Pending all_reduce(const at::Tensor& tensor, Reduction reduction) const;
+  Pending broadcast(const at::Tensor& tensor, Rank root) const;
+  Pending all_gather(const at::Tensor& tensor) const;
+  Pending reduce_scatter(const at::Tensor& tensor, Reduction reduction) const;
+
+  /// Starts `call`, which fills `result`, and gives `output` its place in the graph if there is an
+  /// adjoint. `output` is the input itself if the call is in place.
+  template <class Call>
+  Pending start(Call call, const at::Tensor& input, const at::Tensor& result, at::Tensor output,
+                Adjoint adjoint) const;
+
+  std::shared_ptr<Site> site;
+  Group group;
+  Rank rank = 0;
+  /// In backward, it says which call's gradient this is, so that ranks cannot mix up two.
+  std::string purpose;
+};
+
+TensorGroup tensor_group(const World& world) {
+  return {detail::WorldAccess::site(world), detail::WorldAccess::group(world), world.rank()};
+}
+
+/// A graph must not keep its rank in the job.
+struct RecordedCall : torch::CustomClassHolder {
+  std::weak_ptr<Site> site;
+  Group group;
+  Rank rank = 0;
+  Adjoint adjoint;
+  /// Among the group's calls. The loop sets it as the call starts.
+  std::shared_ptr<std::uint64_t> position = std::make_shared<std::uint64_t>();
+};
+
+struct CollectiveBackward : torch::autograd::Function<CollectiveBackward> {
+  static at::Tensor forward(torch::autograd::AutogradContext* context, const at::Tensor& input,
+                            const at::Tensor* output,
+                            const c10::intrusive_ptr<RecordedCall>& call) {
+    context->saved_data["call"] = c10::IValue::make_capsule(call);
+    if (output->is_same(input)) context->mark_dirty({input});
+    return *output;
+  }
+
+  static torch::autograd::variable_list backward(torch::autograd::AutogradContext* context,
+                                                 const torch::autograd::variable_list& gradients) {
+    const auto call =
+        c10::static_intrusive_pointer_cast<RecordedCall>(context->saved_data["call"].toCapsule());
+    const at::Tensor gradient = detail::under_autograd([&] {
+      const std::shared_ptr<Site> site = call->site.lock();
+      if (!site) throw UsageError("backward reached a collective of a job that this rank has left");
+      const TensorGroup peers{site, call->group, call->rank,
+                              fmt::format("the gradient of call {}, ", *call->position + 1)};
+      // Sums are in fp32 at least. Autograd converts the result back.
+      const at::Tensor& own = gradients.front();
+      return call->adjoint(peers, own.to(at::promote_types(own.scalar_type(), at::kFloat)));
+    });
+    return {gradient, {}, {}};
+  }
+};
+
+bool needs_gradient(const at::Tensor& tensor) {
+  return at::GradMode::is_enabled() && tensor.requires_grad();
+}
+
+// To write to a parameter, or to a view of one, is to set its value.
+bool needs_gradient_in_place(const at::Tensor& tensor) {
+  return needs_gradient(tensor) && !tensor.is_leaf() &&
+         !(tensor.is_view() && tensor._base().is_leaf());
+}
+
+// The derivative of the combined tensors by this rank's. Ranks that tie share the gradient.
+at::Tensor slope(const TensorGroup& peers, const at::Tensor& own, Reduction reduction,
+                 at::ScalarType type) {
+  const at::Tensor all = peers.all_gather(own).wait().to(type);
+  if (reduction == Reduction::product) {
+    all[peers.rank].fill_(1);
+    return all.prod(0);
+  }
+  const at::Tensor wins =
+      (all == (reduction == Reduction::max ? all.amax(0) : all.amin(0))).to(type);
+  return wins[peers.rank] / wins.sum(0);
+}
+
+// `of_sum` is the adjoint that the call would have if its reduction were a sum.
+Adjoint through(Reduction reduction, const at::Tensor& data, Adjoint of_sum) {
+  if (reduction == Reduction::sum) return of_sum;
+  return [=, own = data.clone()](const TensorGroup& peers, const at::Tensor& gradient) {
+    if (at::GradMode::is_enabled()) {
+      throw UsageError("create_graph cannot pass through a reduction other than sum");
+    }
+    const at::Tensor total = of_sum(peers, gradient);
+    return total * slope(peers, own, reduction, total.scalar_type());
+  };
+}
+
+at::Tensor summed(const TensorGroup& peers, const at::Tensor& gradient) {
+  return peers.all_reduce(gradient.clone(at::MemoryFormat::Contiguous), Reduction::sum).wait();
+}
+
+// The node is made now and not in wait(), so that backward has the reverse order of the calls on
+// every rank, in whatever order they are waited for.
+template <class Call>
+Pending TensorGroup::start(Call call, const at::Tensor& input, const at::Tensor& result,
+                           at::Tensor output, Adjoint adjoint) const {
+  const bool is_in_place = output.is_same(input);
+  std::shared_ptr<std::uint64_t> position;
+  if (adjoint) {
+    const auto recorded = c10::make_intrusive<RecordedCall>();
+    recorded->site = site;
+    recorded->group = group;
+    recorded->rank = rank;
+    recorded->adjoint = std::move(adjoint);
+    position = recorded->position;
+    // The loop holds `result`, and must not hold the graph.
+    const at::Tensor alias = is_in_place ? input : result.variable_data();
+    output = CollectiveBackward::apply(input, &alias, recorded);
+  }
+  const Future<Buffer> done =
+      site->submit([call = std::move(call), position, group = group](Collectives& collectives) {
+        if (position) *position = collectives.journal().position(group.members);
+        return call(collectives, group);
+      });
   if (!result.is_cpu()) site->await_launches();
-  return Pending([=] {
-    site->receive(call);
-    if (!target.defined()) return result;
-    if (!target.is_contiguous()) target.detach().copy_(result);
-    return target;
+  return Pending([=, site = site] {
+    site->receive(done);
+    if (is_in_place && !output.is_contiguous()) output.detach().copy_(result);
+    return output;
   });
+}
+
+Pending TensorGroup::all_reduce(const at::Tensor& tensor, Reduction reduction) const {
+  const at::Tensor data = packed(tensor);
+  // First, so that the call waits for its copy of the data too.
+  Adjoint adjoint = needs_gradient_in_place(tensor) ? through(reduction, data, summed) : nullptr;
+  auto call = [reduction, buffer = site->lend(data), options = labelled(data, purpose),
+               dtype = detail::dtype_of(data.scalar_type())](Collectives& collectives,
+                                                             const Group& ranks) {
+    return collectives.all_reduce(ranks, buffer, dtype, reduction, options);
+  };
+  return start(call, tensor, data, tensor, std::move(adjoint));
+}
+
+Pending TensorGroup::broadcast(const at::Tensor& tensor, Rank root) const {
+  const at::Tensor data = packed(tensor);
+  auto call = [root, buffer = site->lend(data), options = labelled(data, purpose)](
+                  Collectives& collectives, const Group& ranks) {
+    return collectives.broadcast(ranks, buffer, DType::uint8, ranks.members[root], options);
+  };
+  // The others' zeros stay in the graph, so that all ranks make the same calls under create_graph.
+  const auto adjoint = [root](const TensorGroup& peers, const at::Tensor& gradient) {
+    const at::Tensor total = summed(peers, gradient);
+    return total.masked_fill(at::full({}, peers.rank != root, total.options().dtype(at::kBool)), 0);
+  };
+  return start(call, tensor, data, tensor,
+               needs_gradient_in_place(tensor) ? Adjoint(adjoint) : nullptr);
+}
+
+Pending TensorGroup::all_gather(const at::Tensor& tensor) const {
+  const at::Tensor data = packed(tensor);
+  std::vector<std::int64_t> shape = data.sizes().vec();
+  shape.insert(shape.begin(), std::ssize(group.members));
+  const at::Tensor result = at::empty(shape, data.options());
+  auto call = [shard = site->lend(data), whole = site->lend(result),
+               options = labelled(data, purpose)](Collectives& collectives, const Group& ranks) {
+    return collectives.all_gather(ranks, shard, whole, DType::uint8, options);
+  };
+  const auto adjoint = [](const TensorGroup& peers, const at::Tensor& gradient) {
+    return peers.reduce_scatter(gradient, Reduction::sum).wait();
+  };
+  return start(call, tensor, result, result, needs_gradient(tensor) ? Adjoint(adjoint) : nullptr);
+}
+
+Pending TensorGroup::reduce_scatter(const at::Tensor& tensor, Reduction reduction) const {
+  const at::Tensor data = packed(tensor);
+  if (const auto size = std::ssize(group.members); data.dim() == 0 || data.size(0) != size) {
+    throw UsageError(fmt::format("reduce_scatter on {} ranks needs a tensor of {} rows, not {}",
+                                 size, size, data.sizes().vec()));
+  }
+  const at::Tensor result = at::empty(data.sizes().slice(1), data.options());
+  // A copy, because the call may use its input as scratch space.
+  auto call = [reduction, whole = site->lend(data.clone()), shard = site->lend(result),
+               options = labelled(data, purpose), dtype = detail::dtype_of(data.scalar_type())](
+                  Collectives& collectives, const Group& ranks) {
+    return collectives.reduce_scatter(ranks, whole, shard, dtype, reduction, options);
+  };
+  const auto gathered = [](const TensorGroup& peers, const at::Tensor& gradient) {
+    return peers.all_gather(gradient).wait();
+  };
+  return start(call, tensor, result, result,
+               needs_gradient(tensor) ? through(reduction, data, gathered) : nullptr);
 }
 
 }  // namespace
@@ -88,53 +277,22 @@ World World::subset(const std::vector<Rank>& ranks) const {
 }
 
 Pending World::all_reduce_async(const at::Tensor& tensor, Reduction reduction) const {
-  const at::Tensor data = packed(tensor);
-  auto call = [=, group = Group{members_, lane_}, buffer = site_->lend(data),
-               options = labelled(data),
-               dtype = detail::dtype_of(data.scalar_type())](Collectives& collectives) {
-    return collectives.all_reduce(group, buffer, dtype, reduction, options);
-  };
-  return result_in(site_, site_->submit(call), data, tensor);
+  return tensor_group(*this).all_reduce(tensor, reduction);
 }
 
 Pending World::broadcast_async(const at::Tensor& tensor, Rank root) const {
   if (root < 0 || root >= size()) {
     throw UsageError(fmt::format("cannot broadcast from rank {} of {}", root, size()));
   }
-  const at::Tensor data = packed(tensor);
-  auto call = [=, group = Group{members_, lane_}, buffer = site_->lend(data),
-               options = labelled(data)](Collectives& collectives) {
-    return collectives.broadcast(group, buffer, DType::uint8, group.members[root], options);
-  };
-  return result_in(site_, site_->submit(call), data, tensor);
+  return tensor_group(*this).broadcast(tensor, root);
 }
 
 Pending World::all_gather_async(const at::Tensor& tensor) const {
-  const at::Tensor data = packed(tensor);
-  std::vector<std::int64_t> shape = data.sizes().vec();
-  shape.insert(shape.begin(), size());
-  const at::Tensor result = at::empty(shape, data.options());
-  auto call = [group = Group{members_, lane_}, shard = site_->lend(data),
-               whole = site_->lend(result), options = labelled(data)](Collectives& collectives) {
-    return collectives.all_gather(group, shard, whole, DType::uint8, options);
-  };
-  return result_in(site_, site_->submit(call), result);
+  return tensor_group(*this).all_gather(tensor);
 }
 
 Pending World::reduce_scatter_async(const at::Tensor& tensor, Reduction reduction) const {
-  const at::Tensor data = packed(tensor);
-  if (data.dim() == 0 || data.size(0) != size()) {
-    throw UsageError(fmt::format("reduce_scatter on {} ranks needs a tensor of {} rows, not {}",
-                                 size(), size(), data.sizes().vec()));
-  }
-  const at::Tensor result = at::empty(data.sizes().slice(1), data.options());
-  // A copy, because the call may use its input as scratch space.
-  auto call = [=, group = Group{members_, lane_}, whole = site_->lend(data.clone()),
-               shard = site_->lend(result), options = labelled(data),
-               dtype = detail::dtype_of(data.scalar_type())](Collectives& collectives) {
-    return collectives.reduce_scatter(group, whole, shard, dtype, reduction, options);
-  };
-  return result_in(site_, site_->submit(call), result);
+  return tensor_group(*this).reduce_scatter(tensor, reduction);
 }
 
 Pending World::barrier_async() const {

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 HERE = Path(__file__).parent
-CASES = ["models", "training", "pipelines", "habits", "saving"]
+CASES = ["models", "training", "pipelines", "habits", "saving", "collectives"]
 
 
 @pytest.fixture(scope="module")

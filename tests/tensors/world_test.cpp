@@ -95,6 +95,76 @@ TEST(World, RanksWhoseTensorsDifferAreNamed) {
       [](World& world) { world.all_reduce(torch::ones({2 + world.rank(), 3 - world.rank()})); });
 }
 
+// `spread` makes a rank's output of its input, and `whole` those of all ranks, in one process.
+void expect_gradients(const World& world, const std::function<at::Tensor(at::Tensor)>& spread,
+                      const std::function<at::Tensor(const at::Tensor&)>& whole) {
+  torch::manual_seed(0);
+  const int size = world.size();
+  // Whole numbers, so that there are zeros and ties.
+  const at::Tensor inputs = torch::randint(-2, 3, {size, size, 16}, at::kDouble).requires_grad_();
+  const at::Tensor outputs = whole(inputs);
+  const at::Tensor weights = torch::randn_like(outputs);
+  (outputs.sin() * weights).sum().backward();
+
+  const at::Tensor own = inputs[world.rank()].detach().t().contiguous().requires_grad_();
+  (spread((own * 1).t()).sin() * weights[world.rank()]).sum().backward();
+  EXPECT_TRUE(own.grad().t().allclose(inputs.grad()[world.rank()]));
+}
+
+TEST(World, CollectivesCarryTheGradientsOfOneProcess) {
+  on_ranks(3, [](World& everyone) {
+    const World world = everyone.subset({2, 0, 1});
+    const auto to_all = [](const at::Tensor& one) { return torch::stack({one, one, one}); };
+    expect_gradients(world, [&](at::Tensor own) { return world.all_gather(own); }, to_all);
+    expect_gradients(
+        world, [&](at::Tensor own) { return world.broadcast_async(own, 1).wait(); },
+        [&](const at::Tensor& all) { return to_all(all[1]); });
+    const std::map<Reduction, std::function<at::Tensor(const at::Tensor&)>> reductions{
+        {Reduction::sum, [](const at::Tensor& all) { return all.sum(0); }},
+        {Reduction::product, [](const at::Tensor& all) { return all.prod(0); }},
+        {Reduction::min, [](const at::Tensor& all) { return all.amin(0); }},
+        {Reduction::max, [](const at::Tensor& all) { return all.amax(0); }}};
+    for (const auto& [reduction, combine] : reductions) {
+      const auto in_place = [&](at::Tensor own) {
+        world.all_reduce(own, reduction);
+        return own;
+      };
+      expect_gradients(world, in_place,
+                       [&](const at::Tensor& all) { return to_all(combine(all)); });
+      expect_gradients(
+          world, [&](at::Tensor own) { return world.reduce_scatter(own, reduction); }, combine);
+    }
+  });
+}
+
+TEST(World, BackwardDoesNotDependOnTheOrderOfWaiting) {
+  on_ranks(2, [](World& world) {
+    const at::Tensor first = torch::ones({2}, torch::requires_grad());
+    const at::Tensor second = torch::ones({2}, torch::requires_grad());
+    std::array pending{world.all_gather_async(first), world.all_gather_async(second)};
+    pending.at(world.rank()).wait();
+    pending.at(1 - world.rank()).wait();
+    (pending[0].wait() + 10 * pending[1].wait()).sum().backward();
+    EXPECT_TRUE(first.grad().equal(torch::full({2}, 2.0F)));
+    EXPECT_TRUE(second.grad().equal(torch::full({2}, 20.0F)));
+  });
+}
+
+TEST(World, RanksThatDifferentiateDifferentCallsAreNamed) {
+  fails_on_ranks(2, AllOf(HasSubstr("diverged"), HasSubstr("the gradient of call")),
+                 [](World& world) {
+                   const at::Tensor own = torch::ones({2}, torch::requires_grad());
+                   const std::array gathered{world.all_gather(own), world.all_gather(own)};
+                   gathered.at(world.rank()).sum().backward();
+                 });
+}
+
+TEST(World, AGraphDoesNotKeepItsRankInTheJob) {
+  const at::Tensor gathered = World::join({.device = DeviceChoice::cpu})
+                                  .all_gather(torch::ones({2}, torch::requires_grad()));
+  EXPECT_THAT([&] { gathered.sum().backward(); }, ThrowsMessage<UsageError>(HasSubstr("has left")));
+}
+
 struct Scale {
   using Reply = std::vector<at::Tensor>;
   std::vector<at::Tensor> tensors;
