@@ -242,7 +242,12 @@ Future<> Coordinator::investigate(std::optional<Rank> silent) {
 void Coordinator::on_peer_lost(Rank node, const std::string& reason) {
   vigil_.forget(node);
   if (const auto number = agent_at(node)) return lose_agent(*number, "was lost: " + reason);
-  if (const auto rank = roster_.rank_at(node)) generation_->disconnected(*rank);
+  if (const auto rank = roster_.rank_at(node)) {
+    if (job_.guests && !generation_->has_joined(*rank)) {
+      verdict().blame(*rank, "did not join: " + reason);
+    }
+    generation_->disconnected(*rank);
+  }
   review();
   if (!job_.guests) return;
   // No agent will say how a guest ended, and its launcher is about to kill this process.

@@ -39,6 +39,7 @@ class Generation {
   bool is_deserted() const { return disconnected_ >= joined_.size(); }
   /// The first rank that has not joined, if any.
   std::optional<Rank> latecomer() const;
+  bool has_joined(Rank rank) const { return joined_.contains(rank); }
   /// Whether its ranks would hear an Abort.
   bool is_listening() const { return !latecomer() && std::ssize(left_) < roster_.size(); }
 

@@ -170,8 +170,10 @@ Node::Node(DeviceChoice device, const std::optional<std::string>& gpu_obstacle, 
     : parts_(std::make_unique<Parts>()) {
   const bool uses_gpu = device == DeviceChoice::cuda ||
                         (device == DeviceChoice::automatic && !gpu_obstacle && !why_no_gpu());
-  // An agent sets torchrun's variables too, so its ticket comes first.
-  const std::optional<Ticket> ticket = inherited_ticket();
+  // An agent sets torchrun's variables too, so its ticket comes first. But ranks that the program
+  // has spawned are a job of their own, and the ticket is their parent's.
+  const std::optional<Ticket> ticket =
+      std::getenv(process_group_variable) != nullptr ? std::nullopt : inherited_ticket();
   const std::optional<Guest> guest = ticket ? std::nullopt : find_guest();
   if (ticket) {
     parts_->join(*ticket, own_profile(std::move(libraries), uses_gpu));

@@ -1,5 +1,7 @@
-# The launcher reads them too, and links no UCX.
+# The launcher needs these two as well, and links no UCX.
 stretto_library(nccl_settings SOURCES nccl_settings.cpp)
+stretto_library(secret SOURCES secret.cpp LINK stretto_runtime)
+target_link_libraries(stretto_secret PRIVATE OpenSSL::Crypto)
 
 stretto_library(transports
   SOURCES
@@ -7,9 +9,9 @@ stretto_library(transports
     versions.cpp watchdog.cpp
     host/host_backend.cpp host/kernels.cpp host/ring.cpp host/team.cpp host/tree.cpp
     sim/sim_fabric.cpp sim/sim_loop.cpp sim/simulation.cpp
-    ucx/context.cpp ucx/ucx_fabric.cpp ucx/worker.cpp
-  LINK stretto_nccl_settings stretto_runtime)
-target_link_libraries(stretto_transports PRIVATE ucx::ucp ucx::ucs ${CMAKE_DL_LIBS})
+    ucx/context.cpp ucx/message_key.cpp ucx/ucx_fabric.cpp ucx/worker.cpp
+  LINK stretto_nccl_settings stretto_runtime stretto_secret)
+target_link_libraries(stretto_transports PRIVATE OpenSSL::Crypto ucx::ucp ucx::ucs ${CMAKE_DL_LIBS})
 
 include(${PROJECT_SOURCE_DIR}/cmake/cuda.cmake)
 if(STRETTO_HAS_CUDA)

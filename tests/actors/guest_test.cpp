@@ -76,6 +76,22 @@ TEST(GuestTest, StepsOfOneAllocationAreDifferentJobs) {
   EXPECT_NE(guest_in({{"SLURM_STEP_ID", "1"}}, slurm_step())->job_name, name);
 }
 
+TEST(GuestTest, OnlyALongSecretOrOpenMpisKeyDoesWithoutAFile) {
+  EXPECT_FALSE(guest_in(torchrun())->has_secret());
+  EXPECT_FALSE(guest_in(slurm_step())->has_secret());
+  EXPECT_FALSE(guest_in({{"STRETTO_SECRET", "password"}}, torchrun())->has_secret());
+  EXPECT_TRUE(guest_in({{"STRETTO_SECRET", "u3N0cW9yZGxlc3MgYW5k"}}, torchrun())->has_secret());
+
+  Variables mpirun{{"OMPI_COMM_WORLD_RANK", "1"},
+                   {"OMPI_COMM_WORLD_SIZE", "2"},
+                   {"OMPI_COMM_WORLD_LOCAL_SIZE", "1"},
+                   {"OMPI_MCA_orte_precondition_transports", "0123456789abcdef-0123456789abcdef"}};
+  EXPECT_TRUE(guest_in(mpirun)->has_secret());
+  EXPECT_TRUE(guest_in(torchrun(), mpirun)->has_secret());
+  mpirun["OMPI_COMM_WORLD_LOCAL_SIZE"] = "2";  // Each host has an mpirun of its own.
+  EXPECT_FALSE(guest_in(torchrun(), mpirun)->has_secret());
+}
+
 TEST(GuestTest, VariablesThatMakeNoSenseAreNamed) {
   const auto refuses = [](const Variables& variables, const std::string& words) {
     EXPECT_THAT([&] { guest_in(variables, torchrun()); },

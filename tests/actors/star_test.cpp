@@ -1,6 +1,7 @@
 #include "stretto/transports/tcp/star.hpp"
 
 #include <array>
+#include <thread>
 
 #include <gmock/gmock.h>
 #include <netinet/in.h>
@@ -9,6 +10,7 @@
 #include <unistd.h>
 
 #include "stretto/runtime/scope.hpp"
+#include "stretto/transports/tcp/find_hub.hpp"
 
 namespace stretto::detail {
 namespace {
@@ -59,10 +61,52 @@ class End : public Transport::Receiver {
   Scope scope_{loop_};
 };
 
+// The network between one caller and the hub. It ends when either of them hangs up.
+class Relay {
+ public:
+  /// It flips a bit in the caller's byte of that number.
+  explicit Relay(const Star& real, std::size_t damaged_byte = std::string::npos)
+      : star(real), thread_([=, this] { run(real.hub, damaged_byte); }) {
+    star.hub.port = port_of(listener_.number());
+  }
+  /// What the caller sent, and what the hub did.
+  std::array<std::string, 2> recording() {
+    thread_.join();
+    return seen_;
+  }
+
+  Star star;
+
+ private:
+  void run(const Endpoint& hub, std::size_t damaged_byte) {
+    constexpr int patience_ms = 120'000;
+    pollfd call{.fd = listener_.number(), .events = POLLIN};
+    poll(&call, 1, patience_ms);
+    const Descriptor caller(accept(listener_.number(), nullptr, nullptr));
+    const Descriptor callee = connect_to(hub);
+    std::array<pollfd, 2> ends{{{caller.number(), POLLIN}, {callee.number(), POLLIN}}};
+    std::array<char, 4096> piece{};
+    while (poll(ends.data(), ends.size(), patience_ms) > 0) {
+      const std::size_t from = ends[0].revents != 0 ? 0 : 1;
+      const ssize_t got = read(ends[from].fd, piece.data(), piece.size());
+      if (got <= 0) return;
+      const std::size_t offset = damaged_byte - seen_[from].size();
+      if (from == 0 && std::cmp_less(offset, got)) piece[offset] ^= 1;
+      seen_[from].append(piece.data(), got);
+      send(ends[1 - from].fd, piece.data(), got, MSG_NOSIGNAL);
+    }
+  }
+
+  Descriptor listener_ = listen_on({loopback_address});
+  std::array<std::string, 2> seen_;
+  std::jthread thread_;
+};
+
 class StarTest : public testing::Test {
  protected:
-  void open_hub() {
-    hub.emplace([&](AsioLoop& loop) { return make_hub(loop, star, std::move(listener)); });
+  void open_hub(const std::optional<Doorbell>& doorbell = {}) {
+    hub.emplace(
+        [&](AsioLoop& loop) { return make_hub(loop, star, std::move(listener), doorbell); });
   }
   static End spoke(const Star& star, Rank node) {
     return End([&](AsioLoop& loop) { return make_spoke(loop, star, node); });
@@ -133,8 +177,52 @@ TEST_F(StarTest, AWrongSecretIsRefusedAndTakesNoPlace) {
   open_hub();
   Star other_job = star;
   other_job.secret = make_secret();
-  EXPECT_EQ(refusal(other_job, 1), "the connection closed");
+  EXPECT_EQ(refusal(other_job, 1), "it does not hold this job's secret");
   expect_node_gets_in(1);
+}
+
+TEST_F(StarTest, TheNetworkSeesNoMessageAndARecordingOpensNoOtherHub) {
+  open_hub();
+  Relay relay(star);
+  {
+    End member = spoke(relay.star, 1);
+    member.post(hub_node, {"the loss is falling"});
+    EXPECT_EQ(hub->next().packet.bytes, "the loss is falling");
+    hub->post(1, {"HF_TOKEN=open sesame"});
+    EXPECT_EQ(member.next().packet.bytes, "HF_TOKEN=open sesame");
+  }
+  const auto [said, answered] = relay.recording();
+  EXPECT_THAT(said,
+              testing::AllOf(testing::StartsWith("\x16\3"), testing::Not(HasSubstr("falling"))));
+  EXPECT_THAT(answered, testing::Not(HasSubstr("sesame")));
+
+  listener = listen_on({loopback_address});
+  star.hub.port = port_of(listener.number());
+  open_hub();
+  say_to_hub(said);
+  expect_node_gets_in(1);
+}
+
+TEST_F(StarTest, AnAlteredMessageIsNotDelivered) {
+  open_hub();
+  const Relay relay(star, 10'000);
+  End member = spoke(relay.star, 1);
+  member.post(hub_node, {std::string(12'000, 'x')});
+  EXPECT_EQ(hub->next().loss, "a message was altered on the way");
+}
+
+TEST_F(StarTest, TheDoorbellLetsNobodyInAndGivesUpOnlyANodeThatStaysAway) {
+  Star outside = star;
+  outside.secret = derive_secret("the job's name");
+  open_hub(Doorbell{outside.secret, 10ms, "it has no key"});
+  End member = spoke(star, 1);
+  member.post(hub_node, {"hello"});
+  EXPECT_EQ(hub->next().packet.bytes, "hello");
+  EXPECT_EQ(find_hub(outside, {loopback_address}, 1), loopback_address);
+  EXPECT_THAT(refusal(outside, 2), HasSubstr("taken"));
+  const Arrival arrival = hub->next();
+  EXPECT_EQ(arrival.from, 2);
+  EXPECT_EQ(arrival.loss, "it has no key");
 }
 
 TEST_F(StarTest, EachPlaceIsTakenOnce) {
@@ -150,9 +238,9 @@ TEST_F(StarTest, EachPlaceIsTakenOnce) {
 TEST_F(StarTest, GarbageChangesNothing) {
   open_hub();
   say_to_hub("GET / HTTP/1.1\r\n\r\n");
-  say_to_hub(std::string(4, '\xff'));
-  say_to_hub(std::string(4, '\0'));
-  say_to_hub(std::string("\x44\0\0\0\1\0\0\0", 8) + std::string(64, 'x'));  // Well formed.
+  say_to_hub(std::string(5, '\xff'));
+  say_to_hub(std::string(5, '\0'));
+  say_to_hub(std::string("\x16\3\1\0\x44\1\0\0\x40", 9) + std::string(64, 'x'));  // A ClientHello.
   expect_node_gets_in(1);
 }
 

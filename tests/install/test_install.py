@@ -135,6 +135,9 @@ def expect_pip_to_install(folder, *arguments, **variables):
 
 def test_pip_installs_the_wheel(dist, tmp_path):
     command = expect_pip_to_install(tmp_path, *dist.glob("stretto-*.whl"))
+    # Under their usual names they would stand in for those of Python's ssl module.
+    carried = [path.name for path in tmp_path.glob("a venv/lib/*/site-packages/stretto/lib/*")]
+    assert "libssl-stretto.so.3" in carried and not {"libssl.so.3", "libcrypto.so.3"} & {*carried}
     # As if it were in the conda environment itself.
     for library in Path(sys.prefix, "lib").glob("*.so*"):
         (tmp_path / "a venv/lib" / library.name).symlink_to(library)

@@ -4,6 +4,7 @@
 
 #include <sys/socket.h>
 
+#include "stretto/transports/ucx/message_key.hpp"
 #include "stretto/transports/ucx/ucx_fabric.hpp"
 #include "tests/transports/cluster.hpp"
 
@@ -90,6 +91,83 @@ TEST(Ucx, APeerWithoutAnAddressIsLost) {
   loop.run();
   EXPECT_THAT([&] { received.get(); },
               testing::ThrowsMessage<PeerError>(HasSubstr("lost rank 1: it never joined")));
+}
+
+// What a rank publishes.
+struct Contact {
+  std::string address;
+  std::optional<Secret> key;
+};
+
+struct OneEntry : Directory {
+  void publish(std::string address) override { own = std::move(address); }
+  Future<std::string> lookup(Rank /*rank*/) override { return make_ready_future(other); }
+
+  std::string own;
+  std::string other;
+};
+
+TEST(Ucx, WhoeverHasARanksAddressButNotItsKeyDeliversNothing) {
+  setenv("UCX_TLS", "tcp", 1);  // NOLINT(concurrency-mt-unsafe): no other thread runs yet.
+  // Rank 0, and three that call themselves rank 1: with no key, with another, and with the right.
+  std::array<OneEntry, 4> directories;
+  std::array<AsioLoop, 4> loops;
+  Inbox inbox;
+  std::deque<Member> members;
+  for (int index = 0; index < 4; ++index) {
+    Member& member = members.emplace_back(loops.at(index), std::min(index, 1), 2);
+    member.own_fabric = make_ucx_fabric(loops.at(index), directories.at(index), {member.rank, 2});
+  }
+  members[0].own_fabric->attach(&inbox);
+  const auto real = wire::decode<Contact>({.bytes = directories[0].own});
+  directories[1].other = wire::encode(Contact{real.address}).bytes;
+  directories[2].other = wire::encode(Contact{real.address, make_secret()}).bytes;
+  directories[3].other = directories[0].own;
+  for (AsioLoop& loop : loops) loop.start("test-rank");
+  for (int index = 1; index < 4; ++index) {
+    Fabric& fabric = *members[index].own_fabric;
+    members[index]
+        .scope
+        .submit([&] {
+          fabric.post(0, {std::to_string(index)});
+          fabric.post(0, {std::to_string(index), {pattern(3'000'000, index)}});
+          return fabric.flush();
+        })
+        .get();
+  }
+  members[0].scope.submit([&] { return inbox.holds(2); }).get();
+  for (AsioLoop& loop : loops) loop.stop();
+  ASSERT_EQ(inbox.packets.size(), 2);
+  for (const auto& [from, packet] : inbox.packets) EXPECT_EQ(packet.bytes, "3");
+  EXPECT_TRUE(same_bytes(inbox.packets[1].second.buffers.at(0), pattern(3'000'000, 3)));
+}
+
+TEST(MessageKey, HidesATextAndNoticesEveryChange) {
+  const Secret secret = make_secret();
+  MessageKey sender(secret);
+  MessageKey receiver(secret);
+  const PartHeader header{7, 1, 2};
+  std::string sealed = "a message";
+  sender.encrypt(header, sealed);
+  const Mac mac = sender.sign(header, 9);
+  EXPECT_THAT(sealed, Not(HasSubstr("message")));
+  const auto opens = [&](const PartHeader& claimed, std::string text) {
+    return receiver.decrypt(claimed, text);
+  };
+  for (std::size_t at = 0; at < sealed.size(); ++at) {
+    std::string changed = sealed;
+    changed[at] ^= 1;
+    EXPECT_FALSE(opens(header, changed)) << at;
+    EXPECT_FALSE(opens(header, sealed.substr(0, at))) << at;
+  }
+  for (const PartHeader other : {PartHeader{8, 1, 2}, PartHeader{7, 0, 2}, PartHeader{7, 1, 0}}) {
+    EXPECT_FALSE(opens(other, sealed));
+    EXPECT_FALSE(receiver.verify(other, 9, mac));
+  }
+  EXPECT_FALSE(receiver.verify(header, 10, mac));
+  EXPECT_TRUE(receiver.verify(header, 9, mac));
+  EXPECT_TRUE(receiver.decrypt(header, sealed));
+  EXPECT_EQ(sealed, "a message");
 }
 
 }  // namespace

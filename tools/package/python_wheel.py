@@ -22,6 +22,16 @@ def use_own_cxx_library(module: Path, folder: Path) -> None:
         subprocess.run(["patchelf", "--replace-needed", usual, own, binary], check=True)
 
 
+def use_own_openssl(binaries: list[Path], folder: Path) -> None:
+    """Python's ssl module has its own, which knows where the certificates are. So ours is renamed."""
+    for library in [*folder.glob("libcrypto.so.*"), *folder.glob("libssl.so.*")]:
+        own = library.rename(library.with_name(library.name.replace(".so", "-stretto.so")))
+        subprocess.run(["patchelf", "--set-soname", own.name, own], check=True)
+        for binary in (*binaries, *folder.glob("libssl*")):
+            replace = ["patchelf", "--replace-needed", library.name, own.name, str(binary)]
+            subprocess.run(replace, check=True)
+
+
 def package_tree(build: Path, sources: Path, folders: tuple[str, ...] = LIBRARY_FOLDERS) -> None:
     """Fills `sources` with the package, whose programs look for their libraries in `folders`."""
     shutil.copytree(ROOT / "python", sources, ignore=shutil.ignore_patterns("__pycache__"))
@@ -36,6 +46,7 @@ def package_tree(build: Path, sources: Path, folders: tuple[str, ...] = LIBRARY_
     copy_libraries(libraries, package)
     add_licenses(package, libraries)
     use_own_cxx_library(module, package / "lib")
+    use_own_openssl([module, *programs], package / "lib")
     search_in(module, LIBRARY_FOLDERS[:1])
     for program in programs:
         search_in(program, tuple(f"../{folder}" for folder in folders))

@@ -33,8 +33,8 @@ class ReportConsole final : public Console {
 }  // namespace
 
 struct Chair::Parts {
-  Parts(const Star& star, Descriptor listener)
-      : hub(make_hub(loop, star, std::move(listener))),
+  Parts(const Star& star, Descriptor listener, std::optional<Doorbell> doorbell)
+      : hub(make_hub(loop, star, std::move(listener), std::move(doorbell))),
         system(loop, hub.get(), coordinator_node, star.nodes) {}
 
   AsioLoop loop;
@@ -44,8 +44,9 @@ struct Chair::Parts {
   Promise<JobResult> done;
 };
 
-Chair::Chair(const Guest& guest, const Star& star, Descriptor listener)
-    : parts_(std::make_unique<Parts>(star, std::move(listener))) {
+Chair::Chair(const Guest& guest, const Star& star, Descriptor listener,
+             std::optional<Doorbell> doorbell)
+    : parts_(std::make_unique<Parts>(star, std::move(listener), std::move(doorbell))) {
   const Job job{.hosts = hosts_of_guests(guest.size),
                 .heartbeat_timeout = guest.heartbeat_timeout,
                 .stall_timeout = guest.stall_timeout,

@@ -12,7 +12,8 @@ namespace stretto::detail {
 
 class Chair {
  public:
-  Chair(const Guest& guest, const Star& star, Descriptor listener);
+  Chair(const Guest& guest, const Star& star, Descriptor listener,
+        std::optional<Doorbell> doorbell);
   /// Stays a moment for the ranks that are still connected, so that its last words reach them.
   /// Close rank 0's own connection first.
   ~Chair();

@@ -22,15 +22,20 @@ struct Launcher {
   std::array<const char*, 3> job_name;
 };
 
+// Open MPI draws it from /dev/urandom for each job, and gives it to the ranks alone.
+constexpr const char* open_mpi_key = "OMPI_MCA_orte_precondition_transports";
+
+constexpr Launcher process_group{"torch.distributed",        process_group_variable,
+                                 "STRETTO_GROUP_SIZE",       "STRETTO_GROUP_LOCAL_RANK",
+                                 "STRETTO_GROUP_LOCAL_SIZE", {"STRETTO_GROUP_NAME"}};
 constexpr Launcher torchrun{
     "torchrun", "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", {"TORCHELASTIC_RUN_ID"}};
-constexpr Launcher open_mpi{
-    "mpirun",
-    "OMPI_COMM_WORLD_RANK",
-    "OMPI_COMM_WORLD_SIZE",
-    "OMPI_COMM_WORLD_LOCAL_RANK",
-    "OMPI_COMM_WORLD_LOCAL_SIZE",
-    {"PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid", "OMPI_MCA_orte_precondition_transports"}};
+constexpr Launcher open_mpi{"mpirun",
+                            "OMPI_COMM_WORLD_RANK",
+                            "OMPI_COMM_WORLD_SIZE",
+                            "OMPI_COMM_WORLD_LOCAL_RANK",
+                            "OMPI_COMM_WORLD_LOCAL_SIZE",
+                            {"PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid", open_mpi_key}};
 constexpr Launcher mpich{"mpirun", "PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"};
 constexpr Launcher srun{
     "srun",          "SLURM_PROCID", "SLURM_STEP_NUM_TASKS",
@@ -76,9 +81,9 @@ bool is_slurm_shell(const Reader& read) {
   return read.has("SLURM_PTY_PORT") || step < 0 || step >= first_special_step;
 }
 
-// torchrun may run under mpirun, and either under srun.
+// torchrun may run under mpirun, and either under srun. Any of them may start mp.spawn.
 const Launcher* innermost(const Reader& read) {
-  for (const Launcher* launcher : {&torchrun, &open_mpi, &mpich, &srun}) {
+  for (const Launcher* launcher : {&process_group, &torchrun, &open_mpi, &mpich, &srun}) {
     if (!read.has(launcher->rank) || !read.has(launcher->size)) continue;
     // `srun --mpi=pmi2` sets MPICH's rank and size too.
     if (launcher == &mpich && !read.has(mpich.local_rank) && read.has(srun.size)) continue;
@@ -88,7 +93,7 @@ const Launcher* innermost(const Reader& read) {
 }
 
 std::string name_job(const Reader& read, const Launcher& launcher, const Guest& guest) {
-  std::string name = read.text("MASTER_PORT");
+  std::string name = &launcher == &process_group ? "" : read.text("MASTER_PORT");
   for (const char* variable : launcher.job_name) {
     if (read.has(variable)) name += "\n" + read.text(variable);
   }
@@ -99,6 +104,14 @@ std::string name_job(const Reader& read, const Launcher& launcher, const Guest& 
                     launcher.rank, launcher.size, guest.size));
   }
   return fmt::format("{}\n{}", guest.size, name.empty() ? std::to_string(getppid()) : name);
+}
+
+// An mpirun that is confined to this host has another key than those of the other hosts.
+std::string given_secret(const Reader& read, const Launcher& launcher) {
+  const bool spans_job =
+      &launcher == &open_mpi || read.text(open_mpi.size) != read.text(open_mpi.local_size);
+  const std::string own = read.text(secret_variable);
+  return spans_job && own.size() < min_secret_bytes ? own + read.text(open_mpi_key) : own;
 }
 
 }  // namespace
@@ -131,14 +144,20 @@ std::optional<Guest> find_guest(const Environment& environment) {
   guest.master = read.text("MASTER_ADDR");
   guest.job_name = name_job(read, *launcher, guest);
   guest.port = read.number<std::uint16_t>(port_variable, 1, UINT16_MAX).value_or(0);
-  guest.secret = read.text(secret_variable);
-  guest.notice_folder = read.text(folder_variable);
-  // Not TMPDIR, which a launcher may set differently for each rank.
-  if (guest.notice_folder.empty())
-    guest.notice_folder = guest.is_on_one_host() ? "/tmp" : read.text("HOME");
+  guest.secret = given_secret(read, *launcher);
+  guest.shared_folder = read.text(folder_variable);
+  if (guest.shared_folder.empty()) {
+    // Not TMPDIR, which a launcher may set differently for each rank.
+    guest.shared_folder = guest.is_on_one_host() ? "/tmp" : read.text("HOME");
+    if (!guest.is_on_one_host()) guest.local_folder = "/tmp";
+  }
   guest.heartbeat_timeout = read.seconds(heartbeat_timeout_variable, guest.heartbeat_timeout);
-  guest.stall_timeout = read.seconds(stall_timeout_variable, guest.stall_timeout);
+  guest.stall_timeout = stall_timeout_of_guests(environment);
   return guest;
+}
+
+Duration stall_timeout_of_guests(const Environment& environment) {
+  return Reader(environment).seconds(stall_timeout_variable, Guest{}.stall_timeout);
 }
 
 }  // namespace stretto::detail

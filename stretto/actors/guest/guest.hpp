@@ -1,5 +1,5 @@
-// A rank that another launcher has started: torchrun, mpirun or srun. Such a job has no agents, and
-// all that a rank knows of it at first is in that launcher's variables.
+// A rank that another launcher has started: torchrun, mpirun, srun or mp.spawn. Such a job has no
+// agents, and all that a rank knows of it at first is in that launcher's variables.
 #pragma once
 
 #include <cstdint>
@@ -18,6 +18,9 @@ constexpr const char* stall_timeout_variable = "STRETTO_STALL_TIMEOUT";
 constexpr const char* port_variable = "STRETTO_PORT";
 constexpr const char* secret_variable = "STRETTO_SECRET";
 constexpr const char* folder_variable = "STRETTO_RENDEZVOUS";
+/// The Python package sets it, and others of its row, while it joins for a live process group.
+constexpr const char* process_group_variable = "STRETTO_GROUP_RANK";
+constexpr std::size_t min_secret_bytes = 16;
 
 struct Guest {
   /// As in "torchrun".
@@ -39,15 +42,19 @@ struct Guest {
   std::string job_name;
   /// 0 leaves the choice of rank 0's port to Stretto.
   std::uint16_t port = 0;
-  /// What the user has given every rank, to keep out those who can guess the job's name.
+  /// What the user or the launcher has given every rank, and nobody else.
   std::string secret;
-  /// One that all its ranks are likely to see.
-  std::string notice_folder;
+  /// Those that all its ranks, and those that the ranks of its host, are likely to see. Either may
+  /// be empty.
+  std::string shared_folder;
+  std::string local_folder;
   Duration heartbeat_timeout = std::chrono::seconds(10);
   Duration stall_timeout = std::chrono::minutes(10);
 
   /// Whether the launcher says so. Ranks may turn out to share a host even if it does not.
   bool is_on_one_host() const { return local_size == size; }
+  /// Whether `secret` is long enough to be random, so that the job's may follow from it alone.
+  bool has_secret() const { return secret.size() >= min_secret_bytes; }
 };
 
 /// Gives a variable's value, or null.
@@ -56,5 +63,8 @@ using Environment = std::function<const char*(const char* name)>;
 /// Nothing if no such launcher started this process. Of launchers inside one another, the innermost
 /// counts. Throws UsageError if its variables make no sense.
 std::optional<Guest> find_guest(const Environment& environment = &std::getenv);
+
+/// As a guest would have it.
+Duration stall_timeout_of_guests(const Environment& environment = &std::getenv);
 
 }  // namespace stretto::detail

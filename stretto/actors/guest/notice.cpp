@@ -8,6 +8,7 @@
 #include <unistd.h>
 
 #include "stretto/runtime/wire.hpp"
+#include "stretto/transports/tcp/descriptor.hpp"
 
 namespace stretto::detail {
 namespace {
@@ -15,12 +16,21 @@ namespace {
 constexpr std::string_view heading = "stretto notice 1\n";
 constexpr std::size_t max_notice_bytes = std::size_t{64} << 10;
 
+bool is_private(const struct stat& status) {
+  return S_ISREG(status.st_mode) && status.st_uid == geteuid() &&
+         (status.st_mode & (S_IRWXG | S_IRWXO)) == 0;
+}
+
 }  // namespace
 
 Notice::Notice(std::filesystem::path path, const Invitation& invitation) : path_(std::move(path)) {
   std::string draft = path_.string() + ".XXXXXX";
   const std::string purpose = fmt::format("write {:?} for the other ranks", path_.string());
   const Descriptor file(mkostemp(draft.data(), O_CLOEXEC), purpose);
+  if (struct stat status{}; fstat(file.number(), &status) != 0 || !is_private(status)) {
+    unlink(draft.c_str());
+    throw Error(fmt::format("cannot {}: its file system keeps no file private", purpose));
+  }
   if (!write_all(file.number(), std::string(heading) + wire::encode(invitation).bytes) ||
       fsync(file.number()) != 0 || std::rename(draft.c_str(), path_.c_str()) != 0) {
     const std::string why = last_system_error();
@@ -37,9 +47,8 @@ Invitation read_notice(const std::filesystem::path& path) {
   const Descriptor file(open(path.c_str(), O_RDONLY | O_NOFOLLOW | O_NONBLOCK | O_CLOEXEC),
                         fmt::format("read {:?}", path.string()));
   struct stat status{};
-  if (fstat(file.number(), &status) != 0 || !S_ISREG(status.st_mode) ||
-      status.st_uid != geteuid()) {
-    throw Error(fmt::format("{:?} is not a file of this user's", path.string()));
+  if (fstat(file.number(), &status) != 0 || !is_private(status)) {
+    throw Error(fmt::format("{:?} is not a private file of this user's", path.string()));
   }
   const std::string bytes = read_up_to(file.number(), max_notice_bytes);
   if (!bytes.starts_with(heading)) {

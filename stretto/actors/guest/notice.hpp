@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "stretto/transports/tcp/handshake.hpp"
+#include "stretto/transports/secret.hpp"
 
 namespace stretto::detail {
 

@@ -1,11 +1,13 @@
 // How guests come by the ticket that an agent would have given them. Rank 0 opens a port and starts
 // the coordinator; the others look for it until the stall timeout.
 //
-// On one host, or without MASTER_ADDR, they learn of it from a Notice, and both port and secret are
-// random. Otherwise the hosts may share no file, so both follow from the job's name. MASTER_PORT
-// itself is never used: torchrun's agent may hold it, and so may the program's own process group.
+// The secret is random, and never follows from what a stranger could guess. With MASTER_ADDR and a
+// secret that the user or the launcher has given every rank, they need no file. Otherwise rank 0
+// draws one and leaves it in a Notice, and a rank that finds rank 0 but no notice refuses to start.
+// MASTER_PORT itself is never used: torchrun's agent may hold it, or the program's process group.
 #pragma once
 
+#include <list>
 #include <optional>
 
 #include "stretto/actors/guest/chair.hpp"
@@ -26,12 +28,15 @@ class Rendezvous {
 
  private:
   void preside();
+  void post_notices(const Invitation& invitation);
   void search();
+  /// Rings rank 0's doorbell, so that it stops waiting too.
+  [[noreturn]] void refuse() const;
 
   Guest guest_;
   Ticket ticket_;
   std::optional<Chair> chair_;
-  std::optional<Notice> notice_;
+  std::list<Notice> notices_;
 };
 
 }  // namespace stretto::detail

@@ -18,8 +18,8 @@ constexpr Duration answer_timeout = 6s;
 
 class Search {
  public:
-  Search(const Star& star, const std::vector<std::string>& addresses)
-      : star_(star), addresses_(addresses) {}
+  Search(const Star& star, const std::vector<std::string>& addresses, Rank ringing_for)
+      : star_(star), addresses_(addresses), ringing_for_(ringing_for) {}
 
   std::string run() {
     found_.future().on_ready([this] { loop_.stop(); });
@@ -53,7 +53,7 @@ class Search {
       const auto connection =
           std::make_shared<Connection>(loop_, connect_to({address, star_.hub.port}));
       const Timer deadline = scope_.after(answer_timeout, [&] { connection->close("no answer"); });
-      co_await recognize(*connection, star_.secret);
+      co_await recognize(*connection, star_.secret, ringing_for_);
       found_.fulfil(address);
     } catch (const Error& error) {
       const std::string_view cause = error.what();
@@ -65,6 +65,7 @@ class Search {
 
   const Star& star_;
   const std::vector<std::string>& addresses_;
+  Rank ringing_for_;
   AsioLoop loop_;
   Promise<std::string> found_;
   std::vector<std::string> failures_;
@@ -73,8 +74,9 @@ class Search {
 
 }  // namespace
 
-std::string find_hub(const Star& star, const std::vector<std::string>& addresses) {
-  return Search(star, addresses).run();
+std::string find_hub(const Star& star, const std::vector<std::string>& addresses,
+                     Rank ringing_for) {
+  return Search(star, addresses, ringing_for).run();
 }
 
 }  // namespace stretto::detail

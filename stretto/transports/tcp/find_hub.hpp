@@ -10,7 +10,9 @@
 namespace stretto::detail {
 
 /// Blocks for a few seconds at most. Earlier addresses get a head start. If none leads to the hub,
-/// it throws with what became of each.
-std::string find_hub(const Star& star, const std::vector<std::string>& addresses);
+/// it throws with what became of each. If `star` has the secret of a Doorbell, it may ring for a
+/// node.
+std::string find_hub(const Star& star, const std::vector<std::string>& addresses,
+                     Rank ringing_for = -1);
 
 }  // namespace stretto::detail

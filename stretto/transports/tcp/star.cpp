@@ -43,7 +43,8 @@ class StarTransport final : public Transport {
  public:
   StarTransport(AsioLoop& loop, Star star) : loop_(loop), star_(std::move(star)), scope_(loop) {}
 
-  void listen(Descriptor listener) {
+  void listen(Descriptor listener, std::optional<Doorbell> doorbell) {
+    doorbell_ = std::move(doorbell);
     listener_.emplace(loop_, std::move(listener));
     scope_.post([this] { accept(); });
   }
@@ -72,6 +73,7 @@ class StarTransport final : public Transport {
  private:
   struct Peer {
     bool claimed = false;
+    bool has_rung = false;
     bool lost = false;
     /// Null until the handshake is over, and again once lost.
     std::shared_ptr<Connection> connection;
@@ -101,13 +103,24 @@ class StarTransport final : public Transport {
       strangers_.extract(strangers_.begin()).mapped()->close("too many callers");
     }
     Rank node = hub_node;
-    const Future<> admitted = admit(*connection, star_.secret, [this, &node](Rank claimed) {
+    std::vector<Secret> secrets(1, star_.secret);
+    if (doorbell_) secrets.push_back(doorbell_->secret);
+    const auto claim = [this, &node](std::size_t secret, Rank claimed) {
       node = claimed;
-      return node > hub_node && node < star_.nodes && !std::exchange(peers_[node].claimed, true);
-    });
+      if (node <= hub_node || node >= star_.nodes) return false;
+      if (secret == 0) return !std::exchange(peers_[node].claimed, true);
+      if (!std::exchange(peers_[node].has_rung, true)) answer_doorbell(node);
+      return false;
+    };
+    const Future<> admitted = admit(*connection, std::move(secrets), claim);
     admitted.on_ready(scope_.bind([this, arrival] { strangers_.erase(arrival); }));
     co_await in_time(*connection, admitted);
     serve(node, connection);
+  }
+
+  Future<> answer_doorbell(Rank node) {
+    co_await scope_.sleep(doorbell_->grace);
+    if (!std::exchange(peers_[node].claimed, true)) lose(node, doorbell_->reason);
   }
 
   Future<> visit_hub(Rank node) {
@@ -178,6 +191,7 @@ class StarTransport final : public Transport {
   Star star_;
   Receiver* receiver_ = nullptr;
   std::optional<Watched> listener_;
+  std::optional<Doorbell> doorbell_;
   /// A spoke's own number, until it has called the hub.
   std::optional<Rank> caller_;
   std::map<Rank, Peer> peers_;
@@ -188,9 +202,10 @@ class StarTransport final : public Transport {
 
 }  // namespace
 
-std::unique_ptr<Transport> make_hub(AsioLoop& loop, const Star& star, Descriptor listener) {
+std::unique_ptr<Transport> make_hub(AsioLoop& loop, const Star& star, Descriptor listener,
+                                    std::optional<Doorbell> doorbell) {
   auto hub = std::make_unique<StarTransport>(loop, star);
-  hub->listen(std::move(listener));
+  hub->listen(std::move(listener), std::move(doorbell));
   return hub;
 }
 

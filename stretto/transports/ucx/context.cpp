@@ -58,6 +58,8 @@ void check_ucx(ucs_status_t status, std::string_view action) {
   throw Error(fmt::format("UCX could not {}: {}", action, ucs_status_string(status)));
 }
 
+bool may_open_port(const UcxOptions& options) { return !options.single_host || is_set("TLS"); }
+
 UcxContext open_ucx_context(const UcxOptions& options) {
   ucp_config_t* config = nullptr;
   check_ucx(ucp_config_read(nullptr, nullptr, &config), "read its UCX_* variables");

@@ -13,6 +13,8 @@ namespace stretto::detail {
 using UcxContext = std::unique_ptr<ucp_context, void (*)(ucp_context_h)>;
 
 UcxContext open_ucx_context(const UcxOptions& options);
+/// False if that context has shared memory alone.
+bool may_open_port(const UcxOptions& options);
 
 /// Throws unless `status` is UCS_OK. `action` completes "UCX could not ...".
 void check_ucx(ucs_status_t status, std::string_view action);

@@ -11,6 +11,7 @@
 #include <fmt/format.h>
 
 #include "stretto/runtime/scope.hpp"
+#include "stretto/transports/ucx/message_key.hpp"
 #include "stretto/transports/ucx/worker.hpp"
 
 namespace stretto::detail {
@@ -19,12 +20,16 @@ namespace {
 constexpr unsigned packet_message = 1;
 constexpr std::size_t short_part_bytes = 1024;
 
-/// A packet travels as one active message for its bytes and one for each buffer. UCX keeps no order
-/// among them, so they are numbered.
-struct PartHeader {
-  std::uint64_t number = 0;
-  Rank from = 0;
-  std::uint32_t parts_to_follow = 0;
+/// Without a key, the Mac is left off.
+struct SignedHeader {
+  PartHeader header;
+  Mac mac{};
+};
+
+/// What a rank publishes.
+struct Contact {
+  std::string address;
+  std::optional<Secret> key;
 };
 
 /// Its bytes are in `text` if they are few, which is cheaper than a Buffer.
@@ -35,8 +40,13 @@ struct Part {
 };
 
 /// Folds the sender into the tag, of which every bit is the caller's.
-ucp_tag_t tag_from(Rank sender, Fabric::Tag tag) {
-  return tag + (static_cast<std::uint64_t>(sender) * 0x9e3779b97f4a7c15U);
+ucp_tag_t tag_from(Rank sender, Fabric::Tag tag, const MessageKey* receiver) {
+  return tag + (static_cast<std::uint64_t>(sender) * 0x9e3779b97f4a7c15U) +
+         (receiver ? receiver->tag_offset() : 0);
+}
+
+std::size_t header_size(const MessageKey* receiver) {
+  return receiver ? sizeof(SignedHeader) : sizeof(PartHeader);
 }
 
 Buffer as_buffer(std::string bytes) {
@@ -57,7 +67,10 @@ class UcxFabric final : public Fabric {
     handler.cb = &on_part;
     handler.arg = this;
     check_ucx(ucp_worker_set_am_recv_handler(worker_.handle(), &handler), "listen for messages");
-    directory_.publish(worker_.address());
+    Contact contact{worker_.address()};
+    if (may_open_port(options))
+      key_ = std::make_unique<MessageKey>(contact.key.emplace(make_secret()));
+    directory_.publish(wire::encode(contact).bytes);
   }
 
   ~UcxFabric() override {
@@ -74,12 +87,9 @@ class UcxFabric final : public Fabric {
     Peer& peer = peer_of(to);
     peer.needs_flush = true;
     if (packet.buffers.empty() && send_now(peer, packet.bytes)) return;
-    packet.buffers.insert(packet.buffers.begin(), as_buffer(std::move(packet.bytes)));
     ++posts_in_flight_;
-    when_connected(peer, [this, &peer, parts = std::move(packet.buffers)] {
-      for (auto left = static_cast<std::uint32_t>(parts.size()); const Buffer& part : parts) {
-        if (!peer.lost) send_part(peer, part, --left);
-      }
+    when_connected(peer, [this, &peer, packet = std::move(packet)]() mutable {
+      if (!peer.lost) send_packet(peer, std::move(packet));
       end_post();
     });
   }
@@ -104,7 +114,8 @@ class UcxFabric final : public Fabric {
     Peer& peer = peer_of(to);
     when_connected(peer, [this, &peer, tag, buffer = std::move(buffer), done] {
       if (peer.lost) return done.fail(error_of(peer));
-      worker_.send(peer.endpoint, tag_from(options_.rank, tag), buffer, settling(peer, done));
+      worker_.send(peer.endpoint, tag_from(options_.rank, tag, peer.key.get()), buffer,
+                   settling(peer, done));
     });
     return done.future();
   }
@@ -115,7 +126,7 @@ class UcxFabric final : public Fabric {
     if (peer.lost) {
       done.fail(error_of(peer));
     } else {
-      worker_.receive(from, tag_from(from, tag), buffer, settling(peer, done));
+      worker_.receive(from, tag_from(from, tag, key_.get()), buffer, settling(peer, done));
       when_connected(peer, [] {});  // Only an endpoint can tell that the sender has died.
     }
     return done.future();
@@ -136,6 +147,7 @@ class UcxFabric final : public Fabric {
     UcxFabric* fabric = nullptr;
     Rank rank = 0;
     ucp_ep_h endpoint = nullptr;
+    std::unique_ptr<MessageKey> key;
     /// The reason.
     std::optional<std::string> lost;
     /// Not empty exactly while the address is being looked up.
@@ -189,7 +201,9 @@ class UcxFabric final : public Fabric {
     }));
   }
 
-  void connect(Peer& peer, const std::string& address) {
+  void connect(Peer& peer, std::string published) {
+    const auto [address, key] = wire::decode<Contact>({.bytes = std::move(published)});
+    if (key) peer.key = std::make_unique<MessageKey>(*key);
     ucp_ep_params_t parameters{};
     parameters.field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS |
                             UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE | UCP_EP_PARAM_FIELD_ERR_HANDLER;
@@ -236,7 +250,7 @@ class UcxFabric final : public Fabric {
   }
 
   bool send_now(Peer& peer, std::string_view bytes) {
-    if (!peer.endpoint || !peer.waiting.empty()) return false;
+    if (!peer.endpoint || !peer.waiting.empty() || peer.key) return false;
     const PartHeader header{peer.parts_sent, options_.rank, 0};
     const bool is_sent = worker_.send_message_now(peer.endpoint, packet_message,
                                                   std::as_bytes(std::span(&header, 1)), bytes);
@@ -244,11 +258,21 @@ class UcxFabric final : public Fabric {
     return is_sent;
   }
 
-  void send_part(Peer& peer, const Buffer& part, std::uint32_t parts_to_follow) {
-    const PartHeader header{peer.parts_sent++, options_.rank, parts_to_follow};
+  void send_packet(Peer& peer, Packet packet) {
+    auto left = static_cast<std::uint32_t>(packet.buffers.size());
+    const PartHeader first{peer.parts_sent++, options_.rank, left};
+    if (peer.key) peer.key->encrypt(first, packet.bytes);
+    send_part(peer, first, as_buffer(std::move(packet.bytes)));
+    for (const Buffer& buffer : packet.buffers) {
+      send_part(peer, {peer.parts_sent++, options_.rank, --left}, buffer);
+    }
+  }
+
+  void send_part(Peer& peer, const PartHeader& header, const Buffer& part) {
+    const SignedHeader whole{header, peer.key ? peer.key->sign(header, part.bytes) : Mac{}};
+    const auto head = std::as_bytes(std::span(&whole, 1)).first(header_size(peer.key.get()));
     ++posts_in_flight_;
-    worker_.send_message(peer.endpoint, packet_message,
-                         Buffer::copy_of(std::as_bytes(std::span(&header, 1))), part,
+    worker_.send_message(peer.endpoint, packet_message, Buffer::copy_of(head), part,
                          [this, &peer](ucs_status_t status) {
                            if (status != UCS_OK) lose(peer, status);
                            end_post();
@@ -263,10 +287,12 @@ class UcxFabric final : public Fabric {
   static ucs_status_t on_part(void* argument, const void* header_data, std::size_t header_bytes,
                               void* data, std::size_t bytes, const ucp_am_recv_param_t* how) {
     auto& self = *static_cast<UcxFabric*>(argument);
-    PartHeader header;
-    if (header_bytes != sizeof header || self.is_closing_) return UCS_OK;
-    std::memcpy(&header, header_data, sizeof header);
+    if (header_bytes != header_size(self.key_.get()) || self.is_closing_) return UCS_OK;
+    SignedHeader whole;
+    std::memcpy(static_cast<void*>(&whole), header_data, header_bytes);
+    const PartHeader header = whole.header;
     if (!self.is_peer(header.from)) return UCS_OK;
+    if (self.key_ && !self.key_->verify(header, bytes, whole.mac)) return UCS_OK;
 
     if (how->recv_attr & UCP_AM_RECV_ATTR_FLAG_RNDV) {
       const Buffer buffer = Buffer::allocate(bytes);
@@ -288,7 +314,8 @@ class UcxFabric final : public Fabric {
 
   void take(Part&& part) {
     Peer& peer = peer_of(part.header.from);
-    if (peer.lost) return;
+    // One that has had its turn is a recording, played again.
+    if (peer.lost || part.header.number < peer.parts_taken) return;
     if (const std::uint64_t number = part.header.number; number != peer.parts_taken) {
       peer.early.emplace(number, std::move(part));
       return;
@@ -305,6 +332,9 @@ class UcxFabric final : public Fabric {
           buffer.owner ? buffer : Buffer::copy_of(std::as_bytes(std::span(text))));
     } else {
       if (buffer.owner) text.assign(buffer.as<const char>().data(), buffer.bytes);
+      if (key_ && !key_->decrypt(header, text)) {
+        return lose(peer, "a message from it was altered on the way");
+      }
       peer.partial = Packet{.bytes = std::move(text)};
     }
     if (header.parts_to_follow > 0) return;
@@ -315,6 +345,8 @@ class UcxFabric final : public Fabric {
 
   Directory& directory_;
   UcxOptions options_;
+  /// Null if it has no port.
+  std::unique_ptr<MessageKey> key_;
   Receiver* receiver_ = nullptr;
   std::map<Rank, Peer> peers_;
   std::size_t posts_in_flight_ = 0;

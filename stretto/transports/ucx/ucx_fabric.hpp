@@ -1,5 +1,8 @@
 // The Fabric of real ranks: shared memory within a host, and TCP or RDMA between hosts.
 // It connects to a peer when first used with it, and sleeps in its loop when nothing moves.
+//
+// A rank that may have a port takes packets only under its MessageKey. Their bytes are encrypted
+// and authenticated. Their buffers, and transfers, go as they are: those are tensors.
 #pragma once
 
 #include <memory>
@@ -22,8 +25,9 @@ struct UcxOptions {
   std::string interface;
 };
 
-/// Publishes its address at once. Build it before the loop runs, and destroy it after the loop has
-/// stopped for good; that never waits on a peer.
+/// Publishes its address and key at once, so the directory must be private to the job. Build it
+/// before the loop runs, and destroy it after the loop has stopped for good; that never waits on a
+/// peer.
 std::unique_ptr<Fabric> make_ucx_fabric(AsioLoop& loop, Directory& directory,
                                         const UcxOptions& options);
 

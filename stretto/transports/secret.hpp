@@ -1,0 +1,23 @@
+// Keys, from OpenSSL.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <string_view>
+
+namespace stretto::detail {
+
+using Secret = std::array<std::uint8_t, 32>;
+
+Secret make_secret();
+/// The same for all who know the text, and so no harder to guess than that.
+Secret derive_secret(std::string_view text);
+/// One for each purpose. It tells nothing of `secret`.
+Secret derive_secret(const Secret& secret, std::string_view purpose);
+
+/// Call it before any other use of OpenSSL.
+void start_openssl();
+/// Throws with OpenSSL's reason unless `is_done`. `action` completes "OpenSSL could not ...".
+void check_openssl(bool is_done, std::string_view action);
+
+}  // namespace stretto::detail
