@@ -3,6 +3,7 @@
 #include <pybind11/native_enum.h>
 
 #include "python/native/interpreter.hpp"
+#include "stretto/actors/guest/guest.hpp"
 #include "stretto/stretto.hpp"
 #include "stretto/tensors/site.hpp"
 #include "stretto/training/checkpoints/saved_state.hpp"
@@ -128,6 +129,12 @@ PYBIND11_MODULE(_native, module) {
   bind_checkpointer(module);
   bind_data_and_watching(module);
   module.def("pool_host_memory", &pool_host_memory);
+  // An agent sets torchrun's variables too.
+  module.def("launched_as", [] {
+    const detail::Guest guest = detail::find_guest().value_or(detail::Guest{});
+    return std::pair(guest.rank, guest.size);
+  });
+  module.def("stall_timeout", [] { return detail::stall_timeout_of_guests(); });
   module.def("nccl_setting", &detail::nccl_setting);
 }
 

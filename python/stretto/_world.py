@@ -1,17 +1,20 @@
 """This process's place in a job, and the collectives between its ranks."""
 
 import atexit
+import functools
+import multiprocessing.util
 import os
 import sys
 import traceback
 import weakref
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Literal, Protocol, SupportsFloat
 
 import torch
 from torch import Tensor
 
-from . import _native
+from . import _native, _process_group
 from ._errors import Error, UsageError, choose
 
 # NCCL reads this at its first launch, which may be torch.distributed's and come before `join`. Once
@@ -38,7 +41,7 @@ class World:
     """Some ranks of a job, this one among them. `stretto.join()` gives that of all ranks.
 
     Every rank makes the same collective calls in the same order. Ranks that differ get an error
-    that names them.
+    that names them. Gradients flow through the calls, and every rank then runs backward.
     """
 
     def __init__(self, native: _native.World) -> None:
@@ -132,26 +135,43 @@ close_before_leaving: weakref.WeakSet[Closable] = weakref.WeakSet()
 def join(device: Literal["auto", "cpu", "cuda"] = "auto") -> World:
     """Joins the job that launched this process, or returns the World if it has already.
 
-    Started by hand, it is a job of one rank. The process leaves as it exits, and waits there for
-    the other ranks. If an exception ends it, that leads the job's report and reaches every rank.
+    Ranks that the program has started itself, as with `mp.spawn`, are one job if their
+    `torch.distributed` process group is live. Otherwise, started by hand, it is a job of one rank.
+    The process leaves as it exits, and waits there for the other ranks. If an exception ends it,
+    that leads the job's report and reaches every rank.
     """
     global _everyone
     choice = choose(_native.Device, device, "device")
     if _everyone is None:
-        _everyone = World(_native.World.join(choice))
-        atexit.register(_leave, _everyone._native, os.getpid())
+        with _process_group.as_launcher():
+            _everyone = World(_native.World.join(choice))
+        arguments = (_everyone._native, os.getpid(), _process_group.error_file())
+        leave = functools.cache(lambda: _leave(*arguments))
+        atexit.register(leave)
+        if multiprocessing.parent_process() is not None:
+            # Before Python 3.13, a forked child runs only these as it exits.
+            multiprocessing.util.Finalize(None, leave, exitpriority=0)
+    elif _everyone.size == 1 and _process_group.size() > 1:
+        raise UsageError(
+            "this process joined as a job of one rank before its process group was made, and would "
+            "train alone: call init_process_group before anything of Stretto's"
+        )
     elif device not in ("auto", _everyone.device.type):
         raise UsageError(f"this rank is on {_everyone.device} already: call stretto.join sooner")
     return _everyone
 
 
-def _leave(world: _native.World, process: int) -> None:
+def _leave(world: _native.World, process: int, error_file: Path | None) -> None:
     if os.getpid() != process:
         return
     cause: BaseException | None = getattr(sys, "last_value", None)
     if cause is not None:
         text = "".join(traceback.format_exception_only(cause)).strip()
         world.fail(text.encode(errors="replace"), isinstance(cause, UsageError))
+    elif raised := _process_group.traceback_in(error_file):
+        # mp.spawn shows only that of the rank that exits first, which may be another.
+        print(raised, end="", file=sys.stderr, flush=True)
+        world.fail(raised.strip().splitlines()[-1].encode(errors="replace"), False)
     try:
         for each in list(close_before_leaving):
             each.close()
