@@ -241,6 +241,7 @@ void Node::leave() {
   // A rank's last messages can leave only while its peers still drive their transports.
   parts_->meet({.last = true}).get();
   parts_->left = true;
+  if (parts_->rendezvous) parts_->rendezvous->take_leave(parts_->control->system);
 }
 
 int Node::restarts() const { return parts_->job.restarts; }

@@ -1,5 +1,7 @@
 #include "stretto/actors/guest/chair.hpp"
 
+#include <set>
+
 #include <fmt/format.h>
 #include <unistd.h>
 
@@ -30,6 +32,29 @@ class ReportConsole final : public Console {
   void log(Rank /*rank*/, std::string /*bytes*/) override {}
 };
 
+constexpr const char* goodbyes_name = "stretto.goodbyes";
+
+struct Goodbye {};
+
+class Goodbyes : public Actor {
+ public:
+  using Accepts = Messages<Goodbye>;
+  Goodbyes(int ranks, Promise<> all_said) : ranks_(ranks), all_said_(std::move(all_said)) {}
+
+  void handle(Goodbye /*goodbye*/) { count(sender()); }
+
+ private:
+  void on_peer_lost(Rank node, const std::string& /*reason*/) override { count(node); }
+  void count(Rank node) {
+    nodes_.insert(node);
+    if (std::ssize(nodes_) == ranks_) all_said_.fulfil();
+  }
+
+  int ranks_;
+  Promise<> all_said_;
+  std::set<Rank> nodes_;
+};
+
 }  // namespace
 
 struct Chair::Parts {
@@ -42,6 +67,9 @@ struct Chair::Parts {
   std::unique_ptr<Transport> hub;
   System system;
   Promise<JobResult> done;
+  Promise<> goodbyes;
+  Timer deadline;
+  Scope scope{loop};
 };
 
 Chair::Chair(const Guest& guest, const Star& star, Descriptor listener,
@@ -52,6 +80,7 @@ Chair::Chair(const Guest& guest, const Star& star, Descriptor listener,
                 .stall_timeout = guest.stall_timeout,
                 .guests = true};
   parts_->system.spawn<Coordinator>(coordinator_name, job, std::ref(parts_->console), parts_->done);
+  parts_->system.spawn<Goodbyes>(goodbyes_name, guest.size, parts_->goodbyes);
   // The ranks then find it silent.
   parts_->system.ended().on_ready([ended = parts_->system.ended()] {
     if (!ended.error()) return;
@@ -66,6 +95,17 @@ Chair::~Chair() {
   scope.post([&] { deadline = scope.after(linger, [this] { parts_->done.fulfil(); }); });
   parts_->done.future().get();
   parts_->loop.stop();
+}
+
+void Chair::wait_for_goodbyes() const {
+  parts_->scope.post([parts = parts_.get()] {
+    parts->deadline = parts->scope.after(linger, [parts] { parts->goodbyes.fulfil(); });
+  });
+  parts_->goodbyes.future().get();
+}
+
+void say_goodbye(System& control) {
+  control.find<Goodbyes>(coordinator_node, goodbyes_name).send(Goodbye{});
 }
 
 Roster roster_of_guests(int size) { return Roster(hosts_of_guests(size)); }

@@ -6,6 +6,7 @@
 
 #include "stretto/actors/guest/guest.hpp"
 #include "stretto/actors/roster.hpp"
+#include "stretto/runtime/system.hpp"
 #include "stretto/transports/tcp/star.hpp"
 
 namespace stretto::detail {
@@ -18,10 +19,16 @@ class Chair {
   /// Close rank 0's own connection first.
   ~Chair();
 
+  /// Returns once every rank has said goodbye or is gone, or after a moment.
+  void wait_for_goodbyes() const;
+
  private:
   struct Parts;
   std::unique_ptr<Parts> parts_;
 };
+
+/// Tells the chair that this rank has heard the end of the job. `control` is the rank's.
+void say_goodbye(System& control);
 
 /// Who is who on the control connections of a job of that many guests.
 Roster roster_of_guests(int size);

@@ -271,6 +271,11 @@ void Rendezvous::refuse() const {
                                no_private_way(guest_)));
 }
 
+void Rendezvous::take_leave(System& control) const {
+  say_goodbye(control);
+  if (chair_) chair_->wait_for_goodbyes();
+}
+
 control::Welcome Rendezvous::conclude(control::Welcome welcome) {
   notices_.clear();
   Placement& place = welcome.placement;

@@ -25,6 +25,9 @@ class Rendezvous {
   const Ticket& ticket() const { return ticket_; }
   /// Call it once every rank has joined. Adds what only this rank knows.
   control::Welcome conclude(control::Welcome welcome);
+  /// Call it once this rank has left. A process may then end without running a destructor, as a
+  /// forked child does, so rank 0 first waits until the others have heard that they may leave.
+  void take_leave(System& control) const;
 
  private:
   void preside();
