@@ -76,7 +76,7 @@ void bind_checkpointer(py::module_& module) {
       .def_static(
           "open",
           [](Engine& engine, const std::optional<std::filesystem::path>& folder,
-             std::int64_t every_steps, std::chrono::duration<double> every, int keep,
+             std::int64_t every_steps, std::optional<std::chrono::duration<double>> every, int keep,
              std::optional<Time> deadline) {
             return Held<Checkpointer>(new Checkpointer(
                 engine, {folder.value_or(""), every_steps, every, keep, deadline}));

@@ -36,8 +36,8 @@ class Checkpointer:
             checkpointer.step()
         checkpointer.save()
 
-    Every rank makes the same calls. A process has one at a time. With a folder, it catches SIGINT,
-    SIGTERM and SIGUSR1 until it is closed.
+    Every rank makes the same calls. A process has one at a time. With a folder, it catches the
+    signals that ask a job to stop until it is closed, and without an interval saves every 20 minutes.
     """
 
     def __init__(
@@ -46,13 +46,14 @@ class Checkpointer:
         folder: str | os.PathLike[str] | None = None,
         *,
         every_steps: int = 0,
-        every_seconds: float = 0,
+        every_seconds: float | None = None,
         keep: int = 2,
         deadline: datetime | None = None,
     ) -> None:
         local = deadline and deadline.astimezone().replace(tzinfo=None)
+        every = None if every_seconds is None else float(every_seconds)
         self._native: _native.Checkpointer | None = _native.Checkpointer.open(
-            engine._native, folder, every_steps, float(every_seconds), keep, local
+            engine._native, folder, every_steps, every, keep, local
         )
         self._engines = [engine]
         close_before_leaving.add(self)

@@ -109,7 +109,7 @@ class Checkpointer:
         engine: Engine,
         folder: _Path | None,
         every_steps: int,
-        every_seconds: float,
+        every_seconds: float | None,
         keep: int,
         deadline: datetime | None,
         /,

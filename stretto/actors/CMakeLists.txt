@@ -19,6 +19,7 @@ stretto_library(launcher
     process/agent_process.cpp process/children.cpp process/launcher.cpp process/local_machine.cpp
     process/resources.cpp process/signals.cpp process/stdio_console.cpp process/ticket.cpp
     events.cpp generation.cpp lineup.cpp retries.cpp process/shared_shelves.cpp
+    process/rescue_notice.cpp snapshots/common_step.cpp snapshots/shelf.cpp
   LINK stretto_nccl_settings stretto_tcp)
 target_link_libraries(stretto_launcher PRIVATE nlohmann_json::nlohmann_json)
 
@@ -26,7 +27,7 @@ stretto_library(actors
   SOURCES
     node.cpp own_profile.cpp guest/chair.cpp guest/notice.cpp guest/rendezvous.cpp
   LINK stretto_launcher stretto_transports)
-target_sources(stretto_actors PRIVATE snapshots/keeper.cpp snapshots/shelf.cpp)
+target_sources(stretto_actors PRIVATE snapshots/keeper.cpp)
 
 # UCX warns of a variable that it does not know.
 set_source_files_properties(host_setup.cpp PROPERTIES COMPILE_DEFINITIONS

@@ -7,6 +7,7 @@
 #include "stretto/actors/diagnosis/pace_watch.hpp"
 #include "stretto/actors/hosts/selection.hpp"
 #include "stretto/actors/signal_name.hpp"
+#include "stretto/actors/snapshots/common_step.hpp"
 
 namespace stretto::detail {
 using namespace control;
@@ -42,6 +43,7 @@ void Coordinator::on_start() {
   address_book_ = spawn<AddressBook>(address_book_name);
   injector_ = spawn<Injector>(injector_name, job_.faults, std::cref(roster_), printer_);
   investigator_ = spawn<Investigator>("investigator", job_.stall_timeout);
+  spawn<CommonStep>(common_step_name, std::min<Duration>(job_.stall_timeout / 2, 60s));
   spawn<PaceWatch>(pace_watch_name, std::cref(roster_), printer_);
   begin(lineup_.cast().value(), Roster::node_of_agent(muster_.size()), 0);
   tick();
@@ -279,11 +281,12 @@ void Coordinator::lose_agent(int number, const std::string& what) {
 
 void Coordinator::handle(Interrupt interrupt) {
   const int signal = interrupt.signal;
-  const bool can_be_heeded = signal == SIGINT || signal == SIGTERM || signal == SIGUSR1;
-  const bool heeded = can_be_heeded && generation_->is_heeding() && !generation_->is_closed();
+  const bool heeded = signal != SIGQUIT && generation_->is_heeding() && !generation_->is_closed();
   // A scheduler signals all processes at once. Only a second signal to the launcher means "now",
   // and while ranks save, only one from the keyboard: schedulers warn with one, then send another.
-  const bool again = !interrupted_.insert(sender()).second && sender() == coordinator_node;
+  // A closed terminal or pipe is often the consequence of a first one.
+  const bool again = signal != SIGHUP && signal != SIGPIPE &&
+                     !interrupted_.insert(sender()).second && sender() == coordinator_node;
   if (interruption_ && (!again || (heeded && signal != SIGINT))) return;
 
   const bool first = !interruption_;
@@ -301,7 +304,7 @@ void Coordinator::handle(Interrupt interrupt) {
   stop_deadline_ = after(grace + interrupt_drain,
                          [this] { done_.fulfil(result_.value_or(verdict().result())); });
   verdict().blame(interruption_->report, interruption_->status);
-  stop_ranks({signal, grace});
+  stop_ranks({signal == SIGPIPE ? SIGTERM : signal, grace});
 }
 
 // Acts on whatever has just been learned.

@@ -36,6 +36,11 @@ JobEvent stop_event(const JobResult& result) {
           fmt::format(R"("status": {}, "cause": {})", result.status, json_quoted(result.report))};
 }
 
+JobEvent save_event(std::int64_t step, const fs::path& checkpoint) {
+  const fs::path within_run = checkpoint.parent_path().filename() / checkpoint.filename();
+  return {"save", fmt::format(R"("step": {}, "path": {})", step, json_quoted(within_run))};
+}
+
 std::string json_quoted(const std::string& text) {
   return nlohmann::json(text).dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
 }

@@ -21,6 +21,7 @@ JobEvent fault_event(const Fault& fault, Rank rank, std::int64_t step);
 JobEvent failure_event(const JobResult& failure);
 JobEvent restart_event(int restarts, const std::vector<Host>& hosts);
 JobEvent stop_event(const JobResult& result);
+JobEvent save_event(std::int64_t step, const std::filesystem::path& checkpoint);
 
 /// Any bytes as a JSON string, with its quotes.
 std::string json_quoted(const std::string& text);

@@ -38,7 +38,7 @@ std::vector<Start> Generation::start(const std::vector<HostFacts>& facts) {
   }
   for (int host = 0; host < roster_.hosts(); ++host) {
     starts[host].command = setups_[host].command;
-    starts[host].keeps_snapshots = job_.snapshots().has_value();
+    starts[host].keeps_snapshots = job_.snapshot_every.has_value();
     if (job_.built_in || job_.max_restarts > 0)
       starts[host].freeze_timeout = job_.heartbeat_timeout;
   }
@@ -77,7 +77,8 @@ Welcome Generation::welcome(Rank rank) const {
           .single_host = roster_.hosts() == 1,
           .interface = setups_.at(roster_.host_of(rank)).interface,
           .restarts = restarts_,
-          .snapshot_every = job_.snapshots()};
+          .may_restart = job_.max_restarts > 0,
+          .snapshot_every = job_.snapshot_every};
 }
 
 Future<> Generation::meet(Rank rank, Meet meet) {

@@ -96,10 +96,6 @@ struct Job {
 
   /// Every host that may come to run ranks.
   const std::vector<Host>& pool() const { return offered.empty() ? hosts : offered; }
-  /// Without restarts, nobody would ever read one.
-  std::optional<std::int64_t> snapshots() const {
-    return max_restarts > 0 ? snapshot_every : std::nullopt;
-  }
   bool is_local() const {
     return std::ranges::count(pool(), Access::direct, &Host::access) == std::ssize(pool());
   }

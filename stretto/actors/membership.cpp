@@ -102,6 +102,7 @@ Membership::Membership(System& control, Duration beat_interval, std::function<vo
       coordinator_(control.find<ToCoordinator>(coordinator_node, coordinator_name)),
       address_book_(control.find<ToAddressBook>(coordinator_node, address_book_name)),
       pace_watch_(control.find<Messages<Pace>>(coordinator_node, pace_watch_name)),
+      common_step_(control.find<CommonStep>(coordinator_node, common_step_name)),
       witness_(control.spawn<Witness>(Witness::name)),
       is_guest_(guest.has_value()) {
   control.spawn<RankActor>(

@@ -9,6 +9,7 @@
 #include "stretto/actors/diagnosis/pace.hpp"
 #include "stretto/actors/diagnosis/witness.hpp"
 #include "stretto/actors/protocol.hpp"
+#include "stretto/actors/snapshots/common_step.hpp"
 #include "stretto/runtime/system.hpp"
 #include "stretto/transports/directory.hpp"
 
@@ -46,6 +47,10 @@ class Membership final : public Directory {
   /// Ready once the coordinator knows.
   Future<> stopped(int status, const std::string& report);
 
+  /// Waits for CommonStep's answer, and throws as aborted() does.
+  template <class Request>
+  Request::Reply ask_common_step(const Request& request);
+
   /// `read` is called on the control thread, when the coordinator asks where this rank is.
   void observe(std::function<FlightRecord()> read);
   void paced(const Pace& pace) { pace_watch_.send(pace); }
@@ -58,6 +63,7 @@ class Membership final : public Directory {
   ActorRef<control::ToCoordinator> coordinator_;
   ActorRef<control::ToAddressBook> address_book_;
   ActorRef<Messages<Pace>> pace_watch_;
+  ActorRef<CommonStep> common_step_;
   ActorRef<Witness> witness_;
   Promise<control::Welcome> welcome_;
   Promise<> aborted_;
@@ -67,5 +73,12 @@ class Membership final : public Directory {
 
 /// Settles as `work` does, unless `failure` fails first.
 Future<> unless_failed(const Future<>& failure, const Future<>& work);
+
+template <class Request>
+Request::Reply Membership::ask_common_step(const Request& request) {
+  const auto reply = common_step_.request(request, control::while_job_lasts);
+  unless_failed(aborted(), reply.then([](const Request::Reply& /*value*/) {})).get();
+  return reply.get();
+}
 
 }  // namespace stretto::detail

@@ -153,6 +153,7 @@ struct Node::Parts {
 
   // First, as the control thread reads them.
   std::atomic<bool> heeding = false;
+  std::atomic<int> stop_request = 0;
   std::atomic<int> exit_status = 0;
   std::optional<Rendezvous> rendezvous;
   std::optional<Control> control;
@@ -162,7 +163,6 @@ struct Node::Parts {
   std::optional<Saboteur> saboteur;
   bool left = false;
   std::mutex snapshots_mutex;
-  std::vector<Rank> snapshot_members;
   std::shared_ptr<Snapshots> snapshots;
 };
 
@@ -245,6 +245,8 @@ void Node::leave() {
 }
 
 int Node::restarts() const { return parts_->job.restarts; }
+bool Node::may_restart() const { return parts_->job.may_restart; }
+int Node::stop_request() const { return parts_->stop_request; }
 std::int64_t Node::snapshot_every() const { return parts_->job.snapshot_every.value_or(0); }
 int Node::exit_status() const { return parts_->exit_status; }
 
@@ -254,22 +256,33 @@ void Node::secured(std::int64_t step) {
 
 std::shared_ptr<Snapshots> Node::snapshots(const std::vector<Rank>& members) {
   if (!parts_->job.snapshot_every) return nullptr;
+  // A wrapper may hide the agent's memory, which only a job that restarts cannot do without.
+  if (!may_restart() && std::getenv(shelves_variable) == nullptr) return nullptr;
   const std::scoped_lock lock(parts_->snapshots_mutex);
-  if (parts_->snapshots && members == parts_->snapshot_members) return parts_->snapshots;
+  // It is made anew, since other members may have had other sets in between.
   if (parts_->snapshots.use_count() > 1) {
     throw UsageError("a rank keeps snapshots with one set of ranks at a time");
   }
-  parts_->snapshot_members = members;
   return parts_->snapshots =
              make_snapshots(collectives(), inherited_shelves(), placement(), members, restarts());
+}
+
+AgreedStep Node::offer(const OfferSteps& offer) {
+  return parts_->control.value().membership.ask_common_step(offer);
+}
+
+DueSaves Node::reach(const ReachStep& reach) {
+  return parts_->control.value().membership.ask_common_step(reach);
 }
 
 // The signal comes by way of the coordinator, not the agent, so that it reaches this process alone:
 // a wrapper around it, or a child of it, would die of it.
 void Node::heed_signals() {
   if (!parts_->control || parts_->heeding.exchange(true)) return;
-  parts_->control->membership.heed().then([&status = parts_->exit_status](int signal) {
-    if (status == 0) kill(getpid(), signal);
+  parts_->control->membership.heed().then([&parts = *parts_](int signal) {
+    parts.stop_request = signal;
+    if (parts.exit_status != 0) return;
+    kill(getpid(), signal == SIGHUP || signal == SIGPIPE ? SIGTERM : signal);
   });
 }
 

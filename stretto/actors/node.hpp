@@ -23,6 +23,11 @@
 
 namespace stretto::detail {
 
+struct AgreedStep;
+struct DueSaves;
+struct OfferSteps;
+struct ReachStep;
+
 /// Marks an exception that the coordinator reports, so that whoever catches it should not. Node's
 /// constructor throws such, since there is then no Node whose fail() could say so.
 struct Reported {};
@@ -68,17 +73,24 @@ class Node {
 
   /// How often the job's ranks have been started again.
   int restarts() const;
+  bool may_restart() const;
   /// Any thread. The state up to this step is safe. A higher step than ever before is progress,
   /// after which the job may be restarted as often as at its start.
   void secured(std::int64_t step);
   /// Any thread. Null if they are off. A rank keeps snapshots with one set of members at a time.
   std::shared_ptr<Snapshots> snapshots(const std::vector<Rank>& members);
+  /// These ask CommonStep, in a job of several ranks.
+  AgreedStep offer(const OfferSteps& offer);
+  DueSaves reach(const ReachStep& reach);
   /// Steps between snapshots. 0 leaves that to the caller.
   std::int64_t snapshot_every() const;
 
   /// This process now catches SIGINT, SIGTERM and SIGUSR1, and will save and leave by itself. It
-  /// gets such a signal when any part of the job does, and the stall timeout to act on it.
+  /// gets such a signal when any part of the job does, and the stall timeout to act on it. For a
+  /// terminal or pipe of the launcher's that has closed, it gets SIGTERM.
   void heed_signals();
+  /// The signal with which the coordinator has asked for that, or 0.
+  int stop_request() const;
   /// The job stops early and on purpose: it ends with this status and this line, and is not
   /// restarted. Call it on every rank, before leave().
   void stopped(int status, const std::string& report);

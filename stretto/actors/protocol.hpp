@@ -89,7 +89,8 @@ struct Welcome {
   /// The one that leads to the other hosts. Empty if unknown.
   std::string interface;
   int restarts = 0;
-  /// As Job::snapshots().
+  bool may_restart = false;
+  /// As Job::snapshot_every.
   std::optional<std::int64_t> snapshot_every;
   /// For guests on several hosts: the coordinator's address on the network that joins them.
   std::string hub_address;

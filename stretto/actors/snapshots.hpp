@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <map>
 #include <optional>
+#include <string>
 
 #include "stretto/runtime/buffer.hpp"
 #include "stretto/runtime/future.hpp"
@@ -27,12 +28,22 @@ class Snapshots {
   virtual ~Snapshots() = default;
 
   /// The newest of which every file is on some member's host. It stays until the next commit.
-  virtual Future<std::optional<Snapshot>> recover() = 0;
+  Future<std::optional<Snapshot>> recover() { return recover_up_to(INT64_MAX); }
+  /// The same, of those that are of no later step.
+  virtual Future<std::optional<Snapshot>> recover_up_to(std::int64_t step) = 0;
   /// Memory for this rank's file, which any thread may then fill. Nothing, on every member, if some
   /// host has no room. It need not be followed by a commit.
   virtual Future<std::optional<Buffer>> begin(std::size_t bytes) = 0;
   /// Call it once the file is filled. Ready when the snapshot is whole everywhere.
   virtual Future<> commit(std::int64_t step) = 0;
+
+  // These two are not collective.
+
+  /// Names the folder to which later snapshots are rescued, or none. Only those that were taken for
+  /// the same folder are recovered.
+  virtual void use_folder(const std::string& /*folder*/) {}
+  /// Drops what this rank holds of later steps. It needs an earlier recover().
+  virtual void forget_after(std::int64_t /*step*/) {}
 
   /// Any thread, on its own. Stops counting a file's pages against this process. Nothing is lost.
   virtual void let_go(const Buffer& /*file*/) const {}

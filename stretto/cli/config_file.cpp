@@ -94,8 +94,9 @@ void give(CLI::Option& option, const toml::node& value) {
 class ConfigFile {
  public:
   /// `settled` are the flags that something stronger than this file has given. It gains the file's.
-  ConfigFile(CLI::App& command, const std::string& path, std::set<CLI::Option*>& settled)
-      : command_(command), path_(path), settled_(settled) {}
+  ConfigFile(CLI::App& command, const std::string& path, std::set<CLI::Option*>& settled,
+             const std::set<std::string>& skipped_keys)
+      : command_(command), path_(path), settled_(settled), skipped_keys_(skipped_keys) {}
 
   void apply() {
     apply(read_toml(path_));
@@ -120,6 +121,7 @@ class ConfigFile {
   }
 
   void apply(const std::string& key, const toml::node& value) {
+    if (skipped_keys_.contains(key)) return;
     CLI::Option* option = option_for(command_, key);
     if (option == nullptr) {
       if (option_for(*command_.get_parent()->get_subcommand("train"), key) != nullptr) return;
@@ -140,20 +142,32 @@ class ConfigFile {
   CLI::App& command_;
   const std::string& path_;
   std::set<CLI::Option*>& settled_;
+  const std::set<std::string>& skipped_keys_;
   std::set<CLI::Option*> given_;
 };
 
 }  // namespace
 
-void add_config_flag(CLI::App& command) {
-  const auto read = [&command](const std::vector<std::string>& paths) {
-    std::set<CLI::Option*> settled;
-    for (CLI::Option* option : command.get_options()) {
-      if (option->count() > 0) settled.insert(option);
-    }
-    for (const std::string& path : std::views::reverse(paths)) {
-      ConfigFile(command, path, settled).apply();
-    }
+void Configs::apply(const std::string& path, const std::set<std::string>& skipped_keys) {
+  for (CLI::Option* option : command_.get_options()) {
+    if (option->count() > 0) settled_.insert(option);
+  }
+  ConfigFile(command_, path, settled_, skipped_keys).apply();
+}
+
+bool Configs::is_given(const std::string& flag) const {
+  CLI::Option* option = command_.get_option(flag);
+  return option->count() > 0 || settled_.contains(option);
+}
+
+std::optional<std::int64_t> Configs::number_in(const std::string& path, const std::string& key) {
+  return read_toml(path)[key].value<std::int64_t>();
+}
+
+std::shared_ptr<Configs> add_config_flag(CLI::App& command) {
+  auto configs = std::make_shared<Configs>(command);
+  const auto read = [configs](const std::vector<std::string>& paths) {
+    for (const std::string& path : std::views::reverse(paths)) configs->apply(path);
   };
   command
       .add_option_function<std::vector<std::string>>(
@@ -161,6 +175,7 @@ void add_config_flag(CLI::App& command) {
       ->type_name("FILE")
       ->allow_extra_args(false)
       ->callback_priority(CLI::CallbackPriority::PreRequirementsCheck);
+  return configs;
 }
 
 }  // namespace stretto::detail

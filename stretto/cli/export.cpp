@@ -8,6 +8,7 @@
 #include "stretto/training/checkpoints/stored_checkpoint.hpp"
 #include "stretto/training/models/model_folder.hpp"
 #include "stretto/training/models/source.hpp"
+#include "stretto/training/run/pins.hpp"
 #include "stretto/training/run/saved_names.hpp"
 #include "stretto/training/run/settings.hpp"
 
@@ -52,13 +53,16 @@ void write_folder(const StoredCheckpoint& checkpoint, const WeightSource& weight
   if (!config)
     refuse(checkpoint.path(),
            "is not from `stretto train`, so it has no config: export it to a .safetensors file");
-  const fs::path source = text_in(checkpoint, saved_source_name).value_or("");
-  if (!source.empty() && !is_taken(source)) {
-    fmt::print(stderr, "stretto: {} is not here, so no tokenizer is copied from it\n",
-               shown(source.native()));
+  Pins pins;
+  if (const auto pinned = text_in(checkpoint, saved_inputs_name)) {
+    parse_pins(*pinned, checkpoint.path(), pins);
+  } else if (const auto source = text_in(checkpoint, saved_source_name); source > "") {
+    if (!is_taken(*source))
+      warn(shown(*source) + " is not here, so no tokenizer is copied from it");
+    pins.model.companions = companions_in(*source);
   }
   write_model_folder(out, weights, JsonObject::parse(*config, checkpoint.path()),
-                     source.empty() ? std::vector<fs::path>{} : companions_in(source));
+                     pins.model.companions);
 }
 
 int export_weights(const Flags& flags) {

@@ -9,6 +9,7 @@
 #include "stretto/cli/launch_flags.hpp"
 #include "stretto/cli/nearest.hpp"
 #include "stretto/runtime/error.hpp"
+#include "stretto/training/checkpoints/rescue.hpp"
 
 namespace stretto::detail {
 
@@ -41,6 +42,8 @@ Action define_run(CLI::App& command) {
   };
 }
 
-Action define_agent(CLI::App& /*command*/) { return run_agent; }
+Action define_agent(CLI::App& /*command*/) {
+  return [] { return run_agent(rescue_snapshot); };
+}
 
 }  // namespace stretto::detail

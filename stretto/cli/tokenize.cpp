@@ -43,13 +43,14 @@ int list_of(const std::vector<fs::path>& files) {
 
 int tokenize(const Flags& flags) {
   const fs::path model = find_model_folder(flags.model);
-  if (!has_tokenizer(model)) {
+  if (!has_tokenizer(companions_in(model))) {
     refuse(flags.model, "has no tokenizer; such a model takes text as it is, a byte as a token");
   }
   if (fs::path(flags.out).extension() != ".npy") refuse(flags.out, "--out must end in .npy");
   if (is_taken(flags.out)) refuse(flags.out, "is there already; choose another name");
+  std::vector<std::string> remarks;
   const std::string list =
-      std::to_string(list_of(find_files(flags.text, {.preferred = FileKind::text})));
+      std::to_string(list_of(find_files(flags.text, {.preferred = FileKind::text}, remarks)));
   // Or a file of the user's in this folder could stand in for a module.
   setenv("PYTHONSAFEPATH", "1", 1);  // NOLINT(concurrency-mt-unsafe): there is one thread.
   const char* python = flags.python.c_str();

@@ -4,6 +4,8 @@
 
 #include <CLI/CLI.hpp>
 
+#include "stretto/actors/hosts/slurm.hpp"
+#include "stretto/actors/process/resources.hpp"
 #include "stretto/actors/roster.hpp"
 #include "stretto/cli/become_rank.hpp"
 #include "stretto/cli/commands.hpp"
@@ -13,6 +15,7 @@
 #include "stretto/training/checkpoints/folder.hpp"
 #include "stretto/training/run/inputs.hpp"
 #include "stretto/training/run/record.hpp"
+#include "stretto/training/run/settings_file.hpp"
 
 namespace stretto::detail {
 namespace {
@@ -22,15 +25,61 @@ struct Flags {
   TrainSettings training;
 };
 
+int count_ranks_for(const LaunchFlags& flags) { return Roster(make_job(flags, {}).hosts).size(); }
+
+// The ranks keep the precision and the microbatch, since those must suit their devices.
+void keep_stored_settings(CLI::App& command, Configs& configs, Flags& flags) {
+  const std::optional<std::string>& out = flags.training.out;
+  const auto file = flags.training.resume && out ? find_settings_file(*out) : std::nullopt;
+  if (!file) return;
+  std::set<std::string> skipped{"out",        "precision", "tf32",       "micro_batch",
+                                "time_limit", "trace",     "trace_steps"};
+  // The ranks of a run may have been on other hosts, or other GPUs.
+  const std::optional<Guest> guest = guest_of(command, flags.launch);
+  const bool is_open = !guest && !configs.is_given("--ranks") && !configs.is_given("--hosts") &&
+                       !configs.is_given("--hostfile") && visible_gpus() == 0 &&
+                       allocated_hosts().empty();
+  const std::int64_t stored = Configs::number_in(*file, "ranks").value_or(0);
+  const bool keeps_ranks = is_open && stored <= std::max(usable_cores(), 8);
+  if (!keeps_ranks) skipped.insert("ranks");
+  // A grid is kept whole or not at all.
+  const bool has_same_ranks =
+      keeps_ranks || stored == (guest ? guest->size : count_ranks_for(flags.launch));
+  if (!has_same_ranks || configs.is_given("--pipeline") || configs.is_given("--tensor")) {
+    skipped.insert(
+        {"shard_group", "pipeline", "schedule", "chunks", "stages", "tensor", "sequence_parallel"});
+  }
+  if (configs.is_given("--schedule") || configs.is_given("--chunks"))
+    skipped.insert({"chunks", "stages"});
+  configs.apply(*file, skipped);
+}
+
+// With --resume, what is required may yet come from the run's folder.
+std::shared_ptr<std::vector<CLI::Option*>> put_off_requirements(CLI::App& command) {
+  auto required = std::make_shared<std::vector<CLI::Option*>>();
+  command.get_option("--resume")
+      ->callback_priority(CLI::CallbackPriority::PreRequirementsCheck)
+      ->each([required, &command](const std::string& /*value*/) {
+        for (CLI::Option* option : command.get_options()) {
+          if (option->get_required()) required->push_back(option->required(false));
+        }
+      });
+  return required;
+}
+
 Action define_training(CLI::App& command, Flags defaults) {
   auto flags = std::make_shared<Flags>(std::move(defaults));
   flags->launch.max_restarts = 3;
   add_launch_flags(command, flags->launch);
   add_train_flags(command, flags->training);
-  add_config_flag(command);
-  return [flags, &command] {
+  const std::shared_ptr<Configs> configs = add_config_flag(command);
+  return [flags, configs, required = put_off_requirements(command), &command] {
+    keep_stored_settings(command, *configs, *flags);
+    for (const CLI::Option* option : *required) {
+      if (option->count() == 0) throw UsageError(option->get_name() + " is required");
+    }
     const std::optional<Guest> guest = guest_of(command, flags->launch);
-    const int ranks = guest ? guest->size : Roster(make_job(flags->launch, {}).hosts).size();
+    const int ranks = guest ? guest->size : count_ranks_for(flags->launch);
     const TrainSettings settings = checked(flags->training, ranks);
     const Program program{
         .arguments = {sibling_program("stretto-rank"), encode_settings(settings)},
@@ -42,6 +91,8 @@ Action define_training(CLI::App& command, Flags defaults) {
     if (guest) return become_rank(*guest, command, flags->launch, program);
     const bool writes = settings.out && !flags->launch.dry_run;
     const auto reserved = writes ? reserve_folder(*settings.out) : nullptr;
+    // Another job may have come and gone since the checks.
+    if (writes) check_run_folder(*settings.out, settings.resume);
     return launch(flags->launch, program);
   };
 }
@@ -58,7 +109,7 @@ Action define_train(CLI::App& command) {
       "  --steps 2000 --seq-len 64 --global-batch 12 --lr 1e-3\n"
       "stretto train -n 2 --model distilbert/distilgpt2 --data 'shards/*.npy' --out tuned \\\n"
       "  --steps 100 --seq-len 256 --global-batch 8 --lr 5e-5\n"
-      "stretto train --config run/settings.toml --resume");
+      "stretto train --out run --resume");
   return action;
 }
 

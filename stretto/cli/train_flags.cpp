@@ -88,8 +88,7 @@ struct Group {
   }
 
   void add_paths(const std::string& flag, std::vector<std::string>& paths, const char* help) const {
-    // Storing them as they are parsed lets the flag's last use win here too.
-    command.add_option(flag, paths, help)->type_name("PATH")->group(heading)->trigger_on_parse();
+    command.add_option(flag, paths, help)->type_name("PATH")->group(heading);
   }
 };
 
@@ -104,8 +103,10 @@ void add_train_flags(CLI::App& command, TrainSettings& settings) {
   inputs.add("--dropout", settings.dropout, "P", "Override every dropout rate of the model");
   inputs.add_paths(
       "--data", settings.data,
-      "Files, folders or patterns: tokens (.npy, .bin), or text, in which a byte is a token");
-  inputs.add_paths("--val-data", settings.val_data, "Held-out data, evaluated at the last step");
+      "Files, folders or patterns: tokens (.npy, .bin), or text (.jsonl too), in which a "
+      "byte is a token; repeatable");
+  inputs.add_paths("--val-data", settings.val_data,
+                   "Held-out data, evaluated at the last step; repeatable");
   inputs.add("--data-format", settings.data_format, "FORMAT", "How to read the files");
   inputs.add("--seq-len", settings.seq_len, "T", "Tokens in a sample")
       ->required(settings.seq_len == 0);
@@ -178,11 +179,15 @@ void add_train_flags(CLI::App& command, TrainSettings& settings) {
 
   const Group saving{command, "Checkpoints"};
   saving.add("--checkpoint-every", settings.checkpoint_every, "N|TIME",
-             "Steps, or a time such as 20m; `never` leaves out the one at the last step too");
+             "Steps, or a time; `never` leaves out the one at the last step too (20m)");
   saving.add("--keep", settings.keep, "K", "How many of the newest to keep");
   command
       .add_flag("--resume", settings.resume,
-                "Go on from the newest whole one in --out, on any layout")
+                "Go on from the newest whole one in --out, on any layout, with its settings")
+      ->group(saving.heading);
+  command
+      .add_flag("--change-inputs", settings.change_inputs,
+                "Let --resume go on with other data, or another model's config and tokenizer")
       ->group(saving.heading);
   saving.add("--stop-at", settings.stop_at, "N", "Save and stop after step N");
   saving.add("--time-limit", settings.time_limit, "TIME",

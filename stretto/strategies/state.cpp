@@ -84,6 +84,8 @@ EngineState::EngineState(Engine& engine) : model_(&EngineAccess::model(engine)) 
 
 const World& EngineState::world() const { return model_->context().everyone; }
 
+bool EngineState::is_sound() const { return model_->stepper().is_sound(); }
+
 at::Device EngineState::home() const {
   const Context& context = model_->context();
   return context.options.offload ? at::kCPU : context.site.device();

@@ -41,6 +41,8 @@ class EngineState {
   const World& world() const;
   /// Where the optimizer works.
   at::Device home() const;
+  /// As Stepper::is_sound.
+  bool is_sound() const;
   /// Throws UsageError if the optimizer's state is of a kind that cannot be saved.
   std::vector<StateTensor> tensors() const;
   /// By name, the values that this rank answers for. Between them, ranks have each element of each

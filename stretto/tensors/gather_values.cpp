@@ -21,6 +21,16 @@ std::vector<std::string> gather_bytes(const World& world, const std::string& own
   return all;
 }
 
+std::string broadcast_bytes(const World& world, const std::string& first) {
+  if (world.size() == 1) return first;
+  const at::Tensor size = at::tensor(std::int64_t{std::ssize(first)});
+  world.broadcast(size, 0);
+  const at::Tensor bytes = at::zeros({size.item<std::int64_t>() + 1}, at::kByte);
+  if (world.rank() == 0) std::memcpy(bytes.data_ptr(), first.data(), first.size());
+  world.broadcast(bytes, 0);
+  return {static_cast<const char*>(bytes.const_data_ptr()), bytes.nbytes() - 1};
+}
+
 std::optional<std::string> first_error(const World& world, const std::function<void()>& work) {
   std::optional<std::string> own;
   try {

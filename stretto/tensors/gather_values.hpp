@@ -21,6 +21,14 @@ std::vector<T> gather_values(const World& world, const T& own) {
   return all;
 }
 
+std::string broadcast_bytes(const World& world, const std::string& first);
+
+template <class T>
+T from_first_rank(const World& world, const T& own) {
+  return wire::decode<T>(
+      {.bytes = broadcast_bytes(world, world.rank() == 0 ? wire::encode(own).bytes : "")});
+}
+
 /// Runs `work` on every rank. Returns on all the message of the first rank's Error, if any threw.
 std::optional<std::string> first_error(const World& world, const std::function<void()>& work);
 

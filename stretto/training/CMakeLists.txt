@@ -3,6 +3,7 @@ stretto_library(training_inputs
   SOURCES
     checkpoints/contents.cpp checkpoints/manifest.cpp checkpoints/shard.cpp checkpoints/folder.cpp
     checkpoints/stop_signals.cpp checkpoints/stored_checkpoint.cpp checkpoints/timing.cpp
+    checkpoints/rescue.cpp data/jsonl.cpp data/pinned_file.cpp run/divergence.cpp run/pins.cpp
     data/data_files.cpp data/demo_text.cpp data/samples.cpp data/tokens.cpp
     formats/files.cpp formats/json.cpp formats/llm_c.cpp formats/npy.cpp formats/safetensors.cpp
     models/config_keys.cpp models/gpt2_config.cpp models/llama_config.cpp models/outline.cpp
@@ -30,7 +31,7 @@ stretto_library(training TORCH
   SOURCES
     checkpoints/background_save.cpp checkpoints/checkpointer.cpp checkpoints/disk_store.cpp
     checkpoints/image.cpp checkpoints/loading.cpp checkpoints/memory_store.cpp
-    checkpoints/saved_state.cpp checkpoints/stores.cpp
+    checkpoints/peers.cpp checkpoints/saved_state.cpp checkpoints/stores.cpp
     data/batches.cpp data/epoch_order.cpp data/prefetcher.cpp data/sampler.cpp
     data/sample_order.cpp data/token_batches.cpp formats/dtypes.cpp run/evaluator.cpp
     models/gpt2.cpp models/language_model.cpp models/llama.cpp models/parts.cpp

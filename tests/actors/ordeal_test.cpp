@@ -66,7 +66,9 @@ class Hasty final : public Snapshots {
  public:
   explicit Hasty(std::shared_ptr<Snapshots> real) : real_(std::move(real)) {}
 
-  Future<std::optional<Snapshot>> recover() override { return real_->recover(); }
+  Future<std::optional<Snapshot>> recover_up_to(std::int64_t step) override {
+    return real_->recover_up_to(step);
+  }
   Future<std::optional<Buffer>> begin(std::size_t bytes) override {
     co_await committed_;
     co_return co_await real_->begin(bytes);

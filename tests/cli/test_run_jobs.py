@@ -255,5 +255,5 @@ def test_output_that_nobody_reads_holds_a_rank_back_but_not_the_end(start):
 def test_a_reader_that_goes_away_ends_the_job(start):
     job = start("-n", 2, "--", "yes")
     job.launcher.stdout.close()
-    assert job.launcher.wait(PATIENCE) == -signal.SIGPIPE
+    assert job.launcher.wait(PATIENCE) == 128 + signal.SIGPIPE
     eventually(lambda: job.processes() == [])

@@ -22,7 +22,8 @@ def flags(tmp_path, monkeypatch):
 def refusal(stretto, flags, tmp_path):
     def run(*more, lines=1):
         before = contents(tmp_path)
-        result = call(stretto, *flags, *more)
+        usual = [flag for flag in flags if "--data" not in more or flag != "--data=text.txt"]
+        result = call(stretto, *usual, *more)
         assert (result.returncode, result.stdout) == (2, ""), result.stderr
         assert len(result.stderr.splitlines()) == lines, result.stderr
         assert contents(tmp_path) == before

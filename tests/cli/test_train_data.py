@@ -66,9 +66,10 @@ def test_a_bad_token_that_only_a_rank_comes_to_is_named(stretto, tmp_path):
     assert f"a.bin: token 256 at offset {offset} is outside" in result.stderr
 
 
-def test_a_resume_says_that_the_folder_has_grown(stretto, tmp_path):
+def test_a_resume_takes_in_a_new_file_only_when_asked(stretto, tmp_path):
     (tmp_path / "a.txt").write_text("seventeen letters")
     flags = ["train", *SHAPE, "--data", tmp_path, "--out", tmp_path / "run", "--resume"]
     assert call(stretto, *flags, "--stop-at", 1).returncode == 0
     (tmp_path / "b.txt").write_text("nine more")
-    assert '"data_samples" from 2 to 3' in call(stretto, *flags).stderr
+    assert "--data has grown" in call(stretto, *flags, "--stop-at", 2).stderr
+    assert '"data_samples" from 2 to 3' in call(stretto, *flags, "--change-inputs").stderr

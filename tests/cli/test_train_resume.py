@@ -41,7 +41,7 @@ def test_a_resume_in_a_later_epoch_gives_the_same_bits(stopped, unbroken):
     assert "pass --resume" in stopped.train(*TWO, status=2).stderr
     stopped.train(*TWO, "--resume")
     assert stopped.bits() == unbroken(*TWO).bits()
-    assert stopped.checkpoints() == {"step-8", f"step-{STEPS}"}
+    assert stopped.checkpoints() == {"step-8", "step-10", f"step-{STEPS}"}
     assert [event["from"] for event in stopped.events("restore")] == ["checkpoints/step-8"]
 
 
@@ -59,7 +59,8 @@ def test_damage_is_named_and_the_checkpoint_before_is_used(stopped, unbroken):
     assert [event["step"] for event in stopped.events("restore")] == [4]
     # Steps 5 to 8 were logged before, and are now there once.
     assert stopped.bits() == unbroken(*TWO).bits()
-    assert stopped.checkpoints() == {"step-10", "step-12", "step-6.unusable", "step-8.unusable"}
+    damaged = {"step-6.unusable", "step-8.unusable"}
+    assert stopped.checkpoints() == {"step-8", "step-10", "step-12"} | damaged
 
 
 def test_with_every_checkpoint_damaged_nothing_is_overwritten(stopped):
@@ -98,7 +99,7 @@ def test_a_finished_run_can_be_made_longer(job):
 def test_a_full_disk_loses_no_earlier_checkpoint(stopped, unbroken):
     faults = [f"--fault=fill-disk:rank=1,step={step}" for step in (10, 12)]
     flags = [*TWO, "--resume", "--keep", 1, "--max-restarts", 0, "--checkpoint-every", 5]
-    result = stopped.train(*flags, *faults, status=1)
+    result = stopped.train(*flags, "--snapshot-every=off", *faults, status=1)
     assert "step 10 could not be saved: rank 1: cannot write: No space left" in result.stderr
     assert stopped.checkpoints() == {"step-4", "step-6", "step-8"}
     assert stopped.bits() == unbroken(*TWO).bits()

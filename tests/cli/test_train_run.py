@@ -16,10 +16,10 @@ DEMO_TEXT = Path(__file__).parents[2] / "stretto/training/data/demo_text.txt"
 def train(stretto, tmp_path):
     text = make_text(tmp_path / "my téxt.txt", 400, seed=1)
 
-    def run(model, name, *more):
+    def run(model, name, *more, status=0):
         flags = Setting(model=model, data=text, steps=3).flags()
         result = call(stretto, "train", *flags, "--out", tmp_path / name, *more)
-        assert result.returncode == 0, result.stderr
+        assert result.returncode == status, result.stderr
         return result
 
     return run
@@ -106,7 +106,7 @@ def test_a_step_that_is_not_finite_is_reported_in_valid_json(train, tmp_path):
     tensors = {k: v.clone() for k, v in load_file(tmp_path / "source/model.safetensors").items()}
     tensors["transformer.ln_f.bias"][0] = torch.nan
     save_file(tensors, tmp_path / "source/model.safetensors")
-    result = train(tmp_path / "source", "run", "-n", 2)
+    result = train(tmp_path / "source", "run", "-n", 2, status=1)
     assert "not finite" in result.stdout
     lines = read_lines(tmp_path / "run/metrics.jsonl")
     assert [(line["loss"], line["skipped"]) for line in lines] == [(None, True)] * 3

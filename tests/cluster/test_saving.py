@@ -66,9 +66,33 @@ def test_a_disk_that_is_really_full_keeps_its_checkpoint(cluster, job):
     train(cluster, job, *HOSTS, "--stop-at", 2, "--keep", 1)
     cluster.hosts[1].shell(f"cat /dev/zero >{job.folder}/filler || true")
     flags = ["--resume", "--stop-at", 4, "--keep", 1, "--max-restarts", 0]
+    flags += ["--snapshot-every=off", "--stall-timeout=20"]
     result = cluster.hosts[0].run(*job.words(*HOSTS, *flags))
     assert result.returncode == 1
     assert "shard-00001.safetensors: No space left on device" in result.stderr
     cluster.hosts[1].shell(f"rm {job.folder}/filler")
     train(cluster, job, *HOSTS, "--resume")
     assert {event["step"] for event in job.events("restore")} == {2}
+
+
+def test_the_last_save_waits_for_room(cluster, job):
+    cluster.hosts[1].shell(f"cat /dev/zero >{job.folder.parent}/filler || true")
+    launcher = cluster.hosts[0].start(*job.words(*HOSTS, "--checkpoint-every", 5))
+    events = job.folder / "events.jsonl"
+    eventually(lambda: events.exists() and "trying again" in events.read_text())
+    cluster.hosts[1].shell(f"rm {job.folder.parent}/filler")
+    errors = launcher.communicate(timeout=PATIENCE)[1]
+    assert launcher.returncode == 0, errors
+    assert job.checkpoints() == {"step-12"}
+
+
+def test_a_resume_puts_together_what_each_host_has_rescued(cluster, job):
+    flags = [*HOSTS, "--micro-batch", 2, "--snapshot-every", 1]
+    failing = ["--max-restarts", 0, "--fault=kill:rank=1,step=8"]
+    result = cluster.hosts[0].run(*job.words(*flags, *failing))
+    assert (result.returncode, "a part on each host" in result.stdout) == (1, True)
+    train(cluster, job, *flags, "--resume")
+    (restore,) = job.events("restore")
+    assert restore["step"] >= 6
+    assert job.losses() == pytest.approx(unbroken_losses(job, "--micro-batch", 2), abs=1e-4)
+    assert job.checkpoints() == {f"step-{restore['step']}", "step-12"}

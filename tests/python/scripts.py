@@ -7,6 +7,7 @@ import os
 import signal
 import sys
 import threading
+import time
 from pathlib import Path
 
 import numpy as np
@@ -47,6 +48,31 @@ def trainer(folder, stop_at=None):
             checkpointer.step()
     weights = torch.cat([each.flatten() for each in engine.state_dict().values()])
     print("weights", hashlib.sha256(weights.numpy().tobytes()).hexdigest())
+
+
+def local_sgd(folder):
+    """Each rank has an engine and a checkpointer of its own. Rank 0 is the quicker."""
+    world = stretto.join()
+    torch.manual_seed(0)
+    model = torch.nn.Linear(4, 1)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
+    engine = stretto.wrap(model, optimizer, sharding="ddp", world=world.subset([world.rank]))
+    checkpointer = stretto.Checkpointer(engine, f"{folder}/{world.rank}", every_steps=2)
+    first = checkpointer.restore()
+    assert world.all_gather(torch.tensor(first)).unique().numel() == 1
+    print("from", first)
+    for step in range(first, 30):
+        time.sleep(0.01 * world.rank)
+        model(torch.arange(4.0).add(step + 100 * world.rank).sin()).square().sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        if step % 10 == 9:
+            weights = engine.state_dict()
+            for value in weights.values():
+                world.all_reduce(value.div_(2))
+            engine.load_state_dict(weights)
+        checkpointer.step()
+    print("weights", engine.state_dict()["weight"].numpy().tobytes().hex())
 
 
 def raises():

@@ -52,6 +52,21 @@ def test_a_trainer_ends_on_the_same_bits_after_a_kill_or_a_signal(run, tmp_path)
     assert said(killed, "weights") == [unbroken]
 
 
+def test_checkpointers_on_subsets_go_back_to_one_step(run, tmp_path):
+    def local_sgd(name, *flags, status=0):
+        result = run(2, "scripts.py", "local_sgd", tmp_path / name, flags=flags)
+        assert result.returncode == status, result.stderr
+        return result
+
+    (unbroken,) = said(local_sgd("unbroken"), "weights")
+    # Rank 0 is then several checkpoints ahead.
+    local_sgd("broken", "--snapshot-every=off", "--fault=kill:rank=1,step=6", status=137)
+    resumed = local_sgd("broken", "--max-restarts=1", "--fault=kill:rank=1,step=15")
+    assert said(resumed, "weights") == [unbroken]
+    later_job, restart = map(int, said(resumed, "from"))
+    assert later_job in (2, 4) and 10 <= restart <= 14
+
+
 def test_an_exception_leads_the_report_and_reaches_the_other_rank(run):
     result = run(2, "scripts.py", "raises")
     assert result.returncode == 1

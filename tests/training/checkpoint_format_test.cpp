@@ -3,6 +3,7 @@
 #include <random>
 
 #include "stretto/training/checkpoints/folder.hpp"
+#include "stretto/training/checkpoints/rescue.hpp"
 #include "stretto/training/checkpoints/stored_checkpoint.hpp"
 #include "stretto/training/checkpoints/timing.hpp"
 #include "tests/training/scratch.hpp"
@@ -103,6 +104,58 @@ TEST(FolderClaim, KeepsTheNewestAndTouchesNothingElse) {
   EXPECT_THAT(list_checkpoints(scratch.path()), ElementsAre(10, 9));
   for (const char* name : {"step-007", "step-3.mine", "step-11.unusable"})
     EXPECT_TRUE(is_taken(scratch.path() / name));
+}
+
+TEST(FolderClaim, RemovesNoFileThatItDidNotWrite) {
+  const Scratch scratch;
+  const fs::path top = scratch.path();
+  for (const char* name : {"step-1", ".mine.partial", "archive"}) fs::create_directory(top / name);
+  const FolderClaim claim(top, 0s);
+  stage(top / "archive", 2, FolderClaim(top / "archive", 0s));
+  fs::create_directory_symlink(top / "archive/step-2", top / "step-2");
+  for (const int step : {3, 4, 5}) stage(top, step, claim);
+  for (const char* name : {"step-1/model.pt", "step-3/notes.txt"}) scratch.put(name, "mine");
+  claim.keep_newest(1);
+  EXPECT_THAT(list_checkpoints(top), ElementsAre(5, 2, 1));
+  for (const char* name : {"step-1/model.pt", "step-3.pruned/notes.txt", ".mine.partial"})
+    EXPECT_TRUE(is_taken(top / name)) << name;
+  EXPECT_FALSE(is_taken(top / "step-3.pruned" / shard_name(0)));
+  EXPECT_EQ(read_all(top / "step-2"), "abcdefghijkl");
+}
+
+TEST(Rescue, IsPublishedByTheHostThatCompletesItAndOnlyIfItIsNews) {
+  const Scratch scratch;
+  const fs::path folder = scratch.path() / "checkpoints";
+  fs::create_directory(folder);
+  stage(folder, 3, FolderClaim(folder, 0s));
+  const auto rescue = [&](std::int64_t step, int shard, std::uint64_t id) {
+    const MappedFile file(folder / "step-3" / shard_name(shard));
+    const Buffer memory = Buffer::copy_of(std::as_bytes(std::span(file.bytes())));
+    return rescue_snapshot({{step, 2, {{shard, memory}}}, folder, id}, /*is_job_over=*/false);
+  };
+  EXPECT_FALSE(rescue(3, 0, 1));
+  {
+    const FolderClaim living_job(folder, 0s);
+    EXPECT_FALSE(rescue(7, 0, 1));
+  }
+  EXPECT_FALSE(rescue(7, 0, 1).value().is_whole);
+  EXPECT_FALSE(rescue(7, 1, 2).value().is_whole);
+  EXPECT_THAT(list_checkpoints(folder), ElementsAre(3));
+  EXPECT_TRUE(rescue(7, 1, 1).value().is_whole);
+  EXPECT_EQ(read_all(folder / "step-7"), "abcdefghijkl");
+  EXPECT_TRUE(list_rescued(folder).empty());
+}
+
+TEST(SaveTiming, ACheckpointThatHasFailedIsTriedAgainWithinAMinute) {
+  const SaveTiming::Clock::time_point start;
+  SaveTiming timing(start, 0, usual_checkpoint_interval, std::nullopt);
+  timing.stepped(start + 20min);
+  EXPECT_TRUE(timing.is_checkpoint_due());
+  timing.began_checkpoint();
+  timing.stepped(start + 21min);
+  EXPECT_FALSE(timing.is_checkpoint_due());
+  timing.failed_checkpoint();
+  EXPECT_TRUE(timing.is_checkpoint_due());
 }
 
 TEST(FolderClaim, HasOneHolderAtATime) {

@@ -3,6 +3,7 @@
 #include <limits>
 
 #include "stretto/training/run/defaults.hpp"
+#include "stretto/training/run/divergence.hpp"
 #include "stretto/training/run/inputs.hpp"
 #include "stretto/training/run/progress.hpp"
 #include "stretto/training/run/record.hpp"
@@ -26,15 +27,88 @@ TEST(Settings, ReachARankExactly) {
   EXPECT_THROW(decode_settings(argument.substr(0, argument.size() - 2)), UsageError);
 }
 
-TEST(Inputs, MustBeOnARankWhatTheyWereForTheCommand) {
+class Resume : public testing::Test {
+ protected:
+  Resume() {
+    std::filesystem::create_directories(scratch.path() / "data");
+    std::filesystem::create_directories(scratch.path() / "model");
+    scratch.put("data/caf\xe9.txt", "abcde");
+    scratch.put("model/config.json", open_model("gpt2-tiny", {}).config.dump());
+    scratch.put("model/tokenizer.model", std::string("\0\xff", 2));
+    const Pins pins = pin_inputs(settings, open_model(settings.model, {}), remarks);
+    saved.pins.model = {pins.model.folder, pins.model.config};
+    parse_pins(format_pins(pins), "a checkpoint", saved.pins);
+  }
+
+  Pins resume() { return pins_for_resume(settings, saved, remarks); }
+
   const Scratch scratch;
-  scratch.put("a.txt", "abcde");
-  const TrainSettings settings = checked(
-      {.model = "gpt2-tiny", .data = {scratch.path()}, .steps = 1, .seq_len = 2, .global_batch = 1},
-      1);
-  EXPECT_EQ(open_inputs(settings).training.count(), 2);
-  scratch.put("b.txt", "abc");
-  EXPECT_THAT([&] { open_inputs(settings); }, refuses("has 3 samples here and now, and had 2"));
+  TrainSettings settings{.model = scratch.path() / "model",
+                         .data = {scratch.path() / "data"},
+                         .data_format = DataFormat::text};
+  SavedInputs saved{.is_pinned = true};
+  std::vector<std::string> remarks;
+};
+
+TEST_F(Resume, IsNotDisturbedByMoreDataOrByLosingTheModel) {
+  scratch.put("data/caf\xe9.txt", "abcde and more");
+  scratch.put("data/new.gz", "\x1f\x8b");
+  std::filesystem::remove_all(settings.model);
+  const Pins pins = resume();
+  ASSERT_EQ(pins.training.files.size(), 1);
+  EXPECT_EQ(pins.training.files[0].tokens, 5);
+  EXPECT_EQ(pins.model.companions.at("tokenizer.model"), std::string("\0\xff", 2));
+  EXPECT_EQ(remarks.size(), 2);
+}
+
+TEST_F(Resume, FollowsInputsThatHaveMoved) {
+  for (const std::string name : {"data", "model"})
+    std::filesystem::rename(scratch.path() / name, scratch.path() / (name + "-2"));
+  settings.model += "-2";
+  settings.data[0] += "-2";
+  EXPECT_THAT(resume().training.files[0].path, testing::HasSubstr("data-2"));
+  EXPECT_THAT(remarks, testing::IsEmpty());
+}
+
+TEST_F(Resume, TakesOtherInputsOnlyWhenAsked) {
+  const auto expect_refusal = [&](const char* why) {
+    EXPECT_THAT([&] { resume(); }, refuses(why));
+    settings.change_inputs = true;
+    saved.pins = resume();
+    settings.change_inputs = false;
+    EXPECT_NO_THROW(resume());
+  };
+  scratch.put("data/caf\xe9.txt", "abXde");
+  expect_refusal("has changed");
+  settings.data.push_back(scratch.put("other.txt", "abc"));
+  expect_refusal("--data is not what this run began with");
+  settings.val_data = {settings.data.back()};
+  expect_refusal("--val-data names files that this run trains on");
+  scratch.put("model/tokenizer.model", "another");
+  expect_refusal("differs in tokenizer.model");
+  scratch.put("model/config.json", open_model("gpt2-tiny", {}).config.with("n_head", "2").dump());
+  expect_refusal("n_head");
+}
+
+TEST(Divergence, IsNeitherOneBadBatchNorTheLossScaleFindingItsLevel) {
+  Divergence run;
+  std::int64_t step = 0;
+  const auto take = [&](double loss, bool skipped, bool scales_loss = false) {
+    run.stepped({.step = ++step, .loss = loss, .skipped = skipped}, scales_loss, 256);
+  };
+  for (int count = 0; count < 5; ++count) take(6, true, true);
+  EXPECT_TRUE(run.is_sound());
+  take(5, false);
+  take(NAN, true);
+  EXPECT_FALSE(run.is_sound());
+  EXPECT_EQ(run.at_end(step, 5), std::nullopt);
+  take(59, false);
+  EXPECT_NE(run.at_end(step, 61), std::nullopt);
+  EXPECT_NE(run.at_end(step, NAN), std::nullopt);
+  const std::int64_t ruinous = step;
+  while (!run.midway(step)) take(1e6, false);
+  EXPECT_EQ(step, ruinous + 50);
+  EXPECT_EQ(run.last_good(step), ruinous - 1);
 }
 
 std::int64_t micro_batch_for(TrainSettings settings, const ModelOutline& model, int ranks,

@@ -119,5 +119,26 @@ TEST(StagedFolder, AppearsOnlyWhenPublishedAndLeavesNothingOtherwise) {
   EXPECT_THROW(write_file(folder / "whole", "y"), Error);
 }
 
+TEST(StagedFolder, LosesNothingOfAFolderThatIsThereButTheFileItReplaces) {
+  const Scratch scratch;
+  const auto folder = scratch.path() / "model";
+  std::filesystem::create_directory(folder);
+  for (const char* name : {"weights", "edited", "edited.old", "mine"})
+    write_file(folder / name, "before");
+  write_file(folder / "same", "now");
+  StagedFolder staged(folder);
+  for (const char* name : {"weights", "edited", "same"}) write_file(staged.path() / name, "now");
+  staged.publish("weights");
+  std::map<std::string, std::string> files;
+  for (const std::filesystem::path& file : std::filesystem::directory_iterator(folder))
+    files.emplace(file.filename(), MappedFile(file).bytes());
+  EXPECT_EQ(files, (decltype(files){{"weights", "now"},
+                                    {"edited", "now"},
+                                    {"same", "now"},
+                                    {"mine", "before"},
+                                    {"edited.old", "before"},
+                                    {"edited.old.old", "before"}}));
+}
+
 }  // namespace
 }  // namespace stretto::detail

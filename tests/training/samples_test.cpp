@@ -29,21 +29,43 @@ std::vector<std::int64_t> row(const Samples& samples, std::int64_t index) {
   return tokens;
 }
 
+using Remarks = std::vector<std::string>;
+
+Samples of_text(const std::string& text, std::int64_t seq_len, std::int64_t vocabulary = 256) {
+  return {{PinnedReader("book.txt", text)}, seq_len, vocabulary};
+}
+
+Samples of_files(const std::vector<std::filesystem::path>& paths, std::int64_t seq_len,
+                 std::int64_t vocabulary = 128) {
+  Remarks remarks;
+  const std::vector<PinnedFile> files = pin_files(paths, DataFormat::automatic, remarks);
+  return {std::vector<PinnedReader>(files.begin(), files.end()), seq_len, vocabulary};
+}
+
+std::string text_of(const Samples& samples) {
+  std::string text;
+  for (std::int64_t index = 0; index < samples.count(); ++index) {
+    const std::vector<std::int64_t> tokens = row(samples, index);
+    text.append(tokens.begin() + (index == 0 ? 0 : 1), tokens.end());
+  }
+  return text;
+}
+
 TEST(Samples, ShareOneTokenWithTheNextAndDropTheTail) {
-  const Samples samples(tokens_of_text("abcde\xff", "text"), 2, 256);
+  const Samples samples = of_text("abcde\xff", 2);
   EXPECT_EQ(samples.count(), 2);
   EXPECT_THAT(row(samples, 0), ElementsAre('a', 'b', 'c'));
   EXPECT_THAT(row(samples, 1), ElementsAre('c', 'd', 'e'));
-  EXPECT_THAT(row(Samples(tokens_of_text("a\xff", "text"), 1, 256), 0), ElementsAre('a', 255));
+  EXPECT_THAT(row(of_text("a\xff", 1), 0), ElementsAre('a', 255));
 }
 
 TEST(Samples, NeedOneTokenMoreThanTheirLength) {
-  EXPECT_EQ(Samples(tokens_of_text("abcd", "text"), 3, 256).count(), 1);
-  EXPECT_THAT([] { Samples(tokens_of_text("abc", "text"), 3, 256); }, refuses("3 bytes"));
+  EXPECT_EQ(of_text("abcd", 3).count(), 1);
+  EXPECT_THAT([] { of_text("abc", 3); }, refuses("3 bytes"));
 }
 
 TEST(Samples, NameATokenOutsideTheVocabularyAheadOrWhenItIsRead) {
-  const Samples samples(tokens_of_text("abcd\x80", "book.txt"), 2, 128);
+  const Samples samples = of_text("abcd\x80", 2, 128);
   const auto names_it = refuses("book.txt: byte 128 at offset 4");
   EXPECT_THAT([&] { samples.check_vocabulary(5); }, names_it);
   EXPECT_NO_THROW(samples.check_vocabulary(4));
@@ -114,30 +136,60 @@ TEST(LlmC, RefusesAHeaderThatDoesNotFitItsFile) {
 
 TEST(Samples, NeverSpanFilesAndRemarkOnOddOnes) {
   const Scratch scratch;
-  const Samples samples({scratch.put("a",
-                                     "\xef\xbb\xbf"
-                                     "abcd"),
-                         scratch.put("b", ""), scratch.put("c", "e\r\nfg")},
-                        DataFormat::automatic, 2, 128);
+  const std::vector paths{scratch.put("a", "\xef\xbb\xbf"s + "abcd"), scratch.put("b", ""),
+                          scratch.put("c", "e\r\nfg")};
+  const Samples samples = of_files(paths, 2);
   ASSERT_EQ(samples.count(), 3);
   EXPECT_THAT(row(samples, 0), ElementsAre('a', 'b', 'c'));
   EXPECT_THAT(row(samples, 2), ElementsAre('\n', 'f', 'g'));
-  EXPECT_THAT(samples.remarks(),
-              ElementsAre(testing::HasSubstr("/c has CRLF"), testing::HasSubstr("1 of 3 files")));
-  const std::vector mixed{scratch.path() / "a", scratch.put("d.bin", "a\0"s)};
-  EXPECT_THAT([&] { Samples(mixed, DataFormat::automatic, 2, 128); }, refuses("cannot take both"));
+  EXPECT_THAT(samples.remark(), testing::Optional(testing::HasSubstr("1 of 3 files")));
+  Remarks remarks;
+  pin_files(paths, DataFormat::automatic, remarks);
+  EXPECT_THAT(remarks, ElementsAre(testing::HasSubstr("/c has CRLF")));
+  const std::vector mixed{paths[0], scratch.put("d.bin", "a\0"s)};
+  EXPECT_THAT([&] { of_files(mixed, 2); }, refuses("cannot take both"));
 }
 
-TEST(Samples, CheckTheStartOfEveryFileAndNoticeOneThatChanges) {
+TEST(Samples, CheckTheStartOfEveryFile) {
   const Scratch scratch;
-  const Samples samples({scratch.put("a", "abcde"), scratch.put("b",
-                                                                "\xef\xbb\xbf"
-                                                                "a\x80"
-                                                                "c")},
-                        DataFormat::automatic, 2, 128);
+  const Samples samples =
+      of_files({scratch.put("a", "abcde"), scratch.put("b", "\xef\xbb\xbf"s + "a\x80" + "c")}, 2);
   EXPECT_THAT([&] { samples.check_vocabulary(1); }, refuses("/b: byte 128 at offset 4"));
-  scratch.put("a", "abc");
-  EXPECT_THAT([&] { row(samples, 1); }, refuses("has changed"));
+}
+
+TEST(Samples, KeepToTheBytesThatWerePinned) {
+  const Scratch scratch;
+  const Samples samples = of_files({scratch.put("a.npy", npy("|u1", "5,", "abcde"))}, 2);
+  // As a writer leaves it halfway through adding to it.
+  scratch.put("a.npy", npy("|u1", "9,", "abcdefg"));
+  EXPECT_EQ(text_of(samples), "abcde");
+  for (const std::string& other : {npy("|u1", "5,", "abcdX"), npy("|u1", "4,", "abcd")}) {
+    std::filesystem::rename(scratch.put("new", other), scratch.path() / "a.npy");
+    EXPECT_THAT([&] { row(samples, 0); }, refuses("a.npy: has changed"));
+  }
+  std::filesystem::remove(scratch.path() / "a.npy");
+  EXPECT_THAT([&] { samples.verify(); }, refuses("a.npy: No such file"));
+  scratch.put("a.npy", npy("|u1", "5,", "abcde"));
+  EXPECT_EQ(text_of(samples), "abcde");
+}
+
+TEST(Samples, OfJsonLinesAreTheirTexts) {
+  const Scratch scratch;
+  std::string lines = "\xef\xbb\xbf";
+  std::string expected;
+  for (int line = 0; line < 3000; ++line) {
+    const std::string filler(line % 500 == 7 ? 40'000 : line % 13, 'x');
+    lines += fmt::format(R"({{"id": {0}, "text": "caf\u00e9 {0}\t{1}", "more": {{"text": 1}}}}{2})",
+                         line, filler, line % 3 == 0 ? "\r\n\r\n{\"text\": \"\"}\n" : "\n");
+    expected += fmt::format("caf\xc3\xa9 {}\t{}\n", line, filler);
+  }
+  lines.pop_back();
+  const std::string found = text_of(of_files({scratch.put("a.JSONL", lines)}, 997, 256));
+  EXPECT_EQ(found, expected.substr(0, ((expected.size() - 1) / 997 * 997) + 1));
+  for (const char* line : {R"({"body": "a"})", R"({"text": 1})", "[1]", "{"}) {
+    const auto file = scratch.put("b.jsonl", "{\"text\": \"abc\"}\n\n"s + line);
+    EXPECT_THAT([&] { of_files({file}, 2); }, refuses("b.jsonl:3: is not a JSON object with"));
+  }
 }
 
 TEST(DataFiles, ComeInOneOrderFromFoldersAndPatterns) {
@@ -148,12 +200,42 @@ TEST(DataFiles, ComeInOneOrderFromFoldersAndPatterns) {
   for (const char* name : {"b.bin", "a.npy", "val.bin", ".x.bin", "notes", "more/c.bin"}) {
     scratch.put("d[1]/"s + name, "");
   }
-  EXPECT_THAT(find_files({top}, {.avoided = {top / "more/../val.bin"}}),
+  Remarks remarks;
+  EXPECT_THAT(find_files({top}, {}, remarks, {top / "more/../val.bin"}),
               ElementsAre(top / "a.npy", top / "b.bin", top / "more/c.bin"));
-  EXPECT_THAT(find_files({top}, {.preferred = FileKind::text}), ElementsAre(top / "notes"));
-  EXPECT_THAT(find_files({top / "v*", top / "[ab].*"}, {.avoided = {top / "val.bin"}}),
-              ElementsAre(top / "val.bin", top / "a.npy", top / "b.bin"));
-  EXPECT_THAT([&] { find_files({top / "*.txt"}, {}); }, refuses("matches no file"));
+  EXPECT_THAT(find_files({top}, {.preferred = FileKind::text}, remarks),
+              ElementsAre(top / "notes"));
+  EXPECT_THAT([&] { find_files({top / "*.txt"}, {}, remarks); }, refuses("matches no file"));
+}
+
+TEST(DataFiles, NeverIncludeOneThatIsHeldOutUnderAnyName) {
+  const Scratch scratch;
+  const auto top = scratch.path();
+  const auto held_out = scratch.put("val.txt", "v");
+  std::filesystem::create_symlink(held_out, top / "link.txt");
+  std::filesystem::create_hard_link(held_out, top / "twin.txt");
+  std::filesystem::create_directory(top / "run");
+  scratch.put("run/metrics.jsonl", "{}");
+  Remarks remarks;
+  const auto find = [&](const std::vector<std::string>& places) {
+    return find_files(places, {.run_folder = top / "run"}, remarks, {held_out});
+  };
+  EXPECT_THAT([&] { find({top}); }, refuses("never trained on"));
+  EXPECT_THAT([&] { find({held_out}); }, refuses("never trained on"));
+  const auto own = scratch.put("own.txt", "o");
+  EXPECT_THAT(find({top / "link.txt", own, top / "run", top / "tw*", held_out}), ElementsAre(own));
+}
+
+TEST(DataFiles, AFolderGivesItsTokensOnlyIfTheyCouldBeThoseOfItsText) {
+  const Scratch scratch;
+  const auto text = scratch.put("input.txt", std::string(1000, 'a'));
+  Remarks remarks;
+  const auto stray = scratch.put("lengths.npy", std::string(200, 'a'));
+  EXPECT_THAT(find_files({scratch.path()}, {}, remarks), ElementsAre(text));
+  const auto tokens = scratch.put("train.BIN", std::string(500, 'a'));
+  EXPECT_THAT(find_files({scratch.path()}, {}, remarks), ElementsAre(stray, tokens));
+  EXPECT_THAT(remarks, ElementsAre(testing::HasSubstr("lengths.npy is passed over"),
+                                   testing::HasSubstr("input.txt is passed over")));
 }
 
 TEST(SampleOrder, IsPyTorchsFromAnyPlace) {

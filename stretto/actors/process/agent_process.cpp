@@ -1,5 +1,6 @@
 // An agent is two processes, so that whichever of them is killed, the other is there to adopt and
-// kill what the ranks have started. The child does the work; the parent, its warden, only waits.
+// kill what the ranks have started, and to rescue their snapshot. The child does the work; the
+// parent, its warden, only waits.
 #include <poll.h>
 #include <sys/prctl.h>
 #include <sys/signalfd.h>
@@ -12,6 +13,7 @@
 #include "stretto/actors/process/children.hpp"
 #include "stretto/actors/process/launcher.hpp"
 #include "stretto/actors/process/local_machine.hpp"
+#include "stretto/actors/process/rescue_notice.hpp"
 #include "stretto/runtime/system.hpp"
 #include "stretto/transports/tcp/find_hub.hpp"
 
@@ -47,11 +49,11 @@ Ticket find_coordinator(Briefing briefing) {
   return briefing.ticket;
 }
 
-int serve(const Ticket& ticket, const std::vector<int>& signals) {
+int serve(const Ticket& ticket, const std::vector<int>& signals, ShelfFiles& shelves) {
   AsioLoop loop;
   // It closes last, so that a coordinator that has lost this agent finds the ranks gone.
   CuttableLink link(loop, make_spoke(loop, ticket.star, ticket.node), ticket.star.link_timeout);
-  LocalMachine machine(loop, ticket);
+  LocalMachine machine(loop, ticket, shelves);
   System system(loop, &link, ticket.node, ticket.star.nodes);
 
   const Promise<> dismissed;
@@ -73,10 +75,38 @@ int serve(const Ticket& ticket, const std::vector<int>& signals) {
   return 0;
 }
 
+// A launcher that says nothing has either given up on this host, or been cut off from it.
+void rescue_snapshots(const ShelfFiles& shelves, const Briefing& briefing, const Rescue& rescue) {
+  using Kind = RescueNotice::Kind;
+  constexpr int patience_ms = 1000;
+  std::vector<HeldSnapshot> all = shelves.newest(briefing.job);
+  std::erase_if(all, [&](const HeldSnapshot& held) {
+    return briefing.is_only_host && std::ssize(held.snapshot.here) < held.snapshot.files;
+  });
+  if (all.empty()) return;
+  pollfd input{STDIN_FILENO, POLLIN};
+  const bool is_job_over = TEMP_FAILURE_RETRY(poll(&input, 1, patience_ms)) > 0;
+  if (is_job_over && !read_up_to(STDIN_FILENO, 1).empty()) return;
+
+  const auto tell = [](const RescueNotice& notice) { write_all(STDERR_FILENO, notice.line()); };
+  tell({Kind::begun});
+  for (const HeldSnapshot& held : all) {
+    try {
+      if (const std::optional<Rescued> rescued = rescue(held, is_job_over))
+        tell({rescued->is_whole ? Kind::whole : Kind::part, held.snapshot.step, rescued->path});
+    } catch (const std::runtime_error& error) {
+      tell({Kind::failed, held.snapshot.step, error.what()});
+    }
+  }
+}
+
 }  // namespace
 
-int run_agent() {
+int run_agent(const Rescue& rescue) {
   const Briefing briefing = read_briefing(STDIN_FILENO);
+  // Its standard error may have no reader left.
+  std::signal(SIGPIPE, SIG_IGN);
+  ShelfFiles shelves(briefing.slots);
   const std::vector<int> requests{dismissal_signal, SIGINT, SIGTERM, SIGUSR1};
   std::vector<int> all = requests;
   all.push_back(SIGCHLD);
@@ -86,9 +116,16 @@ int run_agent() {
   const pid_t warden = getpid();
   const pid_t agent = fork();
   if (agent < 0) throw Error("cannot start the agent: " + last_system_error());
-  if (agent > 0) return guard(agent, blocked);
+  if (agent > 0) {
+    const int status = guard(agent, blocked);
+    rescue_snapshots(shelves, briefing, rescue);
+    return status;
+  }
   prctl(PR_SET_PDEATHSIG, dismissal_signal);
-  return getppid() == warden ? serve(find_coordinator(briefing), requests) : 1;
+  if (getppid() != warden) return 1;
+  const int status = serve(find_coordinator(briefing), requests, shelves);
+  if (getppid() != warden) rescue_snapshots(shelves, briefing, rescue);
+  return status;
 }
 
 }  // namespace stretto::detail

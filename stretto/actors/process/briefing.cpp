@@ -7,7 +7,7 @@
 namespace stretto::detail {
 namespace {
 
-constexpr std::string_view heading = "stretto briefing 1\n";
+constexpr std::string_view heading = "stretto briefing 2\n";
 // Every briefing is padded to this, so that its reader needs no end of file.
 constexpr std::size_t briefing_bytes = PIPE_BUF;
 

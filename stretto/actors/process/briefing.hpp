@@ -1,5 +1,6 @@
 // What an agent reads on its standard input. The input then stays open, and its end dismisses the
-// agent, so that holds through ssh, srun or a container alike.
+// agent, so that holds through ssh, srun or a container alike. One more byte before the end says
+// that the job has succeeded.
 #pragma once
 
 #include <string>
@@ -14,6 +15,11 @@ struct Briefing {
   Ticket ticket;
   /// Where the hub may be found, the best first.
   std::vector<std::string> hub_addresses;
+  /// The most ranks that the host may come to run.
+  int slots = 1;
+  bool is_only_host = true;
+  /// Tells this job's snapshots from another's.
+  std::uint64_t job = 0;
 };
 
 /// With no more than this many, a briefing fits any pipe, so that writing it never waits.

@@ -24,17 +24,43 @@ constexpr Duration signal_grace = 6s;
 // A request to stop that is sent to every process must not end ssh, and with it ranks that are
 // saving. An agent still reads them.
 constexpr std::array stop_requests{SIGINT, SIGTERM, SIGUSR1};
+// A host has two snapshots for each of its ranks at most.
+constexpr std::size_t most_notices = std::size_t{2} * max_ranks;
+
+bool is_interrupted() {
+  sigset_t pending;
+  sigpending(&pending);
+  return sigismember(&pending, SIGINT) == 1;
+}
 
 }  // namespace
 
-Carriers::~Carriers() {
-  for (Carrier& carrier : carriers_) carrier.input = {};
+std::vector<RescueNotice> Carriers::dismiss(bool has_succeeded, Duration patience) {
+  for (Carrier& carrier : carriers_) {
+    if (has_succeeded) write_all(carrier.input.number(), "!");
+    carrier.input = {};
+  }
+  const auto is_leaving = [](const Carrier& each) {
+    return each.process != 0 && !each.is_rescuing;
+  };
   signal(SIGCONT);
-  wait_for_all(dismissal_grace);
+  wait_while([](const Carrier& each) { return each.is_running() && !each.is_rescuing; },
+             dismissal_grace);
   signal(dismissal_signal);
-  wait_for_all(signal_grace);
-  signal(SIGKILL);
-  wait_for_all(dismissal_grace);
+  wait_while(is_leaving, signal_grace);
+  // Ctrl-C ends the wait for a rescue, and not the rescue.
+  wait_while(
+      [](const Carrier& each) {
+        return each.is_running() && each.is_rescuing && !is_interrupted();
+      },
+      patience);
+  signal(SIGKILL, is_interrupted());
+  wait_while([](const Carrier& each) { return each.process != 0; }, dismissal_grace);
+  for (Carrier& carrier : carriers_) {
+    carrier.process = 0;
+    carrier.has_survivor = false;
+  }
+  return std::move(notices_);
 }
 
 void Carriers::start(int host, const Command& command, const Briefing& briefing) {
@@ -57,6 +83,7 @@ void Carriers::collect() {
     const std::optional<Reaped> ended = carrier.process != 0 ? reap(carrier.process) : std::nullopt;
     if (!ended) continue;
     carrier.process = 0;
+    carrier.has_survivor = ended->exit.signal != 0;
     relay(carrier);  // Its last words come before the news.
     coordinator_.send(AgentExited{carrier.host, ended->exit});
   }
@@ -70,31 +97,51 @@ Future<> Carriers::listen(Carrier& carrier) {
   }
 }
 
-ssize_t Carriers::relay(Carrier& carrier) {
+ssize_t Carriers::hear(Carrier& carrier, std::string& rest) {
   std::string piece(piece_bytes, '\0');
   const ssize_t got = read(carrier.errors.number(), piece.data(), piece.size());
-  if (got > 0) coordinator_.send(AgentSaid{carrier.host, piece.substr(0, got)});
+  if (got == 0) carrier.has_survivor = false;
+  piece.resize(std::max<ssize_t>(got, 0));
+  for (std::string_view left = piece; !left.empty();) {
+    const std::string_view line = left.substr(0, std::min(left.find('\n'), left.size()) + 1);
+    left.remove_prefix(line.size());
+    const std::optional<RescueNotice> notice = RescueNotice::parse(line);
+    if (!notice) {
+      rest += line;
+    } else if (notice->kind == RescueNotice::Kind::begun) {
+      carrier.is_rescuing = true;
+    } else if (notices_.size() < most_notices) {
+      notices_.push_back(*notice);
+    }
+  }
+  return got;
+}
+
+ssize_t Carriers::relay(Carrier& carrier) {
+  std::string rest;
+  const ssize_t got = hear(carrier, rest);
+  if (!rest.empty()) coordinator_.send(AgentSaid{carrier.host, std::move(rest)});
   return got;
 }
 
 // To its whole group, as a remote shell may be a script.
-void Carriers::signal(int number) {
+void Carriers::signal(int number, bool spares_rescuers) {
   for (const Carrier& carrier : carriers_) {
-    if (carrier.process != 0) kill(-carrier.process, number);
+    if (carrier.process != 0 && !(spares_rescuers && carrier.is_rescuing))
+      kill(-carrier.process, number);
   }
 }
 
-void Carriers::wait_for_all(Duration patience) {
+void Carriers::wait_while(const std::function<bool(const Carrier&)>& is_awaited,
+                          Duration patience) {
   const auto deadline = std::chrono::steady_clock::now() + patience;
   for (Carrier& carrier : carriers_) {
-    while (carrier.process != 0) {
-      if (reap(carrier.process)) {
-        carrier.process = 0;
-      } else if (std::chrono::steady_clock::now() < deadline) {
-        std::this_thread::sleep_for(1ms);
-      } else {
-        break;
-      }
+    while (carrier.is_running()) {
+      if (carrier.process != 0 && reap(carrier.process)) carrier.process = 0;
+      std::string ignored;
+      hear(carrier, ignored);
+      if (!is_awaited(carrier) || std::chrono::steady_clock::now() >= deadline) break;
+      std::this_thread::sleep_for(1ms);
     }
   }
 }

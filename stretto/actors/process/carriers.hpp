@@ -1,10 +1,11 @@
 // The launcher's children: for each host, the process that carries its agent. That is ssh, srun or
-// the agent itself. None outlives this object, nor this process.
+// the agent itself. None outlives this object, nor this process, but to finish a rescue.
 #pragma once
 
 #include <list>
 
 #include "stretto/actors/process/briefing.hpp"
+#include "stretto/actors/process/rescue_notice.hpp"
 #include "stretto/actors/protocol.hpp"
 #include "stretto/runtime/scope.hpp"
 
@@ -15,13 +16,15 @@ class Carriers {
   /// The coordinator hears what each carrier writes to its standard error, and how it ends.
   Carriers(AsioLoop& loop, ActorRef<control::ToCoordinator> coordinator)
       : loop_(loop), coordinator_(std::move(coordinator)), scope_(loop) {}
-  /// Dismisses the agents, and waits for them.
-  ~Carriers();
+  ~Carriers() { dismiss(false, {}); }
 
   /// Does not wait for the agent. Throws UsageError if the command cannot be run.
   void start(int host, const Command& command, const Briefing& briefing);
   /// Call it on SIGCHLD.
   void collect();
+  /// Dismisses the agents, and waits for them. Unless the job has succeeded, they first rescue its
+  /// snapshot, for which they get `patience`. Returns what they have said of that.
+  std::vector<RescueNotice> dismiss(bool has_succeeded, Duration patience);
 
  private:
   struct Carrier {
@@ -33,17 +36,26 @@ class Carriers {
     pid_t process;
     Descriptor input;
     Watched errors;
+    /// It was killed, and its agent's other process may still write to `errors`.
+    bool has_survivor = false;
+    bool is_rescuing = false;
+
+    bool is_running() const { return process != 0 || has_survivor; }
   };
 
   Future<> listen(Carrier& carrier);
-  /// Passes on one piece, and returns what read() did.
+  /// Takes one piece, keeps its notices, and returns what read() did. `rest` gains all else.
+  ssize_t hear(Carrier& carrier, std::string& rest);
+  /// The same, but passes the rest on.
   ssize_t relay(Carrier& carrier);
-  void signal(int number);
-  void wait_for_all(Duration patience);
+  /// To all but those that are rescuing, unless `spares_rescuers` is false.
+  void signal(int number, bool spares_rescuers = true);
+  void wait_while(const std::function<bool(const Carrier&)>& is_awaited, Duration patience);
 
   AsioLoop& loop_;
   ActorRef<control::ToCoordinator> coordinator_;
   std::list<Carrier> carriers_;
+  std::vector<RescueNotice> notices_;
   Scope scope_;
 };
 

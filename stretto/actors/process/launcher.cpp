@@ -1,6 +1,9 @@
 #include "stretto/actors/process/launcher.hpp"
 
+#include <random>
+
 #include <fmt/format.h>
+#include <poll.h>
 #include <unistd.h>
 
 #include "stretto/actors/coordinator.hpp"
@@ -52,6 +55,32 @@ void fill_closed_streams() {
   }
 }
 
+// The console's thread has gone by now, and a reader that has stalled must not hold the launcher.
+void say_last(int descriptor, const std::string& line) {
+  pollfd output{descriptor, POLLOUT};
+  if (poll(&output, 1, 0) > 0) write_all(descriptor, line);
+}
+
+// Hosts that share a file system each write a part, and the last of them makes it whole.
+void report_rescue(const Job& job, const std::vector<RescueNotice>& notices) {
+  using Kind = RescueNotice::Kind;
+  const bool is_whole = std::ranges::count(notices, Kind::whole, &RescueNotice::kind) > 0;
+  std::set<std::string> lines;
+  for (const auto& [kind, step, text] : notices) {
+    if (kind == Kind::part && is_whole) continue;
+    const std::string line =
+        kind == Kind::failed  ? fmt::format("step {} could not be saved: {}", step, text)
+        : kind == Kind::whole ? fmt::format("saved step {} from memory to {:?}", step, text)
+                              : fmt::format("saved step {} from memory, a part on each host", step);
+    if (!lines.insert(line).second) continue;
+    const bool is_progress = job.built_in && kind != Kind::failed;
+    say_last(is_progress ? STDOUT_FILENO : STDERR_FILENO,
+             fmt::format("{}{}\n", is_progress ? "" : "stretto: ", line));
+    if (kind == Kind::whole && !job.events_file.empty())
+      append_to(job.events_file, event_line(save_event(step, text)));
+  }
+}
+
 }  // namespace
 
 int run_job(Job job, const Command& agent_command) {
@@ -62,6 +91,8 @@ int run_job(Job job, const Command& agent_command) {
   std::vector<int> signals = stop_signals();
   signals.push_back(SIGCHLD);
   block_signals(signals);
+  // A log that has reached `ulimit -f` is no reason to end a job.
+  std::signal(SIGXFSZ, SIG_IGN);
 
   AsioLoop loop;
   Door door = open_door(job);
@@ -75,10 +106,12 @@ int run_job(Job job, const Command& agent_command) {
   System system(loop, hub.get(), coordinator_node, star.nodes);
 
   Carriers carriers(loop, system.find<ToCoordinator>(coordinator_node, coordinator_name));
+  std::random_device random;
+  const std::uint64_t id = std::uint64_t{random()} << 32 | random();
   const auto summon = [&](int agent) {
     const Ticket ticket{star, Roster::node_of_agent(agent), beat_interval(job.heartbeat_timeout)};
     carriers.start(agent, {command_on(job.pool()[agent], job.reach, agent_command.arguments)},
-                   {ticket, door.addresses});
+                   {ticket, door.addresses, job.pool()[agent].ranks, hosts == 1, id});
   };
   const Promise<JobResult> done;
   const auto coordinator =
@@ -92,7 +125,9 @@ int run_job(Job job, const Command& agent_command) {
   });
   done.future().on_ready([&loop] { loop.stop(); });
   loop.run();
-  return done.future().get().status;
+  const int status = done.future().get().status;
+  report_rescue(job, carriers.dismiss(status == 0, job.stall_timeout));
+  return status;
 }
 
 }  // namespace stretto::detail

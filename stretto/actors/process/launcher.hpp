@@ -5,6 +5,7 @@
 #include <csignal>
 
 #include "stretto/actors/job.hpp"
+#include "stretto/actors/snapshots/rescue.hpp"
 
 namespace stretto::detail {
 
@@ -16,6 +17,6 @@ constexpr int dismissal_signal = SIGHUP;
 int run_job(Job job, const Command& agent);
 
 /// Serves the coordinator whose briefing is on standard input.
-int run_agent();
+int run_agent(const Rescue& rescue);
 
 }  // namespace stretto::detail

@@ -13,9 +13,10 @@
 namespace stretto::detail {
 using namespace control;
 
-LocalMachine::LocalMachine(AsioLoop& loop, Ticket ticket)
+LocalMachine::LocalMachine(AsioLoop& loop, Ticket ticket, ShelfFiles& shelves)
     : loop_(loop),
       ticket_(std::move(ticket)),
+      shelves_(shelves),
       child_ended_(loop, {SIGCHLD}, [this](int /*number*/) { collect(); }) {
   adopt_orphans();
 }

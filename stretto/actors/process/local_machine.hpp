@@ -16,7 +16,7 @@ namespace stretto::detail {
 class LocalMachine final : public Machine {
  public:
   /// Each rank gets the agent's ticket, with its own number.
-  LocalMachine(AsioLoop& loop, Ticket ticket);
+  LocalMachine(AsioLoop& loop, Ticket ticket, ShelfFiles& shelves);
   ~LocalMachine() override;
 
   control::HostFacts facts() const override;
@@ -39,7 +39,7 @@ class LocalMachine final : public Machine {
 
   AsioLoop& loop_;
   Ticket ticket_;
-  ShelfFiles shelves_;
+  ShelfFiles& shelves_;
   std::map<pid_t, Running> running_;
   std::map<std::pair<Rank, control::Channel>, Watched> pipes_;
   bool swept_ = false;

@@ -1,6 +1,7 @@
 #include "stretto/actors/process/shared_shelves.hpp"
 
 #include <cstdlib>
+#include <tuple>
 
 #include <fcntl.h>
 #include <fmt/format.h>
@@ -11,6 +12,8 @@
 
 #include "stretto/actors/hosts/host_names.hpp"
 #include "stretto/actors/process/resources.hpp"
+#include "stretto/actors/snapshots/shelf.hpp"
+#include "stretto/runtime/hash.hpp"
 
 namespace stretto::detail {
 namespace {
@@ -74,21 +77,65 @@ class MappedShelves final : public Shelves {
 
 }  // namespace
 
-void ShelfFiles::provide(int ranks) {
+ShelfFiles::ShelfFiles(int slots) {
   // A rank also takes two pipes and a ticket.
   constexpr int others = 64;
-  allow_open_files((ranks * (shelves_per_rank + 3)) + others);
-  while (std::ssize(files_) < std::ptrdiff_t{ranks} * shelves_per_rank) {
+  allow_open_files((slots * (shelves_per_rank + 3)) + others);
+  while (std::ssize(files_) < std::ptrdiff_t{slots} * shelves_per_rank) {
     files_.emplace_back(memfd_create("stretto-snapshot", MFD_CLOEXEC), "make room for snapshots");
     fchmod(files_.back().number(), S_IRUSR | S_IWUSR);
   }
 }
 
-std::string ShelfFiles::location() const {
-  if (files_.empty()) return "";
+void ShelfFiles::provide(int ranks) {
+  provided_ = std::max(provided_, static_cast<std::size_t>(ranks) * shelves_per_rank);
+  invariant(provided_ <= files_.size(), "a host runs no more ranks than it has slots");
+}
+
+void ShelfFiles::drop() {
+  for (const Descriptor& file : files_) std::ignore = ftruncate(file.number(), 0);
+  provided_ = 0;
+}
+
+std::string ShelfFiles::location() const { return provided_ == 0 ? "" : location_of(provided_); }
+
+std::string ShelfFiles::location_of(std::size_t shelves) const {
   std::string text = fmt::format("/proc/{}/fd", getpid());
-  for (const Descriptor& file : files_) text += fmt::format(",{}", file.number());
+  for (const Descriptor& file : std::span(files_).first(shelves)) {
+    text += fmt::format(",{}", file.number());
+  }
   return text;
+}
+
+// One that is sealed here may be confirmed on another host, which then has given up the one before.
+std::vector<HeldSnapshot> ShelfFiles::newest(std::uint64_t job) const {
+  MappedShelves shelves(location_of(files_.size()));
+  std::map<std::pair<std::int64_t, std::uint64_t>, HeldSnapshot, std::greater<>> by_serial;
+  std::map<std::string, std::int64_t> confirmed;
+  for (int index = 0; index < shelves.count(); ++index) {
+    const Shelf shelf(shelves.open(index));
+    const std::optional<Label> label = shelf.label();
+    if (!label || shelf.folder().empty()) continue;
+    HeldSnapshot& held = by_serial[{label->serial, label->series}];
+    held.folder = shelf.folder();
+    held.id = hash_of(job, label->series, label->serial);
+    held.snapshot.step = label->step;
+    held.snapshot.files = static_cast<int>(label->files);
+    held.snapshot.here.merge(shelf.files());
+    if (shelf.is_confirmed())
+      confirmed[held.folder] = std::max(confirmed[held.folder], label->serial);
+  }
+  std::vector<HeldSnapshot> all;
+  for (auto& [key, held] : by_serial) {
+    const auto [serial, series] = key;
+    // Of a subset's two, the older may be the one that other subsets have. It goes first, or the
+    // newer would make it seem needless.
+    if (series != 0)
+      all.insert(all.begin(), std::move(held));
+    else if (serial >= confirmed[held.folder])
+      all.push_back(std::move(held));
+  }
+  return all;
 }
 
 std::shared_ptr<Shelves> inherited_shelves() {

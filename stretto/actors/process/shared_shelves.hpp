@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "stretto/actors/snapshots/rescue.hpp"
 #include "stretto/actors/snapshots/shelves.hpp"
 #include "stretto/transports/tcp/descriptor.hpp"
 
@@ -14,17 +15,27 @@ namespace stretto::detail {
 /// Tells a rank where its host's shelves are.
 constexpr const char* shelves_variable = "STRETTO_SHELVES";
 
-/// The agent's side.
+/// The agent's side. Make it before the agent forks, so that both of its processes hold them.
 class ShelfFiles {
  public:
-  /// Adds shelves until there are enough for that many ranks.
+  /// For the most ranks that the host may come to run. An empty shelf takes no memory.
+  explicit ShelfFiles(int slots);
+
+  /// From now on, location() has enough for that many ranks.
   void provide(int ranks);
-  void drop() { files_.clear(); }
+  /// Empties all.
+  void drop();
   /// The value of shelves_variable. Empty if there are none.
   std::string location() const;
+  /// Those with a folder that the next job may need, in the order to write them. No rank may be
+  /// left.
+  std::vector<HeldSnapshot> newest(std::uint64_t job) const;
 
  private:
+  std::string location_of(std::size_t shelves) const;
+
   std::vector<Descriptor> files_;
+  std::size_t provided_ = 0;
 };
 
 /// Those of this process's agent. Throws UsageError if it was told of none.

@@ -15,9 +15,11 @@ Descriptor open_signals(const std::vector<int>& numbers) {
 
 std::vector<int> stop_signals() {
   std::vector<int> numbers{SIGINT, SIGQUIT, SIGTERM, SIGUSR1};
-  struct sigaction hangup{};
-  sigaction(SIGHUP, nullptr, &hangup);
-  if (hangup.sa_handler != SIG_IGN) numbers.push_back(SIGHUP);
+  for (const int number : {SIGHUP, SIGPIPE}) {
+    struct sigaction inherited{};
+    sigaction(number, nullptr, &inherited);
+    if (inherited.sa_handler != SIG_IGN) numbers.push_back(number);
+  }
   return numbers;
 }
 

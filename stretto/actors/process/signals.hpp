@@ -10,7 +10,8 @@
 
 namespace stretto::detail {
 
-/// Those that ask a job to stop. SIGHUP is not among them under nohup.
+/// Those that ask a job to stop. SIGHUP and SIGPIPE are not among them where they are ignored, as
+/// the first is under nohup.
 std::vector<int> stop_signals();
 
 /// Blocks them in this thread, and so in those that it goes on to start. Returns their set.

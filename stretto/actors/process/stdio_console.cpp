@@ -1,6 +1,7 @@
 #include "stretto/actors/process/stdio_console.hpp"
 
 #include <condition_variable>
+#include <csignal>
 #include <deque>
 #include <mutex>
 #include <thread>
@@ -45,11 +46,14 @@ struct StdioConsole::Writer {
     }
   }
 
-  // Output that cannot be kept is no reason to end a job.
+  // Output that cannot be kept is no reason to end a job, but a closed pipe asks it to stop.
   void write(const Piece& piece) {
     const bool written = piece.descriptor == to_events ? append_to(events_file, piece.bytes)
                                                        : write_all(piece.descriptor, piece.bytes);
-    if (written || std::exchange(warned, true)) return;
+    if (written) return;
+    // The system has signalled this thread alone, where the launcher's loop does not look.
+    if (errno == EPIPE && !std::exchange(lost_reader, true)) kill(getpid(), SIGPIPE);
+    if (errno == EPIPE || std::exchange(warned, true)) return;
     write_all(STDERR_FILENO,
               fmt::format("stretto: some output is lost: {}\n", last_system_error()));
   }
@@ -57,6 +61,7 @@ struct StdioConsole::Writer {
   std::vector<Descriptor> logs;
   std::filesystem::path events_file;
   bool warned = false;
+  bool lost_reader = false;
   std::mutex mutex;
   std::condition_variable changed;
   std::deque<Piece> queue;

@@ -29,12 +29,12 @@ class Keeper final : public Snapshots {
                                group_.members.begin())),
         serial_(std::int64_t{restarts} << count_bits) {}
 
-  Future<std::optional<Snapshot>> recover() override {
+  Future<std::optional<Snapshot>> recover_up_to(std::int64_t step) override {
     draft_.reset();
     // After either, no member is still changing a shelf.
     co_await (hosts_.empty() ? survey() : collectives_.barrier(group_, {}));
     for (std::int64_t bound = std::numeric_limits<std::int64_t>::max();;) {
-      kept_ = (co_await greatest({newest_before(bound)}))[0];
+      kept_ = (co_await greatest({newest_before(bound, step)}))[0];
       serial_ = std::max(serial_, kept_);
       if (kept_ == 0) co_return std::nullopt;
 
@@ -68,14 +68,14 @@ class Keeper final : public Snapshots {
     for (int member = 0; member < std::ssize(sizes); ++member) {
       if (member == self_ || guardians_[member] == self_) files[member] = sizes[member];
     }
-    const std::size_t needed = Shelf::bytes_for(files);
+    const std::size_t needed = Shelf::bytes_for(files, folder_);
     if (!co_await all_have_room(needed)) co_return std::nullopt;
 
     const int first = placement_.local_rank * shelves_per_rank;
     const int spare = holds(open(first), kept_) ? first + 1 : first;
     open(spare).clear();
     draft_.emplace(shelves_->resize(spare, needed));
-    draft_->arrange(files);
+    draft_->arrange(files, folder_);
     co_return draft_->files().at(self_);
   }
 
@@ -95,6 +95,19 @@ class Keeper final : public Snapshots {
     kept_ = serial_;
   }
 
+  void use_folder(const std::string& folder) override { folder_ = folder; }
+
+  void forget_after(std::int64_t step) override {
+    for (int index = 0; index < shelves_->count(); ++index) {
+      // The first rank answers for those that the host no longer has.
+      const int writer = index / shelves_per_rank;
+      if ((writer < placement_.local_size ? writer : 0) != placement_.local_rank) continue;
+      Shelf shelf = open(index);
+      const std::optional<Label> label = shelf.label();
+      if (label && label->step > step && holds(shelf, label->serial)) shelf.clear();
+    }
+  }
+
   void let_go(const Buffer& file) const override { shelves_->let_go(file); }
 
  private:
@@ -111,6 +124,12 @@ class Keeper final : public Snapshots {
       residents[hosts_[member]].push_back(member);
       if (hosts_[member] == placement_.host) neighbours_.insert(local_ranks[member]);
     }
+    // An earlier keeper may have left some that are not whole, or are for another folder.
+    for (int side = 0; side < shelves_per_rank; ++side) {
+      const auto label = open((placement_.local_rank * shelves_per_rank) + side).label();
+      if (label) serial_ = std::max(serial_, label->serial);
+    }
+    serial_ = (co_await greatest({serial_}))[0];
     guardians_.resize(hosts_.size());
     for (auto host = residents.begin(); host != residents.end(); ++host) {
       const auto next = std::next(host) == residents.end() ? residents.begin() : std::next(host);
@@ -161,7 +180,8 @@ class Keeper final : public Snapshots {
 
   bool holds(const Shelf& shelf, std::int64_t serial) const {
     const std::optional<Label> label = shelf.label();
-    return label && label->series == series_ && label->serial == serial;
+    return label && label->series == series_ && label->serial == serial &&
+           shelf.folder() == folder_;
   }
 
   // Ranks that are no members may be resizing theirs.
@@ -181,11 +201,13 @@ class Keeper final : public Snapshots {
     return shelves;
   }
 
-  std::int64_t newest_before(std::int64_t bound) const {
+  std::int64_t newest_before(std::int64_t bound, std::int64_t latest_step) const {
     std::int64_t newest = 0;
     for (const Shelf& shelf : readable()) {
-      const std::int64_t serial = shelf.is_confirmed() ? shelf.label().value().serial : 0;
-      if (serial < bound && holds(shelf, serial)) newest = std::max(newest, serial);
+      if (!shelf.is_confirmed()) continue;
+      const Label label = shelf.label().value();
+      if (label.serial < bound && label.step <= latest_step && holds(shelf, label.serial))
+        newest = std::max(newest, label.serial);
     }
     return newest;
   }
@@ -222,6 +244,7 @@ class Keeper final : public Snapshots {
   std::set<std::int64_t> neighbours_;
   /// 0 for the whole job.
   std::uint64_t series_ = 0;
+  std::string folder_;
   std::int64_t serial_;
   /// The serial of the snapshot that must stay, or 0.
   std::int64_t kept_ = 0;

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <map>
 #include <optional>
+#include <string_view>
 
 #include "stretto/runtime/buffer.hpp"
 
@@ -25,7 +26,7 @@ using FileSizes = std::map<int, std::size_t>;
 
 class Shelf {
  public:
-  static std::size_t bytes_for(const FileSizes& sizes);
+  static std::size_t bytes_for(const FileSizes& sizes, std::string_view folder);
 
   explicit Shelf(Buffer memory) : memory_(std::move(memory)) {}
 
@@ -35,11 +36,13 @@ class Shelf {
   bool is_confirmed() const;
   /// Each starts on a page. Valid once arranged.
   std::map<int, Buffer> files() const;
+  /// As Snapshots::use_folder. Valid once arranged.
+  std::string_view folder() const;
 
   /// These come in this order. First it holds nothing,
   void clear();
   /// then room for these files,
-  void arrange(const FileSizes& sizes);
+  void arrange(const FileSizes& sizes, std::string_view folder);
   /// then the files,
   void seal(const Label& label);
   /// and at last the knowledge that all other shelves of the snapshot were sealed too.

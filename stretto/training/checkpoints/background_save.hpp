@@ -10,19 +10,21 @@ namespace stretto::detail {
 
 struct SaveResult {
   std::int64_t step = 0;
-  std::optional<std::string> problem;
+  std::optional<FileError> problem;
   Seconds took{};
 };
 
 /// Its destructor waits. That ends, because the job's failure fails every collective.
 class BackgroundSave {
  public:
-  using Save = std::function<std::optional<std::string>(Image&)>;
+  using Save = std::function<std::optional<FileError>(Image&)>;
 
   /// The last must have been collected. If `save` throws, the job fails.
   void start(const World& world, const SavedState& state, std::int64_t step, Save save);
   /// Nothing if none was started, or it is still running and `waits` is false.
   std::optional<SaveResult> collect(bool waits);
+  /// From its start until it is collected.
+  bool is_under_way() const { return result_.valid(); }
 
  private:
   std::future<SaveResult> result_;

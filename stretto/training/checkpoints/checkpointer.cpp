@@ -1,21 +1,26 @@
 #include "stretto/training/checkpoints/checkpointer.hpp"
 
+#include <thread>
+
 #include <ATen/ATen.h>
 #include <fmt/ranges.h>
 
 #include "stretto/actors/signal_name.hpp"
 #include "stretto/training/checkpoints/background_save.hpp"
+#include "stretto/training/checkpoints/peers.hpp"
 #include "stretto/training/checkpoints/stop_signals.hpp"
 #include "stretto/training/checkpoints/stores.hpp"
 
 namespace stretto {
 namespace {
 
+using namespace std::chrono_literals;
 using Kind = CheckpointEvent::Kind;
 using SaveClock = detail::SaveTiming::Clock;
 
 // EX_TEMPFAIL, on which schedulers can be told to queue a job again.
 constexpr int status_at_deadline = 75;
+constexpr detail::Seconds least_wait_for_room = 20s;
 
 /// Holds the process's one place for a checkpointer.
 class Only {
@@ -39,6 +44,7 @@ struct Votes {
   bool must_stop;
   bool wants_checkpoint;
   bool cannot_afford_snapshot;
+  bool is_unsound;
 };
 
 detail::SavedState::Value tensor_at(at::Tensor& value) {
@@ -66,7 +72,7 @@ struct Checkpointer::Parts {
   void report(Kind kind, std::int64_t at, const std::string& text) const {
     if (world.rank() != 0) return;
     if (options.report) return options.report({kind, at, text});
-    if (kind == Kind::warning) fmt::print(stderr, "stretto: {}\n", text);
+    if (kind == Kind::warning) detail::warn(text);
   }
 
   detail::SavedState& state_to_extend() {
@@ -79,26 +85,47 @@ struct Checkpointer::Parts {
   }
 
   void load_newest() {
-    const std::optional<detail::Loaded> loaded = stores->load_newest(state);
+    const std::optional<std::int64_t> agreed = peers ? peers->agree(*stores).step : std::nullopt;
+    const std::optional<detail::Loaded> loaded =
+        stores->load_newest(state, agreed.value_or(INT64_MAX));
+    step = in_memory = loaded ? loaded->step : 0;
+    if (stores->memory) stores->memory->forget_after(step);
+    if (stores->disk) stores->disk->set_aside_after(step, ".unusable");
+    if (agreed && agreed != step) {
+      throw UsageError(
+          fmt::format("the job's checkpointers go on from step {}, which one of them cannot load; "
+                      "start the job "
+                      "again, and they take an earlier one",
+                      *agreed));
+    }
+    if (peers && !agreed) {
+      report(Kind::warning, step,
+             "the job's checkpointers have saved no step in common, so each goes on from its own");
+    }
     if (!loaded) return;
-    step = loaded->step;
     for (const std::string& problem : loaded->problems) {
       report(Kind::warning, step,
              fmt::format("{}; using step {} from {} instead", problem, step,
                          detail::shown(loaded->source)));
     }
-    if (stores->disk) stores->disk->set_aside_after(step);
     if (loaded->is_on_disk) on_disk = step;
+    if (peers && on_disk) peers->saved(step);
     report(Kind::restored, step, loaded->source);
   }
 
   /// Returns the problem of a checkpoint that has failed.
-  std::optional<std::string> collect_checkpoint(bool waits) {
+  std::optional<detail::FileError> collect_checkpoint(bool waits) {
     const auto result = checkpoint.collect(waits);
     if (!result) return std::nullopt;
-    if (result->problem)
-      return fmt::format("step {} could not be saved: {}", result->step, *result->problem);
+    if (result->problem) {
+      keeps_spare = false;
+      timing->failed_checkpoint();
+      return detail::FileError(
+          fmt::format("step {} could not be saved: {}", result->step, result->problem->what()),
+          result->problem->cause());
+    }
     on_disk = result->step;
+    if (peers) peers->saved(result->step);
     timing->ended_checkpoint(result->took);
     report(Kind::saved, result->step, stores->disk->path_of(result->step));
     return std::nullopt;
@@ -106,25 +133,68 @@ struct Checkpointer::Parts {
 
   void check_on_checkpoint(bool waits) {
     if (const auto problem = collect_checkpoint(waits))
-      report(Kind::warning, step, *problem + "; training goes on");
+      report(Kind::warning, step, fmt::format("{}; training goes on", problem->what()));
   }
 
   void check_on_snapshot(bool waits) {
     const auto result = snapshot.collect(waits);
     if (!result) return;
+    in_memory = result->step;
     timing->ended_snapshot(result->took, !result->problem);
     if (!result->problem || std::exchange(has_warned_of_snapshots, true)) return;
-    report(
-        Kind::warning, step,
-        fmt::format("no snapshot is kept, since {}; recovery will be from disk", *result->problem));
+    report(Kind::warning, step,
+           fmt::format("no snapshot is kept, since {}; recovery will be from disk",
+                       result->problem->what()));
   }
 
-  void start_checkpoint() {
+  // Only the next step shows whether an update has ruined the weights, so the checkpoint before
+  // stays until then. While steps are unsound, all stay.
+  void start_checkpoint(bool is_last) {
     check_on_checkpoint(/*waits=*/true);
-    if (on_disk == step) return;
+    if (on_disk == step) return is_last ? drop_spare() : void();
+    keeps_spare = is_sound() && kept() == 1 && !is_last;
+    const auto keep = is_sound() ? std::optional(keeps_spare ? 2 : kept()) : std::nullopt;
     report(Kind::saving, step, stores->disk->path_of(step));
     timing->began_checkpoint();
-    checkpoint.start(world, state, step, std::bind_front(&detail::DiskStore::save, &*stores->disk));
+    checkpoint.start(world, state, step,
+                     std::bind_front(&detail::DiskStore::save, &*stores->disk, keep));
+  }
+
+  void drop_spare() {
+    if (is_sound() && !checkpoint.is_under_way() && std::exchange(keeps_spare, false))
+      stores->disk->keep_newest(kept());
+  }
+
+  int kept() const { return std::max(options.keep, peers ? peers->checkpoints_needed() : 1); }
+  bool is_sound() const { return are_engines_sound && is_program_sound; }
+
+  // It is never worth waiting for much longer than it would take to do the work again.
+  void wait_for_room(const std::function<void()>& save) const {
+    const detail::Seconds patience = std::min<detail::Seconds>(
+        std::max(timing->unsaved(), least_wait_for_room), node.stall_timeout() / 2);
+    const auto began = std::chrono::steady_clock::now();
+    for (bool is_first = true;; is_first = false) {
+      try {
+        return save();
+      } catch (const detail::FileError& error) {
+        const bool is_late = std::chrono::steady_clock::now() - began > patience;
+        const at::Tensor gives_up =
+            at::tensor({!error.is_disk_full() || is_late ? 1 : 0}, at::kInt);
+        world.all_reduce(gives_up, Reduction::max);
+        if (gives_up.item<int>() != 0) throw;
+        if (is_first) {
+          report(Kind::warning, step,
+                 fmt::format("{}; trying again for {:.0f} s", error.what(), patience.count()));
+        }
+      }
+      std::this_thread::sleep_for(patience / 20);
+    }
+  }
+
+  /// The signal that has asked the job to stop, or 0.
+  int signal() const {
+    const int caught = signals ? detail::StopSignals::caught() : 0;
+    return caught != 0 && node.stop_request() != 0 ? node.stop_request() : caught;
   }
 
   void start_snapshot() {
@@ -136,12 +206,51 @@ struct Checkpointer::Parts {
 
   Votes vote() const {
     const at::Tensor votes =
-        at::tensor({signals ? detail::StopSignals::caught() : 0, timing->must_stop() ? 1 : 0,
-                    timing->is_checkpoint_due() ? 1 : 0, timing->is_snapshot_affordable() ? 0 : 1},
+        at::tensor({signal(), timing->must_stop() ? 1 : 0, timing->is_checkpoint_due() ? 1 : 0,
+                    timing->is_snapshot_affordable() ? 0 : 1, state.is_sound() ? 0 : 1},
                    at::kInt);
     world.all_reduce(votes, Reduction::max);
     const int* all = votes.const_data_ptr<int>();
-    return {all[0], all[1] != 0, all[2] != 0, all[3] != 0};
+    return {all[0], all[1] != 0, all[2] != 0, all[3] != 0, all[4] != 0};
+  }
+
+  bool falls_on(std::int64_t interval) const { return interval > 0 && step % interval == 0; }
+
+  /// Alike on every rank.
+  detail::Saves due_saves() {
+    const Votes votes = vote();
+    are_engines_sound = !votes.is_unsound;
+    const std::int64_t every = node.snapshot_every();
+    detail::Saves saves{.snapshot = stores->memory &&
+                                    (every == 0 ? !votes.cannot_afford_snapshot : falls_on(every)),
+                        .checkpoint = votes.wants_checkpoint,
+                        .stop = votes.signal != 0 ? detail::status_of_signal(votes.signal)
+                                                  : (votes.must_stop ? status_at_deadline : 0)};
+    if (peers) {
+      // At a given interval, waiting for the last keeps the others from missing this one.
+      if (saves.snapshot) check_on_snapshot(/*waits=*/true);
+      const bool is_timed = options.every_steps == 0 || options.every;
+      saves = peers->reach(
+          {.step = step,
+           .wanted = saves,
+           .in_memory = stores->memory ? std::optional(in_memory) : std::nullopt,
+           .on_disk = stores->disk ? std::optional(on_disk.value_or(0)) : std::nullopt});
+      saves.snapshot = saves.snapshot && stores->memory;
+      saves.checkpoint = saves.checkpoint && stores->disk && is_timed;
+    }
+    saves.checkpoint = saves.checkpoint || falls_on(options.every_steps);
+    return saves;
+  }
+
+  void stop(int status) {
+    const std::string cause =
+        status == status_at_deadline
+            ? "at the time limit"
+            : "by " + detail::signal_name(status - detail::status_of_signal(0));
+    std::string line = fmt::format("stopped {} after step {}", cause, step);
+    if (stores->disk)
+      line += ", which is saved in " + detail::shown(stores->disk->path_of(step).native());
+    node.stopped(status, line);
   }
 
   const Only only;
@@ -151,11 +260,20 @@ struct Checkpointer::Parts {
   detail::SavedState state;
   std::optional<detail::StopSignals> signals;
   std::optional<detail::Stores> stores;
+  std::optional<detail::Peers> peers;
   /// Set by restore().
   std::optional<detail::SaveTiming> timing;
   std::int64_t step = 0;
   std::optional<std::int64_t> on_disk;
+  /// Of the last snapshot that has ended.
+  std::int64_t in_memory = 0;
   bool has_warned_of_snapshots = false;
+  bool are_engines_sound = true;
+  bool is_program_sound = true;
+  /// One has fallen due, and waits for a sound step.
+  bool owes_checkpoint = false;
+  /// The disk has one more than `keep`, once the last save has ended.
+  bool keeps_spare = false;
   // Last, because their threads use the rest.
   detail::BackgroundSave checkpoint;
   detail::BackgroundSave snapshot;
@@ -163,8 +281,9 @@ struct Checkpointer::Parts {
 
 Checkpointer::Checkpointer(Engine& engine, const CheckpointOptions& options)
     : parts_(std::make_unique<Parts>(detail::EngineState(engine).world(), options)) {
-  const bool is_timed = options.every_steps != 0 || options.every.count() != 0;
-  if (options.keep < 1 || options.every_steps < 0 || !(options.every.count() >= 0)) {
+  const double seconds = options.every.value_or(0s).count();
+  const bool is_timed = options.every_steps != 0 || seconds != 0;
+  if (options.keep < 1 || options.every_steps < 0 || !(seconds >= 0)) {
     throw UsageError("a Checkpointer keeps 1 or more checkpoints, at intervals of 0 or more");
   }
   if (options.folder.empty() && (is_timed || options.deadline)) {
@@ -173,6 +292,8 @@ Checkpointer::Checkpointer(Engine& engine, const CheckpointOptions& options)
   Parts& parts = *parts_;
   parts.state.add("", engine);
   parts.stores.emplace(parts.world, options);
+  if (detail::Peers::are_possible(parts.world) && (parts.stores->disk || parts.stores->memory))
+    parts.peers.emplace(parts.world, parts.state);
   if (options.folder.empty()) return;
   parts.signals.emplace();
   parts.node.heed_signals();
@@ -183,6 +304,24 @@ Checkpointer::~Checkpointer() = default;
 void detail::CheckpointerAccess::add(Checkpointer& checkpointer, const std::string& name,
                                      SavedState::Value value) {
   checkpointer.parts_->state_to_extend().add(name, std::move(value));
+}
+
+void detail::CheckpointerAccess::set_sound(Checkpointer& checkpointer, bool is_sound) {
+  checkpointer.parts_->is_program_sound = is_sound;
+}
+
+void detail::CheckpointerAccess::discard_after(Checkpointer& checkpointer, std::int64_t step) {
+  Checkpointer::Parts& parts = *checkpointer.parts_;
+  parts.check_on_checkpoint(/*waits=*/true);
+  parts.check_on_snapshot(/*waits=*/true);
+  parts.world.barrier();
+  if (parts.stores->memory) parts.stores->memory->forget_after(step);
+  if (parts.stores->disk) parts.stores->disk->set_aside_after(step, ".diverged");
+}
+
+void detail::CheckpointerAccess::wait_for_room(Checkpointer& checkpointer,
+                                               const std::function<void()>& save) {
+  checkpointer.parts_->wait_for_room(save);
 }
 
 void Checkpointer::add(const std::string& name, Engine& engine) {
@@ -218,8 +357,10 @@ std::int64_t Checkpointer::restore() {
   parts.load_newest();
   // Hosts' clocks may differ, so one rank watches the deadline.
   const bool has_deadline = parts.stores->disk && parts.world.rank() == 0;
+  const bool is_open = parts.stores->disk && parts.options.every_steps == 0;
   parts.timing.emplace(
-      SaveClock::now(), parts.state.bytes(), parts.options.every,
+      SaveClock::now(), parts.state.bytes(),
+      parts.options.every.value_or(is_open ? detail::usual_checkpoint_interval : 0s),
       has_deadline ? detail::within_allocation(parts.options.deadline) : std::nullopt);
   return parts.step;
 }
@@ -231,22 +372,24 @@ bool Checkpointer::step() {
   parts.timing->stepped(SaveClock::now());
   parts.check_on_checkpoint(/*waits=*/false);
   parts.check_on_snapshot(/*waits=*/false);
-  const Votes votes = parts.vote();
-  if (votes.signal != 0 || votes.must_stop) {
-    save();
-    const int signal = votes.signal;
-    parts.node.stopped(
-        signal != 0 ? detail::status_of_signal(signal) : status_at_deadline,
-        fmt::format("stopped {} after step {}, which is saved in {}",
-                    signal != 0 ? "by " + detail::signal_name(signal) : "at the time limit", step,
-                    detail::shown(parts.stores->disk->path_of(step).native())));
+  const detail::Saves due = parts.due_saves();
+  if (due.stop != 0) {
+    if (parts.stores->disk) save();
+    parts.stop(due.stop);
     return false;
   }
-  auto falls_on = [&](std::int64_t interval) { return interval > 0 && step % interval == 0; };
-  if (votes.wants_checkpoint || falls_on(parts.options.every_steps)) parts.start_checkpoint();
-  const std::int64_t every = parts.node.snapshot_every();
-  if (parts.stores->memory && (every == 0 ? !votes.cannot_afford_snapshot : falls_on(every)))
-    parts.start_snapshot();
+  if (!parts.is_sound()) {
+    if (due.checkpoint && !std::exchange(parts.owes_checkpoint, true)) {
+      parts.report(
+          Kind::warning, step,
+          fmt::format("step {} looks diverged, so its save waits for one that does not", step));
+    }
+    return true;
+  }
+  parts.drop_spare();
+  if (std::exchange(parts.owes_checkpoint, false) || due.checkpoint)
+    parts.start_checkpoint(/*is_last=*/false);
+  if (due.snapshot) parts.start_snapshot();
   return true;
 }
 
@@ -254,8 +397,11 @@ void Checkpointer::save() {
   Parts& parts = *parts_;
   parts.expect_restored();
   if (!parts.stores->disk) throw UsageError("Checkpointer::save() needs a folder");
-  parts.start_checkpoint();
-  if (const auto problem = parts.collect_checkpoint(/*waits=*/true)) throw Error(*problem);
+  parts.wait_for_room([&] {
+    parts.start_checkpoint(/*is_last=*/true);
+    if (const auto problem = parts.collect_checkpoint(/*waits=*/true))
+      throw detail::FileError(*problem);
+  });
 }
 
 }  // namespace stretto

@@ -39,9 +39,10 @@ struct CheckpointEvent {
 struct CheckpointOptions {
   /// Hosts need not share it. Without one, there are only snapshots.
   std::filesystem::path folder;
-  /// A checkpoint is due by either of these. 0 is never.
+  /// A checkpoint is due by either of these. 0 is never. With a folder and neither, one is due
+  /// every 20 minutes.
   std::int64_t every_steps = 0;
-  std::chrono::duration<double> every{};
+  std::optional<std::chrono::duration<double>> every;
   int keep = 2;
   /// Save and stop in time for this, or for the end of the Slurm allocation if that comes first.
   std::optional<std::chrono::system_clock::time_point> deadline;
@@ -50,7 +51,8 @@ struct CheckpointOptions {
 };
 
 /// Every rank of the engine makes the same calls, right after the engine's steps. A process has one
-/// at a time. With a folder, it catches SIGINT, SIGTERM and SIGUSR1 for as long as it lives.
+/// at a time. With a folder, it catches SIGINT, SIGTERM and SIGUSR1 for as long as it lives, and
+/// SIGHUP and SIGPIPE where they would kill the process.
 class Checkpointer {
  public:
   /// Makes this rank's value from those of all the ranks that saved, which were more or fewer.
@@ -77,10 +79,12 @@ class Checkpointer {
   /// Loads the newest whole snapshot or checkpoint, and returns how often step() had been called by
   /// then: 0 if there is none. Throws UsageError if there are checkpoints and none can be used.
   std::int64_t restore();
-  /// Counts a step, and starts whatever save is due. False if the job must stop, for a signal or
-  /// the deadline: the step is then on disk, and the program should return.
+  /// Counts a step, and starts whatever save is due. A save waits for a step whose gradient was
+  /// finite. False if the job must stop, for a signal or the deadline: the step is then on disk,
+  /// and the program should return.
   [[nodiscard]] bool step();
-  /// Returns once the last step is on disk, and throws if it cannot be put there.
+  /// Returns once the last step is on disk, and throws if it cannot be put there. It waits a while
+  /// for a disk that is full.
   void save();
 
  private:

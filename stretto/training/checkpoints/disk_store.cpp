@@ -6,6 +6,7 @@
 #include <fmt/format.h>
 
 #include "stretto/tensors/gather_values.hpp"
+#include "stretto/training/checkpoints/rescue.hpp"
 
 namespace stretto::detail {
 namespace {
@@ -31,16 +32,36 @@ void refuse_on_every_rank(const World& world, const std::function<void()>& work)
 struct DiskStore::Outcome {
   ShardSeal seal;
   /// Empty, or ended by a zero.
-  std::array<char, 496> problem{};
+  std::array<char, 492> problem{};
+  int cause = 0;
 };
 
-DiskStore::DiskStore(const World& world, fs::path folder, int keep)
-    : world_(world), folder_(fs::absolute(folder)), keep_(keep) {
+DiskStore::DiskStore(const World& world, const fs::path& folder)
+    : world_(world), folder_(fs::absolute(folder)) {
   const bool holds_claim = is_first_on_its_file_system();
   // After a restart, a host that was cut off may hold it until it notices.
   const auto patience = WorldAccess::site(world)->node().restarts() > 0 ? 60s : 2s;
   refuse_on_every_rank(world, [&] {
     if (holds_claim) claim_.emplace(folder_, patience);
+  });
+  publish_rescued_parts();
+}
+
+void DiskStore::publish_rescued_parts() const {
+  std::map<std::string, RescuedShards> by_name;
+  for (auto& of_rank :
+       gather_values(world_, claim_ ? list_rescued(folder_) : std::vector<RescuedShards>{})) {
+    for (RescuedShards& shards : of_rank)
+      by_name.try_emplace(shards.name, shards).first->second.seals.merge(shards.seals);
+  }
+  if (by_name.empty()) return;
+  const std::vector<std::int64_t> saved = steps();
+  RescuedShards newest{.step = saved.empty() ? 0 : saved.front()};
+  for (const auto& [name, shards] : by_name) {
+    if (shards.is_whole() && shards.step > newest.step) newest = shards;
+  }
+  refuse_on_every_rank(world_, [&] {
+    if (claim_ && !newest.name.empty()) publish_rescued(folder_, newest);
   });
 }
 
@@ -101,8 +122,12 @@ std::optional<std::string> DiskStore::load(std::int64_t step, const SavedState& 
   return load_state(world_, shards, state);
 }
 
-void DiskStore::set_aside_after(std::int64_t step) const {
-  if (claim_) claim_->set_aside_after(step);
+void DiskStore::set_aside_after(std::int64_t step, std::string_view suffix) const {
+  if (claim_) claim_->set_aside_after(step, suffix);
+}
+
+void DiskStore::keep_newest(int count) const {
+  if (claim_) claim_->keep_newest(count);
 }
 
 std::vector<DiskStore::Outcome> DiskStore::on_every_rank(
@@ -115,6 +140,7 @@ std::vector<DiskStore::Outcome> DiskStore::on_every_rank(
   } catch (const Error& error) {
     const std::string problem = fmt::format("rank {}: {}", world_.rank(), error.what());
     problem.copy(own.problem.data(), own.problem.size() - 1);
+    if (const auto* known = dynamic_cast<const FileError*>(&error)) own.cause = known->cause();
   }
   WorldAccess::site(world_)
       ->submit([all, group = Group{WorldAccess::members(world_), Lane::checkpoint},
@@ -127,15 +153,16 @@ std::vector<DiskStore::Outcome> DiskStore::on_every_rank(
   return {outcomes.begin(), outcomes.end()};
 }
 
-std::optional<std::string> DiskStore::save(Image& image) const {
+std::optional<FileError> DiskStore::save(std::optional<int> keep, Image& image) const {
   Manifest manifest{.step = image.step()};
-  std::optional<std::string> problem;
+  std::optional<FileError> problem;
   auto note = [&](const Outcome& outcome) {
-    if (!problem && outcome.problem.front() != 0) problem = outcome.problem.data();
+    if (!problem && outcome.problem.front() != 0)
+      problem.emplace(outcome.problem.data(), outcome.cause);
   };
   const std::vector<Outcome> written = on_every_rank([&] {
     const fs::path staged = staging_path(folder_, manifest.step);
-    make_folder(staged);
+    create_folder(staged);
     NewFile file(staged / shard_name(world_.rank()));
     const ShardSeal seal =
         image.write(FaultPoint::checkpoint, std::bind_front(&NewFile::write_at, &file));
@@ -151,7 +178,8 @@ std::optional<std::string> DiskStore::save(Image& image) const {
     return ShardSeal{};
   });
   std::ranges::for_each(published, note);
-  if (claim_ && !problem) claim_->keep_newest(keep_);
+  if (claim_ && !problem) remove_rescued_up_to(folder_, manifest.step);
+  if (keep && !problem) keep_newest(*keep);
   return problem;
 }
 

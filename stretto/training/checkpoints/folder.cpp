@@ -2,11 +2,13 @@
 
 #include <charconv>
 #include <cstdio>
+#include <regex>
 #include <thread>
 
 #include <dirent.h>
 #include <fmt/format.h>
 #include <sys/file.h>
+#include <unistd.h>
 
 #include "stretto/runtime/error.hpp"
 
@@ -25,23 +27,33 @@ std::shared_ptr<std::FILE> open_lock(const fs::path& folder, const char* mode) {
 }
 
 // A file system without locks, as Lustre can be mounted, must not keep a job from saving.
-void take_lock(int file, const fs::path& folder, std::chrono::seconds patience) {
+bool try_lock(int file, int kind, std::chrono::seconds patience) {
   const auto deadline = std::chrono::steady_clock::now() + patience;
-  while (::flock(file, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
-    if (std::chrono::steady_clock::now() > deadline) {
-      refuse(folder, "another job is writing there; stop it, or choose another folder");
-    }
+  while (::flock(file, kind | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
+    if (std::chrono::steady_clock::now() > deadline) return false;
     std::this_thread::sleep_for(10ms);
   }
+  return true;
+}
+
+void take_lock(int file, const fs::path& folder, std::chrono::seconds patience) {
+  if (!try_lock(file, LOCK_EX, patience))
+    refuse(folder, "another job is writing there; stop it, or choose another folder");
 }
 
 void move(const fs::path& from, const fs::path& to) {
   if (std::rename(from.c_str(), to.c_str()) != 0) fail_to("rename", from);
 }
 
-void remove_quietly(const fs::path& path) {
-  std::error_code ignored;
-  fs::remove_all(path, ignored);
+bool has_form(const fs::path& path, const char* form) {
+  return std::regex_match(path.filename().native(), std::regex(form));
+}
+
+bool has_manifest(const fs::path& checkpoint) try {
+  read_manifest(checkpoint);
+  return true;
+} catch (const UsageError&) {
+  return false;
 }
 
 }  // namespace
@@ -75,6 +87,27 @@ std::vector<std::int64_t> list_checkpoints(const fs::path& folder) {
   return steps;
 }
 
+fs::path draft_path(const fs::path& folder, std::uint32_t number) {
+  return folder / fmt::format(".draft-{:x}.partial", number);
+}
+
+void remove_saved_files(const fs::path& checkpoint) {
+  const std::regex own(R"(shard-\d{5}\.safetensors|manifest\.json)");
+  std::error_code ignored;
+  if (fs::is_symlink(checkpoint, ignored)) return;
+  for (const fs::path& path : fs::directory_iterator(checkpoint, ignored)) {
+    if (std::regex_match(path.filename().native(), own)) fs::remove(path, ignored);
+  }
+  ::rmdir(checkpoint.c_str());
+}
+
+bool has_been_claimed(const fs::path& folder) { return is_taken(folder / lock_name); }
+
+std::shared_ptr<void> share_folder(const fs::path& folder, std::chrono::seconds patience) {
+  const auto lock = open_lock(folder, "re");
+  return lock && try_lock(fileno(lock.get()), LOCK_SH, patience) ? lock : nullptr;
+}
+
 // The ranks of a job that was just killed take up to a second to go.
 void expect_unclaimed(const fs::path& folder) {
   if (const auto lock = open_lock(folder, "r+e")) take_lock(fileno(lock.get()), folder, 2s);
@@ -96,8 +129,10 @@ FolderClaim::FolderClaim(fs::path folder, std::chrono::seconds patience)
   take_lock(fileno(lock.get()), folder_, patience);
   lock_ = lock;
   for (const fs::path& path : fs::directory_iterator(folder_)) {
-    if (path.extension() == ".partial" && path.filename().native().starts_with('.'))
-      remove_quietly(path);
+    if (path.extension() != ".partial") continue;
+    if (has_form(path, R"(\.(mark|draft)-[-0-9a-f]+\.partial)")) ::unlink(path.c_str());
+    if (has_form(path, R"(\.step-\d{1,18}\.partial)"))
+      abandon(std::stoll(path.filename().native().substr(1 + step_prefix.size())));
   }
 }
 
@@ -116,24 +151,32 @@ void FolderClaim::publish(const Manifest& manifest) const {
   sync_folder(folder_);
 }
 
-void FolderClaim::abandon(std::int64_t step) const { remove_quietly(staging_path(folder_, step)); }
+void FolderClaim::abandon(std::int64_t step) const {
+  const fs::path staged = staging_path(folder_, step);
+  remove_saved_files(staged);
+  try {
+    if (is_taken(staged)) move_aside(staged, checkpoint_path(folder_, step), ".pruned");
+  } catch (const FileError& error) {
+    warn(error.what());
+  }
+}
 
 // Each loses its name first, so that a kill leaves no half of one.
 void FolderClaim::keep_newest(int count) const {
-  for (const std::int64_t step : list_checkpoints(folder_) | std::views::drop(count)) {
+  for (const std::int64_t step : list_checkpoints(folder_)) {
+    const fs::path path = checkpoint_path(folder_, step);
     std::error_code error;
-    fs::rename(checkpoint_path(folder_, step), staging_path(folder_, step), error);
+    if (fs::is_symlink(path, error) || !has_manifest(path) || count-- > 0) continue;
+    fs::rename(path, staging_path(folder_, step), error);
     if (!error) abandon(step);
   }
 }
 
-void FolderClaim::set_aside_after(std::int64_t step) const {
+void FolderClaim::set_aside_after(std::int64_t step, std::string_view suffix) const {
   for (const std::int64_t later : list_checkpoints(folder_)) {
     if (later <= step) return;
     const fs::path path = checkpoint_path(folder_, later);
-    fs::path aside = path;
-    while (is_taken(aside)) aside += ".unusable";
-    move(path, aside);
+    move_aside(path, path, suffix);
   }
 }
 

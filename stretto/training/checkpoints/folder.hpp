@@ -15,6 +15,16 @@ void make_folder(const std::filesystem::path& folder);
 std::vector<std::int64_t> list_checkpoints(const std::filesystem::path& folder);
 std::filesystem::path checkpoint_path(const std::filesystem::path& folder, std::int64_t step);
 std::filesystem::path staging_path(const std::filesystem::path& folder, std::int64_t step);
+/// For one file, which no claim's holder leaves lying.
+std::filesystem::path draft_path(const std::filesystem::path& folder, std::uint32_t number);
+/// Removes the shards and the manifest from a checkpoint's folder, and that if it has nothing else.
+void remove_saved_files(const std::filesystem::path& checkpoint);
+
+bool has_been_claimed(const std::filesystem::path& folder);
+/// Keeps claims out, but not other callers, until the result is dropped. Null if a job holds the
+/// folder for longer than `patience`.
+std::shared_ptr<void> share_folder(const std::filesystem::path& folder,
+                                   std::chrono::seconds patience);
 /// Throws a UsageError if a living job holds the folder. It writes nothing.
 void expect_unclaimed(const std::filesystem::path& folder);
 
@@ -32,9 +42,10 @@ class FolderClaim {
   /// The shards that this file system is to hold must be synced.
   void publish(const Manifest& manifest) const;
   void abandon(std::int64_t step) const;
+  /// Files that others have put into an older one stay, in `step-N.pruned`.
   void keep_newest(int count) const;
-  /// Renames those after `step` to `step-N.unusable`, where nothing ever removes them.
-  void set_aside_after(std::int64_t step) const;
+  /// Adds `suffix` to the names of those after `step`. Nothing ever removes them then.
+  void set_aside_after(std::int64_t step, std::string_view suffix = ".unusable") const;
 
  private:
   std::filesystem::path folder_;

@@ -20,8 +20,24 @@ auto MemoryStore::on_loop(Call call) const {
       .get();
 }
 
-std::optional<Snapshot> MemoryStore::recover() const {
-  return on_loop([](Snapshots& snapshots) { return snapshots.recover(); });
+MemoryStore::MemoryStore(World world, std::shared_ptr<Snapshots> snapshots,
+                         const std::string& folder)
+    : world_(std::move(world)), snapshots_(std::move(snapshots)) {
+  on_loop([folder](Snapshots& each) {
+    each.use_folder(folder);
+    return Future<>();
+  });
+}
+
+void MemoryStore::forget_after(std::int64_t step) const {
+  on_loop([step](Snapshots& snapshots) {
+    snapshots.forget_after(step);
+    return Future<>();
+  });
+}
+
+std::optional<Snapshot> MemoryStore::recover_up_to(std::int64_t step) const {
+  return on_loop([step](Snapshots& snapshots) { return snapshots.recover_up_to(step); });
 }
 
 std::optional<std::string> MemoryStore::load(const Snapshot& snapshot,
@@ -63,10 +79,10 @@ void MemoryStore::pin(const Buffer& file) {
   }
 }
 
-std::optional<std::string> MemoryStore::save(Image& image) {
+std::optional<FileError> MemoryStore::save(Image& image) {
   const std::optional<Buffer> memory =
       on_loop([bytes = image.bytes()](Snapshots& snapshots) { return snapshots.begin(bytes); });
-  if (!memory) return "some host has too little memory to spare";
+  if (!memory) return FileError("some host has too little memory to spare", ENOMEM);
   // A GPU can copy all at once, so that the next update need not wait for the checksums.
   if (!world_.device().is_cpu()) {
     pin(*memory);

@@ -12,15 +12,16 @@ namespace stretto::detail {
 
 class MemoryStore {
  public:
-  MemoryStore(World world, std::shared_ptr<Snapshots> snapshots)
-      : world_(std::move(world)), snapshots_(std::move(snapshots)) {}
+  /// If the job ends badly, its agents write the newest to `folder`, unless that is empty.
+  MemoryStore(World world, std::shared_ptr<Snapshots> snapshots, const std::string& folder);
 
-  /// The newest that is whole.
-  std::optional<Snapshot> recover() const;
+  /// The newest that is whole, and of no later step.
+  std::optional<Snapshot> recover_up_to(std::int64_t step) const;
   /// As load_state.
   std::optional<std::string> load(const Snapshot& snapshot, const SavedState& state) const;
   /// For any thread, beside the program's own collectives. Returns why it failed, on every rank.
-  std::optional<std::string> save(Image& image);
+  std::optional<FileError> save(Image& image);
+  void forget_after(std::int64_t step) const;
 
  private:
   template <class Call>

@@ -74,6 +74,10 @@ std::vector<StateTensor> SavedState::of_engines() const {
   return all;
 }
 
+bool SavedState::is_sound() const {
+  return std::ranges::all_of(engines_, [](const auto& each) { return each.second.is_sound(); });
+}
+
 std::uint64_t SavedState::bytes() const {
   std::uint64_t total = 0;
   for (const StateTensor& tensor : of_engines()) {
@@ -108,6 +112,7 @@ void SavedState::add_wanted(const std::string& name, const Value& value, const C
   if (!value.is_per_rank || ranks == world_.size()) {
     const std::string full =
         value.is_per_rank ? per_rank_name(world_.rank(), name) : shared_name(name);
+    if (value.is_optional && !contents.find(full)) return;
     return wanted.push_back(room_for(stored(contents, full), value.set));
   }
   if (!value.regroup) {
@@ -134,6 +139,7 @@ std::vector<StateTensor> SavedState::to_load(const Contents& contents, int ranks
   });
   if (misfit) throw UsageError(*misfit);
   expect_no_other(contents, wanted);
+  if (!has_generators_) return wanted;
 
   // On other ranks, devices or versions of LibTorch, no draw could be the same anyway.
   for (auto [generator, state] : RandomState(world_.device()).states()) {

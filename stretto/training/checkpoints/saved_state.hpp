@@ -19,14 +19,20 @@ class SavedState {
     std::function<void(const at::Tensor&)> set;
     bool is_per_rank = false;
     Checkpointer::Regroup regroup;
+    /// Where it was not saved, it stays as it is.
+    bool is_optional = false;
   };
 
-  explicit SavedState(World world) : world_(std::move(world)) {}
+  /// Without `has_generators`, loading leaves LibTorch's as they are.
+  explicit SavedState(World world, bool has_generators = true)
+      : world_(std::move(world)), has_generators_(has_generators) {}
 
   /// The first engine has no name.
   void add(const std::string& name, Engine& engine);
   void add(const std::string& name, Value value);
 
+  /// False if some engine's last gradient was not finite, and no loss scale explains that.
+  bool is_sound() const;
   /// About what this rank saves.
   std::uint64_t bytes() const;
   /// What this rank saves. The engines' next updates wait for `read`.
@@ -44,6 +50,7 @@ class SavedState {
   void expect_no_other(const Contents& contents, const std::vector<StateTensor>& wanted) const;
 
   World world_;
+  bool has_generators_;
   /// By prefix.
   std::map<std::string, EngineState> engines_;
   std::map<std::string, Value> values_;
@@ -62,6 +69,13 @@ SavedState::Value text_at(std::string& value);
 struct CheckpointerAccess {
   /// For a value that has no place of its own to refer to.
   static void add(Checkpointer& checkpointer, const std::string& name, SavedState::Value value);
+  /// The program's own view of the last step, beside that of is_sound(). Alike on every rank.
+  static void set_sound(Checkpointer& checkpointer, bool is_sound);
+  /// For a run that has diverged: no later step is resumed from. Every rank calls it.
+  static void discard_after(Checkpointer& checkpointer, std::int64_t step);
+  /// Repeats `save` for a while, as Checkpointer::save() does, if it throws that the disk is full.
+  /// It must throw alike on every rank.
+  static void wait_for_room(Checkpointer& checkpointer, const std::function<void()>& save);
 };
 
 }  // namespace stretto::detail

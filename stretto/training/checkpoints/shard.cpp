@@ -80,12 +80,14 @@ ShardFile ShardFile::on_disk(const std::filesystem::path& path) {
   return {path, file.size(), std::bind_front(&ReadFile::read, file)};
 }
 
+ShardSeal seal_of(const ShardFile& file) { return {file.bytes, hash_bytes(header_of(file))}; }
+
 void check_seal(const ShardFile& file, const ShardSeal& seal) {
   if (file.bytes != seal.bytes) {
     refuse(file.name,
            fmt::format("has {} bytes, and the manifest says {}", file.bytes, seal.bytes));
   }
-  if (hash_bytes(header_of(file)) != seal.header_checksum) {
+  if (seal_of(file) != seal) {
     refuse(file.name, "its header does not match the manifest's checksum");
   }
 }

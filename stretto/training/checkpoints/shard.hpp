@@ -52,6 +52,8 @@ struct ShardIndex {
   std::vector<StoredPiece> pieces;
 };
 
+/// Throws a UsageError if it has no header.
+ShardSeal seal_of(const ShardFile& file);
 /// Throws a UsageError if the file is not the one that has this seal.
 void check_seal(const ShardFile& file, const ShardSeal& seal);
 /// Throws a UsageError that names the damage.

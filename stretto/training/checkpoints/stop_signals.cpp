@@ -12,12 +12,12 @@ std::atomic<pid_t> catcher = 0;
 
 void note(int number, siginfo_t* origin, void* /*context*/) {
   int none = 0;
-  // SIGTERM is how a program ends the workers that it has forked.
-  const bool ends_a_worker = number == SIGTERM && getpid() != catcher;
+  // SIGTERM or a closed pipe is how a program ends the workers that it has forked.
+  const bool ends_a_worker = number != SIGINT && number != SIGUSR1 && getpid() != catcher;
   // A scheduler's signal may come twice, directly and through the launcher. A second Ctrl-C comes
   // from the terminal, and means "now".
-  const bool is_urgent =
-      !first_caught.compare_exchange_strong(none, number) && origin->si_code == SI_KERNEL;
+  const bool is_urgent = !first_caught.compare_exchange_strong(none, number) && number == SIGINT &&
+                         origin->si_code == SI_KERNEL;
   if (!is_urgent && !ends_a_worker) return;
   std::signal(number, SIG_DFL);
   std::raise(number);
@@ -31,8 +31,12 @@ StopSignals::StopSignals() {
   struct sigaction action{};
   action.sa_sigaction = note;
   action.sa_flags = SA_SIGINFO | SA_RESTART;
-  for (std::size_t index = 0; index < numbers.size(); ++index)
-    sigaction(numbers[index], &action, &before_[index]);
+  for (std::size_t index = 0; index < numbers.size(); ++index) {
+    const int number = numbers[index];
+    sigaction(number, nullptr, &before_[index]);
+    if ((number != SIGHUP && number != SIGPIPE) || before_[index].sa_handler == SIG_DFL)
+      sigaction(number, &action, nullptr);
+  }
 }
 
 // Once one has come, the program is on its way out, and a late twin must not kill it there.

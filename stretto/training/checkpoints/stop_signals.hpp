@@ -1,4 +1,5 @@
 // Catches the signals that ask a job to save and stop, and gives them back when it is destroyed.
+// SIGHUP and SIGPIPE are among them only where they would kill the process.
 #pragma once
 
 #include <array>
@@ -18,7 +19,7 @@ class StopSignals {
   static int caught();
 
  private:
-  static constexpr std::array numbers{SIGINT, SIGTERM, SIGUSR1};
+  static constexpr std::array numbers{SIGINT, SIGTERM, SIGUSR1, SIGHUP, SIGPIPE};
   std::array<struct sigaction, numbers.size()> before_{};
 };
 

@@ -19,11 +19,15 @@ struct Loaded {
 struct Stores {
   Stores(const World& world, const CheckpointOptions& options);
 
-  /// It changes no store. Nothing if nothing is saved. Throws a UsageError if nothing that is saved
+  /// Nothing if nothing is saved. Throws a UsageError if nothing that is saved
   /// can be used.
-  std::optional<Loaded> load_newest(const SavedState& state) const;
+  std::optional<Loaded> load_newest(const SavedState& state, std::int64_t up_to = INT64_MAX) const;
+  /// All that could be loaded, unless they are damaged.
+  std::vector<std::int64_t> steps() const;
 
-  /// Unless the job keeps no snapshots.
+  /// Without restarts, snapshots are only for a rescue.
+  bool recovers_from_memory = false;
+  /// Unless the job keeps no snapshots, or nothing would ever read one.
   std::optional<MemoryStore> memory;
   /// Unless there is no folder.
   std::optional<DiskStore> disk;

@@ -24,13 +24,24 @@ SaveTiming::SaveTiming(Clock::time_point now, std::uint64_t bytes, Seconds betwe
       start_(now),
       now_(now),
       last_checkpoint_(now),
+      last_saved_(now),
       last_snapshot_(now) {}
 
 void SaveTiming::stepped(Clock::time_point now) {
   longest_step_ = std::max<Seconds>(longest_step_, now - std::exchange(now_, now));
 }
 
-void SaveTiming::began_checkpoint() { last_checkpoint_ = now_; }
+void SaveTiming::began_checkpoint() {
+  last_checkpoint_ = now_;
+  has_failed_ = false;
+}
+
+void SaveTiming::ended_checkpoint(Seconds took) {
+  checkpoint_took_ = took;
+  last_saved_ = last_checkpoint_;
+}
+
+void SaveTiming::failed_checkpoint() { has_failed_ = true; }
 
 void SaveTiming::began_snapshot() {
   last_snapshot_ = now_;
@@ -42,7 +53,9 @@ void SaveTiming::ended_snapshot(Seconds took, bool was_kept) {
 }
 
 bool SaveTiming::is_checkpoint_due() const {
-  return between_checkpoints_ > 0s && now_ - last_checkpoint_ >= between_checkpoints_;
+  const Seconds pause =
+      has_failed_ ? std::min(between_checkpoints_, pause_without_room) : between_checkpoints_;
+  return pause > 0s && now_ - last_checkpoint_ >= pause;
 }
 
 bool SaveTiming::is_snapshot_affordable() const {

@@ -9,6 +9,8 @@ namespace stretto::detail {
 
 using Seconds = std::chrono::duration<double>;
 
+constexpr Seconds usual_checkpoint_interval = std::chrono::minutes(20);
+
 class SaveTiming {
  public:
   using Clock = std::chrono::system_clock;
@@ -19,10 +21,14 @@ class SaveTiming {
 
   void stepped(Clock::time_point now);
   void began_checkpoint();
-  void ended_checkpoint(Seconds took) { checkpoint_took_ = took; }
+  void ended_checkpoint(Seconds took);
+  /// The next that is due by the clock then comes within a minute.
+  void failed_checkpoint();
   void began_snapshot();
   void ended_snapshot(Seconds took, bool was_kept);
 
+  /// How much work the disk lacks.
+  Seconds unsaved() const { return now_ - last_saved_; }
   bool is_checkpoint_due() const;
   /// Whether the last one's whole time, background included, is now at most 5% of all.
   bool is_snapshot_affordable() const;
@@ -36,7 +42,9 @@ class SaveTiming {
   const Clock::time_point start_;
   Clock::time_point now_;
   Clock::time_point last_checkpoint_;
+  Clock::time_point last_saved_;
   Clock::time_point last_snapshot_;
+  bool has_failed_ = false;
   Seconds longest_step_{};
   std::optional<Seconds> checkpoint_took_;
   /// Unknown while one is under way.

@@ -2,6 +2,8 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
+#include <string>
 #include <vector>
 
 #include <ATen/core/Tensor.h>
@@ -13,8 +15,17 @@
 namespace stretto::detail {
 
 /// Microbatch k is `size` of `chosen`, from place k * size; the last may be short. Its one input
-/// and its one target are [samples, seq_len]. `samples` must outlive the result.
+/// and its one target are [samples, seq_len]. One that cannot be read is zeros, so that the other
+/// ranks are not left waiting, and `problem` then says why. Both references must outlive the
+/// result.
 Microbatches microbatches_of(const Samples& samples, std::vector<std::int64_t> chosen,
-                             std::int64_t size, at::Device device);
+                             std::int64_t size, at::Device device,
+                             std::optional<std::string>& problem);
+
+/// The same microbatches, with all that this rank will be dealt loaded now.
+Microbatches preloaded(const Microbatches& microbatches, const Mesh& mesh);
+
+/// Every rank calls it, and all throw a UsageError if any has a problem.
+void refuse_if_any(const World& world, const std::optional<std::string>& problem);
 
 }  // namespace stretto::detail

@@ -6,9 +6,11 @@
 #include <system_error>
 #include <utility>
 
+#include <fmt/format.h>
 #include <glob.h>
 #include <sys/stat.h>
 
+#include "stretto/training/data/tokens.hpp"
 #include "stretto/training/formats/files.hpp"
 
 namespace stretto::detail {
@@ -77,18 +79,13 @@ void collect(Paths entries, std::set<Identity>& passed, Paths& files) {
   }
 }
 
-Paths files_under(const Paths& entries, const FileSearch& search, std::set<Identity> passed) {
-  for (const fs::path& path : search.avoided) {
-    if (std::error_code ignored; fs::exists(path, ignored)) {
-      passed.insert(identity_of(status_of(path)));
-    }
-  }
+Paths files_under(const Paths& entries, std::set<Identity> passed) {
   Paths files;
   collect(entries, passed, files);
   return files;
 }
 
-Paths files_of(const fs::path& place, const FileSearch& search) {
+Paths files_of(const fs::path& place, const fs::path& run_folder) {
   const struct stat status = status_of(place);
   const bool is_folder = S_ISDIR(status.st_mode);
   const bool is_pattern =
@@ -98,25 +95,74 @@ Paths files_of(const fs::path& place, const FileSearch& search) {
   const Paths entries = is_folder ? entries_of(place) : matches_of(place);
   std::set<Identity> passed;
   if (is_folder) passed.insert(identity_of(status));
-  Paths files = files_under(entries, search, passed);
-  if (files.empty()) files = files_under(entries, {}, passed);
+  std::set<Identity> and_run = passed;
+  if (is_taken(run_folder)) and_run.insert(identity_of(status_of(run_folder)));
+  Paths files = files_under(entries, and_run);
+  if (files.empty()) files = files_under(entries, passed);
   if (files.empty()) refuse(place, is_folder ? "is a folder with no files" : "matches no file");
-
-  const auto is_other_kind = [&](const fs::path& file) {
-    const bool has_tokens = file.extension() == ".npy" || file.extension() == ".bin";
-    return has_tokens != (search.preferred == FileKind::tokens);
-  };
-  if (is_folder && !std::ranges::all_of(files, is_other_kind)) std::erase_if(files, is_other_kind);
   return files;
+}
+
+bool holds_tokens(const fs::path& file) {
+  const std::string extension = extension_of(file);
+  return extension == ".npy" || extension == ".bin";
+}
+
+void keep_one_kind(const fs::path& folder, Paths& files, std::optional<FileKind> preferred,
+                   std::vector<std::string>& remarks) {
+  // Tokens take about half the bytes of their text.
+  constexpr off_t most_text_per_byte_of_tokens = 4;
+  const auto with_tokens = std::ranges::count_if(files, holds_tokens);
+  if (with_tokens == 0 || with_tokens == std::ssize(files)) return;
+  off_t balance = 0;
+  for (const fs::path& file : files)
+    balance += status_of(file).st_size * (holds_tokens(file) ? most_text_per_byte_of_tokens : -1);
+  const bool takes_tokens = preferred ? preferred == FileKind::tokens : balance >= 0;
+  const auto is_other = [&](const fs::path& file) { return holds_tokens(file) != takes_tokens; };
+  if (!preferred) {
+    const auto others = std::ranges::count_if(files, is_other);
+    remarks.push_back(
+        fmt::format("{} has both text and tokens, and only its {} used: {} {} passed over; "
+                    "--data-format decides",
+                    shown(folder.native()), takes_tokens ? "tokens are" : "text is",
+                    shown(std::ranges::find_if(files, is_other)->native()),
+                    others == 1 ? "is" : fmt::format("and {} more are", others - 1)));
+  }
+  std::erase_if(files, is_other);
 }
 
 }  // namespace
 
-Paths find_files(const std::vector<std::string>& places, const FileSearch& search) {
+Paths find_files(const std::vector<std::string>& places, const FileSearch& search,
+                 std::vector<std::string>& remarks, const Paths& held_out) {
+  // A shell's pattern may have matched the run's folder, and files that are held out.
+  Paths named(places.begin(), places.end());
+  if (named.size() > 1) named = without_files(named, {search.run_folder});
   Paths files;
-  for (const std::string& place : places) {
-    std::ranges::move(files_of(place, search), std::back_inserter(files));
+  for (const fs::path& place : named) {
+    Paths some = files_of(place, search.run_folder);
+    if (S_ISDIR(status_of(place).st_mode)) keep_one_kind(place, some, search.preferred, remarks);
+    std::ranges::move(some, std::back_inserter(files));
   }
+  const fs::path first = files.empty() ? fs::path() : files.front();
+  files = without_files(std::move(files), held_out);
+  if (files.empty() && !places.empty()) {
+    refuse(first,
+           "is in --val-data, as is all else of --data, and what is held out is never "
+           "trained on; give --val-data files of its own");
+  }
+  return files;
+}
+
+Paths without_files(Paths files, const Paths& others) {
+  std::set<Identity> unwanted;
+  for (const fs::path& other : others) {
+    if (std::error_code ignored; fs::exists(other, ignored))
+      unwanted.insert(identity_of(status_of(other)));
+  }
+  std::erase_if(files, [&](const fs::path& file) {
+    return !unwanted.empty() && unwanted.contains(identity_of(status_of(file)));
+  });
   return files;
 }
 

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <filesystem>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -11,15 +12,23 @@ namespace stretto::detail {
 enum class FileKind { text, tokens };
 
 struct FileSearch {
-  /// A folder that holds both kinds gives only these. Tokens are in .npy and .bin files.
-  FileKind preferred = FileKind::tokens;
-  /// Files and folders that a folder or a pattern passes over, unless it has nothing else.
-  std::vector<std::filesystem::path> avoided;
+  /// A folder that holds both kinds gives only one. Tokens are in .npy and .bin files. Without a
+  /// preference it gives its tokens, unless they are too few to have been made from its text.
+  std::optional<FileKind> preferred;
+  /// It is passed over, unless there is nothing else.
+  std::filesystem::path run_folder;
 };
 
 /// In the order of `places`. A folder gives all that is under it and not hidden, and a pattern its
-/// matches, both sorted by the bytes of their paths. Throws a UsageError if either gives nothing.
-std::vector<std::filesystem::path> find_files(const std::vector<std::string>& places,
-                                              const FileSearch& search);
+/// matches, both sorted by the bytes of their paths. None of `held_out` is among them, under any
+/// name. Throws a UsageError if a folder or a pattern has no file, or all are held out. `remarks`
+/// gains what has been passed over that the user may have meant.
+std::vector<std::filesystem::path> find_files(
+    const std::vector<std::string>& places, const FileSearch& search,
+    std::vector<std::string>& remarks, const std::vector<std::filesystem::path>& held_out = {});
+
+/// Those of `files` that are none of `others`, under any name.
+std::vector<std::filesystem::path> without_files(std::vector<std::filesystem::path> files,
+                                                 const std::vector<std::filesystem::path>& others);
 
 }  // namespace stretto::detail

@@ -5,7 +5,7 @@
 
 namespace stretto::detail {
 
-Tokens demo_tokens() {
+PinnedReader demo_text() {
   std::string text =
 #include "demo_text.inc"
       ;
@@ -15,7 +15,7 @@ Tokens demo_tokens() {
   constexpr int copies = 64;
   std::string repeated;
   for (int copy = 0; copy < copies; ++copy) repeated += text;
-  return tokens_of_text(std::move(repeated), "the demo's text");
+  return {"the demo's text", std::move(repeated)};
 }
 
 }  // namespace stretto::detail

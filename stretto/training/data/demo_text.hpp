@@ -1,10 +1,10 @@
 // The text that `stretto demo` learns, built into the program from demo_text.txt.
 #pragma once
 
-#include "stretto/training/data/tokens.hpp"
+#include "stretto/training/data/pinned_file.hpp"
 
 namespace stretto::detail {
 
-Tokens demo_tokens();
+PinnedReader demo_text();
 
 }  // namespace stretto::detail

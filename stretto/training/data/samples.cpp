@@ -10,106 +10,73 @@
 namespace stretto::detail {
 namespace {
 
-namespace fs = std::filesystem;
+constexpr std::int64_t tokens_checked_at_once = 1 << 18;
 
-constexpr int reads_per_mapping = 128;
-
-const char* unit_of(const Tokens& tokens) { return tokens.are_bytes ? "byte" : "token"; }
+const char* unit_of(const PinnedFile& file) { return file.are_bytes ? "byte" : "token"; }
 
 }  // namespace
 
-Samples::Samples(std::vector<fs::path> files, DataFormat format, std::int64_t seq_len,
-                 std::int64_t vocabulary)
+Samples::Samples(std::vector<PinnedReader> files, std::int64_t seq_len, std::int64_t vocabulary)
     : seq_len_(seq_len), vocabulary_(vocabulary) {
-  const std::size_t count = files.size();
-  open_ = [files = std::move(files), format](std::size_t file) {
-    return open_tokens(files[file], format);
-  };
-  survey(count);
-}
-
-Samples::Samples(const Tokens& tokens, std::int64_t seq_len, std::int64_t vocabulary)
-    : open_([tokens](std::size_t /*file*/) { return tokens; }),
-      seq_len_(seq_len),
-      vocabulary_(vocabulary) {
-  survey(1);
-}
-
-void Samples::survey(std::size_t files) {
-  Tokens longest = open_(0);
-  are_bytes_ = longest.are_bytes;
-  for (std::size_t file = 0; file < files; ++file) {
-    const Tokens tokens = open_(file);
-    if (tokens.are_bytes != are_bytes_) {
-      refuse(tokens.origin,
-             fmt::format("holds {}s, and {} holds {}s; one model cannot take both", unit_of(tokens),
-                         shown(longest.origin.native()), unit_of(longest)));
-    }
-    if (tokens.has_crlf && remarks_.empty()) {
-      remarks_.push_back(
-          fmt::format("{} has CRLF line ends, and each CR is a token; convert it to LF, or pass "
-                      "--data-format text if that is meant",
-                      shown(tokens.origin.native())));
-    }
-    const std::int64_t size = tokens.values.size();
-    if (size > longest.values.size()) longest = tokens;
-    if (size <= seq_len_) continue;
-    parts_.push_back({.file = file, .tokens = size, .first_sample = count_});
-    count_ += (size - 1) / seq_len_;
-  }
-  if (parts_.empty()) {
-    refuse(longest.origin,
+  const auto tokens_of = [](const PinnedReader& reader) { return reader.file().tokens; };
+  if (const PinnedFile& longest = std::ranges::max_element(files, {}, tokens_of)->file();
+      longest.tokens <= seq_len_) {
+    refuse(longest.path,
            fmt::format("{}is shorter than one sample: it has {} {}s, and --seq-len {} needs {}",
-                       files > 1 ? "even this longest file " : "", longest.values.size(),
+                       files.size() > 1 ? "even this longest file " : "", longest.tokens,
                        unit_of(longest), seq_len_, seq_len_ + 1));
   }
-  if (parts_.size() < files) {
-    remarks_.push_back(fmt::format("{} of {} files are shorter than one sample, and are left out",
-                                   files - parts_.size(), files));
+  for (PinnedReader& reader : files) {
+    const std::int64_t tokens = tokens_of(reader);
+    if (tokens <= seq_len_) continue;
+    parts_.push_back({std::move(reader), count_});
+    count_ += (tokens - 1) / seq_len_;
+  }
+  if (parts_.size() < files.size()) {
+    remark_ = fmt::format("{} of {} files are shorter than one sample, and are left out",
+                          files.size() - parts_.size(), files.size());
   }
 }
 
 void Samples::read(std::int64_t index, std::span<std::int64_t> row) const {
   const Part& part = *std::prev(std::ranges::upper_bound(parts_, index, {}, &Part::first_sample));
-  const std::scoped_lock lock(mapped_->mutex);
-  if (++mapped_->reads == reads_per_mapping) {
-    mapped_->files.clear();
-    mapped_->reads = 0;
-  }
-  if (!mapped_->files.contains(part.file)) mapped_->files.emplace(part.file, reopen(part));
-  const Tokens& tokens = mapped_->files.at(part.file);
-  std::int64_t offset = (index - part.first_sample) * seq_len_;
-  for (std::int64_t& place : row) place = token(tokens, offset++);
+  read_tokens(part, (index - part.first_sample) * seq_len_, row);
+}
+
+void Samples::verify() const {
+  const std::scoped_lock lock(*reading_);
+  for (const Part& part : parts_) part.reader.verify();
 }
 
 void Samples::check_vocabulary(std::int64_t most) const {
-  if (are_bytes_ && vocabulary_ > UINT8_MAX) return;
+  if (are_bytes() && vocabulary_ > UINT8_MAX) return;
+  std::vector<std::int64_t> tokens;
   for (const Part& part : parts_) {
-    const Tokens tokens = reopen(part);
-    const std::int64_t used = part.tokens - ((part.tokens - 1) % seq_len_);
-    const std::int64_t end = std::min(used, std::max(most, seq_len_ + 1));
-    for (std::int64_t index = 0; index < end; ++index) token(tokens, index);
+    const std::int64_t all = part.reader.file().tokens;
+    const std::int64_t end = std::min(all - ((all - 1) % seq_len_), std::max(most, seq_len_ + 1));
+    for (std::int64_t first = 0; first < end; first += tokens_checked_at_once) {
+      tokens.resize(std::min(tokens_checked_at_once, end - first));
+      read_tokens(part, first, tokens);
+    }
     most -= end;
   }
 }
 
-Tokens Samples::reopen(const Part& part) const {
-  Tokens tokens = open_(part.file);
-  if (tokens.values.size() != part.tokens) {
-    refuse(tokens.origin, fmt::format("has changed during the run, from {} {}s to {}", part.tokens,
-                                      unit_of(tokens), tokens.values.size()));
+void Samples::read_tokens(const Part& part, std::int64_t first,
+                          std::span<std::int64_t> tokens) const {
+  const std::scoped_lock lock(*reading_);
+  const PinnedFile& file = part.reader.file();
+  const std::string bytes = part.reader.read(first, std::ssize(tokens));
+  const IntegerArray values{bytes, file.element_bytes, file.is_signed, file.big_endian};
+  // In text, an editor counts the byte order mark too.
+  const auto start = static_cast<std::int64_t>(file.are_bytes ? file.offset_bytes : 0) + first;
+  for (std::int64_t index = 0; index < std::ssize(tokens); ++index) {
+    const std::int64_t value = tokens[index] = values[index];
+    if (value < 0 || value >= vocabulary_) {
+      refuse(file.path, fmt::format("{} {} at offset {} is outside the model's vocabulary of {}",
+                                    unit_of(file), value, start + index, vocabulary_));
+    }
   }
-  return tokens;
-}
-
-std::int64_t Samples::token(const Tokens& tokens, std::int64_t index) const {
-  const std::int64_t value = tokens.values[index];
-  if (value < 0 || value >= vocabulary_) {
-    refuse(tokens.origin,
-           fmt::format("{} {} at offset {} is outside the model's vocabulary of {}",
-                       unit_of(tokens), value, tokens.skipped_bytes + index, vocabulary_));
-  }
-  return value;
 }
 
 }  // namespace stretto::detail

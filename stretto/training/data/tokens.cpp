@@ -1,6 +1,7 @@
 #include "stretto/training/data/tokens.hpp"
 
 #include <algorithm>
+#include <cctype>
 #include <utility>
 
 #include <fmt/format.h>
@@ -38,9 +39,10 @@ bool looks_like_uint32(std::string_view head) {
 
 // Each thing that it refuses would train without complaint, on nonsense.
 DataFormat guess_format(const fs::path& path, std::string_view head) {
-  if (path.extension() == ".npy" || is_npy(head)) return DataFormat::npy;
+  const std::string extension = extension_of(path);
+  if (extension == ".npy" || is_npy(head)) return DataFormat::npy;
   if (is_llm_c(head)) return DataFormat::llm_c;
-  if (path.extension() == ".bin") {
+  if (extension == ".bin") {
     if (head.starts_with("PK\3\4")) refuse(path, "is a zip file, as torch.save writes, not tokens");
     if (head.size() >= telling_bytes && looks_like_ascii(head)) {
       refuse(path, "is named as tokens and looks like text; pass --data-format text or uint16");
@@ -53,7 +55,7 @@ DataFormat guess_format(const fs::path& path, std::string_view head) {
   if (head.starts_with("\x1f\x8b") || head.starts_with("\x28\xb5\x2f\xfd")) {
     refuse(path, "is compressed; unpack it first");
   }
-  return DataFormat::text;
+  return extension == ".jsonl" ? DataFormat::jsonl : DataFormat::text;
 }
 
 // Only its start is checked, since a corpus may be larger than memory.
@@ -81,22 +83,28 @@ Tokens open_tokens(const fs::path& path, DataFormat format) {
   const std::string_view head = bytes.substr(0, head_bytes);
   const bool is_guessed = format == DataFormat::automatic;
   if (is_guessed) format = guess_format(path, head);
-  if (format == DataFormat::npy) return {parse_npy(bytes, path), file, path};
-  if (format == DataFormat::llm_c) return {parse_llm_c(bytes, path), file, path};
-  if (format == DataFormat::uint16) return {bare_tokens(bytes, 2, path), file, path};
-  if (format == DataFormat::uint32) return {bare_tokens(bytes, 4, path), file, path};
-  const auto skipped = is_guessed ? guessed_text(bytes, path).data() - bytes.data() : 0;
-  return {.values = {bytes.substr(skipped)},
-          .owner = file,
-          .origin = path,
-          .are_bytes = true,
-          .skipped_bytes = skipped,
-          .has_crlf = is_guessed && head.find("\r\n") != head.npos};
+  Tokens tokens{.owner = file, .origin = path, .is_jsonl = format == DataFormat::jsonl};
+  if (format == DataFormat::npy) {
+    tokens.values = parse_npy(bytes, path);
+  } else if (format == DataFormat::llm_c) {
+    tokens.values = parse_llm_c(bytes, path);
+  } else if (format == DataFormat::uint16 || format == DataFormat::uint32) {
+    tokens.values = bare_tokens(bytes, format == DataFormat::uint16 ? 2 : 4, path);
+  } else {
+    const std::string_view text = is_guessed || tokens.is_jsonl ? guessed_text(bytes, path) : bytes;
+    tokens.values = {bytes.substr(text.data() - bytes.data())};
+    tokens.are_bytes = true;
+    tokens.has_crlf = is_guessed && !tokens.is_jsonl && head.find("\r\n") != head.npos;
+  }
+  tokens.offset_bytes = tokens.values.bytes.data() - bytes.data();
+  return tokens;
 }
 
-Tokens tokens_of_text(std::string text, fs::path origin) {
-  const auto owner = std::make_shared<std::string>(std::move(text));
-  return {{*owner}, owner, std::move(origin), true};
+std::string extension_of(const fs::path& path) {
+  std::string extension = path.extension();
+  for (char& letter : extension)
+    letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
+  return extension;
 }
 
 }  // namespace stretto::detail

@@ -10,7 +10,7 @@
 
 namespace stretto::detail {
 
-enum class DataFormat { automatic, text, npy, llm_c, uint16, uint32 };
+enum class DataFormat { automatic, text, npy, llm_c, uint16, uint32, jsonl };
 
 struct Tokens {
   IntegerArray values;
@@ -20,14 +20,17 @@ struct Tokens {
   std::filesystem::path origin;
   /// Each is a byte of text, and not the work of a tokenizer.
   bool are_bytes = false;
-  /// Those of a byte order mark, which come before `values`.
-  std::int64_t skipped_bytes = 0;
+  /// `values` are lines of JSON, whose text is yet to be taken out.
+  bool is_jsonl = false;
+  /// Where `values` lie in the file: after a header, or a byte order mark.
+  std::uint64_t offset_bytes = 0;
   /// It was guessed to be text, and its first lines end as on Windows.
   bool has_crlf = false;
 };
 
 /// Throws a UsageError, also where the guess of a format would be in doubt.
 Tokens open_tokens(const std::filesystem::path& path, DataFormat format);
-Tokens tokens_of_text(std::string text, std::filesystem::path origin);
+/// In lower case.
+std::string extension_of(const std::filesystem::path& path);
 
 }  // namespace stretto::detail

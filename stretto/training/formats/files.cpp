@@ -1,8 +1,12 @@
 #include "stretto/training/formats/files.hpp"
 
 #include <cerrno>
+#include <csignal>
+#include <cstdio>
+#include <random>
 #include <system_error>
 #include <utility>
+#include <vector>
 
 #include <fcntl.h>
 #include <fmt/format.h>
@@ -39,12 +43,36 @@ std::size_t size_of(const OpenFile& file, const fs::path& path) {
   return static_cast<std::size_t>(status.st_size);
 }
 
+// Past `ulimit -f`, a write fails and its thread gets SIGXFSZ, which would end the process.
+ssize_t write_within_limit(int descriptor, std::string_view bytes) {
+  sigset_t too_large;
+  sigset_t before;
+  sigemptyset(&too_large);
+  sigaddset(&too_large, SIGXFSZ);
+  pthread_sigmask(SIG_BLOCK, &too_large, &before);
+  const ssize_t written = ::write(descriptor, bytes.data(), bytes.size());
+  const int cause = errno;
+  const timespec at_once{};
+  if (written < 0 && cause == EFBIG) sigtimedwait(&too_large, nullptr, &at_once);
+  pthread_sigmask(SIG_SETMASK, &before, nullptr);
+  errno = cause;
+  return written;
+}
+
+std::string staging_prefix(const fs::path& destination) {
+  return "." + destination.filename().native() + ".stretto-";
+}
+
 }  // namespace
 
 void fail_to(std::string_view action, const fs::path& path) {
-  const std::string cause = last_error();
-  throw Error(fmt::format("cannot {} {}: {}", action, shown(path.native()), cause));
+  const int cause = errno;
+  throw FileError(fmt::format("cannot {} {}: {}", action, shown(path.native()),
+                              std::generic_category().message(cause)),
+                  cause);
 }
+
+void warn(std::string_view text) { std::fputs(fmt::format("stretto: {}\n", text).c_str(), stderr); }
 
 // Some network file systems cannot sync a folder, which is no reason to lose a model.
 void sync_folder(const fs::path& folder) {
@@ -64,6 +92,20 @@ void refuse(const fs::path& path, std::string_view why) {
 bool is_taken(const fs::path& path) {
   std::error_code ignored;
   return fs::exists(fs::symlink_status(path, ignored));
+}
+
+fs::path move_aside(const fs::path& path, fs::path name, std::string_view suffix) {
+  do name += suffix;
+  while (is_taken(name));
+  if (::rename(path.c_str(), name.c_str()) != 0) fail_to("rename", path);
+  return name;
+}
+
+void create_folder(const fs::path& folder) {
+  std::error_code error;
+  fs::create_directories(folder, error);
+  errno = error.value();
+  if (error) fail_to("create", folder);
 }
 
 MappedFile::MappedFile(const fs::path& path) {
@@ -88,9 +130,11 @@ OutputFile::OutputFile(fs::path path, int flags)
 
 OutputFile::~OutputFile() { ::close(descriptor_); }
 
-void OutputFile::write(std::string_view bytes) const {
+void OutputFile::write(std::string_view bytes) const { consume(bytes); }
+
+void OutputFile::consume(std::string_view& bytes) const {
   while (!bytes.empty()) {
-    const ssize_t written = ::write(descriptor_, bytes.data(), bytes.size());
+    const ssize_t written = write_within_limit(descriptor_, bytes);
     if (written >= 0) {
       bytes.remove_prefix(static_cast<std::size_t>(written));
     } else if (errno != EINTR) {
@@ -111,6 +155,17 @@ void NewFile::write_at(std::uint64_t offset, std::string_view bytes) const {
 }
 
 LogFile::LogFile(fs::path path) : OutputFile(std::move(path), O_APPEND) {}
+
+void LogFile::append(std::string_view bytes) const {
+  std::string_view left = bytes;
+  try {
+    consume(left);
+  } catch (const FileError&) {
+    const std::size_t written = bytes.size() - left.size();
+    if (written > 0) cut_to(::lseek(descriptor_, 0, SEEK_CUR) - written);
+    throw;
+  }
+}
 
 void LogFile::cut_to(std::uint64_t bytes) const {
   if (::ftruncate(descriptor_, static_cast<off_t>(bytes)) != 0) fail_to("write", path_);
@@ -140,8 +195,8 @@ void write_file(const fs::path& path, std::string_view bytes) {
 }
 
 StagedFolder::StagedFolder(fs::path destination) : destination_(std::move(destination)) {
-  staging_ = destination_.parent_path() / ("." + destination_.filename().native() + ".partial");
-  fs::remove_all(staging_);
+  staging_ = destination_.parent_path() /
+             fmt::format("{}{:08x}.partial", staging_prefix(destination_), std::random_device()());
   if (::mkdir(staging_.c_str(), 0777) != 0) fail_to("create", staging_);
 }
 
@@ -150,18 +205,37 @@ StagedFolder::~StagedFolder() {
   if (!staging_.empty()) fs::remove_all(staging_, ignored);
 }
 
-void StagedFolder::publish() {
+void StagedFolder::publish(const std::string& replaced) {
   sync_folder(staging_);
   // A whole folder is worth keeping even if it cannot be given its name.
   const fs::path whole = std::exchange(staging_, {});
-  const fs::path replaced = fs::path(whole).replace_extension("replaced");
-  if (is_taken(destination_)) {
-    fs::remove_all(replaced);
-    if (::rename(destination_.c_str(), replaced.c_str()) != 0) fail_to("rename", destination_);
+  // A link may lead to a folder that is not ours to change.
+  if (is_taken(destination_) && !fs::is_directory(fs::symlink_status(destination_)))
+    move_aside(destination_, destination_, ".old");
+  if (!is_taken(destination_)) {
+    if (::rename(whole.c_str(), destination_.c_str()) != 0) fail_to("rename", whole);
+    return sync_folder(destination_.parent_path());
   }
-  if (::rename(whole.c_str(), destination_.c_str()) != 0) fail_to("rename", whole);
-  sync_folder(destination_.parent_path());
-  fs::remove_all(replaced);
+  for (const fs::path& file : std::vector<fs::path>(fs::directory_iterator(whole), {})) {
+    const fs::path place = destination_ / file.filename();
+    if (is_taken(place) && file.filename() != replaced &&
+        !(fs::is_regular_file(place) && MappedFile(place).bytes() == MappedFile(file).bytes())) {
+      warn(fmt::format("{} differed from the run's, and is kept as {}", shown(place.native()),
+                       move_aside(place, place, ".old").filename().native()));
+    }
+    if (::rename(file.c_str(), place.c_str()) != 0) fail_to("rename", file);
+  }
+  sync_folder(destination_);
+  fs::remove(whole);
+}
+
+void StagedFolder::remove_leftovers(const fs::path& destination) {
+  std::error_code ignored;
+  for (const fs::path& path : fs::directory_iterator(destination.parent_path(), ignored)) {
+    const std::string name = path.filename();
+    if (name.starts_with(staging_prefix(destination)) && name.ends_with(".partial"))
+      fs::remove_all(path, ignored);
+  }
 }
 
 }  // namespace stretto::detail

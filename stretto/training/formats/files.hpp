@@ -1,13 +1,33 @@
 // Files whose every failure names the path and the cause, on one line.
 #pragma once
 
+#include <cerrno>
 #include <cstdint>
 #include <filesystem>
 #include <memory>
 #include <string>
 #include <string_view>
 
+#include "stretto/runtime/error.hpp"
+
 namespace stretto::detail {
+
+/// A failure to write.
+class FileError : public Error {
+ public:
+  FileError(const std::string& message, int cause) : Error(message), cause_(cause) {}
+
+  /// As errno has it, or 0.
+  int cause() const { return cause_; }
+  /// Somebody may yet make room.
+  bool is_disk_full() const { return cause_ == ENOSPC || cause_ == EDQUOT; }
+
+ private:
+  int cause_;
+};
+
+/// One line on standard error. It never throws, whatever has become of that.
+void warn(std::string_view text);
 
 /// A user's text for a message: as it is, or quoted and escaped if it could break the line.
 std::string shown(std::string_view text);
@@ -17,6 +37,11 @@ std::string shown(std::string_view text);
 
 /// Whether anything has this name, be it a dangling link.
 bool is_taken(const std::filesystem::path& path);
+/// Renames it to `name`, with `suffix` added as often as it takes to overwrite nothing.
+std::filesystem::path move_aside(const std::filesystem::path& path, std::filesystem::path name,
+                                 std::string_view suffix);
+/// With those above it. Throws a FileError.
+void create_folder(const std::filesystem::path& folder);
 
 /// A regular file, read through the page cache, so it may be larger than memory. Copies share the
 /// mapping.
@@ -34,7 +59,7 @@ class MappedFile {
   std::string_view bytes_;
 };
 
-/// Unbuffered.
+/// Unbuffered. Every failure is a FileError, `ulimit -f` included.
 class OutputFile {
  public:
   ~OutputFile();
@@ -47,6 +72,8 @@ class OutputFile {
 
  protected:
   OutputFile(std::filesystem::path path, int flags);
+  /// Removes from `bytes` what it has written, also if it throws.
+  void consume(std::string_view& bytes) const;
 
   std::filesystem::path path_;
   int descriptor_;
@@ -63,6 +90,8 @@ class NewFile : public OutputFile {
 class LogFile : public OutputFile {
  public:
   explicit LogFile(std::filesystem::path path);
+  /// All of them, or none.
+  void append(std::string_view bytes) const;
   void cut_to(std::uint64_t bytes) const;
 };
 
@@ -80,7 +109,7 @@ class ReadFile {
   std::uint64_t size_ = 0;
 };
 
-/// Throws an Error that reads "cannot ACTION PATH: " and what errno says.
+/// Throws a FileError that reads "cannot ACTION PATH: " and what errno says.
 [[noreturn]] void fail_to(std::string_view action, const std::filesystem::path& path);
 /// Makes the names in it survive a power cut, on file systems that can.
 void sync_folder(const std::filesystem::path& folder);
@@ -98,8 +127,12 @@ class StagedFolder {
   StagedFolder& operator=(const StagedFolder&) = delete;
 
   const std::filesystem::path& path() const { return staging_; }
-  /// The files in it must have been synced. It takes the place of a folder that is there.
-  void publish();
+  /// The files in it must have been synced. If a folder is there, they are moved into it and all
+  /// else in it stays. Of its files of the same names, `replaced` is lost, and any other that
+  /// differs is renamed to NAME.old.
+  void publish(const std::string& replaced = "");
+  /// What killed processes have left. Only for a folder that no other process writes to.
+  static void remove_leftovers(const std::filesystem::path& destination);
 
  private:
   std::filesystem::path destination_;

@@ -52,18 +52,20 @@ Loss next_token_loss(const Tensors& outputs, const Tensors& targets) {
   return {outputs.at(0), targets.at(0).numel()};
 }
 
-double mean_loss(Engine& engine, const Samples& samples, std::int64_t count,
-                 std::int64_t micro_batch, at::Device device) {
+double mean_loss(const World& world, Engine& engine, const Samples& samples, std::int64_t count,
+                 std::int64_t micro_batch) {
   // An engine plans all the microbatches of one call ahead.
   constexpr std::int64_t microbatches_per_call = 8192;
   SampleOrder in_turn(count, std::nullopt);
   double mean = 0;
   for (std::int64_t first = 0; first < count;) {
     const std::int64_t size = std::min(microbatches_per_call * micro_batch, count - first);
+    std::optional<std::string> problem;
     const Microbatches some =
-        microbatches_of(samples, in_turn.slice(first, size), micro_batch, device);
+        microbatches_of(samples, in_turn.slice(first, size), micro_batch, world.device(), problem);
     mean += engine.evaluate(some, next_token_loss) *
             (static_cast<double>(size) / static_cast<double>(count));
+    refuse_if_any(world, problem);
     first += size;
   }
   return mean;

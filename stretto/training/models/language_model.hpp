@@ -18,8 +18,9 @@ Blueprint blueprint_of(const ModelSource& source, std::int64_t seq_len);
 Loss next_token_loss(const Tensors& outputs, const Tensors& targets);
 
 /// That loss on the first `count` samples, without dropout. Every rank calls it, and gets the same.
-double mean_loss(Engine& engine, const Samples& samples, std::int64_t count,
-                 std::int64_t micro_batch, at::Device device);
+/// All throw a UsageError if a sample cannot be read.
+double mean_loss(const World& world, Engine& engine, const Samples& samples, std::int64_t count,
+                 std::int64_t micro_batch);
 
 struct TextRequest {
   /// Not empty.

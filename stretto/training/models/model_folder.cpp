@@ -1,6 +1,9 @@
 #include "stretto/training/models/model_folder.hpp"
 
+#include <cmath>
 #include <cstring>
+
+#include <fmt/format.h>
 
 #include "stretto/transports/half_floats.hpp"
 
@@ -15,6 +18,9 @@ std::string narrowed(std::string bytes) {
     float value = 0;
     std::memcpy(&value, &bytes[index * sizeof value], sizeof value);
     const typename Half::Stored half = Half::narrow(value);
+    if (std::isfinite(value) && !std::isfinite(Half::widen(half))) {
+      throw FileError(fmt::format("a weight of {:g} is too large for --save-dtype", value), ERANGE);
+    }
     std::memcpy(&bytes[index * sizeof half], &half, sizeof half);
   }
   bytes.resize(bytes.size() / 2);
@@ -58,7 +64,7 @@ void write_weights(const fs::path& file, const WeightSource& weights) {
 }
 
 void write_model_folder(const fs::path& folder, const WeightSource& weights, JsonObject config,
-                        const std::vector<fs::path>& companions) {
+                        const Companions& companions) {
   StagedFolder staged(folder);
   write_in_place(staged.path() / "model.safetensors", weights);
   const std::string dtype = json_string(format_of(weights.precision).config);
@@ -66,12 +72,8 @@ void write_model_folder(const fs::path& folder, const WeightSource& weights, Jso
   // The name that older versions of transformers read.
   if (config.contains("torch_dtype")) config = config.with("torch_dtype", dtype);
   write_file(staged.path() / "config.json", config.dump());
-  for (const fs::path& companion : companions) {
-    // The source folder may have gone during a long run, which must not cost the weights.
-    if (!is_taken(companion)) continue;
-    write_file(staged.path() / companion.filename(), MappedFile(companion).bytes());
-  }
-  staged.publish();
+  for (const auto& [name, bytes] : companions) write_file(staged.path() / name, bytes);
+  staged.publish("model.safetensors");
 }
 
 }  // namespace stretto::detail

@@ -5,7 +5,7 @@
 #include <functional>
 
 #include "stretto/strategies/precision.hpp"
-#include "stretto/training/formats/safetensors.hpp"
+#include "stretto/training/models/source.hpp"
 
 namespace stretto::detail {
 
@@ -13,15 +13,15 @@ struct WeightSource {
   std::vector<TensorLayout> layouts;
   /// Called once for each, in order.
   std::function<std::string(const TensorLayout&)> read;
-  /// What fp32 tensors are rounded to.
+  /// What fp32 tensors are rounded to. A value that is too large for it is a FileError.
   Precision precision = Precision::fp32;
 };
 
 /// Throws if there is a file of that name.
 void write_weights(const std::filesystem::path& file, const WeightSource& weights);
 
-/// A Hugging Face folder, in place of any that is there. `companions` are copied if they exist.
+/// A Hugging Face folder. In one that is there already, only the weights are written over.
 void write_model_folder(const std::filesystem::path& folder, const WeightSource& weights,
-                        JsonObject config, const std::vector<std::filesystem::path>& companions);
+                        JsonObject config, const Companions& companions);
 
 }  // namespace stretto::detail

@@ -1,5 +1,6 @@
 #include "stretto/training/models/save.hpp"
 
+#include "stretto/tensors/gather_values.hpp"
 #include "stretto/training/models/model_folder.hpp"
 
 namespace stretto::detail {
@@ -7,17 +8,26 @@ namespace stretto::detail {
 void save_model(const World& world, Engine& engine, const ModelSource& source, Precision precision,
                 const std::filesystem::path& folder) {
   const std::vector<ParameterInfo> parameters = engine.parameters();
-  if (world.rank() != 0) {
-    for (const ParameterInfo& parameter : parameters) engine.get_parameter(parameter.name);
-    return;
-  }
+  std::size_t gathered = 0;
   WeightSource weights{.precision = precision};
   for (const auto& [name, shape] : parameters) weights.layouts.push_back({name, "F32", shape});
   weights.read = [&](const TensorLayout& layout) {
     const at::Tensor value = engine.get_parameter(layout.name).to(at::kFloat).contiguous();
+    ++gathered;
     return std::string(static_cast<const char*>(value.const_data_ptr()), value.nbytes());
   };
-  write_model_folder(folder, weights, config_to_save(source), source.companions);
+  std::optional<std::pair<std::string, int>> problem;
+  try {
+    if (world.rank() == 0) {
+      StagedFolder::remove_leftovers(folder);
+      write_model_folder(folder, weights, config_to_save(source), source.companions);
+    }
+  } catch (const FileError& error) {
+    problem = {error.what(), error.cause()};
+  }
+  while (gathered < parameters.size()) engine.get_parameter(parameters[gathered++].name);
+  if (const auto first = gather_values(world, problem).front())
+    throw FileError(first->first, first->second);
 }
 
 }  // namespace stretto::detail

@@ -9,7 +9,7 @@
 
 namespace stretto::detail {
 
-/// Every rank calls it, and rank 0 writes.
+/// Every rank calls it, and rank 0 writes. If that fails, all throw a FileError.
 void save_model(const World& world, Engine& engine, const ModelSource& source, Precision precision,
                 const std::filesystem::path& folder);
 

@@ -1,5 +1,6 @@
 #include "stretto/training/models/source.hpp"
 
+#include <algorithm>
 #include <array>
 #include <string_view>
 #include <system_error>
@@ -59,9 +60,6 @@ ModelSource from_folder(const fs::path& folder, std::optional<double> dropout) {
   source.folder = folder;
   source.weights = find_weights(folder, source.outline);
   source.companions = companions_in(folder);
-  // One that cannot be read should stop the run now, and not when it saves.
-  for (const fs::path& companion : source.companions) const MappedFile readable(companion);
-  source.has_tokenizer = has_tokenizer(folder);
   return source;
 }
 
@@ -71,17 +69,21 @@ JsonObject config_to_save(const ModelSource& source) {
   return source.config.with("architectures", "[" + json_string(source.outline.class_name) + "]");
 }
 
-std::vector<fs::path> companions_in(const fs::path& folder) {
-  std::vector<fs::path> found;
-  for (const Companion& companion : companions) {
-    if (is_taken(folder / companion.name)) found.push_back(folder / companion.name);
+Companions companions_in(const fs::path& folder) {
+  Companions found;
+  for (const auto& [name, is_tokenizer] : companions) {
+    if (is_taken(folder / name)) found.emplace(name, MappedFile(folder / name).bytes());
   }
   return found;
 }
 
-bool has_tokenizer(const fs::path& folder) {
+bool is_companion(std::string_view name) {
+  return std::ranges::count(companions, name, &Companion::name) > 0;
+}
+
+bool has_tokenizer(const Companions& files) {
   return std::ranges::any_of(companions, [&](const Companion& each) {
-    return each.is_tokenizer && is_taken(folder / each.name);
+    return each.is_tokenizer && files.contains(std::string(each.name));
   });
 }
 
@@ -101,6 +103,10 @@ fs::path find_model_folder(const std::string& name) {
   }
   if (preset_config(name)) refuse(name, "is a preset, and has no folder and no tokenizer");
   refuse(name, "no such folder, and no such preset; the presets are " + preset_names());
+}
+
+ModelSource model_of_config(const std::string& config, std::optional<double> dropout) {
+  return from_config(JsonObject::parse(config, "the run's config.json"), dropout);
 }
 
 ModelSource open_model(const std::string& name, std::optional<double> dropout) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <filesystem>
+#include <map>
 #include <optional>
 #include <string>
 #include <variant>
@@ -18,6 +19,9 @@ namespace stretto::detail {
 /// Each has an outline_of() and a blueprint_of().
 using Architecture = std::variant<Gpt2Config, LlamaConfig>;
 
+/// The files of a tokenizer and the like, which a trained model keeps: their bytes, by name.
+using Companions = std::map<std::string, std::string>;
+
 struct ModelSource {
   /// Nothing for a preset.
   std::optional<std::filesystem::path> folder;
@@ -26,22 +30,23 @@ struct ModelSource {
   ModelOutline outline;
   /// Empty if the model starts from the seed.
   StoredTensors weights;
-  /// The files of the tokenizer and the like, which a trained model keeps.
-  std::vector<std::filesystem::path> companions;
-  bool has_tokenizer = false;
+  Companions companions;
 };
 
 /// A folder with a config.json wins over a preset of the same name. `dropout` overrides every rate
 /// of the architecture, and leaves `config` as it was. Throws a UsageError.
 ModelSource open_model(const std::string& name, std::optional<double> dropout);
+/// One without weights, from the text of its config.
+ModelSource model_of_config(const std::string& config, std::optional<double> dropout);
 /// The folder of that name, or else of a model that Hugging Face's clients have downloaded under
 /// it. Throws a UsageError.
 std::filesystem::path find_model_folder(const std::string& name);
-bool has_tokenizer(const std::filesystem::path& folder);
 
 /// Its config, naming the class that loads the trained weights.
 JsonObject config_to_save(const ModelSource& source);
-/// Those of a model's companions that this folder has.
-std::vector<std::filesystem::path> companions_in(const std::filesystem::path& folder);
+/// Throws a UsageError for one that cannot be read.
+Companions companions_in(const std::filesystem::path& folder);
+bool is_companion(std::string_view name);
+bool has_tokenizer(const Companions& files);
 
 }  // namespace stretto::detail

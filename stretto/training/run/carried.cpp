@@ -4,6 +4,7 @@
 
 #include "stretto/training/checkpoints/stores.hpp"
 #include "stretto/training/run/changes.hpp"
+#include "stretto/training/run/engine_setup.hpp"
 #include "stretto/training/run/saved_names.hpp"
 
 namespace stretto::detail {
@@ -11,51 +12,76 @@ namespace {
 
 constexpr const char* settings_name = "settings";
 constexpr const char* micro_batch_name = "micro_batch";
+constexpr const char* start_time_name = "start_time";
+
+// For what older checkpoints lack.
+SavedState::Value if_there(SavedState::Value value) {
+  value.is_optional = true;
+  return value;
+}
+
+// The command has checked only its own host's folder, and a spare may join at any restart.
+void expect_own_or_resumed(double start_time, const TrainSettings& settings) {
+  if (start_time == settings.start_time || settings.resume) return;
+  refuse(settings.out.value(),
+         "already holds a run on another host; pass --resume, or choose another --out");
+}
 
 }  // namespace
 
-std::optional<StoredChoices> stored_choices(const World& world, const CheckpointOptions& options) {
-  StoredChoices stored;
-  std::string text;
+std::optional<SavedRun> saved_run(const World& world, const TrainSettings& settings) {
+  SavedRun run;
+  SavedInputs& inputs = run.inputs;
+  double start_time = 0;
+  std::string pins;
   SavedState values(world);
-  values.add(settings_name, text_at(text));
-  values.add(micro_batch_name, number_at(stored.micro_batch));
-  const std::optional<Loaded> loaded = Stores(world, options).load_newest(values);
+  values.add(settings_name, text_at(inputs.settings));
+  values.add(micro_batch_name, number_at(run.choices.micro_batch));
+  values.add(start_time_name, number_at(start_time));
+  values.add(saved_config_name, text_at(inputs.pins.model.config));
+  values.add(saved_source_name, text_at(inputs.pins.model.folder));
+  values.add(saved_inputs_name, if_there(text_at(pins)));
+  const std::optional<Loaded> loaded =
+      Stores(world, checkpoint_options_for(settings, {})).load_newest(values);
   if (!loaded) return std::nullopt;
-  const JsonObject settings = JsonObject::parse(text, loaded->source);
+  expect_own_or_resumed(start_time, settings);
+  run.is_own = start_time == settings.start_time;
+  inputs.is_pinned = !pins.empty();
+  if (inputs.is_pinned) parse_pins(pins, loaded->source, inputs.pins);
+  const JsonObject stored = JsonObject::parse(inputs.settings, loaded->source);
   for (const auto& [word, precision] : words_for(Precision{})) {
-    if (word == settings.string("precision")) stored.precision = precision;
+    if (word == stored.string("precision")) run.choices.precision = precision;
   }
-  stored.tf32 = settings.is_set("tf32");
-  return stored;
+  run.choices.tf32 = stored.is_set("tf32");
+  return run;
 }
 
 std::int64_t Carried::restore(Checkpointer& checkpointer, const TrainSettings& settings,
-                              const ModelSource& model,
+                              const Pins& pins,
                               const std::function<void(const CheckpointEvent&)>& report) {
   checkpointer.add("samples", samples);
   checkpointer.add(micro_batch_name, micro_batch_);
-  checkpointer.add("skipped_in_a_row", skipped_in_a_row);
-  checkpointer.add("start_time", start_time_);
+  checkpointer.add("skipped_in_a_row", divergence.skipped_in_a_row);
+  checkpointer.add(start_time_name, start_time_);
   checkpointer.add(settings_name, settings_);
   checkpointer.add(saved_config_name, config_);
   checkpointer.add(saved_source_name, source_);
+  CheckpointerAccess::add(checkpointer, saved_inputs_name, if_there(text_at(inputs_)));
+  CheckpointerAccess::add(checkpointer, "unsound_in_a_row",
+                          if_there(number_at(divergence.unsound_in_a_row)));
+  CheckpointerAccess::add(checkpointer, "loss_limit", if_there(number_at(divergence.loss_limit)));
   const std::int64_t done = checkpointer.restore();
 
-  // The command has checked only its own host's folder, and a spare may join at any restart.
-  const bool is_from_another_job =
-      std::exchange(start_time_, settings.start_time) != settings.start_time;
-  if (done > 0 && is_from_another_job && !settings.resume) {
-    refuse(*settings.out,
-           "already holds a run on another host; pass --resume, or choose another --out");
-  }
+  if (done > 0) expect_own_or_resumed(start_time_, settings);
   if (done > settings.steps) {
     throw UsageError(fmt::format("--steps is {}, and the run has done {}", settings.steps, done));
   }
+  start_time_ = settings.start_time;
   micro_batch_ = settings.micro_batch.value();
-  source_ = model.folder.value_or("");
+  source_ = pins.model.folder;
+  inputs_ = format_pins(pins);
   const std::string saved_settings = std::exchange(settings_, settings_json(settings));
-  const std::string saved_config = std::exchange(config_, config_to_save(model).dump());
+  const std::string saved_config = std::exchange(config_, pins.model.config);
   if (done == 0) return done;
 
   std::vector<std::string> changes = changed_settings(saved_settings, settings_);

@@ -2,26 +2,33 @@
 #pragma once
 
 #include "stretto/training/checkpoints/checkpointer.hpp"
-#include "stretto/training/models/source.hpp"
 #include "stretto/training/run/defaults.hpp"
+#include "stretto/training/run/divergence.hpp"
+#include "stretto/training/run/pins.hpp"
 
 namespace stretto::detail {
 
+struct SavedRun {
+  StoredChoices choices;
+  SavedInputs inputs;
+  /// This job has saved it, and has since been restarted.
+  bool is_own = false;
+};
+
 /// Of the state that a Checkpointer would restore. It reads no weights, so it can come before the
-/// engine. Every rank calls it.
-std::optional<StoredChoices> stored_choices(const World& world, const CheckpointOptions& options);
+/// engine. Every rank calls it. Throws a UsageError if that is not this run's to go on from.
+std::optional<SavedRun> saved_run(const World& world, const TrainSettings& settings);
 
 class Carried {
  public:
   /// Adds itself, and restores. Returns the steps that are done. Throws a UsageError if they are
   /// not this run's to go on from.
-  std::int64_t restore(Checkpointer& checkpointer, const TrainSettings& settings,
-                       const ModelSource& model,
+  std::int64_t restore(Checkpointer& checkpointer, const TrainSettings& settings, const Pins& pins,
                        const std::function<void(const CheckpointEvent&)>& report);
 
   /// Of all steps so far, which need not have had one batch size.
   std::int64_t samples = 0;
-  std::int64_t skipped_in_a_row = 0;
+  Divergence divergence;
 
  private:
   /// Dropout's masks depend on it.
@@ -31,6 +38,7 @@ class Carried {
   std::string settings_;
   std::string config_;
   std::string source_;
+  std::string inputs_;
 };
 
 }  // namespace stretto::detail

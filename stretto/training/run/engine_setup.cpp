@@ -1,5 +1,7 @@
 #include "stretto/training/run/engine_setup.hpp"
 
+#include <fmt/format.h>
+
 #include "stretto/tensors/gather_values.hpp"
 #include "stretto/tensors/site.hpp"
 #include "stretto/training/run/record.hpp"
@@ -66,6 +68,55 @@ CheckpointOptions checkpoint_options_for(const TrainSettings& settings,
     options.deadline.emplace(std::chrono::duration_cast<std::chrono::milliseconds>(end));
   }
   return options;
+}
+
+RunInputs agree_on_inputs(const World& world, const TrainSettings& settings,
+                          const std::optional<SavedRun>& saved) {
+  const auto on_every_rank = [&](const std::function<void()>& work) {
+    if (const auto problem = first_error(world, work)) throw UsageError(*problem);
+  };
+  std::optional<ModelSource> model;
+  Pins pins;
+  std::vector<std::string> remarks;
+  const bool is_restart = saved && saved->is_own;
+  on_every_rank([&] {
+    if (!saved) model = open_model(settings.model, settings.dropout);
+    if (world.rank() != 0) return;
+    // The command has made its remarks on a new run.
+    std::vector<std::string> made;
+    pins = is_restart ? saved->inputs.pins
+           : saved    ? pins_for_resume(settings, saved->inputs, remarks)
+                      : pin_inputs(settings, *model, made);
+  });
+  pins = from_first_rank(world, pins);
+  const bool has_other_paths =
+      from_first_rank(world, std::pair(settings.data, settings.val_data)) !=
+      std::pair(settings.data, settings.val_data);
+
+  std::optional<RunInputs> inputs;
+  on_every_rank([&] {
+    if (has_other_paths) relocate(pins, settings);
+    if (!model) {
+      model = model_of_config(pins.model.config, settings.dropout);
+    } else if (const PinnedModel own = pin_model(*model);
+               own.config != pins.model.config || own.weights != pins.model.weights) {
+      refuse(settings.model, "is not the same on every host");
+    }
+    inputs = open_inputs(settings, std::move(pins), std::move(*model));
+    // A restart finds a change as it reads, and so saves before it stops.
+    if (is_restart) return;
+    if (saved) check_inputs(settings, *inputs, world.size());
+    if (world.rank() == 0 || WorldAccess::site(world)->node().placement().local_rank != 0) return;
+    try {
+      inputs->training.verify();
+      if (inputs->validation) inputs->validation->verify();
+    } catch (const UsageError& error) {
+      throw UsageError(fmt::format("on the host of rank {}, {}; every host needs the same files",
+                                   world.rank(), error.what()));
+    }
+  });
+  for (const std::string& remark : remarks) warn(remark);
+  return std::move(inputs).value();
 }
 
 }  // namespace stretto::detail

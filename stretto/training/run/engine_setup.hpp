@@ -2,7 +2,8 @@
 #pragma once
 
 #include "stretto/training/checkpoints/checkpointer.hpp"
-#include "stretto/training/run/defaults.hpp"
+#include "stretto/training/run/carried.hpp"
+#include "stretto/training/run/inputs.hpp"
 #include "stretto/training/run/layouts.hpp"
 #include "stretto/training/run/settings.hpp"
 
@@ -16,5 +17,10 @@ Optimizer optimizer_for(const TrainSettings& settings);
 EngineOptions options_for(const TrainSettings& settings, const RunLayout& layout);
 CheckpointOptions checkpoint_options_for(const TrainSettings& settings,
                                          std::function<void(const CheckpointEvent&)> report);
+
+/// The inputs that the first rank pins, or that `saved` has. Every rank calls it, and all throw a
+/// UsageError if they are refused, or some host has others.
+RunInputs agree_on_inputs(const World& world, const TrainSettings& settings,
+                          const std::optional<SavedRun>& saved);
 
 }  // namespace stretto::detail

@@ -4,7 +4,7 @@
 
 #include <fmt/format.h>
 
-#include "stretto/training/data/batches.hpp"
+#include "stretto/tensors/site.hpp"
 #include "stretto/training/models/language_model.hpp"
 #include "stretto/training/run/engine_setup.hpp"
 #include "stretto/training/run/inputs.hpp"
@@ -12,16 +12,20 @@
 namespace stretto::detail {
 
 void evaluate_model(const World& world, TrainSettings settings, bool prints_json) {
-  const RunInputs inputs = open_inputs(settings);
+  const RunInputs inputs = agree_on_inputs(world, settings, std::nullopt);
   const std::int64_t samples = std::min(settings.global_batch, inputs.training.count());
   settings.global_batch = samples;
   choose_defaults(settings, inputs.model.outline, world.size(), survey_gpus(world));
   // SGD without momentum keeps no state.
   Engine engine(world, blueprint_of(inputs.model, settings.seq_len), Sgd{},
                 options_for(settings, layout_of(settings, world.size())));
-  const double loss =
-      mean_loss(engine, inputs.training, samples, *settings.micro_batch, world.device());
+  const double loss = mean_loss(world, engine, inputs.training, samples, *settings.micro_batch);
   engine.finish();
+  if (!std::isfinite(loss)) {
+    return WorldAccess::site(world)->node().stopped(
+        1, fmt::format("the loss of {} is {}: its weights have diverged, or overflow in {}",
+                       shown(settings.model), loss, word_for(settings.precision.value())));
+  }
   if (world.rank() != 0) return;
 
   const std::int64_t tokens = samples * settings.seq_len;

@@ -7,7 +7,7 @@
 #include <fmt/format.h>
 
 #include "stretto/runtime/error.hpp"
-#include "stretto/training/data/data_files.hpp"
+#include "stretto/training/checkpoints/timing.hpp"
 #include "stretto/training/data/demo_text.hpp"
 #include "stretto/training/run/record.hpp"
 #include "stretto/training/run/settings_file.hpp"
@@ -18,34 +18,11 @@ namespace {
 /// Reading all of a huge file would hold up the start. Ranks check the rest as they come to it.
 constexpr std::int64_t tokens_checked_ahead = 16'000'000;
 
-std::vector<std::filesystem::path> files_of(const std::vector<std::string>& places,
-                                            const TrainSettings& settings,
-                                            std::vector<std::filesystem::path> avoided) {
-  if (settings.out) avoided.emplace_back(*settings.out);
-  const bool is_text = settings.data_format == DataFormat::text;
-  return find_files(places, {.preferred = is_text ? FileKind::text : FileKind::tokens,
-                             .avoided = std::move(avoided)});
-}
-
-Samples open_samples(std::vector<std::filesystem::path> files, const TrainSettings& settings,
+Samples open_samples(const PinnedData& data, const TrainSettings& settings,
                      const ModelSource& model) {
-  const Tokens first =
-      files.empty() ? demo_tokens() : open_tokens(files.front(), settings.data_format);
-  if (first.are_bytes && model.has_tokenizer && settings.data_format != DataFormat::text) {
-    refuse(first.origin,
-           fmt::format("is text, and {0} has a tokenizer whose tokens are not bytes; make tokens "
-                       "with `stretto tokenize --model {0} TEXT... --out tokens.npy`, or pass "
-                       "--data-format text to use bytes anyway",
-                       shown(settings.model)));
-  }
-  const std::int64_t vocabulary = model.outline.vocabulary;
-  return files.empty()
-             ? Samples(first, settings.seq_len, vocabulary)
-             : Samples(std::move(files), settings.data_format, settings.seq_len, vocabulary);
-}
-
-void print_remarks(const Samples& samples) {
-  for (const std::string& remark : samples.remarks()) fmt::print(stderr, "stretto: {}\n", remark);
+  std::vector<PinnedReader> files(data.files.begin(), data.files.end());
+  if (files.empty()) files.push_back(demo_text());
+  return {std::move(files), settings.seq_len, model.outline.vocabulary};
 }
 
 void check_generation(const TrainSettings& settings, const RunInputs& inputs) {
@@ -61,48 +38,69 @@ void check_generation(const TrainSettings& settings, const RunInputs& inputs) {
   }
 }
 
+// Returns what is odd about the data.
+std::vector<std::string> check_new_inputs(const TrainSettings& settings, int ranks) {
+  std::vector<std::string> remarks;
+  ModelSource model = open_model(settings.model, settings.dropout);
+  Pins pins = pin_inputs(settings, model, remarks);
+  const RunInputs inputs = open_inputs(settings, std::move(pins), std::move(model));
+  check_inputs(settings, inputs, ranks);
+  const auto check = [&](const Samples& samples) {
+    samples.check_vocabulary(tokens_checked_ahead);
+    if (samples.remark()) remarks.push_back(*samples.remark());
+  };
+  check(inputs.training);
+  if (inputs.validation) check(*inputs.validation);
+  return remarks;
+}
+
 }  // namespace
 
-RunInputs open_inputs(const TrainSettings& settings) {
-  ModelSource model = open_model(settings.model, settings.dropout);
+RunInputs open_inputs(const TrainSettings& settings, Pins pins, ModelSource model) {
   if (settings.seq_len > model.outline.positions) {
     throw UsageError(fmt::format("--seq-len is {}, and {} has only {} positions", settings.seq_len,
                                  shown(settings.model), model.outline.positions));
   }
-  auto held_out = files_of(settings.val_data, settings, {});
-  Samples training = open_samples(files_of(settings.data, settings, held_out), settings, model);
-  if (settings.data_samples && settings.data_samples != training.count()) {
-    throw UsageError(
-        fmt::format("--data has {} samples here and now, and had {} where and when the job began; "
-                    "every host needs the same files",
-                    training.count(), *settings.data_samples));
+  if (pins.training.files.empty() && has_tokenizer(pins.model.companions) &&
+      settings.data_format != DataFormat::text) {
+    refuse(settings.model,
+           "has a tokenizer, and the demo's text is bytes; give it tokens in --data");
   }
+  model.companions = pins.model.companions;
+  Samples training = open_samples(pins.training, settings, model);
   std::optional<Samples> validation;
-  if (!held_out.empty()) validation = open_samples(std::move(held_out), settings, model);
-  return {std::move(model), std::move(training), std::move(validation)};
+  if (!pins.validation.files.empty()) validation = open_samples(pins.validation, settings, model);
+  return {std::move(pins), std::move(model), std::move(training), std::move(validation)};
+}
+
+void check_inputs(const TrainSettings& settings, const RunInputs& inputs, int ranks) {
+  check_layout(layout_of(settings, ranks), inputs.model.outline, settings.seq_len);
+  if (settings.generate > 0) check_generation(settings, inputs);
 }
 
 TrainSettings checked(TrainSettings settings, int ranks) {
   settings.start_time = unix_time();
   check_values(settings);
-  const RunInputs inputs = open_inputs(settings);
-  check_layout(layout_of(settings, ranks), inputs.model.outline, settings.seq_len);
-  if (settings.out) check_run_folder(*settings.out, settings.resume);
-  if (settings.out) check_settings_file(*settings.out);
-  if (settings.generate > 0) check_generation(settings, inputs);
-  inputs.training.check_vocabulary(tokens_checked_ahead);
-  if (inputs.validation) inputs.validation->check_vocabulary(tokens_checked_ahead);
-
-  settings.data_samples = inputs.training.count();
-  if (inputs.model.folder) settings.model = std::filesystem::absolute(*inputs.model.folder);
-  if (settings.out) settings.out = std::filesystem::absolute(*settings.out);
+  std::vector<std::string> remarks;
+  if (!settings.resume || !has_saved(*settings.out)) remarks = check_new_inputs(settings, ranks);
+  if (settings.out) {
+    check_run_folder(*settings.out, settings.resume);
+    check_settings_file(*settings.out);
+    settings.out = std::filesystem::absolute(*settings.out);
+    if (!settings.checkpoint_every)
+      settings.checkpoint_every = Cadence{.seconds = usual_checkpoint_interval.count()};
+  }
+  try {
+    const ModelSource model = open_model(settings.model, settings.dropout);
+    if (model.folder) settings.model = std::filesystem::absolute(*model.folder);
+  } catch (const UsageError&) {  // NOLINT(bugprone-empty-catch): a saved run may not need it.
+  }
   for (auto* places : {&settings.data, &settings.val_data}) {
     for (std::string& place : *places) place = std::filesystem::absolute(place);
   }
   // The paths have grown.
   check_values(settings);
-  print_remarks(inputs.training);
-  if (inputs.validation) print_remarks(*inputs.validation);
+  for (const std::string& remark : remarks) warn(remark);
   return settings;
 }
 

@@ -6,23 +6,28 @@
 #include <optional>
 
 #include "stretto/training/data/samples.hpp"
-#include "stretto/training/models/source.hpp"
 #include "stretto/training/run/layouts.hpp"
-#include "stretto/training/run/settings.hpp"
+#include "stretto/training/run/pins.hpp"
 
 namespace stretto::detail {
 
 struct RunInputs {
+  Pins pins;
   ModelSource model;
   Samples training;
   std::optional<Samples> validation;
 };
 
-/// Reads headers only. Throws a UsageError.
-RunInputs open_inputs(const TrainSettings& settings);
+// These throw a UsageError.
+
+/// It reads no data.
+RunInputs open_inputs(const TrainSettings& settings, Pins pins, ModelSource model);
+/// Against the layout, and what else the settings ask of them.
+void check_inputs(const TrainSettings& settings, const RunInputs& inputs, int ranks);
 
 /// Makes every check that needs no rank, writing nothing, and returns the settings with absolute
-/// paths. What is odd about the data goes to standard error. Throws a UsageError.
+/// paths. What is odd about the data goes to standard error. Only its ranks can check the inputs of
+/// a run that has saved, since its checkpoint may be on their hosts.
 TrainSettings checked(TrainSettings settings, int ranks);
 
 RunLayout layout_of(const TrainSettings& settings, int ranks);

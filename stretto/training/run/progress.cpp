@@ -47,14 +47,18 @@ void Progress::stepped(const StepMetrics& metrics) {
     recent_seconds_ = 0;
   }
   if (on_terminal_ && metrics.step < steps_ && (stays || seconds_since_drawn_ >= redraw_seconds)) {
-    fmt::print(output_, "{}", passing_line(bar_for(metrics)));
-    std::fflush(output_);
+    write(passing_line(bar_for(metrics)));
     seconds_since_drawn_ = 0;
   }
 }
 
 void Progress::say(std::string_view line) {
-  fmt::print(output_, "{}{}\n", on_terminal_ ? erase_line : "", line);
+  write(fmt::format("{}{}\n", on_terminal_ ? erase_line : "", line));
+}
+
+// A terminal or a pipe that has closed must not keep the run from saving.
+void Progress::write(const std::string& text) {
+  std::fputs(text.c_str(), output_);
   std::fflush(output_);
 }
 

@@ -26,6 +26,7 @@ class Progress {
   void quote(std::string_view bytes);
 
  private:
+  void write(const std::string& text);
   std::string count_for(const StepMetrics& metrics) const;
   std::string pace_for(const StepMetrics& metrics) const;
   std::string bar_for(const StepMetrics& metrics) const;

@@ -3,12 +3,14 @@
 #include <cerrno>
 #include <charconv>
 #include <chrono>
+#include <fstream>
 #include <system_error>
 
 #include <fmt/format.h>
 #include <unistd.h>
 
 #include "stretto/training/checkpoints/folder.hpp"
+#include "stretto/training/checkpoints/rescue.hpp"
 #include "stretto/training/formats/json.hpp"
 
 namespace stretto::detail {
@@ -18,10 +20,19 @@ namespace fs = std::filesystem;
 
 /// Of both files. It changes when a reader of the old format would misread the new.
 constexpr int format_version = 1;
+/// The metrics of some 300,000 steps.
+constexpr std::size_t max_backlog_bytes = std::size_t{64} << 20;
 
 fs::path created(const fs::path& folder) {
   make_folder(folder);
   return folder;
+}
+
+bool has_checkpoints(const fs::path& run) {
+  const fs::path folder = checkpoints_folder(run);
+  std::error_code ignored;
+  return fs::is_directory(folder, ignored) &&
+         !(list_checkpoints(folder).empty() && list_rescued(folder).empty());
 }
 
 constexpr std::string_view metrics_opening = R"({"step": )";
@@ -64,14 +75,73 @@ void check_run_folder(const fs::path& folder, bool resumes) {
     refuse(folder, "cannot be written: " + std::generic_category().message(errno));
   }
   expect_unclaimed(checkpoints_folder(folder));
-  if (is_taken(model_folder(folder)) && list_checkpoints(checkpoints_folder(folder)).empty()) {
+  if (is_taken(model_folder(folder)) && !has_checkpoints(folder)) {
     refuse(folder, "holds a finished model and no checkpoint to resume from; choose another --out");
   }
 }
 
+RunHistory read_history(const fs::path& folder) {
+  RunHistory history;
+  std::ifstream events(events_file(folder));
+  for (std::string line; std::getline(events, line);) {
+    try {
+      const JsonObject event = JsonObject::parse(line, "");
+      const auto kind = event.string("event");
+      const auto step = event.integer("step");
+      if (kind == "start") history.has_started = true;
+      if (kind == "save") history.saved_step = step;
+      if (kind == "save" && event.string("path") == "model") history.exported_step = step;
+      if (kind == "restore" && step < history.exported_step) history.exported_step.reset();
+    } catch (const UsageError&) {  // NOLINT(bugprone-empty-catch): a kill may leave half a line.
+    }
+  }
+  return history;
+}
+
+bool has_saved(const fs::path& folder) {
+  return has_checkpoints(folder) || read_history(folder).saved_step;
+}
+
+void check_fresh_start(const fs::path& folder) {
+  const RunHistory history = read_history(folder);
+  if (history.saved_step) {
+    refuse(folder, fmt::format("its run has saved step {}, and has no checkpoint now; bring back "
+                               "checkpoints/, or choose another --out",
+                               *history.saved_step));
+  }
+  for (const char* name : {"metrics.jsonl", "scalars.json", "trace.json"}) {
+    std::error_code missing;
+    const bool has_content = fs::file_size(folder / name, missing) > 0 && !missing;
+    if (has_content && !history.has_started)
+      refuse(folder / name, "is from no run that can be resumed; choose another --out");
+  }
+}
+
+void RunRecord::Lines::add(std::string_view line) {
+  if (backlog.size() < max_backlog_bytes) backlog += line;
+  try {
+    file.append(backlog);
+    backlog.clear();
+  } catch (const FileError& error) {
+    if (!std::exchange(has_warned, true))
+      warn(fmt::format("{}; its lines wait in memory, and training goes on", error.what()));
+  }
+}
+
+void RunRecord::Lines::sync() {
+  add("");
+  try {
+    file.sync();
+  } catch (const FileError& error) {
+    if (!std::exchange(has_warned, true)) warn(error.what());
+  }
+}
+
+void RunRecord::sync() { metrics_.sync(); }
+
 RunRecord::RunRecord(const fs::path& folder, std::int64_t done)
     : events_(events_file(created(folder))), metrics_(folder / "metrics.jsonl") {
-  metrics_.cut_to(bytes_up_to(MappedFile(folder / "metrics.jsonl").bytes(), done));
+  metrics_.file.cut_to(bytes_up_to(MappedFile(folder / "metrics.jsonl").bytes(), done));
 }
 
 void RunRecord::started(const TrainSettings& settings, int ranks, std::int64_t parameters) {
@@ -92,7 +162,7 @@ void RunRecord::stepped(const StepMetrics& metrics) {
   if (metrics.mfu) line += R"(, "mfu": )" + json_number(*metrics.mfu);
   if (metrics.skipped) line += R"(, "skipped": true)";
   if (metrics.val_loss) line += R"(, "val_loss": )" + json_number(*metrics.val_loss);
-  metrics_.write(line + "}\n");
+  metrics_.add(line + "}\n");
 }
 
 void RunRecord::restored(std::int64_t step, std::string_view source) {
@@ -111,12 +181,13 @@ void RunRecord::ended(std::int64_t step) {
   metrics_.sync();
   event("end", fmt::format(R"("step": {})", step));
   events_.sync();
+  if (!metrics_.backlog.empty()) warn("the last lines of metrics.jsonl could not be written");
 }
 
 void RunRecord::event(std::string_view kind, std::string_view members) {
-  events_.write(fmt::format(R"({{"event": "{}", "time": {:.3f}, {}}})"
-                            "\n",
-                            kind, unix_time(), members));
+  events_.add(fmt::format(R"({{"event": "{}", "time": {:.3f}, {}}})"
+                          "\n",
+                          kind, unix_time(), members));
 }
 
 }  // namespace stretto::detail

@@ -34,6 +34,21 @@ double unix_time();
 /// that is not to be resumed.
 void check_run_folder(const std::filesystem::path& folder, bool resumes);
 
+/// What a run's events say of its earlier starts.
+struct RunHistory {
+  bool has_started = false;
+  std::optional<std::int64_t> saved_step;
+  /// That of the weights in model/, unless the run has since gone back before it.
+  std::optional<std::int64_t> exported_step;
+};
+
+RunHistory read_history(const std::filesystem::path& folder);
+/// Whether this host has any sign of a save.
+bool has_saved(const std::filesystem::path& folder);
+/// For a run that has found nothing to go on from. Throws a UsageError if starting at step 1 would
+/// lose what is there.
+void check_fresh_start(const std::filesystem::path& folder);
+
 inline std::filesystem::path model_folder(const std::filesystem::path& run) {
   return run / "model";
 }
@@ -55,6 +70,7 @@ inline std::filesystem::path trace_file(const std::filesystem::path& run) {
 }
 
 /// metrics.jsonl and events.jsonl. One rank keeps it, and the launcher adds events of its own.
+/// Lines that the disk does not take wait in memory, and never stop the run.
 class RunRecord {
  public:
   /// Drops the metrics of all steps after `done`, which are about to be taken again.
@@ -67,14 +83,24 @@ class RunRecord {
   /// `path` is within the run's folder.
   void saved(std::int64_t step, std::string_view path);
   /// Call it before a checkpoint, so that no power cut leaves that ahead of the metrics.
-  void sync() { metrics_.sync(); }
+  void sync();
   void ended(std::int64_t step);
 
  private:
+  struct Lines {
+    explicit Lines(const std::filesystem::path& path) : file(path) {}
+    void add(std::string_view line);
+    void sync();
+
+    LogFile file;
+    std::string backlog;
+    bool has_warned = false;
+  };
+
   void event(std::string_view kind, std::string_view members);
 
-  LogFile events_;
-  LogFile metrics_;
+  Lines events_;
+  Lines metrics_;
 };
 
 }  // namespace stretto::detail

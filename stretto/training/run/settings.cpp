@@ -26,7 +26,7 @@ constexpr std::size_t max_prompt_bytes = 10'000;
 constexpr std::size_t max_listed_bytes = 24'000;
 
 /// Changes whenever TrainSettings does.
-constexpr std::string_view encoding_version = "train-8:";
+constexpr std::string_view encoding_version = "train-9:";
 
 void check_count(std::string_view flag, std::int64_t value, std::int64_t least, std::int64_t most) {
   if (value < least || value > most) {
@@ -94,7 +94,8 @@ std::string to_json(const T& value) {
 Words<DataFormat> words_for(DataFormat) {
   return {{"auto", DataFormat::automatic}, {"text", DataFormat::text},
           {"npy", DataFormat::npy},        {"llm.c", DataFormat::llm_c},
-          {"uint16", DataFormat::uint16},  {"uint32", DataFormat::uint32}};
+          {"uint16", DataFormat::uint16},  {"uint32", DataFormat::uint32},
+          {"jsonl", DataFormat::jsonl}};
 }
 
 Words<Sharding> words_for(Sharding) {
@@ -189,6 +190,8 @@ void check_values(const TrainSettings& settings) {
       (settings.checkpoint_every || settings.resume || settings.stop_at || settings.time_limit)) {
     throw UsageError("--checkpoint-every, --resume, --stop-at and --time-limit need --out");
   }
+  if (settings.change_inputs && !settings.resume)
+    throw UsageError("--change-inputs needs --resume");
   if (!settings.out && (settings.trace || settings.histogram_every > 0)) {
     throw UsageError("--trace and --histogram-every need --out");
   }

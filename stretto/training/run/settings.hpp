@@ -38,7 +38,7 @@ struct TrainSettings {
   std::vector<std::string> data;
   std::vector<std::string> val_data;
   DataFormat data_format = DataFormat::automatic;
-  /// As the command has counted them. The same paths may hold other files on a rank, or later.
+  /// The ranks fill it in, for the record.
   std::optional<std::int64_t> data_samples;
   std::int64_t steps = 0;
   std::int64_t seq_len = 0;
@@ -79,10 +79,11 @@ struct TrainSettings {
   std::optional<std::string> out;
   Precision save_dtype = Precision::fp32;
   std::optional<std::int64_t> eval_every;
-  /// Without it, only at the last step and on a stop.
+  /// With `out`, checked() fills it in.
   std::optional<Cadence> checkpoint_every;
   int keep = 2;
   bool resume = false;
+  bool change_inputs = false;
   std::optional<std::int64_t> stop_at;
   std::optional<TimeSpan> time_limit;
   /// When the command began, in Unix time. The time limit counts from it.

@@ -18,7 +18,8 @@ constexpr std::string_view heading = "# Written by stretto train, for --config. 
 
 /// These belong to one call, and would keep the file from starting or finishing a run.
 bool is_passing(std::string_view name) {
-  return name == "resume" || name == "stop_at" || name == "start_time" || name == "data_samples";
+  return name == "resume" || name == "change_inputs" || name == "stop_at" || name == "start_time" ||
+         name == "data_samples";
 }
 
 // What settings_values() gives is TOML already, but for one character that JSON leaves bare.
@@ -30,9 +31,15 @@ std::string as_toml(std::string_view json) {
 
 }  // namespace
 
+std::optional<fs::path> find_settings_file(const fs::path& run) {
+  const fs::path file = run / file_name;
+  const bool is_ours = is_taken(file) && MappedFile(file).bytes().find(heading) != heading.npos;
+  return is_ours ? std::optional(file) : std::nullopt;
+}
+
 void check_settings_file(const fs::path& run) {
   const fs::path file = run / file_name;
-  if (is_taken(file) && MappedFile(file).bytes().find(heading) == std::string_view::npos) {
+  if (is_taken(file) && !find_settings_file(run)) {
     refuse(file, "the run would write its own settings over it; rename it, or change --out");
   }
 }
@@ -55,7 +62,11 @@ void save_settings_file(const TrainSettings& settings, int ranks) {
     if (is_passing(name) || json == "null" || json == "[]") continue;
     text += fmt::format("{} = {}\n", name, as_toml(json));
   }
-  replace_file(fs::path(*settings.out) / file_name, text);
+  try {
+    replace_file(fs::path(*settings.out) / file_name, text);
+  } catch (const UsageError& error) {
+    warn(error.what());
+  }
 }
 
 }  // namespace stretto::detail

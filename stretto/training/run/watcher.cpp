@@ -138,7 +138,7 @@ void Watcher::save_trace() {
 void Watcher::attempt(const std::function<void()>& write) const try {
   write();
 } catch (const UsageError& error) {
-  fmt::print(stderr, "stretto: {}\n", error.what());
+  warn(error.what());
 }
 
 void Watcher::close() {

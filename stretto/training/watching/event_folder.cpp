@@ -98,6 +98,9 @@ EventFolder::EventFolder(fs::path folder, std::int64_t first_step)
   try {
     // A curve may get no more points, and must still lose those that no longer count.
     for (const std::string& curve : curves_in(folder_)) file_of(curve);
+  } catch (const FileError& error) {
+    if (!error.is_disk_full()) throw UsageError(error.what());
+    give_up(error);
   } catch (const std::runtime_error& error) {
     throw UsageError(error.what());
   }
@@ -129,8 +132,12 @@ const NewFile& EventFolder::file_of(const std::string& curve) {
 void EventFolder::write(const std::string& curve, std::string_view records) try {
   if (!has_failed_) file_of(curve).write(records);
 } catch (const Error& error) {
+  give_up(error);
+}
+
+void EventFolder::give_up(const Error& error) {
   has_failed_ = true;
-  fmt::print(stderr, "stretto: {}; TensorBoard gets no more\n", error.what());
+  warn(fmt::format("{}; TensorBoard gets no more", error.what()));
 }
 
 std::string EventFolder::scalars_json() const {

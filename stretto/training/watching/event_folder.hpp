@@ -32,6 +32,7 @@ class EventFolder {
  private:
   const NewFile& file_of(const std::string& curve);
   void write(const std::string& curve, std::string_view records);
+  void give_up(const Error& error);
 
   std::filesystem::path folder_;
   std::int64_t first_step_;

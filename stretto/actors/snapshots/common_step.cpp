@@ -1,0 +1,106 @@
+#include "stretto/actors/snapshots/common_step.hpp"
+
+#include <algorithm>
+
+namespace stretto::detail {
+
+CommonStep::Cohort& CommonStep::cohort_of(const Saver& saver) {
+  if (saver.restarts < restarts_) throw Refusal("the job has gone on without this rank");
+  if (std::exchange(restarts_, saver.restarts) < saver.restarts) {
+    for (auto& [turn, cohort] : std::exchange(cohorts_, {})) {
+      for (const auto& [rank, member] : cohort.members) in_step_before_[turn].insert(rank);
+      if (!cohort.is_in_step) in_step_before_.erase(turn);
+      for (const auto& [rank, offered] : cohort.offers) offered.fulfil();
+    }
+  }
+  return cohorts_[saver.turn];
+}
+
+Future<AgreedStep> CommonStep::handle(OfferSteps offer) {
+  const Saver saver = offer.saver;
+  std::set<Rank> peers(offer.peers.begin(), offer.peers.end());
+  cohort_of(saver).members[saver.rank] = {.offered = {offer.steps.begin(), offer.steps.end()}};
+  cohort_of(saver).offers[saver.rank].fulfil();
+  const std::set<Rank> before = in_step_before_[saver.turn];
+  peers.insert(before.begin(), before.end());
+  std::vector<Future<>> offers;
+  offers.reserve(peers.size());
+  for (const Rank peer : peers) offers.push_back(cohort_of(saver).offers[peer].future());
+  const Promise<> over;
+  when_all(offers).on_ready([over] { over.fulfil(); });
+  const Timer patience = after(patience_, [over] { over.fulfil(); });
+  co_await over.future();
+
+  Cohort& cohort = cohort_of(saver);
+  std::set<std::int64_t> common = cohort.members.at(saver.rank).offered;
+  bool may_start_over = common.empty() || before.contains(saver.rank);
+  for (const Rank peer : peers) {
+    if (!cohort.members.contains(peer)) continue;
+    const std::set<std::int64_t>& offered = cohort.members.at(peer).offered;
+    std::erase_if(common, [&](std::int64_t step) { return !offered.contains(step); });
+    may_start_over = may_start_over || offered.empty();
+  }
+  if (!common.empty()) co_return AgreedStep{*common.rbegin()};
+  cohort.is_in_step = cohort.is_in_step && may_start_over;
+  co_return may_start_over ? AgreedStep{0} : AgreedStep{};
+}
+
+bool CommonStep::follow(Cohort& cohort, std::optional<Plan>& plan, const ReachStep& reach,
+                        bool is_wanted,
+                        const std::function<bool(const Member&, const Plan&)>& has_done) {
+  const Rank rank = reach.saver.rank;
+  const bool is_late = plan && now() - plan->made > patience_;
+  // One that is far behind saves where it is.
+  if (is_late && plan->told.insert(rank).second) {
+    cohort.is_in_step = false;
+    return true;
+  }
+  bool is_done = true;
+  for (auto& [other, member] : cohort.members) {
+    if (!plan || member.is_absent || has_done(member, *plan)) continue;
+    is_done = is_late;
+    if (!is_late) break;
+    member.is_absent = other != rank;
+    cohort.is_in_step = false;
+  }
+  if (is_done && is_wanted) {
+    // No other has been answered for this step yet.
+    plan = Plan{reach.step, now(), reach.wanted.stop};
+    for (const auto& [other, member] : cohort.members) {
+      if (other != rank && !member.is_absent)
+        plan->step = std::max(plan->step, member.last.step + 1);
+    }
+  }
+  return plan && reach.step >= plan->step && plan->told.insert(rank).second;
+}
+
+DueSaves CommonStep::handle(const ReachStep& reach) {
+  Cohort& cohort = cohort_of(reach.saver);
+  Member& self = cohort.members[reach.saver.rank];
+  self.last = reach;
+  self.is_absent = false;
+
+  // A snapshot takes the place of the last but one, so all must have the last before it begins.
+  // One that has made no step yet has not said what it keeps.
+  const auto has_snapshot = [](const Member& member, const Plan& plan) {
+    return member.last.step > 0 && member.last.in_memory.value_or(plan.step) >= plan.step;
+  };
+  const auto is_past = [](const Member& member, const Plan& plan) {
+    return plan.told.contains(member.last.saver.rank) && member.last.step > 0;
+  };
+  DueSaves due{.on_all_disks = reach.step};
+  const Saves& wanted = reach.wanted;
+  due.saves.snapshot = follow(cohort, cohort.snapshot, reach, wanted.snapshot, has_snapshot);
+  due.saves.checkpoint = follow(cohort, cohort.checkpoint, reach, wanted.checkpoint, is_past);
+  if (follow(cohort, cohort.stop, reach, wanted.stop != 0 && !cohort.stop, is_past))
+    due.saves.stop = cohort.stop.value().status;
+  for (const auto& [rank, member] : cohort.members) {
+    if (rank == reach.saver.rank || (member.last.step > 0 && !member.last.on_disk)) continue;
+    due.peers.push_back(rank);
+    if (!member.is_absent)
+      due.on_all_disks = std::min(due.on_all_disks, member.last.on_disk.value_or(0));
+  }
+  return due;
+}
+
+}  // namespace stretto::detail

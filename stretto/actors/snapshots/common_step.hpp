@@ -1,0 +1,120 @@
+// Engines on subsets of a job's ranks may depend on each other, as those of local SGD do, so their
+// checkpointers must go back to one step. This actor, on the coordinator's node, has them save at
+// the same steps and keep one that all have. None ever waits for another to step, since they may
+// just as well be independent: one that falls too far behind is no longer waited for.
+#pragma once
+
+#include <map>
+#include <optional>
+#include <set>
+#include <vector>
+
+#include "stretto/runtime/actor.hpp"
+
+namespace stretto::detail {
+
+constexpr const char* common_step_name = "common step";
+
+/// One checkpointer, for which the first of its ranks speaks.
+struct Saver {
+  int restarts = 0;
+  /// How many that process has had before.
+  int turn = 0;
+  Rank rank = 0;
+};
+
+struct AgreedStep {
+  /// Nothing if they have saved none in common, and are not known to have kept in step.
+  std::optional<std::int64_t> step;
+};
+
+/// Answered once its peers have made theirs, or have taken too long.
+struct OfferSteps {
+  Saver saver;
+  /// That it could go on from.
+  std::vector<std::int64_t> steps;
+  /// Those that it has saved beside in an earlier job.
+  std::vector<Rank> peers;
+  using Reply = AgreedStep;
+};
+
+/// What one would like to do after a step, or is to do.
+struct Saves {
+  bool snapshot = false;
+  bool checkpoint = false;
+  /// The job's status, if it is to stop.
+  int stop = 0;
+};
+
+struct DueSaves {
+  Saves saves;
+  /// All the others that have a folder.
+  std::vector<Rank> peers;
+  /// The slowest has nothing later on disk.
+  std::int64_t on_all_disks = 0;
+};
+
+/// Answered at once.
+struct ReachStep {
+  Saver saver;
+  std::int64_t step = 0;
+  Saves wanted;
+  /// Of its last snapshot that has ended. Nothing if it takes none.
+  std::optional<std::int64_t> in_memory;
+  /// Nothing if it has no folder.
+  std::optional<std::int64_t> on_disk;
+  using Reply = DueSaves;
+};
+
+class CommonStep : public Actor {
+ public:
+  using Accepts = Messages<OfferSteps, ReachStep>;
+
+  /// `patience` is how long one is waited for.
+  explicit CommonStep(Duration patience) : patience_(patience) {}
+
+  Future<AgreedStep> handle(OfferSteps offer);
+  DueSaves handle(const ReachStep& reach);
+
+ private:
+  struct Member {
+    std::set<std::int64_t> offered;
+    ReachStep last;
+    /// It has not been waited for since it last spoke.
+    bool is_absent = false;
+  };
+
+  /// A save that all are to make after one step.
+  struct Plan {
+    std::int64_t step = 0;
+    TimePoint made;
+    int status = 0;
+    std::set<Rank> told;
+  };
+
+  /// The checkpointers of one turn.
+  struct Cohort {
+    std::map<Rank, Member> members;
+    std::map<Rank, Promise<>> offers;
+    std::optional<Plan> snapshot;
+    std::optional<Plan> checkpoint;
+    std::optional<Plan> stop;
+    /// No plan has had to give up on anyone.
+    bool is_in_step = true;
+  };
+
+  /// Refuses one of an earlier generation.
+  Cohort& cohort_of(const Saver& saver);
+  /// Whether the plan is due now. Once `has_done` holds for all, or it is late, the next may be
+  /// made.
+  bool follow(Cohort& cohort, std::optional<Plan>& plan, const ReachStep& reach, bool is_wanted,
+              const std::function<bool(const Member&, const Plan&)>& has_done);
+
+  Duration patience_;
+  int restarts_ = 0;
+  std::map<int, Cohort> cohorts_;
+  /// Of earlier generations: by turn, who they were, if they kept in step.
+  std::map<int, std::set<Rank>> in_step_before_;
+};
+
+}  // namespace stretto::detail
