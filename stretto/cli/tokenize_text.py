@@ -62,7 +62,9 @@ def read_text(path: str) -> Iterator[str]:
     lines = 1
     # Bytes that are not UTF-8 are let through as surrogates, only to find their line.
     with open(path, encoding="utf-8-sig", errors="surrogateescape") as file:
-        while text := (file.readline() if path.lower().endswith(".jsonl") else file.read(PIECE_CHARS)):
+        while text := (
+            file.readline() if path.lower().endswith(".jsonl") else file.read(PIECE_CHARS)
+        ):
             if bad := re.search("[\0\udc80-\udcff]", text):
                 line = lines + text.count("\n", 0, bad.start())
                 raise BadInput(

@@ -7,8 +7,9 @@
 namespace stretto::detail {
 
 /// The text without its mark. A NUL or a byte that is not UTF-8 throws a UsageError that names
-/// `origin` and the line. Only the first `checked_bytes` are looked at.
-std::string_view utf8_text(std::string_view bytes, std::string_view origin,
-                           std::size_t checked_bytes = std::string_view::npos);
+/// `origin` and the line.
+std::string_view utf8_text(std::string_view bytes, std::string_view origin);
+/// For bytes that are not to be decoded.
+std::string_view without_byte_order_mark(std::string_view bytes);
 
 }  // namespace stretto::detail

@@ -149,12 +149,11 @@ def test_one_rule_for_all_text_that_users_write(call, encoding):
     for name, (text, flags) in files.items():
         Path(name).write_text(text, encoding=encoding)
         words = ["train", "--config=my.toml", "--out=run", "--dry-run", *flags]
-        if encoding == "utf-8-sig":
+        # Bytes that are tokens are not decoded.
+        if encoding == "utf-8-sig" or (encoding, name) == ("latin-1", "book.txt"):
             assert len(call(*words).splitlines()) == 3
         else:
-            assert re.search(
-                rf"{name}:1: byte 0x.. is not UTF-8 text; save", call(*words, status=2)
-            )
+            assert re.search(rf"{name}:.* is not UTF-8 text", call(*words, status=2))
         Path(name).write_text(text)
 
 

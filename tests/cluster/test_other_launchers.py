@@ -178,7 +178,12 @@ def test_ranks_on_the_masters_host_need_no_home(cluster, rank_program):
 
 def test_the_key_of_mpirun_serves_hosts_that_share_no_file(cluster, mpirun, rank_program):
     flags = ["--host", "b,c", "-x", "MASTER_ADDR=b", "-x", "STRETTO_RENDEZVOUS=/nowhere"]
-    job = cluster.hosts[0].start(*mpirun, *flags, rank_program, "sum")
+    # Other users of a host can read its command lines.
+    script = (
+        "printenv OMPI_MCA_orte_precondition_transports | grep -qsFf - /proc/[0-9]*/cmdline ||"
+        ' exec "$0" sum'
+    )
+    job = cluster.hosts[0].start(*mpirun, *flags, "sh", "-c", script, rank_program)
     assert lines_of(job) == ["sum 3"] * 2
 
 

@@ -6,7 +6,6 @@
 
 #include <fmt/format.h>
 
-#include "stretto/runtime/error.hpp"
 #include "stretto/runtime/text.hpp"
 #include "stretto/training/formats/files.hpp"
 #include "stretto/training/formats/llm_c.hpp"
@@ -55,16 +54,13 @@ DataFormat guess_format(const fs::path& path, std::string_view head) {
   if (head.starts_with("\x1f\x8b") || head.starts_with("\x28\xb5\x2f\xfd")) {
     refuse(path, "is compressed; unpack it first");
   }
+  if (head.find('\0') != head.npos) {
+    refuse(path,
+           "holds NUL bytes, so it is not UTF-8 text, and no header or name says that it is "
+           "tokens; save UTF-16 as UTF-8, or pass --data-format text for its bytes as they are, "
+           "or uint16 or uint32");
+  }
   return extension == ".jsonl" ? DataFormat::jsonl : DataFormat::text;
-}
-
-// Only its start is checked, since a corpus may be larger than memory.
-std::string_view guessed_text(std::string_view bytes, const fs::path& path) try {
-  return utf8_text(bytes, shown(path.native()), head_bytes);
-} catch (const UsageError& error) {
-  throw UsageError(fmt::format(
-      "{}, or pass --data-format text for its bytes as they are, or uint16 or uint32 for tokens",
-      error.what()));
 }
 
 IntegerArray bare_tokens(std::string_view file, std::size_t width, const fs::path& path) {
@@ -91,8 +87,8 @@ Tokens open_tokens(const fs::path& path, DataFormat format) {
   } else if (format == DataFormat::uint16 || format == DataFormat::uint32) {
     tokens.values = bare_tokens(bytes, format == DataFormat::uint16 ? 2 : 4, path);
   } else {
-    const std::string_view text = is_guessed || tokens.is_jsonl ? guessed_text(bytes, path) : bytes;
-    tokens.values = {bytes.substr(text.data() - bytes.data())};
+    // Bytes that are tokens are never decoded, so their encoding does not matter.
+    tokens.values = {is_guessed || tokens.is_jsonl ? without_byte_order_mark(bytes) : bytes};
     tokens.are_bytes = true;
     tokens.has_crlf = is_guessed && !tokens.is_jsonl && head.find("\r\n") != head.npos;
   }

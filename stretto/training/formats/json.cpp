@@ -77,7 +77,9 @@ JsonObject JsonObject::parse(std::string_view text, const std::filesystem::path&
 }
 
 JsonObject JsonObject::read(const std::filesystem::path& file) {
-  return parse(utf8_text(MappedFile(file).bytes(), shown(file.native()), max_bytes), file);
+  const MappedFile mapped(file);
+  const std::string_view bytes = mapped.bytes();
+  return parse(bytes.size() > max_bytes ? bytes : utf8_text(bytes, shown(file.native())), file);
 }
 
 std::vector<std::string> JsonObject::keys() const {
