@@ -19,7 +19,8 @@ constexpr Sgd no_optimizer;
 Held<Engine> pipeline_of(const World& world, const std::vector<Factory>& blocks,
                          const std::map<std::string, std::string>& ties,
                          const EngineOptions& options) {
-  Blueprint model{.ties = ties};
+  // Python converts the input by the same rule as without a pipeline.
+  Blueprint model{.ties = ties, .converts_inputs = false};
   for (const auto& [name, make] : blocks) model.blocks.push_back({name, make});
   Held<Engine> engine(new Engine(world, model, no_optimizer, options));
   // The program keeps its modules, and may read their parameters at any time.

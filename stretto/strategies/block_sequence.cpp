@@ -10,7 +10,7 @@
 namespace stretto::detail {
 
 BlockSequence::BlockSequence(const Blueprint& blueprint, ShardedModel& model)
-    : context_(model.context()) {
+    : context_(model.context()), converts_inputs_(blueprint.converts_inputs) {
   model.survey().ties = blueprint.ties;
   const World& ranks = context_.mesh.pipeline;
   model.survey().sees_every_block = ranks.size() == 1;
@@ -76,7 +76,8 @@ Tensors BlockSequence::forward(int stage, Tensors values, const std::optional<Te
   const Precision precision = context_.options.precision;
   for (at::Tensor& value : values) {
     if (stage > 0 || !value.defined()) continue;
-    const bool converts = value.is_floating_point() && precision != Precision::fp32;
+    const bool converts =
+        converts_inputs_ && value.is_floating_point() && precision != Precision::fp32;
     value = upload(value, context_.site.device());
     if (converts) value = value.to(type_of(precision));
   }

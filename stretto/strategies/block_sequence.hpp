@@ -32,6 +32,7 @@ class BlockSequence : public torch::nn::Module {
   void initialise(const Blueprint& blueprint, std::span<Parameter> parameters) const;
 
   const Context& context_;
+  const bool converts_inputs_;
   // Those of other ranks are empty.
   std::deque<std::deque<Member>> stages_;
 };

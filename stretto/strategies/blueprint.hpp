@@ -53,6 +53,8 @@ struct Blueprint {
   /// tied weight by its first name.
   std::function<void(const std::string& name, at::Tensor value)> initialise;
   Initialisation initialisation = Initialisation::first_rank;
+  /// Whether floating inputs are converted to a 16-bit engine's type before the first block.
+  bool converts_inputs = true;
 };
 
 }  // namespace stretto

@@ -32,7 +32,7 @@ class Evaluating {
 struct Engine::Parts {
   Parts(const World& world, const Optimizer& optimizer, const EngineOptions& options)
       : model(world, optimizer, options),
-        lr(std::visit([](const auto& settings) { return settings.lr; }, optimizer)) {}
+        lr(std::visit([](const auto& all) { return std::optional<double>(all.lr); }, optimizer)) {}
 
   void seal(torch::nn::Module& root) {
     module = &root;
@@ -55,7 +55,8 @@ struct Engine::Parts {
   }
 
   detail::ShardedModel model;
-  double lr;
+  /// The optimizer's. Unset if a TorchOptimizer goes by its own.
+  const std::optional<double> lr;
   std::shared_ptr<detail::BlockSequence> blocks;
   torch::nn::Module* module = nullptr;
   std::shared_ptr<detail::Passes> passes;
@@ -113,12 +114,14 @@ StepResult Engine::step() {
   parts_->passes->expect_idle("Engine::step");
   parts_->passes->start_microbatch(parts_->model.context().layout.index);
   parts_->dealt = 0;
-  return parts_->model.step(parts_->lr);
+  detail::Stepper& stepper = parts_->model.stepper();
+  const std::optional<double> lr = stepper.counters().lr ? stepper.counters().lr : parts_->lr;
+  return parts_->model.step(lr ? *lr : stepper.updater().own_lr().value_or(0));
 }
 
 void Engine::set_lr(double lr) {
   detail::validate(Sgd{.lr = lr}, {});
-  parts_->lr = lr;
+  parts_->model.stepper().counters().lr = lr;
 }
 
 void Engine::finish() {

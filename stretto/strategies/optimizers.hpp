@@ -3,6 +3,7 @@
 
 #include <functional>
 #include <memory>
+#include <optional>
 #include <variant>
 #include <vector>
 
@@ -39,10 +40,11 @@ struct Sgd {
 
 /// Any torch::optim::Optimizer that treats each element on its own, as RMSprop and Adagrad do.
 struct TorchOptimizer {
-  double lr = 1e-3;
+  /// Takes the place of the rates that `make` gives its optimizers. Without it, those are used.
+  std::optional<double> lr;
   double weight_decay = 0;
-  /// Called once per parameter group, with this rank's one-dimensional pieces of it. The engine
-  /// sets the rate before each step.
+  /// Called once per parameter group, with this rank's one-dimensional pieces of it, or with
+  /// an empty one if it has none.
   std::function<std::unique_ptr<torch::optim::Optimizer>(std::vector<at::Tensor> pieces,
                                                          double weight_decay)>
       make;

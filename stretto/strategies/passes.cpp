@@ -32,9 +32,10 @@ struct StartedByAnEngine : c10::DebugInfoBase {
 
 }  // namespace
 
-/// Lives as long as a node of its outputs does.
+/// Lives as long as a node of its outputs does, or a tensor that its graph has saved.
 struct Passes::TrackedCall {
-  UnitCall call;
+  /// Set once its forward has returned.
+  UnitCall call{};
   std::set<const GraphNode*> nodes;
 };
 
@@ -45,8 +46,7 @@ class Passes::OutputHook final : public torch::autograd::FunctionPreHook {
   ~OutputHook() override { call_->nodes.erase(node_); }
 
   variable_list operator()(const variable_list& gradients) override {
-    if (const auto passes = passes_.lock())
-      under_autograd([&] { passes->on_output(call_->call, node_); });
+    if (const auto passes = passes_.lock()) under_autograd([&] { passes->reach(*call_, node_); });
     return gradients;
   }
 
@@ -135,7 +135,9 @@ void Passes::call(Index unit, bool is_training, const std::function<TensorSlots(
   const bool gathers = model_.weights().gathers(unit);
   context_.follow_last_stream();
   gathers ? model_.make({Move::Kind::enter, unit, phase}) : model_.weights().await_spread(unit);
-  auto leave = [&] {
+  const auto tracked = phase == Phase::forward ? std::make_shared<TrackedCall>() : nullptr;
+  auto leave = [&, outer = std::exchange(running_, tracked)] {
+    running_ = outer;
     --depth_;
     if (gathers) model_.make({Move::Kind::leave, unit, phase});
   };
@@ -155,7 +157,10 @@ void Passes::call(Index unit, bool is_training, const std::function<TensorSlots(
     }
     const TensorSlots outputs = body(phase == Phase::forward && context_.options.recompute &&
                                      context_.table.units[unit].is_innermost);
-    if (phase == Phase::forward) track({unit, began, ++clock_}, outputs, first_node);
+    if (tracked) {
+      tracked->call = {unit, began, ++clock_};
+      track(tracked, outputs, first_node);
+    }
   } catch (...) {
     leave();
     throw;
@@ -164,10 +169,25 @@ void Passes::call(Index unit, bool is_training, const std::function<TensorSlots(
   leave();
 }
 
-Tensors Passes::recompute(Index unit, const torch::nn::Module& module, const Tensors& inputs,
-                          TensorFunction body) {
-  return run_recomputed(std::move(body), inputs, trains(unit) ? anchor_ : anchor_.detach(),
-                        module.buffers());
+// A side loss that is computed after the outputs has its backward before theirs. What it saved then
+// tells that the pass has come to this call.
+void Passes::run_forward(const std::function<void()>& forward, std::optional<Replay> replay) {
+  if (!running_ || (!replay && SavedTensorHooks::hide_pythons())) return forward();
+  const at::Device device = context_.site.device();
+  const auto watch = [&](const at::Tensor& tensor, UnpackHook unpack) -> UnpackHook {
+    // Autograd has another thread for another device.
+    if (tensor.device() != device) return unpack;
+    return [weak = weak_from_this(), tracked = running_, unpack = std::move(unpack)] {
+      const auto passes = weak.lock();
+      if (passes && tracked->call.ended > 0) passes->reach(*tracked, nullptr);
+      return unpack();
+    };
+  };
+  if (replay) return run_recomputed(forward, std::move(*replay), device, watch);
+  const SavedTensorHooks hooks([&](const at::Tensor& tensor) {
+    return watch(tensor, [saved = SavedTensor(tensor)] { return saved.get(); });
+  });
+  forward();
 }
 
 // When a bucket is complete depends on the branches that a rank took, and all ranks must put its
@@ -192,14 +212,15 @@ bool Passes::is_reduce(Index line) const {
   return line < pass_->script.size() && pass_->script[line].move.kind == Move::Kind::reduce;
 }
 
-void Passes::track(UnitCall call, const TensorSlots& outputs, std::uint64_t first_node) {
+void Passes::track(const std::shared_ptr<TrackedCall>& tracked, const TensorSlots& outputs,
+                   std::uint64_t first_node) {
+  const UnitCall& call = tracked->call;
   if (outputs.empty() && trains(call.unit)) {
     throw UsageError(fmt::format(
         "unit {:?} returned no tensor that the engine can find, so it would not train: return "
         "tensors, or tuples, containers or plain structs of them",
         context_.table.units[call.unit].name));
   }
-  const auto tracked = std::make_shared<TrackedCall>(call);
   auto hook = [&](const at::TensorBase& tensor) {
     GraphNode* node = tensor.grad_fn().get();
     if (node && node->sequence_nr() >= first_node && tracked->nodes.insert(node).second) {
@@ -320,18 +341,21 @@ void Passes::catch_up(PutOff work) {
   for (auto& item : work) std::exchange(item, nullptr)();
 }
 
-void Passes::begin_pass(const GraphNode* first) {
+void Passes::begin_pass(const GraphNode* first_node, const TrackedCall* first_call) {
   if (pass_) return;
   // The set leaves out the graph's root. A hook on the root is the first to fire.
   const auto& graph = *torch::autograd::get_current_graph_task_nodes_in_graph();
   auto is_in_graph = [&](const GraphNode* node) {
-    return node == first || graph.contains(const_cast<GraphNode*>(node));
+    return node == first_node || graph.contains(const_cast<GraphNode*>(node));
   };
   std::vector<UnitCall> calls;
   calls_.remove_if([](const auto& weak) { return weak.expired(); });
   for (const auto& weak : calls_) {
     const auto tracked = weak.lock();
-    if (tracked && std::ranges::any_of(tracked->nodes, is_in_graph)) calls.push_back(tracked->call);
+    if (tracked &&
+        (tracked.get() == first_call || std::ranges::any_of(tracked->nodes, is_in_graph))) {
+      calls.push_back(tracked->call);
+    }
   }
 
   const ParameterTable& table = context_.table;
@@ -345,9 +369,9 @@ void Passes::begin_pass(const GraphNode* first) {
       [self = shared_from_this()] { under_autograd([&] { self->end_pass(); }); });
 }
 
-void Passes::on_output(const UnitCall& call, const GraphNode* node) {
-  begin_pass(node);
-  while (pass_->next < pass_->script.size() && pass_->script[pass_->next].time >= call.ended) {
+void Passes::reach(const TrackedCall& call, const GraphNode* node) {
+  begin_pass(node, &call);
+  while (pass_->next < pass_->script.size() && pass_->script[pass_->next].time >= call.call.ended) {
     play_next();
   }
 }

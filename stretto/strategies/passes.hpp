@@ -11,6 +11,7 @@
 
 #include "stretto/strategies/backward_script.hpp"
 #include "stretto/strategies/sharded_model.hpp"
+#include "stretto/strategies/tensor/sequence_check.hpp"
 #include "stretto/transports/profiling.hpp"
 
 namespace stretto::detail {
@@ -34,11 +35,11 @@ class Passes final : public UnitHost, public std::enable_shared_from_this<Passes
   static void expect_unclaimed(const std::string& name, const at::Tensor& parameter);
 
   void call(Index unit, bool is_training, const std::function<TensorSlots(bool)>& body) override;
-  Tensors recompute(Index unit, const torch::nn::Module& module, const Tensors& inputs,
-                    TensorFunction body) override;
+  void run_forward(const std::function<void()>& forward, std::optional<Replay> replay) override;
   at::Tensor sum(Index summer, const at::Tensor& values) override;
   const World& tensor_ranks() const override { return context_.mesh.tensor; }
   bool splits_sequence() const override;
+  void check_sequence(const at::Tensor& input) override { sequence_check_.on_input(*this, input); }
   double loss_scale() const override { return model_.stepper().loss_scale(); }
   bool take_gradient(const at::Tensor& weight, GradientWriter write) override;
 
@@ -55,6 +56,10 @@ class Passes final : public UnitHost, public std::enable_shared_from_this<Passes
   /// Which microbatch of the step's global batch comes next. Each backward pass moves it on by the
   /// number of ranks.
   void start_microbatch(std::int64_t index);
+  /// All stages of a pipeline call it once they have run.
+  void conclude_sequence_check() {
+    if (splits_sequence()) sequence_check_.conclude();
+  }
   /// Throws if a unit or a backward pass is running, or one has failed halfway.
   void expect_idle(const char* call) const;
 
@@ -82,13 +87,15 @@ class Passes final : public UnitHost, public std::enable_shared_from_this<Passes
   bool has_summers() const { return !model_.survey().summers.empty(); }
   bool is_reduce(Index line) const;
   bool reduces() const;
-  void track(UnitCall call, const TensorSlots& outputs, std::uint64_t first_node);
+  void track(const std::shared_ptr<TrackedCall>& tracked, const TensorSlots& outputs,
+             std::uint64_t first_node);
   void make_pass(const Tensors& roots, const Tensors& gradients, const PassOptions& options,
                  bool adds);
   void now_or_later(std::function<void()> work);
   void add_gradient(Index index, std::function<void(Gradients&)> add);
-  void begin_pass(const GraphNode* first);
-  void on_output(const UnitCall& call, const GraphNode* node);
+  void begin_pass(const GraphNode* first_node, const TrackedCall* first_call = nullptr);
+  /// Backward has come to this call: to the node of one of its outputs, or to a tensor it saved.
+  void reach(const TrackedCall& call, const GraphNode* node);
   void on_gradient(Index index, const at::Tensor& gradient);
   void play_next();
   void end_pass();
@@ -102,6 +109,8 @@ class Passes final : public UnitHost, public std::enable_shared_from_this<Passes
   const at::Tensor anchor_;
 
   std::list<std::weak_ptr<TrackedCall>> calls_;
+  /// The innermost, while its forward builds a graph.
+  std::shared_ptr<TrackedCall> running_;
   std::uint64_t clock_ = 0;
   int depth_ = 0;
   std::optional<Pass> pass_;
@@ -109,6 +118,7 @@ class Passes final : public UnitHost, public std::enable_shared_from_this<Passes
   std::optional<PassOptions> own_pass_;
   bool adds_ = true;
   bool are_more_to_come_ = false;
+  SequenceCheck sequence_check_{context_.mesh};
 
   std::int64_t microbatch_;
   std::map<std::pair<Index, Phase>, std::uint64_t> calls_in_microbatch_;

@@ -1,8 +1,10 @@
 #include "stretto/strategies/recompute.hpp"
 
+#include <algorithm>
+
+#include <ATen/ThreadLocalState.h>
 #include <ATen/ops/empty.h>
-#include <torch/csrc/autograd/autograd.h>
-#include <torch/csrc/autograd/custom_function.h>
+#include <c10/util/ScopeExit.h>
 
 #include "stretto/runtime/error.hpp"
 #include "stretto/strategies/random.hpp"
@@ -10,94 +12,146 @@
 namespace stretto::detail {
 namespace {
 
-using torch::autograd::AutogradContext;
-using torch::autograd::variable_list;
+using TensorVector = std::vector<at::Tensor>;
 
-variable_list copies_of(const variable_list& tensors) {
-  variable_list copies;
+thread_local bool is_in_first_run = false;
+
+TensorVector copies_of(const TensorVector& tensors) {
+  TensorVector copies;
   for (const at::Tensor& tensor : tensors) copies.push_back(tensor.detach().clone());
   return copies;
 }
 
-void overwrite(const variable_list& tensors, const variable_list& values) {
+void overwrite(const TensorVector& tensors, const TensorVector& values) {
   for (std::size_t index = 0; index < tensors.size(); ++index) {
     tensors[index].variable_data().copy_(values[index]);
   }
 }
 
-struct Rerun : torch::CustomClassHolder {
-  Rerun(TensorFunction body, variable_list buffers, at::Device device)
-      : body(std::move(body)), buffers(std::move(buffers)), device(device), random(device) {}
-
-  TensorFunction body;
-  variable_list buffers;
-  variable_list buffers_before = copies_of(buffers);
-  at::Device device;
-  RandomState random;
-};
-
-void backward_through(const Rerun& job, const variable_list& inputs,
-                      const variable_list& gradients) {
-  const RandomGuard same_numbers(job.device, job.random);
-  const at::AutoGradMode with_graph(true);
-  const variable_list outputs = job.body(inputs);
-  variable_list roots;
-  variable_list seeds;
-  for (std::size_t index = 0; index < outputs.size(); ++index) {
-    if (!outputs[index].requires_grad() || !gradients[index].defined()) continue;
-    roots.push_back(outputs[index]);
-    seeds.push_back(gradients[index]);
-  }
-  if (!roots.empty()) torch::autograd::backward(roots, seeds);
-}
-
-std::int64_t changes_of(at::TensorList tensors) {
+std::int64_t changes_of(const TensorVector& tensors) {
   std::int64_t changes = 0;
   for (const at::Tensor& tensor : tensors) changes += tensor._version();
   return changes;
 }
 
-struct Recomputed : torch::autograd::Function<Recomputed> {
-  static variable_list forward(AutogradContext* context, at::TensorList inputs,
-                               const at::Tensor& /*anchor*/, const c10::intrusive_ptr<Rerun>& job) {
-    context->set_materialize_grads(false);
-    context->save_for_backward(inputs.vec());
-    context->saved_data["job"] = c10::IValue::make_capsule(job);
-    const std::int64_t before = changes_of(inputs);
-    variable_list outputs = job->body(inputs.vec());
-    if (changes_of(inputs) != before) {
-      throw UsageError(
-          "a recomputed unit changed its input in place, so it cannot run again: write "
-          "`x = x + y` for `x += y`, and begin with no in-place ReLU");
+[[noreturn]] void refuse_second_graph() {
+  throw UsageError(
+      "the loss holds a tensor that a recomputed unit left in a member when it ran again in "
+      "backward: read such members after each forward, and clear them before it");
+}
+
+[[noreturn]] void refuse_other_operations() {
+  throw UsageError(
+      "a recomputed unit did something else when it ran again in backward: it may depend only on "
+      "its arguments, parameters and buffers, and on LibTorch's generators");
+}
+
+/// The nodes of the first run's graph own it.
+class Recomputation : public std::enable_shared_from_this<Recomputation> {
+ public:
+  Recomputation(Replay replay, at::Device device)
+      : replay_(std::move(replay)), device_(device), random_(device) {
+    for (at::Tensor& input : replay_.inputs) {
+      input = input.detach().requires_grad_(input.requires_grad());
+      if (input.requires_grad()) input.register_hook([](const auto&) { refuse_second_graph(); });
     }
-    return outputs;
   }
 
-  static variable_list backward(AutogradContext* context, const variable_list& gradients) {
-    const auto job =
-        c10::static_intrusive_pointer_cast<Rerun>(context->saved_data["job"].toCapsule());
-    variable_list inputs = context->get_saved_variables();
-    for (at::Tensor& input : inputs) input = input.detach().requires_grad_(input.requires_grad());
-
-    const variable_list current = copies_of(job->buffers);
-    overwrite(job->buffers, job->buffers_before);
-    backward_through(*job, inputs, gradients);
-    overwrite(job->buffers, current);
-
-    variable_list results;
-    for (const at::Tensor& input : inputs) results.push_back(input.grad());
-    results.resize(inputs.size() + 2);
-    return results;
+  // A forward may take gradients itself, so it keeps its tensors until it ends.
+  UnpackHook pack(const at::Tensor& tensor) {
+    const auto slot = std::make_shared<Slot>(std::in_place, tensor);
+    saved_.emplace_back(slot, tensor.numel());
+    return [self = shared_from_this(), slot] { return self->unpack(*slot); };
   }
+
+  void end_first_run() {
+    expect_same_inputs(
+        "a recomputed unit changed its input in place, so it cannot run again: write "
+        "`x = x + y` for `x += y`, and begin with no in-place ReLU");
+    has_run_ = true;
+    for (const auto& [weak, elements] : saved_) {
+      if (const auto slot = weak.lock()) slot->reset();
+    }
+  }
+
+ private:
+  using Slot = std::optional<SavedTensor>;
+
+  void expect_same_inputs(const char* fault) const {
+    if (changes_of(replay_.inputs) != input_changes_) throw UsageError(fault);
+  }
+
+  at::Tensor unpack(Slot& slot) {
+    if (!slot) run_again();
+    const at::Tensor tensor = slot.value().get();
+    if (has_run_) slot.reset();
+    return tensor;
+  }
+
+  void run_again() {
+    expect_same_inputs(
+        "the input of a recomputed unit has been modified by an inplace operation, so the unit "
+        "cannot run again: write `x = x + y` for `x += y`");
+    const TensorVector current = copies_of(replay_.buffers);
+    overwrite(replay_.buffers, buffers_before_);
+    const auto restore = c10::make_scope_exit([&] { overwrite(replay_.buffers, current); });
+
+    const auto again = std::make_shared<std::vector<SavedTensor>>();
+    {
+      const at::ThreadLocalStateGuard same_modes(modes_);
+      const RandomGuard same_numbers(device_, random_);
+      const SavedTensorHooks hooks([&](const at::Tensor& tensor) -> UnpackHook {
+        const std::size_t place = again->size();
+        if (place == saved_.size() || saved_[place].second != tensor.numel()) {
+          refuse_other_operations();
+        }
+        again->emplace_back(is_buffer(tensor) ? tensor.clone() : tensor);
+        return [weak = std::weak_ptr(again), place] {
+          const auto tensors = weak.lock();
+          if (!tensors) refuse_second_graph();
+          return (*tensors)[place].get();
+        };
+      });
+      replay_.forward(replay_.inputs);
+    }
+    if (again->size() != saved_.size()) refuse_other_operations();
+    for (std::size_t place = 0; place < saved_.size(); ++place) {
+      if (const auto slot = saved_[place].first.lock()) *slot = (*again)[place];
+    }
+  }
+
+  // A buffer gets its current value back before backward reads it.
+  bool is_buffer(const at::Tensor& tensor) const {
+    return tensor.has_storage() && std::ranges::any_of(replay_.buffers, [&](const auto& buffer) {
+             return buffer.has_storage() && buffer.is_alias_of(tensor);
+           });
+  }
+
+  Replay replay_;
+  const at::Device device_;
+  const RandomState random_;
+  const at::ThreadLocalState modes_;
+  const TensorVector buffers_before_ = copies_of(replay_.buffers);
+  const std::int64_t input_changes_ = changes_of(replay_.inputs);
+  /// In the order of saving, each with its number of elements. A slot goes with its node.
+  std::vector<std::pair<std::weak_ptr<Slot>, std::int64_t>> saved_;
+  bool has_run_ = false;
 };
 
 }  // namespace
 
-std::vector<at::Tensor> run_recomputed(TensorFunction body, std::vector<at::Tensor> inputs,
-                                       const at::Tensor& anchor, std::vector<at::Tensor> buffers) {
-  const auto job = c10::make_intrusive<Rerun>(std::move(body), std::move(buffers), anchor.device());
-  return Recomputed::apply(at::TensorList(inputs), anchor, job);
+void run_recomputed(const std::function<void()>& forward, Replay replay, at::Device device,
+                    const std::function<UnpackHook(const at::Tensor&, UnpackHook)>& watch) {
+  const auto job = std::make_shared<Recomputation>(std::move(replay), device);
+  const SavedTensorHooks hooks(
+      [&](const at::Tensor& tensor) { return watch(tensor, job->pack(tensor)); });
+  const auto restore = c10::make_scope_exit(
+      [outer = std::exchange(is_in_first_run, true)] { is_in_first_run = outer; });
+  forward();
+  job->end_first_run();
 }
+
+bool are_saved_tensors_dropped() { return is_in_first_run; }
 
 std::vector<at::Tensor> swap_tensors(const TensorSlots& slots,
                                      const std::vector<at::Tensor>& values) {

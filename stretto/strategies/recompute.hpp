@@ -1,14 +1,18 @@
-// Trades compute for memory: a function that keeps only its inputs, and runs again in backward.
-// The second run draws the same random numbers and finds the same buffers, and leaves no trace.
+// Trades compute for memory: a forward that keeps its graph and its inputs, but none of the tensors
+// that the graph saves. It runs again when backward first needs one of those, with the same random
+// numbers and buffers. So whatever it computes has a gradient, whether it is returned or not.
 #pragma once
 
+#include "stretto/strategies/saved_tensors.hpp"
 #include "stretto/strategies/unit_host.hpp"
 
 namespace stretto::detail {
 
-/// `anchor` is a leaf that requires a gradient if the function's parameters do, so that backward
-/// comes here even when no input does.
-std::vector<at::Tensor> run_recomputed(TensorFunction body, std::vector<at::Tensor> inputs,
-                                       const at::Tensor& anchor, std::vector<at::Tensor> buffers);
+/// Runs `forward`. `watch` may add to what backward does before it gets each tensor.
+void run_recomputed(const std::function<void()>& forward, Replay replay, at::Device device,
+                    const std::function<UnpackHook(const at::Tensor&, UnpackHook)>& watch);
+
+/// Whether what autograd saves now will be computed again, so that only its shape matters.
+bool are_saved_tensors_dropped();
 
 }  // namespace stretto::detail

@@ -19,7 +19,7 @@ std::string describe_settings(const Optimizer& optimizer, const EngineOptions& o
   const std::string settings = std::visit(
       []<class Settings>(const Settings& all) {
         if constexpr (std::is_same_v<Settings, TorchOptimizer>) {
-          return fmt::format("{}", std::pair(all.lr, all.weight_decay));
+          return fmt::format("{}", std::pair(all.lr.value_or(NAN), all.weight_decay));
         } else {
           return fmt::format("{}", boost::pfr::structure_to_tuple(all));
         }

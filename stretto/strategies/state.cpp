@@ -109,6 +109,10 @@ std::vector<StateTensor> EngineState::tensors() const {
   all.push_back(number("steps", counters.steps, speaks));
   all.push_back(number("finite_steps", counters.finite_steps, speaks));
   all.push_back(number("loss_scale", counters.loss_scale, speaks));
+  all.push_back(StateTensor::copy_of(
+      "lr", at::scalar_tensor(counters.lr.value_or(0), at::kDouble), speaks && counters.lr,
+      [&counters](const at::Tensor& loaded) { counters.lr = loaded.item<double>(); }));
+  all.back().is_optional = true;
   return all;
 }
 

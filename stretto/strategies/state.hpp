@@ -27,6 +27,8 @@ struct StateTensor {
   std::optional<Range> saved;
   /// If set, `values` is a copy, and this puts a loaded one in place.
   std::function<void(const at::Tensor& whole)> assign;
+  /// A checkpoint need not have it.
+  bool is_optional = false;
 
   /// For a small tensor that this rank has whole.
   static StateTensor copy_of(std::string name, const at::Tensor& whole, bool is_saved_here,

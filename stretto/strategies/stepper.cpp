@@ -201,7 +201,7 @@ void Stepper::update(const Totals& totals, double divisor, double lr) {
 }
 
 void Stepper::adapt_loss_scale(bool was_finite) {
-  auto& [steps, finite_steps, scale] = counters_;
+  auto& [steps, finite_steps, scale, lr] = counters_;
   finite_steps = was_finite ? finite_steps + 1 : 0;
   if (!was_finite) {
     scale = std::max(scale / 2, least_loss_scale);

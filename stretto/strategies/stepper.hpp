@@ -18,6 +18,8 @@ class Stepper {
     /// These two count only in fp16.
     std::int64_t finite_steps = 0;
     double loss_scale = 1;
+    /// From Engine::set_lr.
+    std::optional<double> lr;
   };
 
   Stepper(const Context& context, Weights& weights, Gradients& gradients, Copies& copies,

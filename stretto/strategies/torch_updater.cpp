@@ -34,7 +34,7 @@ void validate(const Optimizer& optimizer, const EngineOptions& options) {
   }
   std::visit(
       []<class Settings>(const Settings& settings) {
-        expect_within("lr", settings.lr);
+        expect_within("lr", std::optional<double>(settings.lr).value_or(0));
         expect_within("weight_decay", settings.weight_decay);
         if constexpr (std::is_same_v<Settings, Sgd>) {
           expect_within("momentum", settings.momentum);
@@ -73,10 +73,24 @@ TorchUpdater::TorchUpdater(const Context& context, const Weights& weights, Optim
   }
   if (const auto* supplied = std::get_if<TorchOptimizer>(&optimizer_)) {
     for (Index group = 0; group < by_group.size(); ++group) {
-      supplied_.push_back(
-          by_group[group].empty() ? nullptr : supplied->make(by_group[group], weight_decay(group)));
+      // Every rank must learn the rate.
+      if (by_group[group].empty())
+        by_group[group].push_back(at::empty({0}, weights.master(0).options()));
+      supplied_.push_back(supplied->make(by_group[group], weight_decay(group)));
+      if (!supplied_.back() || supplied_.back()->param_groups().empty()) {
+        throw UsageError("a TorchOptimizer's `make` must return an optimizer of the pieces");
+      }
     }
   }
+}
+
+std::optional<double> TorchUpdater::own_lr() const {
+  if (supplied_.empty() || std::get<TorchOptimizer>(optimizer_).lr) return std::nullopt;
+  return supplied_.front()->param_groups().front().options().get_lr();
+}
+
+double TorchUpdater::lr_scale(Index group) const {
+  return group == 0 ? 1 : context_.options.groups[group - 1].lr_scale;
 }
 
 NamedTensors TorchUpdater::state_of(Index parameter) {
@@ -127,7 +141,7 @@ void TorchUpdater::update_flat(Index flat, const Update& update) {
   }
   for (auto& [key, batch] : batches) {
     std::tie(batch.group, batch.step) = key;
-    batch.lr = batch.group == 0 ? lr : lr * context_.options.groups[batch.group - 1].lr_scale;
+    batch.lr = lr * lr_scale(batch.group);
     batch.divisor = divisor;
     std::visit([&](const auto& settings) { apply(settings, batch); }, optimizer_);
   }
@@ -155,11 +169,22 @@ void TorchUpdater::apply(const Sgd& settings, const Batch& batch) {
 // LibTorch's optimizers pass over parameters that have no gradient.
 void TorchUpdater::apply(const TorchOptimizer& /*settings*/, const Batch& batch) {
   torch::optim::Optimizer& optimizer = *supplied_[batch.group];
-  for (auto& group : optimizer.param_groups()) group.options().set_lr(batch.lr);
+  // A schedule or set_lr changes the first optimizer's rate, and the others keep their ratio to it.
+  const std::optional<double> first = own_lr();
+  std::vector<double> rates;
+  for (auto& group : optimizer.param_groups()) {
+    const double own = rates.emplace_back(first ? group.options().get_lr() : batch.lr);
+    double lr = batch.lr;
+    if (first && own != *first) lr = *first == 0 ? own * lr_scale(batch.group) : lr * own / *first;
+    group.options().set_lr(lr);
+  }
   for (Index piece = 0; piece < batch.values.size(); ++piece) {
     batch.values[piece].mutable_grad() = batch.gradients[piece].div_(batch.divisor);
   }
   optimizer.step();
+  for (Index group = 0; group < rates.size(); ++group) {
+    optimizer.param_groups()[group].options().set_lr(rates[group]);
+  }
   for (const at::Tensor& value : batch.values) value.mutable_grad().reset();
 }
 

@@ -14,6 +14,7 @@ class TorchUpdater final : public Updater {
   TorchUpdater(const Context& context, const Weights& weights, Optimizer optimizer);
 
   void update(const Update& update) override;
+  std::optional<double> own_lr() const override;
   NamedTensors state_of(Index parameter) override;
   std::int64_t steps_of(Index parameter) const override { return steps_[parameter]; }
   void set_steps(Index parameter, std::int64_t steps) override;
@@ -31,6 +32,7 @@ class TorchUpdater final : public Updater {
 
   void update_flat(Index flat, const Update& update);
   double weight_decay(Index group) const;
+  double lr_scale(Index group) const;
   template <class AnyAdam>
   void apply(const AnyAdam& settings, const Batch& batch);
   void apply(const Sgd& settings, const Batch& batch);

@@ -22,6 +22,32 @@
 namespace stretto {
 namespace detail {
 
+/// An argument through which a forward may hand out tensors.
+template <class T>
+concept PointerToTensors = std::is_convertible_v<T, const at::Tensor*> ||
+                           std::is_convertible_v<T, const std::vector<at::Tensor>*>;
+
+/// A copy of an argument, for the forward's second run. That run must leave the caller's
+/// containers alone, which may be gone by then.
+template <class Argument>
+struct KeptArgument {
+  explicit KeptArgument(const Argument& argument) : value(argument) {}
+  Argument& get() { return value; }
+
+  Argument value;
+};
+
+template <class Pointee>
+  requires PointerToTensors<Pointee*>
+struct KeptArgument<Pointee*> {
+  explicit KeptArgument(Pointee* argument) {
+    if (argument) value = *argument;
+  }
+  Pointee* get() { return value ? &*value : nullptr; }
+
+  std::optional<std::remove_const_t<Pointee>> value;
+};
+
 class UnitBase : public Attached {
  public:
   template <class Body, class... Args>
@@ -31,28 +57,31 @@ class UnitBase : public Attached {
     if (!host) return Result(body(std::forward<Args>(arguments)...));
     std::optional<Result> result;
     host->call(number_, module.is_training(), [&](bool recomputes) {
-      result.emplace(recomputes ? recompute<Result>(*host, module, body, arguments...)
-                                : body(std::forward<Args>(arguments)...));
+      std::optional<Replay> replay;
+      if (recomputes) replay = replay_of(module, body, arguments...);
+      host->run_forward([&] { result.emplace(body(std::forward<Args>(arguments)...)); },
+                        std::move(replay));
       return tensors_in(*result);
     });
     return std::move(*result);
   }
 
  private:
-  // Autograd keeps the tensors; the other arguments are kept here, as copies.
-  template <class Result, class Body, class... Args>
-  Result recompute(UnitHost& host, const torch::nn::Module& module, Body body, Args&... arguments) {
+  template <class Body, class... Args>
+  static Replay replay_of(const torch::nn::Module& module, Body body, Args&... arguments) {
     if constexpr ((std::is_copy_constructible_v<std::decay_t<Args>> && ...)) {
-      std::tuple<std::decay_t<Args>...> kept(arguments...);
-      const auto inputs = swap_tensors(tensors_in(kept));
-      auto result = std::make_shared<std::optional<Result>>();
-      const auto outputs = host.recompute(number_, module, inputs, [=](const auto& tensors) {
-        auto copy = kept;
-        swap_tensors(tensors_in(copy), tensors);
-        return swap_tensors(tensors_in(result->emplace(std::apply(body, copy))));
-      });
-      swap_tensors(tensors_in(**result), outputs);
-      return std::move(**result);
+      const auto slots_of = [](auto&... each) {
+        TensorSlots slots;
+        (find_tensors(each.value, slots), ...);
+        return slots;
+      };
+      std::tuple<KeptArgument<std::decay_t<Args>>...> kept(arguments...);
+      auto inputs = swap_tensors(std::apply(slots_of, kept));
+      return {std::move(inputs), module.buffers(), [=](const std::vector<at::Tensor>& tensors) {
+                auto copy = kept;
+                swap_tensors(std::apply(slots_of, copy), tensors);
+                std::apply([&](auto&... each) { body(each.get()...); }, copy);
+              }};
     } else {
       throw UsageError("a recomputed unit has an argument that cannot be copied: pass a pointer");
     }

@@ -25,24 +25,32 @@ using TensorFunction = std::function<std::vector<at::Tensor>(const std::vector<a
 /// Adds a gradient to `sum`, or with `overwrites` puts it there. `sum` may be of a wider type.
 using GradientWriter = std::function<void(const at::Tensor& sum, bool overwrites)>;
 
+/// What it takes to run a unit's forward again.
+struct Replay {
+  std::vector<at::Tensor> inputs;
+  std::vector<at::Tensor> buffers;
+  std::function<void(const std::vector<at::Tensor>& inputs)> forward;
+};
+
 class UnitHost {
  public:
   virtual ~UnitHost() = default;
 
-  /// Runs `body` with the unit's parameters whole. `body` is told whether to go through
-  /// recompute(), and returns where its outputs are.
+  /// Runs `body` with the unit's parameters whole. `body` is told whether the unit is
+  /// recomputed, and returns where its outputs are.
   virtual void call(std::size_t unit, bool is_training,
                     const std::function<TensorSlots(bool recomputes)>& body) = 0;
-  /// Runs `body` now without a graph, and again in backward with one.
-  virtual std::vector<at::Tensor> recompute(std::size_t unit, const torch::nn::Module& module,
-                                            const std::vector<at::Tensor>& inputs,
-                                            TensorFunction body) = 0;
+  /// Inside call(): runs `forward` so that backward finds the unit through all that it computes,
+  /// and not only through its outputs. With `replay`, nothing but the inputs is kept.
+  virtual void run_forward(const std::function<void()>& forward, std::optional<Replay> replay) = 0;
   /// The sum over all ranks of a Summer's one-dimensional fp64 tensor, in forward or in backward. A
   /// rank that is out of work adds zeros.
   virtual at::Tensor sum(std::size_t summer, const at::Tensor& values) = 0;
 
   virtual const World& tensor_ranks() const = 0;
   virtual bool splits_sequence() const = 0;
+  /// With the sequence split, a column layer shows its input here. Throws if it is a whole one.
+  virtual void check_sequence(const at::Tensor& input) = 0;
   /// What the engine's next backward will multiply a loss by.
   virtual double loss_scale() const = 0;
   /// In backward. If true, the engine has the weight's gradient written straight into its own

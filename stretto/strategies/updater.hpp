@@ -3,6 +3,7 @@
 #pragma once
 
 #include <functional>
+#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
@@ -31,6 +32,9 @@ class Updater {
 
   /// Every rank of the engine calls it at the same point.
   virtual void update(const Update& update) = 0;
+
+  /// The rate that the program's optimizer has now, if the engine was given none.
+  virtual std::optional<double> own_lr() const { return std::nullopt; }
 
   /// The optimizer's own tensors, under PyTorch's names. Those of one dimension go with this rank's
   /// piece, and those of none with the whole parameter. A load writes to them.

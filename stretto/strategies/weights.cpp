@@ -127,7 +127,7 @@ void Weights::point_at(Index unit, std::byte* buffer) {
       storage.release_data_and_set_meta_custom_data_ptr_error_msg_(fmt::format(
           "a sharded parameter of unit {:?} was used outside that unit's forward: call the unit "
           "itself, move the parameter out of it, or read it with the engine's get_parameter. "
-          "A gradient penalty needs zero2 in place of fsdp, and a unit must return its side losses",
+          "A gradient penalty needs zero2 in place of fsdp, and a unit can return a side loss",
           entry.name));
     }
   }

@@ -101,6 +101,7 @@ History train_alone(const Case& test, const EngineOptions& options) {
   }
 
   History history;
+  const double built_lr = optimizers.front().first->param_groups()[0].options().get_lr();
   const auto count = std::reduce(test.microbatches.begin(), test.microbatches.end());
   for (int step = 1; step <= test.steps; ++step) {
     at::Tensor loss = torch::zeros({});
@@ -111,7 +112,8 @@ History train_alone(const Case& test, const EngineOptions& options) {
     loss.backward();
     const double norm =
         torch::nn::utils::clip_grad_norm_(distinct, options.clip > 0 ? options.clip : INFINITY);
-    double lr = std::visit([](auto& settings) { return settings.lr; }, test.optimizer);
+    const auto given = [](auto& settings) { return std::optional<double>(settings.lr); };
+    double lr = std::visit(given, test.optimizer).value_or(built_lr);
     if (options.schedule) lr = options.schedule(step, lr);
     for (const auto& [optimizer, scale] : optimizers) {
       optimizer->param_groups()[0].options().set_lr(lr * scale);

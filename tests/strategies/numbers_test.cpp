@@ -210,6 +210,48 @@ TEST(Numbers, EveryOptimizerMatchesLibTorchs) {
   });
 }
 
+TEST(Numbers, ATorchOptimizerKeepsTheRateThatItWasBuiltWith) {
+  const TorchOptimizer built{.make = [](const Tensors& pieces, double /*decay*/) {
+    return std::make_unique<torch::optim::SGD>(pieces, 0.07);
+  }};
+  // Most ranks have no piece of this group.
+  const ParameterGroup bias{.matches = [](auto& each) { return each.name == "a.up.bias"; },
+                            .lr_scale = 0.5};
+  on_ranks(3, [&](World& world) {
+    EXPECT_EQ(train(world, {.optimizer = built}, {}).steps.back().lr, 0.07);
+    expect_one_process_numbers(
+        world, {.optimizer = built},
+        {.groups = {bias}, .schedule = WarmupDecay{.warmup = 2, .steps = 4}});
+  });
+}
+
+TEST(Numbers, EachGroupsOptimizerHasItsOwnRateWhichTheProgramMayChange) {
+  on_ranks(2, [](World& world) {
+    std::vector<torch::optim::Optimizer*> made;
+    const TorchOptimizer built{.make = [&](const Tensors& pieces, double /*decay*/) {
+      auto sgd = std::make_unique<torch::optim::SGD>(pieces, made.empty() ? 0.25 : 1);
+      made.push_back(sgd.get());
+      return sgd;
+    }};
+    torch::nn::Linear net(1, 1);
+    net->weight.detach().zero_();
+    net->bias.detach().zero_();
+    Engine engine(world, *net, built,
+                  {.groups = {{.matches = [](auto& each) { return each.name == "bias"; }}}});
+    const auto step = [&] {
+      engine.backward(-net(torch::ones({1})).sum(), 1);
+      engine.step();
+      return std::pair(engine.get_parameter("weight").item<float>(),
+                       engine.get_parameter("bias").item<float>());
+    };
+    EXPECT_EQ(step(), std::pair(0.25F, 1.F));
+    made.front()->param_groups().front().options().set_lr(0.5);
+    EXPECT_EQ(step(), std::pair(0.75F, 2.F));
+    engine.set_lr(1);
+    EXPECT_EQ(step(), std::pair(1.75F, 4.F));
+  });
+}
+
 TEST(Numbers, APlainBackwardOnAMeanGivesTheMeanOfTheRanks) {
   on_every_layout([](const World& world, const EngineOptions& options) {
     const Case test{.microbatches = std::vector<std::int64_t>(world.size(), 3), .steps = 1};

@@ -120,6 +120,48 @@ TEST(TensorRanks, SplitTheSequenceOfAModelWithoutAnEmbedding) {
   });
 }
 
+TEST(TensorRanks, AMissingSplitOfTheSequenceIsFound) {
+  on_ranks(2, [](World& world) {
+    const auto first_forward = [&](const std::function<at::Tensor()>& input) {
+      const auto net = make(split_mlp);
+      const Engine engine(world, *net, Sgd{}, {.tensor = {2, true}});
+      net->forward(input());
+    };
+    const auto is_refused = ThrowsMessage<UsageError>(HasSubstr("through split_sequence"));
+    // As after dropout, the ranks' whole sequences differ.
+    EXPECT_THAT([&] { first_forward([&] { return rows(6, world.rank()); }); }, is_refused);
+    // Parts may be equal, and may be made before the engine.
+    first_forward([&] { return split_sequence(world, torch::ones({6, width})); });
+    first_forward([part = split_sequence(world, rows(6, 0))] { return part; });
+    EXPECT_THAT([&] { first_forward([] { return rows(6, 0); }); }, is_refused);
+  });
+}
+
+struct SplitMlp : Block {
+  Tensors forward(const Tensors& inputs) override { return {down(up(inputs[0]))}; }
+  Linear up = register_module("up", Linear(width, 4, {.split = Split::columns}));
+  Linear down = register_module("down", Linear(4, width, {.split = Split::rows}));
+};
+
+TEST(TensorRanks, AndSoItIsInAPipeline) {
+  on_ranks(4, [](World& world) {
+    const auto block = [] { return std::make_shared<SplitMlp>(); };
+    for (const bool splits : {false, true}) {
+      Engine engine(world, {.blocks = {{"a", block}, {"b", block}}}, Sgd{},
+                    {.pipeline = {2}, .tensor = {2, true}});
+      const at::Tensor whole = rows(6, 0);
+      const auto forward = [&] {
+        return engine.forward({splits ? split_sequence(engine.mesh().tensor, whole) : whole});
+      };
+      if (splits) {
+        EXPECT_EQ(forward().front().size(0), 3);
+      } else {
+        EXPECT_THAT(forward, ThrowsMessage<UsageError>(HasSubstr("through split_sequence")));
+      }
+    }
+  });
+}
+
 TEST(TensorRanks, MisuseSaysWhatToChange) {
   on_ranks(3, [](World& world) {
     EXPECT_THAT(

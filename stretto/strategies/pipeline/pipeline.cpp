@@ -77,7 +77,9 @@ void Pipeline::take(Walk& walk, const char* call) {
     if (first + data.rank() < count) act(walk, action);
   }
   if (owes_meeting) model_.lockstep().meet(call);
-  if (courier_) courier_->drain();
+  if (!courier_) return;
+  courier_->drain();
+  passes_.conclude_sequence_check();
 }
 
 void Pipeline::act(Walk& walk, const StageAction& action) {
@@ -181,6 +183,7 @@ Tensors Pipeline::forward(const Tensors& inputs) {
     values = courier_->receive(last_rank, label)();
   }
   courier_->drain();
+  passes_.conclude_sequence_check();
   return values;
 }
 

@@ -7,6 +7,7 @@
 #include <torch/csrc/autograd/custom_function.h>
 
 #include "stretto/strategies/plans/loss_chunks.hpp"
+#include "stretto/strategies/recompute.hpp"
 #include "stretto/strategies/tensor/transfers.hpp"
 
 namespace stretto::detail {
@@ -26,6 +27,8 @@ struct LossSetting : torch::CustomClassHolder {
   /// The gradients are made for a loss that is multiplied by this, or fp16 would lose the small
   /// ones.
   double scale = 1;
+  /// False if the gradients would be dropped and computed again. They are then left unfilled.
+  bool fills_gradients = true;
 };
 
 /// One forward over all tokens.
@@ -78,21 +81,28 @@ class ChunkedLoss {
     const at::Tensor picked = logs.gather(1, chunk.of(columns_));
     if (!setting_.trains_input && !setting_.trains_weight && !setting_.trains_bias) return picked;
 
+    if (setting_.fills_gradients) to_gradient(chunk, logits, logs, picked);
+    pass_back(chunk, rows, logits);
+    return picked;
+  }
+
+  void to_gradient(Range chunk, at::Tensor& logits, const at::Tensor& logs,
+                   const at::Tensor& picked) const {
     // The logits make way for their gradient: the softmax, less 1 at the target.
     if (setting_.scale != 1) logs.add_(std::log(setting_.scale));
     at::exp_out(logits, logs);
     const at::Tensor at_target =
         (picked.exp() - chunk.of(is_here_).to(wide_type_)) * setting_.scale;
     logits.scatter_(1, chunk.of(columns_), at_target.to(logits.scalar_type()));
-    pass_back(chunk, rows, logits);
-    return picked;
   }
 
   // Ignored tokens are masked in the narrow matrices, which spares a pass over the wide one.
   void pass_back(Range chunk, const at::Tensor& rows, const at::Tensor& gradient) {
-    if (setting_.trains_input) chunk.of(input_gradient).copy_(gradient.mm(weight_));
+    const bool fills = setting_.fills_gradients;
+    if (fills && setting_.trains_input) chunk.of(input_gradient).copy_(gradient.mm(weight_));
     const at::Tensor counts = chunk.of(counts_);
-    if (setting_.trains_bias) bias_gradient += (gradient * counts).sum(0, false, wide_type_);
+    if (fills && setting_.trains_bias)
+      bias_gradient += (gradient * counts).sum(0, false, wide_type_);
     if (!setting_.trains_weight) return;
     const at::Tensor counted = (rows * counts).to(gradient.scalar_type());
     const at::Tensor left = (setting_.head.is_transposed ? counted : gradient).t();
@@ -105,7 +115,7 @@ class ChunkedLoss {
     if (is_first) {
       weight_terms = {at::empty(setting_.head.weight.sizes(), rows.options().dtype(wide_type_))};
     }
-    add_product(weight_terms.front(), left, right, is_first);
+    if (fills) add_product(weight_terms.front(), left, right, is_first);
   }
 
   const LossSetting& setting_;
@@ -203,6 +213,7 @@ at::Tensor chunked_cross_entropy(const std::shared_ptr<UnitHost>& host, const at
   setting->trains_weight = trains(head.weight);
   setting->trains_bias = trains(head.bias);
   setting->scale = host ? host->loss_scale() : 1;
+  setting->fills_gradients = !are_saved_tensors_dropped();
   variable_list operands{input, head.weight};
   if (head.bias.defined()) operands.push_back(head.bias);
   return CrossEntropy::apply(at::TensorList(operands), targets, setting);

@@ -94,9 +94,9 @@ at::Tensor LinearImpl::cross_entropy(const at::Tensor& input, const at::Tensor& 
                                        whole_shape_[options_.transposed ? 1 : 0], has_share);
 }
 
-void LinearImpl::check_first_input(const detail::UnitHost& host, const at::Tensor& input) const {
-  if (host.splits_sequence() || std::exchange(has_checked_input_, true)) return;
-  detail::expect_same_input(host, input);
+void LinearImpl::check_first_input(detail::UnitHost& host, const at::Tensor& input) const {
+  if (host.splits_sequence()) return host.check_sequence(input);
+  if (!std::exchange(has_checked_input_, true)) detail::expect_same_input(host, input);
 }
 
 at::Tensor LinearImpl::shared(const at::Tensor& parameter) const {

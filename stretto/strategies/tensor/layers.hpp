@@ -64,7 +64,7 @@ class LinearImpl : public torch::nn::Module, public detail::SplitLayer {
  private:
   friend class SplitRandom;
   std::optional<detail::Cut> cut_of(const std::string& parameter) const override;
-  void check_first_input(const detail::UnitHost& host, const at::Tensor& input) const;
+  void check_first_input(detail::UnitHost& host, const at::Tensor& input) const;
 
   std::vector<std::int64_t> whole_shape_;
   LinearOptions options_;
@@ -115,7 +115,7 @@ at::Tensor split_cross_entropy(const World& tensor_ranks, const at::Tensor& logi
                                const at::Tensor& targets);
 
 /// This rank's part of dimension -2. With the sequence split, a model that does not begin with an
-/// Embedding passes its input through here.
+/// Embedding passes its input through here. Its first column layer throws otherwise.
 at::Tensor split_sequence(const World& tensor_ranks, const at::Tensor& whole);
 
 /// Joins the ranks' shares of a model's output, for a loss of your own.

@@ -3,6 +3,8 @@
 #include <fmt/ranges.h>
 #include <torch/csrc/autograd/custom_function.h>
 
+#include "stretto/strategies/tensor/sequence_check.hpp"
+
 namespace stretto::detail {
 namespace {
 
@@ -40,13 +42,17 @@ std::shared_ptr<UnitHost> expect_alive(const std::weak_ptr<UnitHost>& host) {
   throw UsageError("backward reached a split layer whose engine is gone");
 }
 
-void expect_same_input(const UnitHost& host, const at::Tensor& input) {
+bool is_same_on_all_ranks(const UnitHost& host, const at::Tensor& input) {
   const at::Tensor own = input.detach().to(at::kFloat);
   const at::Tensor first = own.clone();
   host.tensor_ranks().broadcast(first, 0);
   const at::Tensor differs = ((own - first).norm() > 0.01 * first.norm()).to(at::kInt);
   host.tensor_ranks().all_reduce(differs);
-  if (differs.item<int>() == 0) return;
+  return differs.item<int>() == 0;
+}
+
+void expect_same_input(const UnitHost& host, const at::Tensor& input) {
+  if (is_same_on_all_ranks(host, input)) return;
   throw UsageError(
       "tensor ranks gave a split layer different inputs: share out the data over "
       "Engine::mesh().data, and draw random numbers only inside units");
@@ -58,6 +64,7 @@ at::Tensor parts_of_sequence(const at::Tensor& whole, int ranks) {
         "{} tensor ranks cannot split the sequence, dimension -2, of a tensor of shape {}: pad it",
         ranks, whole.sizes().vec()));
   }
+  SequenceCheck::count_split();
   return whole.unflatten(-2, {ranks, whole.size(-2) / ranks});
 }
 

@@ -22,7 +22,9 @@ at::Tensor sum_terms(const std::shared_ptr<UnitHost>& host, const at::Tensor& te
 /// Does nothing, with a sum over the ranks as its backward.
 at::Tensor sum_gradients(const std::shared_ptr<UnitHost>& host, const at::Tensor& value);
 
-/// Throws on every rank unless all have this input, but for rounding. It waits for the device.
+/// Whether all tensor ranks have this input, but for rounding. It waits for the device.
+bool is_same_on_all_ranks(const UnitHost& host, const at::Tensor& input);
+/// Throws on every rank unless they have.
 void expect_same_input(const UnitHost& host, const at::Tensor& input);
 
 /// A graph holds its host weakly. Throws if it has outlived it.

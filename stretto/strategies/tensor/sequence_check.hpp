@@ -1,0 +1,35 @@
+// Finds a model whose tensor ranks split the sequence, but whose first column layer is given the
+// whole of it. The shapes would all fit, and every position would count once for each rank.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include "stretto/strategies/mesh.hpp"
+#include "stretto/strategies/unit_host.hpp"
+
+namespace stretto::detail {
+
+class SequenceCheck {
+ public:
+  /// Whatever divides a sequence among tensor ranks calls it, with or without an engine.
+  static void count_split();
+
+  explicit SequenceCheck(const Mesh& mesh);
+
+  /// Of each input of a column layer. Only the first is looked at, which waits for the device.
+  void on_input(const UnitHost& host, const at::Tensor& input);
+  /// Throws UsageError unless that input was split. In a pipeline an earlier stage may have done
+  /// that, so all stages call it together once they have run.
+  void conclude();
+
+ private:
+  const Mesh& mesh_;
+  const std::uint64_t splits_before_;
+  /// As the count was at the first input.
+  std::optional<std::uint64_t> splits_by_input_;
+  bool is_input_alike_ = false;
+  bool has_concluded_ = false;
+};
+
+}  // namespace stretto::detail
