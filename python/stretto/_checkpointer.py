@@ -1,12 +1,10 @@
 """Lets a trainer go on where it was, after a failure or in a later job."""
 
-import io
 import os
-import pickle
 from collections.abc import Callable
 from datetime import datetime
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,16 +12,10 @@ from torch import Tensor
 from . import _native
 from ._engine import Engine
 from ._errors import UsageError
+from ._generators import generator_states, set_generator_states
 from ._hooks import is_marked
+from ._values import is_loaded_in_place, load_into, pack, unpack
 from ._world import close_before_leaving
-
-# Of the envelope in which a checkpoint holds a value of Python's.
-_VERSION = 1
-
-
-class Stateful(Protocol):
-    def state_dict(self) -> Any: ...
-    def load_state_dict(self, state: Any, /) -> object: ...
 
 
 class Checkpointer:
@@ -57,36 +49,38 @@ class Checkpointer:
         )
         self._engines = [engine]
         close_before_leaving.add(self)
-        self.add(".groups", engine._optimizer)
+        self.add(".groups", _RankState(engine, has_generators=True))
 
     def add(
         self,
         name: str,
-        value: Engine | Stateful | Tensor | dict[Any, Any],
+        value: object,
         *,
         per_rank: bool = False,
         regroup: Callable[[list[Any]], Any] | None = None,
     ) -> None:
-        """Saves more, which `restore` then loads in place: a further engine, a tensor, a dict, or
-        anything with `state_dict` and `load_state_dict`, such as a scheduler.
+        """Saves more, which `restore` then loads in place: a further engine, a tensor or array, a
+        dict or list, a generator, or anything with `state_dict` and `load_state_dict`, such as a
+        scheduler.
 
-        It is rank 0's, unless `per_rank` is set. That takes the same number of ranks to load, or a
-        function `regroup` that makes this rank's state from those of all the ranks that saved.
+        Each rank gets its own back, and a rank that is new gets rank 0's. With `per_rank`, another
+        number of ranks is refused instead, unless a function `regroup` makes this rank's state from
+        those of all the ranks that saved.
         """
         if isinstance(value, Engine):
             self._open().add_engine(name, value._native)
             self._engines.append(value)
-            return self.add(f"{name}.groups", value._optimizer)
+            return self.add(f"{name}.groups", _RankState(value, has_generators=False))
         if regroup and not per_rank:
             raise UsageError(f"cannot add {name!r}: regroup needs per_rank=True")
         get, put = _accessors(name, value)
-        _unpack(name, _pack(name, get()))  # What cannot be saved is refused now, not hours later.
+        pack(name, get())  # What cannot be saved is refused now, not hours later.
         self._open().add_value(
             name,
-            lambda: _pack(name, get()),
-            lambda saved: put(_unpack(name, saved)),
+            lambda: pack(name, get()),
+            lambda saved: put(unpack(name, saved)),
             per_rank,
-            regroup and (lambda saved: _pack(name, regroup([_unpack(name, x) for x in saved]))),
+            regroup and (lambda saved: pack(name, regroup([unpack(name, x) for x in saved]))),
         )
 
     def restore(self) -> int:
@@ -121,61 +115,49 @@ class Checkpointer:
         return self._native
 
 
+class _RankState:
+    """What a rank has beside an engine: its optimizer's settings, and with the first engine, the
+    generators that LibTorch does not know."""
+
+    def __init__(self, engine: Engine, has_generators: bool) -> None:
+        self._optimizer = engine._optimizer
+        self._ranks = engine.world.size
+        self._has_generators = has_generators
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "groups": self._optimizer.state_dict(),
+            "own_steps": self._optimizer.own_steps,
+            "ranks": self._ranks,
+            "generators": generator_states() if self._has_generators else None,
+        }
+
+    def load_state_dict(self, saved: dict[str, Any] | list[dict[str, Any]]) -> None:
+        if isinstance(saved, list):  # Version 1 has only the groups.
+            return self._optimizer.load_state_dict(saved)
+        self._optimizer.load_state_dict(saved["groups"])
+        self._optimizer.own_steps = saved["own_steps"]
+        # As with PyTorch's: on another number of ranks, two of them would draw the same.
+        if saved["generators"] and saved["ranks"] == self._ranks:
+            set_generator_states(saved["generators"])
+
+
 def _accessors(name: str, value: Any) -> tuple[Callable[[], Any], Callable[[Any], Any]]:
+    def load(saved: Any) -> None:
+        if load_into(value, saved) is not value:
+            raise UsageError(f"{name!r} was saved with another type or shape: put it in a dict")
+
     if isinstance(value, Tensor):
-        return value.detach, partial(_load_into, value)
+        return value.detach, load
     if isinstance(value, dict):
-        return partial(dict, value), partial(_load_into, value)
+        return partial(dict, value), load
     if isinstance(value, torch.nn.Module) and is_marked(value):
         raise UsageError(f"cannot add {name!r}, which is wrapped: its engine is what is saved")
     if hasattr(value, "state_dict") and hasattr(value, "load_state_dict"):
         return value.state_dict, value.load_state_dict
+    if is_loaded_in_place(value):
+        return lambda: value, load
     raise UsageError(
         f"cannot add {name!r}, since a {type(value).__name__} cannot be loaded in place: put it in "
         "a dict"
-    )
-
-
-def _load_into(own: Any, saved: Any) -> Any:
-    """Returns what replaces `own`. Its tensors and dicts stay, since others may hold them."""
-    if isinstance(own, dict) and isinstance(saved, dict):
-        loaded = {key: _load_into(own.get(key), each) for key, each in saved.items()}
-        own.clear()
-        own.update(loaded)
-    elif isinstance(own, list | tuple) and type(saved) is type(own) and len(own) == len(saved):
-        return type(own)(map(_load_into, own, saved))
-    elif not (isinstance(own, Tensor) and isinstance(saved, Tensor)):
-        return saved
-    elif (own.shape, own.dtype) == (saved.shape, saved.dtype):
-        own.detach().copy_(saved)
-    else:
-        own.data = saved.to(own.device)
-    return own
-
-
-def _pack(name: str, state: Any) -> Tensor:
-    file = io.BytesIO()
-    try:
-        torch.save({"version": _VERSION, "state": state}, file)
-    except (pickle.PicklingError, AttributeError, TypeError) as error:
-        raise _not_plain(name) from error
-    return torch.frombuffer(bytearray(file.getbuffer()), dtype=torch.uint8)
-
-
-def _unpack(name: str, packed: Tensor) -> Any:
-    data = bytearray(len(packed))
-    torch.frombuffer(data, dtype=torch.uint8).copy_(packed)
-    try:
-        # It runs no code from the file.
-        envelope = torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
-    except pickle.UnpicklingError as error:
-        raise _not_plain(name) from error
-    if envelope["version"] > _VERSION:
-        raise UsageError(f"{name!r} was saved by a newer Stretto: upgrade to load it")
-    return envelope["state"]
-
-
-def _not_plain(name: str) -> UsageError:
-    return UsageError(
-        f"{name!r} may hold only tensors, numbers, strings, and lists, tuples and dicts of them"
     )

@@ -90,6 +90,37 @@ TEST(Checkpointer, EachLayoutLoadsWhatAnotherSaved) {
   });
 }
 
+TEST(Checkpointer, EachRankGetsItsOwnValueBackAndANewRankThatOfRankZero) {
+  in_folder(3, [](World& world, const fs::path& folder) {
+    const auto go_on = [&](const World& ranks, std::int64_t own) {
+      Engine engine(ranks, split_model(), Sgd{});
+      Checkpointer checkpointer(engine, {.folder = folder});
+      checkpointer.add("own", own);
+      checkpointer.restore();
+      EXPECT_TRUE(checkpointer.step());
+      checkpointer.save();
+      return own;
+    };
+    on_first(world, 2, [&](const World& two) { go_on(two, 10 + two.rank()); });
+    EXPECT_EQ(go_on(world, 0), world.rank() == 1 ? 11 : 10);
+  });
+}
+
+TEST(Checkpointer, ARateFromSetLrIsRestored) {
+  in_folder(2, [](World& world, const fs::path& folder) {
+    for (const double expected : {0.5, 0.25}) {
+      Engine engine(world, split_model(), Sgd{.lr = 0.5});
+      Checkpointer checkpointer(engine, {.folder = folder});
+      checkpointer.restore();
+      engine.run(token_batch(2), token_loss(engine));
+      EXPECT_EQ(engine.step().lr, expected);
+      engine.set_lr(0.25);
+      EXPECT_TRUE(checkpointer.step());
+      checkpointer.save();
+    }
+  });
+}
+
 template <class Kind, class Options>
 TorchOptimizer supplied(Options options) {
   return {.lr = 0.01,

@@ -68,7 +68,7 @@ class Checkpointer {
   // More to save. Add it before restore(). It must outlive the checkpointer.
 
   void add(const std::string& name, Engine& engine);
-  /// For a value that all ranks have alike. A tensor may change its shape.
+  /// Each rank gets its own value back, and a new rank that of rank 0. A tensor may change shape.
   void add(const std::string& name, at::Tensor& value);
   void add(const std::string& name, std::int64_t& value);
   void add(const std::string& name, double& value);

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <map>
+#include <set>
 
 #include <ATen/ops/scalar_tensor.h>
 
@@ -35,7 +36,7 @@ class SavedState {
   bool is_sound() const;
   /// About what this rank saves.
   std::uint64_t bytes() const;
-  /// What this rank saves. The engines' next updates wait for `read`.
+  /// What this rank saves. Every rank calls it. The engines' next updates wait for `read`.
   std::vector<StateTensor> to_save(const std::shared_future<void>& read) const;
   /// What this rank loads of what `ranks` ranks saved. Every rank calls it, and all throw a
   /// UsageError if the contents do not fit this program.
@@ -44,10 +45,14 @@ class SavedState {
   void load(const std::function<void()>& fill) const;
 
  private:
-  std::vector<StateTensor> of_engines() const;
+  class Variants;
+  using PrefixOf = std::function<std::string(const std::string& own)>;
+
+  std::vector<StateTensor> of_engines(const PrefixOf& stored_prefix) const;
   void add_wanted(const std::string& name, const Value& value, const Contents& contents, int ranks,
                   std::vector<StateTensor>& wanted) const;
-  void expect_no_other(const Contents& contents, const std::vector<StateTensor>& wanted) const;
+  void expect_no_other(const Contents& contents, const std::set<std::string>& prefixes,
+                       const std::vector<StateTensor>& wanted) const;
 
   World world_;
   bool has_generators_;

@@ -1,10 +1,16 @@
 """Checkpoints, collectives and TensorBoard."""
 
+import collections
+import datetime
+import enum
 import json
+import random
 import shutil
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from torch import optim
@@ -76,7 +82,7 @@ def test_the_tensors_of_a_dict_are_loaded_in_place(folder):
 def test_each_ranks_own_state_is_regrouped(world, folder):
     checkpointer = stretto.Checkpointer(Twins().engine, folder)
     checkpointer.add("own", {"rank": world.rank}, per_rank=True)
-    for value, cause in [(3, "put it in a dict"), ({"x": Path()}, "may hold only tensors")]:
+    for value, cause in [(3, "put it in a dict"), ({"x": object()}, "may hold only tensors")]:
         with pytest.raises(stretto.UsageError, match=cause):
             checkpointer.add("bad", value)
     checkpointer.restore()
@@ -90,6 +96,110 @@ def test_each_ranks_own_state_is_regrouped(world, folder):
         assert checkpointer.restore() == 1
         assert own == {"all": [{"rank": rank} for rank in range(world.size)]}
         checkpointer.close()
+
+
+def save_and_restore(folder, saved, fresh, make_engine=lambda: Twins().engine):
+    for values in (saved, fresh):
+        checkpointer = stretto.Checkpointer(make_engine(), folder)
+        for name, value in values.items():
+            checkpointer.add(name, value)
+        if checkpointer.restore() == 0:
+            checkpointer.step()
+            checkpointer.save()
+        checkpointer.close()
+        stretto.join().barrier()
+
+
+def test_each_rank_gets_its_own_state_back_and_equal_ones_are_saved_once(world, folder):
+    saved = {"own": {"rank": world.rank}, "equal": torch.ones(100_000)}
+    fresh = {"own": {}, "equal": torch.zeros(100_000)}
+    if world.rank == 1:
+        saved["alone"], fresh["alone"] = [7], []
+    save_and_restore(folder, saved, fresh)
+    expect_same_bits(fresh, saved)
+    assert sum(each.stat().st_size for each in folder.rglob("*.safetensors")) < 600_000
+
+
+def test_the_global_generators_go_on_where_they_were(world, folder):
+    def draws():
+        return random.gauss(), np.random.randn(), torch.rand(()).item()
+
+    found = []
+    for seed in (world.rank, 99):
+        checkpointer = stretto.Checkpointer(Twins().engine, folder)
+        random.seed(seed), np.random.seed(seed), torch.manual_seed(seed), draws()
+        if checkpointer.restore() == 0:
+            checkpointer.step()
+            checkpointer.save()
+        found.append(draws())
+        checkpointer.close()
+        world.barrier()
+    assert found[0] == found[1]
+
+
+@dataclass(frozen=True, slots=True)
+class Best:
+    loss: float
+
+
+Place = collections.namedtuple("Place", "file line")
+Phase = enum.Enum("Phase", "warm cool")
+
+
+def test_whatever_is_saved_is_loaded(folder):
+    values = {
+        "numpy": [np.float64(0.1), np.int8(3), np.bool_(True), np.dtype("f2"), np.str_("a")],
+        "arrays": [np.arange(6).reshape(2, 3).T, np.zeros(0), np.array([[None, "a"]], object)],
+        "plain": [b"", b"a", 1j, 1 << 3000, range(3), {(1, 2): frozenset("a")}, torch.bfloat16],
+        "standard": [Path("a"), datetime.datetime(2020, 1, 2, tzinfo=datetime.UTC)],
+        "containers": [collections.deque([1], 3), collections.Counter("aab")],
+        "more": [collections.defaultdict(list, a=[1]), collections.OrderedDict(b=1, a=2)],
+        "own": [Best(np.float32(2)), Place("a", 1), Phase.cool],
+    }
+
+    def generators(seed):
+        numpy = np.random.default_rng(seed), np.random.RandomState(seed)
+        return dict(zip("abc", [*numpy, random.Random(seed)], strict=True))
+
+    saved, fresh, loaded, array = generators(1), generators(2), {}, np.zeros(2)
+    save_and_restore(
+        folder,
+        saved | {"values": values, "array": np.ones(2)},
+        fresh | {"values": loaded, "array": array},
+    )
+    assert repr(loaded) == repr(values) and array.all()
+    assert [each.random() for each in fresh.values()] == [each.random() for each in saved.values()]
+
+
+def test_what_could_not_be_loaded_is_not_saved(folder):
+    checkpointer = stretto.Checkpointer(Twins().engine, folder)
+    checkpointer.add("late", late := {})
+    checkpointer.restore()
+    checkpointer.step()
+    late["function"] = print
+    with pytest.raises(stretto.UsageError, match="cannot save 'late', which holds a builtin"):
+        checkpointer.save()
+    checkpointer.close()
+    assert not list(folder.glob("step-*"))
+
+
+@pytest.mark.parametrize("is_on_rank_0", [True, False])
+def test_engines_on_subsets_are_loaded_where_they_were(world, folder, is_on_rank_0):
+    own = world.subset(range(1, world.size) if world.rank else [0])
+    saved, fresh = {}, {}
+    if world.rank or is_on_rank_0:
+        both = Twins(world=own)
+        both.model(rows(world.rank)).mean().backward()
+        both.optimizer.step()
+        saved["part"], fresh["part"] = both.engine, Twins(world=own).engine
+    save_and_restore(folder, saved, fresh)
+    for name, engine in saved.items():
+        expect_same_bits(fresh[name].state_dict(), engine.state_dict())
+    whole = Twins().engine
+    checkpointer = stretto.Checkpointer(Twins(world=own).engine)
+    with pytest.raises(stretto.UsageError, match="from the engine with the most ranks"):
+        checkpointer.add("whole", whole)
+    checkpointer.close()
 
 
 def test_a_sampler_goes_on_from_a_step_and_may_drop_the_last():
