@@ -1,7 +1,8 @@
 """Makes the methods of a wrapped model and optimizer work on the engine, or say what to use."""
 
+import inspect
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any, NoReturn
 
 import torch
@@ -13,8 +14,9 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ._engine import Engine
 from ._errors import UsageError
-from ._hooks import Function, cast_floats, mark, override, uncompiled
+from ._hooks import Function, mark, override, uncompiled
 from ._pipeline import Values, as_list, as_values
+from ._precision import input_hook
 
 _wrapped_parameters = WeakIdKeyDictionary()
 
@@ -107,8 +109,38 @@ def adapt_model(
     if engine._blocks is not None:
         override(model, "forward", uncompiled(forward_in_pipeline))
     elif dtype is not None:
-        cast = uncompiled(lambda _, *inputs: cast_floats(inputs, dtype))
-        model.register_forward_pre_hook(cast, prepend=True, with_kwargs=True)
+        hook = uncompiled(input_hook(model, dtype))
+        model.register_forward_pre_hook(hook, prepend=True, with_kwargs=True)
+    for part in model.modules():
+        if hasattr(type(part), "save_pretrained"):
+            vars(part)["save_pretrained"] = partial(_save_pretrained, part)
+
+
+def _save_pretrained(model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """transformers writes the type of the model's parameters to the config, and converts the
+    weights to that when it loads them. So it is shown the weights that it is given."""
+    save = type(model).save_pretrained
+    state = inspect.signature(save).bind(model, *args, **kwargs).arguments.get("state_dict") or {}
+    weights = [x for x in state.values() if isinstance(x, Tensor) and x.is_floating_point()]
+    if not weights:
+        return save(model, *args, **kwargs)
+    # A few buffers may have another type.
+    largest = max(weights, key=Tensor.numel)
+    _name_type(getattr(model, "config", None), largest.dtype)
+    vars(model)["parameters"] = lambda recurse=True: iter([largest, *weights])
+    try:
+        return save(model, *args, **kwargs)
+    finally:
+        del vars(model)["parameters"]
+
+
+def _name_type(config: Any, dtype: torch.dtype) -> None:
+    """In the configs of the models inside, where they name one."""
+    for key in getattr(config, "sub_configs", ()):
+        inner = getattr(config, key, None)
+        if inner is not None and getattr(inner, "dtype", None) is not None:
+            inner.dtype = dtype
+        _name_type(inner, dtype)
 
 
 def _zeroing(engine: Engine) -> Function:

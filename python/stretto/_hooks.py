@@ -9,11 +9,11 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 from torch._C._dynamo.eval_frame import set_eval_frame
-from torch.utils.checkpoint import checkpoint
 
 from . import _native
 from ._errors import UsageError
-from ._nested import map_tensors, tensors_in, with_tensors
+from ._nested import tensors_in, with_tensors
+from ._recompute import attributes_of, run_recomputed
 
 Function = Callable[..., Any]
 
@@ -66,43 +66,6 @@ def weakly(method: Function) -> Function:
     return call
 
 
-def cast_floats(value: Any, dtype: torch.dtype | None) -> Any:
-    if dtype is None:
-        return value
-    return map_tensors(value, lambda x: x.to(dtype) if x.is_floating_point() else x, "containers")
-
-
-def run_recomputed(module: nn.Module, body: Function, args: Any, kwargs: Any) -> Any:
-    """Runs `body` now, and again in backward. The second run leaves no trace: it gets copies of the
-    arguments and of the module's buffers, as they were before the first."""
-    if not torch.is_grad_enabled():
-        return body(*args, **kwargs)
-    first = [(args, kwargs)]
-    as_they_were = map_tensors((args, kwargs), lambda x: x, copies=True)
-    places = [(part._buffers, name) for part in module.modules() for name in part._buffers]
-    before = map_tensors([owner[name] for owner, name in places], Tensor.clone)
-
-    def swap(buffers: list[Tensor | None]) -> list[Tensor | None]:
-        current = [owner[name] for owner, name in places]
-        for (owner, name), buffer in zip(places, buffers, strict=True):
-            owner[name] = buffer
-        return current
-
-    def run(*_: Tensor) -> Any:
-        if first:
-            own_args, own_kwargs = first.pop()
-            return body(*own_args, **own_kwargs)
-        own_args, own_kwargs = map_tensors(as_they_were, lambda x: x, copies=True)
-        current = swap(map_tensors(before, Tensor.clone))
-        try:
-            return body(*own_args, **own_kwargs)
-        finally:
-            swap(current)
-
-    # Given the tensors, it notices a change in place, and learns which device's generator to keep.
-    return checkpoint(run, *tensors_in(as_they_were), use_reentrant=False)
-
-
 class Unit:
     """Has a module's parameters whole while its forward and its hooks run."""
 
@@ -110,13 +73,12 @@ class Unit:
         self,
         module: nn.Module,
         mirror: _native.UnitMirror,
-        dtype: torch.dtype | None,
         recomputes: bool,
         is_seeded: bool,
     ) -> None:
         self._module = module
         self._mirror = mirror
-        self._dtype = dtype
+        self._parts = list(module.modules())
         self._recomputes = recomputes
         self._is_seeded = is_seeded
         self._is_running = False
@@ -142,7 +104,7 @@ class Unit:
                 self._is_running = False
 
         try:
-            return self._run(body, *cast_floats((args, kwargs), self._dtype))
+            return self._run(body, args, kwargs)
         finally:
             set_eval_frame(compiler)
 
@@ -162,14 +124,35 @@ class Unit:
             nonlocal result
             # A weight that autocast has kept would get its gradient in the call that first cast it.
             torch.clear_autocast_cache()
+            first_node = torch._C._autograd._get_sequence_nr()
             if self._recomputes:
                 result = run_recomputed(self._module, body, args, kwargs)
             else:
                 result = body(*args, **kwargs)
-            return tensors_in(result)
+            outputs = tensors_in(result)
+            return outputs + self._side_outputs(outputs, (args, kwargs), first_node)
 
         tensors = self._mirror.call(self._module.training, with_parameters)
         return with_tensors(result, tensors)
+
+    def _side_outputs(self, outputs: list[Tensor], arguments: Any, first_node: int) -> list[Tensor]:
+        """What the call has left in its arguments or in attributes, such as a side loss. Backward
+        may come to the unit by those first."""
+
+        def is_new(tensor: Tensor) -> bool:
+            return tensor.grad_fn is not None and tensor.grad_fn._sequence_nr() >= first_node
+
+        # If it passes its inputs on, the engine gives them a node that comes before all others.
+        floats = [each for each in outputs if each.is_floating_point()]
+        if not torch.is_grad_enabled() or (floats and not any(map(is_new, floats))):
+            return []
+        kept = [
+            each
+            for part in self._parts
+            for each in attributes_of(part).values()
+            if isinstance(each, Tensor | list | tuple | dict)
+        ]
+        return list(filter(is_new, tensors_in((arguments, kept))))
 
 
 def synchronise(norm: nn.SyncBatchNorm, mirror: _native.NormMirror) -> None:

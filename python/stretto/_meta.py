@@ -1,4 +1,4 @@
-"""Gives values to a model that was built on the meta device, one unit at a time.
+"""Gives a model that was built on the meta device its values, one unit at a time.
 
 The engine first takes stand-ins that have shapes and no memory. Then each unit's parameters are
 made whole, filled, and handed to the engine, so no rank holds more than that beside its shards.
@@ -6,16 +6,23 @@ made whole, filled, and handed to the engine, so no rank holds more than that be
 
 import math
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from . import _native
 from ._errors import UsageError
 from ._mirror import saved_buffers
+from ._recording import Recorded, Write, is_model_of_transformers, writes_to
+from ._world import World
 
 Initialise = Callable[[nn.Module], object]
+# A module's parameters or buffers, a key, and what stands there for a while.
+_Substitute = tuple[dict[str, Any], str, Tensor]
 
 
 def is_on_meta(model: nn.Module) -> bool:
@@ -28,6 +35,16 @@ def is_on_meta(model: nn.Module) -> bool:
     return True in places
 
 
+def expect_recorded(model: nn.Module) -> None:
+    for name, parameter in model.named_parameters():
+        if not isinstance(parameter, Recorded):
+            raise UsageError(
+                f"Stretto did not see how {name!r} was initialised: import stretto first, and then "
+                'build the model under torch.device("meta") from plain nn.Parameters, or give '
+                "stretto.wrap a function `initialise` that fills each module's tensors"
+            )
+
+
 def replace_tensors(model: nn.Module, new: Mapping[Tensor, Tensor]) -> None:
     """Replaces these parameters and buffers, under all their names."""
     for module in model.modules():
@@ -36,15 +53,19 @@ def replace_tensors(model: nn.Module, new: Mapping[Tensor, Tensor]) -> None:
                 setattr(module, name, new[old])
 
 
-def add_stand_ins(model: nn.Module) -> set[Tensor]:
-    """Returns the buffers that have no values yet."""
+def add_stand_ins(model: nn.Module) -> dict[Tensor, list[Write]]:
+    """Returns the parameters and buffers that have no values yet, each with its writes."""
     new: dict[Tensor, Tensor] = {old: _blank(old) for old in model.buffers() if old.is_meta}
-    blank = set(new.values())
     for old in model.parameters():
         zeros = torch.zeros((), dtype=old.dtype, device="cpu").expand(old.shape)
         new[old] = nn.Parameter(zeros, old.requires_grad)
     replace_tensors(model, new)
-    return blank
+    return {stand_in: writes_to(old) for old, stand_in in new.items()}
+
+
+def first_ranks_seed(world: World) -> int:
+    seed = torch.tensor(list(torch.initial_seed().to_bytes(8)), dtype=torch.uint8, device="cpu")
+    return int.from_bytes(world.broadcast(seed).tolist())
 
 
 def _mark_for(dtype: torch.dtype) -> float | int:
@@ -58,86 +79,327 @@ def _blank(like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     return torch.full(like.shape, _mark_for(dtype), dtype=dtype, device="cpu")
 
 
-def _expect_filled(name: str, value: Tensor) -> None:
+def _is_blank(value: Tensor) -> bool:
     mark = _mark_for(value.dtype)
-    is_blank = value.isnan().any() if math.isnan(mark) else value.numel() and (value == mark).all()
-    if is_blank:
-        raise UsageError(
-            f"nothing gave {name!r} a value, and it was on the meta device: give stretto.wrap a "
-            "function `initialise` that fills each module's tensors"
-        )
+    return bool(value.isnan().any() if math.isnan(mark) else value.numel() and value.eq(mark).all())
 
 
-def _reset(module: nn.Module) -> None:
-    for name in ("reset_parameters", "_reset_parameters"):
-        if callable(reset := getattr(module, name, None)):
-            reset()
+class _Stored(Tensor):
+    """Stands for a parameter that is not whole, or for a view of one. Each operation fetches the
+    parameter and stores it again, so a module's initialiser may reach into any unit below it."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    _parameters: "_Parameters"
+    _own: Tensor
+    _layout: Tensor
+    _keeps_writes: bool
+
+    def __new__(
+        cls, parameters: "_Parameters", own: Tensor, layout: Tensor, keeps_writes: bool
+    ) -> "_Stored":
+        stored = Tensor._make_wrapper_subclass(
+            cls, layout.shape, layout.stride(), layout.storage_offset(), dtype=layout.dtype,
+            device=torch.device("cpu"),
+        )  # fmt: skip
+        stored._parameters, stored._own, stored._layout = parameters, own, layout
+        stored._keeps_writes = keeps_writes
+        return stored
+
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        self.copy_(value)
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        arguments = args, kwargs or {}
+        operands = [each for each in tree_leaves(arguments) if isinstance(each, _Stored)]
+        first, parameters = operands[0], operands[0]._parameters
+        if operator.is_view:
+            args, kwargs = tree_map_only(_Stored, lambda x: x._layout, arguments)
+            views = operator(*args, **kwargs)
+            return tree_map_only(
+                Tensor, lambda x: _Stored(parameters, first._own, x, first._keeps_writes), views
+            )
+        wholes = {
+            own: parameters.read(own).clone() for own in dict.fromkeys(x._own for x in operands)
+        }
+        reals = {
+            x: wholes[x._own].as_strided(x.shape, x.stride(), x.storage_offset()) for x in operands
+        }
+        args, kwargs = tree_map_only(_Stored, reals.__getitem__, arguments)
+        result = operator(*args, **kwargs)
+        if operator._schema.is_mutable:
+            for own in dict.fromkeys(x._own for x in operands if x._keeps_writes):
+                parameters.write(own, wholes[own])
+        stand_ins = {real: stored for stored, real in reals.items()}
+        return tree_map_only(Tensor, lambda x: stand_ins.get(x, x), result)
+
+
+class _Parameters:
+    """Takes a model's own parameters out of it while it is filled. In the place of each is a whole
+    tensor, or else a `_Stored`. Every rank makes the same calls."""
+
+    def __init__(self, engine: _native.Engine, model: nn.Module) -> None:
+        self._engine = engine
+        self.names: dict[Tensor, str] = {own: name for name, own in model.named_parameters()}
+        self.places: dict[Tensor, list[tuple[nn.Module, str]]] = {own: [] for own in self.names}
+        self.of: dict[nn.Module, list[Tensor]] = {}
+        for module in model.modules():
+            self.of[module] = list(module.parameters(recurse=False))
+            for key, own in module.named_parameters(recurse=False, remove_duplicate=False):
+                self.places[own].append((module, key))
+        self.wholes: dict[Tensor, Tensor] = {}
+        self._placed: dict[Tensor, Tensor] = {}
+        self._written: set[Tensor] = set()
+        self._known: set[Tensor] = set()
+
+    @contextmanager
+    def taken_out(self) -> Iterator[None]:
+        try:
+            for own in self.names:
+                self._put(own, self.stand_in(own))
+            yield
+        finally:
+            for own in self.names:
+                self._put(own, own)
+
+    def read(self, own: Tensor) -> Tensor:
+        if own in self.wholes:
+            return self.wholes[own].detach()
+        if own in self._written:
+            return self._engine.get_parameter(self.names[own]).to(_exact_type(own))
+        return _blank(own, _exact_type(own))
+
+    def write(self, own: Tensor, value: Tensor) -> None:
+        if own in self.wholes:
+            self.wholes[own].copy_(value)
             return
+        self._engine.set_parameter(self.names[own], value)
+        self._written.add(own)
+        (self._known.discard if _is_blank(value) else self._known.add)(own)
+
+    def is_known(self, own: Tensor) -> bool:
+        return not _is_blank(self.wholes[own]) if own in self.wholes else own in self._known
+
+    def make_whole(self, own: Tensor) -> None:
+        if own not in self.wholes:
+            self.wholes[own] = nn.Parameter(self.read(own), own.requires_grad)
+            self._put(own, self.wholes[own])
+
+    def store(self, own: Tensor) -> None:
+        self.write(own, self.wholes.pop(own).detach())
+        self._put(own, self.stand_in(own))
+
+    def follow_assignments(self, module: nn.Module) -> None:
+        """An initialiser may assign a new parameter. The one that was there takes its values."""
+        for own in (each for part in module.modules() for each in self.of.get(part, [])):
+            for holder, key in self.places[own]:
+                current = holder._parameters[key]
+                if current is not None and current is not self._placed[own]:
+                    self.write(own, _blank(own, _exact_type(own)).copy_(current))
+                    self._put(own, self._placed[own])
+
+    def stand_in(self, own: Tensor, keeps_writes: bool = True) -> Tensor:
+        layout = torch.empty(own.shape, dtype=_exact_type(own), device="meta")
+        return nn.Parameter(_Stored(self, own, layout, keeps_writes), own.requires_grad)
+
+    def _put(self, own: Tensor, tensor: Any) -> None:
+        self._placed[own] = tensor
+        for module, key in self.places[own]:
+            module._parameters[key] = tensor
+
+
+def _exact_type(own: Tensor) -> torch.dtype:
+    return torch.promote_types(own.dtype, torch.float) if own.is_floating_point() else own.dtype
+
+
+@contextmanager
+def _substituted(substitutes: Iterable[_Substitute]) -> Iterator[None]:
+    before = []
+    try:
+        for holder, key, tensor in substitutes:
+            before.append((holder, key, holder[key]))
+            holder[key] = tensor
+        yield
+    finally:
+        for holder, key, tensor in reversed(before):
+            holder[key] = tensor
+
+
+def _tied_places(model: nn.Module, parameters: _Parameters) -> list[_Substitute]:
+    """transformers ties weights after it has filled them, so what the followers get is dropped."""
+    followers = {
+        (part.get_submodule(name.rpartition(".")[0]), name.rpartition(".")[2])
+        for part in model.modules()
+        for name in vars(part).get("all_tied_weights_keys", ())
+    }
+    substitutes: list[_Substitute] = []
+    for own, places in parameters.places.items():
+        source = next((each for each in places if each not in followers), places[0])
+        nothing = torch.empty(own.shape, dtype=own.dtype, device="meta")
+        substitutes += [(m._parameters, key, nothing) for m, key in places if (m, key) != source]
+    return substitutes
 
 
 class Filling:
-    """Calls `initialise` on every module, children first, as `Module.apply` does. Random numbers
-    follow the seed and the module's name, and so are the same on every layout."""
+    """Visits every module, children first, as `Module.apply` does. Random numbers follow the seed
+    and the names in the model, and so are the same on every layout."""
 
-    def __init__(self, engine: _native.Engine, units: set[nn.Module], seed: int) -> None:
+    def __init__(
+        self,
+        engine: _native.Engine,
+        model: nn.Module,
+        units: set[nn.Module],
+        writes: dict[Tensor, list[Write]],
+        seed: int,
+    ) -> None:
         self._engine = engine
-        self._units = units
+        self._model = model
+        self._units = units | {model}
+        self._writes = writes
         self._seed = seed
-        # By the model's own parameter: its name, and what stands in its place while it is filled.
-        self._whole: dict[Tensor, tuple[str, nn.Parameter]] = {}
-        self._filled: set[Tensor] = set()
+        self._parameters = _Parameters(engine, model)
+        self._tied = _tied_places(model, self._parameters)
+        self._visited: set[nn.Module | Tensor] = set()
+        # Those that follow the `post_init` of a model of transformers.
+        self._late_writes: dict[Tensor, list[Write]] = {}
+        # A copy of a layer has that layer's writes, and so gets its values.
+        self._labels: dict[Write, str] = {}
+        for name, own in [*model.named_parameters(), *model.named_buffers()]:
+            for number, write in enumerate(writes.get(own, [])):
+                self._labels.setdefault(write, f"{name} {number}")
 
-    def fill(self, model: nn.Module, initialise: Initialise | None, blank: set[Tensor]) -> None:
-        """`blank` are the buffers that were on the meta device."""
-        with torch.no_grad(), torch.random.fork_rng(devices=[]):
-            self._fill_unit(model, "", initialise)
-        for prefix, module in model.named_modules():
-            for name, buffer in module.named_buffers(prefix, recurse=False):
-                if buffer in blank:
-                    _expect_filled(name, buffer)
+    def fill(self, initialise: Initialise | None) -> None:
+        with torch.no_grad(), torch.random.fork_rng(devices=[]), self._parameters.taken_out():
+            self._visit(self._model, "", initialise, None)
+            for own, writes in self._late_writes.items():
+                self._replay(own, writes)
+        for name, own in [*self._model.named_parameters(), *self._model.named_buffers()]:
+            if not self._is_known(own):
+                raise UsageError(
+                    f"nothing gave {name!r} a value, and what functions such as torch.ones return "
+                    "on the meta device is not known: fill it in place, as nn.init does, or give "
+                    "stretto.wrap a function `initialise` that fills each module's tensors"
+                )
+        for prefix, module in self._model.named_modules():
             for name, buffer in saved_buffers(module):
                 self._engine.set_parameter(f"{prefix}.{name}".lstrip("."), buffer)
-
-    def _fill_unit(self, unit: nn.Module, name: str, initialise: Initialise | None) -> None:
-        outer = set(self._whole)
-        places: list[tuple[nn.Module, str, Tensor]] = []
-        try:
-            self._visit(unit, name, initialise, places)
-        finally:
-            for module, key, own in reversed(places):
-                setattr(module, key, own)
-        for own in [each for each in self._whole if each not in outer]:
-            full, value = self._whole.pop(own)
-            _expect_filled(full, value)
-            self._engine.set_parameter(full, value)
-            self._filled.add(own)
 
     def _visit(
         self,
         module: nn.Module,
         name: str,
         initialise: Initialise | None,
-        places: list[tuple[nn.Module, str, Tensor]],
+        init_weights: Initialise | None,
     ) -> None:
-        # A model of transformers has one function for all its modules.
-        initialise = initialise or getattr(module, "_init_weights", None)
+        if module in self._visited:
+            return
+        self._visited.add(module)
+        # On the meta device, transformers leaves out each model's `_init_weights`.
+        if is_model_of_transformers(module) and not vars(module).get("_is_hf_initialized"):
+            init_weights = module._init_weights  # type: ignore[assignment]
+        parameters = self._parameters
+        outer = set(parameters.wholes) if module in self._units else None
         for key, child in module.named_children():
-            full = f"{name}.{key}".lstrip(".")
-            if child in self._units:
-                self._fill_unit(child, full, initialise)
-            else:
-                self._visit(child, full, initialise, places)
-        for key, own in list(module.named_parameters(recurse=False, remove_duplicate=False)):
-            if any(own is whole for _, whole in self._whole.values()):
-                continue  # The module has two names.
-            places.append((module, key, own))
-            setattr(module, key, self._whole_of(own, f"{name}.{key}".lstrip(".")))
-        torch.default_generator.manual_seed(zlib.crc32(f"{self._seed} {name}".encode()))
-        (initialise or _reset)(module)
+            self._visit(child, f"{name}.{key}".lstrip("."), initialise, init_weights)
+        for own in parameters.of[module]:
+            parameters.make_whole(own)
+        if initialise:
+            self._run(initialise, module, name)
+        else:
+            self._construct(module, name, init_weights)
+        if outer is not None:
+            for own in [each for each in parameters.wholes if each not in outer]:
+                parameters.store(own)
 
-    def _whole_of(self, own: Tensor, name: str) -> nn.Parameter:
-        if own not in self._whole:
-            exact = torch.promote_types(own.dtype, torch.float) if own.is_floating_point() else None
-            value = self._engine.get_parameter(name) if own in self._filled else _blank(own, exact)
-            self._whole[own] = name, nn.Parameter(value, own.requires_grad)
-        return self._whole[own][1]
+    def _construct(self, module: nn.Module, name: str, init_weights: Initialise | None) -> None:
+        """Does what building this module on the CPU would have done."""
+        fresh = [own for own in self._tensors_of(module) if own not in self._visited]
+        self._visited.update(fresh)
+        if init_weights:
+            for own in fresh:
+                self._put_off_late_writes(own)
+            # It usually leaves nothing of what a layer's constructor drew, which then is spared.
+            if not module._modules:
+                self._run(init_weights, module, name, self._tied)
+                if all(map(self._is_known, fresh)):
+                    return
+        for own in fresh:
+            self._replay(own, self._writes[own])
+        if init_weights:
+            self._run(init_weights, module, name, self._tied)
+        self._reset_unknown(module, name)
+
+    def _put_off_late_writes(self, own: Tensor) -> None:
+        writes = self._writes[own]
+        early = max((n + 1 for n, each in enumerate(writes) if each.precedes_post_init), default=0)
+        self._writes[own], self._late_writes[own] = writes[:early], writes[early:]
+
+    def _reset_unknown(self, module: nn.Module, name: str) -> None:
+        """A module may make its tensors by torch.ones, and say the same in `reset_parameters`."""
+        reset = getattr(module, "reset_parameters", getattr(module, "_reset_parameters", None))
+        if not callable(reset):
+            return
+        parts = list(module.modules())
+        inside = dict.fromkeys(own for part in parts for own in self._tensors_of(part))
+        unknown = dict.fromkeys(own for own in inside if not self._is_known(own))
+        if not unknown:
+            return
+        # The others keep what they have.
+        known: list[_Substitute] = [
+            (part._buffers, key, buffer.clone())
+            for part in parts
+            for key, buffer in part._buffers.items()
+            if buffer is not None and buffer not in unknown
+        ]
+        for own in inside.keys() - unknown.keys():
+            for part, key in self._parameters.places.get(own, []):
+                known.append((part._parameters, key, self._parameters.stand_in(own, False)))
+        self._run(lambda _: reset(), module, name, known)
+        for own in unknown:
+            self._replay(own, self._writes[own])
+
+    def _run(
+        self,
+        initialise: Initialise,
+        module: nn.Module,
+        name: str,
+        substitutes: Iterable[_Substitute] = (),
+    ) -> None:
+        self._reseed(name)
+        with _substituted(substitutes):
+            initialise(module)
+        self._parameters.follow_assignments(module)
+
+    def _replay(self, own: Tensor, writes: list[Write]) -> None:
+        if not writes:
+            return
+        is_parameter = own in self._parameters.names
+        value = self._parameters.read(own) if is_parameter else own
+        for write in writes:
+            if write.function is None:
+                value.fill_(_mark_for(value.dtype))
+            else:
+                self._reseed(self._labels[write])
+                write.replay(value)
+        if is_parameter:
+            self._parameters.write(own, value)
+
+    def _reseed(self, label: str) -> None:
+        torch.default_generator.manual_seed(zlib.crc32(f"{self._seed} {label}".encode()))
+
+    def _tensors_of(self, module: nn.Module) -> list[Tensor]:
+        """Its own that were on the meta device."""
+        buffers = [each for each in module.buffers(recurse=False) if each in self._writes]
+        return self._parameters.of[module] + buffers
+
+    def _is_known(self, own: Tensor) -> bool:
+        if own in self._parameters.names:
+            return self._parameters.is_known(own)
+        return own not in self._writes or not _is_blank(own)

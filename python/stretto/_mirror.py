@@ -37,18 +37,12 @@ class Mirrors:
             mirror.configure(module.num_features, module.eps, module.momentum)
         return mirror
 
-    def hook(
-        self,
-        device: torch.device,
-        dtype: torch.dtype | None,
-        recomputed: set[nn.Module],
-        seeded: bool,
-    ) -> None:
+    def hook(self, device: torch.device, recomputed: set[nn.Module], seeded: bool) -> None:
         for module, mirror in self._made.items():
             for buffer in module.buffers(recurse=False):
                 buffer.data = buffer.to(device)
             if isinstance(mirror, _native.UnitMirror):
-                Unit(module, mirror, dtype, module in recomputed, seeded)
+                Unit(module, mirror, module in recomputed, seeded)
             elif isinstance(module, nn.SyncBatchNorm) and isinstance(mirror, _native.NormMirror):
                 synchronise(module, mirror)
 

@@ -9,9 +9,11 @@ from torch import Tensor, nn
 
 from . import _native
 from ._errors import UsageError, whole_number
-from ._hooks import run_recomputed, weakly
+from ._hooks import weakly
 from ._meta import replace_tensors
 from ._mirror import Mirrors
+from ._precision import convert_input
+from ._recompute import run_recomputed
 
 # A tensor, or a tuple of two or more.
 Values = Any
@@ -33,13 +35,20 @@ def as_values(tensors: list[Tensor]) -> Values:
 
 
 class Blocks:
-    def __init__(self, model: nn.Module, mirrors: Mirrors, recomputed: set[nn.Module]) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        mirrors: Mirrors,
+        recomputed: set[nn.Module],
+        dtype: torch.dtype | None,
+    ) -> None:
         if not isinstance(model, nn.Sequential) or type(model).forward is not nn.Sequential.forward:
             raise UsageError(f"a pipeline takes an nn.Sequential, not a {type(model).__name__}")
         self._blocks = {name: block for name, block in model._modules.items() if block is not None}
         self._model = model
         self._mirrors = mirrors
         self._recomputed = recomputed
+        self._dtype = dtype
         self._own: set[str] = set()
 
     def build(self, world: _native.World, options: _native.Options) -> _native.Engine:
@@ -73,6 +82,8 @@ class Blocks:
 
     def _forward(self, name: str, inputs: list[Tensor]) -> list[Tensor]:
         block = self._blocks[name]
+        if self._dtype is not None and name == next(iter(self._blocks)):
+            inputs = list(convert_input(tuple(inputs), self._dtype))
         torch.clear_autocast_cache()
         if block in self._recomputed:
             outputs = run_recomputed(block, block, (as_values(inputs),), {})

@@ -15,6 +15,8 @@ from ._hooks import is_marked
 from ._mirror import Mirrors
 from ._optimizer import ShardedOptimizer
 from ._pipeline import Blocks
+from ._precision import accept_wider_arguments
+from ._recording import Recorded
 from ._units import Units, choose_units, innermost
 from ._world import World, join
 
@@ -50,8 +52,8 @@ def wrap(
         units: What fsdp gathers at once, and `recompute` runs again: classes of modules, or the
             least number of parameters. By default, the items of the outermost ModuleLists and
             Sequentials.
-        precision: The type of parameters and floating inputs, if not the model's own. Master
-            weights have at least fp32.
+        precision: The type of parameters and of the model's first argument, if not the model's
+            own. Other arguments stay as they are. Master weights have at least fp32.
         recompute: The innermost units keep only their inputs, and run again in backward.
         clip: The greatest global norm of the gradient.
         seed: Makes random numbers inside units follow the step and microbatch, not the rank.
@@ -62,8 +64,8 @@ def wrap(
         schedule: The order of a pipeline's passes.
         chunks: The stages of each rank under "interleaved".
         stages: How many items each stage has. By default, they are shared equally.
-        initialise: For a model on the meta device: fills one module's tensors. By default, the
-            `_init_weights` of a model of transformers, or else each module's `reset_parameters`.
+        initialise: For a model on the meta device: fills one module's tensors. By default, they
+            get the values that building the model on the CPU would have given them.
         world: The ranks. By default, those of `stretto.join()`.
     """
     model = getattr(model, "_orig_mod", model)  # What torch.compile returns calls the original.
@@ -89,6 +91,8 @@ def wrap(
     is_on_meta = _meta.is_on_meta(model)
     if initialise and not is_on_meta:
         raise UsageError("initialise is for a model that was built on the meta device")
+    if is_on_meta and not initialise:
+        _meta.expect_recorded(model)
 
     # The engine makes a unit of each block by itself.
     own_units = set() if pipeline is None else set(model.children())
@@ -100,26 +104,28 @@ def wrap(
         raise UsageError("recompute needs units: give the class of the model's blocks as `units`")
     recomputed = innermost(every_unit) if recompute else set()
     mirrors = Mirrors(chosen)
-    blocks = None if pipeline is None else Blocks(model, mirrors, recomputed)
+    dtype = _COMPUTE_TYPES.get(precision or "")
+    blocks = None if pipeline is None else Blocks(model, mirrors, recomputed, dtype)
 
     world = world or join()
     sharded = ShardedOptimizer(optimizer, model, torch.device("cpu") if offload else world.device)
     if precision == "fp32":
         model.float()
-    blank = _meta.add_stand_ins(model) if is_on_meta else set()
+    writes = _meta.add_stand_ins(model) if is_on_meta else {}
     if blocks is None:
         native = _native.Engine.of_module(world._native, mirrors.of(model), options)
     else:
         native = blocks.build(world._native, options)
     if is_on_meta:
-        from_seed = torch.initial_seed() if seed is None else seed
-        _meta.Filling(native, every_unit, from_seed).fill(model, initialise, blank)
+        from_seed = _meta.first_ranks_seed(world) if seed is None else seed
+        _meta.Filling(native, model, every_unit, writes, from_seed).fill(initialise)
     if blocks is not None:
         blocks.drop_other_stages()
 
-    dtype = _COMPUTE_TYPES.get(precision or "")
     sharded.attach(native, world)
-    mirrors.hook(world.device, dtype, recomputed, seed is not None)
+    if dtype is not None:
+        accept_wider_arguments(model, every_unit, dtype)
+    mirrors.hook(world.device, recomputed, seed is not None)
     engine = Engine(native, world, model, mirrors, sharded, blocks)
     adapt_optimizer(optimizer, engine)
     has_masters = any(each.element_size() < 4 and each.requires_grad for each in model.parameters())
@@ -147,7 +153,7 @@ def _check(model: nn.Module, optimizer: Optimizer) -> None:
     for name, parameter in model.named_parameters():
         if isinstance(parameter, nn.UninitializedParameter):
             raise UsageError(f"{name!r} is lazy, and has no shape yet: run the model once first")
-        if type(parameter.data) is not torch.Tensor:
+        if type(parameter.data) not in (torch.Tensor, Recorded):
             raise UsageError(
                 f"{name!r} is a {type(parameter).__name__}: wrap takes plain parameters"
             )

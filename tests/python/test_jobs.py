@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 HERE = Path(__file__).parent
-CASES = ["models", "training", "pipelines", "habits", "saving", "collectives"]
+CASES = ["models", "training", "pipelines", "habits", "saving", "collectives", "precision", "meta"]
 
 
 @pytest.fixture(scope="module")

@@ -130,6 +130,17 @@ def test_save_pretrained_takes_the_state_dict(world, folder):
         expect_same_bits(hf.AutoModelForCausalLM.from_pretrained(folder).state_dict(), state)
 
 
+@pytest.mark.parametrize("dtype", [torch.float, torch.half])
+def test_a_saved_config_names_the_type_of_the_weights_beside_it(world, folder, dtype):
+    holder = nn.ModuleDict({"inner": MODELS["llama"]()})
+    engine = stretto.wrap(holder, sgd(holder), precision="bf16")
+    state = {key.removeprefix("inner."): x.to(dtype) for key, x in engine.state_dict().items()}
+    holder.inner.save_pretrained(folder / str(world.rank), True, dict(state))
+    loaded = hf.AutoModelForCausalLM.from_pretrained(folder / str(world.rank))
+    expect_same_bits(loaded.state_dict(), state)
+    assert holder.inner.dtype == torch.bfloat16
+
+
 def test_ranks_may_generate_texts_of_unequal_length(world):
     model, engine = expect_one_process(world, "llama")
     twin = MODELS["llama"]()

@@ -1,6 +1,7 @@
 """Optimizers, schedulers and the engine's options, against one process."""
 
 import gc
+import random
 import weakref
 from functools import partial
 
@@ -209,6 +210,55 @@ class Averaging(nn.Linear):
 @pytest.mark.parametrize("recompute", [False, True])
 def test_a_forward_may_assign_to_its_buffers(recompute):
     Twins(lambda: nn.Sequential(Averaging()), recompute=recompute).train().check(1e-4)
+
+
+class Routed(nn.Module):
+    """Its side losses come after its output, so backward comes to them first."""
+
+    def __init__(self):
+        super().__init__()
+        self.main, self.gate = nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, 1)
+        self.pending, self.calls = [], 0
+
+    def forward(self, x, shared):
+        self.calls += 1
+        x = (self.main(x) / self.calls).tanh()
+        self.pending.append(self.gate(x).square())
+        shared.append(self.gate(x).sigmoid())
+        return x
+
+
+class Routing(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.ModuleList(Routed() for _ in range(2))
+
+    def forward(self, x):
+        sides = []
+        for block in self.blocks:
+            x = block(x, sides)
+            sides += block.pending
+            block.pending.clear()
+        return x.square() + sum(sides)
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+def test_side_losses_may_leave_a_unit_by_an_attribute_or_an_argument(sharding, recompute):
+    Twins(Routing, sharding=sharding, units=Routed, recompute=recompute).train().check()
+
+
+class Jittering(nn.Linear):
+    def forward(self, x):
+        return (super().forward(x) * random.random()).tanh()
+
+
+def test_recomputing_repeats_what_python_draws():
+    found = []
+    for recompute in (False, True):
+        both = Twins(lambda: nn.Sequential(Jittering(WIDTH, 2)), recompute=recompute)
+        random.seed(0)
+        found.append((both.train().engine.state_dict(), random.random()))
+    expect_same_bits(*found)
 
 
 def test_a_step_that_is_not_finite_on_one_rank_is_skipped_by_all(world, recwarn):
