@@ -7,6 +7,7 @@
 #include <fmt/ranges.h>
 
 #include "stretto/actors/hosts/host_names.hpp"
+#include "stretto/transports/nccl_settings.hpp"
 #include "stretto/transports/tcp/socket.hpp"
 
 namespace stretto::detail {
@@ -56,8 +57,11 @@ HostSetup set_up(const Job& job, int host, const std::vector<HostFacts>& all) {
     }
   };
   prefer("GLOO_SOCKET_IFNAME", setup.interface);
-  // The agent has not read a file that only its ranks are told of.
-  if (!variables.contains("NCCL_CONF_FILE")) prefer(nccl_interface_variable, "=" + setup.interface);
+  // An agent has not looked in a file that only its ranks are told of.
+  const auto conf = variables.find("NCCL_CONF_FILE");
+  if (conf == variables.end() || !nccl_setting_in(conf->second, nccl_interface_variable)) {
+    prefer(nccl_interface_variable, "=" + setup.interface);
+  }
   return setup;
 }
 

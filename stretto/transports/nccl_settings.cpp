@@ -19,15 +19,18 @@ std::string users_file() {
 }  // namespace
 
 // It is no more lenient than NCCL, or a line would count here that has no effect there.
-std::optional<std::string> nccl_setting(const std::string& name) {
-  if (const char* value = std::getenv(name.c_str())) return value;
-  for (const std::string& path : {users_file(), std::string("/etc/nccl.conf")}) {
-    std::ifstream file(path);
-    for (std::string line; std::getline(file, line);) {
-      if (line.starts_with(name + "=")) return line.substr(name.size() + 1);
-    }
+std::optional<std::string> nccl_setting_in(const std::string& path, const std::string& name) {
+  std::ifstream file(path);
+  for (std::string line; std::getline(file, line);) {
+    if (line.starts_with(name + "=")) return line.substr(name.size() + 1);
   }
   return std::nullopt;
+}
+
+std::optional<std::string> nccl_setting(const std::string& name) {
+  if (const char* value = std::getenv(name.c_str())) return value;
+  if (auto value = nccl_setting_in(users_file(), name)) return value;
+  return nccl_setting_in("/etc/nccl.conf", name);
 }
 
 }  // namespace stretto::detail

@@ -9,5 +9,7 @@ namespace stretto::detail {
 
 /// From the environment, else from $NCCL_CONF_FILE or ~/.nccl.conf, else from /etc/nccl.conf.
 std::optional<std::string> nccl_setting(const std::string& name);
+/// What one configuration file gives it.
+std::optional<std::string> nccl_setting_in(const std::string& path, const std::string& name);
 
 }  // namespace stretto::detail
