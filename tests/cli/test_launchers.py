@@ -7,6 +7,7 @@ import os
 import signal
 import sys
 import uuid
+from pathlib import Path
 
 import pytest
 from test_run_jobs import Job, eventually, tcp_sockets
@@ -48,6 +49,13 @@ def test_two_steps_run_at_once_on_loopback_alone(start, rank_program):
     assert [task.finish() for task in second] == [(0, ["sum 3"], "")] * 2
     ((address, _, _),) = [row for rank in ranks for row in tcp_sockets(rank) if row[2] == "0A"]
     assert address.startswith("0100007F:")
+
+
+def test_the_queues_of_ranks_are_closed_to_other_users(start, rank_program):
+    tasks = [start(*task, rank_program, "idle") for task in step(2)]
+    ranks = {str(task.ready(1)[0]) for task in tasks}
+    segments = [line.split() for line in Path("/proc/sysvipc/shm").read_text().splitlines()]
+    assert {row[2][-3:] for row in segments if row[4] in ranks} == {"600"}
 
 
 def test_the_notice_is_private_and_a_stale_one_misleads_nobody(start, rank_program, tmp_path):

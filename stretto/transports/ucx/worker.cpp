@@ -2,11 +2,16 @@
 
 #include <algorithm>
 #include <csignal>
+#include <fstream>
+#include <set>
+#include <sstream>
 #include <thread>
 #include <utility>
 
 #include <boost/asio/io_context.hpp>
 #include <boost/asio/posix/stream_descriptor.hpp>
+#include <sys/shm.h>
+#include <sys/stat.h>
 
 namespace stretto::detail {
 namespace {
@@ -30,6 +35,30 @@ ucs_status_t create_worker(ucp_context_h context, ucp_worker_h* worker) {
   return status;
 }
 
+/// The private System V segments that this process has mapped.
+std::set<int> mapped_segments() {
+  std::set<int> segments;
+  std::ifstream maps("/proc/self/maps");
+  for (std::string line; std::getline(maps, line);) {
+    if (line.find(" /SYSV00000000") == line.npos) continue;
+    std::istringstream fields(line);
+    std::string skipped;
+    int id = 0;
+    if (fields >> skipped >> skipped >> skipped >> skipped >> id) segments.insert(id);
+  }
+  return segments;
+}
+
+/// UCX opens its queues to the user's whole group, which on a cluster may be everyone.
+void close_new_segments_to_group(const std::set<int>& earlier) {
+  for (const int id : mapped_segments()) {
+    shmid_ds segment{};
+    if (earlier.contains(id) || shmctl(id, IPC_STAT, &segment) != 0) continue;
+    segment.shm_perm.mode = S_IRUSR | S_IWUSR;
+    shmctl(id, IPC_SET, &segment);
+  }
+}
+
 }  // namespace
 
 struct UcxWorker::Descriptor {
@@ -42,10 +71,12 @@ struct UcxWorker::Descriptor {
 
 UcxWorker::UcxWorker(AsioLoop& loop, const UcxOptions& options)
     : loop_(loop), context_(open_ucx_context(options)) {
+  const std::set<int> earlier = mapped_segments();
   ucp_worker_h worker = nullptr;
   check_ucx(create_worker(context_.get(), &worker),
             "create a worker (see `ipcs -l` for the limits on shared memory)");
   worker_.reset(worker);
+  close_new_segments_to_group(earlier);
   int number = -1;
   check_ucx(ucp_worker_get_efd(worker, &number), "give a descriptor to sleep on");
   descriptor_ = std::make_unique<Descriptor>(loop.context(), number);
