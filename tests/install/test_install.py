@@ -138,6 +138,9 @@ def test_pip_installs_the_wheel(dist, tmp_path):
     # Under their usual names they would stand in for those of Python's ssl module.
     carried = [path.name for path in tmp_path.glob("a venv/lib/*/site-packages/stretto/lib/*")]
     assert "libssl-stretto.so.3" in carried and not {"libssl.so.3", "libcrypto.so.3"} & {*carried}
+    # The loader would share these between it and the libstdc++ that PyTorch has loaded.
+    (own,) = tmp_path.glob("a venv/lib/*/site-packages/stretto/lib/libstdc++-stretto.*")
+    assert " UNIQUE " not in succeed("readelf", "--dyn-syms", "--wide", own)
     # As if it were in the conda environment itself.
     for library in Path(sys.prefix, "lib").glob("*.so*"):
         (tmp_path / "a venv/lib" / library.name).symlink_to(library)

@@ -1,6 +1,7 @@
 """Makes the Python package's wheel from a finished build, with the libraries that PyTorch lacks."""
 
 import shutil
+import struct
 import subprocess
 import sys
 from pathlib import Path
@@ -13,17 +14,36 @@ PYTORCH_LIBRARIES = ("libc10", "libtorch")
 LIBRARY_FOLDERS = ("lib", "../../..", "../torch/lib")
 
 
+def unshare_symbols(library: Path) -> None:
+    """Makes its GNU_UNIQUE symbols weak, since the loader keeps one of each for the whole process.
+
+    Two copies of libstdc++ would share the numbers of some locale facets and not of others, and a
+    stream that reads or writes a number would call the wrong facet.
+    """
+    dynsym, gnu_unique, weak = 11, 10, 2
+    elf = bytearray(library.read_bytes())
+    sections, section_bytes, count = struct.unpack_from("<Q10xHH", elf, 0x28)
+    for header in range(sections, sections + count * section_bytes, section_bytes):
+        kind, start, size, symbol_bytes = struct.unpack_from("<4xI16xQQ16xQ", elf, header)
+        if kind == dynsym:
+            for info in range(start + 4, start + size, symbol_bytes):
+                if elf[info] >> 4 == gnu_unique:
+                    elf[info] = weak << 4 | elf[info] & 0xF
+    library.write_bytes(elf)
+
+
 def use_own_cxx_library(module: Path, folder: Path) -> None:
     """PyTorch's wheel loads the system's libstdc++, which may be older. So ours is renamed."""
     usual, own = "libstdc++.so.6", "libstdc++-stretto.so.6"
     shutil.copy(folder / usual, folder / own)
+    unshare_symbols(folder / own)
     subprocess.run(["patchelf", "--set-soname", own, folder / own], check=True)
     for binary in (module, *folder.glob("libfmt.*")):
         subprocess.run(["patchelf", "--replace-needed", usual, own, binary], check=True)
 
 
 def use_own_openssl(binaries: list[Path], folder: Path) -> None:
-    """Python's ssl module has its own, which knows where the certificates are. So ours is renamed."""
+    """Python's ssl module needs its own, which can find certificates. So ours is renamed."""
     for library in [*folder.glob("libcrypto.so.*"), *folder.glob("libssl.so.*")]:
         own = library.rename(library.with_name(library.name.replace(".so", "-stretto.so")))
         subprocess.run(["patchelf", "--set-soname", own.name, own], check=True)
