@@ -25,7 +25,7 @@ def size() -> int:
 
 
 def _describe() -> dict[str, str]:
-    """The variables that a launcher of the group would have set. None if a launcher's job counts."""
+    """What a launcher of the group would have set, or nothing if a real launcher counts."""
     launched_rank, launched_ranks = _native.launched_as()
     is_spawned = multiprocessing.parent_process() is not None
     ranks = size()
@@ -57,9 +57,9 @@ def _describe() -> dict[str, str]:
         "STRETTO_GROUP_LOCAL_SIZE": str(hosts.count(hosts[rank])),
         "STRETTO_GROUP_NAME": names[0].decode(),
     }
-    while isinstance(store, dist.PrefixStore):
+    while hasattr(store, "underlying_store"):
         store = store.underlying_store
-    if isinstance(store, dist.TCPStore):
+    if hasattr(store, "host"):
         variables["MASTER_ADDR"] = store.host
     return variables
 

@@ -20,7 +20,7 @@ from ._errors import Error, UsageError, choose
 # NCCL reads this at its first launch, which may be torch.distributed's and come before `join`. Once
 # a GPU is in use that may be past, and Stretto then orders its collectives by a stream instead.
 _ORDER = "NCCL_LAUNCH_ORDER_IMPLICIT"
-if _native.nccl_setting(_ORDER) is None and not torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+if _native.nccl_setting(_ORDER) is None and not torch.cuda.is_initialized():
     os.environ[_ORDER] = "1"
 
 Reduction = Literal["sum", "product", "min", "max"]

@@ -1,10 +1,10 @@
 #include "stretto/transports/ucx/worker.hpp"
 
 #include <algorithm>
+#include <charconv>
 #include <csignal>
 #include <fstream>
 #include <set>
-#include <sstream>
 #include <thread>
 #include <utility>
 
@@ -40,11 +40,12 @@ std::set<int> mapped_segments() {
   std::set<int> segments;
   std::ifstream maps("/proc/self/maps");
   for (std::string line; std::getline(maps, line);) {
-    if (line.find(" /SYSV00000000") == line.npos) continue;
-    std::istringstream fields(line);
-    std::string skipped;
+    const std::size_t name = line.find(" /SYSV00000000");
+    if (name == line.npos) continue;
+    // The id is the word before the name.
+    const std::size_t start = line.rfind(' ', line.find_last_not_of(' ', name)) + 1;
     int id = 0;
-    if (fields >> skipped >> skipped >> skipped >> skipped >> id) segments.insert(id);
+    if (std::from_chars(&line[start], &line[name], id).ec == std::errc()) segments.insert(id);
   }
   return segments;
 }
