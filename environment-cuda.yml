@@ -21,7 +21,7 @@ dependencies:
   - tomlplusplus=3
   - xxhash=0.8
   - zlib=1.3
-  - libsodium=1.0
+  - openssl=3
   - gtest=1.18
   # No NumPy: the GPU bundle's script is tested here, and may count on nothing but the wheel.
   - python=3.12

@@ -24,7 +24,7 @@ dependencies:
   - tomlplusplus=3
   - xxhash=0.8
   - zlib=1.3
-  - libsodium=1.0
+  - openssl=3
   # Packages.
   - patchelf=0
   - pybind11=3
