@@ -344,7 +344,8 @@ class Filling:
     def _reset_unknown(self, module: nn.Module, name: str) -> None:
         """A module may make its tensors by torch.ones, and say the same in `reset_parameters`."""
         reset = getattr(module, "reset_parameters", getattr(module, "_reset_parameters", None))
-        if not callable(reset):
+        # PyTorch's own layers have called theirs, unless they were given their weights.
+        if not callable(reset) or reset.__module__.startswith("torch.nn."):
             return
         parts = list(module.modules())
         inside = dict.fromkeys(own for part in parts for own in self._tensors_of(part))
@@ -382,12 +383,19 @@ class Filling:
             return
         is_parameter = own in self._parameters.names
         value = self._parameters.read(own) if is_parameter else own
+        # Integers have no NaN to spread, so a twin with another mark shows what depends on theirs.
+        twin = None if value.is_floating_point() or value.is_complex() else value.clone()
+        if twin is not None and _is_blank(twin):
+            twin.fill_(1)
         for write in writes:
-            if write.function is None:
-                value.fill_(_mark_for(value.dtype))
-            else:
-                self._reseed(self._labels[write])
-                write.replay(value)
+            for each in [value] if twin is None else [value, twin]:
+                if write.function is None:
+                    each.fill_(1 if each is twin else _mark_for(each.dtype))
+                else:
+                    self._reseed(self._labels[write])
+                    write.replay(each)
+        if twin is not None and not twin.equal(value):
+            value.fill_(_mark_for(value.dtype))
         if is_parameter:
             self._parameters.write(own, value)
 

@@ -10,6 +10,8 @@ from torch.utils.checkpoint import checkpoint
 from ._generators import generator_states, set_generator_states
 from ._nested import map_tensors, tensors_in
 
+# Larger attributes are tables and masks, whose copies would cost what recomputing saves.
+_MOST_SUMS = 4096
 _BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"}
 
 
@@ -65,12 +67,12 @@ def run_recomputed(module: nn.Module, body: Callable[..., Any], args: Any, kwarg
 
 
 def _copy_of(attributes: dict[str, Any]) -> dict[str, Any]:
-    """Of the containers, and of the scalars that a forward may add to. It keeps no older graph."""
+    """Of the containers, and of the small tensors that a forward may add to. It keeps no older graph."""
 
     def copy(tensor: Tensor) -> Tensor:
         if tensor.grad_fn is not None:
             tensor = tensor.detach().requires_grad_()
-        is_sum = tensor.dim() == 0 and not isinstance(tensor, nn.Parameter)
+        is_sum = tensor.numel() <= _MOST_SUMS and not isinstance(tensor, nn.Parameter)
         return tensor.clone() if is_sum else tensor
 
     return attributes | {

@@ -45,6 +45,8 @@ class Write:
     def replay(self, value: Tensor) -> None:
         assert self.function is not None
         args, kwargs = tree_map_only(_View, lambda view: view.of(value), self.arguments)
+        if "device" in kwargs:  # The mode of the meta device has added it.
+            kwargs = kwargs | {"device": value.device}
         self.function(*args, **kwargs)
 
 

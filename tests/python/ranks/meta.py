@@ -161,6 +161,34 @@ def test_what_cannot_be_known_is_refused(change):
         filled(make)
 
 
+def with_buffer(value, change):
+    layer = nn.Linear(2, 2)
+    layer.register_buffer("table", value)
+    change(layer.table)
+    return layer
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: with_buffer(torch.arange(4), lambda table: table.add_(1)),
+        lambda: with_buffer(torch.ones(3, dtype=torch.bool), lambda table: table[0].fill_(True)),
+        lambda: nn.Embedding.from_pretrained(torch.ones(5, 4), freeze=False),
+    ],
+)
+def test_values_that_were_given_there_are_not_made_up(make):
+    with pytest.raises(stretto.UsageError, match="nothing gave"):
+        filled(make)
+
+
+def test_an_identity_and_integers_that_are_written_whole_are_known():
+    with torch.device("meta"):
+        layer = with_buffer(torch.empty(2, dtype=torch.long), lambda table: table.zero_().add_(3))
+        nn.init.eye_(layer.weight)
+    state = stretto.wrap(layer, sgd(layer)).state_dict()
+    assert (state["weight"].tolist(), state["table"].tolist()) == ([[1, 0], [0, 1]], [3, 3])
+
+
 def test_a_model_that_was_moved_there_is_refused():
     model = nn.Linear(2, 2).to("meta")
     with pytest.raises(stretto.UsageError, match="did not see how 'weight' was initialised"):
