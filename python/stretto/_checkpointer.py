@@ -29,7 +29,8 @@ class Checkpointer:
         checkpointer.save()
 
     Every rank makes the same calls. A process has one at a time. With a folder, it catches the
-    signals that ask a job to stop until it is closed, and without an interval saves every 20 minutes.
+    signals that ask a job to stop until it is closed. Without an interval, it then saves every
+    20 minutes.
     """
 
     def __init__(

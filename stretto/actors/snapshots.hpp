@@ -39,8 +39,8 @@ class Snapshots {
 
   // These two are not collective.
 
-  /// Names the folder to which later snapshots are rescued, or none. Only those that were taken for
-  /// the same folder are recovered.
+  /// Only snapshots that were taken for the same folder are recovered. They are rescued to it, if
+  /// it is an absolute path.
   virtual void use_folder(const std::string& /*folder*/) {}
   /// Drops what this rank holds of later steps. It needs an earlier recover().
   virtual void forget_after(std::int64_t /*step*/) {}

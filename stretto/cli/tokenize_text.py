@@ -24,6 +24,7 @@ HEADER_BYTES = 128
 # No usual tokenizer joins a word to the space after it.
 UP_TO_LAST_WORD = re.compile(r".*\w(?= \w)", re.S)
 ANY_TEXT = "a"
+JSON_LINES = (".jsonl", ".ndjson")
 
 
 class BadInput(Exception):
@@ -63,7 +64,7 @@ def read_text(path: str) -> Iterator[str]:
     # Bytes that are not UTF-8 are let through as surrogates, only to find their line.
     with open(path, encoding="utf-8-sig", errors="surrogateescape") as file:
         while text := (
-            file.readline() if path.lower().endswith(".jsonl") else file.read(PIECE_CHARS)
+            file.readline() if path.lower().endswith(JSON_LINES) else file.read(PIECE_CHARS)
         ):
             if bad := re.search("[\0\udc80-\udcff]", text):
                 line = lines + text.count("\n", 0, bad.start())
@@ -76,7 +77,7 @@ def read_text(path: str) -> Iterator[str]:
 
 
 def documents_of(path: str) -> Iterator[Iterable[str]]:
-    if not path.lower().endswith(".jsonl"):
+    if not path.lower().endswith(JSON_LINES):
         yield read_text(path)
         return
     for number, line in enumerate(read_text(path), 1):

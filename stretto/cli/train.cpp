@@ -51,7 +51,18 @@ void keep_stored_settings(CLI::App& command, Configs& configs, Flags& flags) {
   }
   if (configs.is_given("--schedule") || configs.is_given("--chunks"))
     skipped.insert({"chunks", "stages"});
+  const bool names_held_out = configs.is_given("--val-data");
   configs.apply(*file, skipped);
+
+  // No flag could take it away.
+  TrainSettings& settings = flags.training;
+  if (!settings.change_inputs || names_held_out) return;
+  std::erase_if(settings.val_data, [](const std::string& place) {
+    const bool has_gone = !is_taken(place) && place.find_first_of("*?[") == place.npos;
+    if (has_gone) warn(shown(place) + " has gone, and is dropped from --val-data");
+    return has_gone;
+  });
+  if (settings.val_data.empty() && command.count("--eval-every") > 0) settings.eval_every.reset();
 }
 
 // With --resume, what is required may yet come from the run's folder.
@@ -76,7 +87,8 @@ Action define_training(CLI::App& command, Flags defaults) {
   return [flags, configs, required = put_off_requirements(command), &command] {
     keep_stored_settings(command, *configs, *flags);
     for (const CLI::Option* option : *required) {
-      if (option->count() == 0) throw UsageError(option->get_name() + " is required");
+      if (option->count() == 0)
+        throw UsageError(option->get_name() + " is required, unless --out has a run that gives it");
     }
     const std::optional<Guest> guest = guest_of(command, flags->launch);
     const int ranks = guest ? guest->size : count_ranks_for(flags->launch);

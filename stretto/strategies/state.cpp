@@ -84,7 +84,13 @@ EngineState::EngineState(Engine& engine) : model_(&EngineAccess::model(engine)) 
 
 const World& EngineState::world() const { return model_->context().everyone; }
 
-bool EngineState::is_sound() const { return model_->stepper().is_sound(); }
+std::optional<StepResult> EngineState::take_result() const {
+  return model_->stepper().take_result();
+}
+
+bool EngineState::scales_loss() const {
+  return model_->context().options.precision == Precision::fp16;
+}
 
 at::Device EngineState::home() const {
   const Context& context = model_->context();

@@ -43,8 +43,9 @@ class EngineState {
   const World& world() const;
   /// Where the optimizer works.
   at::Device home() const;
-  /// As Stepper::is_sound.
-  bool is_sound() const;
+  /// As Stepper::take_result.
+  std::optional<StepResult> take_result() const;
+  bool scales_loss() const;
   /// Throws UsageError if the optimizer's state is of a kind that cannot be saved.
   std::vector<StateTensor> tensors() const;
   /// By name, the values that this rank answers for. Between them, ranks have each element of each

@@ -163,8 +163,7 @@ StepResult Stepper::step(double lr) {
     result.loss = is_plain ? NAN : totals.loss_sum / count;
     result.grad_norm = std::sqrt(totals.squared_norm) / divisor;
     result.skipped = !std::isfinite(result.grad_norm);
-    is_sound_ =
-        !result.skipped || (options.precision == Precision::fp16 && std::isfinite(result.loss));
+    result_ = result;
     // As torch.nn.utils.clip_grad_norm_ has it.
     if (options.clip > 0) divisor *= std::max(1.0, (result.grad_norm + 1e-6) / options.clip);
     if (!result.skipped) update(totals, divisor, result.lr);

@@ -30,8 +30,8 @@ class Stepper {
   double loss_scale() const {
     return context_.options.precision == Precision::fp16 ? counters_.loss_scale : 1;
   }
-  /// False if the last gradient was not finite, unless fp16's loss scale may be why.
-  bool is_sound() const { return is_sound_; }
+  /// That of the last step with any items, once.
+  std::optional<StepResult> take_result() { return std::exchange(result_, std::nullopt); }
   Counters& counters() { return counters_; }
   Updater& updater() { return *updater_; }
   /// Before the first step.
@@ -96,7 +96,7 @@ class Stepper {
   std::unique_ptr<Updater> updater_;
   Tally tally_;
   Counters counters_;
-  bool is_sound_ = true;
+  std::optional<StepResult> result_;
   Duration waited_at_last_step_;
   TimePoint end_of_last_step_ = std::chrono::steady_clock::now();
   PaceMeter pace_;

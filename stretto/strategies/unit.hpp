@@ -31,7 +31,7 @@ concept PointerToTensors = std::is_convertible_v<T, const at::Tensor*> ||
 /// containers alone, which may be gone by then.
 template <class Argument>
 struct KeptArgument {
-  explicit KeptArgument(const Argument& argument) : value(argument) {}
+  explicit KeptArgument(Argument argument) : value(std::move(argument)) {}
   Argument& get() { return value; }
 
   Argument value;

@@ -3,7 +3,8 @@ stretto_library(training_inputs
   SOURCES
     checkpoints/contents.cpp checkpoints/manifest.cpp checkpoints/shard.cpp checkpoints/folder.cpp
     checkpoints/stop_signals.cpp checkpoints/stored_checkpoint.cpp checkpoints/timing.cpp
-    checkpoints/rescue.cpp data/jsonl.cpp data/pinned_file.cpp run/divergence.cpp run/pins.cpp
+    checkpoints/rescue.cpp checkpoints/trend.cpp
+    data/jsonl.cpp data/pinned_file.cpp run/divergence.cpp run/pins.cpp
     data/data_files.cpp data/demo_text.cpp data/samples.cpp data/tokens.cpp
     formats/files.cpp formats/json.cpp formats/llm_c.cpp formats/npy.cpp formats/safetensors.cpp
     models/config_keys.cpp models/gpt2_config.cpp models/llama_config.cpp models/outline.cpp

@@ -1,5 +1,5 @@
-"""However `stretto train` is ended, its newest state is on disk, and --resume reaches the bits of an
-unbroken run."""
+"""However `stretto train` is ended, its newest state is on disk, and --resume reaches the bits
+of an unbroken run."""
 
 import fcntl
 import os

@@ -1,4 +1,4 @@
-"""`stretto train` keeps its inputs, its settings and the user's files, and fails on a wrong result."""
+"""`stretto train` keeps its inputs, settings and the user's files, and fails on a wrong result."""
 
 import json
 import resource
@@ -112,6 +112,23 @@ def test_with_one_checkpoint_kept_a_divergence_leaves_a_good_one(stretto, job, t
     assert not (job.folder / "model").exists()
 
 
+def test_a_loss_that_rises_and_stays_finite_prunes_nothing_from_before(stretto, job):
+    flags = [*TINY, "--data", job.setting.data, "--out", job.folder, "--resume"]
+    assert call(stretto, *flags, "--steps=40", "--lr=1e-3").returncode == 0
+    result = call(stretto, *flags, "--steps=60", "--lr=0.5", "--checkpoint-every=5")
+    assert "far above its best" in result.stdout or "diverged" in result.stderr
+    assert "step-40" in job.checkpoints()
+
+
+def test_a_lost_validation_file_can_be_dropped(own):
+    own.train("--stop-at", 2)
+    own.setting.val_data.unlink()
+    again = (own.stretto, "train", "--out", own.folder, "--resume")
+    assert call(*again).returncode == 2
+    assert "is dropped from --val-data" in call(*again, "--change-inputs").stderr
+    assert (own.folder / "model").exists()
+
+
 @pytest.mark.parametrize("steps", [["--steps=1"], ["--steps=9", "--stop-at=1"]])
 def test_a_last_update_that_ruins_the_weights_fails_the_run(stretto, job, steps):
     flags = ["--optimizer=sgd", "--clip=0", "--lr=1e30", "--data", job.setting.data]
@@ -119,6 +136,7 @@ def test_a_last_update_that_ruins_the_weights_fails_the_run(stretto, job, steps)
     assert (result.returncode, "the weights of step 1" in result.stderr) == (1, True)
     assert not (job.folder / "model").exists()
     assert call(stretto, "export", job.folder, job.folder / "exported").returncode == 2
+    assert call(stretto, "train", "--out", job.folder, "--resume", "--lr=0.1").returncode == 0
 
 
 def test_weights_that_overflow_are_neither_scored_nor_exported(stretto, job, tmp_path):

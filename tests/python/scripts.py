@@ -75,6 +75,23 @@ def local_sgd(folder):
     print("weights", engine.state_dict()["weight"].numpy().tobytes().hex())
 
 
+def ensemble(folder):
+    world = stretto.join()
+    model = torch.nn.Linear(4, 1)
+    engine = stretto.wrap(
+        model, torch.optim.SGD(model.parameters()), world=world.subset([world.rank])
+    )
+    checkpointer = stretto.Checkpointer(engine, f"{folder}/{world.rank}")
+    print("from", first := checkpointer.restore())
+    for _ in range(6):
+        checkpointer.step()
+        checkpointer.save()
+        if first == 0 and not os.path.exists(f"{folder}/once"):
+            world.barrier()
+    world.barrier()
+    Path(folder, "once").touch()
+
+
 def raises():
     world = stretto.join()
     if world.rank == 1:

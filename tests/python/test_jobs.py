@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -65,6 +66,18 @@ def test_checkpointers_on_subsets_go_back_to_one_step(run, tmp_path):
     assert said(resumed, "weights") == [unbroken]
     later_job, restart = map(int, said(resumed, "from"))
     assert later_job in (2, 4) and 10 <= restart <= 14
+
+
+def test_checkpointers_that_share_no_step_keep_their_own(run, tmp_path):
+    def restored():
+        result = run(2, "scripts.py", "ensemble", tmp_path)
+        assert result.returncode == 0, result.stderr
+        return sorted(re.findall(r"\[rank (.)\] from (\d+)", result.stdout)), result.stderr
+
+    restored()
+    shutil.rmtree(tmp_path / "1")
+    steps, warnings = restored()
+    assert (steps, "each goes on from its own" in warnings) == ([("0", "6"), ("1", "0")], True)
 
 
 def test_an_exception_leads_the_report_and_reaches_the_other_rank(run):

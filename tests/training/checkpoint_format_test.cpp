@@ -6,6 +6,7 @@
 #include "stretto/training/checkpoints/rescue.hpp"
 #include "stretto/training/checkpoints/stored_checkpoint.hpp"
 #include "stretto/training/checkpoints/timing.hpp"
+#include "stretto/training/checkpoints/trend.hpp"
 #include "tests/training/scratch.hpp"
 
 namespace stretto::detail {
@@ -100,7 +101,7 @@ TEST(FolderClaim, KeepsTheNewestAndTouchesNothingElse) {
   const FolderClaim claim(scratch.path(), 0s);
   for (const int step : {2, 9, 10, 11}) stage(scratch.path(), step, claim);
   claim.set_aside_after(10);
-  claim.keep_newest(2);
+  claim.prune({2});
   EXPECT_THAT(list_checkpoints(scratch.path()), ElementsAre(10, 9));
   for (const char* name : {"step-007", "step-3.mine", "step-11.unusable"})
     EXPECT_TRUE(is_taken(scratch.path() / name));
@@ -108,14 +109,14 @@ TEST(FolderClaim, KeepsTheNewestAndTouchesNothingElse) {
 
 TEST(FolderClaim, RemovesNoFileThatItDidNotWrite) {
   const Scratch scratch;
-  const fs::path top = scratch.path();
+  const fs::path& top = scratch.path();
   for (const char* name : {"step-1", ".mine.partial", "archive"}) fs::create_directory(top / name);
   const FolderClaim claim(top, 0s);
   stage(top / "archive", 2, FolderClaim(top / "archive", 0s));
   fs::create_directory_symlink(top / "archive/step-2", top / "step-2");
   for (const int step : {3, 4, 5}) stage(top, step, claim);
   for (const char* name : {"step-1/model.pt", "step-3/notes.txt"}) scratch.put(name, "mine");
-  claim.keep_newest(1);
+  claim.prune({1});
   EXPECT_THAT(list_checkpoints(top), ElementsAre(5, 2, 1));
   for (const char* name : {"step-1/model.pt", "step-3.pruned/notes.txt", ".mine.partial"})
     EXPECT_TRUE(is_taken(top / name)) << name;
@@ -156,6 +157,20 @@ TEST(SaveTiming, ACheckpointThatHasFailedIsTriedAgainWithinAMinute) {
   EXPECT_FALSE(timing.is_checkpoint_due());
   timing.failed_checkpoint();
   EXPECT_TRUE(timing.is_checkpoint_due());
+}
+
+TEST(Trend, ARiseLastsUntilTheMeanIsDownAgain) {
+  Trend trend;
+  std::int64_t step = 0;
+  const auto take = [&](double loss, double norm = 1) { trend.stepped(++step, loss, norm, true); };
+  for (const double loss : {5, 4, 3, 9, 3}) take(loss);
+  EXPECT_EQ(trend.last_calm(), 5);
+  for (const double loss : {200., 1e30, 90., 3.}) take(loss);
+  EXPECT_EQ(trend.last_calm(), 5);
+  for (int count = 0; count < 30; ++count) take(3);
+  EXPECT_EQ(trend.last_calm(), step);
+  take(NAN, 1e4);
+  EXPECT_EQ(trend.last_calm(), step - 1);
 }
 
 TEST(FolderClaim, HasOneHolderAtATime) {

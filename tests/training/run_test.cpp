@@ -68,6 +68,8 @@ TEST_F(Resume, FollowsInputsThatHaveMoved) {
   settings.data[0] += "-2";
   EXPECT_THAT(resume().training.files[0].path, testing::HasSubstr("data-2"));
   EXPECT_THAT(remarks, testing::IsEmpty());
+  scratch.put("data-2/a.txt", "more");
+  EXPECT_EQ(resume().training.files.size(), 1);
 }
 
 TEST_F(Resume, TakesOtherInputsOnlyWhenAsked) {

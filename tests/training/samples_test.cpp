@@ -179,8 +179,9 @@ TEST(Samples, OfJsonLinesAreTheirTexts) {
   std::string expected;
   for (int line = 0; line < 3000; ++line) {
     const std::string filler(line % 500 == 7 ? 40'000 : line % 13, 'x');
-    lines += fmt::format(R"({{"id": {0}, "text": "caf\u00e9 {0}\t{1}", "more": {{"text": 1}}}}{2})",
-                         line, filler, line % 3 == 0 ? "\r\n\r\n{\"text\": \"\"}\n" : "\n");
+    lines += fmt::format(
+        R"({{"id": {0}, "text": "caf\u00e9 {0}\t{1}", "more": {{"text": -Infinity}}, "score": NaN}}{2})",
+        line, filler, line % 3 == 0 ? "\r\n\r\n{\"text\": \"\"}\n" : "\n");
     expected += fmt::format("caf\xc3\xa9 {}\t{}\n", line, filler);
   }
   lines.pop_back();
@@ -210,7 +211,7 @@ TEST(DataFiles, ComeInOneOrderFromFoldersAndPatterns) {
 
 TEST(DataFiles, NeverIncludeOneThatIsHeldOutUnderAnyName) {
   const Scratch scratch;
-  const auto top = scratch.path();
+  const auto& top = scratch.path();
   const auto held_out = scratch.put("val.txt", "v");
   std::filesystem::create_symlink(held_out, top / "link.txt");
   std::filesystem::create_hard_link(held_out, top / "twin.txt");

@@ -115,7 +115,7 @@ std::vector<HeldSnapshot> ShelfFiles::newest(std::uint64_t job) const {
   for (int index = 0; index < shelves.count(); ++index) {
     const Shelf shelf(shelves.open(index));
     const std::optional<Label> label = shelf.label();
-    if (!label || shelf.folder().empty()) continue;
+    if (!label || !shelf.folder().starts_with('/')) continue;
     HeldSnapshot& held = by_serial[{label->serial, label->series}];
     held.folder = shelf.folder();
     held.id = hash_of(job, label->series, label->serial);

@@ -19,7 +19,11 @@ CommonStep::Cohort& CommonStep::cohort_of(const Saver& saver) {
 Future<AgreedStep> CommonStep::handle(OfferSteps offer) {
   const Saver saver = offer.saver;
   std::set<Rank> peers(offer.peers.begin(), offer.peers.end());
-  cohort_of(saver).members[saver.rank] = {.offered = {offer.steps.begin(), offer.steps.end()}};
+  cohort_of(saver).members[saver.rank] = {.offered = {offer.steps.begin(), offer.steps.end()},
+                                          .every_steps = offer.every_steps};
+  for (const auto& [rank, member] : cohort_of(saver).members) {
+    if (member.every_steps != offer.every_steps) cohort_of(saver).is_in_step = false;
+  }
   cohort_of(saver).offers[saver.rank].fulfil();
   const std::set<Rank> before = in_step_before_[saver.turn];
   peers.insert(before.begin(), before.end());
@@ -32,24 +36,34 @@ Future<AgreedStep> CommonStep::handle(OfferSteps offer) {
   co_await over.future();
 
   Cohort& cohort = cohort_of(saver);
-  std::set<std::int64_t> common = cohort.members.at(saver.rank).offered;
-  bool may_start_over = common.empty() || before.contains(saver.rank);
+  const std::set<std::int64_t>& own = cohort.members.at(saver.rank).offered;
+  std::set<std::int64_t> common = own;
+  bool is_alone = true;
+  bool has_blank_peer = false;
   for (const Rank peer : peers) {
-    if (!cohort.members.contains(peer)) continue;
+    if (peer == saver.rank || !cohort.members.contains(peer)) continue;
     const std::set<std::int64_t>& offered = cohort.members.at(peer).offered;
     std::erase_if(common, [&](std::int64_t step) { return !offered.contains(step); });
-    may_start_over = may_start_over || offered.empty();
+    is_alone = false;
+    has_blank_peer = has_blank_peer || offered.empty();
   }
+  if (is_alone || own.empty()) co_return AgreedStep{};
   if (!common.empty()) co_return AgreedStep{*common.rbegin()};
-  cohort.is_in_step = cohort.is_in_step && may_start_over;
-  co_return may_start_over ? AgreedStep{0} : AgreedStep{};
+  // Once all have had a checkpoint, having none in common means that some were lost or removed.
+  if (offer.was_on_all_disks == 0 && (has_blank_peer || before.contains(saver.rank))) {
+    co_return AgreedStep{
+        0, "the job's checkpointers have not yet saved a step in common, so all start over"};
+  }
+  cohort.is_in_step = false;
+  co_return AgreedStep{
+      .remark = "the job's checkpointers have no step in common, so each goes on from its own"};
 }
 
 bool CommonStep::follow(Cohort& cohort, std::optional<Plan>& plan, const ReachStep& reach,
-                        bool is_wanted,
+                        bool is_wanted, Duration patience,
                         const std::function<bool(const Member&, const Plan&)>& has_done) {
   const Rank rank = reach.saver.rank;
-  const bool is_late = plan && now() - plan->made > patience_;
+  const bool is_late = plan && now() - plan->made > patience;
   // One that is far behind saves where it is.
   if (is_late && plan->told.insert(rank).second) {
     cohort.is_in_step = false;
@@ -90,9 +104,13 @@ DueSaves CommonStep::handle(const ReachStep& reach) {
   };
   DueSaves due{.on_all_disks = reach.step};
   const Saves& wanted = reach.wanted;
-  due.saves.snapshot = follow(cohort, cohort.snapshot, reach, wanted.snapshot, has_snapshot);
-  due.saves.checkpoint = follow(cohort, cohort.checkpoint, reach, wanted.checkpoint, is_past);
-  if (follow(cohort, cohort.stop, reach, wanted.stop != 0 && !cohort.stop, is_past))
+  due.saves.snapshot =
+      follow(cohort, cohort.snapshot, reach, wanted.snapshot, patience_, has_snapshot);
+  due.saves.checkpoint =
+      follow(cohort, cohort.checkpoint, reach, wanted.checkpoint, patience_, is_past);
+  // A scheduler kills soon after it has asked.
+  const Duration haste = std::min<Duration>(patience_, std::chrono::seconds(3));
+  if (follow(cohort, cohort.stop, reach, wanted.stop != 0 && !cohort.stop, haste, is_past))
     due.saves.stop = cohort.stop.value().status;
   for (const auto& [rank, member] : cohort.members) {
     if (rank == reach.saver.rank || (member.last.step > 0 && !member.last.on_disk)) continue;

@@ -7,6 +7,7 @@
 #include <map>
 #include <optional>
 #include <set>
+#include <string>
 #include <vector>
 
 #include "stretto/runtime/actor.hpp"
@@ -24,8 +25,10 @@ struct Saver {
 };
 
 struct AgreedStep {
-  /// Nothing if they have saved none in common, and are not known to have kept in step.
+  /// Nothing if it is to go on from its own newest.
   std::optional<std::int64_t> step;
+  /// For the user, if it is not empty.
+  std::string remark;
 };
 
 /// Answered once its peers have made theirs, or have taken too long.
@@ -35,6 +38,9 @@ struct OfferSteps {
   std::vector<std::int64_t> steps;
   /// Those that it has saved beside in an earlier job.
   std::vector<Rank> peers;
+  /// As DueSaves::on_all_disks was then.
+  std::int64_t was_on_all_disks = 0;
+  std::int64_t every_steps = 0;
   using Reply = AgreedStep;
 };
 
@@ -79,6 +85,7 @@ class CommonStep : public Actor {
  private:
   struct Member {
     std::set<std::int64_t> offered;
+    std::int64_t every_steps = 0;
     ReachStep last;
     /// It has not been waited for since it last spoke.
     bool is_absent = false;
@@ -99,7 +106,7 @@ class CommonStep : public Actor {
     std::optional<Plan> snapshot;
     std::optional<Plan> checkpoint;
     std::optional<Plan> stop;
-    /// No plan has had to give up on anyone.
+    /// All have one interval, and no plan has had to give up on anyone.
     bool is_in_step = true;
   };
 
@@ -108,7 +115,7 @@ class CommonStep : public Actor {
   /// Whether the plan is due now. Once `has_done` holds for all, or it is late, the next may be
   /// made.
   bool follow(Cohort& cohort, std::optional<Plan>& plan, const ReachStep& reach, bool is_wanted,
-              const std::function<bool(const Member&, const Plan&)>& has_done);
+              Duration patience, const std::function<bool(const Member&, const Plan&)>& has_done);
 
   Duration patience_;
   int restarts_ = 0;

@@ -177,7 +177,7 @@ struct CrossEntropy : torch::autograd::Function<CrossEntropy> {
     const variable_list saved = context->get_saved_variables();
     const at::Tensor factor = gradients.front() / setting->scale;
 
-    const at::Tensor terms = setting->trains_input ? saved[0] * factor : at::Tensor();
+    at::Tensor terms = setting->trains_input ? saved[0] * factor : at::Tensor();
     Pending sum = setting->is_split && terms.defined() ? start_sum(*host, terms)
                                                        : Pending([=] { return terms; });
     variable_list results(2);

@@ -10,6 +10,7 @@
 #include "stretto/training/checkpoints/peers.hpp"
 #include "stretto/training/checkpoints/stop_signals.hpp"
 #include "stretto/training/checkpoints/stores.hpp"
+#include "stretto/training/checkpoints/trend.hpp"
 
 namespace stretto {
 namespace {
@@ -60,6 +61,21 @@ detail::SavedState::Value tensor_at(at::Tensor& value) {
   return {.get = [&value] { return value; }, .set = set};
 }
 
+detail::SavedState::Value trend_at(detail::Trend& trend) {
+  const auto view = [&trend] {
+    return at::from_blob(trend.numbers.data(), {std::ssize(trend.numbers)}, at::kDouble);
+  };
+  return {.get = view,
+          .set = [view](const at::Tensor& loaded) { view().copy_(loaded); },
+          .is_optional = true};
+}
+
+/// How many without a folder these ranks have had before.
+int take_turn(const World& world) {
+  static std::map<std::vector<Rank>, int> turns;
+  return turns[detail::WorldAccess::members(world)]++;
+}
+
 }  // namespace
 
 struct Checkpointer::Parts {
@@ -85,23 +101,23 @@ struct Checkpointer::Parts {
   }
 
   void load_newest() {
-    const std::optional<std::int64_t> agreed = peers ? peers->agree(*stores).step : std::nullopt;
+    const detail::AgreedStep agreed =
+        peers ? peers->agree(*stores, options.every_steps) : detail::AgreedStep{};
     const std::optional<detail::Loaded> loaded =
-        stores->load_newest(state, agreed.value_or(INT64_MAX));
+        stores->load_newest(state, agreed.step.value_or(INT64_MAX));
     step = in_memory = loaded ? loaded->step : 0;
+    // The checkpoint may be older than trends.
+    if (std::isnan(trend.numbers.front()) && trend.last_calm() == 0)
+      trend.numbers.back() = static_cast<double>(step);
     if (stores->memory) stores->memory->forget_after(step);
     if (stores->disk) stores->disk->set_aside_after(step, ".unusable");
-    if (agreed && agreed != step) {
-      throw UsageError(
-          fmt::format("the job's checkpointers go on from step {}, which one of them cannot load; "
-                      "start the job "
-                      "again, and they take an earlier one",
-                      *agreed));
+    if (agreed.step && agreed.step != step) {
+      throw Error(fmt::format(
+          "the job's checkpointers go on from step {}, which this one cannot load; when they are "
+          "started again, they take an earlier one",
+          *agreed.step));
     }
-    if (peers && !agreed) {
-      report(Kind::warning, step,
-             "the job's checkpointers have saved no step in common, so each goes on from its own");
-    }
+    if (!agreed.remark.empty()) report(Kind::warning, step, agreed.remark);
     if (!loaded) return;
     for (const std::string& problem : loaded->problems) {
       report(Kind::warning, step,
@@ -147,22 +163,24 @@ struct Checkpointer::Parts {
                        result->problem->what()));
   }
 
-  // Only the next step shows whether an update has ruined the weights, so the checkpoint before
-  // stays until then. While steps are unsound, all stay.
   void start_checkpoint(bool is_last) {
     check_on_checkpoint(/*waits=*/true);
     if (on_disk == step) return is_last ? drop_spare() : void();
-    keeps_spare = is_sound() && kept() == 1 && !is_last;
-    const auto keep = is_sound() ? std::optional(keeps_spare ? 2 : kept()) : std::nullopt;
+    // Only the next step shows whether an update has ruined the weights, so the checkpoint before
+    // stays until then, and for as long as the loss is high.
+    keeps_spare = !is_last || trend.last_calm() < step;
     report(Kind::saving, step, stores->disk->path_of(step));
     timing->began_checkpoint();
-    checkpoint.start(world, state, step,
-                     std::bind_front(&detail::DiskStore::save, &*stores->disk, keep));
+    checkpoint.start(
+        world, state, step,
+        std::bind_front(&detail::DiskStore::save, &*stores->disk,
+                        detail::Retention{kept(), keeps_spare ? trend.last_calm() : 0}));
   }
 
   void drop_spare() {
-    if (is_sound() && !checkpoint.is_under_way() && std::exchange(keeps_spare, false))
-      stores->disk->keep_newest(kept());
+    if (trend.last_calm() == step && !checkpoint.is_under_way() &&
+        std::exchange(keeps_spare, false))
+      stores->disk->prune({kept()});
   }
 
   int kept() const { return std::max(options.keep, peers ? peers->checkpoints_needed() : 1); }
@@ -204,10 +222,10 @@ struct Checkpointer::Parts {
                    std::bind_front(&detail::MemoryStore::save, &*stores->memory));
   }
 
-  Votes vote() const {
+  Votes vote(bool are_steps_sound) const {
     const at::Tensor votes =
         at::tensor({signal(), timing->must_stop() ? 1 : 0, timing->is_checkpoint_due() ? 1 : 0,
-                    timing->is_snapshot_affordable() ? 0 : 1, state.is_sound() ? 0 : 1},
+                    timing->is_snapshot_affordable() ? 0 : 1, are_steps_sound ? 0 : 1},
                    at::kInt);
     world.all_reduce(votes, Reduction::max);
     const int* all = votes.const_data_ptr<int>();
@@ -218,8 +236,11 @@ struct Checkpointer::Parts {
 
   /// Alike on every rank.
   detail::Saves due_saves() {
-    const Votes votes = vote();
+    const detail::SavedState::Steps steps = state.take_steps();
+    const Votes votes = vote(steps.are_sound);
     are_engines_sound = !votes.is_unsound;
+    const StepResult result = steps.of_first_engine.value_or(StepResult{.loss = NAN});
+    trend.stepped(step, result.loss, result.grad_norm, is_sound());
     const std::int64_t every = node.snapshot_every();
     detail::Saves saves{.snapshot = stores->memory &&
                                     (every == 0 ? !votes.cannot_afford_snapshot : falls_on(every)),
@@ -261,6 +282,7 @@ struct Checkpointer::Parts {
   std::optional<detail::StopSignals> signals;
   std::optional<detail::Stores> stores;
   std::optional<detail::Peers> peers;
+  detail::Trend trend;
   /// Set by restore().
   std::optional<detail::SaveTiming> timing;
   std::int64_t step = 0;
@@ -272,7 +294,7 @@ struct Checkpointer::Parts {
   bool is_program_sound = true;
   /// One has fallen due, and waits for a sound step.
   bool owes_checkpoint = false;
-  /// The disk has one more than `keep`, once the last save has ended.
+  /// The disk may have one more than `keep`, once the last save has ended.
   bool keeps_spare = false;
   // Last, because their threads use the rest.
   detail::BackgroundSave checkpoint;
@@ -291,7 +313,8 @@ Checkpointer::Checkpointer(Engine& engine, const CheckpointOptions& options)
   }
   Parts& parts = *parts_;
   parts.state.add("", engine);
-  parts.stores.emplace(parts.world, options);
+  parts.state.add(".trend", trend_at(parts.trend));
+  parts.stores.emplace(parts.world, options, options.folder.empty() ? take_turn(parts.world) : 0);
   if (detail::Peers::are_possible(parts.world) && (parts.stores->disk || parts.stores->memory))
     parts.peers.emplace(parts.world, parts.state);
   if (options.folder.empty()) return;
@@ -310,13 +333,20 @@ void detail::CheckpointerAccess::set_sound(Checkpointer& checkpointer, bool is_s
   checkpointer.parts_->is_program_sound = is_sound;
 }
 
-void detail::CheckpointerAccess::discard_after(Checkpointer& checkpointer, std::int64_t step) {
+std::int64_t detail::CheckpointerAccess::last_calm(const Checkpointer& checkpointer) {
+  return checkpointer.parts_->trend.last_calm();
+}
+
+std::int64_t detail::CheckpointerAccess::discard_after(Checkpointer& checkpointer,
+                                                       std::int64_t step) {
   Checkpointer::Parts& parts = *checkpointer.parts_;
+  step = std::clamp<std::int64_t>(parts.trend.last_calm() - 1, 0, step);
   parts.check_on_checkpoint(/*waits=*/true);
   parts.check_on_snapshot(/*waits=*/true);
   parts.world.barrier();
   if (parts.stores->memory) parts.stores->memory->forget_after(step);
   if (parts.stores->disk) parts.stores->disk->set_aside_after(step, ".diverged");
+  return step;
 }
 
 void detail::CheckpointerAccess::wait_for_room(Checkpointer& checkpointer,

@@ -126,8 +126,8 @@ void DiskStore::set_aside_after(std::int64_t step, std::string_view suffix) cons
   if (claim_) claim_->set_aside_after(step, suffix);
 }
 
-void DiskStore::keep_newest(int count) const {
-  if (claim_) claim_->keep_newest(count);
+void DiskStore::prune(Retention kept) const {
+  if (claim_) claim_->prune(kept);
 }
 
 std::vector<DiskStore::Outcome> DiskStore::on_every_rank(
@@ -153,7 +153,7 @@ std::vector<DiskStore::Outcome> DiskStore::on_every_rank(
   return {outcomes.begin(), outcomes.end()};
 }
 
-std::optional<FileError> DiskStore::save(std::optional<int> keep, Image& image) const {
+std::optional<FileError> DiskStore::save(Retention kept, Image& image) const {
   Manifest manifest{.step = image.step()};
   std::optional<FileError> problem;
   auto note = [&](const Outcome& outcome) {
@@ -179,7 +179,7 @@ std::optional<FileError> DiskStore::save(std::optional<int> keep, Image& image) 
   });
   std::ranges::for_each(published, note);
   if (claim_ && !problem) remove_rescued_up_to(folder_, manifest.step);
-  if (keep && !problem) keep_newest(*keep);
+  if (!problem) prune(kept);
   return problem;
 }
 

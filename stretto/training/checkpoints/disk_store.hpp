@@ -23,10 +23,10 @@ class DiskStore {
   std::optional<std::string> load(std::int64_t step, const SavedState& state) const;
   /// These two are as FolderClaim's, and not collective.
   void set_aside_after(std::int64_t step, std::string_view suffix) const;
-  void keep_newest(int count) const;
+  void prune(Retention kept) const;
   /// For any thread, beside the program's own collectives. Returns why it failed, alike on every
-  /// rank. All but the newest `keep` go, if that is given, once this one is whole on every host.
-  std::optional<FileError> save(std::optional<int> keep, Image& image) const;
+  /// rank. It prunes once this one is whole on every host.
+  std::optional<FileError> save(Retention kept, Image& image) const;
 
  private:
   struct Outcome;

@@ -162,11 +162,14 @@ void FolderClaim::abandon(std::int64_t step) const {
 }
 
 // Each loses its name first, so that a kill leaves no half of one.
-void FolderClaim::keep_newest(int count) const {
+void FolderClaim::prune(Retention kept) const {
   for (const std::int64_t step : list_checkpoints(folder_)) {
     const fs::path path = checkpoint_path(folder_, step);
     std::error_code error;
-    if (fs::is_symlink(path, error) || !has_manifest(path) || count-- > 0) continue;
+    if (fs::is_symlink(path, error) || !has_manifest(path)) continue;
+    const bool is_last_good = step < kept.one_before;
+    if (is_last_good) kept.one_before = 0;
+    if (kept.newest-- > 0 || is_last_good) continue;
     fs::rename(path, staging_path(folder_, step), error);
     if (!error) abandon(step);
   }

@@ -32,6 +32,12 @@ void expect_unclaimed(const std::filesystem::path& folder);
 /// the gaps between a job's restarts, in which no rank has a claim. Throws a UsageError.
 std::shared_ptr<void> reserve_folder(const std::filesystem::path& folder);
 
+struct Retention {
+  int newest = 1;
+  /// The newest before this step stays too.
+  std::int64_t one_before = 0;
+};
+
 /// The right to change the folder. The system takes it back when its process ends, however it does.
 class FolderClaim {
  public:
@@ -43,7 +49,7 @@ class FolderClaim {
   void publish(const Manifest& manifest) const;
   void abandon(std::int64_t step) const;
   /// Files that others have put into an older one stay, in `step-N.pruned`.
-  void keep_newest(int count) const;
+  void prune(Retention kept) const;
   /// Adds `suffix` to the names of those after `step`. Nothing ever removes them then.
   void set_aside_after(std::int64_t step, std::string_view suffix = ".unusable") const;
 

@@ -82,7 +82,8 @@ void MemoryStore::pin(const Buffer& file) {
 std::optional<FileError> MemoryStore::save(Image& image) {
   const std::optional<Buffer> memory =
       on_loop([bytes = image.bytes()](Snapshots& snapshots) { return snapshots.begin(bytes); });
-  if (!memory) return FileError("some host has too little memory to spare", ENOMEM);
+  if (!memory)
+    return FileError("some host has too little memory to spare, or too low a `ulimit -f`", ENOMEM);
   // A GPU can copy all at once, so that the next update need not wait for the checksums.
   if (!world_.device().is_cpu()) {
     pin(*memory);

@@ -12,7 +12,7 @@ namespace stretto::detail {
 
 class MemoryStore {
  public:
-  /// If the job ends badly, its agents write the newest to `folder`, unless that is empty.
+  /// If the job ends badly, its agents write the newest to `folder`, if that is an absolute path.
   MemoryStore(World world, std::shared_ptr<Snapshots> snapshots, const std::string& folder);
 
   /// The newest that is whole, and of no later step.

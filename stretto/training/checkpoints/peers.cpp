@@ -10,6 +10,7 @@ namespace stretto::detail {
 namespace {
 
 constexpr const char* peers_name = ".peers";
+constexpr const char* common_name = ".on_all_disks";
 /// It bounds the disk that one which is far ahead can take.
 constexpr std::size_t most_kept_for_peers = 16;
 
@@ -35,15 +36,19 @@ Peers::Peers(const World& world, SavedState& state) : world_(world) {
   static std::atomic<int> turns = 0;
   saver_ = {node_of(world).restarts(), turns++, node_of(world).placement().rank};
   state.add(peers_name, ranks_at(last_.peers));
+  state.add(common_name, if_there(number_at(last_.on_all_disks)));
 }
 
-AgreedStep Peers::agree(const Stores& stores) {
-  OfferSteps offer{saver_};
+AgreedStep Peers::agree(const Stores& stores, std::int64_t every_steps) {
+  OfferSteps offer{.saver = saver_, .every_steps = every_steps};
   SavedState values(world_, /*has_generators=*/false);
   values.add(peers_name, ranks_at(offer.peers));
-  stores.load_newest(values);
+  values.add(common_name, if_there(number_at(offer.was_on_all_disks)));
+  const std::optional<Loaded> newest = stores.load_newest(values);
   std::erase_if(offer.peers, [&](Rank peer) { return peer >= node_of(world_).placement().size; });
   offer.steps = stores.steps();
+  // Any that is later is damaged.
+  std::erase_if(offer.steps, [&](std::int64_t step) { return !newest || step > newest->step; });
   return from_first_rank(world_, world_.rank() == 0 ? node_of(world_).offer(offer) : AgreedStep{});
 }
 

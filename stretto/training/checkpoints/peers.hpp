@@ -17,7 +17,7 @@ class Peers {
   /// It adds itself to `state`, so that a later job knows whom to wait for.
   Peers(const World& world, SavedState& state);
 
-  AgreedStep agree(const Stores& stores);
+  AgreedStep agree(const Stores& stores, std::int64_t every_steps);
   /// Its `saver` is filled in here.
   Saves reach(ReachStep reach);
 

@@ -71,14 +71,14 @@ std::optional<Rescued> rescue_snapshot(const HeldSnapshot& held, bool is_job_ove
                        count};
   const fs::path parts = folder / shards.name;
   create_folder(parts);
-  std::error_code ignored;
   try {
     for (const auto& [shard, memory] : here) {
       if (is_taken(parts) && !is_taken(parts / shard_name(shard)))
         put_whole(parts, shard_name(shard), {memory.as<char>().data(), memory.bytes});
     }
   } catch (const Error&) {
-    fs::remove(parts, ignored);
+    // With no other host to complete them, they would only take the next save's room.
+    if (std::ssize(here) == count) remove_saved_files(parts);
     throw;
   }
   sync_folder(parts);

@@ -126,8 +126,15 @@ std::vector<StateTensor> SavedState::of_engines(const PrefixOf& stored_prefix) c
   return all;
 }
 
-bool SavedState::is_sound() const {
-  return std::ranges::all_of(engines_, [](const auto& each) { return each.second.is_sound(); });
+SavedState::Steps SavedState::take_steps() const {
+  Steps steps;
+  for (const auto& [prefix, engine] : engines_) {
+    const std::optional<StepResult> result = engine.take_result();
+    if (result && result->skipped && !(engine.scales_loss() && std::isfinite(result->loss)))
+      steps.are_sound = false;
+    if (prefix == engine_prefix("")) steps.of_first_engine = result;
+  }
+  return steps;
 }
 
 std::uint64_t SavedState::bytes() const {

@@ -32,8 +32,13 @@ class SavedState {
   void add(const std::string& name, Engine& engine);
   void add(const std::string& name, Value value);
 
-  /// False if some engine's last gradient was not finite, and no loss scale explains that.
-  bool is_sound() const;
+  struct Steps {
+    std::optional<StepResult> of_first_engine;
+    /// False if some gradient was not finite, and no loss scale explains that.
+    bool are_sound = true;
+  };
+  /// What the engines have done since the last call.
+  Steps take_steps() const;
   /// About what this rank saves.
   std::uint64_t bytes() const;
   /// What this rank saves. Every rank calls it. The engines' next updates wait for `read`.
@@ -71,13 +76,22 @@ SavedState::Value number_at(Number& value) {
 }
 SavedState::Value text_at(std::string& value);
 
+/// For what older checkpoints lack.
+inline SavedState::Value if_there(SavedState::Value value) {
+  value.is_optional = true;
+  return value;
+}
+
 struct CheckpointerAccess {
   /// For a value that has no place of its own to refer to.
   static void add(Checkpointer& checkpointer, const std::string& name, SavedState::Value value);
-  /// The program's own view of the last step, beside that of is_sound(). Alike on every rank.
+  /// The program's own view of the last step, beside that of the engines. Alike on every rank.
   static void set_sound(Checkpointer& checkpointer, bool is_sound);
-  /// For a run that has diverged: no later step is resumed from. Every rank calls it.
-  static void discard_after(Checkpointer& checkpointer, std::int64_t step);
+  /// For a run that has diverged: no later step is resumed from, nor one since its loss began to
+  /// rise. Returns the last that may be. Every rank calls it.
+  static std::int64_t discard_after(Checkpointer& checkpointer, std::int64_t step);
+  /// As Trend::last_calm.
+  static std::int64_t last_calm(const Checkpointer& checkpointer);
   /// Repeats `save` for a while, as Checkpointer::save() does, if it throws that the disk is full.
   /// It must throw alike on every rank.
   static void wait_for_room(Checkpointer& checkpointer, const std::function<void()>& save);

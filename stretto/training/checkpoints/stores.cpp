@@ -4,13 +4,14 @@
 
 namespace stretto::detail {
 
-Stores::Stores(const World& world, const CheckpointOptions& options) {
+Stores::Stores(const World& world, const CheckpointOptions& options, int turn) {
   Node& node = WorldAccess::site(world)->node();
   recovers_from_memory = node.may_restart();
   if (!options.folder.empty()) disk.emplace(world, options.folder);
   if (!disk && !recovers_from_memory) return;
   if (auto snapshots = node.snapshots(WorldAccess::members(world)))
-    memory.emplace(world, std::move(snapshots), disk ? disk->folder().native() : "");
+    memory.emplace(world, std::move(snapshots),
+                   disk ? disk->folder().native() : std::to_string(turn));
 }
 
 std::vector<std::int64_t> Stores::steps() const {

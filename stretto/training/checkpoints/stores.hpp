@@ -17,7 +17,8 @@ struct Loaded {
 };
 
 struct Stores {
-  Stores(const World& world, const CheckpointOptions& options);
+  /// `turn` tells the snapshots of checkpointers without a folder apart.
+  Stores(const World& world, const CheckpointOptions& options, int turn = 0);
 
   /// Nothing if nothing is saved. Throws a UsageError if nothing that is saved
   /// can be used.

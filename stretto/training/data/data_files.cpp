@@ -108,10 +108,11 @@ bool holds_tokens(const fs::path& file) {
   return extension == ".npy" || extension == ".bin";
 }
 
-void keep_one_kind(const fs::path& folder, Paths& files, std::optional<FileKind> preferred,
+void keep_one_kind(const fs::path& folder, Paths& files, const FileSearch& search,
                    std::vector<std::string>& remarks) {
-  // Tokens take about half the bytes of their text.
-  constexpr off_t most_text_per_byte_of_tokens = 4;
+  // Those of a usual tokenizer take about half the bytes of their text.
+  const off_t most_text_per_byte_of_tokens = search.vocabulary <= 256 ? 1 : 4;
+  const std::optional<FileKind>& preferred = search.preferred;
   const auto with_tokens = std::ranges::count_if(files, holds_tokens);
   if (with_tokens == 0 || with_tokens == std::ssize(files)) return;
   off_t balance = 0;
@@ -141,7 +142,7 @@ Paths find_files(const std::vector<std::string>& places, const FileSearch& searc
   Paths files;
   for (const fs::path& place : named) {
     Paths some = files_of(place, search.run_folder);
-    if (S_ISDIR(status_of(place).st_mode)) keep_one_kind(place, some, search.preferred, remarks);
+    if (S_ISDIR(status_of(place).st_mode)) keep_one_kind(place, some, search, remarks);
     std::ranges::move(some, std::back_inserter(files));
   }
   const fs::path first = files.empty() ? fs::path() : files.front();

@@ -17,6 +17,8 @@ struct FileSearch {
   std::optional<FileKind> preferred;
   /// It is passed over, unless there is nothing else.
   std::filesystem::path run_folder;
+  /// Of the model. Tokens from a small one take no less room than their text.
+  std::int64_t vocabulary = INT64_MAX;
 };
 
 /// In the order of `places`. A folder gives all that is under it and not hidden, and a pattern its

@@ -15,6 +15,22 @@ constexpr std::uint64_t bytes_between_marks = 16 << 10;
 constexpr std::uint64_t bytes_indexed_at_once = 1 << 20;
 constexpr std::size_t max_line_bytes = 100'000'000;
 
+// Python writes NaN and Infinity, which JSON lacks. Only the text matters here.
+std::string with_only_finite_numbers(std::string_view line) {
+  std::string json(line);
+  bool is_quoted = false;
+  for (std::size_t at = 0; at < json.size(); ++at) {
+    if (json[at] == '"') is_quoted = !is_quoted;
+    if (json[at] == '\\') ++at;
+    if (is_quoted) continue;
+    for (const std::string_view word : {"NaN", "Infinity"}) {
+      if (line.substr(std::min(at, line.size())).starts_with(word))
+        json.replace(at, word.size(), word.size(), '1');
+    }
+  }
+  return json;
+}
+
 }  // namespace
 
 JsonlIndex::JsonlIndex(const Read& read, std::uint64_t bytes, std::string path)
@@ -58,14 +74,21 @@ std::string JsonlIndex::take_text(std::string_view& lines, std::int64_t number) 
   const std::string_view line = lines.substr(0, std::min(lines.find('\n'), lines.size()) + 1);
   lines.remove_prefix(line.size());
   if (line.find_first_not_of(" \t\r\n") == line.npos) return "";
-  const auto row = nlohmann::json::parse(line, nullptr, /*allow_exceptions=*/false);
-  const auto found = row.find("text");
-  if (found == row.end() || !found->is_string()) {
+  const auto refuse_line = [&](std::string_view why) {
     throw UsageError(
-        fmt::format("{}:{}: is not a JSON object with a \"text\"; to train on the file's bytes as "
-                    "they are, pass --data-format text",
-                    shown(path_), number));
+        fmt::format(R"({}:{}: is not a JSON object with a "text": {})", shown(path_), number, why));
+  };
+  nlohmann::json row;
+  try {
+    row = nlohmann::json::parse(with_only_finite_numbers(line));
+  } catch (const nlohmann::json::exception& error) {
+    // The library's message opens with its own code, in brackets.
+    const std::string_view what = error.what();
+    refuse_line(shown(what.substr(what.find("] ") + 2, 200)));
   }
+  const auto found = row.find("text");
+  if (found == row.end()) refuse_line("it has no such key");
+  if (!found->is_string()) refuse_line(fmt::format("that is of type {}", found->type_name()));
   const auto& text = found->get_ref<const std::string&>();
   return text.empty() ? "" : text + '\n';
 }

@@ -108,6 +108,9 @@ void PinnedReader::verify() {
                                           status.st_ctim.tv_sec,
                                           status.st_ctim.tv_nsec};
   if (stamp == verified_) return;
+  const bool has_grown = verified_ && stamp[0] == (*verified_)[0] && stamp[1] > (*verified_)[1];
+  const auto began = std::chrono::steady_clock::now();
+  if (has_grown && began < next_check_) return;
   const std::uint64_t end = file_.offset_bytes + file_.bytes;
   if (std::cmp_less(status.st_size, end)) {
     refuse(file_.path, fmt::format("has changed: it has {} bytes, and the run began with {}",
@@ -116,6 +119,8 @@ void PinnedReader::verify() {
   if (fingerprint_of(file_) != file_.fingerprint)
     refuse(file_.path, "has changed: its bytes are not those that the run began with");
   verified_ = stamp;
+  // A writer that never stops appending takes a twentieth of the time at most.
+  next_check_ = began + ((std::chrono::steady_clock::now() - began) * (has_grown ? 20 : 0));
 }
 
 // The second check finds a write that fell between the first and the read.

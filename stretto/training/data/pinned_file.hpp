@@ -4,6 +4,7 @@
 #pragma once
 
 #include <array>
+#include <chrono>
 #include <cstdint>
 #include <filesystem>
 #include <optional>
@@ -62,6 +63,8 @@ class PinnedReader {
   std::optional<std::string> text_;
   /// The file's inode, size and times when it was last verified.
   std::optional<std::array<std::int64_t, 6>> verified_;
+  /// While it only goes on growing, it is trusted until then.
+  std::chrono::steady_clock::time_point next_check_;
   std::optional<JsonlIndex> index_;
 };
 

@@ -60,7 +60,7 @@ DataFormat guess_format(const fs::path& path, std::string_view head) {
            "tokens; save UTF-16 as UTF-8, or pass --data-format text for its bytes as they are, "
            "or uint16 or uint32");
   }
-  return extension == ".jsonl" ? DataFormat::jsonl : DataFormat::text;
+  return extension == ".jsonl" || extension == ".ndjson" ? DataFormat::jsonl : DataFormat::text;
 }
 
 IntegerArray bare_tokens(std::string_view file, std::size_t width, const fs::path& path) {

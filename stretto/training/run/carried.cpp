@@ -14,12 +14,6 @@ constexpr const char* settings_name = "settings";
 constexpr const char* micro_batch_name = "micro_batch";
 constexpr const char* start_time_name = "start_time";
 
-// For what older checkpoints lack.
-SavedState::Value if_there(SavedState::Value value) {
-  value.is_optional = true;
-  return value;
-}
-
 // The command has checked only its own host's folder, and a spare may join at any restart.
 void expect_own_or_resumed(double start_time, const TrainSettings& settings) {
   if (start_time == settings.start_time || settings.resume) return;

@@ -69,7 +69,8 @@ Choice<std::int64_t> choose_micro_batch(TrainSettings settings, const ModelOutli
       gpus ? fmt::format("the {} that are free on each GPU", amount(gpus->free_bytes))
            : amount(cpu_activation_bytes) + " of activations";
   const auto sizes = std::views::iota(std::int64_t{1}, largest.value);
-  const std::int64_t most = std::ranges::partition_point(sizes, fits) - sizes.begin();
+  const auto most =
+      static_cast<std::int64_t>(std::ranges::partition_point(sizes, fits) - sizes.begin());
   if (most > 0) return {evened(most), "to fit " + room};
   return {1, fmt::format("and even that may not fit {}: see --recompute and `stretto plan`", room)};
 }
@@ -85,6 +86,10 @@ Choice<std::int64_t> resume_micro_batch(std::int64_t stored, TrainSettings setti
     const auto [size, reason] = choose_micro_batch(settings, model, ranks, gpus);
     if (size < stored) return {size, fmt::format("in place of the stored {}, {}", stored, reason)};
   }
+  const int data_ranks = layout_of(settings, ranks).data_ranks();
+  if (stored > 1 && divide_up(settings.global_batch, stored) < data_ranks)
+    return {stored,
+            fmt::format("{}, which leaves some ranks no work; see --micro-batch", as_stored)};
   return {stored, as_stored};
 }
 

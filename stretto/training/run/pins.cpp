@@ -42,9 +42,10 @@ struct NamedFiles {
   std::vector<fs::path> validation;
 };
 
-NamedFiles find_named(const TrainSettings& settings, Remarks& remarks) {
+NamedFiles find_named(const TrainSettings& settings, const PinnedModel& model, Remarks& remarks) {
   const DataFormat format = settings.data_format;
-  FileSearch search{.run_folder = settings.out.value_or("")};
+  FileSearch search{.run_folder = settings.out.value_or(""),
+                    .vocabulary = model_of_config(model.config, {}).outline.vocabulary};
   if (format != DataFormat::automatic) {
     const bool is_text = format == DataFormat::text || format == DataFormat::jsonl;
     search.preferred = is_text ? FileKind::text : FileKind::tokens;
@@ -103,7 +104,7 @@ std::vector<std::string> model_changes(const SavedInputs& saved, const PinnedMod
   const PinnedModel& before = saved.pins.model;
   std::vector<std::string> changes = changed_config(before.config, now.config);
   if (!saved.is_pinned) return changes;
-  if (now.weights != before.weights && !(is_same_folder && now.weights == 0))
+  if (now.weights != before.weights && (!is_same_folder || now.weights != 0))
     changes.emplace_back("the weights");
   Companions both = before.companions;
   if (!is_same_folder) both.insert(now.companions.begin(), now.companions.end());
@@ -174,13 +175,37 @@ void expect_same_count(const PinnedData& now, const std::string& saved_settings)
     refuse_resume(fmt::format("--data has {} samples, and this run had {}", count, *before));
 }
 
+// The same number of places, in which each file has its old name or its old position.
+std::optional<PinnedData> moved(PinnedData data, const TrainSettings& settings,
+                                const std::vector<fs::path>& files) {
+  if (data.places.size() != settings.data.size() || data.format != word_for(settings.data_format))
+    return std::nullopt;
+  data.places = settings.data;
+  auto next = files.begin();
+  for (PinnedFile& file : data.files) {
+    if (files.size() != data.files.size())
+      next =
+          std::ranges::find(next, files.end(), fs::path(file.path).filename(), &fs::path::filename);
+    if (next == files.end()) return std::nullopt;
+    file.path = *next++;
+  }
+  return damage_in(data) ? std::nullopt : std::optional(std::move(data));
+}
+
 PinnedData training_for_resume(const TrainSettings& settings, const SavedInputs& saved,
                                const NamedFiles& named, const PinnedModel& model,
                                Remarks& remarks) {
-  const PinnedData& kept = saved.pins.training;
-  if (saved.is_pinned && !settings.change_inputs &&
-      names_the_same(kept, settings.data, settings.data_format)) {
-    if (const auto damage = damage_in(kept)) refuse_resume(*damage);
+  std::optional<PinnedData> found;
+  if (saved.is_pinned && !settings.change_inputs) {
+    found = saved.pins.training;
+    if (!names_the_same(*found, settings.data, settings.data_format)) {
+      found = moved(*found, settings, named.training);
+    } else if (const auto damage = damage_in(*found)) {
+      refuse_resume(*damage + ". If it has moved, name its new place in --data");
+    }
+  }
+  const PinnedData& kept = found ? *found : saved.pins.training;
+  if (found) {
     std::vector<fs::path> paths(kept.files.size());
     std::ranges::transform(kept.files, paths.begin(), &PinnedFile::path);
     if (without_files(paths, named.validation).size() < paths.size())
@@ -267,8 +292,8 @@ PinnedModel pin_model(const ModelSource& model) {
 }
 
 Pins pin_inputs(const TrainSettings& settings, const ModelSource& model, Remarks& remarks) {
-  const NamedFiles named = find_named(settings, remarks);
   Pins pins{.model = pin_model(model)};
+  const NamedFiles named = find_named(settings, pins.model, remarks);
   pins.training = pin_data(settings.data, named.training, settings, pins.model, remarks);
   pins.validation = pin_data(settings.val_data, named.validation, settings, pins.model, remarks);
   return pins;
@@ -276,7 +301,7 @@ Pins pin_inputs(const TrainSettings& settings, const ModelSource& model, Remarks
 
 Pins pins_for_resume(const TrainSettings& settings, const SavedInputs& saved, Remarks& remarks) {
   Pins pins{.model = model_for_resume(settings, saved, remarks)};
-  const NamedFiles named = find_named(settings, remarks);
+  const NamedFiles named = find_named(settings, pins.model, remarks);
   pins.training = training_for_resume(settings, saved, named, pins.model, remarks);
 
   const PinnedData& kept = saved.pins.validation;
@@ -293,7 +318,7 @@ Pins pins_for_resume(const TrainSettings& settings, const SavedInputs& saved, Re
 
 void relocate(Pins& pins, const TrainSettings& settings) {
   Remarks ignored;
-  const NamedFiles named = find_named(settings, ignored);
+  const NamedFiles named = find_named(settings, pins.model, ignored);
   relocate_data(pins.training, named.training);
   relocate_data(pins.validation, named.validation);
 }

@@ -82,6 +82,7 @@ void check_run_folder(const fs::path& folder, bool resumes) {
 
 RunHistory read_history(const fs::path& folder) {
   RunHistory history;
+  std::vector<std::int64_t> saves;
   std::ifstream events(events_file(folder));
   for (std::string line; std::getline(events, line);) {
     try {
@@ -89,12 +90,14 @@ RunHistory read_history(const fs::path& folder) {
       const auto kind = event.string("event");
       const auto step = event.integer("step");
       if (kind == "start") history.has_started = true;
-      if (kind == "save") history.saved_step = step;
+      if (kind == "save" && step) saves.push_back(*step);
+      if (kind == "diverge") std::erase_if(saves, [&](std::int64_t saved) { return saved > step; });
       if (kind == "save" && event.string("path") == "model") history.exported_step = step;
       if (kind == "restore" && step < history.exported_step) history.exported_step.reset();
     } catch (const UsageError&) {  // NOLINT(bugprone-empty-catch): a kill may leave half a line.
     }
   }
+  if (!saves.empty()) history.saved_step = saves.back();
   return history;
 }
 
@@ -175,6 +178,10 @@ void RunRecord::warned(std::int64_t step, std::string_view warning) {
 
 void RunRecord::saved(std::int64_t step, std::string_view path) {
   event("save", fmt::format(R"("step": {}, "path": {})", step, json_string(path)));
+}
+
+void RunRecord::diverged(std::int64_t last_good) {
+  event("diverge", fmt::format(R"("step": {})", last_good));
 }
 
 void RunRecord::ended(std::int64_t step) {

@@ -84,6 +84,8 @@ class RunRecord {
   void saved(std::int64_t step, std::string_view path);
   /// Call it before a checkpoint, so that no power cut leaves that ahead of the metrics.
   void sync();
+  /// The saves after `last_good` have been set aside.
+  void diverged(std::int64_t last_good);
   void ended(std::int64_t step);
 
  private:

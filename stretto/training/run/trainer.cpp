@@ -56,6 +56,12 @@ TrainSettings as_on_first_rank(const World& world, const TrainSettings& own) {
   return settings;
 }
 
+bool is_whole(const std::filesystem::path& weights) try {
+  return !read_safetensors(weights).empty();
+} catch (const UsageError&) {
+  return false;
+}
+
 std::string cadence_text(const Cadence& cadence) {
   if (cadence.steps > 0) return fmt::format("every {} steps", cadence.steps);
   if (cadence.seconds == 0) return "only if the run stops early";
@@ -148,7 +154,7 @@ class Trainer {
 
   /// At what earlier starts have left in the run's folder.
   void look_back(std::int64_t done) {
-    if (!settings_.out || !(settings_.resume || node().restarts() > 0)) return;
+    if (!settings_.out || (!settings_.resume && node().restarts() == 0)) return;
     const auto problem = first_error(world_, [&] {
       if (world_.rank() != 0) return;
       if (done == 0) return check_fresh_start(*settings_.out);
@@ -157,7 +163,7 @@ class Trainer {
       is_exported_ = done == settings_.steps && !settings_.change_inputs &&
                      read_history(*settings_.out).exported_step == done &&
                      before.string("save_dtype") == word_for(settings_.save_dtype) &&
-                     is_taken(model_folder(*settings_.out) / "model.safetensors");
+                     is_whole(model_folder(*settings_.out) / "model.safetensors");
     });
     if (problem) throw UsageError(*problem);
     is_exported_ = from_first_rank(world_, is_exported_);
@@ -184,11 +190,17 @@ class Trainer {
     if (is_finished && settings_.out && !is_exported_) {
       problem = attempt([&] { save(model_folder(*settings_.out)); });
     }
-    if (settings_.out && (problem || !(is_finished && is_never))) {
+    if (settings_.out && (problem || !is_finished || !is_never)) {
       const auto second = attempt([&] { checkpointer_.save(); });
       if (!problem) problem = second;
     }
     if (problem) return stop(*problem);
+    if (const auto calm = CheckpointerAccess::last_calm(checkpointer_);
+        progress_ && calm + 1 < step) {
+      progress_->say(fmt::format(
+          "the loss or its gradient has been far above its best since step {}; see --lr",
+          calm + 1));
+    }
     watcher_.close();
     if (is_finished && settings_.generate > 0) generate();
     engine_.finish();
@@ -212,7 +224,9 @@ class Trainer {
   }
 
   void stop_diverged(std::int64_t step, const std::string& why) {
-    CheckpointerAccess::discard_after(checkpointer_, carried_.divergence.last_good(step));
+    const std::int64_t last_good =
+        CheckpointerAccess::discard_after(checkpointer_, carried_.divergence.last_good(step));
+    if (record_) record_->diverged(last_good);
     stop(fmt::format("the run has diverged: {}; lower --lr", why));
   }
 
