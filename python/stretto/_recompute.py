@@ -67,7 +67,7 @@ def run_recomputed(module: nn.Module, body: Callable[..., Any], args: Any, kwarg
 
 
 def _copy_of(attributes: dict[str, Any]) -> dict[str, Any]:
-    """Of the containers, and of the small tensors that a forward may add to. It keeps no older graph."""
+    """Of containers, and of small tensors that a forward may add to. It keeps no older graph."""
 
     def copy(tensor: Tensor) -> Tensor:
         if tensor.grad_fn is not None:
