@@ -152,7 +152,8 @@ def test_the_time_limit_saves_and_stops(job):
 
 
 def test_two_jobs_cannot_share_a_folder_and_a_killed_one_locks_nobody_out(job, unbroken):
-    with endless(job) as launcher:
+    # Its steps follow another schedule, so none of them may be rescued.
+    with endless(job, "--snapshot-every=off") as launcher:
         # As between restarts, no rank is left to hold the folder.
         os.kill(launcher.pid, signal.SIGSTOP)
         for rank in family_of(launcher.pid)[3:]:
