@@ -28,6 +28,11 @@ ip address add "$1/24" dev {INTERFACE}
 ip link set {INTERFACE} up
 tc qdisc add dev {INTERFACE} root tbf rate 2gbit burst 1mb latency 50ms
 """
+# The kernel reports a carrier up to a second late, and UCX passes over a link that has none.
+AWAIT_CARRIER = f"""
+for _ in $(seq 100); do grep -qx up /sys/class/net/{INTERFACE}/operstate && exit; sleep 0.05; done
+echo it has no carrier >&2 && exit 1
+"""
 
 
 def entering(holder: int) -> list[str]:
@@ -71,4 +76,6 @@ def slow_link(folder: Path) -> Iterator[SlowLink]:
         set_up(link.on(0, cable.split()))
         for host, address in enumerate(ADDRESSES):
             set_up(link.on(host, ["sh", "-ec", PLUG_IN, "sh", address]))
+        for host in range(len(ADDRESSES)):
+            set_up(link.on(host, ["sh", "-c", AWAIT_CARRIER]))
         yield link
