@@ -46,4 +46,8 @@ std::optional<std::string> first_error(const World& world, const std::function<v
   return std::nullopt;
 }
 
+void refuse_on_every_rank(const World& world, const std::function<void()>& work) {
+  if (const auto problem = first_error(world, work)) throw UsageError(*problem);
+}
+
 }  // namespace stretto::detail

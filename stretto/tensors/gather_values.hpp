@@ -31,5 +31,7 @@ T from_first_rank(const World& world, const T& own) {
 
 /// Runs `work` on every rank. Returns on all the message of the first rank's Error, if any threw.
 std::optional<std::string> first_error(const World& world, const std::function<void()>& work);
+/// The same, but every rank throws that message as a UsageError.
+void refuse_on_every_rank(const World& world, const std::function<void()>& work);
 
 }  // namespace stretto::detail

@@ -22,10 +22,6 @@ std::set<std::string> names_in(const fs::path& folder) {
   return names;
 }
 
-void refuse_on_every_rank(const World& world, const std::function<void()>& work) {
-  if (const auto problem = first_error(world, work)) throw UsageError(*problem);
-}
-
 }  // namespace
 
 /// Of one size, so that it takes one all-gather.

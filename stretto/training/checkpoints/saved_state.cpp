@@ -214,11 +214,10 @@ std::vector<StateTensor> SavedState::to_load(const Contents& contents, int ranks
   std::erase_if(wanted, [&](const StateTensor& tensor) {
     return tensor.is_optional && !contents.find(tensor.name);
   });
-  const auto misfit = first_error(world_, [&] {
+  refuse_on_every_rank(world_, [&] {
     for (const StateTensor& tensor : wanted) expect_fit(tensor, stored(contents, tensor.name));
     for (const auto& [name, value] : values_) add_wanted(name, value, contents, ranks, wanted);
   });
-  if (misfit) throw UsageError(*misfit);
   expect_no_other(contents, prefixes, wanted);
   if (!has_generators_) return wanted;
 

@@ -72,14 +72,11 @@ CheckpointOptions checkpoint_options_for(const TrainSettings& settings,
 
 RunInputs agree_on_inputs(const World& world, const TrainSettings& settings,
                           const std::optional<SavedRun>& saved) {
-  const auto on_every_rank = [&](const std::function<void()>& work) {
-    if (const auto problem = first_error(world, work)) throw UsageError(*problem);
-  };
   std::optional<ModelSource> model;
   Pins pins;
   std::vector<std::string> remarks;
   const bool is_restart = saved && saved->is_own;
-  on_every_rank([&] {
+  refuse_on_every_rank(world, [&] {
     if (!saved) model = open_model(settings.model, settings.dropout);
     if (world.rank() != 0) return;
     // The command has made its remarks on a new run.
@@ -94,7 +91,7 @@ RunInputs agree_on_inputs(const World& world, const TrainSettings& settings,
       std::pair(settings.data, settings.val_data);
 
   std::optional<RunInputs> inputs;
-  on_every_rank([&] {
+  refuse_on_every_rank(world, [&] {
     if (has_other_paths) relocate(pins, settings);
     if (!model) {
       model = model_of_config(pins.model.config, settings.dropout);

@@ -155,7 +155,7 @@ class Trainer {
   /// At what earlier starts have left in the run's folder.
   void look_back(std::int64_t done) {
     if (!settings_.out || (!settings_.resume && node().restarts() == 0)) return;
-    const auto problem = first_error(world_, [&] {
+    refuse_on_every_rank(world_, [&] {
       if (world_.rank() != 0) return;
       if (done == 0) return check_fresh_start(*settings_.out);
       // The user may have edited model/ since.
@@ -165,7 +165,6 @@ class Trainer {
                      before.string("save_dtype") == word_for(settings_.save_dtype) &&
                      is_whole(model_folder(*settings_.out) / "model.safetensors");
     });
-    if (problem) throw UsageError(*problem);
     is_exported_ = from_first_rank(world_, is_exported_);
   }
 
