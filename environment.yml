@@ -35,6 +35,7 @@ dependencies:
   - pytorch=2.14.1
   - transformers=5.9
   - pytest=9.1
+  - pytest-xdist=3
   - ruff=0.16
   - mypy=1.20
   - shellcheck=0.11
