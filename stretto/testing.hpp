@@ -15,7 +15,7 @@
 #include <string>
 #include <vector>
 
-#include "stretto/actors/device_choice.hpp"
+#include "stretto/runtime/device.hpp"
 #include "stretto/runtime/system.hpp"
 
 namespace stretto {

@@ -29,9 +29,9 @@ class Agent : public Actor {
   void on_peer_lost(Rank peer, const std::string& reason) override;
 
   Future<> start_ranks(control::Start start);
-  Future<> watch(Rank rank, Future<control::Exit> exit);
-  Future<> watch_for_freeze(Rank rank, Future<control::Exit> exit, Duration timeout);
-  Future<> forward(Rank rank, control::Channel channel);
+  Future<> watch(Rank rank, Future<Exit> exit);
+  Future<> watch_for_freeze(Rank rank, Future<Exit> exit, Duration timeout);
+  Future<> forward(Rank rank, Channel channel);
   void signal(int number);
   Future<> wind_up();
 

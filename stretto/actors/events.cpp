@@ -7,7 +7,6 @@
 #include <unistd.h>
 
 #include "stretto/actors/hosts/selection.hpp"
-#include "stretto/actors/verdict.hpp"
 #include "stretto/transports/tcp/descriptor.hpp"
 
 namespace stretto::detail {

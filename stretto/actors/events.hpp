@@ -9,8 +9,6 @@
 
 namespace stretto::detail {
 
-struct JobResult;
-
 struct JobEvent {
   std::string kind;
   /// JSON, as in `"ranks": 2, "step": 7`.

@@ -41,10 +41,4 @@ struct Fault {
 
 constexpr std::size_t max_faults = 4096;
 
-struct Host;
-
-/// For a job on those hosts. Throws UsageError.
-std::vector<Fault> parse_faults(const std::vector<std::string>& specs,
-                                const std::vector<Host>& hosts);
-
 }  // namespace stretto::detail

@@ -26,7 +26,7 @@ class Generation {
   int restarts() const { return restarts_; }
 
   /// What each host's agent is to start. `facts` are by agent. Throws UsageError.
-  std::vector<control::Start> start(const std::vector<control::HostFacts>& facts);
+  std::vector<control::Start> start(const std::vector<HostFacts>& facts);
   bool has_started() const { return !setups_.empty(); }
 
   Future<control::Welcome> join(Rank rank, Profile profile);

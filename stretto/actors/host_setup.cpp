@@ -7,11 +7,11 @@
 #include <fmt/ranges.h>
 
 #include "stretto/actors/hosts/host_names.hpp"
+#include "stretto/runtime/error.hpp"
 #include "stretto/transports/nccl_settings.hpp"
 #include "stretto/transports/tcp/socket.hpp"
 
 namespace stretto::detail {
-using namespace control;
 namespace {
 
 using Variables = std::map<std::string, std::string>;

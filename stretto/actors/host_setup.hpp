@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "stretto/actors/protocol.hpp"
+#include "stretto/actors/job.hpp"
 
 namespace stretto::detail {
 
@@ -16,6 +16,19 @@ constexpr const char* nccl_interface_variable = "NCCL_SOCKET_IFNAME";
 /// Those whose values on the host itself an agent reports.
 constexpr std::array host_variables{devices_variable, "GLOO_SOCKET_IFNAME", grace_variable};
 
+/// What an agent has found on its host.
+struct HostFacts {
+  int cores = 1;
+  /// The two ends of its route to the coordinator. They are equal on the coordinator's own host.
+  std::string address;
+  std::string hub_address;
+  /// Their names, by address.
+  std::map<std::string, std::string> interfaces;
+  std::uint16_t free_port = 0;
+  /// Those of host_variables that are set there.
+  std::map<std::string, std::string> variables;
+};
+
 struct HostSetup {
   /// Empty in a job on one host.
   std::string interface;
@@ -24,7 +37,7 @@ struct HostSetup {
 };
 
 /// `facts` has an entry for each of the job's hosts. Throws UsageError if one lacks GPUs.
-std::vector<HostSetup> set_up_hosts(const Job& job, const std::vector<control::HostFacts>& facts);
+std::vector<HostSetup> set_up_hosts(const Job& job, const std::vector<HostFacts>& facts);
 
 /// What CUDA_VISIBLE_DEVICES becomes on a host that has these variables of its own. Nothing leaves
 /// it unset. Throws UsageError if it names too few GPUs.

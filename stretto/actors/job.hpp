@@ -101,4 +101,13 @@ struct Job {
   }
 };
 
+struct JobResult {
+  int status = 0;
+  /// Empty if all went well.
+  std::string report;
+
+  bool is_misuse() const { return status == 2; }
+  bool operator==(const JobResult&) const = default;
+};
+
 }  // namespace stretto::detail

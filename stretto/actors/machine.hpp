@@ -11,13 +11,13 @@ class Machine {
  public:
   virtual ~Machine() = default;
 
-  virtual control::HostFacts facts() const = 0;
+  virtual HostFacts facts() const = 0;
   /// From now on it holds memory for the snapshots of at least that many ranks. 0 frees it all.
   virtual void keep_snapshots(int ranks) = 0;
   /// Starts a rank that will join as `node`. Throws UsageError if the program cannot be run.
-  virtual Future<control::Exit> start(Rank rank, Rank node, const Command& command) = 0;
+  virtual Future<Exit> start(Rank rank, Rank node, const Command& command) = 0;
   /// The next piece that the rank has written, or nothing at the end. Call it from a coroutine.
-  virtual Future<std::string> read(Rank rank, control::Channel channel) = 0;
+  virtual Future<std::string> read(Rank rank, Channel channel) = 0;
   /// Whether a signal has stopped the process of that rank, which has not ended yet.
   virtual bool is_suspended(Rank /*rank*/) const { return false; }
   /// To every rank that is still running, and to its process group.

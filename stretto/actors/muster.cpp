@@ -42,7 +42,7 @@ bool Muster::has_all(const std::vector<int>& hosts) const {
   return std::ranges::all_of(hosts, [this](int host) { return has(host); });
 }
 
-void Muster::enlist(int host, control::HostFacts facts) {
+void Muster::enlist(int host, HostFacts facts) {
   members_.at(host).state = State::enlisted;
   members_[host].said.clear();  // Banners and warnings, which have stopped nothing.
   facts_[host] = std::move(facts);

@@ -16,13 +16,13 @@ class Muster {
   int size() const { return static_cast<int>(members_.size()); }
   /// False if it has been called before.
   bool call(int host);
-  void enlist(int host, control::HostFacts facts);
+  void enlist(int host, HostFacts facts);
   void lose(int host) { members_.at(host).state = State::lost; }
   bool has(int host) const { return members_[host].state == State::enlisted; }
   bool has_all(const std::vector<int>& hosts) const;
   bool is_lost(int host) const { return members_[host].state == State::lost; }
   /// By host. Blank for those that have not come.
-  const std::vector<control::HostFacts>& facts() const { return facts_; }
+  const std::vector<HostFacts>& facts() const { return facts_; }
 
   /// Keeps the end of what ssh, or whatever starts that agent, writes to its standard error.
   void hear(int host, const std::string& bytes);
@@ -40,7 +40,7 @@ class Muster {
   };
 
   std::vector<Member> members_;
-  std::vector<control::HostFacts> facts_;
+  std::vector<HostFacts> facts_;
 };
 
 }  // namespace stretto::detail

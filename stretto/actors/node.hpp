@@ -8,10 +8,8 @@
 #include <string>
 #include <vector>
 
-#include "stretto/actors/device_choice.hpp"
 #include "stretto/actors/diagnosis/pace.hpp"
 #include "stretto/actors/faults.hpp"
-#include "stretto/actors/placement.hpp"
 #include "stretto/actors/profile.hpp"
 #include "stretto/actors/snapshots.hpp"
 #include "stretto/runtime/device.hpp"

@@ -1,6 +1,5 @@
-#include "stretto/actors/own_profile.hpp"
-
 #include "stretto/actors/process/resources.hpp"
+#include "stretto/actors/profile.hpp"
 #include "stretto/transports/versions.hpp"
 
 namespace stretto::detail {

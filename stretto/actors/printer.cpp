@@ -2,7 +2,7 @@
 
 #include <fmt/format.h>
 
-#include "stretto/actors/passing_line.hpp"
+#include "stretto/actors/console.hpp"
 
 namespace stretto::detail {
 using namespace control;

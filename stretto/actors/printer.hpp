@@ -11,16 +11,6 @@
 
 namespace stretto::detail {
 
-/// Where a job's output goes. Writes happen in order, and never block the caller.
-class Console {
- public:
-  virtual ~Console() = default;
-
-  virtual Future<> print(control::Channel channel, std::string text) = 0;
-  virtual void log(Rank rank, std::string bytes) = 0;
-  virtual void record(const JobEvent& /*event*/) {}
-};
-
 class Printer : public Actor {
  public:
   /// A longer line is broken.
@@ -48,13 +38,13 @@ class Printer : public Actor {
   void handle(const Notice& notice);
 
  private:
-  Future<> print_lines(control::Channel channel, std::string lines);
+  Future<> print_lines(Channel channel, std::string lines);
 
   Console& console_;
   bool pass_rank_zero_;
-  std::map<std::pair<Rank, control::Channel>, std::string> unfinished_;
+  std::map<std::pair<Rank, Channel>, std::string> unfinished_;
   /// Where rank 0 has left a line open, as a progress line does.
-  std::optional<control::Channel> open_line_;
+  std::optional<Channel> open_line_;
 };
 
 }  // namespace stretto::detail

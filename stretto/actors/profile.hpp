@@ -1,11 +1,23 @@
-// What a rank says of itself and its host as it joins. All of it is cheap to find out.
+// Where a rank stands in its job, and what it says of itself and its host as it joins.
 #pragma once
 
 #include <cstdint>
 #include <map>
 #include <string>
 
+#include "stretto/runtime/types.hpp"
+
 namespace stretto::detail {
+
+struct Placement {
+  Rank rank = 0;
+  int size = 1;
+  int local_rank = 0;
+  int local_size = 1;
+  /// Its host's place among the job's hosts. A host's ranks are consecutive, unless another
+  /// launcher has dealt them otherwise.
+  int host = 0;
+};
 
 /// By name, as in {"UCX", "1.22.0"}.
 using Versions = std::map<std::string, std::string>;
@@ -23,5 +35,9 @@ struct Profile {
 
 /// Stretto's version and a digest of its sources, as in "0.1.0+3fa94c01".
 const char* stretto_build();
+
+/// That of this process. `libraries` are those of the layers above. NCCL counts only for a rank
+/// that uses a GPU.
+Profile own_profile(Versions libraries, bool uses_gpu);
 
 }  // namespace stretto::detail

@@ -7,9 +7,11 @@
 #include <string>
 #include <vector>
 
+#include "stretto/actors/console.hpp"
+#include "stretto/actors/host_setup.hpp"
 #include "stretto/actors/job.hpp"
-#include "stretto/actors/placement.hpp"
 #include "stretto/actors/profile.hpp"
+#include "stretto/actors/signal_name.hpp"
 #include "stretto/runtime/actor_ref.hpp"
 
 namespace stretto::detail::control {
@@ -24,14 +26,6 @@ constexpr const char* rank_name = "rank";
 /// For a request that the coordinator ends, by its reply, by ending the job or by going away.
 constexpr Duration while_job_lasts = Duration::max();
 
-/// How a process ended: by a signal, or else with a status.
-struct Exit {
-  int status = 0;
-  int signal = 0;
-};
-
-enum class Channel : std::uint8_t { out, err };
-
 // To the coordinator, from anyone.
 
 /// The coordinator returns a guest's, since no launcher of ours watches rank 0.
@@ -43,18 +37,6 @@ struct Interrupt {
 };
 
 // To the coordinator, from an agent.
-
-struct HostFacts {
-  int cores = 1;
-  /// The two ends of its route to the coordinator. They are equal on the coordinator's own host.
-  std::string address;
-  std::string hub_address;
-  /// Their names, by address.
-  std::map<std::string, std::string> interfaces;
-  std::uint16_t free_port = 0;
-  /// Those of host_variables that are set there.
-  std::map<std::string, std::string> variables;
-};
 
 struct Enlist {
   HostFacts host;

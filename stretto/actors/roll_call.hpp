@@ -7,7 +7,6 @@
 #include <string>
 #include <vector>
 
-#include "stretto/actors/placement.hpp"
 #include "stretto/actors/profile.hpp"
 
 namespace stretto::detail {

@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "stretto/actors/job.hpp"
-#include "stretto/actors/placement.hpp"
+#include "stretto/actors/profile.hpp"
 
 namespace stretto::detail {
 

@@ -1,4 +1,4 @@
-// Signals as reports and exit statuses show them.
+// How processes end, as reports and exit statuses show it.
 #pragma once
 
 #include <array>
@@ -7,6 +7,12 @@
 #include <utility>
 
 namespace stretto::detail {
+
+/// How a process ended: by a signal, or else with a status.
+struct Exit {
+  int status = 0;
+  int signal = 0;
+};
 
 constexpr int status_of_signal(int signal) { return 128 + signal; }
 
@@ -34,6 +40,12 @@ inline std::string signal_name(int signal) {
     if (number == signal) return name;
   }
   return "signal " + std::to_string(signal);
+}
+
+/// As in "was killed by SIGKILL".
+inline std::string describe(Exit exit) {
+  return exit.signal != 0 ? "was killed by " + signal_name(exit.signal)
+                          : "exited with status " + std::to_string(exit.status);
 }
 
 }  // namespace stretto::detail

@@ -7,11 +7,6 @@
 namespace stretto::detail {
 using namespace control;
 
-std::string describe(Exit exit) {
-  return exit.signal != 0 ? "was killed by " + signal_name(exit.signal)
-                          : fmt::format("exited with status {}", exit.status);
-}
-
 bool Verdict::consider(Weight weight, std::optional<Rank> rank, JobResult result) {
   // Even after the close, a rank that had dropped out before may turn out to have been killed.
   const bool explains = weight_ == Weight::dropped && rank == culprit_;

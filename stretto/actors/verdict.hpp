@@ -12,18 +12,6 @@
 
 namespace stretto::detail {
 
-struct JobResult {
-  int status = 0;
-  /// Empty if all went well.
-  std::string report;
-
-  bool is_misuse() const { return status == 2; }
-  bool operator==(const JobResult&) const = default;
-};
-
-/// As in "was killed by SIGKILL".
-std::string describe(control::Exit exit);
-
 class Verdict {
  public:
   /// With `pass_on_status`, the job ends with the status of the rank that failed first.

@@ -7,13 +7,14 @@
 #include <fmt/format.h>
 #include <unistd.h>
 
+#include "stretto/actors/faults/parse.hpp"
 #include "stretto/actors/host_setup.hpp"
 #include "stretto/actors/hosts/selection.hpp"
 #include "stretto/actors/process/launcher.hpp"
 #include "stretto/actors/process/resources.hpp"
 #include "stretto/actors/roster.hpp"
 #include "stretto/runtime/error.hpp"
-#include "stretto/transports/gpu_options.hpp"
+#include "stretto/transports/nccl_settings.hpp"
 
 namespace stretto::detail {
 namespace {

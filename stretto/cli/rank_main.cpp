@@ -3,7 +3,7 @@
 #include <cstdlib>
 #include <string_view>
 
-#include "stretto/actors/own_profile.hpp"
+#include "stretto/actors/profile.hpp"
 #include "stretto/cli/doctor/facts.hpp"
 #include "stretto/cli/launch_flags.hpp"
 #include "stretto/runtime/error.hpp"

@@ -6,6 +6,14 @@
 
 #include "stretto/runtime/buffer.hpp"
 
+namespace stretto {
+
+/// What a rank computes on. `automatic` takes a GPU if there is one that this build can use, and
+/// else the CPU.
+enum class DeviceChoice { automatic, cpu, cuda };
+
+}  // namespace stretto
+
 namespace stretto::detail {
 
 /// The driver's own handle of a queue of work, so that LibTorch's streams can be named too.

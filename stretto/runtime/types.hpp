@@ -24,5 +24,10 @@ constexpr TimePoint later(TimePoint start, Duration delay) {
   return delay > TimePoint::max() - start ? TimePoint::max() : start + delay;
 }
 
+/// Seconds since 1970, for what is written to files.
+inline double unix_time() {
+  return std::chrono::duration<double>(std::chrono::system_clock::now().time_since_epoch()).count();
+}
+
 }  // namespace detail
 }  // namespace stretto

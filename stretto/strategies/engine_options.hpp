@@ -8,8 +8,6 @@
 
 #include "stretto/strategies/model_split.hpp"
 #include "stretto/strategies/optimizers.hpp"
-#include "stretto/strategies/precision.hpp"
-#include "stretto/strategies/sharding_mode.hpp"
 
 namespace stretto {
 

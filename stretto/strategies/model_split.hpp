@@ -1,9 +1,17 @@
-// How a model is split among ranks that work on the same microbatch. It includes no LibTorch.
+// The ways in which a model is sharded, split and computed. It includes no LibTorch, so that the
+// command can name them.
 #pragma once
 
 #include <vector>
 
 namespace stretto {
+
+/// Master weights, gradient sums and optimizer state are fp32 in all three. fp16 also scales the
+/// loss.
+enum class Precision { fp32, bf16, fp16 };
+
+/// What is cut among the ranks: nothing; optimizer state; gradients too; parameters too.
+enum class Sharding { ddp, zero1, zero2, fsdp };
 
 enum class PipelineSchedule { gpipe, one_f_one_b, interleaved, zero_bubble };
 

@@ -9,7 +9,6 @@
 
 #include <torch/optim/optimizer.h>
 
-#include "stretto/strategies/parameter_group.hpp"
 #include "stretto/strategies/schedule.hpp"
 
 namespace stretto {

@@ -1,8 +1,12 @@
-// How the learning rate changes from step to step. It includes no LibTorch.
+// Learning-rate schedules and parameter groups. It includes no LibTorch, so that the command can
+// name them.
 #pragma once
 
 #include <cstdint>
 #include <functional>
+#include <optional>
+#include <string>
+#include <vector>
 
 namespace stretto {
 
@@ -19,6 +23,21 @@ struct WarmupDecay {
   double min_lr = 0;
 
   double operator()(std::int64_t step, double lr) const;
+};
+
+/// A parameter as the model declared it, however it is sharded.
+struct ParameterInfo {
+  std::string name;
+  std::vector<std::int64_t> shape;
+};
+
+/// Other settings for some parameters. A parameter joins the first group that matches it. A group
+/// that gets no parameter is an error.
+struct ParameterGroup {
+  std::function<bool(const ParameterInfo&)> matches;
+  /// Multiplies the rate of every step.
+  double lr_scale = 1;
+  std::optional<double> weight_decay;
 };
 
 }  // namespace stretto

@@ -7,13 +7,30 @@
 
 #include <ATen/core/Tensor.h>
 
-#include "stretto/actors/device_choice.hpp"
+#include "stretto/runtime/device.hpp"
 #include "stretto/runtime/system.hpp"
-#include "stretto/tensors/pending.hpp"
 #include "stretto/tensors/tensor_codec.hpp"
-#include "stretto/transports/reduction.hpp"
+#include "stretto/transports/dtype.hpp"
 
 namespace stretto {
+
+/// The result of a collective that is still running.
+class [[nodiscard]] Pending {
+ public:
+  explicit Pending(std::function<at::Tensor()> finish) : finish_(std::move(finish)) {}
+
+  /// Returns the result, or throws the job's failure. On a GPU it orders the caller's stream after
+  /// the collective, and does not wait for the device.
+  at::Tensor wait() {
+    if (finish_) result_ = finish_();
+    finish_ = nullptr;
+    return result_;
+  }
+
+ private:
+  std::function<at::Tensor()> finish_;
+  at::Tensor result_;
+};
 
 namespace detail {
 class Site;

@@ -8,6 +8,7 @@
 
 #include "stretto/actors/agent.hpp"
 #include "stretto/actors/coordinator.hpp"
+#include "stretto/actors/faults/parse.hpp"
 #include "stretto/actors/faults/victim.hpp"
 #include "stretto/testing/reports.hpp"
 #include "stretto/testing/simulated_process.hpp"

@@ -30,9 +30,9 @@ class SimulatedProcess final : public testing::SimulatedRank {
  public:
   SimulatedProcess(const SimulatedSetting& setting, Rank node);
 
-  Future<control::Exit> exited() const { return exit_.future(); }
+  Future<Exit> exited() const { return exit_.future(); }
   /// Only the first call counts.
-  void end(control::Exit exit);
+  void end(Exit exit);
 
   Rank rank() const override { return job_.placement.rank; }
   int size() const override { return job_.placement.size; }
@@ -57,7 +57,7 @@ class SimulatedProcess final : public testing::SimulatedRank {
   control::Welcome job_;
   std::unique_ptr<Transport> data_link_;
   std::optional<System> actors_;
-  Promise<control::Exit> exit_;
+  Promise<Exit> exit_;
   Timer stall_;
   Scope users_;
   Scope own_;

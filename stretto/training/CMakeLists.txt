@@ -11,7 +11,7 @@ stretto_library(training_inputs
     models/hub_cache.cpp models/model_folder.cpp models/presets.cpp models/source.cpp
     models/weights.cpp run/changes.cpp run/settings_file.cpp
     run/inputs.cpp run/layouts.cpp run/progress.cpp run/record.cpp run/settings.cpp
-    formats/protobuf.cpp formats/replace_file.cpp formats/tfevents.cpp run/ledger.cpp
+    formats/protobuf.cpp formats/tfevents.cpp run/ledger.cpp
     watching/event_folder.cpp watching/trace_file.cpp
   LINK stretto_plans)
 target_link_libraries(stretto_training_inputs PRIVATE nlohmann_json::nlohmann_json)

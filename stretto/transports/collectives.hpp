@@ -17,7 +17,6 @@
 #include "stretto/transports/dtype.hpp"
 #include "stretto/transports/flight_recorder.hpp"
 #include "stretto/transports/journal.hpp"
-#include "stretto/transports/reduction.hpp"
 
 namespace stretto::detail {
 

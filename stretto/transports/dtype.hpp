@@ -1,8 +1,14 @@
-// The kinds of element that collectives can combine.
+// The kinds of element that collectives can combine, and the ways to combine them.
 #pragma once
 
 #include <cstddef>
 #include <string_view>
+
+namespace stretto {
+
+enum class Reduction { sum, product, min, max };
+
+}  // namespace stretto
 
 namespace stretto::detail {
 

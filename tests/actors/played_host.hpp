@@ -46,17 +46,17 @@ class PlayedHost final : public Machine {
     system_->spawn<Agent>(control::agent_name, std::ref(*this), beat_interval, Promise<>());
   }
 
-  control::HostFacts facts() const override { return {}; }
+  HostFacts facts() const override { return {}; }
   void keep_snapshots(int count) override {
     if (count == 0) ++wipes;
     shelves->shelves.resize(count == 0 ? 0 : std::max(shelves->count(), count * shelves_per_rank));
   }
-  Future<control::Exit> start(Rank rank, Rank node, const Command& command) override {
+  Future<Exit> start(Rank rank, Rank node, const Command& command) override {
     const int size = std::stoi(command.variables.at("WORLD_SIZE"));
     return (ranks[rank] = &spawn_({rank, size, node, number_}))->exit();
   }
-  Future<std::string> read(Rank rank, control::Channel /*channel*/) override {
-    return ranks.at(rank)->exit().then([](control::Exit) { return std::string(); });
+  Future<std::string> read(Rank rank, Channel /*channel*/) override {
+    return ranks.at(rank)->exit().then([](Exit) { return std::string(); });
   }
   bool is_suspended(Rank rank) const override { return ranks.at(rank)->is_frozen(); }
   void signal(int number) override {

@@ -48,11 +48,11 @@ class PlayedRank {
   /// It rises from one generation to the next.
   Rank generation() const { return identity_.node - identity_.rank; }
   Rank data_node() const { return identity_.node + script_.control_nodes; }
-  Future<control::Exit> exit() const { return exit_.future(); }
+  Future<Exit> exit() const { return exit_.future(); }
   bool is_frozen() const { return frozen_ && is_running(); }
   bool is_running() const { return !exit().ready(); }
 
-  void end(control::Exit exit);
+  void end(Exit exit);
   void signal(int number);
   void freeze();
   void thaw();
@@ -67,7 +67,7 @@ class PlayedRank {
   const Script& script_;
   Identity identity_;
   std::shared_ptr<Shelves> shelves_;
-  Promise<control::Exit> exit_;
+  Promise<Exit> exit_;
   bool frozen_ = false;
   int caught_ = 0;
   std::unique_ptr<Parts> parts_;

@@ -7,7 +7,7 @@
 namespace stretto::detail {
 namespace {
 
-using control::Channel;
+using Channel;
 
 TEST(PrinterTest, KeepsLinesWholeAndLogsThemAsTheyCame) {
   RecordingConsole console;

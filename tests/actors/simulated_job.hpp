@@ -14,8 +14,8 @@
 namespace stretto::detail {
 
 struct RecordingConsole : Console {
-  Future<> print(control::Channel channel, std::string text) override {
-    (channel == control::Channel::out ? out : err) += text;
+  Future<> print(Channel channel, std::string text) override {
+    (channel == Channel::out ? out : err) += text;
     return written;
   }
   void log(Rank rank, std::string bytes) override { logs[rank] += bytes; }
@@ -54,7 +54,7 @@ class SimulatedJob {
   struct Process {
     Command command;
     Profile profile;
-    Promise<control::Exit> exit;
+    Promise<Exit> exit;
     std::unique_ptr<System> system;
     std::unique_ptr<Membership> membership;
     bool gave_up = false;
@@ -69,7 +69,7 @@ class SimulatedJob {
   Future<control::Welcome> join(Rank rank);
   void join_all();
   /// Ends the rank's process, unless it has ended.
-  void end(Rank rank, control::Exit exit);
+  void end(Rank rank, Exit exit);
   void interrupt(int signal);
   bool is_done() const { return done_.future().ready(); }
   JobResult finish() { return simulation.run_until(done_.future()); }

@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "stretto/actors/placement.hpp"
+#include "stretto/actors/profile.hpp"
 #include "stretto/actors/snapshots.hpp"
 #include "stretto/transports/collectives.hpp"
 

@@ -1,3 +1,5 @@
+#include "stretto/actors/faults/parse.hpp"
+
 #include <algorithm>
 #include <array>
 #include <charconv>
@@ -6,7 +8,6 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
-#include "stretto/actors/faults.hpp"
 #include "stretto/actors/hosts/host_names.hpp"
 #include "stretto/actors/roster.hpp"
 #include "stretto/runtime/error.hpp"

@@ -3,12 +3,16 @@
 // that the job has succeeded.
 #pragma once
 
+#include <csignal>
 #include <string>
 #include <vector>
 
 #include "stretto/actors/process/ticket.hpp"
 
 namespace stretto::detail {
+
+/// Makes an agent kill its ranks and exit, at once and without a word to the coordinator.
+constexpr int dismissal_signal = SIGHUP;
 
 struct Briefing {
   /// It lacks the hub's address.

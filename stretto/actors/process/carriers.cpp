@@ -6,10 +6,8 @@
 #include <unistd.h>
 
 #include "stretto/actors/process/children.hpp"
-#include "stretto/actors/process/launcher.hpp"
 
 namespace stretto::detail {
-using namespace control;
 using namespace std::chrono_literals;
 namespace {
 
@@ -85,7 +83,7 @@ void Carriers::collect() {
     carrier.process = 0;
     carrier.has_survivor = ended->exit.signal != 0;
     relay(carrier);  // Its last words come before the news.
-    coordinator_.send(AgentExited{carrier.host, ended->exit});
+    observer_.on_exit(carrier.host, ended->exit);
   }
 }
 
@@ -120,7 +118,7 @@ ssize_t Carriers::hear(Carrier& carrier, std::string& rest) {
 ssize_t Carriers::relay(Carrier& carrier) {
   std::string rest;
   const ssize_t got = hear(carrier, rest);
-  if (!rest.empty()) coordinator_.send(AgentSaid{carrier.host, std::move(rest)});
+  if (!rest.empty()) observer_.on_stderr(carrier.host, std::move(rest));
   return got;
 }
 

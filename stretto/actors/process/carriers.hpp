@@ -4,18 +4,24 @@
 
 #include <list>
 
+#include "stretto/actors/job.hpp"
 #include "stretto/actors/process/briefing.hpp"
 #include "stretto/actors/process/rescue_notice.hpp"
-#include "stretto/actors/protocol.hpp"
+#include "stretto/actors/signal_name.hpp"
 #include "stretto/runtime/scope.hpp"
 
 namespace stretto::detail {
 
 class Carriers {
  public:
-  /// The coordinator hears what each carrier writes to its standard error, and how it ends.
-  Carriers(AsioLoop& loop, ActorRef<control::ToCoordinator> coordinator)
-      : loop_(loop), coordinator_(std::move(coordinator)), scope_(loop) {}
+  /// Is told what each host's process writes to its standard error, and how it ends.
+  struct Observer {
+    std::function<void(int host, std::string bytes)> on_stderr;
+    std::function<void(int host, Exit exit)> on_exit;
+  };
+
+  Carriers(AsioLoop& loop, Observer observer)
+      : loop_(loop), observer_(std::move(observer)), scope_(loop) {}
   ~Carriers() { dismiss(false, {}); }
 
   /// Does not wait for the agent. Throws UsageError if the command cannot be run.
@@ -53,7 +59,7 @@ class Carriers {
   void wait_while(const std::function<bool(const Carrier&)>& is_awaited, Duration patience);
 
   AsioLoop& loop_;
-  ActorRef<control::ToCoordinator> coordinator_;
+  Observer observer_;
   std::list<Carrier> carriers_;
   std::vector<RescueNotice> notices_;
   Scope scope_;

@@ -6,7 +6,8 @@
 
 #include <sys/types.h>
 
-#include "stretto/actors/protocol.hpp"
+#include "stretto/actors/job.hpp"
+#include "stretto/actors/signal_name.hpp"
 #include "stretto/transports/tcp/descriptor.hpp"
 
 namespace stretto::detail {
@@ -37,7 +38,7 @@ pid_t spawn(const Command& command, const SpawnOptions& options);
 
 struct Reaped {
   pid_t process = 0;
-  control::Exit exit;
+  Exit exit;
 };
 
 /// Collects that child, or any if `process` is -1, provided that it has ended. If it was killed,

@@ -105,7 +105,11 @@ int run_job(Job job, const Command& agent_command) {
   const auto hub = make_hub(loop, star, std::move(door.listener));
   System system(loop, hub.get(), coordinator_node, star.nodes);
 
-  Carriers carriers(loop, system.find<ToCoordinator>(coordinator_node, coordinator_name));
+  const auto coordinator = system.find<ToCoordinator>(coordinator_node, coordinator_name);
+  Carriers carriers(
+      loop,
+      {[&](int host, std::string bytes) { coordinator.send(AgentSaid{host, std::move(bytes)}); },
+       [&](int host, Exit exit) { coordinator.send(AgentExited{host, exit}); }});
   std::random_device random;
   const std::uint64_t id = std::uint64_t{random()} << 32 | random();
   const auto summon = [&](int agent) {
@@ -114,8 +118,7 @@ int run_job(Job job, const Command& agent_command) {
                    {ticket, door.addresses, job.pool()[agent].ranks, hosts == 1, id});
   };
   const Promise<JobResult> done;
-  const auto coordinator =
-      system.spawn<Coordinator>(coordinator_name, job, std::ref(console), done, summon);
+  system.spawn<Coordinator>(coordinator_name, job, std::ref(console), done, summon);
   const SignalWatch watch(loop, signals, [&](int number) {
     if (number == SIGCHLD) return carriers.collect();
     coordinator.send(Interrupt{number});

@@ -2,15 +2,10 @@
 // Each takes over its process's signals, so call it from the only thread, and exit afterwards.
 #pragma once
 
-#include <csignal>
-
 #include "stretto/actors/job.hpp"
 #include "stretto/actors/snapshots/rescue.hpp"
 
 namespace stretto::detail {
-
-/// Makes an agent kill its ranks and exit, at once and without a word to the coordinator.
-constexpr int dismissal_signal = SIGHUP;
 
 /// Runs the job and prints any report. Returns the exit status, once no process of it is left.
 /// `agent` is the command that calls run_agent().

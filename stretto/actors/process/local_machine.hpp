@@ -19,10 +19,10 @@ class LocalMachine final : public Machine {
   LocalMachine(AsioLoop& loop, Ticket ticket, ShelfFiles& shelves);
   ~LocalMachine() override;
 
-  control::HostFacts facts() const override;
+  HostFacts facts() const override;
   void keep_snapshots(int ranks) override;
-  Future<control::Exit> start(Rank rank, Rank node, const Command& command) override;
-  Future<std::string> read(Rank rank, control::Channel channel) override;
+  Future<Exit> start(Rank rank, Rank node, const Command& command) override;
+  Future<std::string> read(Rank rank, Channel channel) override;
   bool is_suspended(Rank rank) const override;
   void signal(int number) override;
   void sweep() override;
@@ -31,7 +31,7 @@ class LocalMachine final : public Machine {
  private:
   struct Running {
     Rank rank = 0;
-    Promise<control::Exit> exit;
+    Promise<Exit> exit;
     Descriptor ticket;
   };
 
@@ -41,7 +41,7 @@ class LocalMachine final : public Machine {
   Ticket ticket_;
   ShelfFiles& shelves_;
   std::map<pid_t, Running> running_;
-  std::map<std::pair<Rank, control::Channel>, Watched> pipes_;
+  std::map<std::pair<Rank, Channel>, Watched> pipes_;
   bool swept_ = false;
   SignalWatch child_ended_;
 };

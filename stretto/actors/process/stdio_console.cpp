@@ -95,9 +95,8 @@ StdioConsole::~StdioConsole() {
   writer_->changed.notify_one();
 }
 
-Future<> StdioConsole::print(control::Channel channel, std::string text) {
-  return writer_->add(channel == control::Channel::out ? STDOUT_FILENO : STDERR_FILENO,
-                      std::move(text));
+Future<> StdioConsole::print(Channel channel, std::string text) {
+  return writer_->add(channel == Channel::out ? STDOUT_FILENO : STDERR_FILENO, std::move(text));
 }
 
 void StdioConsole::log(Rank rank, std::string bytes) {

@@ -5,7 +5,7 @@
 #include <filesystem>
 #include <memory>
 
-#include "stretto/actors/printer.hpp"
+#include "stretto/actors/console.hpp"
 
 namespace stretto::detail {
 
@@ -17,7 +17,7 @@ class StdioConsole final : public Console {
   /// Does not wait for what is still unwritten.
   ~StdioConsole() override;
 
-  Future<> print(control::Channel channel, std::string text) override;
+  Future<> print(Channel channel, std::string text) override;
   void log(Rank rank, std::string bytes) override;
   void record(const JobEvent& event) override;
 

@@ -7,7 +7,7 @@
 #include <memory>
 #include <vector>
 
-#include "stretto/actors/placement.hpp"
+#include "stretto/actors/profile.hpp"
 #include "stretto/actors/snapshots.hpp"
 #include "stretto/actors/snapshots/shelves.hpp"
 #include "stretto/transports/collectives.hpp"

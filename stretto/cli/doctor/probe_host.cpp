@@ -6,9 +6,9 @@
 #include <sys/resource.h>
 #include <sys/wait.h>
 
-#include "stretto/actors/own_profile.hpp"
 #include "stretto/actors/process/children.hpp"
 #include "stretto/actors/process/resources.hpp"
+#include "stretto/actors/profile.hpp"
 #include "stretto/cli/doctor/probe.hpp"
 #include "stretto/cli/doctor/transcript.hpp"
 #include "stretto/transports/versions.hpp"

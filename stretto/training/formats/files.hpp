@@ -139,4 +139,9 @@ class StagedFolder {
   std::filesystem::path staging_;
 };
 
+/// For a result that each run writes anew. The file has either its old bytes or all the new. It
+/// makes the folders above it, and follows a link. Throws a UsageError, also if what has that name
+/// is no regular file.
+void replace_file(const std::filesystem::path& path, std::string_view bytes);
+
 }  // namespace stretto::detail

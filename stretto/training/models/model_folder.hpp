@@ -4,7 +4,7 @@
 
 #include <functional>
 
-#include "stretto/strategies/precision.hpp"
+#include "stretto/strategies/model_split.hpp"
 #include "stretto/training/models/source.hpp"
 
 namespace stretto::detail {

@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "stretto/strategies/parameter_group.hpp"
+#include "stretto/strategies/schedule.hpp"
 
 namespace stretto::detail {
 

@@ -5,8 +5,7 @@
 #include <optional>
 #include <vector>
 
-#include "stretto/strategies/precision.hpp"
-#include "stretto/strategies/sharding_mode.hpp"
+#include "stretto/strategies/model_split.hpp"
 #include "stretto/training/models/outline.hpp"
 #include "stretto/training/run/layouts.hpp"
 

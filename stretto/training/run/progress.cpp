@@ -4,7 +4,7 @@
 
 #include <fmt/format.h>
 
-#include "stretto/actors/passing_line.hpp"
+#include "stretto/actors/console.hpp"
 #include "stretto/training/formats/json.hpp"
 
 namespace stretto::detail {

@@ -52,10 +52,6 @@ std::size_t bytes_up_to(std::string_view metrics, std::int64_t done) {
 
 }  // namespace
 
-double unix_time() {
-  return std::chrono::duration<double>(std::chrono::system_clock::now().time_since_epoch()).count();
-}
-
 void check_run_folder(const fs::path& folder, bool resumes) {
   for (const char* name : {"metrics.jsonl", "events.jsonl", "model", "checkpoints", "tensorboard",
                            "scalars.json", "trace.json"}) {

@@ -28,8 +28,6 @@ struct StepMetrics {
   std::optional<double> val_loss;
 };
 
-double unix_time();
-
 /// Throws a UsageError if a run could not write there, another job does, or the folder holds a run
 /// that is not to be resumed.
 void check_run_folder(const std::filesystem::path& folder, bool resumes);

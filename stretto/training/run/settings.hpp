@@ -9,11 +9,9 @@
 #include <utility>
 #include <vector>
 
-#include "stretto/actors/device_choice.hpp"
+#include "stretto/runtime/device.hpp"
 #include "stretto/strategies/model_split.hpp"
-#include "stretto/strategies/precision.hpp"
 #include "stretto/strategies/schedule.hpp"
-#include "stretto/strategies/sharding_mode.hpp"
 #include "stretto/training/data/tokens.hpp"
 
 namespace stretto::detail {

@@ -4,7 +4,6 @@
 
 #include "stretto/runtime/error.hpp"
 #include "stretto/training/formats/files.hpp"
-#include "stretto/training/formats/replace_file.hpp"
 #include "stretto/training/run/record.hpp"
 
 namespace stretto::detail {

@@ -11,10 +11,10 @@
 #include <fmt/ranges.h>
 
 #include "stretto/runtime/error.hpp"
+#include "stretto/runtime/types.hpp"
 #include "stretto/training/checkpoints/folder.hpp"
 #include "stretto/training/formats/json.hpp"
 #include "stretto/training/formats/tfevents.hpp"
-#include "stretto/training/run/record.hpp"
 
 namespace stretto::detail {
 namespace {

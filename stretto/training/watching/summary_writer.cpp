@@ -5,12 +5,12 @@
 
 #include <ATen/ATen.h>
 
+#include "stretto/runtime/types.hpp"
 #include "stretto/strategies/state.hpp"
 #include "stretto/tensors/site.hpp"
 #include "stretto/tensors/staging.hpp"
-#include "stretto/training/formats/replace_file.hpp"
+#include "stretto/training/formats/files.hpp"
 #include "stretto/training/formats/tfevents.hpp"
-#include "stretto/training/run/record.hpp"
 #include "stretto/training/watching/event_folder.hpp"
 
 namespace stretto {

@@ -3,7 +3,7 @@
 #include "stretto/actors/process/resources.hpp"
 #include "stretto/tensors/gather_values.hpp"
 #include "stretto/tensors/site.hpp"
-#include "stretto/training/formats/replace_file.hpp"
+#include "stretto/training/formats/files.hpp"
 #include "stretto/training/watching/trace_file.hpp"
 
 namespace stretto {

@@ -8,7 +8,6 @@
 #include <unistd.h>
 
 #include "stretto/transports/cuda/cuda_device.hpp"
-#include "stretto/transports/gpu_options.hpp"
 #include "stretto/transports/nccl_settings.hpp"
 #include "stretto/transports/numa.hpp"
 

@@ -5,7 +5,6 @@
 #include <cstddef>
 
 #include "stretto/transports/dtype.hpp"
-#include "stretto/transports/reduction.hpp"
 
 namespace stretto::detail {
 

@@ -1,10 +1,26 @@
-// A line on a terminal that the next one replaces, such as a progress bar.
+// Where a launcher writes what its job prints, and how a line there is replaced by the next.
 #pragma once
 
+#include <cstdint>
 #include <string>
 #include <string_view>
 
+#include "stretto/actors/events.hpp"
+#include "stretto/runtime/future.hpp"
+
 namespace stretto::detail {
+
+enum class Channel : std::uint8_t { out, err };
+
+/// Writes happen in order, and never block the caller.
+class Console {
+ public:
+  virtual ~Console() = default;
+
+  virtual Future<> print(Channel channel, std::string text) = 0;
+  virtual void log(Rank rank, std::string bytes) = 0;
+  virtual void record(const JobEvent& /*event*/) {}
+};
 
 /// Comes first in whatever may follow a passing line.
 constexpr std::string_view erase_line = "\x1b[K";

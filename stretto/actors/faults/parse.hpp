@@ -1,0 +1,15 @@
+// Reads the specifications that `--fault` takes.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "stretto/actors/job.hpp"
+
+namespace stretto::detail {
+
+/// For a job on those hosts. Throws UsageError.
+std::vector<Fault> parse_faults(const std::vector<std::string>& specs,
+                                const std::vector<Host>& hosts);
+
+}  // namespace stretto::detail

@@ -1,8 +1,0 @@
-// How a collective combines the ranks' elements.
-#pragma once
-
-namespace stretto {
-
-enum class Reduction { sum, product, min, max };
-
-}  // namespace stretto
