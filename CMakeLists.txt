@@ -16,10 +16,12 @@ endif()
 include(cmake/dependencies.cmake)
 include(cmake/targets.cmake)
 
-# Each layer links only those before it.
-foreach(layer runtime transports actors tensors strategies training cli)
+# Each layer is one library, and links only those before it. The `stretto` command starts quickly
+# because it loads no LibTorch, so the files of a layer that it shares are set apart as NAME_plain.
+foreach(layer runtime transports launch actors tensors strategies training)
   add_subdirectory(stretto/${layer})
 endforeach()
+add_subdirectory(apps)
 if(GTest_FOUND)
   add_subdirectory(stretto/testing)
 endif()

@@ -11,7 +11,7 @@ from itertools import combinations
 from pathlib import Path
 
 # Everything is linked with these.
-PRODUCT = ("stretto", "python")
+PRODUCT = ("stretto", "apps", "python")
 NOT_CODE = re.compile(
     r"""//[^\n]* | /\*.*?\*/ | R"(\w*)\(.*?\)\1" | "(?:\\.|[^"\\\n])*" | '(?:\\\w+|\\.|[^'\\\n])'
     | ^[ \t]*\#(?:\\\n|[^\n])* | \[\[[^\n]*?\]\]""",

@@ -18,20 +18,17 @@ from pathlib import Path
 
 from duplicate_names import duplicate_names
 from excerpts import stray_blocks
+from layers import layer_faults
 
 ROOT = Path(__file__).resolve().parent.parent
 BUILD = Path(os.environ["STRETTO_BUILD_DIR"])
-# Each layer may include only itself and those before it.
-LAYERS = ["runtime", "transports", "actors", "tensors", "strategies", "training", "testing", "cli"]
-TORCH_FREE_LAYERS = LAYERS[:3]
 PROJECT_INCLUDE = re.compile(
-    r'^#include [<"]((?:stretto|python|tests|examples)/[^">]+|[^">]+(?="))', re.M
+    r'^#include [<"]((?:stretto|apps|python|tests|examples)/[^">]+|[^">]+(?="))', re.M
 )
-TORCH_INCLUDE = re.compile(r"^#include <(?:torch|ATen|c10)/", re.M)
 
 
 def cpp_files() -> list[Path]:
-    folders = (ROOT / name for name in ("stretto", "python", "tests", "examples", "bench"))
+    folders = (ROOT / name for name in ("stretto", "apps", "python", "tests", "examples", "bench"))
     return sorted(path for folder in folders for path in folder.rglob("*.[ch]pp"))
 
 
@@ -52,31 +49,7 @@ def with_includes(source: Path) -> list[Path]:
     return found
 
 
-def check_layers() -> bool:
-    faults = []
-    for index, layer in enumerate(LAYERS):
-        for path in (ROOT / "stretto" / layer).rglob("*.[ch]pp"):
-            if layer in TORCH_FREE_LAYERS and TORCH_INCLUDE.search(path.read_text()):
-                faults.append(f"{path}: {layer}/ may not include LibTorch")
-            faults.extend(
-                f"{path}: {layer}/ may not include {header.relative_to(ROOT)}"
-                for header in direct_includes(path)
-                if header.relative_to(ROOT).parts[1].removesuffix(".hpp") not in LAYERS[: index + 1]
-            )
-    for fault in faults:
-        print(fault)
-    return not faults
-
-
-def check_names() -> bool:
-    faults = duplicate_names(ROOT, cpp_files())
-    for fault in faults:
-        print(fault)
-    return not faults
-
-
-def check_manual() -> bool:
-    faults = stray_blocks(ROOT)
+def report(faults: list[str]) -> bool:
     for fault in faults:
         print(fault)
     return not faults
@@ -137,9 +110,9 @@ def main() -> int:
     else:
         results = [
             not files or run("clang-format", "--dry-run", "--Werror", *files),
-            check_layers(),
-            check_names(),
-            check_manual(),
+            report(layer_faults(ROOT, cpp_files())),
+            report(duplicate_names(ROOT, cpp_files())),
+            report(stray_blocks(ROOT)),
             run("ruff", "format", "--check", "--quiet"),
             run("ruff", "check", "--quiet"),
             run("mypy"),

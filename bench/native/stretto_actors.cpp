@@ -2,7 +2,7 @@
 #include <string>
 
 #include "bench/native/timing.hpp"
-#include "stretto/actors/node.hpp"
+#include "stretto/actors/rank/rank_runtime.hpp"
 
 namespace stretto::detail {
 namespace {

@@ -2,8 +2,8 @@
 #include <torch/types.h>
 
 #include "bench/native/timing.hpp"
-#include "stretto/runtime/attendance.hpp"
-#include "stretto/tensors/site.hpp"
+#include "stretto/runtime/loop/inline_progress.hpp"
+#include "stretto/tensors/rank_context.hpp"
 
 namespace stretto::detail {
 namespace {

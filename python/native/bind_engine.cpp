@@ -3,7 +3,7 @@
 #include "python/native/interpreter.hpp"
 #include "python/native/mirror.hpp"
 #include "python/native/python_updater.hpp"
-#include "stretto/strategies/engine_access.hpp"
+#include "stretto/strategies/engine/engine_access.hpp"
 
 namespace stretto::python {
 namespace {

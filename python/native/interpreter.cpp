@@ -4,8 +4,8 @@
 #include <torch/csrc/Exceptions.h>
 #include <unistd.h>
 
-#include "stretto/runtime/embedder.hpp"
-#include "stretto/tensors/site.hpp"
+#include "stretto/runtime/loop/embedder.hpp"
+#include "stretto/tensors/rank_context.hpp"
 
 namespace stretto::python {
 namespace {

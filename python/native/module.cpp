@@ -3,11 +3,11 @@
 #include <pybind11/native_enum.h>
 
 #include "python/native/interpreter.hpp"
-#include "stretto/actors/guest/guest.hpp"
+#include "stretto/launch/rendezvous/external_rank.hpp"
 #include "stretto/stretto.hpp"
-#include "stretto/tensors/site.hpp"
-#include "stretto/training/checkpoints/saved_state.hpp"
-#include "stretto/transports/nccl_settings.hpp"
+#include "stretto/tensors/rank_context.hpp"
+#include "stretto/training/checkpoints/stores/saved_state.hpp"
+#include "stretto/transports/cuda/settings.hpp"
 #include "stretto/transports/profiling.hpp"
 
 namespace stretto::python {

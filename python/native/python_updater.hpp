@@ -4,7 +4,7 @@
 #include <optional>
 #include <tuple>
 
-#include "stretto/strategies/sharded_model.hpp"
+#include "stretto/strategies/ordering/sharded_model.hpp"
 
 namespace stretto::python {
 

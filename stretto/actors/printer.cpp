@@ -2,7 +2,7 @@
 
 #include <fmt/format.h>
 
-#include "stretto/actors/console.hpp"
+#include "stretto/launch/console/console.hpp"
 
 namespace stretto::detail {
 using namespace control;

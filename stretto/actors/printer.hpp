@@ -5,8 +5,8 @@
 #include <map>
 #include <string>
 
-#include "stretto/actors/events.hpp"
 #include "stretto/actors/protocol.hpp"
+#include "stretto/launch/console/events.hpp"
 #include "stretto/runtime/actor.hpp"
 
 namespace stretto::detail {

@@ -7,11 +7,11 @@
 #include <string>
 #include <vector>
 
-#include "stretto/actors/console.hpp"
-#include "stretto/actors/host_setup.hpp"
-#include "stretto/actors/job.hpp"
-#include "stretto/actors/profile.hpp"
-#include "stretto/actors/signal_name.hpp"
+#include "stretto/launch/console/console.hpp"
+#include "stretto/launch/exit_status.hpp"
+#include "stretto/launch/hosts/host_setup.hpp"
+#include "stretto/launch/job.hpp"
+#include "stretto/launch/rank_info.hpp"
 #include "stretto/runtime/actor_ref.hpp"
 
 namespace stretto::detail::control {

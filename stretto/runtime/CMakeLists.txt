@@ -1,7 +1,10 @@
 stretto_library(runtime
   SOURCES
-    actor.cpp arena.cpp asio_loop.cpp attendance.cpp buffer.cpp cell.cpp embedder.cpp error.cpp
-    future.cpp hash.cpp host_device.cpp outbox.cpp registry.cpp router.cpp scope.cpp short_turns.cpp
-    system.cpp text.cpp timeline.cpp wire.cpp
+    loop/asio_loop.cpp loop/descriptor.cpp loop/embedder.cpp loop/future.cpp
+    loop/inline_progress.cpp loop/scope.cpp loop/short_time_slices.cpp
+    mailbox/actor.cpp mailbox/actor_cell.cpp mailbox/outbox.cpp mailbox/registry.cpp
+    mailbox/router.cpp mailbox/system.cpp
+    memory/arena.cpp memory/buffer.cpp memory/host_device.cpp
+    support/error.cpp support/hash.cpp support/text.cpp support/timeline.cpp support/wire.cpp
   LINK Boost::headers Threads::Threads)
 target_link_libraries(stretto_runtime PRIVATE stretto_xxhash)

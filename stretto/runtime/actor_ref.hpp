@@ -5,7 +5,7 @@
 #include <memory>
 #include <string>
 
-#include "stretto/runtime/letter.hpp"
+#include "stretto/runtime/envelope.hpp"
 
 namespace stretto {
 

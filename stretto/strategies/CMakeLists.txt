@@ -1,16 +1,24 @@
-# No LibTorch, so that `stretto` itself can use it.
-stretto_library(plans
-  SOURCES plans/partition.cpp plans/schedules.cpp plans/timetable.cpp
+stretto_library(strategies_plain
+  SOURCES
+    mesh/partition.cpp
+    pipeline/schedules.cpp pipeline/timetable.cpp
   LINK stretto_runtime)
 
 stretto_library(strategies TORCH
   SOURCES
-    backward_script.cpp block_sequence.cpp catalogue.cpp connect.cpp context.cpp copies.cpp
-    decoys.cpp engine.cpp gather_cache.cpp gradients.cpp layout.cpp lockstep.cpp optimizers.cpp
-    parameter_table.cpp passes.cpp random.cpp recompute.cpp saved_tensors.cpp sharded_model.cpp
-    sharding_actor.cpp state.cpp stepper.cpp supplied_state.cpp survey.cpp sync_batch_norm.cpp
-    torch_updater.cpp weights.cpp
-    pipeline/courier.cpp pipeline/pipeline.cpp pipeline/stage_actor.cpp
-    tensor/chunked_loss.cpp tensor/layers.cpp tensor/outputs.cpp tensor/product.cpp
-    tensor/sequence_check.cpp tensor/transfers.cpp
-  LINK stretto_plans stretto_tensors)
+    activation_checkpointing/random.cpp activation_checkpointing/recompute.cpp
+    activation_checkpointing/saved_tensors.cpp
+    autograd/autograd_hooks.cpp autograd/sync_batch_norm.cpp
+    engine/engine.cpp engine/state.cpp
+    mesh/data_groups.cpp
+    model/module_scan.cpp model/parameter_table.cpp
+    optim/optimizer_step.cpp optim/optimizers.cpp optim/supplied_state.cpp optim/torch_updater.cpp
+    ordering/backward_order.cpp ordering/sharded_model.cpp ordering/uneven_join.cpp
+    pipeline/block_sequence.cpp pipeline/p2p_channel.cpp pipeline/pipeline.cpp
+    pipeline/stage_actor.cpp
+    sharding/connect.cpp sharding/engine_context.cpp sharding/gather_cache.cpp
+    sharding/gradients.cpp sharding/parameter_index.cpp sharding/poisoned_grads.cpp
+    sharding/replicated_parameters.cpp sharding/sharding_actor.cpp sharding/weights.cpp
+    tensor_parallel/chunked_loss.cpp tensor_parallel/layers.cpp tensor_parallel/outputs.cpp
+    tensor_parallel/product.cpp tensor_parallel/sequence_check.cpp tensor_parallel/transfers.cpp
+  LINK stretto_strategies_plain stretto_tensors)

@@ -6,7 +6,7 @@
 #include <optional>
 #include <vector>
 
-#include "stretto/strategies/model_split.hpp"
+#include "stretto/strategies/modes.hpp"
 #include "stretto/strategies/optimizers.hpp"
 
 namespace stretto {

@@ -9,7 +9,7 @@
 
 #include <torch/optim/optimizer.h>
 
-#include "stretto/strategies/schedule.hpp"
+#include "stretto/strategies/optimizer_settings.hpp"
 
 namespace stretto {
 

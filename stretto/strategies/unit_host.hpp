@@ -11,7 +11,7 @@
 #include <boost/pfr/core.hpp>
 #include <torch/nn/module.h>
 
-#include "stretto/strategies/tensor/cut.hpp"
+#include "stretto/strategies/shard_spec.hpp"
 
 namespace stretto {
 class World;

@@ -1,6 +1,6 @@
 stretto_library(tensors TORCH
   SOURCES
-    gather_values.cpp host_memory.cpp metrics.cpp site.cpp staging.cpp tensor_buffer.cpp
+    gather_values.cpp host_memory.cpp metrics.cpp rank_context.cpp staging.cpp tensor_buffer.cpp
     tensor_codec.cpp versions.cpp world.cpp
   LINK stretto_actors)
 # The libtorch.so of PyTorch's wheel exports parts of std::filesystem, whose remove_all crashes. So

@@ -4,7 +4,7 @@
 #include <c10/core/impl/alloc_cpu.h>
 #include <pthread.h>
 
-#include "stretto/runtime/arena.hpp"
+#include "stretto/runtime/memory/arena.hpp"
 
 namespace stretto {
 namespace {

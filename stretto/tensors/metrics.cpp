@@ -5,7 +5,7 @@
 #include <ATen/ops/empty.h>
 #include <fmt/ranges.h>
 
-#include "stretto/tensors/site.hpp"
+#include "stretto/tensors/rank_context.hpp"
 
 namespace stretto {
 

@@ -7,7 +7,7 @@
 #include <c10/core/StreamGuard.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
-#include "stretto/tensors/site.hpp"
+#include "stretto/tensors/rank_context.hpp"
 #include "stretto/tensors/tensor_buffer.hpp"
 
 namespace stretto::detail {

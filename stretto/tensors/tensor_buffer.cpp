@@ -3,8 +3,8 @@
 #include <ATen/ops/from_blob.h>
 #include <fmt/format.h>
 
-#include "stretto/runtime/embedder.hpp"
 #include "stretto/runtime/error.hpp"
+#include "stretto/runtime/loop/embedder.hpp"
 
 namespace stretto::detail {
 

@@ -1,7 +1,7 @@
 // What the LibTorch that this process has loaded says of itself.
 #pragma once
 
-#include "stretto/actors/profile.hpp"
+#include "stretto/launch/rank_info.hpp"
 
 namespace stretto::detail {
 

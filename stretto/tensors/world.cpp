@@ -8,10 +8,10 @@
 #include <fmt/ranges.h>
 #include <torch/csrc/autograd/custom_function.h>
 
-#include "stretto/runtime/asio_loop.hpp"
-#include "stretto/runtime/attendance.hpp"
-#include "stretto/runtime/embedder.hpp"
-#include "stretto/tensors/site.hpp"
+#include "stretto/runtime/loop/asio_loop.hpp"
+#include "stretto/runtime/loop/embedder.hpp"
+#include "stretto/runtime/loop/inline_progress.hpp"
+#include "stretto/tensors/rank_context.hpp"
 #include "stretto/tensors/tensor_buffer.hpp"
 
 namespace stretto {

@@ -10,8 +10,8 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include "stretto/actors/process/children.hpp"
-#include "stretto/actors/signal_name.hpp"
+#include "stretto/launch/exit_status.hpp"
+#include "stretto/launch/process/children.hpp"
 #include "stretto/tensors/world.hpp"
 #include "stretto/testing/reports.hpp"
 #include "stretto/testing/session.hpp"

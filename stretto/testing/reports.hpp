@@ -4,7 +4,7 @@
 
 #include <istream>
 
-#include "stretto/actors/job.hpp"
+#include "stretto/launch/job.hpp"
 #include "stretto/testing.hpp"
 
 namespace stretto::detail {

@@ -7,8 +7,8 @@
 #include <gtest/gtest.h>
 #include <nlohmann/json.hpp>
 
-#include "stretto/actors/events.hpp"
-#include "stretto/transports/tcp/descriptor.hpp"
+#include "stretto/launch/console/events.hpp"
+#include "stretto/runtime/loop/descriptor.hpp"
 
 namespace stretto::detail {
 namespace {

@@ -6,10 +6,10 @@
 #include <fmt/format.h>
 #include <gtest/gtest.h>
 
-#include "stretto/actors/agent.hpp"
-#include "stretto/actors/coordinator.hpp"
+#include "stretto/actors/agent/agent.hpp"
+#include "stretto/actors/coordinator/coordinator.hpp"
 #include "stretto/actors/faults/parse.hpp"
-#include "stretto/actors/faults/victim.hpp"
+#include "stretto/actors/faults/relay.hpp"
 #include "stretto/testing/reports.hpp"
 #include "stretto/testing/simulated_process.hpp"
 

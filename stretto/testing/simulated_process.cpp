@@ -4,7 +4,7 @@
 
 #include <fmt/format.h>
 
-#include "stretto/actors/faults/victim.hpp"
+#include "stretto/actors/faults/relay.hpp"
 #include "stretto/actors/heartbeat.hpp"
 #include "stretto/transports/sim/subnet.hpp"
 

@@ -4,7 +4,7 @@
 
 #include "stretto/actors/faults/cuttable_link.hpp"
 #include "stretto/actors/faults/trigger.hpp"
-#include "stretto/actors/membership.hpp"
+#include "stretto/actors/rank/membership.hpp"
 #include "stretto/testing.hpp"
 #include "stretto/transports/sim/simulation.hpp"
 

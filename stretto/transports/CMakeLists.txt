@@ -1,17 +1,18 @@
-# The launcher needs these two as well, and links no UCX.
-stretto_library(nccl_settings SOURCES nccl_settings.cpp)
-stretto_library(secret SOURCES secret.cpp LINK stretto_runtime)
-target_link_libraries(stretto_secret PRIVATE OpenSSL::Crypto)
-
 stretto_library(transports
   SOURCES
-    call.cpp collectives.cpp dtype.cpp flight_recorder.cpp numa.cpp nvrtc.cpp ring_journal.cpp
-    versions.cpp watchdog.cpp
+    secret.cpp versions.cpp
+    collectives/call.cpp collectives/collectives.cpp collectives/dtype.cpp
+    collectives/flight_recorder.cpp collectives/ring_call_log.cpp collectives/watchdog.cpp
+    cuda/numa.cpp cuda/nvrtc.cpp cuda/settings.cpp
     host/host_backend.cpp host/kernels.cpp host/ring.cpp host/team.cpp host/tree.cpp
     sim/sim_fabric.cpp sim/sim_loop.cpp sim/simulation.cpp
+    tcp/connection.cpp tcp/find_hub.cpp tcp/handshake.cpp tcp/interfaces.cpp tcp/socket.cpp
+    tcp/star.cpp tcp/tls.cpp
     ucx/context.cpp ucx/message_key.cpp ucx/ucx_fabric.cpp ucx/worker.cpp
-  LINK stretto_nccl_settings stretto_runtime stretto_secret)
-target_link_libraries(stretto_transports PRIVATE OpenSSL::Crypto ucx::ucp ucx::ucs ${CMAKE_DL_LIBS})
+  LINK stretto_runtime)
+# A program loads UCX only if it uses ucx/, since every link is --as-needed.
+target_link_libraries(stretto_transports PRIVATE
+  OpenSSL::Crypto OpenSSL::SSL ucx::ucp ucx::ucs ${CMAKE_DL_LIBS})
 
 include(${PROJECT_SOURCE_DIR}/cmake/cuda.cmake)
 if(STRETTO_HAS_CUDA)

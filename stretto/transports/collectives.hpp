@@ -14,9 +14,9 @@
 #include "stretto/runtime/buffer.hpp"
 #include "stretto/runtime/future.hpp"
 #include "stretto/runtime/types.hpp"
+#include "stretto/transports/call_log.hpp"
 #include "stretto/transports/dtype.hpp"
 #include "stretto/transports/flight_recorder.hpp"
-#include "stretto/transports/journal.hpp"
 
 namespace stretto::detail {
 

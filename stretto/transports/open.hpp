@@ -7,8 +7,8 @@
 
 #include "stretto/runtime/device.hpp"
 #include "stretto/runtime/loop.hpp"
+#include "stretto/runtime/support/timeline.hpp"
 #include "stretto/runtime/system.hpp"
-#include "stretto/runtime/timeline.hpp"
 #include "stretto/runtime/transport.hpp"
 #include "stretto/transports/collectives.hpp"
 

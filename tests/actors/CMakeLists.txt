@@ -1,6 +1,6 @@
 stretto_tests(actors
   SOURCES
-    diagnosis_test.cpp guest_job_test.cpp guest_test.cpp
+    diagnosis_test.cpp external_job_test.cpp external_rank_test.cpp
     hosts_test.cpp job_test.cpp printer_test.cpp scale_test.cpp simulated_job.cpp
     star_test.cpp
   LINK stretto_actors)

@@ -11,8 +11,8 @@
 #include <fmt/format.h>
 #include <unistd.h>
 
-#include "stretto/actors/node.hpp"
-#include "stretto/actors/signal_name.hpp"
+#include "stretto/actors/rank/rank_runtime.hpp"
+#include "stretto/launch/exit_status.hpp"
 #include "tests/actors/tally.hpp"
 
 namespace stretto::detail {

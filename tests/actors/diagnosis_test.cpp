@@ -1,8 +1,8 @@
 #include <gmock/gmock.h>
 
-#include "stretto/actors/diagnosis/pace.hpp"
-#include "stretto/actors/diagnosis/scene.hpp"
-#include "stretto/actors/diagnosis/witness.hpp"
+#include "stretto/actors/diagnosis/flight_record_server.hpp"
+#include "stretto/actors/diagnosis/stall_analysis.hpp"
+#include "stretto/actors/diagnosis/work_time.hpp"
 #include "tests/actors/simulated_job.hpp"
 
 namespace stretto::detail {

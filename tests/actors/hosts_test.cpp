@@ -4,10 +4,10 @@
 #include <fmt/ranges.h>
 #include <gmock/gmock.h>
 
-#include "stretto/actors/hosts/host_command.hpp"
-#include "stretto/actors/hosts/hostfile.hpp"
-#include "stretto/actors/hosts/selection.hpp"
-#include "stretto/actors/hosts/slurm.hpp"
+#include "stretto/launch/hosts/host_command.hpp"
+#include "stretto/launch/hosts/hostfile.hpp"
+#include "stretto/launch/hosts/selection.hpp"
+#include "stretto/launch/hosts/slurm.hpp"
 #include "stretto/runtime/error.hpp"
 
 namespace stretto::detail {

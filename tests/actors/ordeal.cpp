@@ -4,8 +4,8 @@
 
 #include <fmt/format.h>
 
-#include "stretto/actors/coordinator.hpp"
-#include "stretto/actors/hosts/selection.hpp"
+#include "stretto/actors/coordinator/coordinator.hpp"
+#include "stretto/launch/hosts/selection.hpp"
 
 namespace stretto::detail {
 using namespace control;

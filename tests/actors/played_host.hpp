@@ -4,8 +4,8 @@
 #include <csignal>
 #include <deque>
 
-#include "stretto/actors/agent.hpp"
-#include "stretto/actors/roster.hpp"
+#include "stretto/actors/agent/agent.hpp"
+#include "stretto/actors/rank_map.hpp"
 #include "tests/actors/played_rank.hpp"
 
 namespace stretto::detail {

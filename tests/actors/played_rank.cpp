@@ -2,8 +2,8 @@
 
 #include <csignal>
 
-#include "stretto/actors/signal_name.hpp"
-#include "stretto/actors/snapshots/keeper.hpp"
+#include "stretto/actors/snapshots/snapshot_store.hpp"
+#include "stretto/launch/exit_status.hpp"
 #include "stretto/transports/open.hpp"
 #include "stretto/transports/sim/subnet.hpp"
 

@@ -5,8 +5,8 @@
 #include <functional>
 #include <memory>
 
-#include "stretto/actors/membership.hpp"
-#include "stretto/actors/snapshots/shelves.hpp"
+#include "stretto/actors/rank/membership.hpp"
+#include "stretto/actors/snapshots/regions.hpp"
 #include "stretto/runtime/scope.hpp"
 #include "stretto/transports/sim/simulation.hpp"
 #include "tests/actors/tally.hpp"

@@ -4,12 +4,12 @@
 #include <gmock/gmock.h>
 #include <unistd.h>
 
-#include "stretto/actors/events.hpp"
-#include "stretto/actors/hosts/hostfile.hpp"
-#include "stretto/actors/hosts/selection.hpp"
-#include "stretto/actors/lineup.hpp"
-#include "stretto/actors/process/resources.hpp"
-#include "stretto/actors/retries.hpp"
+#include "stretto/actors/coordinator/host_pool.hpp"
+#include "stretto/actors/coordinator/retries.hpp"
+#include "stretto/launch/console/events.hpp"
+#include "stretto/launch/hosts/hostfile.hpp"
+#include "stretto/launch/hosts/resources.hpp"
+#include "stretto/launch/hosts/selection.hpp"
 
 namespace stretto::detail {
 namespace {

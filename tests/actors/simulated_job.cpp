@@ -2,7 +2,7 @@
 
 #include <csignal>
 
-#include "stretto/actors/agent.hpp"
+#include "stretto/actors/agent/agent.hpp"
 
 namespace stretto::detail {
 using namespace control;

@@ -7,8 +7,8 @@
 #include <memory>
 #include <vector>
 
-#include "stretto/actors/coordinator.hpp"
-#include "stretto/actors/membership.hpp"
+#include "stretto/actors/coordinator/coordinator.hpp"
+#include "stretto/actors/rank/membership.hpp"
 #include "stretto/transports/sim/simulation.hpp"
 
 namespace stretto::detail {

@@ -1,4 +1,4 @@
-#include "stretto/actors/snapshots/keeper.hpp"
+#include "stretto/actors/snapshots/snapshot_store.hpp"
 #include "tests/actors/played_host.hpp"
 #include "tests/transports/cluster.hpp"
 

@@ -5,8 +5,8 @@
 #include <cstdint>
 #include <vector>
 
-#include "stretto/actors/profile.hpp"
 #include "stretto/actors/snapshots.hpp"
+#include "stretto/launch/rank_info.hpp"
 #include "stretto/transports/collectives.hpp"
 
 namespace stretto::detail {

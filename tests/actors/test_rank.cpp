@@ -7,7 +7,7 @@
 #include <fmt/format.h>
 #include <unistd.h>
 
-#include "stretto/actors/node.hpp"
+#include "stretto/actors/rank/rank_runtime.hpp"
 
 namespace stretto::detail {
 namespace {

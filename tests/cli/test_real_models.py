@@ -15,7 +15,7 @@ from train_support import Setting, call, cut, mean_loss, one_process, read_lines
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 NAME = "distilbert/distilgpt2"
-PROSE = (Path(__file__).parents[2] / "stretto/training/data/demo_text.txt").read_text()
+PROSE = (Path(__file__).parents[2] / "apps/settings/demo_text.txt").read_text()
 
 
 @pytest.fixture(scope="module")

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from train_support import Setting, call, load_weights, make_model, make_text, read_lines
 
-DEMO_TEXT = Path(__file__).parents[2] / "stretto/training/data/demo_text.txt"
+DEMO_TEXT = Path(__file__).parents[2] / "apps/settings/demo_text.txt"
 
 
 @pytest.fixture

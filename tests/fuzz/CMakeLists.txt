@@ -1,5 +1,5 @@
 stretto_library(fuzz_targets SOURCES frames.cpp main.cpp targets.cpp
-  LINK stretto_launcher stretto_training_inputs)
+  LINK stretto_training_plain)
 stretto_tests(fuzz SOURCES seeds_test.cpp LINK stretto_fuzz_targets)
 
 if(STRETTO_SANITIZERS MATCHES fuzzer)

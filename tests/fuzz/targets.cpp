@@ -1,9 +1,9 @@
 #include "tests/fuzz/targets.hpp"
 
-#include "stretto/actors/hosts/hostfile.hpp"
+#include "stretto/launch/hosts/hostfile.hpp"
 #include "stretto/runtime/error.hpp"
-#include "stretto/training/checkpoints/contents.hpp"
-#include "stretto/training/checkpoints/manifest.hpp"
+#include "stretto/training/checkpoints/format/contents.hpp"
+#include "stretto/training/checkpoints/format/manifest.hpp"
 #include "stretto/training/formats/npy.hpp"
 
 namespace stretto::detail {

@@ -1,5 +1,5 @@
 // On the GPU double: what takes memory or makes tensors, and when.
-#include "stretto/training/models/language_model.hpp"
+#include "apps/models/language_model.hpp"
 #include "tests/gpu/double/control.hpp"
 #include "tests/strategies/split_model.hpp"
 #include "tests/support/operators.hpp"

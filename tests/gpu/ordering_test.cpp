@@ -7,8 +7,8 @@
 
 #include "stretto/strategies/sync_batch_norm.hpp"
 #include "stretto/tensors/staging.hpp"
-#include "stretto/training/checkpoints/checkpointer.hpp"
-#include "stretto/training/watching/summary_writer.hpp"
+#include "stretto/training/checkpointer.hpp"
+#include "stretto/training/summary_writer.hpp"
 #include "stretto/transports/cuda/cuda_device.hpp"
 #include "tests/gpu/double/control.hpp"
 #include "tests/strategies/split_model.hpp"

@@ -1,6 +1,6 @@
 // Every strategy on the GPU double gives the numbers of one plain process on the CPU.
-#include "stretto/training/checkpoints/checkpointer.hpp"
-#include "stretto/training/run/utilisation.hpp"
+#include "apps/train/utilisation.hpp"
+#include "stretto/training/checkpointer.hpp"
 #include "tests/strategies/split_model.hpp"
 
 namespace stretto::testing {

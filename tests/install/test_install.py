@@ -88,7 +88,7 @@ def test_the_tarball_trains_on_nothing_but_glibc(dist, tmp_path):
 def origin(tmp_path_factory):
     """A repository of the working tree."""
     origin = tmp_path_factory.mktemp("origin")
-    for name in ("bench", "cmake", "examples", "python", "stretto", "tests"):
+    for name in ("apps", "bench", "cmake", "examples", "python", "stretto", "tests"):
         shutil.copytree(ROOT / name, origin / name, ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("CMakeLists.txt", "LICENSE", "README.md", "pyproject.toml"):
         shutil.copy(ROOT / name, origin)

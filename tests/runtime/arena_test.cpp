@@ -1,4 +1,4 @@
-#include "stretto/runtime/arena.hpp"
+#include "stretto/runtime/memory/arena.hpp"
 
 #include <cstring>
 #include <random>

@@ -1,8 +1,8 @@
-#include "stretto/runtime/asio_loop.hpp"
+#include "stretto/runtime/loop/asio_loop.hpp"
 
 #include <thread>
 
-#include "stretto/runtime/attendance.hpp"
+#include "stretto/runtime/loop/inline_progress.hpp"
 #include "tests/runtime/cluster.hpp"
 
 namespace stretto::testing {

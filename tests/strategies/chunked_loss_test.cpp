@@ -1,5 +1,5 @@
 // Linear::cross_entropy against the cross-entropy of whole logits.
-#include "stretto/strategies/plans/loss_chunks.hpp"
+#include "stretto/strategies/tensor_parallel/loss_chunks.hpp"
 #include "tests/strategies/split_model.hpp"
 #include "tests/support/operators.hpp"
 

@@ -1,7 +1,7 @@
 // What a rank holds, as malloc counts it, and what it sends, against ZeRO's formulas.
 #include <malloc.h>
 
-#include "stretto/tensors/site.hpp"
+#include "stretto/tensors/rank_context.hpp"
 #include "tests/strategies/harness.hpp"
 
 namespace stretto::testing {

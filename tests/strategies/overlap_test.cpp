@@ -2,7 +2,7 @@
 // transfer has finished. If the transfer needed the computing thread, it never would.
 #include <thread>
 
-#include "stretto/tensors/site.hpp"
+#include "stretto/tensors/rank_context.hpp"
 #include "tests/strategies/harness.hpp"
 
 namespace stretto::testing {

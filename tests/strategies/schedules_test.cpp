@@ -2,8 +2,8 @@
 #include <gmock/gmock.h>
 
 #include "stretto/runtime/error.hpp"
-#include "stretto/strategies/plans/partition.hpp"
-#include "stretto/strategies/plans/timetable.hpp"
+#include "stretto/strategies/mesh/partition.hpp"
+#include "stretto/strategies/pipeline/timetable.hpp"
 
 namespace stretto::detail {
 namespace {

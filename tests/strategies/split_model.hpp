@@ -4,7 +4,7 @@
 // layers have fused matrices. Integer ids and an undefined tensor cross every boundary.
 #pragma once
 
-#include "stretto/strategies/tensor/layers.hpp"
+#include "stretto/strategies/layers.hpp"
 #include "tests/strategies/harness.hpp"
 
 namespace stretto::testing {

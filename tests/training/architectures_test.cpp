@@ -2,9 +2,9 @@
 #include <gtest/gtest.h>
 #include <torch/types.h>
 
-#include "stretto/training/models/gpt2.hpp"
-#include "stretto/training/models/language_model.hpp"
-#include "stretto/training/models/llama.hpp"
+#include "apps/models/gpt2.hpp"
+#include "apps/models/language_model.hpp"
+#include "apps/models/llama.hpp"
 #include "tests/support/ranks.hpp"
 
 namespace stretto::detail {

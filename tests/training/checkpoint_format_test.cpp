@@ -2,11 +2,11 @@
 #include <numeric>
 #include <random>
 
-#include "stretto/training/checkpoints/folder.hpp"
-#include "stretto/training/checkpoints/rescue.hpp"
-#include "stretto/training/checkpoints/stored_checkpoint.hpp"
+#include "stretto/training/checkpoints/format/folder.hpp"
+#include "stretto/training/checkpoints/format/rescue.hpp"
+#include "stretto/training/checkpoints/format/stored_checkpoint.hpp"
+#include "stretto/training/checkpoints/loss_trend.hpp"
 #include "stretto/training/checkpoints/timing.hpp"
-#include "stretto/training/checkpoints/trend.hpp"
 #include "tests/training/scratch.hpp"
 
 namespace stretto::detail {

@@ -1,5 +1,5 @@
 // Saving and loading on real ranks.
-#include "stretto/training/checkpoints/checkpointer.hpp"
+#include "stretto/training/checkpointer.hpp"
 
 #include <fstream>
 #include <numeric>

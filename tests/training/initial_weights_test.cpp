@@ -1,6 +1,6 @@
 // How often `stretto train` draws its weights.
-#include "stretto/training/run/inputs.hpp"
-#include "stretto/training/run/trainer.hpp"
+#include "apps/settings/inputs.hpp"
+#include "apps/train/trainer.hpp"
 #include "tests/strategies/harness.hpp"
 #include "tests/support/operators.hpp"
 

@@ -1,7 +1,7 @@
-#include "stretto/training/run/layouts.hpp"
+#include "apps/settings/layouts.hpp"
 
-#include "stretto/strategies/plans/partition.hpp"
-#include "stretto/training/models/source.hpp"
+#include "apps/models/source.hpp"
+#include "stretto/strategies/mesh/partition.hpp"
 #include "tests/training/scratch.hpp"
 
 namespace stretto::detail {

@@ -1,4 +1,4 @@
-#include "stretto/training/models/llama_config.hpp"
+#include "apps/models/llama_config.hpp"
 
 #include <fmt/format.h>
 

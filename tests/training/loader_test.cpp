@@ -1,4 +1,4 @@
-#include "stretto/training/data/loader.hpp"
+#include "stretto/training/loader.hpp"
 
 #include <atomic>
 #include <numeric>

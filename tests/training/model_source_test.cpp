@@ -1,7 +1,7 @@
 #include <fmt/format.h>
 
-#include "stretto/training/models/hub_cache.hpp"
-#include "stretto/training/models/source.hpp"
+#include "apps/models/hub_cache.hpp"
+#include "apps/models/source.hpp"
 #include "tests/training/scratch.hpp"
 
 namespace stretto::detail {

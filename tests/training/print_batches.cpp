@@ -4,7 +4,7 @@
 
 #include <fmt/ranges.h>
 
-#include "stretto/training/data/sampler.hpp"
+#include "stretto/training/sampler.hpp"
 
 int main() {
   std::int64_t count = 0;

@@ -2,11 +2,11 @@
 #include <cstdio>
 #include <limits>
 
-#include "stretto/training/run/defaults.hpp"
-#include "stretto/training/run/divergence.hpp"
-#include "stretto/training/run/inputs.hpp"
-#include "stretto/training/run/progress.hpp"
-#include "stretto/training/run/record.hpp"
+#include "apps/settings/inputs.hpp"
+#include "apps/settings/record.hpp"
+#include "apps/train/defaults.hpp"
+#include "apps/train/divergence.hpp"
+#include "apps/train/progress.hpp"
 #include "tests/training/scratch.hpp"
 
 namespace stretto::detail {

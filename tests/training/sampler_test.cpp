@@ -1,4 +1,4 @@
-#include "stretto/training/data/sampler.hpp"
+#include "stretto/training/sampler.hpp"
 
 #include <random>
 
@@ -7,7 +7,7 @@
 
 #include "stretto/strategies/engine.hpp"
 #include "stretto/strategies/unit.hpp"
-#include "stretto/training/data/loader.hpp"
+#include "stretto/training/loader.hpp"
 #include "tests/support/ranks.hpp"
 
 namespace stretto {

@@ -3,11 +3,11 @@
 
 #include <torch/torch.h>
 
+#include "apps/train/time_breakdown.hpp"
 #include "stretto/training/formats/protobuf.hpp"
-#include "stretto/training/run/ledger.hpp"
-#include "stretto/training/watching/summary_writer.hpp"
-#include "stretto/training/watching/trace.hpp"
-#include "stretto/training/watching/trace_file.hpp"
+#include "stretto/training/metrics/trace_file.hpp"
+#include "stretto/training/summary_writer.hpp"
+#include "stretto/training/trace.hpp"
 #include "tests/support/ranks.hpp"
 #include "tests/training/scratch.hpp"
 

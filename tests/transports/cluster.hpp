@@ -10,7 +10,7 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
-#include "stretto/runtime/asio_loop.hpp"
+#include "stretto/runtime/loop/asio_loop.hpp"
 #include "stretto/transports/open.hpp"
 #include "stretto/transports/sim/simulation.hpp"
 

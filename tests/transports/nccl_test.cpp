@@ -7,8 +7,8 @@
 #include <unistd.h>
 
 #include "stretto/transports/cuda/cuda_device.hpp"
-#include "stretto/transports/nccl_settings.hpp"
-#include "stretto/transports/numa.hpp"
+#include "stretto/transports/cuda/numa.hpp"
+#include "stretto/transports/cuda/settings.hpp"
 #include "stretto/transports/profiling.hpp"
 #include "tests/gpu/double/control.hpp"
 #include "tests/transports/contract.hpp"

@@ -2,7 +2,7 @@
 
 #include <fmt/format.h>
 
-#include "stretto/actors/faults/victim.hpp"
+#include "stretto/actors/faults/relay.hpp"
 
 namespace stretto::detail {
 using namespace control;

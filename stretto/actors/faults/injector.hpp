@@ -4,7 +4,7 @@
 
 #include "stretto/actors/faults/messages.hpp"
 #include "stretto/actors/printer.hpp"
-#include "stretto/actors/roster.hpp"
+#include "stretto/actors/rank_map.hpp"
 #include "stretto/runtime/actor.hpp"
 
 namespace stretto::detail {

@@ -1,8 +1,8 @@
 // What ranks and agents say to the injector, which lives on the coordinator's node, and it to them.
 #pragma once
 
-#include "stretto/actors/faults.hpp"
 #include "stretto/actors/protocol.hpp"
+#include "stretto/launch/faults.hpp"
 
 namespace stretto::detail::control {
 

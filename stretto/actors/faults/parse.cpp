@@ -8,8 +8,8 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
-#include "stretto/actors/hosts/host_names.hpp"
-#include "stretto/actors/roster.hpp"
+#include "stretto/actors/rank_map.hpp"
+#include "stretto/launch/hosts/host_names.hpp"
 #include "stretto/runtime/error.hpp"
 
 namespace stretto::detail {

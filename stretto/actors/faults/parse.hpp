@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "stretto/actors/job.hpp"
+#include "stretto/launch/job.hpp"
 
 namespace stretto::detail {
 

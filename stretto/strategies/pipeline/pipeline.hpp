@@ -8,10 +8,10 @@
 #include <map>
 #include <optional>
 
-#include "stretto/strategies/block_sequence.hpp"
-#include "stretto/strategies/passes.hpp"
-#include "stretto/strategies/pipeline/courier.hpp"
-#include "stretto/strategies/plans/timetable.hpp"
+#include "stretto/strategies/autograd/autograd_hooks.hpp"
+#include "stretto/strategies/pipeline/block_sequence.hpp"
+#include "stretto/strategies/pipeline/p2p_channel.hpp"
+#include "stretto/strategies/pipeline/timetable.hpp"
 
 namespace stretto::detail {
 

@@ -3,7 +3,7 @@
 
 #include <future>
 
-#include "stretto/training/checkpoints/image.hpp"
+#include "stretto/training/checkpoints/stores/staged_shard.hpp"
 #include "stretto/training/checkpoints/timing.hpp"
 
 namespace stretto::detail {

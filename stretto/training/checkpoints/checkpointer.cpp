@@ -1,16 +1,16 @@
-#include "stretto/training/checkpoints/checkpointer.hpp"
+#include "stretto/training/checkpointer.hpp"
 
 #include <thread>
 
 #include <ATen/ATen.h>
 #include <fmt/ranges.h>
 
-#include "stretto/actors/signal_name.hpp"
+#include "stretto/launch/exit_status.hpp"
 #include "stretto/training/checkpoints/background_save.hpp"
-#include "stretto/training/checkpoints/peers.hpp"
+#include "stretto/training/checkpoints/loss_trend.hpp"
 #include "stretto/training/checkpoints/stop_signals.hpp"
-#include "stretto/training/checkpoints/stores.hpp"
-#include "stretto/training/checkpoints/trend.hpp"
+#include "stretto/training/checkpoints/stores/stores.hpp"
+#include "stretto/training/checkpoints/subset_peers.hpp"
 
 namespace stretto {
 namespace {

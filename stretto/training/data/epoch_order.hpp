@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <optional>
 
-#include "stretto/training/data/indices.hpp"
+#include "stretto/training/indices.hpp"
 
 namespace stretto::detail {
 

@@ -7,7 +7,7 @@
 #include <sys/stat.h>
 
 #include "stretto/runtime/error.hpp"
-#include "stretto/runtime/hash.hpp"
+#include "stretto/runtime/support/hash.hpp"
 #include "stretto/training/formats/files.hpp"
 
 namespace stretto::detail {

@@ -1,4 +1,4 @@
-#include "stretto/training/data/prefetcher.hpp"
+#include "stretto/training/prefetcher.hpp"
 
 #include <algorithm>
 #include <utility>

@@ -7,7 +7,7 @@
 #include <random>
 #include <unordered_map>
 
-#include "stretto/training/data/indices.hpp"
+#include "stretto/training/indices.hpp"
 
 namespace stretto::detail {
 

@@ -1,4 +1,4 @@
-#include "stretto/training/data/sampler.hpp"
+#include "stretto/training/sampler.hpp"
 
 #include <algorithm>
 

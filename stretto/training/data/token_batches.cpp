@@ -1,4 +1,4 @@
-#include "stretto/training/data/token_batches.hpp"
+#include "stretto/training/token_batches.hpp"
 
 #include <algorithm>
 #include <numeric>

@@ -6,7 +6,7 @@
 
 #include <fmt/format.h>
 
-#include "stretto/runtime/text.hpp"
+#include "stretto/runtime/support/text.hpp"
 #include "stretto/training/formats/files.hpp"
 #include "stretto/training/formats/llm_c.hpp"
 

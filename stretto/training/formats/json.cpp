@@ -7,7 +7,7 @@
 #include <fmt/format.h>
 #include <nlohmann/json.hpp>
 
-#include "stretto/runtime/text.hpp"
+#include "stretto/runtime/support/text.hpp"
 #include "stretto/training/formats/files.hpp"
 
 namespace stretto::detail {

@@ -1,5 +1,5 @@
 // Stands in for this folder in a build that found no CUDA or NCCL headers.
-#include "stretto/transports/backend.hpp"
+#include "stretto/transports/collectives/backend.hpp"
 #include "stretto/transports/profiling.hpp"
 
 namespace stretto::detail {

@@ -4,7 +4,7 @@
 
 #include <memory>
 
-#include "stretto/transports/backend.hpp"
+#include "stretto/transports/collectives/backend.hpp"
 #include "stretto/transports/cuda/cuda_device.hpp"
 
 namespace stretto::detail {

@@ -7,7 +7,7 @@
 #include <set>
 #include <thread>
 
-#include "stretto/runtime/hash.hpp"
+#include "stretto/runtime/support/hash.hpp"
 #include "stretto/transports/cuda/communicator.hpp"
 #include "stretto/transports/profiling.hpp"
 

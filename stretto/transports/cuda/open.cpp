@@ -8,8 +8,8 @@
 #include <unistd.h>
 
 #include "stretto/transports/cuda/cuda_device.hpp"
-#include "stretto/transports/nccl_settings.hpp"
-#include "stretto/transports/numa.hpp"
+#include "stretto/transports/cuda/numa.hpp"
+#include "stretto/transports/cuda/settings.hpp"
 
 namespace stretto::detail {
 namespace {

@@ -11,7 +11,7 @@
 #include <emmintrin.h>
 #endif
 
-#include "stretto/transports/half_floats.hpp"
+#include "stretto/transports/host/half_floats.hpp"
 
 namespace stretto::detail {
 namespace {

@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "stretto/transports/backend.hpp"
+#include "stretto/transports/collectives/backend.hpp"
 #include "stretto/transports/host/kernels.hpp"
 
 namespace stretto::detail {

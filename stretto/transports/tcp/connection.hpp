@@ -6,7 +6,7 @@
 #include <memory>
 #include <string>
 
-#include "stretto/transports/tcp/descriptor.hpp"
+#include "stretto/runtime/loop/descriptor.hpp"
 #include "stretto/transports/tcp/tls.hpp"
 
 namespace stretto::detail {

@@ -4,8 +4,8 @@
 #include <cstdint>
 #include <string>
 
+#include "stretto/runtime/loop/descriptor.hpp"
 #include "stretto/runtime/types.hpp"
-#include "stretto/transports/tcp/descriptor.hpp"
 
 namespace stretto::detail {
 

@@ -9,7 +9,7 @@
 #include <string>
 #include <vector>
 
-#include "stretto/runtime/asio_loop.hpp"
+#include "stretto/runtime/loop/asio_loop.hpp"
 #include "stretto/runtime/transport.hpp"
 #include "stretto/transports/directory.hpp"
 

@@ -7,7 +7,7 @@
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 #include <fmt/format.h>
 
-#include "stretto/runtime/hash.hpp"
+#include "stretto/runtime/support/hash.hpp"
 
 namespace stretto::gpu_double {
 namespace {

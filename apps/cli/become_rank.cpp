@@ -1,0 +1,78 @@
+#include "apps/cli/become_rank.hpp"
+
+#include <algorithm>
+#include <array>
+
+#include <CLI/CLI.hpp>
+#include <fmt/format.h>
+
+#include "stretto/launch/hosts/resources.hpp"
+#include "stretto/launch/process/children.hpp"
+
+namespace stretto::detail {
+namespace {
+
+struct Setting {
+  const char* flag;
+  const char* variable;
+};
+
+constexpr std::array settings{Setting{"--heartbeat-timeout", heartbeat_timeout_variable},
+                              Setting{"--stall-timeout", stall_timeout_variable},
+                              Setting{"--port", port_variable}};
+
+bool suits_a_rank(const std::string& flag) {
+  return flag == "--ranks" || flag == "-x" || flag == "--threads" || flag == "--dry-run" ||
+         flag == "--bind-numa" ||
+         std::ranges::any_of(settings, [&](const Setting& known) { return known.flag == flag; });
+}
+
+std::optional<std::string> objection(const Guest& guest, const CLI::App& command, int ranks) {
+  if (command.count("--ranks") > 0 && ranks != guest.size) return fmt::format("-n {}", ranks);
+  for (const CLI::Option* option : command.get_options()) {
+    const bool given = option->get_group() == "Launching" && option->count() > 0;
+    if (given && !suits_a_rank(option->get_name())) return option->get_name();
+  }
+  return std::nullopt;
+}
+
+// Left alone, OpenMP would give every rank all the cores. A launcher that binds each rank to cores
+// of its own has divided them already, and then this errs on the low side.
+int threads_for(const Guest& guest) {
+  return guest.cores.value_or(std::max(usable_cores() / guest.ranks_per_host, 1));
+}
+
+}  // namespace
+
+std::optional<Guest> guest_of(const CLI::App& command, const LaunchFlags& flags) {
+  std::optional<Guest> guest = find_guest();
+  const auto flag = guest ? objection(*guest, command, flags.ranks) : std::nullopt;
+  if (!flag) return guest;
+  if (guest->size == 1) return std::nullopt;
+  throw UsageError(
+      fmt::format("{} has started this as rank {} of {}, so it launches nothing: drop {}",
+                  guest->launcher, guest->rank, guest->size, *flag));
+}
+
+int become_rank(const Guest& guest, const CLI::App& command, const LaunchFlags& flags,
+                Program program) {
+  if (flags.dry_run) {
+    fmt::print("{} {} {}\n", guest.rank, host_name(), guest.local_rank.value_or(0));
+    return 0;
+  }
+  Job job = make_job({.variables = flags.variables,
+                      .threads = flags.threads,
+                      .hosts = {.list = "localhost"},
+                      .bind_numa = flags.bind_numa},
+                     std::move(program));
+  auto& variables = job.command.variables;
+  for (const auto& [flag, variable] : settings) {
+    if (command.count(flag) > 0) variables[variable] = command[flag]->as<std::string>();
+  }
+  for (const char* name : {"OMP_NUM_THREADS", "MKL_NUM_THREADS"}) {
+    variables.try_emplace(name, std::to_string(job.threads > 0 ? job.threads : threads_for(guest)));
+  }
+  replace_process(job.command);
+}
+
+}  // namespace stretto::detail

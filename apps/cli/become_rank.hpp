@@ -1,0 +1,21 @@
+// What a command that would launch a job does instead when it is itself a rank of another
+// launcher's.
+#pragma once
+
+#include <optional>
+
+#include "apps/cli/launch_flags.hpp"
+#include "stretto/launch/rendezvous/external_rank.hpp"
+
+namespace stretto::detail {
+
+/// Nothing if the command is to launch: no launcher started it, or one started it alone and its
+/// flags ask for more. Throws UsageError if a flag cannot be honoured by one rank among others.
+std::optional<Guest> guest_of(const CLI::App& command, const LaunchFlags& flags);
+
+/// Replaces this process by the program, so that the launcher's signals reach the rank itself.
+/// Returns only under --dry-run.
+int become_rank(const Guest& guest, const CLI::App& command, const LaunchFlags& flags,
+                Program program);
+
+}  // namespace stretto::detail

@@ -1,0 +1,33 @@
+// What the launch flags say of hosts, and what follows from that. Each function throws UsageError.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "stretto/launch/job.hpp"
+
+namespace stretto::detail {
+
+struct HostFlags {
+  std::string hostfile;
+  std::string list;
+  std::string include;
+  std::string exclude;
+  std::string remote_shell;
+  std::string prefix;
+  std::string address;
+  int port = 0;
+  std::optional<double> start_timeout_seconds;
+};
+
+/// Those of the flags, else of the Slurm allocation, else this one, with all the slots that
+/// the job may use. `ranks` is -n, or 0.
+std::vector<Host> choose_hosts(const HostFlags& flags, int ranks);
+
+Reach make_reach(const HostFlags& flags);
+
+/// Gives ranks on other hosts this working folder, and the variables that they need from here.
+void share_surroundings(Job& job);
+
+}  // namespace stretto::detail

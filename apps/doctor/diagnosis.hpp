@@ -1,0 +1,37 @@
+// Judges what the probes have found, and knows the remedies. It touches no host.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "apps/doctor/facts.hpp"
+#include "apps/doctor/findings.hpp"
+#include "stretto/launch/job.hpp"
+
+namespace stretto::detail {
+
+struct Patient {
+  Host host;
+  Facts facts;
+  /// Why the probe did not run there. Empty if it did.
+  std::string failure;
+};
+
+struct Folders {
+  std::string working;
+  std::string shared;
+  /// The user has named it, and so needs it shared.
+  bool must_be_shared = false;
+};
+
+void diagnose_hosts(FindingTable& table, const std::vector<Patient>& patients,
+                    const Folders& folders);
+
+/// Those that answered, less any whose builds would keep them from joining the others.
+std::vector<Host> fit_to_link(const std::vector<Patient>& patients);
+
+/// `ring` has an entry for each rank of the job that measured the links, and `failure` is its.
+void diagnose_links(FindingTable& table, const std::vector<Patient>& ring,
+                    const std::string& failure);
+
+}  // namespace stretto::detail

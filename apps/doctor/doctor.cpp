@@ -1,0 +1,126 @@
+// `stretto doctor`. It reaches the hosts as a job does, so it finds what a job would: first each
+// host in a job of its own, then those that answered in one job that measures the links.
+#include <memory>
+
+#include <CLI/CLI.hpp>
+#include <fcntl.h>
+#include <fmt/format.h>
+#include <unistd.h>
+
+#include "apps/cli/commands.hpp"
+#include "apps/cli/config_file.hpp"
+#include "apps/cli/launch_flags.hpp"
+#include "apps/doctor/diagnosis.hpp"
+#include "apps/doctor/probe_jobs.hpp"
+#include "stretto/launch/exit_status.hpp"
+#include "stretto/runtime/loop/descriptor.hpp"
+
+namespace stretto::detail {
+namespace {
+
+namespace fs = std::filesystem;
+
+struct Flags {
+  LaunchFlags launch;
+  std::optional<std::string> folder;
+};
+
+// A file with a new name. A host that sees it shares the folder.
+class Token {
+ public:
+  explicit Token(const Folders& folders) : path_(folders.shared + "/.stretto-doctor-XXXXXX") {
+    if (Descriptor(mkostemp(path_.data(), O_CLOEXEC)).number() >= 0) return;
+    if (folders.must_be_shared) {
+      throw UsageError(
+          fmt::format("--folder {:?} cannot be written: {}", folders.shared, last_system_error()));
+    }
+    path_.clear();
+  }
+  Token(const Token&) = delete;
+  Token& operator=(const Token&) = delete;
+  ~Token() { unlink(path_.c_str()); }
+
+  /// Empty if the folder cannot be written.
+  const std::string& path() const { return path_; }
+
+ private:
+  std::string path_;
+};
+
+std::vector<Patient> examine_hosts(const Job& model, const Folders& folders) {
+  const Token token(folders);
+  Job lone = model;
+  lone.command.arguments.insert(lone.command.arguments.end(),
+                                {"host", folders.working, token.path()});
+  lone.hosts.clear();
+  std::vector<Job> jobs(model.hosts.size(), lone);
+  for (std::size_t host = 0; host < jobs.size(); ++host) {
+    jobs[host].hosts.emplace_back(model.hosts[host]).ranks = 1;
+  }
+  std::vector<Patient> patients;
+  for (const Errand& errand : run_errands(jobs)) {
+    patients.push_back(
+        {model.hosts[patients.size()], read_facts(errand.output, "[rank 0] "), errand.failure});
+  }
+  return patients;
+}
+
+// One rank on each host, or two if there is only one.
+void examine_links(FindingTable& table, Job job, const std::vector<Patient>& patients) {
+  job.command.arguments.emplace_back("links");
+  job.hosts = fit_to_link(patients);
+  std::vector<Patient> ring;
+  for (Host& host : job.hosts) {
+    host.ranks = 1;
+    ring.push_back({host});
+  }
+  if (ring.empty()) return;
+  if (ring.size() == 1) {
+    ring.push_back(ring.front());
+    job.hosts.front().ranks = 2;
+  }
+  const Errand errand = run_errands({job}).front();
+  for (std::size_t rank = 0; rank < ring.size(); ++rank) {
+    ring[rank].facts = read_facts(errand.output, fmt::format("[rank {}] ", rank));
+  }
+  diagnose_links(table, ring, errand.failure);
+}
+
+int examine(const Flags& flags) {
+  const Program probe{.arguments = {sibling_program("stretto-probe")}, .takes_gpus = false};
+  if (flags.launch.dry_run) return launch(flags.launch, probe);
+  Job job = make_job(flags.launch, probe);
+  job.log_folder.clear();
+  // A host without the working folder has more to tell than that.
+  Folders folders{.working = std::exchange(job.command.folder, ""),
+                  .must_be_shared = flags.folder.has_value()};
+  if (folders.working.empty()) folders.working = fs::current_path();
+  folders.shared =
+      flags.folder ? (fs::path(folders.working) / *flags.folder).string() : folders.working;
+
+  FindingTable table(job.hosts.size());
+  try {
+    const std::vector<Patient> patients = examine_hosts(job, folders);
+    diagnose_hosts(table, patients, folders);
+    examine_links(table, job, patients);
+  } catch (const Interrupted& interrupt) {
+    return status_of_signal(interrupt.signal);
+  }
+  fmt::print("{}", table.text());
+  return table.count(Health::fault) > 0 ? 1 : 0;
+}
+
+}  // namespace
+
+Action define_doctor(CLI::App& command) {
+  auto flags = std::make_shared<Flags>();
+  add_launch_flags(command, flags->launch);
+  command
+      .add_option("--folder", flags->folder, "A folder that every host must share with this one")
+      ->type_name("DIR");
+  add_config_flag(command);
+  command.footer("Example: stretto doctor --hostfile hosts.txt --folder /data");
+  return [flags] { return examine(*flags); };
+}
+
+}  // namespace stretto::detail

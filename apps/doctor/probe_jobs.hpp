@@ -1,0 +1,27 @@
+// Runs jobs side by side, each under a launcher of its own, so that a host that is down hides
+// nothing about the others.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "stretto/launch/job.hpp"
+
+namespace stretto::detail {
+
+struct Errand {
+  /// The ranks' standard output, tagged.
+  std::string output;
+  /// The launcher's report and what the ranks said beside it. Empty if the job ended well.
+  std::string failure;
+};
+
+struct Interrupted {
+  int signal = 0;
+};
+
+/// Call it from the only thread; it takes over the process's signals. If one asks it to stop, it
+/// ends the jobs and throws Interrupted. Throws UsageError if the fault is the launcher's own.
+std::vector<Errand> run_errands(const std::vector<Job>& jobs);
+
+}  // namespace stretto::detail

@@ -1,0 +1,131 @@
+// An agent is two processes, so that whichever of them is killed, the other is there to adopt and
+// kill what the ranks have started, and to rescue their snapshot. The child does the work; the
+// parent, its warden, only waits.
+#include <poll.h>
+#include <sys/prctl.h>
+#include <sys/signalfd.h>
+#include <unistd.h>
+
+#include "apps/launcher/launcher.hpp"
+#include "stretto/actors/agent/agent.hpp"
+#include "stretto/actors/agent/local_machine.hpp"
+#include "stretto/actors/faults/cuttable_link.hpp"
+#include "stretto/actors/faults/relay.hpp"
+#include "stretto/launch/process/children.hpp"
+#include "stretto/launch/process/rescue_report.hpp"
+#include "stretto/launch/rendezvous/agent_config.hpp"
+#include "stretto/runtime/system.hpp"
+#include "stretto/transports/tcp/find_hub.hpp"
+
+namespace stretto::detail {
+using namespace control;
+namespace {
+
+// The end of standard input dismisses it, as the signal does.
+int guard(pid_t agent, const sigset_t& signals) {
+  const Descriptor caught(signalfd(-1, &signals, SFD_CLOEXEC), "watch for signals");
+  std::array<pollfd, 2> events{{{caught.number(), POLLIN}, {STDIN_FILENO, POLLIN}}};
+  std::optional<Exit> exit;
+  while (!exit && TEMP_FAILURE_RETRY(poll(events.data(), events.size(), -1)) > 0) {
+    signalfd_siginfo signal{};
+    if (events[0].revents == 0 || read(caught.number(), &signal, sizeof signal) <= 0) break;
+    const int number = static_cast<int>(signal.ssi_signo);
+    if (number == dismissal_signal) break;
+    if (number != SIGCHLD) kill(agent, number);
+    if (const std::optional<Reaped> ended = reap(agent)) exit = ended->exit;
+  }
+  kill_descendants();
+  return exit && (exit->status != 0 || exit->signal != 0) ? 1 : 0;
+}
+
+// The network that ssh came by is the one that the user has named.
+Ticket find_coordinator(Briefing briefing) {
+  const char* connection = std::getenv("SSH_CONNECTION");
+  const std::string_view words = connection != nullptr ? connection : "";
+  std::ranges::stable_partition(briefing.hub_addresses, [&](const std::string& address) {
+    return address == words.substr(0, words.find(' '));
+  });
+  briefing.ticket.star.hub.address = find_hub(briefing.ticket.star, briefing.hub_addresses);
+  return briefing.ticket;
+}
+
+int serve(const Ticket& ticket, const std::vector<int>& signals, ShelfFiles& shelves) {
+  AsioLoop loop;
+  // It closes last, so that a coordinator that has lost this agent finds the ranks gone.
+  CuttableLink link(loop, make_spoke(loop, ticket.star, ticket.node), ticket.star.link_timeout);
+  LocalMachine machine(loop, ticket, shelves);
+  System system(loop, &link, ticket.node, ticket.star.nodes);
+
+  const Promise<> dismissed;
+  system.spawn<Agent>(agent_name, std::ref(machine), ticket.beat_interval, dismissed);
+  system.spawn<Victim>(victim_name, [&link] { link.cut(); }, [] { std::raise(SIGKILL); });
+  const SignalWatch watch(loop, signals, [&](int number) {
+    if (number == dismissal_signal) {
+      dismissed.fulfil();
+    } else {
+      system.find<ToCoordinator>(coordinator_node, coordinator_name).send(Interrupt{number});
+    }
+  });
+  system.ended().on_ready([dismissed, ended = system.ended()] {
+    if (ended.error()) dismissed.fail(ended.error());
+  });
+  dismissed.future().on_ready([&loop] { loop.stop(); });
+  loop.run();
+  dismissed.future().get();
+  return 0;
+}
+
+// A launcher that says nothing has either given up on this host, or been cut off from it.
+void rescue_snapshots(const ShelfFiles& shelves, const Briefing& briefing, const Rescue& rescue) {
+  using Kind = RescueNotice::Kind;
+  constexpr int patience_ms = 1000;
+  std::vector<HeldSnapshot> all = shelves.newest(briefing.job);
+  std::erase_if(all, [&](const HeldSnapshot& held) {
+    return briefing.is_only_host && std::ssize(held.snapshot.here) < held.snapshot.files;
+  });
+  if (all.empty()) return;
+  pollfd input{STDIN_FILENO, POLLIN};
+  const bool is_job_over = TEMP_FAILURE_RETRY(poll(&input, 1, patience_ms)) > 0;
+  if (is_job_over && !read_up_to(STDIN_FILENO, 1).empty()) return;
+
+  const auto tell = [](const RescueNotice& notice) { write_all(STDERR_FILENO, notice.line()); };
+  tell({Kind::begun});
+  for (const HeldSnapshot& held : all) {
+    try {
+      if (const std::optional<Rescued> rescued = rescue(held, is_job_over))
+        tell({rescued->is_whole ? Kind::whole : Kind::part, held.snapshot.step, rescued->path});
+    } catch (const std::runtime_error& error) {
+      tell({Kind::failed, held.snapshot.step, error.what()});
+    }
+  }
+}
+
+}  // namespace
+
+int run_agent(const Rescue& rescue) {
+  const Briefing briefing = read_briefing(STDIN_FILENO);
+  // Its standard error may have no reader left.
+  std::signal(SIGPIPE, SIG_IGN);
+  ShelfFiles shelves(briefing.slots);
+  const std::vector<int> requests{dismissal_signal, SIGINT, SIGTERM, SIGUSR1};
+  std::vector<int> all = requests;
+  all.push_back(SIGCHLD);
+  const sigset_t blocked = block_signals(all);
+
+  adopt_orphans();
+  const pid_t warden = getpid();
+  const pid_t agent = fork();
+  if (agent < 0) throw Error("cannot start the agent: " + last_system_error());
+  if (agent > 0) {
+    const int status = guard(agent, blocked);
+    rescue_snapshots(shelves, briefing, rescue);
+    return status;
+  }
+  prctl(PR_SET_PDEATHSIG, dismissal_signal);
+  if (getppid() != warden) return 1;
+  const int status = serve(find_coordinator(briefing), requests, shelves);
+  if (getppid() != warden) rescue_snapshots(shelves, briefing, rescue);
+  return status;
+}
+
+}  // namespace stretto::detail

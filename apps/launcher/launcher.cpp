@@ -1,0 +1,136 @@
+#include "apps/launcher/launcher.hpp"
+
+#include <random>
+
+#include <fmt/format.h>
+#include <poll.h>
+#include <unistd.h>
+
+#include "stretto/actors/coordinator/coordinator.hpp"
+#include "stretto/launch/console/stdio_console.hpp"
+#include "stretto/launch/hosts/host_command.hpp"
+#include "stretto/launch/hosts/resources.hpp"
+#include "stretto/launch/hosts/selection.hpp"
+#include "stretto/launch/process/agent_processes.hpp"
+#include "stretto/launch/process/children.hpp"
+#include "stretto/launch/process/signals.hpp"
+#include "stretto/runtime/system.hpp"
+#include "stretto/transports/tcp/interfaces.hpp"
+
+namespace stretto::detail {
+using namespace control;
+namespace {
+
+// A host that is cut off gives up only after the coordinator has given up on it.
+constexpr Duration link_margin = std::chrono::seconds(2);
+
+// The coordinator's port, and the addresses at which agents may find it.
+struct Door {
+  Descriptor listener;
+  std::vector<std::string> addresses;
+};
+
+Door open_door(const Job& job) try {
+  const Reach& reach = job.reach;
+  if (!reach.address.empty()) return {listen_on({reach.address, reach.port}), {reach.address}};
+  if (job.is_local()) return {listen_on({loopback_address, reach.port}), {loopback_address}};
+  Door door{listen_on({any_address(), reach.port})};
+  for (const Interface& interface : list_interfaces()) door.addresses.push_back(interface.address);
+  door.addresses.resize(std::min(door.addresses.size(), max_hub_addresses));
+  return door;
+} catch (const Error& error) {
+  throw UsageError(fmt::format("{}; see --address and --port", error.what()));
+}
+
+// A node may have a stranger beside it at the door, a rank has a log, and a host two pipes.
+void allow_enough_files(int hosts, int ranks) {
+  constexpr int others = 128;
+  allow_open_files((2 * (1 + hosts + ranks)) + ranks + (2 * hosts) + others);
+}
+
+// Otherwise a socket would take the number of a closed stream, and get what is printed.
+void fill_closed_streams() {
+  for (Descriptor null = open_null(); null.number() <= STDERR_FILENO; null = open_null()) {
+    null.release();
+  }
+}
+
+// The console's thread has gone by now, and a reader that has stalled must not hold the launcher.
+void say_last(int descriptor, const std::string& line) {
+  pollfd output{descriptor, POLLOUT};
+  if (poll(&output, 1, 0) > 0) write_all(descriptor, line);
+}
+
+// Hosts that share a file system each write a part, and the last of them makes it whole.
+void report_rescue(const Job& job, const std::vector<RescueNotice>& notices) {
+  using Kind = RescueNotice::Kind;
+  const bool is_whole = std::ranges::count(notices, Kind::whole, &RescueNotice::kind) > 0;
+  std::set<std::string> lines;
+  for (const auto& [kind, step, text] : notices) {
+    if (kind == Kind::part && is_whole) continue;
+    const std::string line =
+        kind == Kind::failed  ? fmt::format("step {} could not be saved: {}", step, text)
+        : kind == Kind::whole ? fmt::format("saved step {} from memory to {:?}", step, text)
+                              : fmt::format("saved step {} from memory, a part on each host", step);
+    if (!lines.insert(line).second) continue;
+    const bool is_progress = job.built_in && kind != Kind::failed;
+    say_last(is_progress ? STDOUT_FILENO : STDERR_FILENO,
+             fmt::format("{}{}\n", is_progress ? "" : "stretto: ", line));
+    if (kind == Kind::whole && !job.events_file.empty())
+      append_to(job.events_file, event_line(save_event(step, text)));
+  }
+}
+
+}  // namespace
+
+int run_job(Job job, const Command& agent_command) {
+  fill_closed_streams();
+  const int hosts = static_cast<int>(job.pool().size());
+  const int ranks = count_ranks(job.hosts);
+  allow_enough_files(hosts, ranks);
+  std::vector<int> signals = stop_signals();
+  signals.push_back(SIGCHLD);
+  block_signals(signals);
+  // A log that has reached `ulimit -f` is no reason to end a job.
+  std::signal(SIGXFSZ, SIG_IGN);
+
+  AsioLoop loop;
+  Door door = open_door(job);
+  StdioConsole console(job.log_folder, ranks, job.events_file);
+  const Star star{.hub = {.port = port_of(door.listener.number())},
+                  .secret = make_secret(),
+                  .nodes = max_nodes,
+                  .link_timeout = job.heartbeat_timeout + link_margin,
+                  .crowd = 1 + hosts + ranks};
+  const auto hub = make_hub(loop, star, std::move(door.listener));
+  System system(loop, hub.get(), coordinator_node, star.nodes);
+
+  const auto coordinator = system.find<ToCoordinator>(coordinator_node, coordinator_name);
+  Carriers carriers(
+      loop,
+      {[&](int host, std::string bytes) { coordinator.send(AgentSaid{host, std::move(bytes)}); },
+       [&](int host, Exit exit) { coordinator.send(AgentExited{host, exit}); }});
+  std::random_device random;
+  const std::uint64_t id = std::uint64_t{random()} << 32 | random();
+  const auto summon = [&](int agent) {
+    const Ticket ticket{star, Roster::node_of_agent(agent), beat_interval(job.heartbeat_timeout)};
+    carriers.start(agent, {command_on(job.pool()[agent], job.reach, agent_command.arguments)},
+                   {ticket, door.addresses, job.pool()[agent].ranks, hosts == 1, id});
+  };
+  const Promise<JobResult> done;
+  system.spawn<Coordinator>(coordinator_name, job, std::ref(console), done, summon);
+  const SignalWatch watch(loop, signals, [&](int number) {
+    if (number == SIGCHLD) return carriers.collect();
+    coordinator.send(Interrupt{number});
+  });
+  system.ended().on_ready([done, ended = system.ended()] {
+    if (ended.error()) done.fail(ended.error());
+  });
+  done.future().on_ready([&loop] { loop.stop(); });
+  loop.run();
+  const int status = done.future().get().status;
+  report_rescue(job, carriers.dismiss(status == 0, job.stall_timeout));
+  return status;
+}
+
+}  // namespace stretto::detail

@@ -1,0 +1,17 @@
+// The two programs behind a job: the launcher, which is its coordinator, and a host's agent.
+// Each takes over its process's signals, so call it from the only thread, and exit afterwards.
+#pragma once
+
+#include "stretto/actors/snapshots/rescue.hpp"
+#include "stretto/launch/job.hpp"
+
+namespace stretto::detail {
+
+/// Runs the job and prints any report. Returns the exit status, once no process of it is left.
+/// `agent` is the command that calls run_agent().
+int run_job(Job job, const Command& agent);
+
+/// Serves the coordinator whose briefing is on standard input.
+int run_agent(const Rescue& rescue);
+
+}  // namespace stretto::detail

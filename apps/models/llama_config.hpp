@@ -1,0 +1,54 @@
+// Llama's config.json. Every key that changes the maths is honoured here or refused by name.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include "apps/models/config_keys.hpp"
+#include "apps/models/outline.hpp"
+
+namespace stretto::detail {
+
+/// Llama 3 slows only the rotations that are slow already. One that makes fewer than `low` turns
+/// over the original positions is slowed in full, one that makes more than `high` not at all.
+struct RotaryBand {
+  double original_positions = 0;
+  double low = 0;
+  double high = 0;
+};
+
+struct RotaryConfig {
+  double base = 10'000;
+  /// What frequencies are divided by: all of them, if there is no band.
+  double slowing = 1;
+  std::optional<RotaryBand> band;
+};
+
+/// The defaults are those of transformers.
+struct LlamaConfig {
+  std::int64_t vocabulary = 32000;
+  std::int64_t positions = 2048;
+  std::int64_t width = 4096;
+  std::int64_t layers = 32;
+  std::int64_t heads = 32;
+  std::int64_t key_value_heads = 32;
+  std::int64_t head_width = 128;
+  std::int64_t mlp_width = 11008;
+  Activation activation = Activation::silu;
+  RotaryConfig rotary;
+  double norm_epsilon = 1e-6;
+  double initial_deviation = 0.02;
+  double attention_dropout = 0;
+  /// The token whose embedding gets no gradient from being looked up.
+  std::optional<std::int64_t> padding;
+  bool attention_bias = false;
+  bool mlp_bias = false;
+  bool tied = false;
+};
+
+/// `dropout` overrides the rate. Throws a UsageError.
+LlamaConfig read_llama_config(const JsonObject& json, std::optional<double> dropout);
+
+ModelOutline outline_of(const LlamaConfig& config);
+
+}  // namespace stretto::detail

@@ -1,0 +1,27 @@
+// Writes weights for others to load, one tensor at a time. What it writes appears whole or not at
+// all.
+#pragma once
+
+#include <functional>
+
+#include "apps/models/source.hpp"
+#include "stretto/strategies/modes.hpp"
+
+namespace stretto::detail {
+
+struct WeightSource {
+  std::vector<TensorLayout> layouts;
+  /// Called once for each, in order.
+  std::function<std::string(const TensorLayout&)> read;
+  /// What fp32 tensors are rounded to. A value that is too large for it is a FileError.
+  Precision precision = Precision::fp32;
+};
+
+/// Throws if there is a file of that name.
+void write_weights(const std::filesystem::path& file, const WeightSource& weights);
+
+/// A Hugging Face folder. In one that is there already, only the weights are written over.
+void write_model_folder(const std::filesystem::path& folder, const WeightSource& weights,
+                        JsonObject config, const Companions& companions);
+
+}  // namespace stretto::detail

@@ -1,0 +1,89 @@
+// What can be known of a language model from its config alone, whatever its architecture. It is
+// enough to check weights, data and layouts, and to estimate memory, without LibTorch.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "stretto/strategies/optimizer_settings.hpp"
+
+namespace stretto::detail {
+
+struct ParameterOutline {
+  /// In full, with its block's prefix.
+  std::string name;
+  std::vector<std::int64_t> shape;
+  /// Each tensor rank has only a share of it.
+  bool is_split = false;
+
+  std::int64_t elements() const;
+};
+
+/// Roughly how many numbers a block's forward pass keeps for backward, over all tensor ranks.
+struct Activations {
+  /// Every tensor rank has all of these, unless the sequence is split.
+  std::int64_t whole_per_token = 0;
+  /// Tensor ranks divide these.
+  std::int64_t split_per_token = 0;
+  /// And these, for each pair of tokens in a sample, where attention has to keep its scores.
+  std::int64_t split_per_pair = 0;
+  /// And these, where attention has to repeat grouped keys and values, as on a GPU in fp32.
+  std::int64_t repeated_per_token = 0;
+};
+
+struct BlockOutline {
+  /// As its BlockFactory's.
+  std::string name;
+  /// In the block's order. A tied one is in every block that uses it, by its name there.
+  std::vector<ParameterOutline> parameters;
+  Activations activations;
+  /// The multiply-adds of a forward pass.
+  std::int64_t products_per_token = 0;
+  std::int64_t products_per_pair = 0;
+  /// How often tensor ranks add up `width` numbers a token, in forward and backward together.
+  int tensor_sums = 0;
+
+  /// The multiply-adds of a forward pass for each token, in samples of this length.
+  double cost(std::int64_t seq_len) const;
+};
+
+/// Something that tensor ranks share out.
+struct TensorShare {
+  /// A plural: "attention heads".
+  std::string what;
+  std::int64_t count = 0;
+  /// Otherwise it is enough that each rank gets one.
+  bool must_be_equal = false;
+};
+
+struct ModelOutline {
+  /// The class in transformers that loads it.
+  std::string class_name;
+  std::int64_t vocabulary = 0;
+  std::int64_t positions = 0;
+  /// How many numbers a block hands to the next for each token.
+  std::int64_t width = 0;
+  /// The embeddings, each layer, and the head.
+  std::vector<BlockOutline> blocks;
+  /// As a Blueprint's.
+  std::map<std::string, std::string> ties;
+  std::vector<TensorShare> tensor_shares;
+  /// Files saved from the model without its head leave this off their names.
+  std::string base_prefix;
+  /// How the names end of buffers that old files hold, and that are no longer used.
+  std::vector<std::string> obsolete_suffixes;
+
+  /// In the model's order, a tied one once.
+  std::vector<ParameterInfo> parameters() const;
+  std::int64_t parameter_count() const;
+  /// Each block's, as split_into_stages takes them.
+  std::vector<double> costs(std::int64_t seq_len) const;
+};
+
+/// Appends the last block: a norm with these parameters, and the projection onto the vocabulary.
+/// If `tied`, that shares the model's first parameter.
+void add_head(ModelOutline& outline, std::vector<ParameterOutline> norm, bool tied);
+
+}  // namespace stretto::detail

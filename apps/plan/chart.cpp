@@ -1,0 +1,84 @@
+#include "apps/plan/chart.hpp"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include "apps/plan/flow.hpp"
+#include "stretto/training/formats/json.hpp"
+
+namespace stretto::detail {
+namespace {
+
+constexpr std::int64_t most_drawn = 64;
+constexpr std::size_t line_columns = 90;
+
+int ranks_of(const Chart& chart) { return static_cast<int>(chart.order.by_rank.size()); }
+
+std::vector<std::string> draw_rows(const Chart& chart) {
+  const int ranks = ranks_of(chart);
+  const int chunks = chart.order.stages / ranks;
+  // An average stage's forward pass has room for its label.
+  const double columns = (chart.drawn > 10 ? 3 : 2) * chunks;
+  const auto column_at = [&](double time) {
+    return static_cast<std::size_t>(std::lround(time * columns));
+  };
+  std::vector rows(ranks, std::string(column_at(chart.times.length), '.'));
+  for (const auto& [task, interval] : chart.times.tasks) {
+    const char* letters = task.stage / ranks % 2 == 0 ? "FBW" : "fbw";
+    std::string bar = fmt::format("{}{}", letters[static_cast<int>(task.pass)], task.microbatch);
+    bar.resize(column_at(interval.end) - column_at(interval.begin), '-');
+    rows[chart.order.rank_of(task.stage)].replace(column_at(interval.begin), bar.size(), bar);
+  }
+  return rows;
+}
+
+}  // namespace
+
+Chart chart_of(const Question& question, const Candidate& candidate) {
+  const PipelineOptions& pipeline = candidate.layout.pipeline;
+  Chart chart{.rounds = candidate.rounds(question.global_batch)};
+  chart.drawn = std::min(chart.rounds, most_drawn);
+  chart.order = order_tasks(pipeline, chart.drawn, /*trains=*/true);
+  chart.times = time_tasks(chart.order, Flows(question, pipeline).costs(candidate.recompute));
+  return chart;
+}
+
+std::string chart_text(const Chart& chart) {
+  const std::vector<std::string> rows = draw_rows(chart);
+  std::string text;
+  for (std::size_t column = 0; column < rows.front().size(); column += line_columns) {
+    for (std::size_t rank = 0; rank < rows.size(); ++rank) {
+      text += fmt::format("rank {:<3} {}\n", rank, rows[rank].substr(column, line_columns));
+    }
+    text += '\n';
+  }
+  text += fmt::format(
+      "F is forward, B backward{} and a dot idle.{}\n",
+      chart.order.splits_backward ? ", W the weights' gradients," : "",
+      chart.order.stages > ranks_of(chart) ? " A rank's chunks take turns in case." : "");
+  if (chart.drawn < chart.rounds) {
+    text += fmt::format("Only {} of the {} microbatches are drawn.\n", chart.drawn, chart.rounds);
+  }
+  return text + fmt::format("This takes as long as {:.4g} forward passes of a rank.\n",
+                            chart.times.length);
+}
+
+std::string chart_json(const Chart& chart) {
+  constexpr std::array passes{"forward", "backward", "weights"};
+  std::vector<std::string> tasks;
+  for (const Task& task : chart.order.by_rank | std::views::join) {
+    const auto [begin, end] = chart.times.tasks.at(task);
+    tasks.push_back(fmt::format(
+        R"({{"rank": {}, "stage": {}, "microbatch": {}, "pass": "{}", "begin": {}, "end": {}}})",
+        chart.order.rank_of(task.stage), task.stage, task.microbatch,
+        passes[static_cast<int>(task.pass)], json_number(begin), json_number(end)));
+  }
+  return fmt::format("{{\"microbatches\": {}, \"length\": {}, \"tasks\": [\n  {}]}}", chart.drawn,
+                     json_number(chart.times.length), fmt::join(tasks, ",\n  "));
+}
+
+}  // namespace stretto::detail

@@ -1,0 +1,27 @@
+// The schedule of one candidate, drawn as a timeline.
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "apps/plan/request.hpp"
+#include "stretto/strategies/pipeline/timetable.hpp"
+
+namespace stretto::detail {
+
+/// Time is counted in the forward passes of an average rank.
+struct Chart {
+  /// Of the step's `rounds` microbatches on a data rank, it has only the first `drawn`.
+  std::int64_t rounds = 0;
+  std::int64_t drawn = 0;
+  TaskOrder order;
+  Timetable times;
+};
+
+Chart chart_of(const Question& question, const Candidate& candidate);
+
+/// A line for each pipeline rank, folded to fit a terminal.
+std::string chart_text(const Chart& chart);
+std::string chart_json(const Chart& chart);
+
+}  // namespace stretto::detail

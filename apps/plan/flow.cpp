@@ -1,0 +1,82 @@
+#include "apps/plan/flow.hpp"
+
+#include <algorithm>
+#include <numeric>
+
+#include "stretto/strategies/mesh/partition.hpp"
+#include "stretto/strategies/pipeline/timetable.hpp"
+
+namespace stretto::detail {
+namespace {
+
+using Pass = Task::Pass;
+
+/// For each stage, the most microbatches that have had the one pass and not yet the other.
+std::vector<double> most_between(const TaskOrder& order, Pass first, Pass last) {
+  std::vector<double> now(order.stages);
+  std::vector<double> most(order.stages);
+  for (const Task& task : order.by_rank | std::views::join) {
+    if (task.pass == first) most[task.stage] = std::max(most[task.stage], ++now[task.stage]);
+    if (task.pass == last) --now[task.stage];
+  }
+  return most;
+}
+
+}  // namespace
+
+Flows::Flows(const Question& question, const PipelineOptions& pipeline) : pipeline_(pipeline) {
+  const std::vector<double> costs = question.model.costs(question.seq_len);
+  pipeline_.blocks_per_stage = split_into_stages(costs, pipeline);
+  const double mean = std::reduce(costs.begin(), costs.end()) / pipeline.ranks;
+  std::vector<double> by_rank(pipeline.ranks);
+  auto next = costs.begin();
+  for (const int blocks : blocks_per_stage()) {
+    const double cost = std::reduce(next, next + blocks) / mean;
+    by_rank[forward_.size() % by_rank.size()] += cost;
+    forward_.push_back(cost);
+    next += blocks;
+  }
+  busiest_ = std::ranges::max(by_rank);
+}
+
+std::vector<StageCost> Flows::costs(bool recompute) const {
+  std::vector<StageCost> costs;
+  costs.reserve(forward_.size());
+  for (const double cost : forward_) costs.push_back({cost, recompute ? 2 * cost : cost, cost});
+  return costs;
+}
+
+Flow Flows::play(std::int64_t rounds, bool recompute) const {
+  const TaskOrder order = order_tasks(pipeline_, rounds, /*trains=*/true);
+  const double passes = recompute ? 4 : 3;
+  Flow flow{.length = time_tasks(order, costs(recompute)).length / (passes * busiest_),
+            .held_by_stage = most_between(order, Pass::forward,
+                                          order.splits_backward ? Pass::weights : Pass::backward),
+            .put_off_by_stage = order.splits_backward
+                                    ? most_between(order, Pass::backward, Pass::weights)
+                                    : std::vector<double>(order.stages)};
+  for (int rank = 0; rank < pipeline_.ranks; ++rank) {
+    flow.held_by_rank.push_back(static_cast<double>(most_in_flight(order, rank)));
+  }
+  return flow;
+}
+
+// Once a pipeline is full, each further microbatch takes the busiest rank's time.
+Flow Flows::of(std::int64_t rounds, bool recompute) {
+  const std::int64_t ranks = pipeline_.ranks;
+  const std::int64_t played = std::min(rounds, (2 * ranks) + (rounds % ranks));
+  const auto [known, is_new] = played_.try_emplace({played, recompute});
+  if (is_new) known->second = play(played, recompute);
+
+  Flow flow = known->second;
+  const auto further = static_cast<double>(rounds - played);
+  flow.length += further;
+  flow.bubble = std::max(0., 1 - (static_cast<double>(rounds) / (flow.length * busiest_)));
+  if (ranks > 1 && pipeline_.schedule == PipelineSchedule::gpipe) {
+    for (double& held : flow.held_by_stage) held += further;
+    for (double& held : flow.held_by_rank) held += further;
+  }
+  return flow;
+}
+
+}  // namespace stretto::detail

@@ -1,0 +1,150 @@
+#include "apps/plan/report.hpp"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+
+#include <boost/pfr/core.hpp>
+#include <boost/pfr/core_name.hpp>
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include "apps/plan/chart.hpp"
+#include "apps/settings/settings.hpp"
+#include "stretto/training/formats/json.hpp"
+
+namespace stretto::detail {
+namespace {
+
+constexpr int json_version = 1;
+
+/// What `show` makes of each field's name and value, with commas between. It may leave one out.
+template <class Parts, class Show>
+std::string list_fields(const Parts& parts, Show show) {
+  std::vector<std::string> items;
+  boost::pfr::for_each_field(parts, [&](double bytes, std::size_t index) {
+    items.push_back(show(boost::pfr::names_as_array<Parts>().at(index), bytes));
+  });
+  std::erase(items, "");
+  return fmt::to_string(fmt::join(items, ", "));
+}
+
+std::string named_amount(std::string_view name, double bytes) {
+  if (bytes < 0) return fmt::format("less {} {}", amount(-bytes), name);
+  return bytes > 0 ? fmt::format("{} {}", name, amount(bytes)) : "";
+}
+
+std::string json_member(std::string_view name, double bytes) {
+  return fmt::format("\"{}\": {:.0f}", name, bytes);
+}
+
+std::string heading(const Question& question) {
+  const Hardware& cluster = question.cluster;
+  std::string text = fmt::format(
+      "{} parameters in {} on {} rank{}, with {}\n",
+      fmt::group_digits(question.model.parameter_count()), word_for(question.precision),
+      fmt::group_digits(cluster.ranks), cluster.ranks == 1 ? "" : "s",
+      cluster.memory_bytes ? amount(*cluster.memory_bytes) + " each" : "no --memory to fit in");
+  if (question.has_shapes()) {
+    text += fmt::format("Times assume {}, {} to a host: {}, {} within a host and {} between\n",
+                        cluster.has_gpus ? "GPUs" : "CPU ranks", cluster.ranks_per_host,
+                        amount(cluster.speeds.flops, "FLOP/s"),
+                        amount(cluster.speeds.host_bytes, "B/s"),
+                        amount(cluster.speeds.network_bytes, "B/s"));
+  } else {
+    text += "Only weights, gradients and optimizer state count: --model adds the rest\n";
+  }
+  if (question.gradient_bytes != Question().gradient_bytes) {
+    text += "Gradients count 2 bytes here, but Stretto itself keeps and sums them in fp32\n";
+  }
+  return text;
+}
+
+std::string table(const Question& question, const std::vector<Estimate>& estimates,
+                  std::size_t rows) {
+  constexpr std::string_view row = "{:>9} {:>4} {:>9} {:>6} {:>9}  {}\n";
+  std::string text = fmt::format(row, "memory", "fits", "sent", "bubble", "step", "flags");
+  for (const Estimate& each : estimates | std::views::take(rows)) {
+    text += fmt::format(
+        row, amount(each.memory.peak_bytes), each.fits ? "yes" : "no",
+        amount(each.traffic.sent.total()), fmt::format("{:.0f}%", 100 * each.bubble),
+        question.has_shapes() ? fmt::format("{:.3g} s", each.traffic.step_seconds) : "-",
+        flags_of(each.candidate, question));
+  }
+  if (estimates.size() > rows) {
+    text += fmt::format("and {} more: see --top\n", estimates.size() - rows);
+  }
+  return text;
+}
+
+std::string verdict(const Question& question, const Estimate& first) {
+  std::string text =
+      fmt::format("{}: {}\nA rank holds: {}\n", first.fits ? "Best" : "Nothing fits. The smallest",
+                  flags_of(first.candidate, question), parts_text(first.memory.parts));
+  if (first.memory.offloaded_bytes > 0) {
+    text += fmt::format("It offloads to its host: {}\n", amount(first.memory.offloaded_bytes));
+  }
+  text += fmt::format("Its host keeps for it, if there is room: {}\n",
+                      named_amount("snapshots", first.memory.snapshot_bytes));
+  if (first.traffic.sent.total() > 0) {
+    text +=
+        fmt::format("A rank sends in a step: {}\n", list_fields(first.traffic.sent, named_amount));
+  }
+  return text;
+}
+
+std::string layout_json(const Question& question, const Estimate& estimate) {
+  const auto& [candidate, memory, traffic, bubble, fits] = estimate;
+  const RunLayout& layout = candidate.layout;
+  return fmt::format(
+      R"({{"flags": {}, "fits": {}, "data": {}, "pipeline": {}, "tensor": {}, "schedule": {}, )"
+      R"("sharding": "{}", "shard_group": {}, "sequence_parallel": {}, "recompute": {}, )"
+      R"("micro_batch": {}, "peak_bytes": {:.0f}, "training_bytes": {:.0f}, "snapshot_bytes": {:.0f}, )"
+      R"("offloaded_bytes": {:.0f}, "memory_bytes": {{{}}}, "sent_bytes": {{{}}}, "bubble": {}, "step_seconds": {}}})",
+      json_string(flags_of(candidate, question)), fits, layout.data_ranks(), layout.pipeline.ranks,
+      layout.tensor.ranks,
+      layout.pipeline.ranks > 1 ? json_string(word_for(layout.pipeline.schedule)) : "null",
+      word_for(candidate.sharding), candidate.shards(), layout.tensor.splits_sequence,
+      candidate.recompute, candidate.micro_batch, memory.peak_bytes, memory.training_bytes,
+      memory.snapshot_bytes, memory.offloaded_bytes, list_fields(memory.parts, json_member),
+      list_fields(traffic.sent, json_member), json_number(bubble),
+      json_number(question.has_shapes() ? traffic.step_seconds : NAN));
+}
+
+}  // namespace
+
+std::string amount(double value, std::string_view unit) {
+  constexpr std::array prefixes{"", "k", "M", "G", "T", "P"};
+  std::size_t prefix = 0;
+  for (; value >= 999.95 && prefix + 1 < prefixes.size(); ++prefix) value /= 1000;
+  return value == 0 ? "0" : fmt::format("{:.1f} {}{}", value, prefixes[prefix], unit);
+}
+
+std::string parts_text(const MemoryParts& parts) { return list_fields(parts, named_amount); }
+
+std::string plan_text(const Question& question, const std::vector<Estimate>& estimates,
+                      const ReportOptions& options) {
+  const Estimate& first = estimates.front();
+  std::string text =
+      fmt::format("{}\n{}\n{}", heading(question), table(question, estimates, options.rows),
+                  verdict(question, first));
+  if (options.has_timeline) text += '\n' + chart_text(chart_of(question, first.candidate));
+  return text;
+}
+
+std::string plan_json(const Question& question, const std::vector<Estimate>& estimates,
+                      const ReportOptions& options) {
+  const Estimate& first = estimates.front();
+  std::vector<std::string> layouts;
+  layouts.reserve(estimates.size());
+  for (const Estimate& estimate : estimates) layouts.push_back(layout_json(question, estimate));
+  return fmt::format(
+      "{{\"version\": {}, \"parameters\": {}, \"ranks\": {}, \"best\": {}, \"layouts\": [\n  {}],\n"
+      "\"timeline\": {}}}\n",
+      json_version, question.model.parameter_count(), question.cluster.ranks,
+      first.fits ? json_string(flags_of(first.candidate, question)) : "null",
+      fmt::join(layouts, ",\n  "),
+      options.has_timeline ? chart_json(chart_of(question, first.candidate)) : "null");
+}
+
+}  // namespace stretto::detail

@@ -1,0 +1,198 @@
+#include "apps/plan/search.hpp"
+
+#include <algorithm>
+#include <set>
+#include <tuple>
+
+#include <fmt/format.h>
+
+#include "apps/settings/settings.hpp"
+#include "stretto/runtime/error.hpp"
+#include "stretto/strategies/mesh/partition.hpp"
+
+namespace stretto::detail {
+namespace {
+
+/// Longer pipelines are planned only when asked for.
+constexpr int most_tried_pipeline_ranks = 32;
+/// Balancing stages takes time by the square of the blocks.
+constexpr std::size_t most_blocks = 1024;
+
+template <class T>
+std::vector<T> either(const std::optional<T>& chosen, std::vector<T> open) {
+  return chosen ? std::vector<T>{*chosen} : std::move(open);
+}
+
+std::vector<int> divisors_of(int number) {
+  std::set<int> found;
+  for (int small = 1; small <= number / small; ++small) {
+    if (number % small == 0) found.insert({small, number / small});
+  }
+  return {found.begin(), found.end()};
+}
+
+bool is_better(const Estimate& one, const Estimate& other) {
+  const auto rank = [](const Estimate& each) {
+    const double memory = each.memory.peak_bytes;
+    return std::tuple(each.fits ? 0 : memory, each.traffic.step_seconds,
+                      static_cast<float>(each.bubble),
+                      static_cast<float>(each.traffic.sent.total()), memory);
+  };
+  return rank(one) < rank(other);
+}
+
+/// The choices that are made, and `train`'s defaults for the others.
+RunLayout chosen_layout(const Question& question) {
+  const Choices& choices = question.choices;
+  return {.ranks = question.cluster.ranks,
+          .pipeline = {.ranks = choices.pipeline.value_or(1),
+                       .schedule = choices.schedule.value_or(PipelineOptions().schedule),
+                       .chunks = choices.chunks,
+                       .blocks_per_stage = choices.blocks_per_stage},
+          .tensor = {choices.tensor.value_or(1), choices.splits_sequence.value_or(false)},
+          .shard_group = choices.shard_group.value_or(0)};
+}
+
+// GPipe is never better than 1F1B.
+std::vector<PipelineOptions> pipelines_for(const Question& question) {
+  using enum PipelineSchedule;
+  std::vector<int> sizes = divisors_of(question.cluster.ranks);
+  std::erase_if(sizes, [](int size) { return size > most_tried_pipeline_ranks; });
+  std::vector<PipelineOptions> pipelines;
+  PipelineOptions pipeline = chosen_layout(question).pipeline;
+  for (const int ranks : either(question.choices.pipeline, sizes)) {
+    for (const auto schedule :
+         either(question.choices.schedule, {one_f_one_b, interleaved, zero_bubble})) {
+      pipeline.ranks = ranks;
+      pipeline.schedule = schedule;
+      if (count_stages(pipeline) <= most_planned_stages) pipelines.push_back(pipeline);
+      if (ranks == 1) break;
+    }
+  }
+  return pipelines;
+}
+
+/// A data rank's share of the batch in 1, 2, 4 or more microbatches.
+std::vector<std::int64_t> micro_batches_for(const Question& question, int data_ranks) {
+  std::vector<std::int64_t> sizes{((question.global_batch - 1) / data_ranks) + 1};
+  while (sizes.back() > 1) sizes.push_back((sizes.back() + 1) / 2);
+  return either(question.choices.micro_batch, sizes);
+}
+
+/// All data ranks, and those of about 1, 4, 16 or more hosts.
+std::vector<int> shard_groups_for(const Question& question, const RunLayout& layout) {
+  std::vector<int> groups{0};
+  int least = std::max(question.cluster.ranks_per_host / layout.tensor.ranks, 2);
+  for (const int group : divisors_of(layout.data_ranks())) {
+    if (group < least || group == layout.data_ranks()) continue;
+    groups.push_back(group);
+    least = 4 * group;
+  }
+  return either(question.choices.shard_group, groups);
+}
+
+/// Every way of taking a batch through one mesh, before any sharding.
+std::vector<Candidate> batchings_of(const Question& question, RunLayout layout) {
+  std::vector<Candidate> candidates;
+  for (const bool splits : either(question.choices.splits_sequence, {false, true})) {
+    layout.tensor.splits_sequence = splits && layout.tensor.ranks > 1;
+    if (fault_of(layout, question.model, question.seq_len)) continue;
+    for (const bool recompute : either(question.choices.recompute, {false, true})) {
+      for (const std::int64_t size : micro_batches_for(question, layout.data_ranks())) {
+        candidates.push_back({.layout = layout, .recompute = recompute, .micro_batch = size});
+      }
+    }
+    if (layout.tensor.ranks == 1) break;
+  }
+  return candidates;
+}
+
+/// The best of one mesh and schedule in each sharding mode.
+std::vector<Estimate> plan_mesh(const Question& question, const RunLayout& layout, Flows& flows) {
+  using enum Sharding;
+  const std::vector<Portion> portions =
+      portions_of(question.model, question.seq_len, flows.blocks_per_stage(), layout.pipeline.ranks,
+                  layout.tensor.ranks);
+  // With one data rank, the modes are all the same.
+  const std::vector modes =
+      either(question.choices.sharding,
+             layout.data_ranks() > 1 ? std::vector{ddp, zero1, zero2, fsdp} : std::vector{ddp});
+  const std::vector<int> groups = shard_groups_for(question, layout);
+  std::vector<Estimate> best;
+  for (Candidate& candidate : batchings_of(question, layout)) {
+    const Flow flow = flows.of(candidate.rounds(question.global_batch), candidate.recompute);
+    for (std::size_t mode = 0; mode < modes.size(); ++mode) {
+      candidate.sharding = modes[mode];
+      for (const int group : groups) {
+        candidate.layout.shard_group = group;
+        const Memory memory = memory_of(question, candidate, portions, flow);
+        const Estimate estimate{
+            candidate, memory, traffic_of(question, candidate, portions, flow), flow.bubble,
+            memory.peak_bytes <= question.cluster.memory_bytes.value_or(memory.peak_bytes)};
+        if (mode == best.size()) best.push_back(estimate);
+        if (is_better(estimate, best[mode])) best[mode] = estimate;
+        if (candidate.sharding == ddp) break;
+      }
+    }
+  }
+  return best;
+}
+
+}  // namespace
+
+std::vector<Estimate> plan(const Question& question) {
+  const ModelOutline& model = question.model;
+  if (model.blocks.size() > most_blocks) {
+    throw UsageError(fmt::format("the model has {} blocks, and a plan takes at most {}",
+                                 model.blocks.size(), most_blocks));
+  }
+  if (count_stages(chosen_layout(question).pipeline) > most_planned_stages) {
+    throw UsageError(fmt::format("a plan takes at most {} pipeline stages", most_planned_stages));
+  }
+  const std::vector<int> tensors =
+      either(question.choices.tensor, divisors_of(question.cluster.ranks));
+  std::vector<Estimate> estimates;
+  RunLayout layout = chosen_layout(question);
+  for (const PipelineOptions& pipeline : pipelines_for(question)) {
+    layout.pipeline = pipeline;
+    std::optional<Flows> flows;
+    for (const int tensor : tensors) {
+      layout.tensor.ranks = tensor;
+      if (fault_of(layout, model, question.seq_len)) continue;
+      if (!flows) flows.emplace(question, pipeline);
+      std::ranges::move(plan_mesh(question, layout, *flows), std::back_inserter(estimates));
+    }
+  }
+  // The chosen layout was among those tried, so then it has a fault.
+  if (estimates.empty()) check_layout(chosen_layout(question), model, question.seq_len);
+  std::ranges::stable_sort(estimates, is_better);
+  return estimates;
+}
+
+std::optional<Memory> memory_of(const Question& question, const Candidate& candidate) {
+  const RunLayout& layout = candidate.layout;
+  if (question.model.blocks.size() > most_blocks ||
+      count_stages(layout.pipeline) > most_planned_stages) {
+    return std::nullopt;
+  }
+  Flows flows(question, layout.pipeline);
+  return memory_of(question, candidate,
+                   portions_of(question.model, question.seq_len, flows.blocks_per_stage(),
+                               layout.pipeline.ranks, layout.tensor.ranks),
+                   flows.of(candidate.rounds(question.global_batch), candidate.recompute));
+}
+
+std::string flags_of(const Candidate& candidate, const Question& question) {
+  std::string flags = flags_of(candidate.layout);
+  flags += fmt::format(" --sharding {}", word_for(candidate.sharding));
+  if (question.has_shapes()) flags += fmt::format(" --micro-batch {}", candidate.micro_batch);
+  if (candidate.recompute) flags += " --recompute";
+  if (question.offloads) flags += " --offload";
+  if (question.tf32) flags += " --tf32";
+  if (question.cluster.has_gpus || question.precision != Precision::fp32) {
+    flags += fmt::format(" --precision {}", word_for(question.precision));
+  }
+  return flags;
+}
+
+}  // namespace stretto::detail

@@ -1,0 +1,32 @@
+// What a rank sends in a step, and roughly how long the step then takes. The bytes follow from the
+// engine's calls. The time is only good enough to put layouts in order.
+#pragma once
+
+#include <vector>
+
+#include "apps/plan/flow.hpp"
+#include "apps/plan/model_parts.hpp"
+#include "apps/plan/request.hpp"
+
+namespace stretto::detail {
+
+/// Bytes, by the group of the mesh that they go to.
+struct SentParts {
+  double data = 0;
+  double pipeline = 0;
+  double tensor = 0;
+
+  double total() const { return data + pipeline + tensor; }
+};
+
+struct Traffic {
+  /// By the rank that sends most.
+  SentParts sent;
+  /// 0 for a model without shapes.
+  double step_seconds = 0;
+};
+
+Traffic traffic_of(const Question& question, const Candidate& candidate,
+                   const std::vector<Portion>& portions, const Flow& flow);
+
+}  // namespace stretto::detail

@@ -1,0 +1,255 @@
+#include "apps/settings/settings.hpp"
+
+#include <charconv>
+#include <cmath>
+#include <ranges>
+#include <type_traits>
+
+#include <boost/pfr/core_name.hpp>
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include "stretto/runtime/error.hpp"
+#include "stretto/runtime/wire.hpp"
+#include "stretto/training/formats/json.hpp"
+
+namespace stretto::detail {
+namespace {
+
+// Times max_batch it is the number of samples in a run, which fits 63 bits.
+constexpr std::int64_t max_steps = 1'000'000'000;
+constexpr std::int64_t max_ranks_together = 1 << 16;
+constexpr std::int64_t max_chunks = 1024;
+constexpr std::int64_t max_generated_bytes = 1'000'000;
+constexpr std::size_t max_prompt_bytes = 10'000;
+/// The settings reach a rank as one argument, and Linux limits that to 128 KiB.
+constexpr std::size_t max_listed_bytes = 24'000;
+
+/// Changes whenever TrainSettings does.
+constexpr std::string_view encoding_version = "train-9:";
+
+void check_count(std::string_view flag, std::int64_t value, std::int64_t least, std::int64_t most) {
+  if (value < least || value > most) {
+    throw UsageError(fmt::format("{} is {}: it must be {} to {}", flag, value, least, most));
+  }
+}
+
+void check_amount(std::string_view flag, double value) {
+  if (!std::isfinite(value) || value < 0) {
+    throw UsageError(fmt::format("{} is {}: it must be finite and at least 0", flag, value));
+  }
+}
+
+void check_fraction(std::string_view flag, double value) {
+  if (std::isnan(value) || value < 0 || value >= 1) {
+    throw UsageError(fmt::format("{} is {}: it must be at least 0 and less than 1", flag, value));
+  }
+}
+
+void check_not_empty(std::string_view flag, const std::optional<std::string>& value) {
+  if (value && value->empty()) throw UsageError(fmt::format("{} is empty", flag));
+}
+
+void check_paths(std::string_view flag, const std::vector<std::string>& paths) {
+  std::size_t bytes = 0;
+  for (const std::string& path : paths) {
+    check_not_empty(flag, path);
+    bytes += path.size() + sizeof(std::size_t);
+  }
+  if (bytes > max_listed_bytes) {
+    throw UsageError(
+        fmt::format("{} lists {} paths, which is too many; give their folder, or put "
+                    "the pattern in quotes",
+                    flag, paths.size()));
+  }
+}
+
+template <class T>
+std::string to_json(const T& value) {
+  if constexpr (std::is_enum_v<T>) {
+    return json_string(word_for(value));
+  } else if constexpr (std::is_integral_v<T>) {
+    return fmt::to_string(value);
+  } else if constexpr (std::is_floating_point_v<T>) {
+    return json_number(value);
+  } else if constexpr (std::is_same_v<T, std::string>) {
+    return json_string(value);
+  } else if constexpr (std::is_same_v<T, std::vector<int>>) {
+    return fmt::format("{}", value);
+  } else if constexpr (std::is_same_v<T, std::vector<std::string>>) {
+    if (value.size() < 2) return value.empty() ? "null" : json_string(value.front());
+    return fmt::format("[{}]", fmt::join(std::views::transform(value, json_string), ", "));
+  } else if constexpr (std::is_same_v<T, TimeSpan>) {
+    return json_string(fmt::format("{}s", value.seconds));
+  } else if constexpr (std::is_same_v<T, Cadence>) {
+    if (value.steps > 0) return to_json(value.steps);
+    return value.seconds > 0 ? to_json(TimeSpan{value.seconds}) : json_string("never");
+  } else {
+    return value ? to_json(*value) : "null";
+  }
+}
+
+}  // namespace
+
+Words<DataFormat> words_for(DataFormat) {
+  return {{"auto", DataFormat::automatic}, {"text", DataFormat::text},
+          {"npy", DataFormat::npy},        {"llm.c", DataFormat::llm_c},
+          {"uint16", DataFormat::uint16},  {"uint32", DataFormat::uint32},
+          {"jsonl", DataFormat::jsonl}};
+}
+
+Words<Sharding> words_for(Sharding) {
+  return {{"ddp", Sharding::ddp},   {"zero1", Sharding::zero1}, {"zero2", Sharding::zero2},
+          {"fsdp", Sharding::fsdp}, {"zero3", Sharding::fsdp},  {"oss", Sharding::zero1},
+          {"sdp", Sharding::zero2}};
+}
+
+Words<PipelineSchedule> words_for(PipelineSchedule) {
+  return {{"gpipe", PipelineSchedule::gpipe},
+          {"1f1b", PipelineSchedule::one_f_one_b},
+          {"interleaved", PipelineSchedule::interleaved},
+          {"zero-bubble", PipelineSchedule::zero_bubble}};
+}
+
+Words<DeviceChoice> words_for(DeviceChoice) {
+  return {
+      {"auto", DeviceChoice::automatic}, {"cpu", DeviceChoice::cpu}, {"cuda", DeviceChoice::cuda}};
+}
+
+Words<OptimizerKind> words_for(OptimizerKind) {
+  return {{"adamw", OptimizerKind::adamw}, {"sgd", OptimizerKind::sgd}};
+}
+
+Words<Decay> words_for(Decay) {
+  return {{"constant", Decay::constant}, {"cosine", Decay::cosine}, {"linear", Decay::linear}};
+}
+
+Words<Precision> words_for(Precision) {
+  return {{"fp32", Precision::fp32}, {"bf16", Precision::bf16}, {"fp16", Precision::fp16}};
+}
+
+std::optional<TimeSpan> parse_time_span(std::string_view text) {
+  constexpr std::string_view letters = "dhms";
+  constexpr std::array<double, 4> lengths{86400, 3600, 60, 1};
+  std::string units;
+  std::vector<double> amounts;
+  for (const char *next = text.data(), *end = next + text.size(); next != end;) {
+    const auto [rest, error] =
+        std::from_chars(next, end, amounts.emplace_back(), std::chars_format::fixed);
+    if (error != std::errc() || std::signbit(amounts.back())) return std::nullopt;
+    units += rest == end ? '$' : *rest;
+    next = rest == end ? end : rest + 1;
+  }
+  if (units == "::$" || units == "-::$") units = letters.substr(letters.size() - units.size());
+  double seconds = 0;
+  for (std::size_t index = 0, place = 0; index < units.size(); ++index) {
+    place = letters.find(units[index], place);
+    if (place == letters.npos) return std::nullopt;
+    seconds += amounts[index] * lengths[place++];
+  }
+  return seconds > 0 && seconds < 3660 * lengths[0] ? std::optional(TimeSpan{seconds})
+                                                    : std::nullopt;
+}
+
+void check_values(const TrainSettings& settings) {
+  check_not_empty("--model", settings.model);
+  check_paths("--data", settings.data);
+  check_paths("--val-data", settings.val_data);
+  check_not_empty("--out", settings.out);
+  check_not_empty("--prompt", settings.prompt);
+  check_count("--steps", settings.steps, 1, max_steps);
+  check_count("--seq-len", settings.seq_len, 1, max_batch);
+  check_count("--global-batch", settings.global_batch, 1, max_batch);
+  check_count("--micro-batch", settings.micro_batch.value_or(1), 1, max_batch);
+  check_count("--shard-group", settings.shard_group.value_or(1), 1, max_ranks_together);
+  check_count("--pipeline", settings.pipeline, 1, max_ranks_together);
+  check_count("--chunks", settings.chunks.value_or(1), 1, max_chunks);
+  check_count("--tensor", settings.tensor, 1, max_ranks_together);
+  check_count("--warmup", settings.warmup, 0, max_steps);
+  check_count("--eval-every", settings.eval_every.value_or(1), 1, max_steps);
+  check_count("--keep", settings.keep, 1, max_steps);
+  check_count("--stop-at", settings.stop_at.value_or(1), 1, settings.steps);
+  check_count("--generate", settings.generate, 0, max_generated_bytes);
+  check_count("--histogram-every", settings.histogram_every.value_or(0), 0, max_steps);
+  check_count("--trace-steps", settings.trace_steps, 1, max_steps);
+  check_amount("--lr", settings.lr);
+  check_amount("--min-lr", settings.min_lr);
+  check_amount("--momentum", settings.momentum);
+  if (const double peak = settings.peak_tflops.value_or(1); !std::isfinite(peak) || peak <= 0) {
+    throw UsageError(fmt::format("--peak-tflops is {}: it must be finite and above 0", peak));
+  }
+  check_amount("--weight-decay", settings.weight_decay);
+  check_amount("--clip", settings.clip);
+  check_amount("--temperature", settings.temperature);
+  check_fraction("--beta1", settings.beta1);
+  check_fraction("--beta2", settings.beta2);
+  check_fraction("--dropout", settings.dropout.value_or(0));
+  if (settings.eval_every && settings.val_data.empty())
+    throw UsageError("--eval-every needs --val-data");
+  if (!settings.out &&
+      (settings.checkpoint_every || settings.resume || settings.stop_at || settings.time_limit)) {
+    throw UsageError("--checkpoint-every, --resume, --stop-at and --time-limit need --out");
+  }
+  if (settings.change_inputs && !settings.resume)
+    throw UsageError("--change-inputs needs --resume");
+  if (!settings.out && (settings.trace || settings.histogram_every > 0)) {
+    throw UsageError("--trace and --histogram-every need --out");
+  }
+  if (!settings.trace && settings.trace_steps != TrainSettings().trace_steps) {
+    throw UsageError("--trace-steps needs --trace");
+  }
+  if (settings.chunks && settings.schedule != PipelineSchedule::interleaved) {
+    throw UsageError("--chunks needs --schedule interleaved");
+  }
+  if (settings.prompt.size() > max_prompt_bytes) {
+    throw UsageError(fmt::format("--prompt is longer than {} bytes", max_prompt_bytes));
+  }
+}
+
+std::vector<std::pair<std::string_view, std::string>> settings_values(
+    const TrainSettings& settings) {
+  constexpr auto names = boost::pfr::names_as_array<TrainSettings>();
+  std::vector<std::pair<std::string_view, std::string>> values;
+  boost::pfr::for_each_field(settings, [&](const auto& field, std::size_t index) {
+    values.emplace_back(names.at(index), to_json(field));
+  });
+  return values;
+}
+
+std::string settings_json(const TrainSettings& settings) {
+  std::vector<std::string> members;
+  for (const auto& [name, json] : settings_values(settings)) {
+    members.push_back(fmt::format("\"{}\": {}", name, json));
+  }
+  return fmt::format("{{{}}}", fmt::join(members, ", "));
+}
+
+std::string encode_settings(const TrainSettings& settings) {
+  const Packet packet = wire::encode(settings);
+  std::string argument(encoding_version);
+  for (const char byte : packet.bytes) {
+    argument += fmt::format("{:02x}", static_cast<unsigned char>(byte));
+  }
+  return argument;
+}
+
+TrainSettings decode_settings(std::string_view argument) {
+  const UsageError foreign(
+      "the rank program takes its settings from `stretto train` of the same version");
+  if (!argument.starts_with(encoding_version)) throw UsageError(foreign);
+  argument.remove_prefix(encoding_version.size());
+  Packet packet;
+  for (; argument.size() >= 2; argument.remove_prefix(2)) {
+    unsigned char byte = 0;
+    const char* digits = &argument.front();
+    if (std::from_chars(digits, digits + 2, byte, 16).ptr != digits + 2) throw UsageError(foreign);
+    packet.bytes.push_back(static_cast<char>(byte));
+  }
+  try {
+    return wire::decode<TrainSettings>(packet);
+  } catch (const Error&) {
+    throw UsageError(foreign);
+  }
+}
+
+}  // namespace stretto::detail

@@ -1,0 +1,119 @@
+#include "apps/train/engine_setup.hpp"
+
+#include <fmt/format.h>
+
+#include "apps/settings/record.hpp"
+#include "stretto/tensors/gather_values.hpp"
+#include "stretto/tensors/rank_context.hpp"
+#include "stretto/transports/profiling.hpp"
+
+namespace stretto::detail {
+
+std::optional<Gpus> survey_gpus(const World& world) {
+  Node& node = WorldAccess::site(world)->node();
+  const std::optional<GpuFacts> own = gpu_facts(node.device());
+  if (!own) return std::nullopt;
+  // Ranks may share a GPU. Once this returns, each has opened its own, and so has its context.
+  const std::pair place(node.placement().host, own->address);
+  const auto sharers = static_cast<double>(std::ranges::count(gather_values(world, place), place));
+  const auto free = static_cast<double>(free_gpu_bytes(node.device()));
+  const auto all = gather_values(world, Gpus{own->name, own->has_bf16, free / sharers});
+  Gpus least = std::ranges::min(all, {}, &Gpus::has_bf16);
+  least.free_bytes = std::ranges::min(all, {}, &Gpus::free_bytes).free_bytes;
+  return least;
+}
+
+Optimizer optimizer_for(const TrainSettings& settings) {
+  if (settings.optimizer == OptimizerKind::sgd) {
+    return Sgd{
+        .lr = settings.lr, .momentum = settings.momentum, .weight_decay = settings.weight_decay};
+  }
+  return AdamW{.lr = settings.lr,
+               .beta1 = settings.beta1,
+               .beta2 = settings.beta2,
+               .weight_decay = settings.weight_decay};
+}
+
+EngineOptions options_for(const TrainSettings& settings, const RunLayout& layout) {
+  const ParameterGroup biases_and_norms{
+      .matches = [](const ParameterInfo& parameter) { return parameter.shape.size() < 2; },
+      .weight_decay = 0.0};
+  return {.sharding = settings.sharding,
+          .shard_group = layout.shard_group,
+          .pipeline = layout.pipeline,
+          .tensor = layout.tensor,
+          .precision = settings.precision.value(),
+          .recompute = settings.recompute,
+          .clip = settings.clip,
+          .groups = {biases_and_norms},
+          .schedule = WarmupDecay{.warmup = settings.warmup,
+                                  .steps = settings.steps,
+                                  .decay = settings.lr_schedule,
+                                  .min_lr = settings.min_lr},
+          .seed = static_cast<std::uint64_t>(settings.seed),
+          .offload = settings.offload};
+}
+
+CheckpointOptions checkpoint_options_for(const TrainSettings& settings,
+                                         std::function<void(const CheckpointEvent&)> report) {
+  using Seconds = std::chrono::duration<double>;
+  const Cadence cadence = settings.checkpoint_every.value_or(Cadence{});
+  CheckpointOptions options{.folder = settings.out ? checkpoints_folder(*settings.out) : "",
+                            .every_steps = cadence.steps,
+                            .every = Seconds(cadence.seconds),
+                            .keep = settings.keep,
+                            .report = std::move(report)};
+  if (settings.time_limit) {
+    const Seconds end(settings.start_time + settings.time_limit->seconds);
+    options.deadline.emplace(std::chrono::duration_cast<std::chrono::milliseconds>(end));
+  }
+  return options;
+}
+
+RunInputs agree_on_inputs(const World& world, const TrainSettings& settings,
+                          const std::optional<SavedRun>& saved) {
+  std::optional<ModelSource> model;
+  Pins pins;
+  std::vector<std::string> remarks;
+  const bool is_restart = saved && saved->is_own;
+  refuse_on_every_rank(world, [&] {
+    if (!saved) model = open_model(settings.model, settings.dropout);
+    if (world.rank() != 0) return;
+    // The command has made its remarks on a new run.
+    std::vector<std::string> made;
+    pins = is_restart ? saved->inputs.pins
+           : saved    ? pins_for_resume(settings, saved->inputs, remarks)
+                      : pin_inputs(settings, *model, made);
+  });
+  pins = from_first_rank(world, pins);
+  const bool has_other_paths =
+      from_first_rank(world, std::pair(settings.data, settings.val_data)) !=
+      std::pair(settings.data, settings.val_data);
+
+  std::optional<RunInputs> inputs;
+  refuse_on_every_rank(world, [&] {
+    if (has_other_paths) relocate(pins, settings);
+    if (!model) {
+      model = model_of_config(pins.model.config, settings.dropout);
+    } else if (const PinnedModel own = pin_model(*model);
+               own.config != pins.model.config || own.weights != pins.model.weights) {
+      refuse(settings.model, "is not the same on every host");
+    }
+    inputs = open_inputs(settings, std::move(pins), std::move(*model));
+    // A restart finds a change as it reads, and so saves before it stops.
+    if (is_restart) return;
+    if (saved) check_inputs(settings, *inputs, world.size());
+    if (world.rank() == 0 || WorldAccess::site(world)->node().placement().local_rank != 0) return;
+    try {
+      inputs->training.verify();
+      if (inputs->validation) inputs->validation->verify();
+    } catch (const UsageError& error) {
+      throw UsageError(fmt::format("on the host of rank {}, {}; every host needs the same files",
+                                   world.rank(), error.what()));
+    }
+  });
+  for (const std::string& remark : remarks) warn(remark);
+  return std::move(inputs).value();
+}
+
+}  // namespace stretto::detail

@@ -1,0 +1,48 @@
+// What a run tells the person who watches it. A few lines stay as a history; on a terminal, a bar
+// is redrawn in place below them.
+#pragma once
+
+#include <cstdint>
+#include <cstdio>
+#include <string>
+#include <string_view>
+
+#include "apps/settings/record.hpp"
+#include "apps/settings/settings.hpp"
+
+namespace stretto::detail {
+
+/// "1:39" or "2:00:05".
+std::string clock_time(double seconds);
+
+class Progress {
+ public:
+  Progress(const TrainSettings& settings, std::FILE* output, bool on_terminal);
+
+  void stepped(const StepMetrics& metrics);
+  /// A line that stays.
+  void say(std::string_view line);
+  /// Bytes from a model, less any that could drive the terminal.
+  void quote(std::string_view bytes);
+
+ private:
+  void write(const std::string& text);
+  std::string count_for(const StepMetrics& metrics) const;
+  std::string pace_for(const StepMetrics& metrics) const;
+  std::string bar_for(const StepMetrics& metrics) const;
+  std::string line_for(const StepMetrics& metrics) const;
+
+  std::FILE* output_;
+  bool on_terminal_;
+  std::int64_t steps_;
+  std::int64_t tokens_per_step_;
+  std::int64_t steps_seen_ = 0;
+  /// Seconds for a step.
+  double pace_ = 0;
+  /// Since the last line that stayed.
+  double recent_seconds_ = 0;
+  double seconds_since_drawn_ = 0;
+  bool last_was_skipped_ = false;
+};
+
+}  // namespace stretto::detail

@@ -1,0 +1,146 @@
+// `stretto train`, and `stretto demo`, which is `train` with a default for everything.
+#include <memory>
+#include <utility>
+
+#include <CLI/CLI.hpp>
+
+#include "apps/cli/become_rank.hpp"
+#include "apps/cli/commands.hpp"
+#include "apps/cli/config_file.hpp"
+#include "apps/cli/launch_flags.hpp"
+#include "apps/settings/inputs.hpp"
+#include "apps/settings/record.hpp"
+#include "apps/settings/settings_file.hpp"
+#include "apps/settings/train_flags.hpp"
+#include "stretto/actors/rank_map.hpp"
+#include "stretto/launch/hosts/resources.hpp"
+#include "stretto/launch/hosts/slurm.hpp"
+#include "stretto/training/checkpoints/format/folder.hpp"
+
+namespace stretto::detail {
+namespace {
+
+struct Flags {
+  LaunchFlags launch;
+  TrainSettings training;
+};
+
+int count_ranks_for(const LaunchFlags& flags) { return Roster(make_job(flags, {}).hosts).size(); }
+
+// The ranks keep the precision and the microbatch, since those must suit their devices.
+void keep_stored_settings(CLI::App& command, Configs& configs, Flags& flags) {
+  const std::optional<std::string>& out = flags.training.out;
+  const auto file = flags.training.resume && out ? find_settings_file(*out) : std::nullopt;
+  if (!file) return;
+  std::set<std::string> skipped{"out",        "precision", "tf32",       "micro_batch",
+                                "time_limit", "trace",     "trace_steps"};
+  // The ranks of a run may have been on other hosts, or other GPUs.
+  const std::optional<Guest> guest = guest_of(command, flags.launch);
+  const bool is_open = !guest && !configs.is_given("--ranks") && !configs.is_given("--hosts") &&
+                       !configs.is_given("--hostfile") && visible_gpus() == 0 &&
+                       allocated_hosts().empty();
+  const std::int64_t stored = Configs::number_in(*file, "ranks").value_or(0);
+  const bool keeps_ranks = is_open && stored <= std::max(usable_cores(), 8);
+  if (!keeps_ranks) skipped.insert("ranks");
+  // A grid is kept whole or not at all.
+  const bool has_same_ranks =
+      keeps_ranks || stored == (guest ? guest->size : count_ranks_for(flags.launch));
+  if (!has_same_ranks || configs.is_given("--pipeline") || configs.is_given("--tensor")) {
+    skipped.insert(
+        {"shard_group", "pipeline", "schedule", "chunks", "stages", "tensor", "sequence_parallel"});
+  }
+  if (configs.is_given("--schedule") || configs.is_given("--chunks"))
+    skipped.insert({"chunks", "stages"});
+  const bool names_held_out = configs.is_given("--val-data");
+  configs.apply(*file, skipped);
+
+  // No flag could take it away.
+  TrainSettings& settings = flags.training;
+  if (!settings.change_inputs || names_held_out) return;
+  std::erase_if(settings.val_data, [](const std::string& place) {
+    const bool has_gone = !is_taken(place) && place.find_first_of("*?[") == place.npos;
+    if (has_gone) warn(shown(place) + " has gone, and is dropped from --val-data");
+    return has_gone;
+  });
+  if (settings.val_data.empty() && command.count("--eval-every") > 0) settings.eval_every.reset();
+}
+
+// With --resume, what is required may yet come from the run's folder.
+std::shared_ptr<std::vector<CLI::Option*>> put_off_requirements(CLI::App& command) {
+  auto required = std::make_shared<std::vector<CLI::Option*>>();
+  command.get_option("--resume")
+      ->callback_priority(CLI::CallbackPriority::PreRequirementsCheck)
+      ->each([required, &command](const std::string& /*value*/) {
+        for (CLI::Option* option : command.get_options()) {
+          if (option->get_required()) required->push_back(option->required(false));
+        }
+      });
+  return required;
+}
+
+Action define_training(CLI::App& command, Flags defaults) {
+  auto flags = std::make_shared<Flags>(std::move(defaults));
+  flags->launch.max_restarts = 3;
+  add_launch_flags(command, flags->launch);
+  add_train_flags(command, flags->training);
+  const std::shared_ptr<Configs> configs = add_config_flag(command);
+  return [flags, configs, required = put_off_requirements(command), &command] {
+    keep_stored_settings(command, *configs, *flags);
+    for (const CLI::Option* option : *required) {
+      if (option->count() == 0)
+        throw UsageError(option->get_name() + " is required, unless --out has a run that gives it");
+    }
+    const std::optional<Guest> guest = guest_of(command, flags->launch);
+    const int ranks = guest ? guest->size : count_ranks_for(flags->launch);
+    const TrainSettings settings = checked(flags->training, ranks);
+    const Program program{
+        .arguments = {sibling_program("stretto-rank"), encode_settings(settings)},
+        .log_folder = settings.out ? logs_folder(*settings.out) : "",
+        .built_in = true,
+        .takes_gpus = settings.device != DeviceChoice::cpu,
+        .rank_multiple = settings.pipeline * settings.tensor * settings.shard_group.value_or(1),
+        .events_file = settings.out ? events_file(*settings.out) : ""};
+    if (guest) return become_rank(*guest, command, flags->launch, program);
+    const bool writes = settings.out && !flags->launch.dry_run;
+    const auto reserved = writes ? reserve_folder(*settings.out) : nullptr;
+    // Another job may have come and gone since the checks.
+    if (writes) check_run_folder(*settings.out, settings.resume);
+    return launch(flags->launch, program);
+  };
+}
+
+}  // namespace
+
+Action define_train(CLI::App& command) {
+  Action action = define_training(command, {});
+  command.get_option("--data")->required();
+  command.get_option("--out")->required();
+  command.footer(
+      "Examples:\n"
+      "stretto train -n 2 --model gpt2-nano --data book.txt --out run \\\n"
+      "  --steps 2000 --seq-len 64 --global-batch 12 --lr 1e-3\n"
+      "stretto train -n 2 --model distilbert/distilgpt2 --data 'shards/*.npy' --out tuned \\\n"
+      "  --steps 100 --seq-len 256 --global-batch 8 --lr 5e-5\n"
+      "stretto train --out run --resume");
+  return action;
+}
+
+Action define_demo(CLI::App& command) {
+  command.footer(
+      "It trains gpt2-tiny on a built-in page of text, and writes nothing without --out.\n"
+      "Example: stretto demo -n 4 --sharding zero2");
+  return define_training(command, {.launch = {.ranks = 2},
+                                   .training = {.model = "gpt2-tiny",
+                                                .steps = 600,
+                                                .seq_len = 32,
+                                                .global_batch = 32,
+                                                .lr = 5e-3,
+                                                .min_lr = 1e-4,
+                                                .warmup = 30,
+                                                .lr_schedule = Decay::cosine,
+                                                .generate = 400,
+                                                .prompt = "A fugue begins",
+                                                .temperature = 0.3}});
+}
+
+}  // namespace stretto::detail

@@ -1,0 +1,133 @@
+#include "stretto/actors/agent/agent.hpp"
+
+#include <csignal>
+
+#include "stretto/actors/heartbeat.hpp"
+
+namespace stretto::detail {
+using namespace control;
+using namespace std::chrono_literals;
+namespace {
+
+// For a rank's child that is still passing on its last output, as tee would be.
+constexpr Duration linger = 100ms;
+constexpr Duration kill_timeout = 10s;
+// A killed process may take long to give back a GPU's memory. One that is stuck there never dies.
+constexpr Duration exit_timeout = 120s;
+constexpr Duration exit_poll = 100ms;
+
+}  // namespace
+
+void Agent::on_start() {
+  coordinator_ = find<ToCoordinator>(coordinator_node, coordinator_name);
+  coordinator_.send(Enlist{machine_.facts()});
+  spawn<Heartbeat>("heartbeat", beat_interval_);
+}
+
+void Agent::handle(Start start) {
+  signals_sent_.clear();
+  errands_.clear();
+  stopping_ = winding_up_ = false;
+  deadline_ = {};
+  supervise(start_ranks(std::move(start)));
+}
+
+Future<> Agent::start_ranks(Start start) {
+  ++running_;  // The first rank may end before the last has started.
+  try {
+    if (start.keeps_snapshots) machine_.keep_snapshots(static_cast<int>(start.ranks.size()));
+    for (const Assignment& assigned : start.ranks) {
+      if (stopping_) break;
+      Command command = start.command;
+      command.variables.insert(assigned.variables.begin(), assigned.variables.end());
+      if (!command.local_rank_flag.empty()) {
+        command.arguments.push_back(command.local_rank_flag + "=" +
+                                    assigned.variables.at("LOCAL_RANK"));
+      }
+      const Future<Exit> exit = machine_.start(assigned.rank, assigned.node, command);
+      supervise(errands_.emplace_back(watch(assigned.rank, exit)));
+      if (start.freeze_timeout) {
+        supervise(watch_for_freeze(assigned.rank, exit, *start.freeze_timeout));
+      }
+      for (const Channel channel : {Channel::out, Channel::err}) {
+        errands_.push_back(forward(assigned.rank, channel));
+      }
+      co_await sleep({});  // Heartbeats go on while many ranks start.
+    }
+  } catch (const Error& error) {
+    coordinator_.send(NotStarted{error.what(), dynamic_cast<const UsageError*>(&error) != nullptr});
+  }
+  if (--running_ == 0) supervise(wind_up());
+}
+
+Future<> Agent::watch(Rank rank, Future<Exit> exit) {
+  ++running_;
+  const Exit how = co_await exit;
+  coordinator_.send(Exited{rank, how, signals_sent_.contains(how.signal)});
+  if (--running_ == 0) supervise(wind_up());
+}
+
+// It counts beats, not time, so that a host that was suspended as a whole blames nobody.
+Future<> Agent::watch_for_freeze(Rank rank, Future<Exit> exit, Duration timeout) {
+  for (Duration frozen{}; frozen <= timeout;) {
+    co_await sleep(beat_interval_);
+    if (exit.ready()) co_return;
+    frozen = machine_.is_suspended(rank) ? frozen + beat_interval_ : Duration{};
+  }
+  coordinator_.send(Frozen{rank});
+}
+
+// It fails only once the coordinator is lost, which on_peer_lost deals with.
+Future<> Agent::forward(Rank rank, Channel channel) {
+  const auto printer = find<Messages<Output>>(coordinator_node, printer_name);
+  for (bool open = true; open;) {
+    Output output{rank, channel, co_await machine_.read(rank, channel)};
+    open = !output.bytes.empty();
+    co_await printer.request(std::move(output), while_job_lasts);
+  }
+}
+
+void Agent::handle(Stop stop) {
+  stopping_ = true;
+  if (running_ == 0) supervise(wind_up());
+  if (stop.signal != 0) signal(stop.signal);
+  deadline_ = after(stop.grace, [this] {
+    signal(SIGKILL);
+    deadline_ = after(kill_timeout, [this] { supervise(wind_up()); });
+  });
+}
+
+void Agent::signal(int number) {
+  signals_sent_.insert(number);
+  machine_.signal(number);
+}
+
+Future<> Agent::wind_up() {
+  if (std::exchange(winding_up_, true)) co_return;
+  const Timer lingering = after(linger, [this] { machine_.sweep(); });
+  try {
+    co_await when_all(errands_);
+  } catch (const PeerError&) {
+    co_return;
+  }
+  machine_.sweep();
+  bool is_late = false;
+  const Timer patience = after(exit_timeout, [&is_late] { is_late = true; });
+  while (!machine_.is_empty() && !is_late) {
+    co_await sleep(exit_poll);
+    machine_.sweep();
+  }
+  coordinator_.send(Idle{});
+}
+
+void Agent::on_peer_lost(Rank peer, const std::string& /*reason*/) {
+  if (peer == coordinator_node) handle(Dismiss{});
+}
+
+void Agent::handle(Dismiss /*dismiss*/) {
+  stopping_ = true;
+  machine_.sweep();
+  dismissed_.fulfil();
+}
+
+}  // namespace stretto::detail

@@ -1,0 +1,109 @@
+#include "stretto/actors/agent/local_machine.hpp"
+
+#include <cerrno>
+
+#include <fmt/format.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "stretto/launch/hosts/resources.hpp"
+#include "stretto/launch/process/children.hpp"
+#include "stretto/transports/tcp/interfaces.hpp"
+
+namespace stretto::detail {
+using namespace control;
+
+LocalMachine::LocalMachine(AsioLoop& loop, Ticket ticket, ShelfFiles& shelves)
+    : loop_(loop),
+      ticket_(std::move(ticket)),
+      shelves_(shelves),
+      child_ended_(loop, {SIGCHLD}, [this](int /*number*/) { collect(); }) {
+  adopt_orphans();
+}
+
+LocalMachine::~LocalMachine() { kill_descendants(); }
+
+HostFacts LocalMachine::facts() const {
+  HostFacts facts{.cores = usable_cores(),
+                  .address = address_towards(ticket_.star.hub.address),
+                  .hub_address = ticket_.star.hub.address,
+                  .free_port = free_port(),
+                  .variables = own_host_variables()};
+  for (const auto& [address, name] : list_interfaces()) facts.interfaces.try_emplace(address, name);
+  return facts;
+}
+
+void LocalMachine::keep_snapshots(int ranks) {
+  ranks > 0 ? shelves_.provide(ranks) : shelves_.drop();
+}
+
+Future<Exit> LocalMachine::start(Rank rank, Rank node, const Command& command) {
+  Running process{.rank = rank,
+                  .ticket = store_ticket({ticket_.star, node, ticket_.beat_interval})};
+  // Unlike an inherited descriptor, this path survives a wrapper that closes them all.
+  Command ticketed = command;
+  ticketed.variables[ticket_variable] =
+      fmt::format("/proc/{}/fd/{}", getpid(), process.ticket.number());
+  if (std::string shelves = shelves_.location(); !shelves.empty()) {
+    ticketed.variables[shelves_variable] = std::move(shelves);
+  }
+
+  const Descriptor null = open_null();
+  Pipe out = make_pipe();
+  Pipe err = make_pipe();
+  const pid_t id =
+      spawn(ticketed, {{null.number(), out.write_end.number(), err.write_end.number()}, SIGKILL});
+  pipes_.try_emplace({rank, Channel::out}, loop_, std::move(out.read_end));
+  pipes_.try_emplace({rank, Channel::err}, loop_, std::move(err.read_end));
+  swept_ = false;
+  return running_.emplace(id, std::move(process)).first->second.exit.future();
+}
+
+Future<std::string> LocalMachine::read(Rank rank, Channel channel) {
+  constexpr std::size_t piece_bytes = std::size_t{64} << 10;
+  Watched& pipe = pipes_.at({rank, channel});
+  while (true) {
+    std::string piece(piece_bytes, '\0');
+    const ssize_t got = ::read(pipe.number(), piece.data(), piece.size());
+    if (got > 0) co_return piece.substr(0, got);
+    // After a sweep, whoever still holds the pipe open is no part of the job.
+    if (got == 0 || errno != EAGAIN || swept_) break;
+    co_await pipe.readable();
+  }
+  pipes_.erase({rank, channel});
+  co_return "";
+}
+
+bool LocalMachine::is_suspended(Rank rank) const {
+  for (const auto& [id, process] : running_) {
+    if (process.rank != rank) continue;
+    siginfo_t stop{};
+    return waitid(P_PID, id, &stop, WSTOPPED | WNOHANG | WNOWAIT) == 0 && stop.si_pid != 0;
+  }
+  return false;
+}
+
+void LocalMachine::signal(int number) {
+  for (const auto& [id, process] : running_) kill(-id, number);
+}
+
+void LocalMachine::sweep() {
+  signal(SIGKILL);
+  // Briefly, since the agent's heartbeats wait meanwhile. It sweeps again until all have gone.
+  kill_descendants(std::chrono::milliseconds(200));
+  for (const auto& [id, process] : std::exchange(running_, {})) {
+    process.exit.fulfil({.signal = SIGKILL});
+  }
+  swept_ = true;
+  for (auto& [source, pipe] : pipes_) pipe.wake();
+}
+
+bool LocalMachine::is_empty() const { return !has_children(); }
+
+void LocalMachine::collect() {
+  while (const std::optional<Reaped> child = reap(-1)) {
+    if (auto ended = running_.extract(child->process)) ended.mapped().exit.fulfil(child->exit);
+  }
+}
+
+}  // namespace stretto::detail

@@ -1,0 +1,49 @@
+// The real processes of this host. It collects every child of this process, so there is one at
+// most.
+#pragma once
+
+#include <map>
+
+#include <sys/types.h>
+
+#include "stretto/actors/agent/machine.hpp"
+#include "stretto/actors/snapshots/shared_regions.hpp"
+#include "stretto/launch/process/signals.hpp"
+#include "stretto/launch/rendezvous/credentials.hpp"
+
+namespace stretto::detail {
+
+class LocalMachine final : public Machine {
+ public:
+  /// Each rank gets the agent's ticket, with its own number.
+  LocalMachine(AsioLoop& loop, Ticket ticket, ShelfFiles& shelves);
+  ~LocalMachine() override;
+
+  HostFacts facts() const override;
+  void keep_snapshots(int ranks) override;
+  Future<Exit> start(Rank rank, Rank node, const Command& command) override;
+  Future<std::string> read(Rank rank, Channel channel) override;
+  bool is_suspended(Rank rank) const override;
+  void signal(int number) override;
+  void sweep() override;
+  bool is_empty() const override;
+
+ private:
+  struct Running {
+    Rank rank = 0;
+    Promise<Exit> exit;
+    Descriptor ticket;
+  };
+
+  void collect();
+
+  AsioLoop& loop_;
+  Ticket ticket_;
+  ShelfFiles& shelves_;
+  std::map<pid_t, Running> running_;
+  std::map<std::pair<Rank, Channel>, Watched> pipes_;
+  bool swept_ = false;
+  SignalWatch child_ended_;
+};
+
+}  // namespace stretto::detail

@@ -1,0 +1,73 @@
+#include "stretto/actors/coordinator/host_pool.hpp"
+
+#include <algorithm>
+
+#include <fmt/format.h>
+
+#include "stretto/launch/hosts/selection.hpp"
+
+namespace stretto::detail {
+
+Lineup::Lineup(const Job& job)
+    : pool_(job.pool()),
+      wanted_(count_ranks(job.hosts)),
+      least_(job.min_ranks > 0 ? job.min_ranks : wanted_),
+      multiple_(job.rank_multiple) {
+  for (int agent = 0; agent < std::ssize(pool_); ++agent) {
+    if (agent < std::ssize(job.hosts)) {
+      places_.push_back({agent, job.hosts[agent].ranks});
+    } else {
+      spares_.push_back(agent);
+    }
+  }
+}
+
+void Lineup::lose(int agent) {
+  std::erase(spares_, agent);
+  const auto place = std::ranges::find(places_, agent, &Place::agent);
+  if (place == places_.end()) return;
+  if (spares_.empty()) {
+    places_.erase(place);
+  } else {
+    place->agent = spares_.front();
+    spares_.pop_front();
+  }
+}
+
+int Lineup::slots() const {
+  int slots = 0;
+  for (const Place& place : places_) slots += pool_[place.agent].ranks;
+  for (const int spare : spares_) slots += pool_[spare].ranks;
+  return slots;
+}
+
+std::optional<Cast> Lineup::cast() const {
+  const int free = slots();
+  int undealt = free >= wanted_ ? wanted_ : free - (free % multiple_);
+  if (undealt < least_) return std::nullopt;
+
+  std::vector<Place> dealt = places_;
+  for (const int spare : spares_) dealt.push_back({spare, 0});
+  for (Place& place : dealt) {
+    place.share = std::min({place.share, pool_[place.agent].ranks, undealt});
+    undealt -= place.share;
+  }
+  Cast cast;
+  for (const Place& place : dealt) {
+    const int more = std::min(pool_[place.agent].ranks - place.share, undealt);
+    undealt -= more;
+    if (place.share + more == 0) continue;
+    cast.hosts.push_back(fill_hosts({pool_[place.agent]}, place.share + more).front());
+    cast.agents.push_back(place.agent);
+  }
+  return cast;
+}
+
+std::string Lineup::shortage() const {
+  const int free = slots();
+  const int needed = std::min(wanted_, (least_ + multiple_ - 1) / multiple_ * multiple_);
+  return fmt::format("{} slot{} left, and the job needs {}; see --min-ranks", free,
+                     free == 1 ? " is" : "s are", needed);
+}
+
+}  // namespace stretto::detail

@@ -1,0 +1,49 @@
+// The flight records of a job's ranks, laid side by side: who waits in which call, and for whom.
+// Many ranks wait for one that itself only waits, so the laggard is sought at the end of that
+// chain.
+#pragma once
+
+#include <map>
+#include <string>
+#include <vector>
+
+#include "stretto/actors/rank_map.hpp"
+#include "stretto/transports/flight_recorder.hpp"
+
+namespace stretto::detail {
+
+/// A rank that has not answered has none.
+using FlightRecords = std::map<Rank, FlightRecord>;
+
+class Scene {
+ public:
+  explicit Scene(FlightRecords records);
+
+  /// As in "rank 2 (b) has not reached barrier, where ranks 0, 1 wait". Empty if every rank has
+  /// reached each call that is open.
+  std::string laggards(const Roster& roster) const;
+  /// As in "ranks 0, 1 wait for it in barrier". Empty if none does.
+  std::string waiting_for(Rank rank) const;
+  bool has_open_calls() const { return !calls_.empty(); }
+
+ private:
+  struct Gathering {
+    std::string what;
+    bool is_journalled = true;
+    std::vector<Rank> present;
+    std::vector<Rank> absent;
+  };
+
+  /// The lowest is the likeliest cause.
+  int excuse_of(Rank rank) const;
+  std::string describe(const Gathering& call, const std::vector<Rank>& absent,
+                       const Roster& roster) const;
+
+  FlightRecords records_;
+  /// By sequence and number.
+  std::map<std::pair<std::uint64_t, std::uint64_t>, Gathering> calls_;
+  /// For each rank that is awaited, the call that tells the most.
+  std::map<Rank, const Gathering*> awaited_;
+};
+
+}  // namespace stretto::detail

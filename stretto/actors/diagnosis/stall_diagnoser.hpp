@@ -1,0 +1,37 @@
+// Explains a stall or a silence from the flight records of all ranks. Ask it before they are ended.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "stretto/actors/rank_map.hpp"
+#include "stretto/runtime/actor.hpp"
+
+namespace stretto::detail {
+
+class Investigator : public Actor {
+ public:
+  /// Only a rank that has frozen, and is not yet suspected of it, makes an inquiry take this long.
+  static constexpr Duration patience = std::chrono::seconds(3);
+
+  /// Answered with a better report.
+  struct Inquire {
+    static constexpr bool local_only = true;
+    Roster roster;
+    std::vector<Rank> witnesses;
+    std::string report;
+    /// The rank that the report is about. Without one, it is about a stall.
+    std::optional<Rank> silent;
+    using Reply = std::string;
+  };
+  using Accepts = Messages<Inquire>;
+
+  explicit Investigator(Duration stall_timeout) : stall_timeout_(stall_timeout) {}
+
+  Future<std::string> handle(Inquire inquire);
+
+ private:
+  Duration stall_timeout_;
+};
+
+}  // namespace stretto::detail

@@ -1,0 +1,167 @@
+#include "stretto/actors/rank/membership.hpp"
+
+#include <fmt/format.h>
+
+#include "stretto/actors/heartbeat.hpp"
+
+namespace stretto::detail {
+using namespace control;
+namespace {
+
+constexpr std::size_t max_message_bytes = std::size_t{64} << 10;
+constexpr Duration report_timeout = std::chrono::seconds(10);
+
+class RankActor : public Actor {
+ public:
+  using Accepts = ToRank;
+
+  struct Ties {
+    Promise<Welcome> welcome;
+    Promise<> aborted;
+    Future<> left;
+    std::function<void()> exit;
+    std::optional<GuestDuties> guest;
+  };
+
+  RankActor(Ties ties, Duration beat_interval) : ties_(std::move(ties)), vigil_(beat_interval) {}
+
+  void handle(const Abort& abort) {
+    if (ties_.guest) leave_soon();
+    const auto cause = std::make_exception_ptr(PeerError(abort.cause));
+    ties_.aborted.fail(cause);
+    ties_.welcome.fail(cause);
+  }
+
+  void handle(Dismiss /*dismiss*/) { ties_.exit(); }
+
+  void handle(Beat /*beat*/) { vigil_.expect(coordinator_node, ties_.guest->heartbeat_timeout); }
+
+ private:
+  void on_start() override {
+    if (!ties_.guest) return;
+    handle(Beat{});
+    tick();
+  }
+
+  void tick() {
+    if (!vigil_.tick().empty()) {
+      lose_chair(fmt::format("has been silent for {:g} s; see --heartbeat-timeout",
+                             to_seconds(ties_.guest->heartbeat_timeout)));
+    }
+    tick_ = after(vigil_.interval(), [this] { tick(); });
+  }
+
+  void on_peer_lost(Rank peer, const std::string& reason) override {
+    if (peer != coordinator_node) return;
+    if (ties_.guest) return lose_chair("was lost: " + reason);
+    if (!ties_.welcome.future().ready() || ties_.welcome.future().error()) {
+      ties_.welcome.fail(std::make_exception_ptr(Error("cannot join the job: " + reason)));
+      return;
+    }
+    handle(Abort{"the launcher was lost: " + reason});
+    leave_soon();
+  }
+
+  // Rank 0 is free to go once all have left, or have been told to.
+  void lose_chair(const std::string& what) {
+    if (ties_.left.ready() || ties_.aborted.future().ready()) return;
+    const std::string cause = "rank 0, which coordinates the job, " + what;
+    ties_.guest->report(cause);
+    handle(Abort{cause});
+  }
+
+  void leave_soon() {
+    if (!grace_) grace_ = after(failure_grace, ties_.exit);
+  }
+
+  Ties ties_;
+  Vigil vigil_;
+  Timer tick_;
+  std::optional<Timer> grace_;
+};
+
+Blame blame_for(const std::exception_ptr& cause) {
+  try {
+    std::rethrow_exception(cause);
+  } catch (const UsageError&) {
+    return Blame::usage;
+  } catch (const PeerError&) {
+    return Blame::peer;
+  } catch (const StallError&) {
+    return Blame::stall;
+  } catch (...) {
+    return Blame::own;
+  }
+}
+
+}  // namespace
+
+Membership::Membership(System& control, Duration beat_interval, std::function<void()> exit,
+                       std::optional<GuestDuties> guest)
+    : node_(control.rank()),
+      coordinator_(control.find<ToCoordinator>(coordinator_node, coordinator_name)),
+      address_book_(control.find<ToAddressBook>(coordinator_node, address_book_name)),
+      pace_watch_(control.find<Messages<Pace>>(coordinator_node, pace_watch_name)),
+      common_step_(control.find<CommonStep>(coordinator_node, common_step_name)),
+      witness_(control.spawn<Witness>(Witness::name)),
+      is_guest_(guest.has_value()) {
+  control.spawn<RankActor>(
+      rank_name,
+      RankActor::Ties{welcome_, aborted_, left_.future(), std::move(exit), std::move(guest)},
+      beat_interval);
+  control.spawn<Heartbeat>("heartbeat", beat_interval);
+}
+
+Future<Welcome> Membership::join(Profile profile) {
+  // If the request fails, the coordinator is lost, and the actor has the better words for that.
+  coordinator_.request(Join{std::move(profile)}, while_job_lasts)
+      .then([promise = welcome_](const Welcome& welcome) { promise.fulfil(welcome); });
+  return welcome_.future();
+}
+
+Future<> Membership::meet(Meet meet) {
+  const Future<> met = coordinator_.request(meet, while_job_lasts);
+  if (meet.last) met.then([left = left_] { left.fulfil(); });
+  return unless_failed(aborted(), met);
+}
+
+Future<> Membership::report(const std::exception_ptr& cause) {
+  Future<> known = coordinator_.request(
+      Fail{blame_for(cause), describe(cause).substr(0, max_message_bytes)}, report_timeout);
+  if (!is_guest_ || left_.future().ready()) return known;
+  const Promise<> reported;
+  aborted().on_ready([reported] { reported.fulfil(); });
+  return reported.future();
+}
+
+void Membership::secured(std::int64_t step) { coordinator_.send(Secured{step}); }
+
+Future<int> Membership::heed() { return coordinator_.request(Heed{}, while_job_lasts); }
+
+Future<> Membership::stopped(int status, const std::string& report) {
+  const Stopped stop{status, report.substr(0, max_message_bytes)};
+  return unless_failed(aborted(), coordinator_.request(stop, while_job_lasts));
+}
+
+void Membership::observe(std::function<FlightRecord()> read) {
+  witness_.send(Witness::Observe{std::move(read)});
+}
+
+void Membership::publish(std::string address) { address_book_.send(Publish{std::move(address)}); }
+
+// The nodes of one generation are numbered as its ranks are.
+Future<std::string> Membership::lookup(Rank rank) {
+  const Welcome job = welcome_.future().get();
+  return address_book_.request(Lookup{node_ - job.placement.rank + rank}, job.stall_timeout);
+}
+
+Future<> unless_failed(const Future<>& failure, const Future<>& work) {
+  const Promise<> result;
+  failure.on_ready([result, failure] {
+    if (failure.error()) result.fail(failure.error());
+  });
+  result.fulfil_with([&] { return work; });
+  return result.future();
+}
+
+}  // namespace stretto::detail

@@ -1,0 +1,84 @@
+// A rank's side of its dealings with the coordinator. It lives on a System of its own, so that
+// heartbeats and the news of a failure never wait for the rank's other work. Any thread may call
+// it.
+#pragma once
+
+#include <functional>
+#include <optional>
+
+#include "stretto/actors/diagnosis/flight_record_server.hpp"
+#include "stretto/actors/diagnosis/work_time.hpp"
+#include "stretto/actors/protocol.hpp"
+#include "stretto/actors/snapshots/common_step.hpp"
+#include "stretto/runtime/system.hpp"
+#include "stretto/transports/directory.hpp"
+
+namespace stretto::detail {
+
+/// What a rank does for itself when no agent watches it and no launcher of ours speaks for it.
+struct GuestDuties {
+  /// Silence after which the coordinator counts as lost.
+  Duration heartbeat_timeout{};
+  /// Prints the report, if the coordinator is no longer there to.
+  std::function<void(const std::string& cause)> report;
+};
+
+class Membership final : public Directory {
+ public:
+  /// If the coordinator is lost after the rank has joined, `exit` is called after a short grace.
+  /// If it dismisses the rank, that is at once.
+  /// For a guest, that follows any failure of the job.
+  Membership(System& control, Duration beat_interval, std::function<void()> exit,
+             std::optional<GuestDuties> guest = {});
+
+  /// Ready once every rank has joined. The calls below need that. If the job fails first, it fails
+  /// as aborted() does.
+  Future<control::Welcome> join(Profile profile);
+  /// Ready once every rank has come as far. Fails as aborted() does.
+  Future<> meet(control::Meet meet);
+  /// Ready once the coordinator knows. For a guest, once the report is out, so that it may exit.
+  Future<> report(const std::exception_ptr& cause);
+  /// Fails with a PeerError that holds the first cause, if the job fails. It never succeeds.
+  Future<> aborted() const { return aborted_.future(); }
+
+  void secured(std::int64_t step);
+  /// Gives the signal that asks the job to stop, if one ever does.
+  Future<int> heed();
+  /// Ready once the coordinator knows.
+  Future<> stopped(int status, const std::string& report);
+
+  /// Waits for CommonStep's answer, and throws as aborted() does.
+  template <class Request>
+  Request::Reply ask_common_step(const Request& request);
+
+  /// `read` is called on the control thread, when the coordinator asks where this rank is.
+  void observe(std::function<FlightRecord()> read);
+  void paced(const Pace& pace) { pace_watch_.send(pace); }
+
+  void publish(std::string address) override;
+  Future<std::string> lookup(Rank rank) override;
+
+ private:
+  Rank node_;
+  ActorRef<control::ToCoordinator> coordinator_;
+  ActorRef<control::ToAddressBook> address_book_;
+  ActorRef<Messages<Pace>> pace_watch_;
+  ActorRef<CommonStep> common_step_;
+  ActorRef<Witness> witness_;
+  Promise<control::Welcome> welcome_;
+  Promise<> aborted_;
+  Promise<> left_;
+  bool is_guest_;
+};
+
+/// Settles as `work` does, unless `failure` fails first.
+Future<> unless_failed(const Future<>& failure, const Future<>& work);
+
+template <class Request>
+Request::Reply Membership::ask_common_step(const Request& request) {
+  const auto reply = common_step_.request(request, control::while_job_lasts);
+  unless_failed(aborted(), reply.then([](const Request::Reply& /*value*/) {})).get();
+  return reply.get();
+}
+
+}  // namespace stretto::detail

@@ -1,0 +1,54 @@
+#include "stretto/actors/rank_map.hpp"
+
+#include <numeric>
+
+#include <fmt/format.h>
+
+namespace stretto::detail {
+
+Roster::Roster(const std::vector<Host>& hosts)
+    : Roster({hosts, std::vector<int>(hosts.size())},
+             node_of_agent(static_cast<int>(hosts.size()))) {
+  std::iota(agents_.begin(), agents_.end(), 0);
+}
+
+Roster::Roster(Cast cast, Rank first_node)
+    : hosts_(std::move(cast.hosts)), agents_(std::move(cast.agents)), first_node_(first_node) {
+  for (int host = 0; host < this->hosts(); ++host) {
+    first_rank_.push_back(size());
+    host_of_.insert(host_of_.end(), hosts_[host].ranks, host);
+  }
+}
+
+Placement Roster::placement(Rank rank) const {
+  const int host = host_of(rank);
+  return {rank, size(), rank - first_rank_[host], hosts_[host].ranks, host};
+}
+
+std::string Roster::describe(Rank rank) const {
+  return fmt::format("rank {} ({})", rank, hosts_[host_of(rank)].name);
+}
+
+std::map<std::string, std::string> Roster::variables(Rank rank, int threads) const {
+  const Placement place = placement(rank);
+  const std::initializer_list<std::pair<const char*, int>> numbers{
+      {"RANK", rank},
+      {"WORLD_SIZE", size()},
+      {"LOCAL_RANK", place.local_rank},
+      {"LOCAL_WORLD_SIZE", place.local_size},
+      {"GROUP_RANK", host_of(rank)},
+      {"GROUP_WORLD_SIZE", hosts()},
+      {"OMP_NUM_THREADS", threads},
+      {"MKL_NUM_THREADS", threads},
+      {"PYTHONUNBUFFERED", 1}};
+  std::map<std::string, std::string> variables;
+  for (const auto& [name, number] : numbers) variables[name] = std::to_string(number);
+  return variables;
+}
+
+std::optional<Rank> Roster::rank_at(Rank node) const {
+  const Rank rank = node - node_of_rank(0);
+  return rank >= 0 && rank < size() ? std::optional(rank) : std::nullopt;
+}
+
+}  // namespace stretto::detail

@@ -1,0 +1,57 @@
+// Which host runs each rank, and each process's number among the nodes that exchange control
+// messages: the coordinator is 0, then come the agents, then the ranks of each generation.
+#pragma once
+
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "stretto/launch/job.hpp"
+#include "stretto/launch/rank_info.hpp"
+
+namespace stretto::detail {
+
+struct Cast {
+  /// With the ranks and slots that each is to use.
+  std::vector<Host> hosts;
+  /// Each one's place in the job's pool, which is the number of its agent.
+  std::vector<int> agents;
+};
+
+class Roster {
+ public:
+  Roster(Cast cast, Rank first_node);
+  /// The first of a job that has no spare host.
+  explicit Roster(const std::vector<Host>& hosts);
+
+  int size() const { return static_cast<int>(host_of_.size()); }
+  int hosts() const { return static_cast<int>(hosts_.size()); }
+  int host_of(Rank rank) const { return host_of_[rank]; }
+  const std::string& name_of(int host) const { return hosts_[host].name; }
+  void rename(int host, std::string name) { hosts_[host].name = std::move(name); }
+  Placement placement(Rank rank) const;
+  /// As in "rank 2 (node1)".
+  std::string describe(Rank rank) const;
+  /// What torchrun would set for this rank, but for the master's address and port.
+  std::map<std::string, std::string> variables(Rank rank, int threads) const;
+
+  /// By host.
+  const std::vector<int>& agents() const { return agents_; }
+  /// Those of earlier generations included.
+  int nodes() const { return first_node_ + size(); }
+  static Rank node_of_agent(int agent) { return 1 + agent; }
+  Rank node_of_rank(Rank rank) const { return first_node_ + rank; }
+  /// Nothing if that node is an agent, or a rank of another generation.
+  std::optional<Rank> rank_at(Rank node) const;
+  static int agent_at(Rank node) { return node - 1; }
+
+ private:
+  std::vector<Host> hosts_;
+  std::vector<int> agents_;
+  Rank first_node_;
+  std::vector<int> host_of_;
+  std::vector<Rank> first_rank_;
+};
+
+}  // namespace stretto::detail

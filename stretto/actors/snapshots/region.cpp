@@ -1,0 +1,102 @@
+#include "stretto/actors/snapshots/region.hpp"
+
+#include <atomic>
+
+#include "stretto/runtime/error.hpp"
+
+namespace stretto::detail {
+namespace {
+
+// The high half is the format's version, so a shelf of another counts as blank.
+enum class State : std::uint64_t { blank = 0, sealed = 0x2'0000'0001, confirmed = 0x2'0000'0002 };
+
+// The entries follow it, and then the folder's name.
+struct Head {
+  std::atomic<State> state;
+  Label label;
+  std::size_t entries;
+  std::size_t folder_bytes;
+};
+
+struct Entry {
+  std::int64_t number;
+  std::size_t offset;
+  std::size_t bytes;
+};
+
+std::size_t in_pages(std::size_t bytes) {
+  return (bytes + page_bytes - 1) / page_bytes * page_bytes;
+}
+
+std::size_t end_of_entries(std::size_t entries) { return sizeof(Head) + (entries * sizeof(Entry)); }
+
+Head& head_of(const Buffer& memory) { return memory.as<Head>().front(); }
+
+State state_of(const Buffer& memory) {
+  return memory.bytes < sizeof(Head) ? State::blank : head_of(memory).state.load();
+}
+
+std::span<Entry> entries_of(const Buffer& memory) {
+  return memory.slice(sizeof(Head), head_of(memory).entries * sizeof(Entry)).as<Entry>();
+}
+
+std::span<char> folder_of(const Buffer& memory) {
+  const Head& head = head_of(memory);
+  return memory.slice(end_of_entries(head.entries), head.folder_bytes).as<char>();
+}
+
+}  // namespace
+
+std::size_t Shelf::bytes_for(const FileSizes& sizes, std::string_view folder) {
+  std::size_t total = in_pages(end_of_entries(sizes.size()) + folder.size());
+  for (const auto& [number, bytes] : sizes) total += in_pages(bytes);
+  return total;
+}
+
+std::optional<Label> Shelf::label() const {
+  const State state = state_of(memory_);
+  if (state != State::sealed && state != State::confirmed) return std::nullopt;
+  return head_of(memory_).label;
+}
+
+bool Shelf::is_confirmed() const { return state_of(memory_) == State::confirmed; }
+
+std::map<int, Buffer> Shelf::files() const {
+  std::map<int, Buffer> files;
+  for (const Entry& entry : entries_of(memory_)) {
+    files[static_cast<int>(entry.number)] = memory_.slice(entry.offset, entry.bytes);
+  }
+  return files;
+}
+
+std::string_view Shelf::folder() const {
+  const std::span name = folder_of(memory_);
+  return {name.data(), name.size()};
+}
+
+void Shelf::clear() {
+  if (state_of(memory_) != State::blank) head_of(memory_).state = State::blank;
+}
+
+void Shelf::arrange(const FileSizes& sizes, std::string_view folder) {
+  invariant(!label() && memory_.bytes >= bytes_for(sizes, folder),
+            "a shelf is blank, and large enough");
+  head_of(memory_).entries = sizes.size();
+  head_of(memory_).folder_bytes = folder.size();
+  folder.copy(folder_of(memory_).data(), folder.size());
+  auto entry = entries_of(memory_).begin();
+  std::size_t offset = in_pages(end_of_entries(sizes.size()) + folder.size());
+  for (const auto& [number, bytes] : sizes) {
+    *entry++ = {number, offset, bytes};
+    offset += in_pages(bytes);
+  }
+}
+
+void Shelf::seal(const Label& label) {
+  head_of(memory_).label = label;
+  head_of(memory_).state = State::sealed;
+}
+
+void Shelf::confirm() { head_of(memory_).state = State::confirmed; }
+
+}  // namespace stretto::detail

@@ -1,0 +1,151 @@
+#include "stretto/actors/snapshots/shared_regions.hpp"
+
+#include <cstdlib>
+#include <tuple>
+
+#include <fcntl.h>
+#include <fmt/format.h>
+#include <sys/mman.h>
+#include <sys/resource.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "stretto/actors/snapshots/region.hpp"
+#include "stretto/launch/hosts/host_names.hpp"
+#include "stretto/launch/hosts/resources.hpp"
+#include "stretto/runtime/support/hash.hpp"
+
+namespace stretto::detail {
+namespace {
+
+class MappedShelves final : public Shelves {
+ public:
+  // As in "/proc/12/fd,7,8".
+  explicit MappedShelves(std::string_view location) {
+    const auto parts = split_list(location, ',');
+    for (const std::string_view number : std::span(parts).subspan(1)) {
+      paths_.push_back(fmt::format("{}/{}", parts.front(), number));
+    }
+    mappings_.resize(paths_.size());
+  }
+
+  int count() const override { return static_cast<int>(paths_.size()); }
+
+  // A mapping is kept while it fits.
+  Buffer open(int shelf) override {
+    const Descriptor file = open_file(shelf);
+    const auto bytes = static_cast<std::size_t>(lseek(file.number(), 0, SEEK_END));
+    Buffer& mapping = mappings_.at(shelf);
+    if (mapping.bytes == bytes) return mapping;
+    mapping = {};
+    if (bytes == 0) return mapping;
+    void* start = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file.number(), 0);
+    if (start == MAP_FAILED) throw Error("cannot map a snapshot: " + last_system_error());
+    mapping = {.data = static_cast<std::byte*>(start),
+               .bytes = bytes,
+               .owner = {start, [bytes](void* mapped) { munmap(mapped, bytes); }}};
+    return mapping;
+  }
+
+  Buffer resize(int shelf, std::size_t bytes) override {
+    if (open(shelf).bytes != bytes &&
+        ftruncate(open_file(shelf).number(), static_cast<off_t>(bytes)) != 0) {
+      throw Error("cannot make room for a snapshot: " + last_system_error());
+    }
+    return open(shelf);
+  }
+
+  std::size_t free_bytes() const override { return free_memory_bytes(); }
+
+  // `ulimit -f` holds for these files too, and going past it is fatal.
+  std::size_t max_shelf_bytes() const override {
+    rlimit size{RLIM_INFINITY, RLIM_INFINITY};
+    getrlimit(RLIMIT_FSIZE, &size);
+    return size.rlim_cur;
+  }
+
+  void let_go(const Buffer& part) const override { madvise(part.data, part.bytes, MADV_DONTNEED); }
+
+ private:
+  Descriptor open_file(int shelf) const {
+    return {::open(paths_.at(shelf).c_str(), O_RDWR | O_CLOEXEC), "open the agent's snapshots"};
+  }
+
+  std::vector<std::string> paths_;
+  std::vector<Buffer> mappings_;
+};
+
+}  // namespace
+
+ShelfFiles::ShelfFiles(int slots) {
+  // A rank also takes two pipes and a ticket.
+  constexpr int others = 64;
+  allow_open_files((slots * (shelves_per_rank + 3)) + others);
+  while (std::ssize(files_) < std::ptrdiff_t{slots} * shelves_per_rank) {
+    files_.emplace_back(memfd_create("stretto-snapshot", MFD_CLOEXEC), "make room for snapshots");
+    fchmod(files_.back().number(), S_IRUSR | S_IWUSR);
+  }
+}
+
+void ShelfFiles::provide(int ranks) {
+  provided_ = std::max(provided_, static_cast<std::size_t>(ranks) * shelves_per_rank);
+  invariant(provided_ <= files_.size(), "a host runs no more ranks than it has slots");
+}
+
+void ShelfFiles::drop() {
+  for (const Descriptor& file : files_) std::ignore = ftruncate(file.number(), 0);
+  provided_ = 0;
+}
+
+std::string ShelfFiles::location() const { return provided_ == 0 ? "" : location_of(provided_); }
+
+std::string ShelfFiles::location_of(std::size_t shelves) const {
+  std::string text = fmt::format("/proc/{}/fd", getpid());
+  for (const Descriptor& file : std::span(files_).first(shelves)) {
+    text += fmt::format(",{}", file.number());
+  }
+  return text;
+}
+
+// One that is sealed here may be confirmed on another host, which then has given up the one before.
+std::vector<HeldSnapshot> ShelfFiles::newest(std::uint64_t job) const {
+  MappedShelves shelves(location_of(files_.size()));
+  std::map<std::pair<std::int64_t, std::uint64_t>, HeldSnapshot, std::greater<>> by_serial;
+  std::map<std::string, std::int64_t> confirmed;
+  for (int index = 0; index < shelves.count(); ++index) {
+    const Shelf shelf(shelves.open(index));
+    const std::optional<Label> label = shelf.label();
+    if (!label || !shelf.folder().starts_with('/')) continue;
+    HeldSnapshot& held = by_serial[{label->serial, label->series}];
+    held.folder = shelf.folder();
+    held.id = hash_of(job, label->series, label->serial);
+    held.snapshot.step = label->step;
+    held.snapshot.files = static_cast<int>(label->files);
+    held.snapshot.here.merge(shelf.files());
+    if (shelf.is_confirmed())
+      confirmed[held.folder] = std::max(confirmed[held.folder], label->serial);
+  }
+  std::vector<HeldSnapshot> all;
+  for (auto& [key, held] : by_serial) {
+    const auto [serial, series] = key;
+    // Of a subset's two, the older may be the one that other subsets have. It goes first, or the
+    // newer would make it seem needless.
+    if (series != 0)
+      all.insert(all.begin(), std::move(held));
+    else if (serial >= confirmed[held.folder])
+      all.push_back(std::move(held));
+  }
+  return all;
+}
+
+std::shared_ptr<Shelves> inherited_shelves() {
+  const char* location = std::getenv(shelves_variable);
+  if (location == nullptr || *location == '\0') {
+    throw UsageError(
+        fmt::format("{} has not reached this rank; pass it on, or give --snapshot-every off",
+                    shelves_variable));
+  }
+  return std::make_shared<MappedShelves>(location);
+}
+
+}  // namespace stretto::detail

@@ -1,0 +1,44 @@
+// Shelves as files without a name, which the agent holds open and its ranks map. They are in no
+// file system, so nothing is left of them however the agent ends.
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "stretto/actors/snapshots/regions.hpp"
+#include "stretto/actors/snapshots/rescue.hpp"
+#include "stretto/runtime/loop/descriptor.hpp"
+
+namespace stretto::detail {
+
+/// Tells a rank where its host's shelves are.
+constexpr const char* shelves_variable = "STRETTO_SHELVES";
+
+/// The agent's side. Make it before the agent forks, so that both of its processes hold them.
+class ShelfFiles {
+ public:
+  /// For the most ranks that the host may come to run. An empty shelf takes no memory.
+  explicit ShelfFiles(int slots);
+
+  /// From now on, location() has enough for that many ranks.
+  void provide(int ranks);
+  /// Empties all.
+  void drop();
+  /// The value of shelves_variable. Empty if there are none.
+  std::string location() const;
+  /// Those with a folder that the next job may need, in the order to write them. No rank may be
+  /// left.
+  std::vector<HeldSnapshot> newest(std::uint64_t job) const;
+
+ private:
+  std::string location_of(std::size_t shelves) const;
+
+  std::vector<Descriptor> files_;
+  std::size_t provided_ = 0;
+};
+
+/// Those of this process's agent. Throws UsageError if it was told of none.
+std::shared_ptr<Shelves> inherited_shelves();
+
+}  // namespace stretto::detail

@@ -1,0 +1,264 @@
+#include "stretto/actors/snapshots/snapshot_store.hpp"
+
+#include <algorithm>
+#include <limits>
+#include <set>
+
+#include "stretto/actors/snapshots/region.hpp"
+#include "stretto/runtime/support/hash.hpp"
+
+namespace stretto::detail {
+namespace {
+
+using Numbers = std::vector<std::int64_t>;
+
+// Copies go in pieces, so that touching new pages never holds the loop for long.
+constexpr std::size_t piece_bytes = std::size_t{2} << 20;
+// A serial is the job's restarts, then a count of this many bits.
+constexpr int count_bits = 40;
+
+class Keeper final : public Snapshots {
+ public:
+  Keeper(Collectives& collectives, std::shared_ptr<Shelves> shelves, const Placement& placement,
+         std::vector<Rank> members, int restarts)
+      : collectives_(collectives),
+        shelves_(std::move(shelves)),
+        placement_(placement),
+        group_{std::move(members), Lane::snapshot},
+        self_(static_cast<int>(std::ranges::find(group_.members, placement.rank) -
+                               group_.members.begin())),
+        serial_(std::int64_t{restarts} << count_bits) {}
+
+  Future<std::optional<Snapshot>> recover_up_to(std::int64_t step) override {
+    draft_.reset();
+    // After either, no member is still changing a shelf.
+    co_await (hosts_.empty() ? survey() : collectives_.barrier(group_, {}));
+    for (std::int64_t bound = std::numeric_limits<std::int64_t>::max();;) {
+      kept_ = (co_await greatest({newest_before(bound, step)}))[0];
+      serial_ = std::max(serial_, kept_);
+      if (kept_ == 0) co_return std::nullopt;
+
+      Snapshot snapshot;
+      Label label{.step = std::numeric_limits<std::int64_t>::min()};
+      for (const Shelf& shelf : holding(kept_)) {
+        label = shelf.label().value();
+        snapshot.here.merge(shelf.files());
+      }
+      const Numbers known = co_await greatest({label.step, label.files});
+      snapshot.step = known[0];
+      snapshot.files = static_cast<int>(known[1]);
+      Numbers present(snapshot.files);
+      for (const auto& [number, file] : snapshot.here) present.at(number) = 1;
+      present = co_await greatest(present);
+      if (std::ranges::count(present, 0) == 0) {
+        // The one host that knew it to be whole may be the next to go.
+        for (Shelf& shelf : holding(kept_)) shelf.confirm();
+        co_await collectives_.barrier(group_, {});
+        co_return snapshot;
+      }
+      bound = kept_;
+    }
+  }
+
+  Future<std::optional<Buffer>> begin(std::size_t bytes) override {
+    if (hosts_.empty()) co_await recover();
+    draft_.reset();
+    const Numbers sizes = co_await gather(static_cast<std::int64_t>(bytes));
+    FileSizes files;
+    for (int member = 0; member < std::ssize(sizes); ++member) {
+      if (member == self_ || guardians_[member] == self_) files[member] = sizes[member];
+    }
+    const std::size_t needed = Shelf::bytes_for(files, folder_);
+    if (!co_await all_have_room(needed)) co_return std::nullopt;
+
+    const int first = placement_.local_rank * shelves_per_rank;
+    const int spare = holds(open(first), kept_) ? first + 1 : first;
+    open(spare).clear();
+    draft_.emplace(shelves_->resize(spare, needed));
+    draft_->arrange(files, folder_);
+    co_return draft_->files().at(self_);
+  }
+
+  Future<> commit(std::int64_t step) override {
+    if (!draft_) throw UsageError("a snapshot is committed that has not been begun");
+    Shelf shelf = std::exchange(draft_, std::nullopt).value();
+    co_await copy(shelf.files());
+    shelf.seal({series_, ++serial_, step, std::ssize(group_.members)});
+    co_await collectives_.barrier(group_, {});
+    shelf.confirm();
+    // Those of ranks that the host no longer has.
+    const int unused = placement_.local_size * shelves_per_rank;
+    for (int index = unused; placement_.local_rank == 0 && index < shelves_->count(); ++index) {
+      shelves_->resize(index, 0);
+    }
+    co_await collectives_.barrier(group_, {});
+    kept_ = serial_;
+  }
+
+  void use_folder(const std::string& folder) override { folder_ = folder; }
+
+  void forget_after(std::int64_t step) override {
+    for (int index = 0; index < shelves_->count(); ++index) {
+      // The first rank answers for those that the host no longer has.
+      const int writer = index / shelves_per_rank;
+      if ((writer < placement_.local_size ? writer : 0) != placement_.local_rank) continue;
+      Shelf shelf = open(index);
+      const std::optional<Label> label = shelf.label();
+      if (label && label->step > step && holds(shelf, label->serial)) shelf.clear();
+    }
+  }
+
+  void let_go(const Buffer& file) const override { shelves_->let_go(file); }
+
+ private:
+  // Finds who is where, and who keeps the copy of whose file: a rank of the next host.
+  Future<> survey() {
+    hosts_ = co_await gather(placement_.host);
+    const Numbers local_ranks = co_await gather(placement_.local_rank);
+    // A part of the job shares its hosts with others, so it knows its snapshots only in one layout.
+    if (std::ssize(hosts_) < placement_.size) {
+      series_ = hash_of(group_.members, placement_.size, local_ranks);
+    }
+    std::map<std::int64_t, std::vector<int>> residents;
+    for (int member = 0; member < std::ssize(hosts_); ++member) {
+      residents[hosts_[member]].push_back(member);
+      if (hosts_[member] == placement_.host) neighbours_.insert(local_ranks[member]);
+    }
+    // An earlier keeper may have left some that are not whole, or are for another folder.
+    for (int side = 0; side < shelves_per_rank; ++side) {
+      const auto label = open((placement_.local_rank * shelves_per_rank) + side).label();
+      if (label) serial_ = std::max(serial_, label->serial);
+    }
+    serial_ = (co_await greatest({serial_}))[0];
+    guardians_.resize(hosts_.size());
+    for (auto host = residents.begin(); host != residents.end(); ++host) {
+      const auto next = std::next(host) == residents.end() ? residents.begin() : std::next(host);
+      for (std::size_t index = 0; index < host->second.size(); ++index) {
+        guardians_[host->second[index]] = next->second[index % next->second.size()];
+      }
+    }
+  }
+
+  // Room for both shelves, or the first snapshot could never be replaced. Training is between steps
+  // now, and will want memory again, so snapshots take at most half of what is free.
+  Future<bool> all_have_room(std::size_t needed) {
+    std::size_t growth = 0;
+    for (int side = 0; side < shelves_per_rank; ++side) {
+      const Shelf shelf = open((placement_.local_rank * shelves_per_rank) + side);
+      growth += needed - std::min(needed, shelf.bytes());
+    }
+    const Numbers growths = co_await gather(static_cast<std::int64_t>(growth));
+    std::size_t on_host = 0;
+    for (std::size_t member = 0; member < hosts_.size(); ++member) {
+      if (hosts_[member] == placement_.host) on_host += growths[member];
+    }
+    const bool fits = on_host == 0 || (on_host <= shelves_->free_bytes() / 2 &&
+                                       needed <= shelves_->max_shelf_bytes());
+    co_return (co_await greatest({fits ? 0 : 1}))[0] == 0;
+  }
+
+  Future<> copy(std::map<int, Buffer> files) {
+    for (std::size_t offset = 0;; offset += piece_bytes) {
+      std::vector<Transfer> sends;
+      std::vector<Transfer> receives;
+      for (const auto& [member, file] : files) {
+        if (offset >= file.bytes || guardians_[member] == member) continue;
+        const Buffer piece = file.slice(offset, std::min(piece_bytes, file.bytes - offset));
+        if (member == self_) {
+          sends.push_back({group_.members[guardians_[self_]], piece});
+        } else {
+          receives.push_back({group_.members[member], piece});
+        }
+      }
+      if (sends.empty() && receives.empty()) co_return;
+      co_await collectives_.exchange(group_, sends, receives, {.label = "snapshot"});
+      for (const auto& [member, file] : files) let_go(file);
+    }
+  }
+
+  Shelf open(int index) const { return Shelf(shelves_->open(index)); }
+
+  bool holds(const Shelf& shelf, std::int64_t serial) const {
+    const std::optional<Label> label = shelf.label();
+    return label && label->series == series_ && label->serial == serial &&
+           shelf.folder() == folder_;
+  }
+
+  // Ranks that are no members may be resizing theirs.
+  std::vector<Shelf> readable() const {
+    std::vector<Shelf> shelves;
+    for (int index = 0; index < shelves_->count(); ++index) {
+      if (series_ == 0 || neighbours_.contains(index / shelves_per_rank)) {
+        shelves.push_back(open(index));
+      }
+    }
+    return shelves;
+  }
+
+  std::vector<Shelf> holding(std::int64_t serial) const {
+    std::vector<Shelf> shelves = readable();
+    std::erase_if(shelves, [&](const Shelf& shelf) { return !holds(shelf, serial); });
+    return shelves;
+  }
+
+  std::int64_t newest_before(std::int64_t bound, std::int64_t latest_step) const {
+    std::int64_t newest = 0;
+    for (const Shelf& shelf : readable()) {
+      if (!shelf.is_confirmed()) continue;
+      const Label label = shelf.label().value();
+      if (label.serial < bound && label.step <= latest_step && holds(shelf, label.serial))
+        newest = std::max(newest, label.serial);
+    }
+    return newest;
+  }
+
+  static Buffer buffer_of(const Numbers& numbers) {
+    return Buffer::copy_of(std::as_bytes(std::span(numbers)));
+  }
+
+  static Numbers numbers_in(const Buffer& buffer) {
+    const auto numbers = buffer.as<std::int64_t>();
+    return {numbers.begin(), numbers.end()};
+  }
+
+  Future<Numbers> gather(std::int64_t own) {
+    const Buffer all = Buffer::allocate(group_.members.size() * sizeof own);
+    return collectives_.all_gather(group_, buffer_of({own}), all, DType::int64, {})
+        .then(numbers_in);
+  }
+
+  Future<Numbers> greatest(const Numbers& own) {
+    return collectives_.all_reduce(group_, buffer_of(own), DType::int64, Reduction::max, {})
+        .then(numbers_in);
+  }
+
+  Collectives& collectives_;
+  std::shared_ptr<Shelves> shelves_;
+  Placement placement_;
+  Group group_;
+  int self_;
+  /// By member. On one host, each is its own guardian.
+  Numbers hosts_;
+  std::vector<int> guardians_;
+  /// The local ranks of the members on this host.
+  std::set<std::int64_t> neighbours_;
+  /// 0 for the whole job.
+  std::uint64_t series_ = 0;
+  std::string folder_;
+  std::int64_t serial_;
+  /// The serial of the snapshot that must stay, or 0.
+  std::int64_t kept_ = 0;
+  std::optional<Shelf> draft_;
+};
+
+}  // namespace
+
+std::shared_ptr<Snapshots> make_snapshots(Collectives& collectives,
+                                          std::shared_ptr<Shelves> shelves,
+                                          const Placement& placement, std::vector<Rank> members,
+                                          int restarts) {
+  return std::make_shared<Keeper>(collectives, std::move(shelves), placement, std::move(members),
+                                  restarts);
+}
+
+}  // namespace stretto::detail

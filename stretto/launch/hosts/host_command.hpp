@@ -1,0 +1,21 @@
+// How a command gets to run on a host: directly, through a remote shell, or through srun.
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "stretto/launch/job.hpp"
+
+namespace stretto::detail {
+
+/// Splits at spaces, minding quotes and backslashes as a shell does, but expands nothing. Throws
+/// UsageError, starting with `origin`, if there is no word or a quote is left open.
+std::vector<std::string> split_words(std::string_view text, std::string_view origin);
+
+/// What to run here so that `words` run there, behind the job's prefix, with the same standard
+/// streams.
+std::vector<std::string> command_on(const Host& host, const Reach& reach,
+                                    const std::vector<std::string>& words);
+
+}  // namespace stretto::detail

@@ -1,0 +1,50 @@
+// Settles, from what each agent has found on its host, which network and which GPUs its ranks use.
+// No name is ever resolved: a host's interface is the one by which it reached the coordinator.
+#pragma once
+
+#include <map>
+#include <string>
+#include <vector>
+
+#include "stretto/launch/job.hpp"
+
+namespace stretto::detail {
+
+constexpr const char* devices_variable = "CUDA_VISIBLE_DEVICES";
+constexpr const char* grace_variable = "UCX_MEM_BISTRO_GRACE_DURATION";
+constexpr const char* nccl_interface_variable = "NCCL_SOCKET_IFNAME";
+/// Those whose values on the host itself an agent reports.
+constexpr std::array host_variables{devices_variable, "GLOO_SOCKET_IFNAME", grace_variable};
+
+/// What an agent has found on its host.
+struct HostFacts {
+  int cores = 1;
+  /// The two ends of its route to the coordinator. They are equal on the coordinator's own host.
+  std::string address;
+  std::string hub_address;
+  /// Their names, by address.
+  std::map<std::string, std::string> interfaces;
+  std::uint16_t free_port = 0;
+  /// Those of host_variables that are set there.
+  std::map<std::string, std::string> variables;
+};
+
+struct HostSetup {
+  /// Empty in a job on one host.
+  std::string interface;
+  /// The job's command, with this host's variables.
+  Command command;
+};
+
+/// `facts` has an entry for each of the job's hosts. Throws UsageError if one lacks GPUs.
+std::vector<HostSetup> set_up_hosts(const Job& job, const std::vector<HostFacts>& facts);
+
+/// What CUDA_VISIBLE_DEVICES becomes on a host that has these variables of its own. Nothing leaves
+/// it unset. Throws UsageError if it names too few GPUs.
+std::optional<std::string> choose_devices(const Job& job, const Host& host,
+                                          const std::map<std::string, std::string>& own);
+
+/// The GPUs that a value of CUDA_VISIBLE_DEVICES names.
+std::vector<std::string> device_entries(std::string_view value);
+
+}  // namespace stretto::detail

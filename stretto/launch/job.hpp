@@ -1,0 +1,113 @@
+// What to run and where: the plan that a coordinator carries out. It is plain data.
+#pragma once
+
+#include <algorithm>
+#include <filesystem>
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "stretto/launch/faults.hpp"
+#include "stretto/runtime/types.hpp"
+
+namespace stretto::detail {
+
+/// It keeps an agent within the usual limit of 1,024 open files.
+constexpr int max_ranks_per_host = 256;
+constexpr int max_hosts = 4096;
+constexpr int max_ranks = 65536;
+/// Processes over a job's whole life, restarts included.
+constexpr int max_nodes = 1 << 30;
+
+/// A program with its arguments, and the variables to add to those that it inherits.
+struct Command {
+  std::vector<std::string> arguments;
+  std::map<std::string, std::string> variables;
+  /// Where it runs. Empty is where its parent does.
+  std::string folder;
+  /// If given, as "--local-rank", each rank gets a last argument such as "--local-rank=2".
+  std::string local_rank_flag;
+};
+
+/// How a host's agent is started.
+enum class Access : std::uint8_t { direct, remote_shell, srun };
+
+struct Host {
+  std::string name;
+  int ranks = 1;
+  /// Each rank's slot, which picks its GPU, in rising order. Empty means the first ones.
+  std::vector<int> slots;
+  Access access = Access::direct;
+  /// For the remote shell. Empty and 0 leave them to it.
+  std::string user;
+  int port = 0;
+  /// For srun: how many GPUs the allocation has here.
+  int allocated_gpus = 0;
+};
+
+/// How the launcher reaches the hosts, and they it.
+struct Reach {
+  std::vector<std::string> remote_shell{"ssh"};
+  /// Comes before the agent's command on every host.
+  std::vector<std::string> prefix;
+  /// The only address to listen on. Empty is all of them, or loopback if every host is this one.
+  std::string address;
+  /// 0 is any.
+  std::uint16_t port = 0;
+  Duration start_timeout = std::chrono::seconds(12);
+};
+
+struct Job {
+  Command command;
+  /// Ranks fill them in order.
+  std::vector<Host> hosts;
+  /// Compute threads per rank. 0 divides each host's cores among its ranks.
+  int threads = 0;
+  Duration heartbeat_timeout = std::chrono::seconds(10);
+  Duration stall_timeout = std::chrono::minutes(10);
+  /// Where each rank's output is kept too. Empty keeps none.
+  std::filesystem::path log_folder;
+  /// The program is Stretto's own. Rank 0's output then passes through untagged and at once, and
+  /// a failed job has status 1 or 2, however its rank ended.
+  bool built_in = false;
+  /// Another launcher has started the ranks, so there are no agents. Each has a host to itself in
+  /// `hosts`, whose name it gives as it joins.
+  bool guests = false;
+  Reach reach;
+  /// Each rank takes one of the GPUs that CUDA_VISIBLE_DEVICES names, if it names any.
+  bool takes_gpus = true;
+  /// CUDA_VISIBLE_DEVICES for the hosts that have none of their own.
+  std::optional<std::string> default_devices;
+  std::vector<Fault> faults;
+
+  /// In a row without progress.
+  int max_restarts = 0;
+  /// The fewest ranks to go on with. 0 means all.
+  int min_ranks = 0;
+  /// A job that goes on with fewer ranks has a multiple of this.
+  int rank_multiple = 1;
+  /// `hosts` with all their slots, then the spare hosts. Empty if there is nothing to spare.
+  std::vector<Host> offered;
+  /// Steps between snapshots in memory. 0 is automatic, and nothing is off.
+  std::optional<std::int64_t> snapshot_every = 0;
+  /// Where failures, restarts and stops are noted. Empty notes none.
+  std::filesystem::path events_file;
+
+  /// Every host that may come to run ranks.
+  const std::vector<Host>& pool() const { return offered.empty() ? hosts : offered; }
+  bool is_local() const {
+    return std::ranges::count(pool(), Access::direct, &Host::access) == std::ssize(pool());
+  }
+};
+
+struct JobResult {
+  int status = 0;
+  /// Empty if all went well.
+  std::string report;
+
+  bool is_misuse() const { return status == 2; }
+  bool operator==(const JobResult&) const = default;
+};
+
+}  // namespace stretto::detail

@@ -1,0 +1,59 @@
+// Starting processes, and making sure that none is left. No shell is ever involved.
+#pragma once
+
+#include <optional>
+#include <span>
+
+#include <sys/types.h>
+
+#include "stretto/launch/exit_status.hpp"
+#include "stretto/launch/job.hpp"
+#include "stretto/runtime/loop/descriptor.hpp"
+
+namespace stretto::detail {
+
+struct Pipe {
+  Descriptor read_end;
+  Descriptor write_end;
+};
+
+Pipe make_pipe();
+Descriptor open_null();
+
+struct SpawnOptions {
+  /// Become its standard input, output and error.
+  std::array<int, 3> streams{};
+  /// What it gets if the calling thread ends first.
+  int orphan_signal = 0;
+  /// It starts with these signals ignored and blocked.
+  std::span<const int> muted;
+};
+
+/// Starts the command in a session of its own, with every other signal at its default, and returns
+/// its process id. Throws UsageError if the program cannot be run.
+pid_t spawn(const Command& command, const SpawnOptions& options);
+
+/// Runs the command in place of this process. Throws UsageError if the program cannot be run.
+[[noreturn]] void replace_process(const Command& command);
+
+struct Reaped {
+  pid_t process = 0;
+  Exit exit;
+};
+
+/// Collects that child, or any if `process` is -1, provided that it has ended. If it was killed,
+/// the private System V segments that it made and nobody uses go with it.
+std::optional<Reaped> reap(pid_t process);
+
+/// Those that have ended and are not collected count too.
+bool has_children();
+
+/// From now on, descendants whose parent dies become this process's children, where
+/// kill_descendants() finds them. Only a process that has no children of its own yet may ask.
+void adopt_orphans();
+
+/// Kills and collects every descendant, and removes what they leave in /dev/shm. A process that is
+/// stuck in a driver may never die, so it waits only so long.
+void kill_descendants(Duration patience = std::chrono::seconds(5));
+
+}  // namespace stretto::detail

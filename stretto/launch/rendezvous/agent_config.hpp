@@ -1,0 +1,36 @@
+// What an agent reads on its standard input. The input then stays open, and its end dismisses the
+// agent, so that holds through ssh, srun or a container alike. One more byte before the end says
+// that the job has succeeded.
+#pragma once
+
+#include <csignal>
+#include <string>
+#include <vector>
+
+#include "stretto/launch/rendezvous/credentials.hpp"
+
+namespace stretto::detail {
+
+/// Makes an agent kill its ranks and exit, at once and without a word to the coordinator.
+constexpr int dismissal_signal = SIGHUP;
+
+struct Briefing {
+  /// It lacks the hub's address.
+  Ticket ticket;
+  /// Where the hub may be found, the best first.
+  std::vector<std::string> hub_addresses;
+  /// The most ranks that the host may come to run.
+  int slots = 1;
+  bool is_only_host = true;
+  /// Tells this job's snapshots from another's.
+  std::uint64_t job = 0;
+};
+
+/// With no more than this many, a briefing fits any pipe, so that writing it never waits.
+constexpr std::size_t max_hub_addresses = 64;
+
+void write_briefing(int descriptor, const Briefing& briefing);
+/// Throws UsageError if something else is there.
+Briefing read_briefing(int descriptor);
+
+}  // namespace stretto::detail

@@ -1,9 +1,0 @@
-#include "stretto/runtime/hash.hpp"
-
-#include <xxhash.h>
-
-namespace stretto::detail {
-
-std::uint64_t hash_bytes(std::string_view bytes) { return XXH3_64bits(bytes.data(), bytes.size()); }
-
-}  // namespace stretto::detail

@@ -1,0 +1,68 @@
+#include "stretto/runtime/future.hpp"
+
+#include "stretto/runtime/loop/embedder.hpp"
+#include "stretto/runtime/loop/inline_progress.hpp"
+#include "stretto/runtime/scope.hpp"
+
+namespace stretto {
+namespace detail {
+
+constexpr auto between_calls_to_embedder = std::chrono::milliseconds(100);
+
+void Outcome::settle(std::exception_ptr error) {
+  std::vector<std::function<void()>> callbacks;
+  {
+    const std::scoped_lock lock(mutex_);
+    error_ = std::move(error);
+    settled_.store(true, std::memory_order_release);
+    callbacks.swap(callbacks_);
+  }
+  changed_.notify_all();
+  for (const auto& callback : callbacks) callback();
+}
+
+void Outcome::abandon() {
+  if (claim()) settle(std::make_exception_ptr(Error("the work was dropped before it was done")));
+}
+
+void Outcome::subscribe(std::function<void()> callback) {
+  {
+    const std::scoped_lock lock(mutex_);
+    if (!settled()) {
+      callbacks_.push_back(std::move(callback));
+      return;
+    }
+  }
+  callback();
+}
+
+void Outcome::wait() {
+  if (settled()) return;
+  if (Scope::current()) {
+    throw UsageError("an actor may not block its loop: use co_await instead of get()");
+  }
+  Attendance::serve_until([this] { return settled(); });
+  std::unique_lock lock(mutex_);
+  while (!changed_.wait_for(lock, between_calls_to_embedder, [this] { return settled(); })) {
+    lock.unlock();
+    embedder().while_waiting();
+    lock.lock();
+  }
+}
+
+}  // namespace detail
+
+Future<> when_all(const std::vector<Future<>>& futures) {
+  if (futures.empty()) return {};
+  const Promise<> all;
+  auto left = std::make_shared<std::atomic<std::size_t>>(futures.size());
+  for (const Future<>& future : futures) {
+    future.on_ready([all, left, future] {
+      if (future.error()) all.fail(future.error());
+      if (--*left == 0) all.fulfil();
+    });
+  }
+  return all.future();
+}
+
+}  // namespace stretto

@@ -1,0 +1,423 @@
+#include "stretto/strategies/autograd/autograd_hooks.hpp"
+
+#include <set>
+
+#include <ATen/SequenceNumber.h>
+#include <ATen/ops/tensor.h>
+#include <ATen/ops/zeros.h>
+#include <c10/util/ScopeExit.h>
+#include <c10/util/ThreadLocalDebugInfo.h>
+#include <fmt/ranges.h>
+#include <torch/csrc/autograd/autograd.h>
+#include <torch/csrc/autograd/engine.h>
+
+#include "stretto/runtime/loop/embedder.hpp"
+#include "stretto/runtime/support/hash.hpp"
+#include "stretto/strategies/activation_checkpointing/random.hpp"
+#include "stretto/strategies/activation_checkpointing/recompute.hpp"
+
+namespace stretto::detail {
+
+using torch::autograd::variable_list;
+
+namespace {
+
+/// Marks a pass that some engine started. Autograd hands it on to the threads that run the hooks.
+struct StartedByAnEngine : c10::DebugInfoBase {
+  static c10::DebugInfoKind kind() { return c10::DebugInfoKind::PRODUCER_INFO; }
+  static bool is_set() {
+    return dynamic_cast<StartedByAnEngine*>(c10::ThreadLocalDebugInfo::get(kind())) != nullptr;
+  }
+};
+
+}  // namespace
+
+/// Lives as long as a node of its outputs does, or a tensor that its graph has saved.
+struct Passes::TrackedCall {
+  /// Set once its forward has returned.
+  UnitCall call{};
+  std::set<const GraphNode*> nodes;
+};
+
+class Passes::OutputHook final : public torch::autograd::FunctionPreHook {
+ public:
+  OutputHook(std::weak_ptr<Passes> passes, std::shared_ptr<TrackedCall> call, const GraphNode* node)
+      : passes_(std::move(passes)), call_(std::move(call)), node_(node) {}
+  ~OutputHook() override { call_->nodes.erase(node_); }
+
+  variable_list operator()(const variable_list& gradients) override {
+    if (const auto passes = passes_.lock()) under_autograd([&] { passes->reach(*call_, node_); });
+    return gradients;
+  }
+
+ private:
+  std::weak_ptr<Passes> passes_;
+  std::shared_ptr<TrackedCall> call_;
+  const GraphNode* node_;
+};
+
+class Passes::ParameterHook final : public torch::autograd::FunctionPreHook {
+ public:
+  ParameterHook(std::weak_ptr<Passes> passes, Index index)
+      : passes_(std::move(passes)), index_(index) {}
+
+  bool is_live() const { return !passes_.expired(); }
+
+  variable_list operator()(const variable_list& gradients) override {
+    const auto passes = passes_.lock();
+    if (!passes) return gradients;
+    under_autograd([&] { passes->on_gradient(index_, gradients.front()); });
+    return {at::Tensor()};
+  }
+
+ private:
+  std::weak_ptr<Passes> passes_;
+  Index index_;
+};
+
+Passes::Passes(ShardedModel& model)
+    : model_(model),
+      context_(model.context()),
+      anchor_(at::zeros({}, context_.on_device(at::kFloat)).requires_grad_()),
+      microbatch_(context_.layout.index) {}
+
+void Passes::expect_unclaimed(const std::string& name, const at::Tensor& parameter) {
+  const auto accumulator = torch::autograd::impl::try_get_grad_accumulator(parameter);
+  if (!accumulator) return;
+  for (const auto& hook : accumulator->pre_hooks()) {
+    if (const auto* own = dynamic_cast<ParameterHook*>(hook.get()); own && own->is_live()) {
+      throw UsageError(fmt::format(
+          "parameter {:?} already belongs to an engine: give each engine its own modules", name));
+    }
+  }
+}
+
+void Passes::attach() {
+  for (Index index = 0; index < context_.table.parameters.size(); ++index) {
+    const Parameter& parameter = context_.table.parameters[index];
+    if (!context_.table.flats[parameter.flat].trainable) continue;
+    for (const at::Tensor& handle : parameter.handles) {
+      parameter_of_handle_.emplace(handle.unsafeGetTensorImpl(), index);
+      accumulators_.push_back({torch::autograd::impl::gradient_edge(handle), parameter.flat});
+      accumulators_.back().edge.function->add_pre_hook(
+          std::make_unique<ParameterHook>(weak_from_this(), index));
+    }
+  }
+  for (const auto& [module, number] : model_.survey().attached)
+    module->attach(weak_from_this(), number);
+}
+
+void Passes::expect_idle(const char* call) const {
+  if (depth_ == 0 && !pass_) return;
+  const bool is_running = depth_ > 0 || torch::autograd::get_current_graph_task_id() >= 0;
+  throw UsageError(fmt::format(
+      is_running ? fmt::runtime("{} was called from inside a unit or a backward pass")
+                 : fmt::runtime("{} was called after a backward pass that failed halfway, "
+                                "and the engine cannot go on: end the job"),
+      call));
+}
+
+void Passes::start_microbatch(std::int64_t index) {
+  microbatch_ = index;
+  calls_in_microbatch_.clear();
+}
+
+void Passes::record_span(const char* phase, Index unit, TimePoint began) const {
+  Timeline& timeline = context_.site.node().timeline();
+  if (!timeline.is_recording()) return;
+  timeline.record({"compute", fmt::format("{} {}", phase, context_.table.units[unit].name), began,
+                   std::chrono::steady_clock::now()});
+}
+
+void Passes::call(Index unit, bool is_training, const std::function<TensorSlots(bool)>& body) {
+  if (pass_) expect_idle("a unit that is not registered inside the unit that calls it");
+  const Phase phase = at::GradMode::is_enabled() ? Phase::forward : Phase::inference;
+  const bool gathers = model_.weights().gathers(unit);
+  context_.follow_last_stream();
+  gathers ? model_.make({Move::Kind::enter, unit, phase}) : model_.weights().await_spread(unit);
+  const auto tracked = phase == Phase::forward ? std::make_shared<TrackedCall>() : nullptr;
+  auto leave = [&, outer = std::exchange(running_, tracked)] {
+    running_ = outer;
+    --depth_;
+    if (gathers) model_.make({Move::Kind::leave, unit, phase});
+  };
+
+  ++depth_;
+  const ProfiledRange range("forward " + context_.table.units[unit].name);
+  const std::uint64_t began = ++clock_;
+  const std::uint64_t first_node = at::sequence_number::peek();
+  const TimePoint start = std::chrono::steady_clock::now();
+  try {
+    std::optional<RandomGuard> random;
+    if (const auto& seed = context_.options.seed; seed && is_training) {
+      random.emplace(context_.site.device(), hash_of(*seed, model_.stepper().number(), microbatch_,
+                                                     context_.table.units[unit].key, phase,
+                                                     splits_sequence() ? tensor_ranks().rank() : 0,
+                                                     calls_in_microbatch_[{unit, phase}]++));
+    }
+    const TensorSlots outputs = body(phase == Phase::forward && context_.options.recompute &&
+                                     context_.table.units[unit].is_innermost);
+    if (tracked) {
+      tracked->call = {unit, began, ++clock_};
+      track(tracked, outputs, first_node);
+    }
+  } catch (...) {
+    leave();
+    throw;
+  }
+  record_span("forward", unit, start);
+  leave();
+}
+
+// A side loss that is computed after the outputs has its backward before theirs. What it saved then
+// tells that the pass has come to this call.
+void Passes::run_forward(const std::function<void()>& forward, std::optional<Replay> replay) {
+  if (!running_ || (!replay && SavedTensorHooks::hide_pythons())) return forward();
+  const at::Device device = context_.site.device();
+  const auto watch = [&](const at::Tensor& tensor, UnpackHook unpack) -> UnpackHook {
+    // Autograd has another thread for another device.
+    if (tensor.device() != device) return unpack;
+    return [weak = weak_from_this(), tracked = running_, unpack = std::move(unpack)] {
+      const auto passes = weak.lock();
+      if (passes && tracked->call.ended > 0) passes->reach(*tracked, nullptr);
+      return unpack();
+    };
+  };
+  if (replay) return run_recomputed(forward, std::move(*replay), device, watch);
+  const SavedTensorHooks hooks([&](const at::Tensor& tensor) {
+    return watch(tensor, [saved = SavedTensor(tensor)] { return saved.get(); });
+  });
+  forward();
+}
+
+// When a bucket is complete depends on the branches that a rank took, and all ranks must put its
+// reduction on the same side of each sum. So each sum also tells which buckets are complete on all.
+at::Tensor Passes::sum(Index summer, const at::Tensor& values) {
+  if (torch::autograd::get_current_graph_task_id() < 0) return model_.sum(values, summer);
+  begin_pass(nullptr);
+  std::vector<int> awaited;
+  for (Index line = pass_->next; is_reduce(line); ++line) {
+    awaited.push_back(pass_->awaited[pass_->script[line].move.subject]);
+  }
+  at::Tensor totals = model_.sum(values, summer, Phase::backward);
+  if (awaited.empty()) return totals;
+  // On the host, so that it does not wait for a device.
+  const at::Tensor left = model_.sum(at::tensor(awaited).to(at::kDouble), summer, Phase::backward);
+  for (std::int64_t next = 0; next < left.numel() && left[next].item<int>() == 0; ++next)
+    play_next();
+  return totals;
+}
+
+bool Passes::is_reduce(Index line) const {
+  return line < pass_->script.size() && pass_->script[line].move.kind == Move::Kind::reduce;
+}
+
+void Passes::track(const std::shared_ptr<TrackedCall>& tracked, const TensorSlots& outputs,
+                   std::uint64_t first_node) {
+  const UnitCall& call = tracked->call;
+  if (outputs.empty() && trains(call.unit)) {
+    throw UsageError(fmt::format(
+        "unit {:?} returned no tensor that the engine can find, so it would not train: return "
+        "tensors, or tuples, containers or plain structs of them",
+        context_.table.units[call.unit].name));
+  }
+  auto hook = [&](const at::TensorBase& tensor) {
+    GraphNode* node = tensor.grad_fn().get();
+    if (node && node->sequence_nr() >= first_node && tracked->nodes.insert(node).second) {
+      node->add_pre_hook(std::make_unique<OutputHook>(weak_from_this(), tracked, node));
+    }
+  };
+  for (const at::Tensor* output : outputs) {
+    hook(*output);
+    // An in-place change to a view routes backward around the view's own node.
+    if (output->is_view()) hook(output->_base());
+  }
+  // A rank whose branch did nothing still goes back through this call, as its peers do.
+  if (tracked->nodes.empty()) {
+    for (at::Tensor* output : outputs) {
+      if (!output->is_floating_point() || !(trains(call.unit) || output->requires_grad())) continue;
+      hook(*output = *output + anchor_.to(output->options()));
+    }
+  }
+  while (!calls_.empty() && calls_.front().expired()) calls_.pop_front();
+  calls_.push_back(tracked);
+}
+
+bool Passes::splits_sequence() const {
+  return context_.options.tensor.splits_sequence && tensor_ranks().size() > 1;
+}
+
+void Passes::check_loss(const at::Tensor& loss_sum, std::int64_t count, bool trains) {
+  if (!loss_sum.defined() || loss_sum.numel() != 1 || count < 0) {
+    throw UsageError("an engine takes a loss summed to one number, and a count of 0 or more");
+  }
+  if (trains && !loss_sum.requires_grad() && count > 0) {
+    throw UsageError("the loss has no gradient: was it computed under NoGradGuard, or detached?");
+  }
+}
+
+void Passes::backward(const at::Tensor& loss_sum, std::int64_t count, const PassOptions& options) {
+  expect_idle("Engine::backward");
+  check_loss(loss_sum, count, /*trains=*/true);
+  model_.stepper().count_loss(count == 0 ? at::zeros_like(loss_sum) : loss_sum, count);
+  if (!loss_sum.requires_grad()) return;
+  // With nothing counted it adds nothing, but the pass is made: other ranks make theirs.
+  make_pass({loss_sum}, {at::full_like(loss_sum, model_.stepper().loss_scale())}, options,
+            count > 0);
+}
+
+void Passes::backward(const Tensors& outputs, const Tensors& gradients,
+                      const PassOptions& options) {
+  model_.stepper().count_stage_pass();
+  Tensors roots;
+  Tensors seeds;
+  for (Index index = 0; index < outputs.size(); ++index) {
+    if (!gradients[index].defined()) continue;
+    roots.push_back(outputs[index]);
+    seeds.push_back(gradients[index]);
+  }
+  if (!roots.empty()) make_pass(roots, seeds, options, /*adds=*/true);
+}
+
+void Passes::make_pass(const Tensors& roots, const Tensors& gradients, const PassOptions& options,
+                       bool adds) {
+  own_pass_ = options;
+  adds_ = adds;
+  const auto restore = c10::make_scope_exit([&] {
+    own_pass_.reset();
+    adds_ = true;
+  });
+  const c10::DebugInfoGuard mark(StartedByAnEngine::kind(), std::make_shared<StartedByAnEngine>());
+  torch::autograd::backward(roots, gradients);
+}
+
+// A pass with sums runs beside a peer's pass, which may be that peer's last.
+bool Passes::reduces() const {
+  const bool is_last = !are_more_to_come_ && (!own_pass_ || own_pass_->is_last);
+  return is_last || context_.layout.cuts_gradients || has_summers();
+}
+
+// Gradients that are ready wait too, or each unit would hold a whole gradient buffer meanwhile.
+void Passes::now_or_later(std::function<void()> work) {
+  own_pass_ && own_pass_->put_off ? own_pass_->put_off->push_back(std::move(work)) : work();
+}
+
+void Passes::add_gradient(Index index, std::function<void(Gradients&)> add) {
+  const Parameter& parameter = context_.table.parameters[index];
+  if (parameter.unit != root_unit && pass_->entered[parameter.unit] == 0) {
+    throw UsageError(fmt::format(
+        "parameter {:?} was used outside its unit's forward: call the unit {:?} itself, or move "
+        "the parameter out of it",
+        parameter.info.name, context_.table.units[parameter.unit].name));
+  }
+  if (pass_->awaited[parameter.flat] < 0) {
+    throw UsageError(fmt::format(
+        "parameter {:?} got a gradient from a nested backward pass: use EngineOptions::recompute",
+        parameter.info.name));
+  }
+  if (!adds_) return;
+  now_or_later([this, add = std::move(add)] {
+    const at::NoGradGuard no_grad;
+    context_.follow_last_stream();
+    add(model_.gradients());
+  });
+}
+
+// A pass that the program started may be after the gradient itself, and so may a hook of its own.
+bool Passes::take_gradient(const at::Tensor& weight, GradientWriter write) {
+  const auto found = parameter_of_handle_.find(weight.unsafeGetTensorImpl());
+  if (!own_pass_ || found == parameter_of_handle_.end() ||
+      !torch::autograd::impl::hooks(weight).empty()) {
+    return false;
+  }
+  begin_pass(nullptr);
+  add_gradient(found->second, [index = found->second, write = std::move(write)](Gradients& all) {
+    all.add(index, write);
+  });
+  return true;
+}
+
+void Passes::catch_up(PutOff work) {
+  for (auto& item : work) std::exchange(item, nullptr)();
+}
+
+void Passes::begin_pass(const GraphNode* first_node, const TrackedCall* first_call) {
+  if (pass_) return;
+  // The set leaves out the graph's root. A hook on the root is the first to fire.
+  const auto& graph = *torch::autograd::get_current_graph_task_nodes_in_graph();
+  auto is_in_graph = [&](const GraphNode* node) {
+    return node == first_node || graph.contains(const_cast<GraphNode*>(node));
+  };
+  std::vector<UnitCall> calls;
+  calls_.remove_if([](const auto& weak) { return weak.expired(); });
+  for (const auto& weak : calls_) {
+    const auto tracked = weak.lock();
+    if (tracked &&
+        (tracked.get() == first_call || std::ranges::any_of(tracked->nodes, is_in_graph))) {
+      calls.push_back(tracked->call);
+    }
+  }
+
+  const ParameterTable& table = context_.table;
+  pass_ = Pass{.script = write_backward_script(table, calls),
+               .entered = std::vector<int>(table.units.size()),
+               .awaited = std::vector<int>(table.flats.size())};
+  for (const auto& [edge, flat] : accumulators_) {
+    if (is_in_graph(edge.function.get())) ++pass_->awaited[flat];
+  }
+  torch::autograd::Engine::get_default_engine().queue_callback(
+      [self = shared_from_this()] { under_autograd([&] { self->end_pass(); }); });
+}
+
+void Passes::reach(const TrackedCall& call, const GraphNode* node) {
+  begin_pass(node, &call);
+  while (pass_->next < pass_->script.size() && pass_->script[pass_->next].time >= call.call.ended) {
+    play_next();
+  }
+}
+
+void Passes::on_gradient(Index index, const at::Tensor& gradient) {
+  begin_pass(nullptr);
+  int& awaited = pass_->awaited[context_.table.parameters[index].flat];
+  if (gradient.defined()) {
+    add_gradient(index, [index, gradient](Gradients& all) { all.add(index, gradient); });
+    if (!own_pass_) model_.stepper().count_plain_pass();
+    if (!own_pass_ && StartedByAnEngine::is_set()) model_.stepper().count_foreign_pass();
+  }
+  if (awaited > 0) --awaited;
+
+  // The root's buckets have no call to say when they are complete.
+  if (has_summers()) return;
+  while (is_reduce(pass_->next) && pass_->awaited[pass_->script[pass_->next].move.subject] == 0) {
+    play_next();
+  }
+}
+
+void Passes::play_next() {
+  const Move move = pass_->script[pass_->next++].move;
+  if (move.kind == Move::Kind::leave) {
+    --pass_->entered[move.subject];
+    record_span("backward", move.subject, pass_->began.back());
+    pass_->began.pop_back();
+    pass_->ranges.pop_back();
+  }
+  if (reduces()) {
+    const auto make = [this, move] { model_.make(move); };
+    move.kind == Move::Kind::reduce ? now_or_later(make) : make();
+  }
+  if (move.kind == Move::Kind::enter) {
+    ++pass_->entered[move.subject];
+    pass_->ranges.emplace_back("backward " + context_.table.units[move.subject].name);
+    pass_->began.push_back(std::chrono::steady_clock::now());
+  } else if (move.kind == Move::Kind::reduce) {
+    pass_->awaited[move.subject] = -1;
+  }
+}
+
+void Passes::end_pass() {
+  while (pass_->next < pass_->script.size()) play_next();
+  pass_.reset();
+  start_microbatch(microbatch_ + context_.layout.size());
+}
+
+}  // namespace stretto::detail

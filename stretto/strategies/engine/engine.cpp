@@ -1,0 +1,186 @@
+#include "stretto/strategies/engine.hpp"
+
+#include <fmt/format.h>
+
+#include "stretto/strategies/engine/engine_access.hpp"
+#include "stretto/strategies/optim/torch_updater.hpp"
+#include "stretto/strategies/pipeline/pipeline.hpp"
+
+namespace stretto {
+namespace {
+
+/// Puts a module in evaluation mode, and each of its parts back in the mode that it had.
+class Evaluating {
+ public:
+  explicit Evaluating(torch::nn::Module& module) {
+    module.apply([&](torch::nn::Module& part) { modes_.emplace_back(&part, part.is_training()); });
+    module.eval();
+  }
+  ~Evaluating() {
+    for (const auto& [part, was_training] : modes_) part->train(was_training);
+  }
+  Evaluating(const Evaluating&) = delete;
+  Evaluating& operator=(const Evaluating&) = delete;
+
+ private:
+  const at::NoGradGuard no_grad_;
+  std::vector<std::pair<torch::nn::Module*, bool>> modes_;
+};
+
+}  // namespace
+
+struct Engine::Parts {
+  Parts(const World& world, const Optimizer& optimizer, const EngineOptions& options)
+      : model(world, optimizer, options),
+        lr(std::visit([](const auto& all) { return std::optional<double>(all.lr); }, optimizer)) {}
+
+  void seal(torch::nn::Module& root) {
+    module = &root;
+    model.seal();
+    passes = std::make_shared<detail::Passes>(model);
+    passes->attach();
+  }
+
+  detail::Pipeline& pipeline_for(const char* call) {
+    if (pipeline) return *pipeline;
+    throw UsageError(fmt::format(
+        "{} needs an engine made from a Blueprint: with a module, call its own forward", call));
+  }
+
+  void backward(const at::Tensor& loss_sum, std::int64_t count, bool is_last) const {
+    if (model.context().mesh.pipeline.size() > 1) {
+      throw UsageError("a pipeline decides when backward runs: use Engine::run");
+    }
+    passes->backward(loss_sum, count, {.is_last = is_last});
+  }
+
+  detail::ShardedModel model;
+  /// The optimizer's. Unset if a TorchOptimizer goes by its own.
+  const std::optional<double> lr;
+  std::shared_ptr<detail::BlockSequence> blocks;
+  torch::nn::Module* module = nullptr;
+  std::shared_ptr<detail::Passes> passes;
+  std::optional<detail::Pipeline> pipeline;
+  /// The microbatches that run() has dealt in this step.
+  std::int64_t dealt = 0;
+};
+
+Engine::Engine(const World& world, torch::nn::Module& module, const Optimizer& optimizer,
+               const EngineOptions& options) {
+  if (options.pipeline.ranks != 1) {
+    throw UsageError("a pipeline needs the model as a sequence of blocks: give it a Blueprint");
+  }
+  for (const auto& parameter : module.named_parameters()) {
+    detail::Passes::expect_unclaimed(parameter.key(), *parameter);
+  }
+  parts_ = std::make_unique<Parts>(world, optimizer, options);
+  detail::ShardedModel& model = parts_->model;
+  model.survey().add(model.table(), module);
+  model.adopt_new();
+  parts_->seal(module);
+}
+
+Engine::Engine(const World& world, const Blueprint& model, const Optimizer& optimizer,
+               const EngineOptions& options)
+    : parts_(std::make_unique<Parts>(world, optimizer, options)) {
+  parts_->blocks = std::make_shared<detail::BlockSequence>(model, parts_->model);
+  parts_->seal(*parts_->blocks);
+  parts_->pipeline.emplace(parts_->model, *parts_->passes, *parts_->blocks);
+  parts_->model.weights().spread_lazily();
+}
+
+detail::ShardedModel& detail::EngineAccess::model(Engine& engine) { return engine.parts_->model; }
+
+detail::Passes& detail::EngineAccess::passes(Engine& engine) { return *engine.parts_->passes; }
+
+Engine::~Engine() = default;
+Engine::Engine(Engine&&) noexcept = default;
+Engine& Engine::operator=(Engine&&) noexcept = default;
+
+void Engine::backward(const at::Tensor& loss_sum, std::int64_t count) {
+  parts_->backward(loss_sum, count, /*is_last=*/true);
+}
+
+void Engine::accumulate(const at::Tensor& loss_sum, std::int64_t count) {
+  parts_->backward(loss_sum, count, /*is_last=*/false);
+}
+
+void Engine::zero_grad() {
+  parts_->passes->expect_idle("Engine::zero_grad");
+  parts_->model.make({detail::Move::Kind::discard});
+}
+
+StepResult Engine::step() {
+  parts_->passes->expect_idle("Engine::step");
+  parts_->passes->start_microbatch(parts_->model.context().layout.index);
+  parts_->dealt = 0;
+  detail::Stepper& stepper = parts_->model.stepper();
+  const std::optional<double> lr = stepper.counters().lr ? stepper.counters().lr : parts_->lr;
+  return parts_->model.step(lr ? *lr : stepper.updater().own_lr().value_or(0));
+}
+
+void Engine::set_lr(double lr) {
+  detail::validate(Sgd{.lr = lr}, {});
+  parts_->model.stepper().counters().lr = lr;
+}
+
+void Engine::finish() {
+  parts_->passes->expect_idle("Engine::finish");
+  parts_->model.lockstep().finish();
+  parts_->model.weights().settle();
+}
+
+void Engine::run(const Microbatches& microbatches, const LossFunction& loss) {
+  parts_->pipeline_for("Engine::run").run(microbatches, loss, parts_->dealt);
+  parts_->dealt += microbatches.count;
+}
+
+double Engine::evaluate(const Microbatches& microbatches, const LossFunction& loss) {
+  detail::Pipeline& pipeline = parts_->pipeline_for("Engine::evaluate");
+  const Evaluating evaluating(*parts_->module);
+  return pipeline.evaluate(microbatches, loss);
+}
+
+Tensors Engine::forward(const Tensors& inputs) {
+  return parts_->pipeline_for("Engine::forward").forward(inputs);
+}
+
+at::Tensor Engine::get_parameter(const std::string& name) {
+  parts_->passes->expect_idle("Engine::get_parameter");
+  return parts_->model.read(name);
+}
+
+void Engine::set_parameter(const std::string& name, const at::Tensor& value) {
+  parts_->passes->expect_idle("Engine::set_parameter");
+  parts_->model.write(name, value);
+}
+
+void Engine::copy_to(torch::nn::Module& copy) {
+  for (const auto& tensors : {copy.named_parameters(), copy.named_buffers()}) {
+    for (const auto& tensor : tensors) {
+      detail::Passes::expect_unclaimed(tensor.key(), *tensor);
+      const at::Tensor value = get_parameter(tensor.key());
+      if (value.sizes() != tensor->sizes()) {
+        throw UsageError(fmt::format("{:?} has another shape in the copy", tensor.key()));
+      }
+      tensor->detach().copy_(value);
+    }
+  }
+}
+
+const Mesh& Engine::mesh() const { return parts_->model.context().mesh; }
+
+torch::nn::Module& Engine::module() {
+  parts_->model.weights().spread_eagerly();
+  return *parts_->module;
+}
+
+std::vector<ParameterInfo> Engine::parameters() const {
+  return parts_->model.catalogue().parameters();
+}
+
+at::ScalarType Engine::dtype() const {
+  return detail::type_of(parts_->model.context().options.precision);
+}
+
+}  // namespace stretto

@@ -1,0 +1,13 @@
+// An engine's parts, for the layers above it.
+#pragma once
+
+#include "stretto/strategies/autograd/autograd_hooks.hpp"
+
+namespace stretto::detail {
+
+struct EngineAccess {
+  static ShardedModel& model(Engine& engine);
+  static Passes& passes(Engine& engine);
+};
+
+}  // namespace stretto::detail

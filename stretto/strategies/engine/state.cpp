@@ -1,0 +1,152 @@
+#include "stretto/strategies/engine/state.hpp"
+
+#include <ATen/ATen.h>
+#include <c10/util/accumulate.h>
+
+#include "stretto/strategies/engine/engine_access.hpp"
+
+namespace stretto::detail {
+namespace {
+
+Slice share_of(const Parameter& parameter, TensorPlace place) {
+  if (!parameter.cut) return Slice::whole(parameter.range.count);
+  const at::IntArrayRef shape = parameter.info.shape;
+  const std::int64_t extent = shape[parameter.cut->dimension] / parameter.cut->parts;
+  const std::int64_t inner = c10::multiply_integers(shape.slice(parameter.cut->dimension + 1));
+  const Range share = place.share_of(extent);
+  return {share.begin * inner, share.count * inner, extent * inner, 0, parameter.range.count};
+}
+
+/// Of a rank's piece of a parameter. Replicas divide it.
+Range own_part(const Layout& layout, std::int64_t count) {
+  const int replicas = static_cast<int>(layout.replicas.size());
+  return TensorPlace{layout.index / layout.shards(), replicas}.share_of(count);
+}
+
+auto assigning_to(const at::Tensor& place) {
+  return [place](const at::Tensor& loaded) { place.variable_data().copy_(loaded); };
+}
+
+void add_parameter(ShardedModel& model, Index index, std::vector<StateTensor>& all) {
+  const auto& [table, layout, mesh] =
+      std::tie(model.context().table, model.context().layout, model.context().mesh);
+  const Parameter& parameter = table.parameters[index];
+  const std::string& name = parameter.info.name;
+  const bool is_first_copy = model.copies().is_first_copy(parameter.flat);
+  const bool speaks = is_first_copy && mesh.data.rank() == 0 && mesh.tensor.rank() == 0;
+
+  const Piece piece = table.piece(parameter);
+  const auto [skip, count] = piece.in_parameter;
+  const Range part = own_part(layout, count);
+  const bool saves = parameter.range.count == 0 ? speaks : is_first_copy && part.count > 0;
+  auto add = [&](const std::string& role, const at::Tensor& values) {
+    if (values.dim() == 0) {
+      return all.push_back(
+          StateTensor::copy_of(role + "/" + name, values, speaks, assigning_to(values)));
+    }
+    all.push_back({role + "/" + name, parameter.info.shape,
+                   share_of(parameter, table.place).part(skip, count), values,
+                   saves ? std::optional(part) : std::nullopt});
+  };
+  add("model", piece.in_shard.of(model.weights().master(parameter.flat)));
+  if (!table.flats[parameter.flat].trainable) return;
+
+  Updater& updater = model.stepper().updater();
+  for (const auto& [role, values] : updater.state_of(index)) add(role, values);
+  all.push_back(StateTensor::copy_of("updates/" + name,
+                                     at::scalar_tensor(updater.steps_of(index), at::kLong), speaks,
+                                     [&updater, index](const at::Tensor& steps) {
+                                       updater.set_steps(index, steps.item<std::int64_t>());
+                                     }));
+}
+
+template <class Number>
+StateTensor number(const char* name, Number& value, bool is_saved_here) {
+  return StateTensor::copy_of(
+      name, at::scalar_tensor(value, c10::CppTypeToScalarType<Number>::value), is_saved_here,
+      [&value](const at::Tensor& loaded) { value = loaded.item<Number>(); });
+}
+
+}  // namespace
+
+StateTensor StateTensor::copy_of(std::string name, const at::Tensor& whole, bool is_saved_here,
+                                 std::function<void(const at::Tensor&)> assign) {
+  const std::int64_t count = whole.numel();
+  return {std::move(name),
+          whole.sizes().vec(),
+          Slice::whole(count),
+          whole.detach().clone(at::MemoryFormat::Contiguous).view(-1),
+          is_saved_here ? std::optional(Range{0, count}) : std::nullopt,
+          std::move(assign)};
+}
+
+EngineState::EngineState(Engine& engine) : model_(&EngineAccess::model(engine)) {}
+
+const World& EngineState::world() const { return model_->context().everyone; }
+
+std::optional<StepResult> EngineState::take_result() const {
+  return model_->stepper().take_result();
+}
+
+bool EngineState::scales_loss() const {
+  return model_->context().options.precision == Precision::fp16;
+}
+
+at::Device EngineState::home() const {
+  const Context& context = model_->context();
+  return context.options.offload ? at::kCPU : context.site.device();
+}
+
+std::vector<StateTensor> EngineState::tensors() const {
+  const Context& context = model_->context();
+  context.follow_last_stream();
+  std::vector<StateTensor> all;
+  for (Index index = 0; index < context.table.parameters.size(); ++index) {
+    add_parameter(*model_, index, all);
+  }
+  const auto& [data, pipeline, tensor] = context.mesh;
+  for (const auto& [name, buffer] : model_->survey().buffers) {
+    const bool speaks = data.rank() == 0 && tensor.rank() == 0 &&
+                        model_->catalogue().at(name).holders.front() == pipeline.rank();
+    all.push_back(StateTensor::copy_of("model/" + name, buffer, speaks, assigning_to(buffer)));
+  }
+  Stepper::Counters& counters = model_->stepper().counters();
+  const bool speaks = world().rank() == 0;
+  all.push_back(number("steps", counters.steps, speaks));
+  all.push_back(number("finite_steps", counters.finite_steps, speaks));
+  all.push_back(number("loss_scale", counters.loss_scale, speaks));
+  all.push_back(StateTensor::copy_of(
+      "lr", at::scalar_tensor(counters.lr.value_or(0), at::kDouble), speaks && counters.lr,
+      [&counters](const at::Tensor& loaded) { counters.lr = loaded.item<double>(); }));
+  all.back().is_optional = true;
+  return all;
+}
+
+std::map<std::string, at::Tensor> EngineState::own_shares() const {
+  const Context& context = model_->context();
+  context.follow_last_stream();
+  std::map<std::string, at::Tensor> shares;
+  for (const Parameter& parameter : context.table.parameters) {
+    if (!model_->copies().is_first_copy(parameter.flat)) continue;
+    const at::Tensor piece =
+        context.table.piece(parameter).in_shard.of(model_->weights().master(parameter.flat));
+    shares[parameter.info.name] = own_part(context.layout, piece.numel()).of(piece);
+  }
+  return shares;
+}
+
+void EngineState::hold_until(std::shared_future<void> read) const {
+  model_->weights().hold_until(std::move(read));
+}
+
+void EngineState::load(const std::function<void()>& fill) const {
+  const at::NoGradGuard no_grad;
+  Weights& weights = model_->weights();
+  model_->stepper().discard();
+  weights.begin_change();
+  fill();
+  for (Index flat = 0; flat < model_->context().table.flats.size(); ++flat) weights.publish(flat);
+  weights.end_change();
+}
+
+}  // namespace stretto::detail

@@ -1,0 +1,63 @@
+// All that an engine needs to go on after a step, as parts of whole, named tensors. Neither the
+// names nor the shapes depend on the layout.
+#pragma once
+
+#include <functional>
+#include <future>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "stretto/strategies/engine.hpp"
+#include "stretto/strategies/model/slice.hpp"
+#include "stretto/strategies/shard_spec.hpp"
+
+namespace stretto::detail {
+
+class ShardedModel;
+
+struct StateTensor {
+  std::string name;
+  /// Of the whole tensor.
+  std::vector<std::int64_t> shape;
+  Slice slice;
+  /// The slice's elements, in one dimension.
+  at::Tensor values;
+  /// The part of `values` that this rank saves, if any. Between them, ranks save each element once.
+  std::optional<Range> saved;
+  /// If set, `values` is a copy, and this puts a loaded one in place.
+  std::function<void(const at::Tensor& whole)> assign;
+  /// A checkpoint need not have it.
+  bool is_optional = false;
+
+  /// For a small tensor that this rank has whole.
+  static StateTensor copy_of(std::string name, const at::Tensor& whole, bool is_saved_here,
+                             std::function<void(const at::Tensor&)> assign);
+};
+
+/// For the thread that drives the engine, between steps.
+class EngineState {
+ public:
+  explicit EngineState(Engine& engine);
+
+  const World& world() const;
+  /// Where the optimizer works.
+  at::Device home() const;
+  /// As Stepper::take_result.
+  std::optional<StepResult> take_result() const;
+  bool scales_loss() const;
+  /// Throws UsageError if the optimizer's state is of a kind that cannot be saved.
+  std::vector<StateTensor> tensors() const;
+  /// By name, the values that this rank answers for. Between them, ranks have each element of each
+  /// parameter once.
+  std::map<std::string, at::Tensor> own_shares() const;
+  /// Keeps all values as they are until `read` is ready, by making the next update wait.
+  void hold_until(std::shared_future<void> read) const;
+  /// Every rank calls it. `fill` may write to the tensors.
+  void load(const std::function<void()>& fill) const;
+
+ private:
+  ShardedModel* model_;
+};
+
+}  // namespace stretto::detail

@@ -1,0 +1,27 @@
+#include "stretto/strategies/mesh/data_groups.hpp"
+
+#include <fmt/format.h>
+
+#include "stretto/runtime/error.hpp"
+
+namespace stretto::detail {
+
+Layout::Layout(std::vector<Rank> members, int index, const EngineOptions& options)
+    : everyone(std::move(members)), index(index) {
+  int width = options.shard_group == 0 ? size() : options.shard_group;
+  if (width < 0 || size() % width != 0) {
+    throw UsageError(fmt::format("shard groups of {} do not divide {} ranks", width, size()));
+  }
+  if (options.sharding == Sharding::ddp) width = 1;
+
+  shard = index % width;
+  is_first_replica = index < width;
+  for (int other = 0; other < size(); ++other) {
+    if (other / width == index / width) shard_group.push_back(everyone[other]);
+    if (other % width == shard) replicas.push_back(everyone[other]);
+  }
+  cuts_gradients = width > 1 && options.sharding >= Sharding::zero2;
+  cuts_parameters = width > 1 && options.sharding == Sharding::fsdp;
+}
+
+}  // namespace stretto::detail

@@ -1,0 +1,141 @@
+#include "stretto/strategies/model/module_scan.hpp"
+
+#include <algorithm>
+#include <unordered_map>
+
+#include <fmt/format.h>
+
+#include "stretto/runtime/support/hash.hpp"
+
+namespace stretto::detail {
+namespace {
+
+std::string join(const std::string& prefix, const std::string& name) {
+  return prefix.empty() || name.empty() ? prefix + name : prefix + "." + name;
+}
+
+struct Sighting {
+  Parameter parameter;
+  std::vector<std::pair<std::string, std::optional<Cut>>> other_names;
+  /// The units that enclose all its names, outermost first.
+  std::vector<Index> units;
+};
+
+class Walk {
+ public:
+  Walk(Survey& survey, ParameterTable& table, Index enclosing, std::uint64_t block)
+      : survey_(survey), table_(table), block_(block), units_{enclosing} {}
+
+  void visit(torch::nn::Module& module, const std::string& name) {
+    const bool is_unit = enter(module, name);
+    const auto buffers = module.named_buffers(/*recurse=*/false);
+    for (const auto& buffer : buffers) {
+      if (buffer->defined()) survey_.buffers.emplace_back(join(name, buffer.key()), *buffer);
+    }
+    const at::Tensor* statistics = buffers.find("running_mean");
+    auto* layer = dynamic_cast<SplitLayer*>(&module);
+    if (layer) survey_.attached.emplace(layer, 0);
+    for (const auto& parameter : module.named_parameters(/*recurse=*/false)) {
+      const std::string full = join(name, parameter.key());
+      see({.info = {full, parameter->sizes().vec()},
+           .names = {full},
+           .block = block_,
+           .cut = layer && table_.place.size > 1 ? layer->cut_of(parameter.key()) : std::nullopt,
+           .handles = {*parameter},
+           .keeps_type = statistics && statistics->defined()});
+      if (!parameter->requires_grad() && !survey_.ties.contains(full)) continue;
+      for (const Index unit : units_) table_.units[unit].trains = true;
+    }
+    for (const auto& child : module.named_children()) visit(**child, join(name, child.key()));
+    if (is_unit) units_.pop_back();
+  }
+
+  std::vector<Sighting> sightings;
+
+ private:
+  bool enter(torch::nn::Module& module, const std::string& name) {
+    auto* summer = dynamic_cast<Summer*>(&module);
+    if (summer && survey_.attached.emplace(summer, survey_.summers.size()).second) {
+      survey_.summers.emplace_back(name, summer);
+    }
+    auto* unit = dynamic_cast<UnitBase*>(&module);
+    if (!unit) return false;
+    const auto [known, is_new] = survey_.attached.try_emplace(unit);
+    if (is_new) {
+      known->second = table_.add_unit(name.empty() ? module.name() : name,
+                                      hash_of(block_, ++units_found_), units_.back());
+    }
+    units_.push_back(known->second);
+    return true;
+  }
+
+  void see(Parameter parameter) {
+    const auto [known, is_new] =
+        places_.emplace(parameter.handles.front().unsafeGetTensorImpl(), sightings.size());
+    if (is_new) return sightings.push_back({.parameter = std::move(parameter), .units = units_});
+    Sighting& first = sightings[known->second];
+    first.other_names.emplace_back(parameter.info.name, parameter.cut);
+    std::erase_if(first.units, [&](Index unit) { return std::ranges::count(units_, unit) == 0; });
+  }
+
+  Survey& survey_;
+  ParameterTable& table_;
+  const std::uint64_t block_;
+  std::uint64_t units_found_ = 0;
+  std::vector<Index> units_;
+  std::unordered_map<const void*, std::size_t> places_;
+};
+
+}  // namespace
+
+const std::string& Survey::original_of(const std::string& name) const {
+  const std::string* original = &name;
+  for (std::size_t links = 0; ties.contains(*original); ++links) {
+    if (links == ties.size()) throw UsageError(fmt::format("{:?} is tied to itself", *original));
+    original = &ties.at(*original);
+  }
+  return *original;
+}
+
+void Survey::add(ParameterTable& table, torch::nn::Module& module, const std::string& name,
+                 Index enclosing, std::uint64_t block) {
+  Walk walk(*this, table, enclosing, block);
+  walk.visit(module, name);
+
+  std::vector<Parameter> added;
+  std::vector<const Parameter*> aliases;
+  for (const Sighting& sighting : walk.sightings) {
+    Parameter parameter = sighting.parameter;
+    const std::string& own = sighting.parameter.info.name;
+    const std::string& original = original_of(own);
+    auto is_original = [&](const Parameter& other) { return other.info.name == original; };
+    if (original != own && (table.find(original) || std::ranges::any_of(added, is_original))) {
+      aliases.push_back(&sighting.parameter);
+      continue;
+    }
+    if (original != own && sees_every_block) {
+      throw UsageError(
+          fmt::format("{:?} is tied to {:?}, which is no parameter before it", own, original));
+    }
+    parameter.info.name = original;
+    parameter.is_tied = std::ranges::count(ties | std::views::values, original) > 0;
+    parameter.unit = parameter.is_tied ? root_unit : sighting.units.back();
+    added.push_back(std::move(parameter));
+  }
+  table.add_parameters(std::move(added));
+
+  for (const Parameter* alias : aliases) {
+    const std::string& own = alias->info.name;
+    table.add_alias(own, *table.find(original_of(own)), alias->handles.front(), alias->cut);
+  }
+  for (const Sighting& sighting : walk.sightings) {
+    const Index index = *table.find(sighting.parameter.info.name);
+    for (const auto& [other, cut] : sighting.other_names) {
+      table.add_alias(other, index, sighting.parameter.handles.front(), cut);
+    }
+    const Parameter& parameter = table.parameters[index];
+    if (parameter.is_tied) table.flats[parameter.flat].tied_units.push_back(enclosing);
+  }
+}
+
+}  // namespace stretto::detail

@@ -1,0 +1,217 @@
+#include "stretto/strategies/optim/optimizer_step.hpp"
+
+#include <cmath>
+
+#include <ATen/ATen.h>
+#include <fmt/format.h>
+
+#include "stretto/runtime/support/hash.hpp"
+#include "stretto/strategies/optim/torch_updater.hpp"
+#include "stretto/tensors/staging.hpp"
+#include "stretto/transports/profiling.hpp"
+
+namespace stretto::detail {
+namespace {
+
+// The loss is a sum, whose gradient is already larger than a mean's by the count. So the scale
+// starts far lower than PyTorch's, and may fall below 1.
+constexpr double first_loss_scale = 16;
+constexpr double least_loss_scale = 0x1p-24;
+constexpr double greatest_loss_scale = 0x1p24;
+constexpr int steps_between_doublings = 500;
+
+// Short enough that a norm in fp32 loses no digit that matters. A GPU's kernel cuts a tensor
+// into such chunks by itself.
+constexpr std::int64_t norm_chunk = 1 << 16;
+
+Cohort cohort_of(const Context& context, std::uint64_t engine) {
+  const World& stages = context.mesh.pipeline;
+  return {hash_of(WorldAccess::members(context.everyone), engine, stages.rank()),
+          context.everyone.size() / stages.size()};
+}
+
+}  // namespace
+
+Stepper::Stepper(const Context& context, Weights& weights, Gradients& gradients, Copies& copies,
+                 Optimizer optimizer, std::uint64_t engine)
+    : context_(context),
+      weights_(weights),
+      gradients_(gradients),
+      copies_(copies),
+      updater_(std::make_unique<TorchUpdater>(context, weights, std::move(optimizer))),
+      counters_{.loss_scale = first_loss_scale},
+      waited_at_last_step_(context.site.waited()),
+      pace_(cohort_of(context, engine)) {}
+
+void Stepper::count_loss(const at::Tensor& loss_sum, std::int64_t count) {
+  context_.follow_last_stream();
+  const at::Tensor value =
+      loss_sum.detach().to(context_.on_device(at::kDouble), false, true).reshape({});
+  tally_.loss_sum = tally_.loss_sum.defined() ? tally_.loss_sum + value : value;
+  tally_.count += count;
+  ++tally_.microbatches;
+}
+
+at::Tensor Stepper::squared_norm() {
+  std::vector<at::Tensor> norms;
+  for (Index flat = 0; flat < context_.table.flats.size(); ++flat) {
+    const at::Tensor sum = gradients_.sum(flat);
+    if (!sum.defined() || !context_.layout.is_first_replica || !copies_.is_first_copy(flat) ||
+        gradients_.is_unreduced(flat))
+      continue;
+    std::ranges::move(at::_foreach_norm(sum.is_cpu() ? sum.split(norm_chunk) : std::vector{sum}),
+                      std::back_inserter(norms));
+  }
+  if (norms.empty()) return at::zeros({}, at::kDouble);
+  return at::stack(norms).to(at::kDouble).square().sum();
+}
+
+at::Tensor Stepper::measure(const at::Tensor& own) {
+  const at::Tensor sums = upload(own, context_.site.device());
+  sums[0].copy_(upload(squared_norm(), sums.device()));
+  if (tally_.loss_sum.defined() && context_.mesh.tensor.rank() == 0) sums[1].copy_(tally_.loss_sum);
+  context_.everyone.all_reduce(sums);
+  return download(context_.site, sums);
+}
+
+Stepper::Totals Stepper::add_up() {
+  const ParameterTable& table = context_.table;
+  std::vector<double> own{0,
+                          0,
+                          static_cast<double>(tally_.count),
+                          tally_.loss_sum.defined() ? 1. : 0.,
+                          tally_.has_plain_pass ? 1. : 0.,
+                          tally_.has_foreign_pass ? 1. : 0.};
+  for (Index index = 0; index < table.parameters.size(); ++index) {
+    own.push_back(gradients_.is_used(index) ? 1 : 0);
+  }
+  for (Index flat = 0; flat < table.flats.size(); ++flat) {
+    own.push_back(gradients_.is_unreduced(flat) ? 1 : 0);
+  }
+  at::Tensor sums = at::tensor(own, at::kDouble);
+  // A split model measures later, so that the host waits for the device only once.
+  if (context_.splits_model()) {
+    context_.mesh.data.all_reduce(sums);
+  } else {
+    sums = measure(sums);
+  }
+  const auto* next = sums.const_data_ptr<double>();
+  Totals totals{*next++, *next++, *next++, *next++, *next++, *next++};
+  while (totals.used.size() < table.parameters.size()) totals.used.push_back(*next++ > 0);
+  for (Index flat = 0; flat < table.flats.size(); ++flat) {
+    if (*next++ > 0) totals.unreduced.push_back(flat);
+  }
+  return totals;
+}
+
+// The data ranks of a stage have the same totals by now, and so do its tensor ranks.
+void Stepper::add_up_across_model(Totals& totals) {
+  copies_.combine(gradients_, totals.used);
+  const bool speaks = context_.mesh.data.rank() == 0 && context_.mesh.tensor.rank() == 0;
+  const std::array fields{&totals.squared_norm,   &totals.loss_sum,    &totals.count,
+                          &totals.counting_ranks, &totals.plain_ranks, &totals.foreign_ranks};
+  std::vector<double> own;
+  own.reserve(fields.size());
+  for (const double* field : fields) own.push_back(speaks ? *field : 0);
+  const at::Tensor sums = measure(at::tensor(own, at::kDouble));
+  const auto* next = sums.const_data_ptr<double>();
+  for (double* field : fields) *field = *next++;
+}
+
+void Stepper::check_passes(const Totals& totals) {
+  const char* fault = nullptr;
+  if (totals.counting_ranks + totals.plain_ranks == 0) {
+    fault = "no rank has run a backward pass since the last step: call Engine::backward first";
+  } else if (totals.counting_ranks > 0 && totals.plain_ranks > 0) {
+    fault =
+        "this step has gradients from Engine::backward and from a backward pass that it did not "
+        "start: use one kind, or call zero_grad() after another engine's loss has passed through";
+  } else if (totals.foreign_ranks > 0) {
+    fault =
+        "its gradient comes from another engine's backward, which is scaled for that engine: give "
+        "both models to one engine, or call loss.backward() on a mean";
+  } else if (totals.plain_ranks > 0 && context_.options.precision == Precision::fp16) {
+    fault = "fp16 has to scale the loss: call Engine::backward instead of loss.backward()";
+  }
+  if (!fault) return;
+  discard();
+  throw UsageError(fmt::format("step {}: {}", number(), fault));
+}
+
+StepResult Stepper::step(double lr) {
+  const ProfiledRange range("step");
+  const at::NoGradGuard no_grad;
+  Totals totals = add_up();
+  // Only when some rank's last pass was an accumulate().
+  if (!totals.unreduced.empty()) {
+    for (const Index flat : totals.unreduced) gradients_.reduce(flat);
+    totals = add_up();
+  }
+  if (context_.splits_model()) add_up_across_model(totals);
+  check_passes(totals);
+
+  const EngineOptions& options = context_.options;
+  const bool is_plain = totals.plain_ranks > 0;
+  const double count = is_plain ? totals.plain_ranks : totals.count;
+  StepResult result{.step = number(),
+                    .count = static_cast<std::int64_t>(count),
+                    .lr = options.schedule ? options.schedule(number(), lr) : lr,
+                    .skipped = true,
+                    .loss_scale = loss_scale()};
+  if (count > 0) {
+    double divisor = count * loss_scale();
+    result.loss = is_plain ? NAN : totals.loss_sum / count;
+    result.grad_norm = std::sqrt(totals.squared_norm) / divisor;
+    result.skipped = !std::isfinite(result.grad_norm);
+    result_ = result;
+    // As torch.nn.utils.clip_grad_norm_ has it.
+    if (options.clip > 0) divisor *= std::max(1.0, (result.grad_norm + 1e-6) / options.clip);
+    if (!result.skipped) update(totals, divisor, result.lr);
+    if (options.precision == Precision::fp16) adapt_loss_scale(!result.skipped);
+  }
+  result.wait_seconds = to_seconds(time_step());
+  discard();
+  ++counters_.steps;
+  return result;
+}
+
+Duration Stepper::time_step() {
+  const TimePoint now = std::chrono::steady_clock::now();
+  const Duration so_far = context_.site.waited();
+  const Duration waited = so_far - std::exchange(waited_at_last_step_, so_far);
+  const Duration work = now - std::exchange(end_of_last_step_, now) - waited;
+  if (const auto pace = pace_.add(number(), work, tally_.microbatches)) {
+    context_.site.node().paced(*pace);
+  }
+  return waited;
+}
+
+// Each flat is spread while the next is updated.
+void Stepper::update(const Totals& totals, double divisor, double lr) {
+  weights_.begin_change();
+  const TimePoint began = std::chrono::steady_clock::now();
+  std::vector<at::Tensor> sums(context_.table.flats.size());
+  for (Index flat = 0; flat < sums.size(); ++flat) sums[flat] = gradients_.sum(flat);
+  updater_->update({std::move(sums), divisor, totals.used, lr,
+                    [this](Index flat) { weights_.publish_update(flat); }});
+  context_.site.node().timeline().record(
+      {"compute", "optimizer", began, std::chrono::steady_clock::now()});
+  weights_.end_change();
+}
+
+void Stepper::adapt_loss_scale(bool was_finite) {
+  auto& [steps, finite_steps, scale, lr] = counters_;
+  finite_steps = was_finite ? finite_steps + 1 : 0;
+  if (!was_finite) {
+    scale = std::max(scale / 2, least_loss_scale);
+  } else if (finite_steps % steps_between_doublings == 0) {
+    scale = std::min(scale * 2, greatest_loss_scale);
+  }
+}
+
+void Stepper::discard() {
+  gradients_.clear();
+  tally_ = {};
+}
+
+}  // namespace stretto::detail

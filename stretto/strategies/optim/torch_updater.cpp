@@ -1,0 +1,191 @@
+#include "stretto/strategies/optim/torch_updater.hpp"
+
+#include <cmath>
+#include <map>
+
+#include <ATen/ATen.h>
+#include <fmt/format.h>
+
+namespace stretto::detail {
+namespace {
+
+std::size_t count_moments(const Optimizer& optimizer) {
+  if (const auto* sgd = std::get_if<Sgd>(&optimizer)) return sgd->momentum == 0 ? 0 : 1;
+  return std::holds_alternative<TorchOptimizer>(optimizer) ? 0 : 2;
+}
+
+at::Tensor scalar_beside(const at::Tensor& tensor, double value) {
+  return at::full({}, value, tensor.options().dtype(at::kFloat));
+}
+
+void expect_within(const char* name, double value, double limit = INFINITY) {
+  if (value >= 0 && value < limit) return;
+  throw UsageError(fmt::format("{} is {}: it must be 0 or more{}", name, value,
+                               std::isinf(limit) ? "" : fmt::format(", and below {}", limit)));
+}
+
+}  // namespace
+
+void validate(const Optimizer& optimizer, const EngineOptions& options) {
+  expect_within("clip", options.clip);
+  for (const ParameterGroup& group : options.groups) {
+    expect_within("a group's lr_scale", group.lr_scale);
+    expect_within("a group's weight_decay", group.weight_decay.value_or(0));
+  }
+  std::visit(
+      []<class Settings>(const Settings& settings) {
+        expect_within("lr", std::optional<double>(settings.lr).value_or(0));
+        expect_within("weight_decay", settings.weight_decay);
+        if constexpr (std::is_same_v<Settings, Sgd>) {
+          expect_within("momentum", settings.momentum);
+          if (settings.nesterov && settings.momentum == 0)
+            throw UsageError("nesterov needs momentum");
+        } else if constexpr (std::is_same_v<Settings, TorchOptimizer>) {
+          if (!settings.make) throw UsageError("a TorchOptimizer needs `make`");
+        } else {
+          expect_within("beta1", settings.beta1, 1);
+          expect_within("beta2", settings.beta2, 1);
+          expect_within("eps", settings.eps);
+        }
+      },
+      optimizer);
+}
+
+TorchUpdater::TorchUpdater(const Context& context, const Weights& weights, Optimizer optimizer)
+    : context_(context),
+      optimizer_(std::move(optimizer)),
+      steps_(context.table.parameters.size()),
+      pieces_(steps_.size()),
+      moments_(steps_.size()) {
+  const ParameterTable& table = context.table;
+  std::vector<std::vector<at::Tensor>> by_group(context.options.groups.size() + 1);
+  for (Index flat = 0; flat < table.flats.size(); ++flat) {
+    if (!table.flats[flat].trainable) continue;
+    std::vector<at::Tensor> moments(count_moments(optimizer_));
+    for (at::Tensor& moment : moments) moment = at::zeros_like(weights.master(flat));
+    for (const Index index : table.flats[flat].parameters) {
+      const Range range = table.piece(table.parameters[index]).in_shard;
+      if (range.count == 0) continue;
+      pieces_[index] = range.of(weights.master(flat));
+      for (const at::Tensor& moment : moments) moments_[index].push_back(range.of(moment));
+      by_group[table.parameters[index].group].push_back(pieces_[index]);
+    }
+  }
+  if (const auto* supplied = std::get_if<TorchOptimizer>(&optimizer_)) {
+    for (Index group = 0; group < by_group.size(); ++group) {
+      // Every rank must learn the rate.
+      if (by_group[group].empty())
+        by_group[group].push_back(at::empty({0}, weights.master(0).options()));
+      supplied_.push_back(supplied->make(by_group[group], weight_decay(group)));
+      if (!supplied_.back() || supplied_.back()->param_groups().empty()) {
+        throw UsageError("a TorchOptimizer's `make` must return an optimizer of the pieces");
+      }
+    }
+  }
+}
+
+std::optional<double> TorchUpdater::own_lr() const {
+  if (supplied_.empty() || std::get<TorchOptimizer>(optimizer_).lr) return std::nullopt;
+  return supplied_.front()->param_groups().front().options().get_lr();
+}
+
+double TorchUpdater::lr_scale(Index group) const {
+  return group == 0 ? 1 : context_.options.groups[group - 1].lr_scale;
+}
+
+NamedTensors TorchUpdater::state_of(Index parameter) {
+  if (!pieces_[parameter].defined()) return {};
+  if (!supplied_.empty()) {
+    return supplied_state(*supplied_[context_.table.parameters[parameter].group],
+                          pieces_[parameter], steps_[parameter]);
+  }
+  const std::vector<at::Tensor>& moments = moments_[parameter];
+  if (moments.empty()) return {};
+  if (moments.size() == 1) return {{"momentum_buffer", moments[0]}};
+  return {{"exp_avg", moments[0]}, {"exp_avg_sq", moments[1]}};
+}
+
+void TorchUpdater::set_steps(Index parameter, std::int64_t steps) {
+  steps_[parameter] = steps;
+  state_of(parameter);  // A supplied optimizer counts too.
+}
+
+double TorchUpdater::weight_decay(Index group) const {
+  const double usual = std::visit([](auto& settings) { return settings.weight_decay; }, optimizer_);
+  return group == 0 ? usual : context_.options.groups[group - 1].weight_decay.value_or(usual);
+}
+
+void TorchUpdater::update(const Update& update) {
+  for (Index flat = 0; flat < update.gradients.size(); ++flat) {
+    if (!update.gradients[flat].defined()) continue;
+    update_flat(flat, update);
+    update.on_updated(flat);
+  }
+}
+
+void TorchUpdater::update_flat(Index flat, const Update& update) {
+  const auto& [gradients, divisor, used, lr, on_updated] = update;
+  const ParameterTable& table = context_.table;
+  std::map<std::pair<Index, std::int64_t>, Batch> batches;
+  for (const Index index : table.flats[flat].parameters) {
+    if (!used[index]) continue;
+    const std::int64_t step = ++steps_[index];
+    if (!pieces_[index].defined()) continue;
+    const Parameter& parameter = table.parameters[index];
+    Batch& batch = batches[{parameter.group, step}];
+    batch.values.push_back(pieces_[index]);
+    batch.gradients.push_back(table.piece(parameter).in_shard.of(gradients[flat]));
+    for (Index kind = 0; kind < moments_[index].size(); ++kind) {
+      batch.moments[kind].push_back(moments_[index][kind]);
+    }
+  }
+  for (auto& [key, batch] : batches) {
+    std::tie(batch.group, batch.step) = key;
+    batch.lr = lr * lr_scale(batch.group);
+    batch.divisor = divisor;
+    std::visit([&](const auto& settings) { apply(settings, batch); }, optimizer_);
+  }
+}
+
+template <class AnyAdam>
+void TorchUpdater::apply(const AnyAdam& settings, const Batch& batch) {
+  const at::Tensor& any = batch.values.front();
+  const std::vector steps(batch.values.size(), scalar_beside(any, static_cast<double>(batch.step)));
+  const auto kernel =
+      std::is_same_v<AnyAdam, AdamW> ? at::_ops::_fused_adamw_::call : at::_ops::_fused_adam_::call;
+  kernel(batch.values, batch.gradients, batch.moments[0], batch.moments[1], {}, steps, batch.lr,
+         settings.beta1, settings.beta2, weight_decay(batch.group), settings.eps,
+         /*amsgrad=*/false, /*maximize=*/false, scalar_beside(any, batch.divisor), {});
+}
+
+// Without dampening, a momentum of zeros needs no special first step.
+void TorchUpdater::apply(const Sgd& settings, const Batch& batch) {
+  at::_fused_sgd_(batch.values, batch.gradients, batch.moments[0], weight_decay(batch.group),
+                  settings.momentum, batch.lr, /*dampening=*/0, settings.nesterov,
+                  /*maximize=*/false, /*is_first_step=*/false,
+                  scalar_beside(batch.values.front(), batch.divisor));
+}
+
+// LibTorch's optimizers pass over parameters that have no gradient.
+void TorchUpdater::apply(const TorchOptimizer& /*settings*/, const Batch& batch) {
+  torch::optim::Optimizer& optimizer = *supplied_[batch.group];
+  // A schedule or set_lr changes the first optimizer's rate, and the others keep their ratio to it.
+  const std::optional<double> first = own_lr();
+  std::vector<double> rates;
+  for (auto& group : optimizer.param_groups()) {
+    const double own = rates.emplace_back(first ? group.options().get_lr() : batch.lr);
+    double lr = batch.lr;
+    if (first && own != *first) lr = *first == 0 ? own * lr_scale(batch.group) : lr * own / *first;
+    group.options().set_lr(lr);
+  }
+  for (Index piece = 0; piece < batch.values.size(); ++piece) {
+    batch.values[piece].mutable_grad() = batch.gradients[piece].div_(batch.divisor);
+  }
+  optimizer.step();
+  for (Index group = 0; group < rates.size(); ++group) {
+    optimizer.param_groups()[group].options().set_lr(rates[group]);
+  }
+  for (const at::Tensor& value : batch.values) value.mutable_grad().reset();
+}
+
+}  // namespace stretto::detail

@@ -1,0 +1,54 @@
+// Updates with LibTorch's fused kernels, or with one of its optimizers that the program supplies.
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "stretto/strategies/optim/supplied_state.hpp"
+#include "stretto/strategies/sharding/weights.hpp"
+
+namespace stretto::detail {
+
+class TorchUpdater final : public Updater {
+ public:
+  TorchUpdater(const Context& context, const Weights& weights, Optimizer optimizer);
+
+  void update(const Update& update) override;
+  std::optional<double> own_lr() const override;
+  NamedTensors state_of(Index parameter) override;
+  std::int64_t steps_of(Index parameter) const override { return steps_[parameter]; }
+  void set_steps(Index parameter, std::int64_t steps) override;
+
+ private:
+  /// Pieces that one call of a kernel can update.
+  struct Batch {
+    Index group = 0;
+    std::int64_t step = 0;
+    double lr = 0;
+    double divisor = 1;
+    std::vector<at::Tensor> values, gradients;
+    std::array<std::vector<at::Tensor>, 2> moments;
+  };
+
+  void update_flat(Index flat, const Update& update);
+  double weight_decay(Index group) const;
+  double lr_scale(Index group) const;
+  template <class AnyAdam>
+  void apply(const AnyAdam& settings, const Batch& batch);
+  void apply(const Sgd& settings, const Batch& batch);
+  void apply(const TorchOptimizer& settings, const Batch& batch);
+
+  const Context& context_;
+  const Optimizer optimizer_;
+  // By parameter. Pieces are views of one tensor per flat, and undefined where empty.
+  std::vector<std::int64_t> steps_;
+  std::vector<at::Tensor> pieces_;
+  std::vector<std::vector<at::Tensor>> moments_;
+  // By group, for a TorchOptimizer.
+  std::vector<std::unique_ptr<torch::optim::Optimizer>> supplied_;
+};
+
+/// Throws UsageError for settings that no optimizer can use.
+void validate(const Optimizer& optimizer, const EngineOptions& options);
+
+}  // namespace stretto::detail

@@ -1,0 +1,33 @@
+// All that a backward pass needs from other ranks, in order, fixed before it starts. The script
+// depends only on which units forward called, so ranks agree on it whatever branches they took
+// inside those units. Autograd's hooks decide only how soon each line is reached.
+//
+// Autograd runs nodes in the reverse of the order in which they were made. So when it reaches a
+// call's outputs, every call that began after that one ended is completely done.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "stretto/strategies/model/parameter_table.hpp"
+#include "stretto/strategies/ordering/uneven_join.hpp"
+
+namespace stretto::detail {
+
+/// One forward of a unit. The times are a count of all beginnings and ends.
+struct UnitCall {
+  Index unit = root_unit;
+  std::uint64_t began = 0;
+  std::uint64_t ended = 0;
+};
+
+struct ScriptLine {
+  Move move;
+  /// The time in forward that it undoes. Lines run from late to early, and the root's are at 0.
+  std::uint64_t time = 0;
+};
+
+std::vector<ScriptLine> write_backward_script(const ParameterTable& table,
+                                              const std::vector<UnitCall>& calls);
+
+}  // namespace stretto::detail

@@ -1,0 +1,39 @@
+// The user's thread's side of the stage actor: lists of tensors to and from other pipeline ranks.
+#pragma once
+
+#include <deque>
+#include <functional>
+
+#include "stretto/strategies/blueprint.hpp"
+#include "stretto/strategies/pipeline/stage_actor.hpp"
+#include "stretto/strategies/sharding/engine_context.hpp"
+
+namespace stretto::detail {
+
+class Courier {
+ public:
+  /// Waits for a parcel. Its tensors are leaves, and require a gradient if the sender's did.
+  using Arrival = std::function<Tensors()>;
+
+  Courier(const Context& context, const std::string& name);
+  ~Courier();
+  Courier(const Courier&) = delete;
+  Courier& operator=(const Courier&) = delete;
+
+  /// `peer` is a pipeline rank. Some tensors may be undefined.
+  void send(Rank peer, const std::string& label, const Tensors& tensors);
+  Arrival receive(Rank peer, const std::string& label);
+  /// Waits until at most `left` sends are under way.
+  void drain(std::size_t left = 0);
+
+ private:
+  const Context& context_;
+  const std::vector<Rank>& members_;
+  /// NCCL needs one order of launches across all groups, so there each call is waited for until it
+  /// is on its stream. On the host, groups never wait for each other.
+  const bool waits_;
+  ActorRef<StageActor> actor_;
+  std::deque<Future<>> sending_;
+};
+
+}  // namespace stretto::detail

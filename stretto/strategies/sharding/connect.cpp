@@ -1,0 +1,110 @@
+#include "stretto/strategies/sharding/connect.hpp"
+
+#include <set>
+#include <tuple>
+
+#include <ATen/ops/zeros.h>
+
+#include "stretto/tensors/tensor_buffer.hpp"
+#include "stretto/transports/collectives/call.hpp"
+
+namespace stretto::detail {
+namespace {
+
+// For calls whose sizes depend on the batch. NCCL picks its algorithm by a call's size and type.
+constexpr std::array<std::int64_t, 3> usual_counts{1 << 4, 1 << 16, 1 << 23};
+
+class Connector {
+ public:
+  explicit Connector(const Context& context) : context_(context) {}
+
+  /// `count` is of one member's shard, if the operation has shards.
+  void call(Operation operation, const Group& group, std::int64_t count, at::ScalarType type) {
+    const std::int64_t size = std::ssize(group.members);
+    if (size == 1 || !made_.emplace(operation, group.members, group.lane, count, type).second)
+      return;
+    const bool has_shards = operation != Operation::all_reduce;
+    const Buffer whole = zeros(has_shards ? count * size : count, type);
+    const Buffer shard = has_shards ? zeros(count, type) : Buffer{};
+    finish([=, dtype = dtype_of(type)](Collectives& collectives, const CallOptions& options) {
+      if (operation == Operation::all_gather) {
+        return collectives.all_gather(group, shard, whole, DType::uint8, options);
+      }
+      return has_shards
+                 ? collectives.reduce_scatter(group, whole, shard, dtype, Reduction::sum, options)
+                 : collectives.all_reduce(group, whole, dtype, Reduction::sum, options);
+    });
+  }
+
+  /// As a pipeline's stages do it, with a group for each direction. Other ranks pass it over.
+  void transfer(Rank from, Rank to) {
+    const Rank self = context_.site.node().placement().rank;
+    if (self != from && self != to) return;
+    std::vector<Transfer> sends;
+    std::vector<Transfer> receives;
+    (self == from ? sends : receives)
+        .push_back({self == from ? to : from, zeros(usual_counts[1], at::kByte)});
+    finish([=](Collectives& collectives, const CallOptions& options) {
+      return collectives.exchange({{from, to}, Lane::pipeline}, sends, receives, options)
+          .then([](const auto& /*received*/) { return Buffer{}; });
+    });
+  }
+
+ private:
+  Buffer zeros(std::int64_t count, at::ScalarType type) const {
+    return context_.site.lend(at::zeros({count}, context_.on_device(type)));
+  }
+
+  /// The host waits too, so that only one call's memory is held at a time.
+  template <class Call>
+  void finish(Call call) const {
+    context_.site.receive(context_.site.submit(
+        [call](Collectives& collectives) { return call(collectives, {.label = "connecting"}); }));
+    context_.drain();
+  }
+
+  const Context& context_;
+  std::set<std::tuple<Operation, std::vector<Rank>, Lane, std::int64_t, at::ScalarType>> made_;
+};
+
+}  // namespace
+
+void connect_communicators(const Context& context, const Copies& copies) {
+  using enum Operation;
+  const auto& [data, pipeline, tensor] = context.mesh;
+  const Layout& layout = context.layout;
+  Connector connector(context);
+
+  for (const Flat& flat : context.table.flats) {
+    const std::int64_t count = flat.shard.count;
+    connector.call(all_gather, {layout.shard_group, Lane::gather}, count, flat.compute_type);
+    if (!flat.trainable) continue;
+    connector.call(reduce_scatter, {layout.shard_group, Lane::reduce}, count, flat.master_type);
+    connector.call(all_reduce, {layout.replicas, Lane::reduce}, count, flat.master_type);
+  }
+  for (const std::int64_t count : usual_counts) {
+    const Group ranks = WorldAccess::group(tensor);
+    const at::ScalarType type = type_of(context.options.precision);
+    connector.call(all_reduce, ranks, count, type);
+    connector.call(all_reduce, ranks, count, at::kFloat);
+    connector.call(all_gather, ranks, count, type);
+    if (context.options.tensor.splits_sequence) connector.call(reduce_scatter, ranks, count, type);
+  }
+  for (const Copies::Tie& tie : copies.ties()) {
+    const Flat& flat = context.table.flats[tie.flat];
+    connector.call(all_reduce, WorldAccess::group(tie.holders), flat.shard.count, flat.master_type);
+  }
+  const std::vector<Rank>& stages = WorldAccess::members(pipeline);
+  const bool is_ring =
+      context.options.pipeline.schedule == PipelineSchedule::interleaved && stages.size() > 2;
+  for (std::size_t next = 1; next < stages.size() + (is_ring ? 1 : 0); ++next) {
+    connector.transfer(stages[next - 1], stages[next % stages.size()]);
+    connector.transfer(stages[next % stages.size()], stages[next - 1]);
+  }
+  // The sums of a step and of an evaluation.
+  for (const World* ranks : {&data, &pipeline, &context.everyone}) {
+    connector.call(all_reduce, WorldAccess::group(*ranks), usual_counts.front(), at::kDouble);
+  }
+}
+
+}  // namespace stretto::detail

@@ -1,0 +1,66 @@
+#include "stretto/strategies/sharding/engine_context.hpp"
+
+#include <ATen/ATen.h>
+
+#include "stretto/strategies/mesh/partition.hpp"
+#include "stretto/tensors/staging.hpp"
+
+namespace stretto::detail {
+namespace {
+
+Mesh make_mesh(const World& world, const EngineOptions& options) {
+  const int tensor = options.tensor.ranks;
+  const int data = count_data_ranks(world.size(), options.pipeline.ranks, tensor);
+  std::vector<int> hosts(world.size());
+  if (tensor > 1) {
+    const int own = WorldAccess::site(world)->node().placement().host;
+    const at::Tensor all = world.all_gather(at::tensor(own));
+    std::copy_n(all.const_data_ptr<int>(), hosts.size(), hosts.begin());
+  }
+  const std::vector<Rank> order = arrange(hosts, tensor);
+  const auto place = static_cast<int>(std::ranges::find(order, world.rank()) - order.begin());
+  auto line = [&](int stride, int length) {
+    const int first = place - (place / stride % length * stride);
+    std::vector<Rank> ranks(length);
+    for (int index = 0; index < length; ++index) ranks[index] = order[first + (index * stride)];
+    return world.subset(ranks);
+  };
+  return {line(tensor, data), line(tensor * data, options.pipeline.ranks),
+          WorldAccess::in_lane(line(1, tensor), Lane::tensor)};
+}
+
+// Tensor ranks must draw the same masks on activations that they all have.
+EngineOptions seeded_if_split(EngineOptions options) {
+  if (options.tensor.ranks > 1 && !options.seed) options.seed = 0;
+  return options;
+}
+
+}  // namespace
+
+Context::Context(const World& world, const EngineOptions& options)
+    : everyone(world),
+      site(*WorldAccess::site(world)),
+      options(seeded_if_split(options)),
+      mesh(make_mesh(world, options)),
+      layout(WorldAccess::members(mesh.data), mesh.data.rank(), options),
+      table(layout, {mesh.tensor.rank(), mesh.tensor.size()}, this->options) {}
+
+void Context::follow_last_stream() const {
+  const Stream current = site.current_stream();
+  const Stream last = std::exchange(last_stream_, current);
+  if (last.handle == current.handle) return;
+  Device& device = site.node().device();
+  device.wait(current, device.record(last));
+}
+
+at::Tensor Context::make_at_home(std::int64_t count, at::ScalarType type) const {
+  return options.offload ? pinned_tensor(site, count, type) : at::empty({count}, on_device(type));
+}
+
+void Context::drain() const {
+  if (site.device().is_cpu()) return;
+  // Reading anything waits for the stream, and reports a failure that came meanwhile.
+  download(site, at::zeros({}, on_device(at::kByte)));
+}
+
+}  // namespace stretto::detail

@@ -1,0 +1,68 @@
+// What all parts of one engine share.
+#pragma once
+
+#include "stretto/runtime/loop/inline_progress.hpp"
+#include "stretto/strategies/mesh.hpp"
+#include "stretto/strategies/model/parameter_table.hpp"
+#include "stretto/strategies/sharding/sharding_actor.hpp"
+#include "stretto/tensors/rank_context.hpp"
+
+namespace stretto::detail {
+
+struct Context {
+  Context(const World& world, const EngineOptions& options);
+  Context(const Context&) = delete;
+  Context& operator=(const Context&) = delete;
+
+  /// Asks the sharding actor. The request needs no deadline of its own, because the collectives
+  /// behind it have the stall timeout.
+  template <class M>
+  Future<Buffer> ask(M request) const {
+    Future<Buffer> reply = actor.request(std::move(request), Duration::max());
+    site.await_launches();
+    if (!options.overlap) site.receive(reply);
+    return reply;
+  }
+
+  /// Asks, and waits. Most answers are there already, and so cost no change of threads.
+  template <class M>
+  Buffer fetch(M request) const {
+    const Attendance attendance(site.node().scope().loop());
+    const Future<Buffer> reply = actor.request(std::move(request), Duration::max());
+    site.await_launches();
+    return site.receive(reply);
+  }
+
+  /// Orders the caller's stream after the one on which the engine last worked. A program may change
+  /// streams, and autograd runs each parameter's hook on the stream that the engine was made on.
+  void follow_last_stream() const;
+
+  /// Blocks until the device has done all that the caller's stream has been given.
+  void drain() const;
+
+  at::TensorOptions on_device(at::ScalarType type) const {
+    return at::TensorOptions(type).device(site.device());
+  }
+
+  /// Uninitialised, and where the optimizer works. Pinned memory lets transfers run beside the
+  /// host.
+  at::Tensor make_at_home(std::int64_t count, at::ScalarType type) const;
+
+  /// Whether a data replica is more than one rank.
+  bool splits_model() const { return mesh.data.size() < everyone.size(); }
+
+  const World everyone;
+  Site& site;
+  const EngineOptions options;
+  const Mesh mesh;
+  /// Of the data ranks.
+  const Layout layout;
+  ParameterTable table;
+  /// Empty until the table is complete.
+  ActorRef<ShardingActor> actor;
+
+ private:
+  mutable Stream last_stream_ = site.current_stream();
+};
+
+}  // namespace stretto::detail

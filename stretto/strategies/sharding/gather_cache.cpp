@@ -1,0 +1,90 @@
+#include "stretto/strategies/sharding/gather_cache.hpp"
+
+#include <algorithm>
+
+namespace stretto::detail {
+
+GatherCache::GatherCache(Collectives& collectives, Device& device, Group group,
+                         std::vector<GatherPlan> units, bool prefetches)
+    : collectives_(collectives),
+      device_(device),
+      group_(std::move(group)),
+      units_(std::move(units)),
+      prefetches_(prefetches) {
+  for (const GatherPlan& unit : units_) slot_bytes_ = std::max(slot_bytes_, unit.bytes);
+}
+
+Future<Buffer> GatherCache::acquire(std::size_t unit, Phase phase) {
+  Slot& slot = slot_with(unit);
+  ++slot.holds;
+  Future<Buffer> filled = slot.filled;
+
+  if (last_visit_) successors_[*last_visit_] = unit;
+  if (!last_visit_) first_visit_ = {unit, phase};
+  last_visit_ = {unit, phase};
+  if (const auto next = predict(*last_visit_); next && prefetches_) slot_with(*next);
+  return filled;
+}
+
+void GatherCache::anticipate(std::size_t unit) {
+  if (!prefetches_ || !first_visit_) return;
+  if (unit == first_visit_->first || unit == predict(*first_visit_)) slot_with(unit);
+}
+
+// Until a unit has been seen, forward is taken to follow the table, and backward to reverse it.
+std::optional<std::size_t> GatherCache::predict(const Visit& visit) const {
+  if (const auto seen = successors_.find(visit); seen != successors_.end()) return seen->second;
+  const std::size_t stride = visit.second == Phase::backward ? -std::size_t{1} : 1;
+  for (std::size_t unit = visit.first + stride; unit < units_.size(); unit += stride) {
+    if (!units_[unit].parts.empty()) return unit;
+  }
+  return std::nullopt;
+}
+
+GatherCache::Slot& GatherCache::slot_with(std::size_t unit) {
+  auto slot = std::ranges::find(slots_, std::optional(unit), &Slot::unit);
+  if (slot == slots_.end()) {
+    slot = std::ranges::min_element(
+        slots_, {}, [](const Slot& other) { return std::pair(other.holds > 0, other.last_use); });
+    if (slot == slots_.end() || slot->holds > 0) {
+      slot = slots_.insert(slots_.end(), {.memory = device_.allocate(slot_bytes_)});
+    }
+    fill(*slot, unit);
+  }
+  slot->last_use = ++clock_;
+  return *slot;
+}
+
+// Gathers of one lane complete in order, so the last stands for all before it.
+void GatherCache::fill(Slot& slot, std::size_t unit) {
+  for (const GatherPlan::Part& part : units_[unit].parts) {
+    Buffer shard = part.shard;
+    shard.ready = shards_ready_;
+    const Buffer whole = slot.memory.slice(part.offset_bytes, shard.bytes * group_.members.size());
+    const CallOptions options{.label = part.label, .after = slot.filled};
+    last_gather_ = collectives_.all_gather(group_, shard, whole, DType::uint8, options);
+  }
+  slot.unit = unit;
+  slot.filled = last_gather_.then([memory = slot.memory](const Buffer& last) mutable {
+    memory.ready = last.ready;
+    return memory;
+  });
+}
+
+void GatherCache::release(std::size_t unit, std::shared_ptr<Event> last_use) {
+  Slot& slot = *std::ranges::find(slots_, std::optional(unit), &Slot::unit);
+  --slot.holds;
+  slot.memory.ready = std::move(last_use);
+}
+
+Future<Buffer> GatherCache::clear() {
+  for (Slot& slot : slots_) {
+    invariant(slot.holds == 0, "no unit is in use when its shards change");
+    slot.unit.reset();
+  }
+  if (last_visit_) successors_[*last_visit_] = std::nullopt;
+  last_visit_.reset();
+  return last_gather_;
+}
+
+}  // namespace stretto::detail

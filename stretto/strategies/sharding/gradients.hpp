@@ -1,0 +1,67 @@
+// Where a step's gradients add up, in the master type. Autograd's results go straight into a flat
+// twin of the parameters, which the engine either keeps or borrows from the sharding actor.
+//
+// A flat may be reduced any number of times in a step. The sum so far is folded into the next
+// reduction by the one rank that speaks for each range, so it counts exactly once.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "stretto/strategies/sharding/engine_context.hpp"
+#include "stretto/strategies/sharding/poisoned_grads.hpp"
+#include "stretto/strategies/unit_host.hpp"
+
+namespace stretto::detail {
+
+class Gradients {
+ public:
+  explicit Gradients(const Context& context);
+
+  std::array<ShardingPlan::PoolSize, 2> pool_sizes() const;
+
+  void add(Index index, const at::Tensor& gradient);
+  void add(Index index, const GradientWriter& write);
+  /// Adds NaN to the first trainable parameter's gradient, as a backward pass might.
+  void spoil();
+  /// Starts summing the flat over all ranks. A rank that has added nothing adds zeros.
+  void reduce(Index index);
+
+  /// Whether this rank has added to the parameter in this step.
+  bool is_used(Index parameter) const { return used_[parameter]; }
+  /// Whether this rank has added to the flat since its last reduction.
+  bool is_unreduced(Index flat) const { return flats_[flat].is_open; }
+  /// Waits for this rank's range of the sum, which lies where the optimizer works. Undefined if the
+  /// step has not reduced the flat.
+  at::Tensor sum(Index flat);
+
+  /// Throws if the program has tried to clear a gradient through its parameter.
+  void check_handles() const { decoys_.check_all(); }
+  void clear();
+
+ private:
+  struct State {
+    /// What ranks add to. If borrowed, it is defined only while open.
+    at::Tensor whole;
+    Buffer borrowed;
+    at::Tensor sum;
+    bool is_open = false;
+    /// The sum is on its way to the host.
+    bool is_in_transit = false;
+    std::optional<Future<Buffer>> reduction;
+  };
+
+  void open(Index index);
+  /// Orders the caller's stream after the flat's last reduction, if the step has made one.
+  bool follow_reduction(Index flat);
+  void zero_unwritten(Index index);
+
+  const Context& context_;
+  Decoys decoys_;
+  std::vector<State> flats_;
+  std::vector<bool> used_;
+  // Of an open flat's parameters. The first gradient is copied, which spares zeroing the buffer.
+  std::vector<bool> written_;
+};
+
+}  // namespace stretto::detail

@@ -1,0 +1,37 @@
+// A parameter's gradient lies in the engine, so code that reads or clears its `grad` would silently
+// miss it. While the engine has one, `grad` is a decoy: it throws when read, and is missed if it is
+// taken away.
+#pragma once
+
+#include <vector>
+
+#include "stretto/strategies/model/parameter_table.hpp"
+
+namespace stretto::detail {
+
+/// Has the tensor's shape, type and device, and throws the message when its values are touched.
+at::Tensor decoy_for(const at::Tensor& tensor, const std::string& message);
+
+class Decoys {
+ public:
+  explicit Decoys(const ParameterTable& table);
+  ~Decoys() { remove_all(); }
+  Decoys(const Decoys&) = delete;
+  Decoys& operator=(const Decoys&) = delete;
+
+  /// Throws UsageError if it was planted before, and has been taken away.
+  void plant(Index parameter);
+  /// Throws UsageError if any has been taken away.
+  void check_all() const;
+  void remove_all();
+
+ private:
+  void check(Index parameter) const;
+
+  const ParameterTable& table_;
+  // By parameter.
+  std::vector<at::Tensor> decoys_;
+  std::vector<bool> planted_;
+};
+
+}  // namespace stretto::detail

@@ -1,0 +1,43 @@
+// Parameters that other ranks of the same data replica hold too: those that tensor ranks do not
+// split, and those tied across stages. Their flats are cut alike on all holders, and get the same
+// gradient before each step, so the copies stay equal bit for bit.
+#pragma once
+
+#include <vector>
+
+#include "stretto/strategies/sharding/gradients.hpp"
+#include "stretto/strategies/sharding/parameter_index.hpp"
+#include "stretto/strategies/sharding/weights.hpp"
+
+namespace stretto::detail {
+
+class Copies {
+ public:
+  struct Tie {
+    Index parameter;
+    Index flat;
+    World holders;
+  };
+
+  Copies(const Context& context, const Catalogue& catalogue);
+
+  /// Gives each tied parameter the value of its first holder.
+  void agree(Weights& weights) const;
+  /// Call it once a step, when the data ranks have reduced everything.
+  void combine(Gradients& gradients, std::vector<bool>& used);
+  /// True on one of a data replica's ranks that hold each range of a flat.
+  bool is_first_copy(Index flat) const;
+
+  const std::vector<Tie>& ties() const { return ties_; }
+
+ private:
+  void combine_unsplit(Gradients& gradients);
+  void expect_agreement(Index flat, const at::Tensor& own, const at::Tensor& mean) const;
+
+  const Context& context_;
+  // In the model's order.
+  std::vector<Tie> ties_;
+  bool has_combined_ = false;
+};
+
+}  // namespace stretto::detail

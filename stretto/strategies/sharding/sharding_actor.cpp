@@ -1,0 +1,73 @@
+#include "stretto/strategies/sharding/sharding_actor.hpp"
+
+namespace stretto::detail {
+
+ShardingActor::ShardingActor(Collectives& collectives, Device& device, ShardingPlan plan)
+    : collectives_(collectives),
+      device_(device),
+      plan_(std::move(plan)),
+      cache_(collectives, device, {plan_.shard_group, Lane::gather}, plan_.units,
+             plan_.prefetches) {
+  // Now, because by the first backward pass LibTorch's cache may have taken the rest of a GPU.
+  for (std::size_t pool = 0; pool < returned_.size(); ++pool) {
+    while (returned_[pool].size() < plan_.pools[pool].depth) {
+      returned_[pool].push_back(
+          make_ready_future(device_.allocate(plan_.pools[pool].buffer_bytes)));
+    }
+  }
+}
+
+void ShardingActor::handle(ShardsChanged message) {
+  cache_.set_shards_ready(std::move(message.written));
+  if (message.unit) cache_.anticipate(*message.unit);
+}
+
+Future<Buffer> ShardingActor::handle(Spread request) {
+  return collectives_.all_gather({plan_.shard_group, Lane::gather}, request.shard, request.whole,
+                                 DType::uint8, {.label = request.label});
+}
+
+Future<Buffer> ShardingActor::handle(BorrowBuffer request) {
+  const auto pool = static_cast<std::size_t>(request.pool);
+  std::deque<Future<Buffer>>& returned = returned_[pool];
+  if (returned.size() < plan_.pools[pool].depth) {
+    return make_ready_future(device_.allocate(plan_.pools[pool].buffer_bytes));
+  }
+  Future<Buffer> oldest = returned.front();
+  returned.pop_front();
+  return oldest;
+}
+
+Future<Buffer> ShardingActor::handle(Reduce request) {
+  Future<Buffer> sum = make_ready_future(request.shard);
+  if (plan_.shard_group.size() > 1) {
+    const Buffer whole = request.whole.slice(0, request.shard.bytes * plan_.shard_group.size());
+    sum = collectives_.reduce_scatter({plan_.shard_group, Lane::reduce}, whole, request.shard,
+                                      request.dtype, Reduction::sum, {.label = request.label});
+  }
+  const Future<Buffer> scattered = sum;
+  if (plan_.replicas.size() > 1) {
+    sum = collectives_.all_reduce({plan_.replicas, Lane::reduce}, request.shard, request.dtype,
+                                  Reduction::sum, {.label = request.label, .after = sum});
+  }
+  if (request.home) sum = send_home(sum, *request.home);
+  if (request.pool) {
+    // A sum that is bound for the host lies in the borrowed buffer until it has left.
+    returned_[static_cast<std::size_t>(*request.pool)].push_back(
+        (request.home ? sum : scattered).then([buffer = request.whole](const Buffer& last) mutable {
+          buffer.ready = last.ready;
+          return buffer;
+        }));
+  }
+  return sum;
+}
+
+// On a stream of its own, so that neither backward nor the next reduction waits for it.
+Future<Buffer> ShardingActor::send_home(const Future<Buffer>& sum, const Buffer& home) {
+  if (!homeward_) homeward_ = device_.create_stream();
+  return sum.then([&device = device_, stream = *homeward_, home](const Buffer& shard) {
+    return device.copy(shard, home, stream);
+  });
+}
+
+}  // namespace stretto::detail

@@ -1,0 +1,121 @@
+// Moves one engine's parameters and gradients while the user's thread computes. It owns the
+// buffers that units are gathered into and that gradients are reduced from.
+//
+// Each handler makes its collective calls before it first awaits, so their order is that of the
+// messages, which is that of the program.
+#pragma once
+
+#include <array>
+#include <deque>
+
+#include "stretto/runtime/actor.hpp"
+#include "stretto/strategies/sharding/gather_cache.hpp"
+
+namespace stretto::detail {
+
+/// Units' gradients and the root's buckets differ much in size, so each has its own buffers.
+enum class Pool { units, root };
+
+struct AcquireUnit {
+  static constexpr bool local_only = true;
+  using Reply = Buffer;
+  std::size_t unit;
+  Phase phase;
+};
+
+struct ReleaseUnit {
+  static constexpr bool local_only = true;
+  std::size_t unit;
+  std::shared_ptr<Event> last_use;
+};
+
+/// The reply means that no gather reads the shards any more.
+struct ShardsWillChange {
+  static constexpr bool local_only = true;
+  using Reply = Buffer;
+};
+
+struct ShardsChanged {
+  static constexpr bool local_only = true;
+  std::shared_ptr<Event> written;
+  /// If set, only this unit's shards are final yet.
+  std::optional<std::size_t> unit;
+};
+
+/// The reply means that no gather is under way.
+struct AwaitGathers {
+  static constexpr bool local_only = true;
+  using Reply = Buffer;
+};
+
+/// Brings a flat that every rank holds whole up to date with the shards.
+struct Spread {
+  static constexpr bool local_only = true;
+  using Reply = Buffer;
+  std::string label;
+  Buffer shard;
+  Buffer whole;
+};
+
+struct BorrowBuffer {
+  static constexpr bool local_only = true;
+  using Reply = Buffer;
+  Pool pool;
+};
+
+/// Sums `whole` over all ranks, and leaves this rank's range of the sum in `shard`.
+struct Reduce {
+  static constexpr bool local_only = true;
+  using Reply = Buffer;
+  std::string label;
+  Buffer whole;
+  Buffer shard;
+  DType dtype;
+  /// Where `whole` was borrowed from, and goes back to.
+  std::optional<Pool> pool;
+  /// Host memory that the sum is then copied to.
+  std::optional<Buffer> home;
+};
+
+struct ShardingPlan {
+  std::vector<Rank> shard_group;
+  std::vector<Rank> replicas;
+  std::vector<GatherPlan> units;
+  bool prefetches = true;
+  struct PoolSize {
+    std::size_t buffer_bytes = 0;
+    /// A borrower waits for a reduction, rather than add a buffer, once this many have come back.
+    std::size_t depth = 0;
+  };
+  std::array<PoolSize, 2> pools;
+};
+
+class ShardingActor : public Actor {
+ public:
+  using Accepts = Messages<AcquireUnit, ReleaseUnit, ShardsWillChange, ShardsChanged, AwaitGathers,
+                           Spread, BorrowBuffer, Reduce>;
+
+  ShardingActor(Collectives& collectives, Device& device, ShardingPlan plan);
+
+  Future<Buffer> handle(AcquireUnit request) { return cache_.acquire(request.unit, request.phase); }
+  void handle(ReleaseUnit message) { cache_.release(message.unit, std::move(message.last_use)); }
+  Future<Buffer> handle(ShardsWillChange /*request*/) { return cache_.clear(); }
+  void handle(ShardsChanged message);
+  Future<Buffer> handle(AwaitGathers /*request*/) { return cache_.idle(); }
+  Future<Buffer> handle(Spread request);
+  Future<Buffer> handle(BorrowBuffer request);
+  Future<Buffer> handle(Reduce request);
+
+ private:
+  Future<Buffer> send_home(const Future<Buffer>& sum, const Buffer& home);
+
+  Collectives& collectives_;
+  Device& device_;
+  const ShardingPlan plan_;
+  GatherCache cache_;
+  // Oldest first. Each is ready when its buffer is free.
+  std::array<std::deque<Future<Buffer>>, 2> returned_;
+  std::optional<Stream> homeward_;
+};
+
+}  // namespace stretto::detail

@@ -1,0 +1,274 @@
+#include "stretto/strategies/sharding/weights.hpp"
+
+#include <ATen/ops/empty.h>
+#include <ATen/ops/zeros.h>
+#include <fmt/ranges.h>
+
+#include "stretto/strategies/sharding/storage_access.hpp"
+
+namespace stretto::detail {
+
+Weights::~Weights() {
+  for (Index unit = 0; unit < entries_.size(); ++unit) {
+    if (gathers(unit)) point_at(unit, nullptr);
+  }
+}
+
+bool Weights::gathers(Index unit) const {
+  return context_.layout.cuts_parameters && unit != root_unit &&
+         !context_.table.units[unit].flats.empty();
+}
+
+void Weights::adopt_new() {
+  const ParameterTable& table = context_.table;
+  gather_bytes_.resize(table.units.size());
+  while (flats_.size() < table.flats.size()) adopt(flats_.size());
+  entries_.resize(table.units.size());
+  spreading_.resize(table.units.size());
+}
+
+void Weights::adopt(Index index) {
+  const Flat& flat = context_.table.flats[index];
+  const auto options = context_.on_device(flat.compute_type);
+  const std::size_t bytes = flat.count * c10::elementSize(flat.compute_type);
+  Memory& memory = flats_.emplace_back();
+  if (gathers(flat.unit)) {
+    memory.storage = at::Storage({}, bytes, at::DataPtr(nullptr, options.device()));
+    memory.shard = at::zeros({flat.shard.count}, options);
+    memory.gather_offset_bytes = gather_bytes_[flat.unit];
+    gather_bytes_[flat.unit] += bytes;
+  } else {
+    memory.whole = at::zeros({flat.count}, options);
+    memory.storage = memory.whole.storage();
+    memory.shard = flat.shard.of(memory.whole);
+  }
+  const bool is_offloaded = context_.options.offload && flat.trainable;
+  memory.master = is_offloaded ? context_.make_at_home(flat.shard.count, flat.master_type).zero_()
+                               : memory.shard.to(flat.master_type);
+
+  for (const Index member : flat.parameters) {
+    const Parameter& parameter = context_.table.parameters[member];
+    if (parameter.source) {
+      store(parameter, own_share(parameter, parameter.handles.front(), *parameter.source));
+    }
+    bind(parameter);
+  }
+  memory.shard.copy_(memory.master);
+}
+
+void Weights::bind(const Parameter& parameter) {
+  const auto options = context_.on_device(context_.table.flats[parameter.flat].compute_type);
+  for (const at::Tensor& handle : parameter.handles) {
+    handle.mutable_grad().reset();
+    handle.set_data(
+        at::empty({0}, options)
+            .set_(flats_[parameter.flat].storage, parameter.range.begin, parameter.shape));
+    // The engine never writes through a handle, so any later version is the program's doing.
+    handle.unsafeGetTensorImpl()->set_version_counter(c10::VariableVersion(0));
+  }
+}
+
+void Weights::seal() {
+  for (const Parameter& parameter : context_.table.parameters) {
+    if (parameter.handles.size() > 1) bind(parameter);
+  }
+  for (Index unit = 0; unit < entries_.size(); ++unit) {
+    if (gathers(unit)) point_at(unit, nullptr);
+  }
+}
+
+// Of the value that `source` has. No other rank's is read.
+at::Tensor Weights::own_share(const Parameter& parameter, const at::Tensor& whole,
+                              StagePlace source) const {
+  const auto options = context_.on_device(context_.table.flats[parameter.flat].master_type);
+  const auto& [data, pipeline, tensor] = context_.mesh;
+  const bool is_in_row = data.rank() == source.data;
+  at::Tensor value = at::empty(is_in_row ? parameter.info.shape : parameter.shape, options);
+  if (is_in_row) {
+    if (tensor.rank() == source.tensor) value.copy_(whole.detach());
+    if (tensor.size() > 1) tensor.broadcast(value, source.tensor);
+    if (parameter.cut) value = parameter.cut->view_of(value, context_.table.place).contiguous();
+  }
+  data.broadcast(value.view(parameter.shape), source.data);
+  return value.view(-1);
+}
+
+void Weights::store(const Parameter& parameter, const at::Tensor& value) {
+  const Memory& memory = flats_[parameter.flat];
+  const Piece piece = context_.table.piece(parameter);
+  piece.in_shard.of(memory.master).copy_(piece.in_parameter.of(value));
+  if (memory.whole.defined()) parameter.range.of(memory.whole).copy_(value);
+}
+
+std::vector<GatherPlan> Weights::gather_plans() const {
+  std::vector<GatherPlan> plans(context_.table.units.size());
+  for (Index unit = 0; unit < plans.size(); ++unit) {
+    if (!gathers(unit)) continue;
+    plans[unit].bytes = gather_bytes_[unit];
+    for (const Index flat : context_.table.units[unit].flats) {
+      plans[unit].parts.push_back({context_.table.flats[flat].label,
+                                   context_.site.lend(flats_[flat].shard),
+                                   flats_[flat].gather_offset_bytes});
+    }
+  }
+  return plans;
+}
+
+void Weights::point_at(Index unit, std::byte* buffer) {
+  const UnitEntry& entry = context_.table.units[unit];
+  for (const Index flat : entry.flats) {
+    const Memory& memory = flats_[flat];
+    c10::StorageImpl& storage = *memory.storage.unsafeGetStorageImpl();
+    storage.set_data_ptr_noswap(
+        {buffer ? buffer + memory.gather_offset_bytes : nullptr, context_.site.device()});
+    if (buffer) {
+      allow_access(storage);
+    } else {
+      storage.release_data_and_set_meta_custom_data_ptr_error_msg_(fmt::format(
+          "a sharded parameter of unit {:?} was used outside that unit's forward: call the unit "
+          "itself, move the parameter out of it, or read it with the engine's get_parameter. "
+          "A gradient penalty needs zero2 in place of fsdp, and a unit can return a side loss",
+          entry.name));
+    }
+  }
+}
+
+void Weights::await_spread(Index unit) {
+  for (const auto& spread : std::exchange(spreading_[unit], {})) context_.site.receive(spread);
+}
+
+void Weights::await_spreads() {
+  for (Index unit = 0; unit < spreading_.size(); ++unit) await_spread(unit);
+}
+
+void Weights::settle() {
+  await_spreads();
+  if (context_.layout.cuts_parameters) context_.fetch(AwaitGathers{});
+}
+
+void Weights::spread_eagerly() {
+  spreads_lazily_ = false;
+  await_spreads();
+}
+
+void Weights::enter(Index unit, Phase phase) {
+  if (!gathers(unit)) return;
+  const Buffer buffer = context_.fetch(AcquireUnit{unit, phase});
+  point_at(unit, buffer.data);
+  // If the rank fails, the actor drops its buffers while the unit may still be computing.
+  for (const Index flat : context_.table.units[unit].flats) {
+    c10::StorageImpl& storage = *flats_[flat].storage.unsafeGetStorageImpl();
+    storage.set_data_ptr_noswap(c10::InefficientStdFunctionContext::makeDataPtr(
+        storage.mutable_data(), [owner = buffer.owner](void* /*data*/) {}, storage.device()));
+  }
+  ++entries_[unit];
+}
+
+void Weights::leave(Index unit) {
+  if (!gathers(unit)) return;
+  if (--entries_[unit] == 0) point_at(unit, nullptr);
+  context_.actor.send(ReleaseUnit{unit, context_.site.now()});
+}
+
+void Weights::begin_change() {
+  context_.follow_last_stream();
+  for (const auto& reader : std::exchange(readers_, {})) reader.wait();
+  if (std::exchange(is_uploading_, false)) context_.drain();
+  await_spreads();
+  if (context_.layout.cuts_parameters) context_.fetch(ShardsWillChange{});
+}
+
+void Weights::publish(Index flat) {
+  const Memory& memory = flats_[flat];
+  if (!memory.shard.is_same(memory.master))
+    memory.shard.copy_(memory.master, /*non_blocking=*/true);
+  is_uploading_ |= memory.shard.device() != memory.master.device();
+  if (!memory.whole.defined() || context_.layout.shards() == 1) return;
+  Site& site = context_.site;
+  const Flat& entry = context_.table.flats[flat];
+  spreading_[entry.unit].push_back(
+      context_.ask(Spread{entry.label, site.lend(memory.shard), site.lend(memory.whole)}));
+}
+
+void Weights::publish_update(Index flat) {
+  publish(flat);
+  const ParameterTable& table = context_.table;
+  const Index unit = table.flats[flat].unit;
+  const auto is_to_come = [&](Index other) { return other > flat && table.flats[other].trainable; };
+  if (gathers(unit) && std::ranges::none_of(table.units[unit].flats, is_to_come)) {
+    context_.actor.send(ShardsChanged{context_.site.now(), unit});
+    context_.site.await_launches();
+  }
+}
+
+// What the program may read at any time is not left half spread.
+void Weights::end_change() {
+  if (context_.layout.cuts_parameters) context_.actor.send(ShardsChanged{context_.site.now()});
+  spreads_lazily_ ? await_spread(root_unit) : await_spreads();
+}
+
+at::Tensor Weights::read(Index index) const {
+  const Parameter& parameter = context_.table.parameters[index];
+  const at::Tensor& shard = master(parameter.flat);
+  const Piece piece = context_.table.piece(parameter);
+  const at::Tensor value =
+      at::zeros({parameter.range.count}, context_.on_device(shard.scalar_type()));
+  piece.in_parameter.of(value).copy_(piece.in_shard.of(shard));
+  overlay(context_.layout.shard_group, value, parameter.info.name);
+  if (!parameter.cut) return value.view(parameter.shape);
+
+  const at::Tensor whole = at::zeros(parameter.info.shape, value.options());
+  const at::Tensor share = parameter.cut->view_of(whole, context_.table.place);
+  share.copy_(value.view_as(share));
+  overlay(WorldAccess::members(context_.mesh.tensor), whole, parameter.info.name);
+  return whole;
+}
+
+// Each byte is zero on all ranks but one, so a sum of bytes is exact for every type.
+void Weights::overlay(const std::vector<Rank>& ranks, const at::Tensor& value,
+                      const std::string& label) const {
+  Site& site = context_.site;
+  site.receive(site.submit(
+      [group = Group{ranks}, bytes = site.lend(value), label](Collectives& collectives) {
+        return collectives.all_reduce(group, bytes, DType::uint8, Reduction::sum, {.label = label});
+      }));
+}
+
+void Weights::write(Index index, const at::Tensor& value) {
+  const Parameter& parameter = context_.table.parameters[index];
+  const at::Tensor agreed = own_share(parameter, value, StagePlace{});
+  begin_change();
+  store(parameter, agreed);
+  const Memory& memory = flats_[parameter.flat];
+  const Piece piece = context_.table.piece(parameter);
+  piece.in_shard.of(memory.shard).copy_(piece.in_parameter.of(agreed));
+  end_change();
+}
+
+void Weights::check_handles() const {
+  for (const Parameter& parameter : context_.table.parameters) {
+    for (const at::Tensor& handle : parameter.handles) {
+      if (!handle.storage().is_alias_of(flats_[parameter.flat].storage)) {
+        throw UsageError(fmt::format(
+            "parameter {:?} was replaced, by to() or a load, after the engine took it: do that "
+            "before making the engine, or use Engine::set_parameter",
+            parameter.info.name));
+      }
+      // It would miss the master in 16 bits, be lost with a gather buffer, or part the replicas.
+      if (handle._version() != 0) {
+        throw UsageError(fmt::format(
+            "parameter {:?} was changed in place after the engine took it: do that before making "
+            "the engine, use Engine::set_parameter, or make it a buffer",
+            parameter.info.name));
+      }
+      if (handle.requires_grad() && !context_.table.flats[parameter.flat].trainable) {
+        throw UsageError(
+            fmt::format("parameter {:?} was frozen when the engine took it: copy the model with "
+                        "Engine::copy_to, and give the copy to a new engine",
+                        parameter.info.name));
+      }
+    }
+  }
+}
+
+}  // namespace stretto::detail

@@ -1,0 +1,114 @@
+#include "stretto/strategies/tensor_parallel/product.hpp"
+
+#include <ATen/ATen.h>
+#include <ATen/autocast_mode.h>
+#include <torch/csrc/autograd/custom_function.h>
+
+#include "stretto/strategies/tensor_parallel/transfers.hpp"
+
+namespace stretto::detail {
+namespace {
+
+using torch::autograd::AutogradContext;
+using torch::autograd::variable_list;
+
+variable_list products(const at::Tensor& input, const std::vector<Factor>& factors) {
+  variable_list outputs;
+  for (const Factor& factor : factors) {
+    outputs.push_back(at::linear(input, factor.outputs_by_inputs(), factor.bias));
+  }
+  return outputs;
+}
+
+struct Setting : torch::CustomClassHolder {
+  Setting(std::weak_ptr<UnitHost> host, std::vector<Factor> factors, bool spreads)
+      : host(std::move(host)), factors(std::move(factors)), spreads(spreads) {}
+
+  std::weak_ptr<UnitHost> host;
+  std::vector<Factor> factors;
+  bool spreads;
+};
+
+// Its operands are the input, and then each factor's weight and, if it has one, its bias.
+struct Product : torch::autograd::Function<Product> {
+  static variable_list forward(AutogradContext* context, at::TensorList operands,
+                               const c10::intrusive_ptr<Setting>& setting) {
+    context->save_for_backward(operands.vec());
+    context->saved_data["setting"] = c10::IValue::make_capsule(setting);
+    const at::Tensor& input = operands.front();
+    variable_list outputs = products(
+        setting->spreads ? start_spread(*expect_alive(setting->host), input).wait() : input,
+        setting->factors);
+    // Autograd would forbid changing an output in place if it were a view.
+    for (at::Tensor& output : outputs) output = output.variable_data();
+    return outputs;
+  }
+
+  static variable_list backward(AutogradContext* context, const variable_list& gradients) {
+    const auto setting =
+        c10::static_intrusive_pointer_cast<Setting>(context->saved_data["setting"].toCapsule());
+    const auto host = setting->spreads ? expect_alive(setting->host) : setting->host.lock();
+    const std::vector<Factor>& factors = setting->factors;
+    at::Tensor input = context->get_saved_variables().front();
+    // Only this rank's part of the sequence was kept.
+    Pending whole_input =
+        setting->spreads ? start_spread(*host, input.detach()) : Pending([=] { return input; });
+
+    at::Tensor terms;
+    for (std::size_t index = 0; index < factors.size() && context->needs_input_grad(0); ++index) {
+      const at::Tensor term = gradients[index].matmul(factors[index].outputs_by_inputs());
+      terms = terms.defined() ? terms.add_(term) : term;
+    }
+    Pending sum = setting->spreads && terms.defined() ? start_sum(*host, terms)
+                                                      : Pending([=] { return terms; });
+
+    const at::Tensor x = as_rows(whole_input.wait());
+    variable_list results(1);
+    for (std::size_t index = 0; index < factors.size(); ++index) {
+      const Factor& factor = factors[index];
+      const at::Tensor dy = as_rows(gradients[index]);
+      const at::Tensor left = (factor.is_transposed ? x : dy).t();
+      const at::Tensor& right = factor.is_transposed ? dy : x;
+      const auto write = [left = left.detach(), right](const at::Tensor& sum, bool overwrites) {
+        add_product(sum, left, right, overwrites);
+      };
+      const bool is_due = context->needs_input_grad(results.size()) &&
+                          !(host && host->take_gradient(factor.weight, write));
+      results.push_back(is_due ? left.mm(right) : at::Tensor());
+      if (!factor.bias.defined()) continue;
+      results.push_back(context->needs_input_grad(results.size()) ? dy.sum(0) : at::Tensor());
+    }
+    results.front() = sum.wait();
+    results.emplace_back();
+    return results;
+  }
+};
+
+}  // namespace
+
+at::Tensor as_rows(const at::Tensor& x) { return x.dim() == 1 ? x.unsqueeze(0) : x.flatten(0, -2); }
+
+void add_product(at::Tensor sum, const at::Tensor& left, const at::Tensor& right, bool overwrites) {
+  if (left.scalar_type() == sum.scalar_type()) {
+    overwrites ? at::mm_out(sum, left, right) : sum.addmm_(left, right);
+  } else {
+    overwrites ? sum.copy_(left.mm(right)) : sum.add_(left.mm(right));
+  }
+}
+
+std::vector<at::Tensor> multiply(const std::shared_ptr<UnitHost>& host, const at::Tensor& input,
+                                 const std::vector<Factor>& factors, bool spreads) {
+  // Autocast's conversions need autograd's own nodes.
+  const bool is_plain = !host || !at::GradMode::is_enabled() ||
+                        at::autocast::is_autocast_enabled(input.device().type());
+  if (!spreads && is_plain) return products(input, factors);
+  variable_list operands{input};
+  for (const Factor& factor : factors) {
+    operands.push_back(factor.weight);
+    if (factor.bias.defined()) operands.push_back(factor.bias);
+  }
+  return Product::apply(at::TensorList(operands),
+                        c10::make_intrusive<Setting>(host, factors, spreads));
+}
+
+}  // namespace stretto::detail

@@ -1,0 +1,95 @@
+// This process's Node as LibTorch's threads see it. All ordering between a caller's stream and the
+// collectives' streams happens here: lend() on the way in, and receive() on the way out.
+#pragma once
+
+#include <map>
+#include <memory>
+#include <vector>
+
+#include <ATen/core/Tensor.h>
+
+#include "stretto/actors/rank/rank_runtime.hpp"
+#include "stretto/tensors/world.hpp"
+
+namespace stretto::detail {
+
+class Site {
+ public:
+  explicit Site(const WorldOptions& options);
+  ~Site();
+
+  Node& node() { return node_; }
+  at::Device device() const { return device_; }
+
+  /// Runs `call(collectives)` on the loop. Calls keep their order, among themselves and among the
+  /// messages that this thread sends to local actors.
+  template <class F>
+  auto submit(F call) {
+    return node_.scope().submit(
+        [this, call = std::move(call)] { return call(node_.collectives()); });
+  }
+
+  /// Happens after all that the caller's stream has been given.
+  std::shared_ptr<Event> now();
+  /// The tensor's memory, ready once the caller's stream has finished with it.
+  Buffer lend(const at::Tensor& tensor);
+  /// Waits for a result, and orders the caller's stream after it.
+  Buffer receive(const Future<Buffer>& result);
+
+  /// Returns once all that this thread has asked of NCCL is on its stream. Call it before returning
+  /// to the program, whose own calls to NCCL must not overlap these, or pass them on some ranks.
+  void await_launches();
+
+  /// Makes the rank's device the calling thread's. A new thread is on GPU 0, where LibTorch would
+  /// open a context for it.
+  void adopt_thread() const;
+  Stream current_stream() const;
+
+  template <class T>
+  T wait(const Future<T>& future) {
+    const TimePoint start = begin_wait();
+    if constexpr (std::is_void_v<T>) {
+      future.get();
+      end_wait(start);
+    } else {
+      T value = future.get();
+      end_wait(start);
+      return value;
+    }
+  }
+  /// The time spent in wait() and receive().
+  Duration waited() const { return Duration(waited_); }
+
+  /// Does nothing once the rank has left or failed.
+  void leave();
+  bool fail(const std::exception_ptr& cause);
+
+  /// Lets a higher layer keep one object per set of ranks.
+  std::shared_ptr<void>& attachment(const std::vector<Rank>& members) {
+    return attachments_[members];
+  }
+
+ private:
+  TimePoint begin_wait();
+  void end_wait(TimePoint start);
+
+  Node node_;
+  at::Device device_;
+  bool shares_nccl_;
+  std::atomic<Duration::rep> waited_ = 0;
+  const int exceptions_at_start_ = std::uncaught_exceptions();
+  bool left_ = false;
+  std::map<std::vector<Rank>, std::shared_ptr<void>> attachments_;
+};
+
+struct WorldAccess {
+  static const std::shared_ptr<Site>& site(const World& world) { return world.site_; }
+  static const std::vector<Rank>& members(const World& world) { return world.members_; }
+  static Group group(const World& world) { return {world.members_, world.lane_}; }
+  /// The same ranks, with their calls and those of their subsets in another lane.
+  static World in_lane(const World& world, Lane lane) {
+    return {world.site_, world.members_, lane};
+  }
+};
+
+}  // namespace stretto::detail

@@ -1,0 +1,22 @@
+// The file that makes a folder a checkpoint. It is written after every shard, and pins each one.
+#pragma once
+
+#include "stretto/training/checkpoints/format/shard.hpp"
+
+namespace stretto::detail {
+
+constexpr const char* manifest_name = "manifest.json";
+
+struct Manifest {
+  std::int64_t step = 0;
+  /// By the rank that wrote each.
+  std::vector<ShardSeal> shards;
+};
+
+std::string shard_name(std::size_t index);
+std::string format_manifest(const Manifest& manifest);
+/// Throws a UsageError that names the damage.
+Manifest parse_manifest(std::string_view text, const std::filesystem::path& origin);
+Manifest read_manifest(const std::filesystem::path& checkpoint);
+
+}  // namespace stretto::detail

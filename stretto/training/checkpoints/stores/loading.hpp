@@ -1,0 +1,23 @@
+// Loads saved state on any layout. A rank reads only the blocks that hold its slices: by itself
+// from the shards that it can see, and from the others through a rank that can.
+#pragma once
+
+#include "stretto/training/checkpoints/stores/saved_state.hpp"
+
+namespace stretto::detail {
+
+/// A checkpoint or a snapshot, as this rank sees it.
+struct ShardSet {
+  std::string name;
+  int count = 0;
+  std::vector<int> here;
+  /// Of those. Throws a UsageError.
+  std::function<ShardFile(int shard)> open;
+};
+
+/// Every rank calls it. If the shards are missing or damaged, it says so on all, and the engines
+/// hold a mix until another load succeeds. Throws a UsageError if they do not fit this program.
+std::optional<std::string> load_state(const World& world, const ShardSet& shards,
+                                      const SavedState& state);
+
+}  // namespace stretto::detail

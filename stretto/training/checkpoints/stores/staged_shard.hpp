@@ -1,0 +1,36 @@
+// A rank's shard of the state at one step, for another thread to write while training goes on.
+// Weights and optimizer state are not copied: the next update waits until they have been read.
+#pragma once
+
+#include "stretto/launch/faults.hpp"
+#include "stretto/tensors/rank_context.hpp"
+#include "stretto/tensors/staging.hpp"
+#include "stretto/training/checkpoints/stores/saved_state.hpp"
+
+namespace stretto::detail {
+
+class Image {
+ public:
+  /// On the thread that drives the engines.
+  Image(const World& world, const SavedState& state, std::int64_t step);
+
+  std::int64_t step() const { return step_; }
+  std::uint64_t bytes() const { return writer_.bytes(); }
+  /// Copies all values to their places in `file` at once, and lets the engines go on. write() then
+  /// takes them from there.
+  void stage_in(const Buffer& file);
+  /// Call it at most once. It lets the engines go on, as destroying it does.
+  ShardSeal write(FaultPoint point, const ShardWriter::Sink& sink);
+
+ private:
+  Node& node_;
+  const std::int64_t step_;
+  /// The engines wait for as long as it lives.
+  std::optional<std::promise<void>> read_{std::in_place};
+  std::vector<StateTensor> tensors_;
+  /// After the tensors, since some of them are copies that are still being made.
+  BackgroundReader reader_;
+  ShardWriter writer_;
+};
+
+}  // namespace stretto::detail

@@ -1,0 +1,72 @@
+#include "stretto/training/checkpoints/subset_peers.hpp"
+
+#include <atomic>
+
+#include <ATen/ATen.h>
+
+#include "stretto/tensors/gather_values.hpp"
+
+namespace stretto::detail {
+namespace {
+
+constexpr const char* peers_name = ".peers";
+constexpr const char* common_name = ".on_all_disks";
+/// It bounds the disk that one which is far ahead can take.
+constexpr std::size_t most_kept_for_peers = 16;
+
+SavedState::Value ranks_at(std::vector<Rank>& ranks) {
+  return {.get = [&ranks] { return at::tensor(ranks, at::kInt); },
+          .set =
+              [&ranks](const at::Tensor& loaded) {
+                ranks.assign(loaded.const_data_ptr<int>(),
+                             loaded.const_data_ptr<int>() + loaded.numel());
+              },
+          .is_optional = true};
+}
+
+Node& node_of(const World& world) { return WorldAccess::site(world)->node(); }
+
+}  // namespace
+
+bool Peers::are_possible(const World& world) {
+  return world.size() < node_of(world).placement().size;
+}
+
+Peers::Peers(const World& world, SavedState& state) : world_(world) {
+  static std::atomic<int> turns = 0;
+  saver_ = {node_of(world).restarts(), turns++, node_of(world).placement().rank};
+  state.add(peers_name, ranks_at(last_.peers));
+  state.add(common_name, if_there(number_at(last_.on_all_disks)));
+}
+
+AgreedStep Peers::agree(const Stores& stores, std::int64_t every_steps) {
+  OfferSteps offer{.saver = saver_, .every_steps = every_steps};
+  SavedState values(world_, /*has_generators=*/false);
+  values.add(peers_name, ranks_at(offer.peers));
+  values.add(common_name, if_there(number_at(offer.was_on_all_disks)));
+  const std::optional<Loaded> newest = stores.load_newest(values);
+  std::erase_if(offer.peers, [&](Rank peer) { return peer >= node_of(world_).placement().size; });
+  offer.steps = stores.steps();
+  // Any that is later is damaged.
+  std::erase_if(offer.steps, [&](std::int64_t step) { return !newest || step > newest->step; });
+  return from_first_rank(world_, world_.rank() == 0 ? node_of(world_).offer(offer) : AgreedStep{});
+}
+
+Saves Peers::reach(ReachStep reach) {
+  reach.saver = saver_;
+  last_ = from_first_rank(world_, world_.rank() == 0 ? node_of(world_).reach(reach) : DueSaves{});
+  return last_.saves;
+}
+
+void Peers::saved(std::int64_t step) {
+  saved_.push_back(step);
+  if (saved_.size() == most_kept_for_peers) saved_.pop_front();
+}
+
+int Peers::checkpoints_needed() const {
+  if (last_.peers.empty()) return 1;
+  return 1 + static_cast<int>(std::ranges::count_if(
+                 saved_, [&](std::int64_t step) { return step >= last_.on_all_disks; }));
+}
+
+}  // namespace stretto::detail

@@ -1,0 +1,35 @@
+// A checkpointer's dealings with the others of its job, where its engines have only some of the
+// ranks. CommonStep has the rules. Every call is collective over those ranks.
+#pragma once
+
+#include <deque>
+
+#include "stretto/actors/snapshots/common_step.hpp"
+#include "stretto/training/checkpoints/stores/stores.hpp"
+
+namespace stretto::detail {
+
+class Peers {
+ public:
+  /// Whether a checkpointer on this World may have any.
+  static bool are_possible(const World& world);
+
+  /// It adds itself to `state`, so that a later job knows whom to wait for.
+  Peers(const World& world, SavedState& state);
+
+  AgreedStep agree(const Stores& stores, std::int64_t every_steps);
+  /// Its `saver` is filled in here.
+  Saves reach(ReachStep reach);
+
+  void saved(std::int64_t step);
+  /// How many of the newest to keep, a new one included, so that one stays that all others have.
+  int checkpoints_needed() const;
+
+ private:
+  World world_;
+  Saver saver_;
+  DueSaves last_;
+  std::deque<std::int64_t> saved_;
+};
+
+}  // namespace stretto::detail

@@ -1,0 +1,37 @@
+// What moves the bytes of collective calls, for one kind of memory. It gets only calls that are
+// well formed, each in its turn, from a coroutine whose scope outlives the work.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+
+#include "stretto/transports/collectives/call.hpp"
+#include "stretto/transports/open.hpp"
+
+namespace stretto::detail {
+
+struct Launch {
+  /// The results may be touched after this.
+  std::shared_ptr<Event> ready;
+  /// Settles when the transfers have ended.
+  Future<> finished;
+};
+
+class Backend {
+ public:
+  virtual ~Backend() = default;
+
+  /// Ready when the next call in order may start. `call` lives until the launch has finished.
+  virtual Future<Launch> launch(const Call& call) = 0;
+  virtual std::uint64_t sent_bytes() const = 0;
+  /// Every launch has been cancelled, and no other will come.
+  virtual void end() {}
+};
+
+/// Calls are in order within a group and lane, and a launch is the whole call.
+std::unique_ptr<Backend> make_host_backend(const CollectivesParts& parts);
+
+/// Calls are in one order across all groups and lanes. The device is a CUDA one.
+std::unique_ptr<Backend> make_nccl_backend(const CollectivesParts& parts);
+
+}  // namespace stretto::detail

@@ -1,0 +1,136 @@
+#include "stretto/transports/collectives/call.hpp"
+
+#include <algorithm>
+#include <array>
+#include <functional>
+
+#include <fmt/format.h>
+
+namespace stretto::detail {
+namespace {
+
+// Each in the order of its enum.
+constexpr std::array operation_names{"all_gather", "reduce_scatter", "all_reduce",
+                                     "broadcast",  "barrier",        "exchange"};
+constexpr std::array lane_names{"general",  "gather",  "reduce",   "tensor",
+                                "pipeline", "meeting", "snapshot", "checkpoint"};
+constexpr std::array reduction_names{"sum", "product", "min", "max"};
+
+std::string_view name_of(Operation operation) {
+  return operation_names.at(static_cast<std::size_t>(operation));
+}
+
+bool overlap(const Buffer& one, const Buffer& other) {
+  const std::less<> before;
+  return one.bytes > 0 && other.bytes > 0 && before(one.data, other.data + other.bytes) &&
+         before(other.data, one.data + one.bytes);
+}
+
+[[noreturn]] void refuse(const Call& call, const std::string& fault) {
+  throw UsageError(fmt::format("{}: {}", call.name(), fault));
+}
+
+void check_shard(const Call& call, Rank rank) {
+  const std::vector<Rank>& members = call.group.members;
+  if (call.whole.bytes != call.shard.bytes * members.size()) {
+    refuse(call, fmt::format("the whole has {} bytes, which is not {} shards of {}",
+                             call.whole.bytes, members.size(), call.shard.bytes));
+  }
+  if (overlap(call.shard, call.whole) &&
+      call.shard.data != call.whole.data + (index_of(members, rank) * call.shard.bytes)) {
+    refuse(call, "the shard overlaps the whole, but is not this rank's own range of it");
+  }
+}
+
+void check_peers(const Call& call, Rank rank) {
+  for (const auto* transfers : {&call.sends, &call.receives}) {
+    for (const Transfer& transfer : *transfers) {
+      if (transfer.peer == rank || std::ranges::count(call.group.members, transfer.peer) == 0) {
+        refuse(call, fmt::format("rank {} is not another member of the group", transfer.peer));
+      }
+    }
+  }
+}
+
+}  // namespace
+
+std::vector<const Buffer*> Call::buffers() const {
+  if (has_shard()) return {&whole, &shard};
+  if (operation == Operation::all_reduce || operation == Operation::broadcast) return {&whole};
+  std::vector<const Buffer*> all;
+  for (const auto* transfers : {&sends, &receives}) {
+    for (const Transfer& transfer : *transfers) all.push_back(&transfer.buffer);
+  }
+  return all;
+}
+
+MemoryKind Call::memory() const {
+  const std::vector<const Buffer*> all = buffers();
+  return all.empty() ? MemoryKind::host : all.front()->kind;
+}
+
+std::string Call::name() const {
+  return fmt::format("{}{}{}", name_of(operation), options.label.empty() ? "" : " ", options.label);
+}
+
+std::string Call::fingerprint() const {
+  std::string text(name_of(operation));
+  if (operation != Operation::barrier && operation != Operation::exchange) {
+    const Buffer& input = operation == Operation::all_gather ? shard : whole;
+    text += fmt::format(" of {} {}", input.bytes / size_of(dtype), name_of(dtype));
+  }
+  if (reduction != Reduction::sum) {
+    text += fmt::format(" ({})", reduction_names.at(static_cast<std::size_t>(reduction)));
+  }
+  if (operation == Operation::broadcast) text += fmt::format(" from rank {}", root);
+  if (!options.label.empty()) text += fmt::format(" for {:?}", options.label);
+  if (memory() == MemoryKind::device) text += " on the GPU";
+  if (group.lane != Lane::general) text += fmt::format(" in the {} lane", name_of(group.lane));
+  return text;
+}
+
+std::string_view name_of(Lane lane) { return lane_names.at(static_cast<std::size_t>(lane)); }
+
+std::size_t index_of(const std::vector<Rank>& members, Rank rank) {
+  return static_cast<std::size_t>(std::ranges::find(members, rank) - members.begin());
+}
+
+void check_members(const std::vector<Rank>& members, Rank rank, int size) {
+  std::vector<Rank> sorted = members;
+  std::ranges::sort(sorted);
+  if (!std::ranges::binary_search(sorted, rank)) {
+    throw UsageError(fmt::format("rank {} is not in the group that it named", rank));
+  }
+  for (const Rank member : {sorted.front(), sorted.back()}) {
+    if (member < 0 || member >= size) {
+      throw UsageError(fmt::format("a group names rank {}, in a job of {}", member, size));
+    }
+  }
+  if (const auto twice = std::ranges::adjacent_find(sorted); twice != sorted.end()) {
+    throw UsageError(fmt::format("a group names rank {} twice", *twice));
+  }
+}
+
+void check_call(const Call& call, Rank rank, int size) {
+  check_members(call.group.members, rank, size);
+  const MemoryKind memory = call.memory();
+  for (const Buffer* buffer : call.buffers()) {
+    if (buffer->kind != memory) refuse(call, "its buffers mix host and GPU memory");
+    if (!buffer->data && buffer->bytes > 0) refuse(call, "a buffer has a size but no memory");
+    if (buffer->bytes % size_of(call.dtype) != 0) {
+      refuse(call, fmt::format("{} bytes are not a whole number of {}", buffer->bytes,
+                               name_of(call.dtype)));
+    }
+  }
+  if (memory == MemoryKind::device && !is_journalled(call.group.lane)) {
+    refuse(call, fmt::format("the {} lane takes only host memory", name_of(call.group.lane)));
+  }
+  if (call.operation == Operation::broadcast &&
+      std::ranges::count(call.group.members, call.root) == 0) {
+    refuse(call, fmt::format("the root, rank {}, is not in the group", call.root));
+  }
+  if (call.has_shard()) check_shard(call, rank);
+  check_peers(call, rank);
+}
+
+}  // namespace stretto::detail

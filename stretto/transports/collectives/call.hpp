@@ -1,0 +1,60 @@
+// One collective call as data: what the front checks and orders, and a back end carries out.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "stretto/runtime/transport.hpp"
+#include "stretto/transports/collectives.hpp"
+#include "stretto/transports/collectives/describe_ranks.hpp"
+
+namespace stretto::detail {
+
+enum class Operation { all_gather, reduce_scatter, all_reduce, broadcast, barrier, exchange };
+
+struct TaggedTransfer : Transfer {
+  Fabric::Tag tag = 0;
+};
+
+struct Call {
+  Operation operation = Operation::barrier;
+  Group group;
+  CallOptions options;
+  DType dtype = DType::uint8;
+  Reduction reduction = Reduction::sum;
+  Rank root = 0;
+  Buffer whole;
+  /// Only in all_gather and reduce_scatter.
+  Buffer shard;
+  /// Only in exchange.
+  std::vector<TaggedTransfer> sends;
+  std::vector<TaggedTransfer> receives;
+  /// A hash of the group, the call's place in its order, and its fingerprint, so calls that differ
+  /// never exchange a byte. The call's transfers count up from it.
+  Fabric::Tag tag = 0;
+  /// Those of the flight recorder that it has a place in.
+  std::vector<std::uint64_t> sequences;
+
+  bool has_shard() const {
+    return operation == Operation::all_gather || operation == Operation::reduce_scatter;
+  }
+  std::vector<const Buffer*> buffers() const;
+  MemoryKind memory() const;
+  /// The operation and the label.
+  std::string name() const;
+  /// All that must be equal on every member, as in "all_reduce of 8 float32".
+  std::string fingerprint() const;
+};
+
+std::string_view name_of(Lane lane);
+
+/// Its place among the members, or their number if it is not one.
+std::size_t index_of(const std::vector<Rank>& members, Rank rank);
+
+// These throw UsageError.
+void check_members(const std::vector<Rank>& members, Rank rank, int size);
+void check_call(const Call& call, Rank rank, int size);
+
+}  // namespace stretto::detail

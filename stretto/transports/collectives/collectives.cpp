@@ -1,0 +1,281 @@
+// The front of the collectives: it checks each call, gives it its place in the order and in the
+// journal, and hands it to the back end for its memory.
+#include <map>
+#include <utility>
+
+#include <fmt/format.h>
+
+#include "stretto/runtime/support/hash.hpp"
+#include "stretto/transports/collectives/backend.hpp"
+#include "stretto/transports/collectives/ring_call_log.hpp"
+
+namespace stretto::detail {
+namespace {
+
+constexpr std::size_t max_pending_calls = std::size_t{1} << 16;
+
+using Ready = std::shared_ptr<Event>;
+
+std::vector<TaggedTransfer> untagged(const std::vector<Transfer>& transfers) {
+  std::vector<TaggedTransfer> tagged;
+  tagged.reserve(transfers.size());
+  for (const Transfer& transfer : transfers) tagged.push_back({transfer});
+  return tagged;
+}
+
+class Front final : public Collectives {
+ public:
+  explicit Front(const CollectivesParts& parts)
+      : parts_(parts),
+        watchdog_(parts),
+        journal_(parts, watchdog_),
+        host_(make_host_backend(parts)),
+        device_(parts.device.memory() == MemoryKind::device ? make_nccl_backend(parts) : nullptr),
+        scope_(parts.loop),
+        ending_(parts.loop) {
+    parts.system.ended().on_ready(ending_.bind([this] { end(); }));
+  }
+
+  Future<Buffer> all_gather(const Group& group, Buffer shard, Buffer whole, DType dtype,
+                            CallOptions options) override {
+    return submit({Operation::all_gather, group, std::move(options), dtype, Reduction::sum, 0,
+                   whole, std::move(shard)},
+                  whole);
+  }
+
+  Future<Buffer> reduce_scatter(const Group& group, Buffer whole, Buffer shard, DType dtype,
+                                Reduction reduction, CallOptions options) override {
+    return submit({Operation::reduce_scatter, group, std::move(options), dtype, reduction, 0,
+                   std::move(whole), shard},
+                  shard);
+  }
+
+  Future<Buffer> all_reduce(const Group& group, Buffer buffer, DType dtype, Reduction reduction,
+                            CallOptions options) override {
+    return submit({Operation::all_reduce, group, std::move(options), dtype, reduction, 0, buffer},
+                  buffer);
+  }
+
+  Future<Buffer> broadcast(const Group& group, Buffer buffer, DType dtype, Rank root,
+                           CallOptions options) override {
+    return submit(
+        {Operation::broadcast, group, std::move(options), dtype, Reduction::sum, root, buffer},
+        buffer);
+  }
+
+  Future<> barrier(const Group& group, CallOptions options) override {
+    return submit({Operation::barrier, group, std::move(options)}).done();
+  }
+
+  Future<std::vector<Buffer>> exchange(const Group& group, std::vector<Transfer> sends,
+                                       std::vector<Transfer> receives,
+                                       CallOptions options) override {
+    return submit({.operation = Operation::exchange,
+                   .group = group,
+                   .options = std::move(options),
+                   .sends = untagged(sends),
+                   .receives = untagged(receives)})
+        .then([receives = std::move(receives)](const Ready& ready) {
+          std::vector<Buffer> received;
+          for (const Transfer& transfer : receives) {
+            received.emplace_back(transfer.buffer).ready = ready;
+          }
+          return received;
+        });
+  }
+
+  Future<> launched() const override { return last_on_device_; }
+  Journal& journal() override { return journal_; }
+  FlightRecorder& recorder() override { return recorder_; }
+
+  std::uint64_t sent_bytes() const override {
+    return host_->sent_bytes() + (device_ ? device_->sent_bytes() : 0);
+  }
+
+  Future<> close() override {
+    journal_.leave();
+    return scope_.submit([this]() -> Future<> {
+      if (pending_calls_ > 0) co_await idle_.future();
+      co_await journal_.verified();
+    });
+  }
+
+ private:
+  /// The calls of one group in one lane.
+  struct Channel {
+    std::uint64_t id = 0;
+    std::uint64_t calls = 0;
+    /// By sender and receiver.
+    std::map<std::vector<Rank>, std::uint64_t> transfers;
+    Future<> last_on_host;
+    Future<> last_result;
+  };
+
+  Future<Buffer> submit(Call call, Buffer result) {
+    return submit(std::move(call)).then([result = std::move(result)](const Ready& ready) mutable {
+      result.ready = ready;
+      return result;
+    });
+  }
+
+  Future<Ready> submit(Call call) {
+    check_call(call, parts_.rank, parts_.size);
+    const bool on_device = call.memory() == MemoryKind::device;
+    if (on_device && !device_) {
+      throw UsageError(fmt::format("{}: it got GPU memory, but rank {} computes on the CPU",
+                                   call.name(), parts_.rank));
+    }
+    if (pending_calls_ == max_pending_calls) {
+      throw UsageError(fmt::format("{}: rank {} has {} calls pending; wait for some", call.name(),
+                                   parts_.rank, max_pending_calls));
+    }
+    const Promise<Ready> launched;
+    if (cause_) {
+      launched.fail(cause_);
+      return launched.future();
+    }
+
+    const Lane lane = call.group.lane;
+    Channel& channel = channel_of(call.group);
+    const Future<> matched = call.operation == Operation::exchange ? enter_exchange(call, channel)
+                                                                   : enter(call, channel);
+    const Future<> turn =
+        std::exchange(on_device ? last_on_device_ : channel.last_on_host, launched.future().done());
+    return scope_.run([&] {
+      execute(std::move(call), turn, launched, matched);
+      // The engine checks its own lanes before each update.
+      const bool is_checked_later =
+          lane == Lane::gather || lane == Lane::reduce || lane == Lane::tensor;
+      Future<Ready> result =
+          deliver(launched.future(), is_checked_later ? Future<>() : matched, channel.last_result);
+      channel.last_result = result.done();
+      return result;
+    });
+  }
+
+  Channel& channel_of(const Group& group) {
+    const auto [place, is_new] = channels_.try_emplace({group.members, group.lane});
+    if (is_new) place->second.id = hash_of(group.members, group.lane);
+    return place->second;
+  }
+
+  Future<> enter(Call& call, Channel& channel) {
+    const std::string fingerprint = call.fingerprint();
+    const std::string what = "called " + fingerprint;
+    recorder_.begin(call.sequences.emplace_back(channel.id), call.group.members,
+                    is_journalled(call.group.lane), fingerprint);
+    call.tag = hash_of(channel.id, channel.calls++, what);
+    if (!is_journalled(call.group.lane)) return {};
+    return journal_.enter({call.group.members}, {.what = what, .origin = parts_.rank});
+  }
+
+  /// Only the peers named take part, so each direction of each pair has a sequence of its own.
+  Future<> enter_exchange(Call& call, Channel& channel) {
+    const bool on_device = call.memory() == MemoryKind::device;
+    std::vector<Future<>> matches;
+    const auto enter_transfer = [&](TaggedTransfer& transfer, const std::vector<Rank>& pair) {
+      const std::string fingerprint =
+          fmt::format("exchange of {} bytes from rank {} to rank {}{}", transfer.buffer.bytes,
+                      pair[0], pair[1], on_device ? " on the GPU" : "");
+      const std::string what = "called " + fingerprint;
+      recorder_.begin(call.sequences.emplace_back(hash_of(channel.id, pair)), pair,
+                      is_journalled(call.group.lane), fingerprint);
+      transfer.tag = hash_of(channel.id, channel.transfers[pair]++, what);
+      if (!is_journalled(call.group.lane)) return;
+      matches.push_back(journal_.enter({pair, channel.id}, {.what = what, .origin = parts_.rank}));
+    };
+    for (TaggedTransfer& send : call.sends) enter_transfer(send, {parts_.rank, send.peer});
+    for (TaggedTransfer& receive : call.receives) {
+      enter_transfer(receive, {receive.peer, parts_.rank});
+    }
+    return when_all(matches);
+  }
+
+  Future<> execute(Call call, Future<> turn, Promise<Ready> launched, Future<> matched) {
+    if (pending_calls_++ == 0) idle_ = {};
+    const Watchdog::Watch watch(watchdog_, [this, &call] { return describe_wait(call); });
+    try {
+      co_await turn;
+      if (call.options.after) co_await *call.options.after;
+      const TimePoint begin = parts_.loop.now();
+      const Launch launch =
+          co_await (call.memory() == MemoryKind::device ? device_ : host_)->launch(call);
+      if (launch.finished.ready()) launch.finished.get();
+      launched.fulfil(launch.ready);
+      co_await launch.finished;
+      if (parts_.timeline.is_recording()) {
+        parts_.timeline.record(
+            {std::string(name_of(call.group.lane)), call.name(), begin, parts_.loop.now()});
+      }
+      co_await matched;
+      for (const std::uint64_t sequence : call.sequences) recorder_.end(sequence);
+      if (--pending_calls_ == 0) idle_.fulfil();
+      co_return;
+    } catch (...) {
+      parts_.system.fail(std::current_exception());
+    }
+    // The call ends with all others, and with the first cause, which may not be its own.
+    const Promise<> never;
+    co_await never.future();
+  }
+
+  static Future<Ready> deliver(Future<Ready> launched, Future<> matched, Future<> earlier) {
+    Ready ready = co_await launched;
+    co_await matched;
+    co_await earlier;
+    co_return ready;
+  }
+
+  std::string describe_wait(const Call& call) {
+    std::vector<Rank> peers = call.group.members;
+    std::erase(peers, parts_.rank);
+    if (call.operation == Operation::exchange) {
+      std::erase_if(peers, [&call](Rank peer) {
+        return std::ranges::count(call.sends, peer, &Transfer::peer) == 0 &&
+               std::ranges::count(call.receives, peer, &Transfer::peer) == 0;
+      });
+    }
+    if (peers.empty() || (call.options.after && !call.options.after->ready())) {
+      return fmt::format("to start {}", call.fingerprint());
+    }
+    std::string text = fmt::format("in {} with {}", call.fingerprint(), describe_ranks(peers));
+    if (call.operation != Operation::exchange && is_journalled(call.group.lane)) {
+      text += "; " + journal_.last_heard({call.group.members});
+    }
+    return text;
+  }
+
+  void end() {
+    cause_ = parts_.system.ended().error();
+    if (!cause_) {
+      cause_ = std::make_exception_ptr(Error(fmt::format("rank {} has shut down", parts_.rank)));
+    }
+    scope_.cancel(cause_);
+    journal_.end(cause_);
+    if (device_) device_->end();
+  }
+
+  CollectivesParts parts_;
+  Watchdog watchdog_;
+  RingJournal journal_;
+  FlightRecorder recorder_;
+  std::unique_ptr<Backend> host_;
+  std::unique_ptr<Backend> device_;
+  std::map<std::pair<std::vector<Rank>, Lane>, Channel> channels_;
+  Future<> last_on_device_;
+  std::size_t pending_calls_ = 0;
+  /// Settles when the count above next falls to 0.
+  Promise<> idle_;
+  std::exception_ptr cause_;
+  Scope scope_;
+  /// No scope can cancel itself.
+  Scope ending_;
+};
+
+}  // namespace
+
+std::unique_ptr<Collectives> make_collectives(const CollectivesParts& parts) {
+  return std::make_unique<Front>(parts);
+}
+
+}  // namespace stretto::detail

@@ -1,0 +1,254 @@
+#include "stretto/transports/collectives/ring_call_log.hpp"
+
+#include <algorithm>
+#include <numeric>
+#include <utility>
+
+#include <fmt/format.h>
+
+#include "stretto/transports/collectives/call.hpp"
+
+namespace stretto::detail {
+namespace {
+
+constexpr const char* postman_name = "stretto.journal";
+
+Entry leaving(Rank rank) { return {.what = "left the job", .origin = rank}; }
+
+}  // namespace
+
+class RingJournal::Postman final : public Actor {
+ public:
+  using Accepts = Messages<Batch>;
+
+  explicit Postman(std::weak_ptr<RingJournal*> journal) : journal_(std::move(journal)) {}
+
+  void handle(Batch batch) {
+    if (const auto journal = journal_.lock()) (*journal)->hear(std::move(batch));
+  }
+
+ protected:
+  void on_peer_lost(Rank peer, const std::string& reason) override {
+    if (const auto journal = journal_.lock()) (*journal)->lose(peer, reason);
+  }
+
+ private:
+  std::weak_ptr<RingJournal*> journal_;
+};
+
+RingJournal::RingJournal(const CollectivesParts& parts, Watchdog& watchdog)
+    : parts_(parts), watchdog_(watchdog), scope_(parts.loop) {
+  parts.system.spawn<Postman>(postman_name, self_);
+}
+
+void RingJournal::record(const std::vector<Rank>& members, Entry entry) {
+  enter({members}, std::move(entry));
+}
+
+std::uint64_t RingJournal::position(const std::vector<Rank>& members) {
+  return ring_of({members}).recorded;
+}
+
+Future<Entry> RingJournal::peek(const std::vector<Rank>& members) {
+  Ring& ring = ring_of({members});
+  if (!ring.theirs.empty() && !cause_) return make_ready_future(ring.theirs.front());
+  Future<Entry> entry = ring.peeks[ring.recorded].future();
+  answer_peeks(ring);
+  return entry;
+}
+
+Future<> RingJournal::verified() {
+  const Promise<> all;
+  all.fulfil_with([this] { return scope_.run([this] { return await_matches(); }); });
+  return all.future();
+}
+
+Future<> RingJournal::await_matches() {
+  if (has_failed_) co_await parts_.system.ended();
+  std::vector<Future<>> matches;
+  for (const auto& [name, ring] : rings_) {
+    if (!ring.mine.empty()) matches.push_back(ring.mine.back().matched.future());
+  }
+  if (matches.empty()) co_return;
+  const Watchdog::Watch watch(watchdog_, [this] {
+    for (const auto& [name, ring] : rings_) {
+      if (ring.mine.empty()) continue;
+      return fmt::format("for rank {} after it {}; {}", ring.previous, ring.mine.front().entry.what,
+                         last_heard(name));
+    }
+    return std::string("for its peers to do as it did");
+  });
+  co_await when_all(matches);
+}
+
+Future<> RingJournal::enter(const RingName& name, Entry entry) {
+  if (has_left_) {
+    throw UsageError(fmt::format("rank {} {} after it left the job", parts_.rank, entry.what));
+  }
+  Ring& ring = ring_of(name);
+  ++ring.recorded;
+  const Promise<> matched;
+  if (cause_) {
+    matched.fail(cause_);
+  } else if (ring.next == parts_.rank) {
+    ring.peeks.clear();
+    matched.fulfil();
+  } else {
+    batch_for(ring).entries.push_back(entry);
+    ring.last_recorded = entry;
+    ring.mine.push_back({std::move(entry), matched});
+    compare(ring);
+  }
+  return matched.future();
+}
+
+std::string RingJournal::last_heard(const RingName& name) {
+  const Ring& ring = ring_of(name);
+  if (ring.heard == 0) return fmt::format("rank {} has not done anything there", ring.previous);
+  return fmt::format("rank {} {}last {}", ring.previous,
+                     ring.heard < ring.recorded ? "is behind, and " : "", ring.last_heard.what);
+}
+
+void RingJournal::leave() {
+  std::vector<Rank> everyone(parts_.size);
+  std::iota(everyone.begin(), everyone.end(), 0);
+  ring_of({std::move(everyone)});
+  has_left_ = true;
+  for (auto& [name, ring] : rings_) note_farewell(ring, {parts_.rank, ring.recorded});
+  send_batches();
+}
+
+void RingJournal::end(const std::exception_ptr& cause) {
+  cause_ = cause;
+  has_failed_ = true;
+  scope_.cancel(cause);
+  for (auto& [name, ring] : rings_) {
+    for (const Unmatched& own : std::exchange(ring.mine, {})) own.matched.fail(cause);
+    answer_peeks(ring);
+  }
+}
+
+RingJournal::Ring& RingJournal::ring_of(const RingName& name) {
+  if (const auto found = rings_.find(name); found != rings_.end()) return found->second;
+  const std::vector<Rank>& members = name.members;
+  check_members(members, parts_.rank, parts_.size);
+  const std::size_t index = index_of(members, parts_.rank);
+  auto& [key, ring] = *rings_.try_emplace(name).first;
+  ring.name = &key;
+  ring.previous = members[(index + members.size() - 1) % members.size()];
+  ring.next = members[(index + 1) % members.size()];
+  if (has_left_) note_farewell(ring, {parts_.rank, 0});
+  return ring;
+}
+
+RingJournal::Batch& RingJournal::batch_for(const Ring& ring) {
+  if (batches_.empty()) scope_.post([this] { send_batches(); });
+  return batches_[*ring.name];
+}
+
+void RingJournal::send_batches() {
+  try {
+    for (auto& [name, batch] : std::exchange(batches_, {})) {
+      batch.name = name;
+      const Future<> sent =
+          parts_.system.find<Postman>(rings_.at(name).next, postman_name).send(std::move(batch));
+      if (sent.ready()) continue;
+      sent.on_ready(scope_.bind([this, sent] {
+        if (sent.error()) fail(sent.error());
+      }));
+    }
+  } catch (...) {
+    fail(std::current_exception());
+  }
+}
+
+void RingJournal::hear(Batch batch) {
+  Ring& ring = ring_of(batch.name);
+  if (!batch.entries.empty()) ring.last_heard = batch.entries.back();
+  std::vector<std::pair<Promise<Entry>, Entry>> answers;
+  for (Entry& entry : batch.entries) {
+    if (const auto peek = ring.peeks.extract(ring.heard++)) {
+      answers.emplace_back(peek.mapped(), entry);
+    }
+    ring.theirs.push_back(std::move(entry));
+  }
+  compare(ring);
+  for (const auto& [peek, entry] : answers) peek.fulfil(entry);
+  if (batch.farewell) note_farewell(ring, *batch.farewell);
+}
+
+void RingJournal::note_farewell(Ring& ring, Farewell farewell) {
+  if (ring.next == parts_.rank) return;
+  if (ring.farewell && ring.farewell->position <= farewell.position) return;
+  ring.farewell = farewell;
+  batch_for(ring).farewell = farewell;
+  compare(ring);
+  answer_peeks(ring);
+}
+
+void RingJournal::lose(Rank peer, const std::string& reason) {
+  lost_.emplace(peer, reason);
+  for (auto& [name, ring] : rings_) {
+    compare(ring);
+    answer_peeks(ring);
+  }
+}
+
+void RingJournal::compare(Ring& ring) {
+  while (!has_failed_ && !ring.mine.empty() && !ring.theirs.empty()) {
+    if (ring.mine.front().entry.what != ring.theirs.front().what) {
+      return diverge(ring.mine.front().entry, ring.theirs.front());
+    }
+    const Promise<> matched = ring.mine.front().matched;
+    ring.mine.pop_front();
+    ring.theirs.pop_front();
+    matched.fulfil();
+  }
+  if (has_failed_) return;
+  if (ring.farewell && ring.farewell->position < ring.recorded) {
+    const std::uint64_t beyond = ring.recorded - ring.farewell->position;
+    diverge(beyond <= ring.mine.size() ? ring.mine[ring.mine.size() - beyond].entry
+                                       : ring.last_recorded,
+            leaving(ring.farewell->rank));
+  } else if (!ring.mine.empty() && lost_.contains(ring.previous)) {
+    fail(loss_of(ring.previous));
+  } else if (ring.mine.size() + ring.theirs.size() > max_unmatched) {
+    fail(std::make_exception_ptr(
+        Error(fmt::format("ranks diverged: ranks {} and {} are more than {} calls apart",
+                          parts_.rank, ring.previous, max_unmatched))));
+  }
+}
+
+// Answers those that no entry ever will.
+void RingJournal::answer_peeks(Ring& ring) {
+  if (cause_ || (!ring.farewell && lost_.contains(ring.previous))) {
+    const std::exception_ptr error = cause_ ? cause_ : loss_of(ring.previous);
+    for (const auto& [position, peek] : std::exchange(ring.peeks, {})) peek.fail(error);
+  } else if (ring.farewell) {
+    if (const auto peek = ring.peeks.extract(ring.farewell->position)) {
+      peek.mapped().fulfil(leaving(ring.farewell->rank));
+    }
+  }
+}
+
+void RingJournal::diverge(const Entry& one, const Entry& other) {
+  // Both ranks may find the difference, and should tell it in the same words.
+  const auto& [lower, higher] = std::minmax(
+      other, one, [](const Entry& left, const Entry& right) { return left.origin < right.origin; });
+  fail(std::make_exception_ptr(
+      Error(fmt::format("ranks diverged: rank {} {} where rank {} {}", higher.origin, higher.what,
+                        lower.origin, lower.what))));
+}
+
+void RingJournal::fail(std::exception_ptr cause) {
+  if (std::exchange(has_failed_, true)) return;
+  send_batches();  // So that the next member can see the cause for itself.
+  parts_.system.fail(std::move(cause));
+}
+
+std::exception_ptr RingJournal::loss_of(Rank peer) const {
+  return std::make_exception_ptr(
+      PeerError(fmt::format("rank {} lost rank {}: {}", parts_.rank, peer, lost_.at(peer))));
+}
+
+}  // namespace stretto::detail
