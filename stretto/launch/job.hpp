@@ -46,6 +46,12 @@ struct Host {
   int allocated_gpus = 0;
 };
 
+inline int count_ranks(const std::vector<Host>& hosts) {
+  int ranks = 0;
+  for (const Host& host : hosts) ranks += host.ranks;
+  return ranks;
+}
+
 /// How the launcher reaches the hosts, and they it.
 struct Reach {
   std::vector<std::string> remote_shell{"ssh"};

@@ -6,7 +6,6 @@
 #include <nlohmann/json.hpp>
 #include <unistd.h>
 
-#include "stretto/launch/hosts/selection.hpp"
 #include "stretto/runtime/loop/descriptor.hpp"
 
 namespace stretto::detail {

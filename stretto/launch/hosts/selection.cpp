@@ -46,12 +46,6 @@ SlotsByHost parse_selection(const std::vector<Host>& offered, std::string_view t
 
 }  // namespace
 
-int count_ranks(const std::vector<Host>& hosts) {
-  int ranks = 0;
-  for (const Host& host : hosts) ranks += host.ranks;
-  return ranks;
-}
-
 std::vector<Host> select_slots(const std::vector<Host>& offered, std::string_view include,
                                std::string_view exclude) {
   SlotsByHost included = parse_selection(offered, include, "--include");
