@@ -27,8 +27,10 @@ bool suits_a_rank(const std::string& flag) {
          std::ranges::any_of(settings, [&](const Setting& known) { return known.flag == flag; });
 }
 
-std::optional<std::string> objection(const Guest& guest, const CLI::App& command, int ranks) {
-  if (command.count("--ranks") > 0 && ranks != guest.size) return fmt::format("-n {}", ranks);
+std::optional<std::string> objection(const ExternalRank& external_rank, const CLI::App& command,
+                                     int ranks) {
+  if (command.count("--ranks") > 0 && ranks != external_rank.size)
+    return fmt::format("-n {}", ranks);
   for (const CLI::Option* option : command.get_options()) {
     const bool given = option->get_group() == "Launching" && option->count() > 0;
     if (given && !suits_a_rank(option->get_name())) return option->get_name();
@@ -38,26 +40,26 @@ std::optional<std::string> objection(const Guest& guest, const CLI::App& command
 
 // Left alone, OpenMP would give every rank all the cores. A launcher that binds each rank to cores
 // of its own has divided them already, and then this errs on the low side.
-int threads_for(const Guest& guest) {
-  return guest.cores.value_or(std::max(usable_cores() / guest.ranks_per_host, 1));
+int threads_for(const ExternalRank& external_rank) {
+  return external_rank.cores.value_or(std::max(usable_cores() / external_rank.ranks_per_host, 1));
 }
 
 }  // namespace
 
-std::optional<Guest> guest_of(const CLI::App& command, const LaunchFlags& flags) {
-  std::optional<Guest> guest = find_guest();
-  const auto flag = guest ? objection(*guest, command, flags.ranks) : std::nullopt;
-  if (!flag) return guest;
-  if (guest->size == 1) return std::nullopt;
+std::optional<ExternalRank> external_rank_of(const CLI::App& command, const LaunchFlags& flags) {
+  std::optional<ExternalRank> external_rank = find_external_rank();
+  const auto flag = external_rank ? objection(*external_rank, command, flags.ranks) : std::nullopt;
+  if (!flag) return external_rank;
+  if (external_rank->size == 1) return std::nullopt;
   throw UsageError(
       fmt::format("{} has started this as rank {} of {}, so it launches nothing: drop {}",
-                  guest->launcher, guest->rank, guest->size, *flag));
+                  external_rank->launcher, external_rank->rank, external_rank->size, *flag));
 }
 
-int become_rank(const Guest& guest, const CLI::App& command, const LaunchFlags& flags,
-                Program program) {
+int become_rank(const ExternalRank& external_rank, const CLI::App& command,
+                const LaunchFlags& flags, Program program) {
   if (flags.dry_run) {
-    fmt::print("{} {} {}\n", guest.rank, host_name(), guest.local_rank.value_or(0));
+    fmt::print("{} {} {}\n", external_rank.rank, host_name(), external_rank.local_rank.value_or(0));
     return 0;
   }
   Job job = make_job({.variables = flags.variables,
@@ -70,7 +72,8 @@ int become_rank(const Guest& guest, const CLI::App& command, const LaunchFlags& 
     if (command.count(flag) > 0) variables[variable] = command[flag]->as<std::string>();
   }
   for (const char* name : {"OMP_NUM_THREADS", "MKL_NUM_THREADS"}) {
-    variables.try_emplace(name, std::to_string(job.threads > 0 ? job.threads : threads_for(guest)));
+    variables.try_emplace(
+        name, std::to_string(job.threads > 0 ? job.threads : threads_for(external_rank)));
   }
   replace_process(job.command);
 }

@@ -11,11 +11,11 @@ namespace stretto::detail {
 
 /// Nothing if the command is to launch: no launcher started it, or one started it alone and its
 /// flags ask for more. Throws UsageError if a flag cannot be honoured by one rank among others.
-std::optional<Guest> guest_of(const CLI::App& command, const LaunchFlags& flags);
+std::optional<ExternalRank> external_rank_of(const CLI::App& command, const LaunchFlags& flags);
 
 /// Replaces this process by the program, so that the launcher's signals reach the rank itself.
 /// Returns only under --dry-run.
-int become_rank(const Guest& guest, const CLI::App& command, const LaunchFlags& flags,
-                Program program);
+int become_rank(const ExternalRank& external_rank, const CLI::App& command,
+                const LaunchFlags& flags, Program program);
 
 }  // namespace stretto::detail

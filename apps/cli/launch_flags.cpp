@@ -196,10 +196,10 @@ int launch(const LaunchFlags& flags, Program program) {
   for (const Host& host : job.hosts) {
     if (host.access == Access::direct) choose_devices(job, host, own_host_variables());
   }
-  const Roster roster(job.hosts);
-  for (Rank rank = 0; rank < roster.size(); ++rank) {
-    fmt::print("{} {} {}\n", rank, job.hosts[roster.host_of(rank)].name,
-               roster.placement(rank).local_rank);
+  const RankMap rank_map(job.hosts);
+  for (Rank rank = 0; rank < rank_map.size(); ++rank) {
+    fmt::print("{} {} {}\n", rank, job.hosts[rank_map.host_of(rank)].name,
+               rank_map.position(rank).local_rank);
   }
   return 0;
 }

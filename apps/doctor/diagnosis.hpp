@@ -10,7 +10,7 @@
 
 namespace stretto::detail {
 
-struct Patient {
+struct ProbedHost {
   Host host;
   Facts facts;
   /// Why the probe did not run there. Empty if it did.
@@ -24,14 +24,14 @@ struct Folders {
   bool must_be_shared = false;
 };
 
-void diagnose_hosts(FindingTable& table, const std::vector<Patient>& patients,
+void diagnose_hosts(FindingTable& table, const std::vector<ProbedHost>& probed_hosts,
                     const Folders& folders);
 
 /// Those that answered, less any whose builds would keep them from joining the others.
-std::vector<Host> fit_to_link(const std::vector<Patient>& patients);
+std::vector<Host> fit_to_link(const std::vector<ProbedHost>& probed_hosts);
 
 /// `ring` has an entry for each rank of the job that measured the links, and `failure` is its.
-void diagnose_links(FindingTable& table, const std::vector<Patient>& ring,
+void diagnose_links(FindingTable& table, const std::vector<ProbedHost>& ring,
                     const std::string& failure);
 
 }  // namespace stretto::detail

@@ -47,7 +47,7 @@ class Token {
   std::string path_;
 };
 
-std::vector<Patient> examine_hosts(const Job& model, const Folders& folders) {
+std::vector<ProbedHost> examine_hosts(const Job& model, const Folders& folders) {
   const Token token(folders);
   Job lone = model;
   lone.command.arguments.insert(lone.command.arguments.end(),
@@ -57,19 +57,19 @@ std::vector<Patient> examine_hosts(const Job& model, const Folders& folders) {
   for (std::size_t host = 0; host < jobs.size(); ++host) {
     jobs[host].hosts.emplace_back(model.hosts[host]).ranks = 1;
   }
-  std::vector<Patient> patients;
-  for (const Errand& errand : run_errands(jobs)) {
-    patients.push_back(
-        {model.hosts[patients.size()], read_facts(errand.output, "[rank 0] "), errand.failure});
+  std::vector<ProbedHost> probed_hosts;
+  for (const ProbeJob& probe_job : run_probe_jobs(jobs)) {
+    probed_hosts.push_back({model.hosts[probed_hosts.size()],
+                            read_facts(probe_job.output, "[rank 0] "), probe_job.failure});
   }
-  return patients;
+  return probed_hosts;
 }
 
 // One rank on each host, or two if there is only one.
-void examine_links(FindingTable& table, Job job, const std::vector<Patient>& patients) {
+void examine_links(FindingTable& table, Job job, const std::vector<ProbedHost>& probed_hosts) {
   job.command.arguments.emplace_back("links");
-  job.hosts = fit_to_link(patients);
-  std::vector<Patient> ring;
+  job.hosts = fit_to_link(probed_hosts);
+  std::vector<ProbedHost> ring;
   for (Host& host : job.hosts) {
     host.ranks = 1;
     ring.push_back({host});
@@ -79,11 +79,11 @@ void examine_links(FindingTable& table, Job job, const std::vector<Patient>& pat
     ring.push_back(ring.front());
     job.hosts.front().ranks = 2;
   }
-  const Errand errand = run_errands({job}).front();
+  const ProbeJob probe_job = run_probe_jobs({job}).front();
   for (std::size_t rank = 0; rank < ring.size(); ++rank) {
-    ring[rank].facts = read_facts(errand.output, fmt::format("[rank {}] ", rank));
+    ring[rank].facts = read_facts(probe_job.output, fmt::format("[rank {}] ", rank));
   }
-  diagnose_links(table, ring, errand.failure);
+  diagnose_links(table, ring, probe_job.failure);
 }
 
 int examine(const Flags& flags) {
@@ -100,9 +100,9 @@ int examine(const Flags& flags) {
 
   FindingTable table(job.hosts.size());
   try {
-    const std::vector<Patient> patients = examine_hosts(job, folders);
-    diagnose_hosts(table, patients, folders);
-    examine_links(table, job, patients);
+    const std::vector<ProbedHost> probed_hosts = examine_hosts(job, folders);
+    diagnose_hosts(table, probed_hosts, folders);
+    examine_links(table, job, probed_hosts);
   } catch (const Interrupted& interrupt) {
     return status_of_signal(interrupt.signal);
   }

@@ -90,7 +90,7 @@ std::uintmax_t free_bytes_in(const fs::path& folder) {
 
 std::string look_at(const fs::path& folder, const fs::path& token = {}) {
   std::error_code error;
-  // Listing it makes NFS look again.
+  // IndexEntry it makes NFS look again.
   const fs::directory_iterator listing(folder, error);
   if (error) return "missing";
   return token.empty() || fs::exists(token, error) ? "yes" : "no";

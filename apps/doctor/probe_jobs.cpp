@@ -32,13 +32,13 @@ struct Running {
   Transcript err;
 };
 
-pid_t start(const Job& job, const Running& errand) {
+pid_t start(const Job& job, const Running& probe_job) {
   const pid_t child = fork();
   if (child < 0) throw Error("cannot start a process: " + last_system_error());
   if (child > 0) return child;
   prctl(PR_SET_PDEATHSIG, SIGKILL);
-  dup2(errand.out.number(), STDOUT_FILENO);
-  dup2(errand.err.number(), STDERR_FILENO);
+  dup2(probe_job.out.number(), STDOUT_FILENO);
+  dup2(probe_job.err.number(), STDERR_FILENO);
   try {
     _exit(run_job(job, {.arguments = {running_program(), "agent"}}));
   } catch (const std::exception& error) {
@@ -48,11 +48,12 @@ pid_t start(const Job& job, const Running& errand) {
 }
 
 // The report is the last line, and goes first.
-std::string failure_of(const Running& errand) {
-  if (errand.is_overdue) return fmt::format("it did not finish in {:g} s", to_seconds(time_limit));
+std::string failure_of(const Running& probe_job) {
+  if (probe_job.is_overdue)
+    return fmt::format("it did not finish in {:g} s", to_seconds(time_limit));
   std::string said;
   std::string report = "its launcher failed";
-  std::istringstream lines(errand.err.text());
+  std::istringstream lines(probe_job.err.text());
   for (std::string line; std::getline(lines, line);) {
     constexpr std::string_view prefix = "stretto: ";
     if (line.starts_with(prefix)) {
@@ -66,22 +67,22 @@ std::string failure_of(const Running& errand) {
 
 }  // namespace
 
-std::vector<Errand> run_errands(const std::vector<Job>& jobs) {
+std::vector<ProbeJob> run_probe_jobs(const std::vector<Job>& jobs) {
   std::vector<int> numbers = stop_signals();
   numbers.push_back(SIGCHLD);
   const sigset_t signals = block_signals(numbers);
   // Launchers cannot share a port.
   const std::size_t at_once = !jobs.empty() && jobs[0].reach.port != 0 ? 1 : most_at_once;
 
-  std::vector<Errand> errands(jobs.size());
+  std::vector<ProbeJob> probe_jobs(jobs.size());
   std::map<pid_t, Running> running;
   std::optional<Interrupted> interrupted;
   std::optional<std::string> refusal;
   for (std::size_t next = 0; (next < jobs.size() && !interrupted) || !running.empty();) {
     for (; next < jobs.size() && running.size() < at_once && !interrupted; ++next) {
-      Running errand{next, Clock::now() + jobs[next].reach.start_timeout + time_limit};
-      const pid_t launcher = start(jobs[next], errand);
-      running.emplace(launcher, std::move(errand));
+      Running probe_job{next, Clock::now() + jobs[next].reach.start_timeout + time_limit};
+      const pid_t launcher = start(jobs[next], probe_job);
+      running.emplace(launcher, std::move(probe_job));
     }
     const timespec second{.tv_sec = 1};
     const int number = sigtimedwait(&signals, nullptr, &second);
@@ -91,17 +92,17 @@ std::vector<Errand> run_errands(const std::vector<Job>& jobs) {
       if (!done) continue;
       if (ended->exit.status == not_launched) refusal = done.mapped().err.text();
       const bool failed = ended->exit.status != 0 || ended->exit.signal != 0;
-      errands[done.mapped().index] = {done.mapped().out.text(),
-                                      failed ? failure_of(done.mapped()) : ""};
+      probe_jobs[done.mapped().index] = {done.mapped().out.text(),
+                                         failed ? failure_of(done.mapped()) : ""};
     }
-    for (auto& [launcher, errand] : running) {
-      errand.is_overdue = Clock::now() > errand.deadline;
-      if (errand.is_overdue || interrupted) kill(launcher, SIGTERM);
+    for (auto& [launcher, probe_job] : running) {
+      probe_job.is_overdue = Clock::now() > probe_job.deadline;
+      if (probe_job.is_overdue || interrupted) kill(launcher, SIGTERM);
     }
   }
   if (interrupted) throw Interrupted(*interrupted);
   if (refusal) throw UsageError(*refusal);
-  return errands;
+  return probe_jobs;
 }
 
 }  // namespace stretto::detail

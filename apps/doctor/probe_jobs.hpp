@@ -9,7 +9,7 @@
 
 namespace stretto::detail {
 
-struct Errand {
+struct ProbeJob {
   /// The ranks' standard output, tagged.
   std::string output;
   /// The launcher's report and what the ranks said beside it. Empty if the job ended well.
@@ -22,6 +22,6 @@ struct Interrupted {
 
 /// Call it from the only thread; it takes over the process's signals. If one asks it to stop, it
 /// ends the jobs and throws Interrupted. Throws UsageError if the fault is the launcher's own.
-std::vector<Errand> run_errands(const std::vector<Job>& jobs);
+std::vector<ProbeJob> run_probe_jobs(const std::vector<Job>& jobs);
 
 }  // namespace stretto::detail

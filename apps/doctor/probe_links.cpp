@@ -28,12 +28,12 @@ enum Tag : Fabric::Tag { size_tag, load_tag, receipt_tag };
 
 class Links {
  public:
-  explicit Links(Node& node)
+  explicit Links(RankRuntime& node)
       : fabric_(node.fabric()),
         scope_(node.scope()),
-        rank_(node.placement().rank),
-        next_((rank_ + 1) % node.placement().size),
-        previous_((rank_ + node.placement().size - 1) % node.placement().size) {
+        rank_(node.position().rank),
+        next_((rank_ + 1) % node.position().size),
+        previous_((rank_ + node.position().size - 1) % node.position().size) {
     for (const Buffer& load : {sent_, received_}) std::ranges::fill(load.as<char>(), 0);
   }
 
@@ -127,7 +127,7 @@ class Links {
 
 int probe_links() {
   std::optional<Links> links;  // It serves the previous rank for as long as the node runs.
-  Node node(DeviceChoice::cpu);
+  RankRuntime node(DeviceChoice::cpu);
   print_facts({{fact::interface, node.interface()}});
   links.emplace(node);
   const Clock::time_point start = Clock::now();

@@ -30,7 +30,7 @@ int guard(pid_t agent, const sigset_t& signals) {
     signalfd_siginfo signal{};
     if (events[0].revents == 0 || read(caught.number(), &signal, sizeof signal) <= 0) break;
     const int number = static_cast<int>(signal.ssi_signo);
-    if (number == dismissal_signal) break;
+    if (number == eviction_signal) break;
     if (number != SIGCHLD) kill(agent, number);
     if (const std::optional<Reaped> ended = reap(agent)) exit = ended->exit;
   }
@@ -39,28 +39,30 @@ int guard(pid_t agent, const sigset_t& signals) {
 }
 
 // The network that ssh came by is the one that the user has named.
-Ticket find_coordinator(Briefing briefing) {
+Credentials find_coordinator(AgentConfig agent_config) {
   const char* connection = std::getenv("SSH_CONNECTION");
   const std::string_view words = connection != nullptr ? connection : "";
-  std::ranges::stable_partition(briefing.hub_addresses, [&](const std::string& address) {
+  std::ranges::stable_partition(agent_config.hub_addresses, [&](const std::string& address) {
     return address == words.substr(0, words.find(' '));
   });
-  briefing.ticket.star.hub.address = find_hub(briefing.ticket.star, briefing.hub_addresses);
-  return briefing.ticket;
+  agent_config.credentials.star.hub.address =
+      find_hub(agent_config.credentials.star, agent_config.hub_addresses);
+  return agent_config.credentials;
 }
 
-int serve(const Ticket& ticket, const std::vector<int>& signals, ShelfFiles& shelves) {
+int serve(const Credentials& credentials, const std::vector<int>& signals, RegionFiles& regions) {
   AsioLoop loop;
   // It closes last, so that a coordinator that has lost this agent finds the ranks gone.
-  CuttableLink link(loop, make_spoke(loop, ticket.star, ticket.node), ticket.star.link_timeout);
-  LocalMachine machine(loop, ticket, shelves);
-  System system(loop, &link, ticket.node, ticket.star.nodes);
+  CuttableLink link(loop, make_spoke(loop, credentials.star, credentials.node),
+                    credentials.star.link_timeout);
+  LocalMachine machine(loop, credentials, regions);
+  System system(loop, &link, credentials.node, credentials.star.nodes);
 
   const Promise<> dismissed;
-  system.spawn<Agent>(agent_name, std::ref(machine), ticket.beat_interval, dismissed);
-  system.spawn<Victim>(victim_name, [&link] { link.cut(); }, [] { std::raise(SIGKILL); });
+  system.spawn<Agent>(agent_name, std::ref(machine), credentials.beat_interval, dismissed);
+  system.spawn<FaultRelay>(fault_relay_name, [&link] { link.cut(); }, [] { std::raise(SIGKILL); });
   const SignalWatch watch(loop, signals, [&](int number) {
-    if (number == dismissal_signal) {
+    if (number == eviction_signal) {
       dismissed.fulfil();
     } else {
       system.find<ToCoordinator>(coordinator_node, coordinator_name).send(Interrupt{number});
@@ -76,19 +78,20 @@ int serve(const Ticket& ticket, const std::vector<int>& signals, ShelfFiles& she
 }
 
 // A launcher that says nothing has either given up on this host, or been cut off from it.
-void rescue_snapshots(const ShelfFiles& shelves, const Briefing& briefing, const Rescue& rescue) {
-  using Kind = RescueNotice::Kind;
+void rescue_snapshots(const RegionFiles& regions, const AgentConfig& agent_config,
+                      const Rescue& rescue) {
+  using Kind = RescueReport::Kind;
   constexpr int patience_ms = 1000;
-  std::vector<HeldSnapshot> all = shelves.newest(briefing.job);
+  std::vector<HeldSnapshot> all = regions.newest(agent_config.job);
   std::erase_if(all, [&](const HeldSnapshot& held) {
-    return briefing.is_only_host && std::ssize(held.snapshot.here) < held.snapshot.files;
+    return agent_config.is_only_host && std::ssize(held.snapshot.here) < held.snapshot.files;
   });
   if (all.empty()) return;
   pollfd input{STDIN_FILENO, POLLIN};
   const bool is_job_over = TEMP_FAILURE_RETRY(poll(&input, 1, patience_ms)) > 0;
   if (is_job_over && !read_up_to(STDIN_FILENO, 1).empty()) return;
 
-  const auto tell = [](const RescueNotice& notice) { write_all(STDERR_FILENO, notice.line()); };
+  const auto tell = [](const RescueReport& report) { write_all(STDERR_FILENO, report.line()); };
   tell({Kind::begun});
   for (const HeldSnapshot& held : all) {
     try {
@@ -103,11 +106,11 @@ void rescue_snapshots(const ShelfFiles& shelves, const Briefing& briefing, const
 }  // namespace
 
 int run_agent(const Rescue& rescue) {
-  const Briefing briefing = read_briefing(STDIN_FILENO);
+  const AgentConfig agent_config = read_agent_config(STDIN_FILENO);
   // Its standard error may have no reader left.
   std::signal(SIGPIPE, SIG_IGN);
-  ShelfFiles shelves(briefing.slots);
-  const std::vector<int> requests{dismissal_signal, SIGINT, SIGTERM, SIGUSR1};
+  RegionFiles regions(agent_config.slots);
+  const std::vector<int> requests{eviction_signal, SIGINT, SIGTERM, SIGUSR1};
   std::vector<int> all = requests;
   all.push_back(SIGCHLD);
   const sigset_t blocked = block_signals(all);
@@ -118,13 +121,13 @@ int run_agent(const Rescue& rescue) {
   if (agent < 0) throw Error("cannot start the agent: " + last_system_error());
   if (agent > 0) {
     const int status = guard(agent, blocked);
-    rescue_snapshots(shelves, briefing, rescue);
+    rescue_snapshots(regions, agent_config, rescue);
     return status;
   }
-  prctl(PR_SET_PDEATHSIG, dismissal_signal);
+  prctl(PR_SET_PDEATHSIG, eviction_signal);
   if (getppid() != warden) return 1;
-  const int status = serve(find_coordinator(briefing), requests, shelves);
-  if (getppid() != warden) rescue_snapshots(shelves, briefing, rescue);
+  const int status = serve(find_coordinator(agent_config), requests, regions);
+  if (getppid() != warden) rescue_snapshots(regions, agent_config, rescue);
   return status;
 }
 

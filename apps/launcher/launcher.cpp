@@ -25,19 +25,20 @@ namespace {
 constexpr Duration link_margin = std::chrono::seconds(2);
 
 // The coordinator's port, and the addresses at which agents may find it.
-struct Door {
+struct HubSocket {
   Descriptor listener;
   std::vector<std::string> addresses;
 };
 
-Door open_door(const Job& job) try {
+HubSocket open_hub_socket(const Job& job) try {
   const Reach& reach = job.reach;
   if (!reach.address.empty()) return {listen_on({reach.address, reach.port}), {reach.address}};
   if (job.is_local()) return {listen_on({loopback_address, reach.port}), {loopback_address}};
-  Door door{listen_on({any_address(), reach.port})};
-  for (const Interface& interface : list_interfaces()) door.addresses.push_back(interface.address);
-  door.addresses.resize(std::min(door.addresses.size(), max_hub_addresses));
-  return door;
+  HubSocket hub_socket{listen_on({any_address(), reach.port})};
+  for (const Interface& interface : list_interfaces())
+    hub_socket.addresses.push_back(interface.address);
+  hub_socket.addresses.resize(std::min(hub_socket.addresses.size(), max_hub_addresses));
+  return hub_socket;
 } catch (const Error& error) {
   throw UsageError(fmt::format("{}; see --address and --port", error.what()));
 }
@@ -62,11 +63,11 @@ void say_last(int descriptor, const std::string& line) {
 }
 
 // Hosts that share a file system each write a part, and the last of them makes it whole.
-void report_rescue(const Job& job, const std::vector<RescueNotice>& notices) {
-  using Kind = RescueNotice::Kind;
-  const bool is_whole = std::ranges::count(notices, Kind::whole, &RescueNotice::kind) > 0;
+void report_rescue(const Job& job, const std::vector<RescueReport>& reports) {
+  using Kind = RescueReport::Kind;
+  const bool is_whole = std::ranges::count(reports, Kind::whole, &RescueReport::kind) > 0;
   std::set<std::string> lines;
-  for (const auto& [kind, step, text] : notices) {
+  for (const auto& [kind, step, text] : reports) {
     if (kind == Kind::part && is_whole) continue;
     const std::string line =
         kind == Kind::failed  ? fmt::format("step {} could not be saved: {}", step, text)
@@ -95,32 +96,33 @@ int run_job(Job job, const Command& agent_command) {
   std::signal(SIGXFSZ, SIG_IGN);
 
   AsioLoop loop;
-  Door door = open_door(job);
+  HubSocket hub_socket = open_hub_socket(job);
   StdioConsole console(job.log_folder, ranks, job.events_file);
-  const Star star{.hub = {.port = port_of(door.listener.number())},
+  const Star star{.hub = {.port = port_of(hub_socket.listener.number())},
                   .secret = make_secret(),
                   .nodes = max_nodes,
                   .link_timeout = job.heartbeat_timeout + link_margin,
                   .crowd = 1 + hosts + ranks};
-  const auto hub = make_hub(loop, star, std::move(door.listener));
+  const auto hub = make_hub(loop, star, std::move(hub_socket.listener));
   System system(loop, hub.get(), coordinator_node, star.nodes);
 
   const auto coordinator = system.find<ToCoordinator>(coordinator_node, coordinator_name);
-  Carriers carriers(
+  AgentProcesses agents(
       loop,
-      {[&](int host, std::string bytes) { coordinator.send(AgentSaid{host, std::move(bytes)}); },
+      {[&](int host, std::string bytes) { coordinator.send(AgentStderr{host, std::move(bytes)}); },
        [&](int host, Exit exit) { coordinator.send(AgentExited{host, exit}); }});
   std::random_device random;
   const std::uint64_t id = std::uint64_t{random()} << 32 | random();
-  const auto summon = [&](int agent) {
-    const Ticket ticket{star, Roster::node_of_agent(agent), beat_interval(job.heartbeat_timeout)};
-    carriers.start(agent, {command_on(job.pool()[agent], job.reach, agent_command.arguments)},
-                   {ticket, door.addresses, job.pool()[agent].ranks, hosts == 1, id});
+  const auto start_agent = [&](int agent) {
+    const Credentials credentials{star, RankMap::node_of_agent(agent),
+                                  beat_interval(job.heartbeat_timeout)};
+    agents.start(agent, {command_on(job.pool()[agent], job.reach, agent_command.arguments)},
+                 {credentials, hub_socket.addresses, job.pool()[agent].ranks, hosts == 1, id});
   };
   const Promise<JobResult> done;
-  system.spawn<Coordinator>(coordinator_name, job, std::ref(console), done, summon);
+  system.spawn<Coordinator>(coordinator_name, job, std::ref(console), done, start_agent);
   const SignalWatch watch(loop, signals, [&](int number) {
-    if (number == SIGCHLD) return carriers.collect();
+    if (number == SIGCHLD) return agents.collect();
     coordinator.send(Interrupt{number});
   });
   system.ended().on_ready([done, ended = system.ended()] {
@@ -129,7 +131,7 @@ int run_job(Job job, const Command& agent_command) {
   done.future().on_ready([&loop] { loop.stop(); });
   loop.run();
   const int status = done.future().get().status;
-  report_rescue(job, carriers.dismiss(status == 0, job.stall_timeout));
+  report_rescue(job, agents.dismiss(status == 0, job.stall_timeout));
   return status;
 }
 

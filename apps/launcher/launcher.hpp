@@ -11,7 +11,7 @@ namespace stretto::detail {
 /// `agent` is the command that calls run_agent().
 int run_job(Job job, const Command& agent);
 
-/// Serves the coordinator whose briefing is on standard input.
+/// Serves the coordinator whose agent config is on standard input.
 int run_agent(const Rescue& rescue);
 
 }  // namespace stretto::detail

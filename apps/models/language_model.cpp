@@ -81,7 +81,7 @@ std::string generate_text(Engine& engine, at::Device device, const TextRequest& 
     const std::int64_t seen = std::min(std::ssize(text), request.context);
     const at::Tensor window = at::from_blob(&text[text.size() - seen], {1, seen}, at::kByte);
     // No token attends to those after it, so padding at the end changes nothing.
-    const std::int64_t spare = (request.granule - (seen % request.granule)) % request.granule;
+    const std::int64_t spare = (request.head_size - (seen % request.head_size)) % request.head_size;
     const at::Tensor ids = at::constant_pad_nd(window, {0, spare}).to(device, at::kLong);
     const at::Tensor share = engine.forward({ids}).at(0)[0][seen - 1].to(at::kFloat);
     const at::Tensor logits = join_split(engine.mesh().tensor, share, 0)

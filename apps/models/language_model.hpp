@@ -29,7 +29,7 @@ struct TextRequest {
   /// How many of the latest bytes the model sees: a length that it can be trained on.
   std::int64_t context = 0;
   /// The model takes only lengths that are a multiple of this, as a split sequence must be.
-  std::int64_t granule = 1;
+  std::int64_t head_size = 1;
   /// 0 always takes the likeliest byte.
   double temperature = 1;
   std::uint64_t seed = 0;

@@ -64,7 +64,7 @@ void write_weights(const fs::path& file, const WeightSource& weights) {
 }
 
 void write_model_folder(const fs::path& folder, const WeightSource& weights, JsonObject config,
-                        const Companions& companions) {
+                        const Sidecars& sidecars) {
   StagedFolder staged(folder);
   write_in_place(staged.path() / "model.safetensors", weights);
   const std::string dtype = json_string(format_of(weights.precision).config);
@@ -72,7 +72,7 @@ void write_model_folder(const fs::path& folder, const WeightSource& weights, Jso
   // The name that older versions of transformers read.
   if (config.contains("torch_dtype")) config = config.with("torch_dtype", dtype);
   write_file(staged.path() / "config.json", config.dump());
-  for (const auto& [name, bytes] : companions) write_file(staged.path() / name, bytes);
+  for (const auto& [name, bytes] : sidecars) write_file(staged.path() / name, bytes);
   staged.publish("model.safetensors");
 }
 

@@ -22,6 +22,6 @@ void write_weights(const std::filesystem::path& file, const WeightSource& weight
 
 /// A Hugging Face folder. In one that is there already, only the weights are written over.
 void write_model_folder(const std::filesystem::path& folder, const WeightSource& weights,
-                        JsonObject config, const Companions& companions);
+                        JsonObject config, const Sidecars& sidecars);
 
 }  // namespace stretto::detail

@@ -20,7 +20,7 @@ void save_model(const World& world, Engine& engine, const ModelSource& source, P
   try {
     if (world.rank() == 0) {
       StagedFolder::remove_leftovers(folder);
-      write_model_folder(folder, weights, config_to_save(source), source.companions);
+      write_model_folder(folder, weights, config_to_save(source), source.sidecars);
     }
   } catch (const FileError& error) {
     problem = {error.what(), error.cause()};

@@ -14,12 +14,12 @@ namespace {
 
 namespace fs = std::filesystem;
 
-struct Companion {
+struct Sidecar {
   std::string_view name;
   bool is_tokenizer;
 };
 
-constexpr auto companions = std::to_array<Companion>({
+constexpr auto sidecars = std::to_array<Sidecar>({
     {"tokenizer.json", true},
     {"tokenizer.model", true},
     {"tokenizer_config.json", true},
@@ -59,7 +59,7 @@ ModelSource from_folder(const fs::path& folder, std::optional<double> dropout) {
   ModelSource source = from_config(JsonObject::read(folder / "config.json"), dropout);
   source.folder = folder;
   source.weights = find_weights(folder, source.outline);
-  source.companions = companions_in(folder);
+  source.sidecars = sidecars_in(folder);
   return source;
 }
 
@@ -69,20 +69,20 @@ JsonObject config_to_save(const ModelSource& source) {
   return source.config.with("architectures", "[" + json_string(source.outline.class_name) + "]");
 }
 
-Companions companions_in(const fs::path& folder) {
-  Companions found;
-  for (const auto& [name, is_tokenizer] : companions) {
+Sidecars sidecars_in(const fs::path& folder) {
+  Sidecars found;
+  for (const auto& [name, is_tokenizer] : sidecars) {
     if (is_taken(folder / name)) found.emplace(name, MappedFile(folder / name).bytes());
   }
   return found;
 }
 
-bool is_companion(std::string_view name) {
-  return std::ranges::count(companions, name, &Companion::name) > 0;
+bool is_sidecar(std::string_view name) {
+  return std::ranges::count(sidecars, name, &Sidecar::name) > 0;
 }
 
-bool has_tokenizer(const Companions& files) {
-  return std::ranges::any_of(companions, [&](const Companion& each) {
+bool has_tokenizer(const Sidecars& files) {
+  return std::ranges::any_of(sidecars, [&](const Sidecar& each) {
     return each.is_tokenizer && files.contains(std::string(each.name));
   });
 }

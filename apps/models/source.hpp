@@ -20,7 +20,7 @@ namespace stretto::detail {
 using Architecture = std::variant<Gpt2Config, LlamaConfig>;
 
 /// The files of a tokenizer and the like, which a trained model keeps: their bytes, by name.
-using Companions = std::map<std::string, std::string>;
+using Sidecars = std::map<std::string, std::string>;
 
 struct ModelSource {
   /// Nothing for a preset.
@@ -30,7 +30,7 @@ struct ModelSource {
   ModelOutline outline;
   /// Empty if the model starts from the seed.
   StoredTensors weights;
-  Companions companions;
+  Sidecars sidecars;
 };
 
 /// A folder with a config.json wins over a preset of the same name. `dropout` overrides every rate
@@ -45,8 +45,8 @@ std::filesystem::path find_model_folder(const std::string& name);
 /// Its config, naming the class that loads the trained weights.
 JsonObject config_to_save(const ModelSource& source);
 /// Throws a UsageError for one that cannot be read.
-Companions companions_in(const std::filesystem::path& folder);
-bool is_companion(std::string_view name);
-bool has_tokenizer(const Companions& files);
+Sidecars sidecars_in(const std::filesystem::path& folder);
+bool is_sidecar(std::string_view name);
+bool has_tokenizer(const Sidecars& files);
 
 }  // namespace stretto::detail

@@ -38,12 +38,12 @@ std::vector<std::string> draw_rows(const Chart& chart) {
 
 }  // namespace
 
-Chart chart_of(const Question& question, const Candidate& candidate) {
+Chart chart_of(const PlanRequest& request, const Candidate& candidate) {
   const PipelineOptions& pipeline = candidate.layout.pipeline;
-  Chart chart{.rounds = candidate.rounds(question.global_batch)};
+  Chart chart{.rounds = candidate.rounds(request.global_batch)};
   chart.drawn = std::min(chart.rounds, most_drawn);
   chart.order = order_tasks(pipeline, chart.drawn, /*trains=*/true);
-  chart.times = time_tasks(chart.order, Flows(question, pipeline).costs(candidate.recompute));
+  chart.times = time_tasks(chart.order, Flows(request, pipeline).costs(candidate.recompute));
   return chart;
 }
 

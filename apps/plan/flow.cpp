@@ -24,8 +24,8 @@ std::vector<double> most_between(const TaskOrder& order, Pass first, Pass last) 
 
 }  // namespace
 
-Flows::Flows(const Question& question, const PipelineOptions& pipeline) : pipeline_(pipeline) {
-  const std::vector<double> costs = question.model.costs(question.seq_len);
+Flows::Flows(const PlanRequest& request, const PipelineOptions& pipeline) : pipeline_(pipeline) {
+  const std::vector<double> costs = request.model.costs(request.seq_len);
   pipeline_.blocks_per_stage = split_into_stages(costs, pipeline);
   const double mean = std::reduce(costs.begin(), costs.end()) / pipeline.ranks;
   std::vector<double> by_rank(pipeline.ranks);
@@ -52,9 +52,9 @@ Flow Flows::play(std::int64_t rounds, bool recompute) const {
   Flow flow{.length = time_tasks(order, costs(recompute)).length / (passes * busiest_),
             .held_by_stage = most_between(order, Pass::forward,
                                           order.splits_backward ? Pass::weights : Pass::backward),
-            .put_off_by_stage = order.splits_backward
-                                    ? most_between(order, Pass::backward, Pass::weights)
-                                    : std::vector<double>(order.stages)};
+            .deferred_by_stage = order.splits_backward
+                                     ? most_between(order, Pass::backward, Pass::weights)
+                                     : std::vector<double>(order.stages)};
   for (int rank = 0; rank < pipeline_.ranks; ++rank) {
     flow.held_by_rank.push_back(static_cast<double>(most_in_flight(order, rank)));
   }

@@ -22,13 +22,13 @@ struct Flow {
   std::vector<double> held_by_stage;
   std::vector<double> held_by_rank;
   /// The most that wait in each stage for their weights' gradients.
-  std::vector<double> put_off_by_stage;
+  std::vector<double> deferred_by_stage;
 };
 
 /// One pipeline over one model. It remembers what it has played.
 class Flows {
  public:
-  Flows(const Question& question, const PipelineOptions& pipeline);
+  Flows(const PlanRequest& request, const PipelineOptions& pipeline);
 
   const std::vector<int>& blocks_per_stage() const { return pipeline_.blocks_per_stage; }
   /// A rank's forward passes over one microbatch take 1 on average.

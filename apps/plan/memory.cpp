@@ -34,14 +34,13 @@ struct StageMemory {
   double passing = 0;
 };
 
-StageMemory loss_of(const Question& question, const Candidate& candidate) {
-  const std::int64_t tokens = candidate.micro_batch * question.seq_len;
-  const std::int64_t width = question.model.width;
-  const std::int64_t classes =
-      ((question.model.vocabulary - 1) / candidate.layout.tensor.ranks) + 1;
-  const double bytes = question.number_bytes();
+StageMemory loss_of(const PlanRequest& request, const Candidate& candidate) {
+  const std::int64_t tokens = candidate.micro_batch * request.seq_len;
+  const std::int64_t width = request.model.width;
+  const std::int64_t classes = ((request.model.vocabulary - 1) / candidate.layout.tensor.ranks) + 1;
+  const double bytes = request.number_bytes();
   const auto chunk = static_cast<double>(
-      classes * std::min(tokens, tokens_per_chunk(classes, question.cluster.has_gpus)));
+      classes * std::min(tokens, tokens_per_chunk(classes, request.cluster.has_gpus)));
   const auto weight = static_cast<double>(classes * width);
   // A chunk's logits and log-probabilities. In 16 bits, the logits in fp32 too, or else a product
   // on its way into the weight's gradient.
@@ -54,25 +53,25 @@ StageMemory loss_of(const Question& question, const Candidate& candidate) {
           .passing = passing - (chunk * bytes)};
 }
 
-StageMemory activations_of(const StagePortion& stage, const Question& question,
+StageMemory activations_of(const StagePart& stage, const PlanRequest& request,
                            const Candidate& candidate) {
-  const auto length = static_cast<double>(question.seq_len);
+  const auto length = static_cast<double>(request.seq_len);
   const double tokens = static_cast<double>(candidate.micro_batch) * length;
   const double whole = tokens / candidate.sequence_parts();
   const double split = tokens / candidate.layout.tensor.ranks;
-  const double bytes = question.number_bytes();
-  const double input = whole * static_cast<double>(question.model.width) * bytes;
+  const double bytes = request.number_bytes();
+  const double input = whole * static_cast<double>(request.model.width) * bytes;
   // A GPU's fused attention keeps no scores, even with dropout.
-  const double pair_bytes = question.cluster.has_gpus ? 0 : length * fp32_bytes;
+  const double pair_bytes = request.cluster.has_gpus ? 0 : length * fp32_bytes;
 
   double kept = 0;
   double full = 0;
   double peak = 0;
   for (const auto& [block, largest] : stage.blocks) {
     const auto [whole_numbers, split_numbers, pairs, repeated] = block->activations;
-    const bool repeats = question.cluster.has_gpus && question.precision == Precision::fp32;
+    const bool repeats = request.cluster.has_gpus && request.precision == Precision::fp32;
     const StageMemory loss =
-        block == &question.model.blocks.back() ? loss_of(question, candidate) : StageMemory{};
+        block == &request.model.blocks.back() ? loss_of(request, candidate) : StageMemory{};
     const double own =
         (whole * static_cast<double>(whole_numbers) * bytes) +
         (split * static_cast<double>(split_numbers + (repeats ? repeated : 0)) * bytes) +
@@ -89,19 +88,19 @@ StageMemory activations_of(const StagePortion& stage, const Question& question,
 }
 
 // A rank's stages are not all full at once, so its microbatches are put where they weigh most.
-double activations_of(const Portion& portion, const Question& question, const Candidate& candidate,
-                      const Flow& flow) {
+double activations_of(const ModelPart& model_part, const PlanRequest& request,
+                      const Candidate& candidate, const Flow& flow) {
   std::vector<std::pair<double, int>> stages;
   double bytes = 0;
   double passing = 0;
-  for (const StagePortion& stage : portion.stages) {
-    const StageMemory memory = activations_of(stage, question, candidate);
+  for (const StagePart& stage : model_part.stages) {
+    const StageMemory memory = activations_of(stage, request, candidate);
     stages.emplace_back(memory.kept, stage.stage);
-    bytes += memory.put_off * flow.put_off_by_stage[stage.stage];
+    bytes += memory.put_off * flow.deferred_by_stage[stage.stage];
     passing = std::max(passing, memory.passing);
   }
   std::ranges::sort(stages, std::greater());
-  double left = flow.held_by_rank[portion.stages.front().stage];
+  double left = flow.held_by_rank[model_part.stages.front().stage];
   for (const auto& [kept, stage] : stages) {
     const double held = std::min(left, flow.held_by_stage[stage]);
     bytes += held * kept;
@@ -110,73 +109,75 @@ double activations_of(const Portion& portion, const Question& question, const Ca
   return bytes + passing;
 }
 
-MemoryParts state_of(const Portion& portion, const Question& question, const Candidate& candidate) {
-  const double all = portion.parameters();
+MemoryParts state_of(const ModelPart& model_part, const PlanRequest& request,
+                     const Candidate& candidate) {
+  const double all = model_part.parameters();
   const double shards = candidate.shards();
   const double weights =
-      candidate.cuts_parameters() ? (portion.in_units / shards) + portion.tied : all;
-  const int masters = question.precision == Precision::fp32 ? 0 : 1;
-  return {.weights = weights * question.number_bytes(),
-          .gradients = (candidate.cuts_gradients() ? all / shards : all) * question.gradient_bytes,
-          .optimizer = all / shards * (masters + question.moments) * fp32_bytes};
+      candidate.cuts_parameters() ? (model_part.in_units / shards) + model_part.tied : all;
+  const int masters = request.precision == Precision::fp32 ? 0 : 1;
+  return {.weights = weights * request.number_bytes(),
+          .gradients = (candidate.cuts_gradients() ? all / shards : all) * request.gradient_bytes,
+          .optimizer = all / shards * (masters + request.moments) * fp32_bytes};
 }
 
-double buffers_of(const Portion& portion, const Question& question, const Candidate& candidate) {
-  const double two_units = std::min(portion.units, 2.) * portion.largest_unit;
+double buffers_of(const ModelPart& model_part, const PlanRequest& request,
+                  const Candidate& candidate) {
+  const double two_units = std::min(model_part.units, 2.) * model_part.largest_unit;
   double bytes = 0;
   if (candidate.cuts_gradients()) {
     // Under tensor ranks a unit has two flats open at once, and a third buffer is being reduced.
-    const double third = candidate.layout.tensor.ranks > 1 ? portion.largest_unit : 0;
-    bytes += (two_units + third + portion.tied) * question.gradient_bytes;
+    const double third = candidate.layout.tensor.ranks > 1 ? model_part.largest_unit : 0;
+    bytes += (two_units + third + model_part.tied) * request.gradient_bytes;
   }
-  if (candidate.cuts_parameters()) bytes += two_units * question.number_bytes();
+  if (candidate.cuts_parameters()) bytes += two_units * request.number_bytes();
   return bytes;
 }
 
-Memory memory_of(const Portion& portion, const Question& question, const Candidate& candidate,
-                 const Flow& flow) {
-  MemoryParts parts = state_of(portion, question, candidate);
+Memory memory_of(const ModelPart& model_part, const PlanRequest& request,
+                 const Candidate& candidate, const Flow& flow) {
+  MemoryParts parts = state_of(model_part, request, candidate);
   double offloaded = 0;
-  if (question.offloads) {
+  if (request.offloads) {
     // Masters, moments and summed gradients.
-    offloaded = portion.parameters() / candidate.shards() * (2 + question.moments) * fp32_bytes;
+    offloaded = model_part.parameters() / candidate.shards() * (2 + request.moments) * fp32_bytes;
     if (candidate.cuts_gradients()) parts.gradients = 0;
-    parts.optimizer = question.cluster.has_gpus ? 0 : std::exchange(offloaded, 0);
+    parts.optimizer = request.cluster.has_gpus ? 0 : std::exchange(offloaded, 0);
   }
   double building = 0;
   double saving = 0;
-  if (question.has_shapes()) {
-    parts.buffers = buffers_of(portion, question, candidate);
-    parts.activations = activations_of(portion, question, candidate, flow);
+  if (request.has_shapes()) {
+    parts.buffers = buffers_of(model_part, request, candidate);
+    parts.activations = activations_of(model_part, request, candidate, flow);
     // In a step of one pass, shards of the gradient take the room that activations leave.
-    if (candidate.cuts_gradients() && candidate.rounds(question.global_batch) == 1) {
+    if (candidate.cuts_gradients() && candidate.rounds(request.global_batch) == 1) {
       parts.reused = -std::min(parts.gradients, parts.activations);
     }
-    parts.process = question.cluster.has_gpus ? gpu_process_bytes : cpu_process_bytes;
-    parts.slack = (question.cluster.has_gpus ? gpu_slack_share : cpu_slack_share) * total_of(parts);
+    parts.process = request.cluster.has_gpus ? gpu_process_bytes : cpu_process_bytes;
+    parts.slack = (request.cluster.has_gpus ? gpu_slack_share : cpu_slack_share) * total_of(parts);
     // Each parameter is copied on its way in and out: whole, and again as a tensor rank's share.
     const int tensor = candidate.layout.tensor.ranks;
-    saving = portion.largest_whole * (tensor > 1 ? 1 + (1. / tensor) : 1) * fp32_bytes;
+    saving = model_part.largest_whole * (tensor > 1 ? 1 + (1. / tensor) : 1) * fp32_bytes;
     building = parts.process + parts.weights + saving +
-               (question.cluster.has_gpus ? 0 : portion.largest_built * fp32_bytes);
+               (request.cluster.has_gpus ? 0 : model_part.largest_built * fp32_bytes);
   }
   const double step = total_of(parts);
   const double training = std::max(step, building);
   // Two of its own share, and with several hosts two of another rank's.
-  const int copies = question.cluster.ranks > question.cluster.ranks_per_host ? 4 : 2;
-  const double saved = portion.parameters() * (1 + question.moments) * fp32_bytes;
+  const int copies = request.cluster.ranks > request.cluster.ranks_per_host ? 4 : 2;
+  const double saved = model_part.parameters() * (1 + request.moments) * fp32_bytes;
   return {parts, training, std::max(training, step - parts.activations - parts.reused + saving),
           copies * saved / candidate.layout.data_ranks(), offloaded};
 }
 
 }  // namespace
 
-Memory memory_of(const Question& question, const Candidate& candidate,
-                 const std::vector<Portion>& portions, const Flow& flow) {
+Memory memory_of(const PlanRequest& request, const Candidate& candidate,
+                 const std::vector<ModelPart>& model_parts, const Flow& flow) {
   Memory most;
   double training = 0;
-  for (const Portion& portion : portions) {
-    const Memory memory = memory_of(portion, question, candidate, flow);
+  for (const ModelPart& model_part : model_parts) {
+    const Memory memory = memory_of(model_part, request, candidate, flow);
     training = std::max(training, memory.training_bytes);
     if (memory.peak_bytes > most.peak_bytes) most = memory;
   }

@@ -41,7 +41,7 @@ struct Memory {
 };
 
 /// Of the rank that needs most.
-Memory memory_of(const Question& question, const Candidate& candidate,
-                 const std::vector<Portion>& portions, const Flow& flow);
+Memory memory_of(const PlanRequest& request, const Candidate& candidate,
+                 const std::vector<ModelPart>& model_parts, const Flow& flow);
 
 }  // namespace stretto::detail

@@ -11,9 +11,9 @@ namespace {
 /// By the original's name, so that a rank with several uses of a weight counts it once.
 using TiedSizes = std::map<std::string, double>;
 
-BlockPortion add_parameters(Portion& portion, TiedSizes& tied, const BlockOutline& block,
-                            const ModelOutline& model, int tensor_ranks) {
-  BlockPortion added{.outline = &block};
+BlockPart add_parameters(ModelPart& model_part, TiedSizes& tied, const BlockOutline& block,
+                         const ModelOutline& model, int tensor_ranks) {
+  BlockPart added{.outline = &block};
   double unit = 0;
   double built = 0;
   for (const ParameterOutline& parameter : block.parameters) {
@@ -28,38 +28,38 @@ BlockPortion add_parameters(Portion& portion, TiedSizes& tied, const BlockOutlin
     }
     built += whole;
     added.largest = std::max(added.largest, own);
-    portion.largest_whole = std::max(portion.largest_whole, whole);
+    model_part.largest_whole = std::max(model_part.largest_whole, whole);
   }
-  portion.in_units += unit;
-  portion.units += unit > 0 ? 1 : 0;
-  portion.largest_unit = std::max(portion.largest_unit, unit);
-  portion.largest_built = std::max(portion.largest_built, built);
+  model_part.in_units += unit;
+  model_part.units += unit > 0 ? 1 : 0;
+  model_part.largest_unit = std::max(model_part.largest_unit, unit);
+  model_part.largest_built = std::max(model_part.largest_built, built);
   return added;
 }
 
 }  // namespace
 
-std::vector<Portion> portions_of(const ModelOutline& model, std::int64_t seq_len,
-                                 const std::vector<int>& blocks_per_stage, int pipeline_ranks,
-                                 int tensor_ranks) {
-  std::vector<Portion> portions(pipeline_ranks);
+std::vector<ModelPart> model_parts_of(const ModelOutline& model, std::int64_t seq_len,
+                                      const std::vector<int>& blocks_per_stage, int pipeline_ranks,
+                                      int tensor_ranks) {
+  std::vector<ModelPart> model_parts(pipeline_ranks);
   std::vector<TiedSizes> tied(pipeline_ranks);
   auto block = model.blocks.begin();
   for (int stage = 0; stage < std::ssize(blocks_per_stage); ++stage) {
     const int rank = stage % pipeline_ranks;
-    Portion& portion = portions[rank];
-    portion.stages.push_back({.stage = stage});
+    ModelPart& model_part = model_parts[rank];
+    model_part.stages.push_back({.stage = stage});
     for (int count = 0; count < blocks_per_stage[stage]; ++count, ++block) {
-      portion.stages.back().blocks.push_back(
-          add_parameters(portion, tied[rank], *block, model, tensor_ranks));
-      portion.cost += block->cost(seq_len);
-      portion.tensor_sums += block->tensor_sums;
+      model_part.stages.back().blocks.push_back(
+          add_parameters(model_part, tied[rank], *block, model, tensor_ranks));
+      model_part.cost += block->cost(seq_len);
+      model_part.tensor_sums += block->tensor_sums;
     }
   }
   for (int rank = 0; rank < pipeline_ranks; ++rank) {
-    for (const double size : tied[rank] | std::views::values) portions[rank].tied += size;
+    for (const double size : tied[rank] | std::views::values) model_parts[rank].tied += size;
   }
-  return portions;
+  return model_parts;
 }
 
 ModelOutline outline_of_count(std::int64_t parameters, int blocks) {

@@ -9,19 +9,19 @@
 
 namespace stretto::detail {
 
-struct BlockPortion {
+struct BlockPart {
   const BlockOutline* outline = nullptr;
   /// Its largest parameter, whose gradient autograd makes in one piece.
   double largest = 0;
 };
 
-struct StagePortion {
+struct StagePart {
   int stage = 0;
-  std::vector<BlockPortion> blocks;
+  std::vector<BlockPart> blocks;
 };
 
-struct Portion {
-  std::vector<StagePortion> stages;
+struct ModelPart {
+  std::vector<StagePart> stages;
   /// The parameters that belong to one block, and those that a tie keeps outside every unit.
   double in_units = 0;
   double tied = 0;
@@ -38,9 +38,9 @@ struct Portion {
 };
 
 /// One for each pipeline rank. They point into `model`.
-std::vector<Portion> portions_of(const ModelOutline& model, std::int64_t seq_len,
-                                 const std::vector<int>& blocks_per_stage, int pipeline_ranks,
-                                 int tensor_ranks);
+std::vector<ModelPart> model_parts_of(const ModelOutline& model, std::int64_t seq_len,
+                                      const std::vector<int>& blocks_per_stage, int pipeline_ranks,
+                                      int tensor_ranks);
 
 /// A model without shapes: that many parameters, in equal blocks.
 ModelOutline outline_of_count(std::int64_t parameters, int blocks);

@@ -122,23 +122,23 @@ ModelOutline model_of(const PlanFlags& flags, const Choices& choices) {
   return model;
 }
 
-Question question_of(const CLI::App& command, PlanFlags flags) {
-  Question question{.cluster = cluster_of(command, flags)};
+PlanRequest question_of(const CLI::App& command, PlanFlags flags) {
+  PlanRequest request{.cluster = cluster_of(command, flags)};
   const TrainSettings& settings = flags.training =
-      checked_settings(command, flags, question.cluster.ranks);
-  question.choices = choices_of(command, flags);
-  question.model = model_of(flags, question.choices);
-  question.seq_len = settings.seq_len;
-  question.global_batch = settings.global_batch;
-  question.precision = precision_for(settings, question.cluster.has_gpus);
-  question.tf32 = settings.tf32 == true;
-  question.offloads = settings.offload;
-  question.moments = moments_of(settings);
-  question.gradient_bytes = flags.gradient_bytes.value_or(question.gradient_bytes);
-  if (question.gradient_bytes != 4 && question.gradient_bytes != question.number_bytes()) {
+      checked_settings(command, flags, request.cluster.ranks);
+  request.choices = choices_of(command, flags);
+  request.model = model_of(flags, request.choices);
+  request.seq_len = settings.seq_len;
+  request.global_batch = settings.global_batch;
+  request.precision = precision_for(settings, request.cluster.has_gpus);
+  request.tf32 = settings.tf32 == true;
+  request.offloads = settings.offload;
+  request.moments = moments_of(settings);
+  request.gradient_bytes = flags.gradient_bytes.value_or(request.gradient_bytes);
+  if (request.gradient_bytes != 4 && request.gradient_bytes != request.number_bytes()) {
     throw UsageError("--gradient-bytes must be 4, or 2 with --precision bf16 or fp16");
   }
-  return question;
+  return request;
 }
 
 }  // namespace
@@ -152,11 +152,11 @@ Action define_plan(CLI::App& command) {
       "Example: stretto plan --model llama-8b --seq-len 4096 --global-batch 256 -n 64 "
       "--device cuda --memory 80GB");
   return [flags, &command] {
-    const Question question = question_of(command, *flags);
-    const std::vector<Estimate> estimates = plan(question);
+    const PlanRequest request = question_of(command, *flags);
+    const std::vector<Estimate> estimates = plan(request);
     ReportOptions options{.has_timeline = flags->timeline};
     if (flags->top) options.rows = static_cast<std::size_t>(*flags->top);
-    fmt::print("{}", (flags->json ? plan_json : plan_text)(question, estimates, options));
+    fmt::print("{}", (flags->json ? plan_json : plan_text)(request, estimates, options));
     return estimates.front().fits ? 0 : 1;
   };
 }

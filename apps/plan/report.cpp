@@ -38,14 +38,14 @@ std::string json_member(std::string_view name, double bytes) {
   return fmt::format("\"{}\": {:.0f}", name, bytes);
 }
 
-std::string heading(const Question& question) {
-  const Hardware& cluster = question.cluster;
+std::string heading(const PlanRequest& request) {
+  const Hardware& cluster = request.cluster;
   std::string text = fmt::format(
       "{} parameters in {} on {} rank{}, with {}\n",
-      fmt::group_digits(question.model.parameter_count()), word_for(question.precision),
+      fmt::group_digits(request.model.parameter_count()), word_for(request.precision),
       fmt::group_digits(cluster.ranks), cluster.ranks == 1 ? "" : "s",
       cluster.memory_bytes ? amount(*cluster.memory_bytes) + " each" : "no --memory to fit in");
-  if (question.has_shapes()) {
+  if (request.has_shapes()) {
     text += fmt::format("Times assume {}, {} to a host: {}, {} within a host and {} between\n",
                         cluster.has_gpus ? "GPUs" : "CPU ranks", cluster.ranks_per_host,
                         amount(cluster.speeds.flops, "FLOP/s"),
@@ -54,22 +54,22 @@ std::string heading(const Question& question) {
   } else {
     text += "Only weights, gradients and optimizer state count: --model adds the rest\n";
   }
-  if (question.gradient_bytes != Question().gradient_bytes) {
+  if (request.gradient_bytes != PlanRequest().gradient_bytes) {
     text += "Gradients count 2 bytes here, but Stretto itself keeps and sums them in fp32\n";
   }
   return text;
 }
 
-std::string table(const Question& question, const std::vector<Estimate>& estimates,
+std::string table(const PlanRequest& request, const std::vector<Estimate>& estimates,
                   std::size_t rows) {
   constexpr std::string_view row = "{:>9} {:>4} {:>9} {:>6} {:>9}  {}\n";
   std::string text = fmt::format(row, "memory", "fits", "sent", "bubble", "step", "flags");
   for (const Estimate& each : estimates | std::views::take(rows)) {
-    text += fmt::format(
-        row, amount(each.memory.peak_bytes), each.fits ? "yes" : "no",
-        amount(each.traffic.sent.total()), fmt::format("{:.0f}%", 100 * each.bubble),
-        question.has_shapes() ? fmt::format("{:.3g} s", each.traffic.step_seconds) : "-",
-        flags_of(each.candidate, question));
+    text +=
+        fmt::format(row, amount(each.memory.peak_bytes), each.fits ? "yes" : "no",
+                    amount(each.traffic.sent.total()), fmt::format("{:.0f}%", 100 * each.bubble),
+                    request.has_shapes() ? fmt::format("{:.3g} s", each.traffic.step_seconds) : "-",
+                    flags_of(each.candidate, request));
   }
   if (estimates.size() > rows) {
     text += fmt::format("and {} more: see --top\n", estimates.size() - rows);
@@ -77,10 +77,10 @@ std::string table(const Question& question, const std::vector<Estimate>& estimat
   return text;
 }
 
-std::string verdict(const Question& question, const Estimate& first) {
+std::string root_cause(const PlanRequest& request, const Estimate& first) {
   std::string text =
       fmt::format("{}: {}\nA rank holds: {}\n", first.fits ? "Best" : "Nothing fits. The smallest",
-                  flags_of(first.candidate, question), parts_text(first.memory.parts));
+                  flags_of(first.candidate, request), parts_text(first.memory.parts));
   if (first.memory.offloaded_bytes > 0) {
     text += fmt::format("It offloads to its host: {}\n", amount(first.memory.offloaded_bytes));
   }
@@ -93,7 +93,7 @@ std::string verdict(const Question& question, const Estimate& first) {
   return text;
 }
 
-std::string layout_json(const Question& question, const Estimate& estimate) {
+std::string layout_json(const PlanRequest& request, const Estimate& estimate) {
   const auto& [candidate, memory, traffic, bubble, fits] = estimate;
   const RunLayout& layout = candidate.layout;
   return fmt::format(
@@ -101,14 +101,14 @@ std::string layout_json(const Question& question, const Estimate& estimate) {
       R"("sharding": "{}", "shard_group": {}, "sequence_parallel": {}, "recompute": {}, )"
       R"("micro_batch": {}, "peak_bytes": {:.0f}, "training_bytes": {:.0f}, "snapshot_bytes": {:.0f}, )"
       R"("offloaded_bytes": {:.0f}, "memory_bytes": {{{}}}, "sent_bytes": {{{}}}, "bubble": {}, "step_seconds": {}}})",
-      json_string(flags_of(candidate, question)), fits, layout.data_ranks(), layout.pipeline.ranks,
+      json_string(flags_of(candidate, request)), fits, layout.data_ranks(), layout.pipeline.ranks,
       layout.tensor.ranks,
       layout.pipeline.ranks > 1 ? json_string(word_for(layout.pipeline.schedule)) : "null",
       word_for(candidate.sharding), candidate.shards(), layout.tensor.splits_sequence,
       candidate.recompute, candidate.micro_batch, memory.peak_bytes, memory.training_bytes,
       memory.snapshot_bytes, memory.offloaded_bytes, list_fields(memory.parts, json_member),
       list_fields(traffic.sent, json_member), json_number(bubble),
-      json_number(question.has_shapes() ? traffic.step_seconds : NAN));
+      json_number(request.has_shapes() ? traffic.step_seconds : NAN));
 }
 
 }  // namespace
@@ -122,29 +122,29 @@ std::string amount(double value, std::string_view unit) {
 
 std::string parts_text(const MemoryParts& parts) { return list_fields(parts, named_amount); }
 
-std::string plan_text(const Question& question, const std::vector<Estimate>& estimates,
+std::string plan_text(const PlanRequest& request, const std::vector<Estimate>& estimates,
                       const ReportOptions& options) {
   const Estimate& first = estimates.front();
   std::string text =
-      fmt::format("{}\n{}\n{}", heading(question), table(question, estimates, options.rows),
-                  verdict(question, first));
-  if (options.has_timeline) text += '\n' + chart_text(chart_of(question, first.candidate));
+      fmt::format("{}\n{}\n{}", heading(request), table(request, estimates, options.rows),
+                  root_cause(request, first));
+  if (options.has_timeline) text += '\n' + chart_text(chart_of(request, first.candidate));
   return text;
 }
 
-std::string plan_json(const Question& question, const std::vector<Estimate>& estimates,
+std::string plan_json(const PlanRequest& request, const std::vector<Estimate>& estimates,
                       const ReportOptions& options) {
   const Estimate& first = estimates.front();
   std::vector<std::string> layouts;
   layouts.reserve(estimates.size());
-  for (const Estimate& estimate : estimates) layouts.push_back(layout_json(question, estimate));
+  for (const Estimate& estimate : estimates) layouts.push_back(layout_json(request, estimate));
   return fmt::format(
       "{{\"version\": {}, \"parameters\": {}, \"ranks\": {}, \"best\": {}, \"layouts\": [\n  {}],\n"
       "\"timeline\": {}}}\n",
-      json_version, question.model.parameter_count(), question.cluster.ranks,
-      first.fits ? json_string(flags_of(first.candidate, question)) : "null",
+      json_version, request.model.parameter_count(), request.cluster.ranks,
+      first.fits ? json_string(flags_of(first.candidate, request)) : "null",
       fmt::join(layouts, ",\n  "),
-      options.has_timeline ? chart_json(chart_of(question, first.candidate)) : "null");
+      options.has_timeline ? chart_json(chart_of(request, first.candidate)) : "null");
 }
 
 }  // namespace stretto::detail

@@ -23,9 +23,9 @@ std::string amount(double value, std::string_view unit = "B");
 std::string parts_text(const MemoryParts& parts);
 
 /// `estimates` are as plan() gives them.
-std::string plan_text(const Question& question, const std::vector<Estimate>& estimates,
+std::string plan_text(const PlanRequest& request, const std::vector<Estimate>& estimates,
                       const ReportOptions& options);
-std::string plan_json(const Question& question, const std::vector<Estimate>& estimates,
+std::string plan_json(const PlanRequest& request, const std::vector<Estimate>& estimates,
                       const ReportOptions& options);
 
 }  // namespace stretto::detail

@@ -42,7 +42,7 @@ struct Choices {
   std::optional<std::int64_t> micro_batch;
 };
 
-struct Question {
+struct PlanRequest {
   ModelOutline model;
   Hardware cluster;
   Choices choices;

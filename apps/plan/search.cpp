@@ -42,9 +42,9 @@ bool is_better(const Estimate& one, const Estimate& other) {
 }
 
 /// The choices that are made, and `train`'s defaults for the others.
-RunLayout chosen_layout(const Question& question) {
-  const Choices& choices = question.choices;
-  return {.ranks = question.cluster.ranks,
+RunLayout chosen_layout(const PlanRequest& request) {
+  const Choices& choices = request.choices;
+  return {.ranks = request.cluster.ranks,
           .pipeline = {.ranks = choices.pipeline.value_or(1),
                        .schedule = choices.schedule.value_or(PipelineOptions().schedule),
                        .chunks = choices.chunks,
@@ -54,15 +54,15 @@ RunLayout chosen_layout(const Question& question) {
 }
 
 // GPipe is never better than 1F1B.
-std::vector<PipelineOptions> pipelines_for(const Question& question) {
+std::vector<PipelineOptions> pipelines_for(const PlanRequest& request) {
   using enum PipelineSchedule;
-  std::vector<int> sizes = divisors_of(question.cluster.ranks);
+  std::vector<int> sizes = divisors_of(request.cluster.ranks);
   std::erase_if(sizes, [](int size) { return size > most_tried_pipeline_ranks; });
   std::vector<PipelineOptions> pipelines;
-  PipelineOptions pipeline = chosen_layout(question).pipeline;
-  for (const int ranks : either(question.choices.pipeline, sizes)) {
+  PipelineOptions pipeline = chosen_layout(request).pipeline;
+  for (const int ranks : either(request.choices.pipeline, sizes)) {
     for (const auto schedule :
-         either(question.choices.schedule, {one_f_one_b, interleaved, zero_bubble})) {
+         either(request.choices.schedule, {one_f_one_b, interleaved, zero_bubble})) {
       pipeline.ranks = ranks;
       pipeline.schedule = schedule;
       if (count_stages(pipeline) <= most_planned_stages) pipelines.push_back(pipeline);
@@ -73,32 +73,32 @@ std::vector<PipelineOptions> pipelines_for(const Question& question) {
 }
 
 /// A data rank's share of the batch in 1, 2, 4 or more microbatches.
-std::vector<std::int64_t> micro_batches_for(const Question& question, int data_ranks) {
-  std::vector<std::int64_t> sizes{((question.global_batch - 1) / data_ranks) + 1};
+std::vector<std::int64_t> micro_batches_for(const PlanRequest& request, int data_ranks) {
+  std::vector<std::int64_t> sizes{((request.global_batch - 1) / data_ranks) + 1};
   while (sizes.back() > 1) sizes.push_back((sizes.back() + 1) / 2);
-  return either(question.choices.micro_batch, sizes);
+  return either(request.choices.micro_batch, sizes);
 }
 
 /// All data ranks, and those of about 1, 4, 16 or more hosts.
-std::vector<int> shard_groups_for(const Question& question, const RunLayout& layout) {
+std::vector<int> shard_groups_for(const PlanRequest& request, const RunLayout& layout) {
   std::vector<int> groups{0};
-  int least = std::max(question.cluster.ranks_per_host / layout.tensor.ranks, 2);
+  int least = std::max(request.cluster.ranks_per_host / layout.tensor.ranks, 2);
   for (const int group : divisors_of(layout.data_ranks())) {
     if (group < least || group == layout.data_ranks()) continue;
     groups.push_back(group);
     least = 4 * group;
   }
-  return either(question.choices.shard_group, groups);
+  return either(request.choices.shard_group, groups);
 }
 
 /// Every way of taking a batch through one mesh, before any sharding.
-std::vector<Candidate> batchings_of(const Question& question, RunLayout layout) {
+std::vector<Candidate> batchings_of(const PlanRequest& request, RunLayout layout) {
   std::vector<Candidate> candidates;
-  for (const bool splits : either(question.choices.splits_sequence, {false, true})) {
+  for (const bool splits : either(request.choices.splits_sequence, {false, true})) {
     layout.tensor.splits_sequence = splits && layout.tensor.ranks > 1;
-    if (fault_of(layout, question.model, question.seq_len)) continue;
-    for (const bool recompute : either(question.choices.recompute, {false, true})) {
-      for (const std::int64_t size : micro_batches_for(question, layout.data_ranks())) {
+    if (fault_of(layout, request.model, request.seq_len)) continue;
+    for (const bool recompute : either(request.choices.recompute, {false, true})) {
+      for (const std::int64_t size : micro_batches_for(request, layout.data_ranks())) {
         candidates.push_back({.layout = layout, .recompute = recompute, .micro_batch = size});
       }
     }
@@ -108,27 +108,27 @@ std::vector<Candidate> batchings_of(const Question& question, RunLayout layout) 
 }
 
 /// The best of one mesh and schedule in each sharding mode.
-std::vector<Estimate> plan_mesh(const Question& question, const RunLayout& layout, Flows& flows) {
+std::vector<Estimate> plan_mesh(const PlanRequest& request, const RunLayout& layout, Flows& flows) {
   using enum Sharding;
-  const std::vector<Portion> portions =
-      portions_of(question.model, question.seq_len, flows.blocks_per_stage(), layout.pipeline.ranks,
-                  layout.tensor.ranks);
+  const std::vector<ModelPart> model_parts =
+      model_parts_of(request.model, request.seq_len, flows.blocks_per_stage(),
+                     layout.pipeline.ranks, layout.tensor.ranks);
   // With one data rank, the modes are all the same.
   const std::vector modes =
-      either(question.choices.sharding,
+      either(request.choices.sharding,
              layout.data_ranks() > 1 ? std::vector{ddp, zero1, zero2, fsdp} : std::vector{ddp});
-  const std::vector<int> groups = shard_groups_for(question, layout);
+  const std::vector<int> groups = shard_groups_for(request, layout);
   std::vector<Estimate> best;
-  for (Candidate& candidate : batchings_of(question, layout)) {
-    const Flow flow = flows.of(candidate.rounds(question.global_batch), candidate.recompute);
+  for (Candidate& candidate : batchings_of(request, layout)) {
+    const Flow flow = flows.of(candidate.rounds(request.global_batch), candidate.recompute);
     for (std::size_t mode = 0; mode < modes.size(); ++mode) {
       candidate.sharding = modes[mode];
       for (const int group : groups) {
         candidate.layout.shard_group = group;
-        const Memory memory = memory_of(question, candidate, portions, flow);
+        const Memory memory = memory_of(request, candidate, model_parts, flow);
         const Estimate estimate{
-            candidate, memory, traffic_of(question, candidate, portions, flow), flow.bubble,
-            memory.peak_bytes <= question.cluster.memory_bytes.value_or(memory.peak_bytes)};
+            candidate, memory, traffic_of(request, candidate, model_parts, flow), flow.bubble,
+            memory.peak_bytes <= request.cluster.memory_bytes.value_or(memory.peak_bytes)};
         if (mode == best.size()) best.push_back(estimate);
         if (is_better(estimate, best[mode])) best[mode] = estimate;
         if (candidate.sharding == ddp) break;
@@ -140,57 +140,57 @@ std::vector<Estimate> plan_mesh(const Question& question, const RunLayout& layou
 
 }  // namespace
 
-std::vector<Estimate> plan(const Question& question) {
-  const ModelOutline& model = question.model;
+std::vector<Estimate> plan(const PlanRequest& request) {
+  const ModelOutline& model = request.model;
   if (model.blocks.size() > most_blocks) {
     throw UsageError(fmt::format("the model has {} blocks, and a plan takes at most {}",
                                  model.blocks.size(), most_blocks));
   }
-  if (count_stages(chosen_layout(question).pipeline) > most_planned_stages) {
+  if (count_stages(chosen_layout(request).pipeline) > most_planned_stages) {
     throw UsageError(fmt::format("a plan takes at most {} pipeline stages", most_planned_stages));
   }
   const std::vector<int> tensors =
-      either(question.choices.tensor, divisors_of(question.cluster.ranks));
+      either(request.choices.tensor, divisors_of(request.cluster.ranks));
   std::vector<Estimate> estimates;
-  RunLayout layout = chosen_layout(question);
-  for (const PipelineOptions& pipeline : pipelines_for(question)) {
+  RunLayout layout = chosen_layout(request);
+  for (const PipelineOptions& pipeline : pipelines_for(request)) {
     layout.pipeline = pipeline;
     std::optional<Flows> flows;
     for (const int tensor : tensors) {
       layout.tensor.ranks = tensor;
-      if (fault_of(layout, model, question.seq_len)) continue;
-      if (!flows) flows.emplace(question, pipeline);
-      std::ranges::move(plan_mesh(question, layout, *flows), std::back_inserter(estimates));
+      if (fault_of(layout, model, request.seq_len)) continue;
+      if (!flows) flows.emplace(request, pipeline);
+      std::ranges::move(plan_mesh(request, layout, *flows), std::back_inserter(estimates));
     }
   }
   // The chosen layout was among those tried, so then it has a fault.
-  if (estimates.empty()) check_layout(chosen_layout(question), model, question.seq_len);
+  if (estimates.empty()) check_layout(chosen_layout(request), model, request.seq_len);
   std::ranges::stable_sort(estimates, is_better);
   return estimates;
 }
 
-std::optional<Memory> memory_of(const Question& question, const Candidate& candidate) {
+std::optional<Memory> memory_of(const PlanRequest& request, const Candidate& candidate) {
   const RunLayout& layout = candidate.layout;
-  if (question.model.blocks.size() > most_blocks ||
+  if (request.model.blocks.size() > most_blocks ||
       count_stages(layout.pipeline) > most_planned_stages) {
     return std::nullopt;
   }
-  Flows flows(question, layout.pipeline);
-  return memory_of(question, candidate,
-                   portions_of(question.model, question.seq_len, flows.blocks_per_stage(),
-                               layout.pipeline.ranks, layout.tensor.ranks),
-                   flows.of(candidate.rounds(question.global_batch), candidate.recompute));
+  Flows flows(request, layout.pipeline);
+  return memory_of(request, candidate,
+                   model_parts_of(request.model, request.seq_len, flows.blocks_per_stage(),
+                                  layout.pipeline.ranks, layout.tensor.ranks),
+                   flows.of(candidate.rounds(request.global_batch), candidate.recompute));
 }
 
-std::string flags_of(const Candidate& candidate, const Question& question) {
+std::string flags_of(const Candidate& candidate, const PlanRequest& request) {
   std::string flags = flags_of(candidate.layout);
   flags += fmt::format(" --sharding {}", word_for(candidate.sharding));
-  if (question.has_shapes()) flags += fmt::format(" --micro-batch {}", candidate.micro_batch);
+  if (request.has_shapes()) flags += fmt::format(" --micro-batch {}", candidate.micro_batch);
   if (candidate.recompute) flags += " --recompute";
-  if (question.offloads) flags += " --offload";
-  if (question.tf32) flags += " --tf32";
-  if (question.cluster.has_gpus || question.precision != Precision::fp32) {
-    flags += fmt::format(" --precision {}", word_for(question.precision));
+  if (request.offloads) flags += " --offload";
+  if (request.tf32) flags += " --tf32";
+  if (request.cluster.has_gpus || request.precision != Precision::fp32) {
+    flags += fmt::format(" --precision {}", word_for(request.precision));
   }
   return flags;
 }

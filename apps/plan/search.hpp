@@ -24,12 +24,12 @@ struct Estimate {
 /// One for each mesh, schedule and sharding mode, with the other choices at their best. Those that
 /// fit come first, the fastest leading, and then the others, the smallest leading. Never empty:
 /// throws a UsageError if no layout can work.
-std::vector<Estimate> plan(const Question& question);
+std::vector<Estimate> plan(const PlanRequest& request);
 
 /// Of a candidate that can work. Nothing if it is too large to plan.
-std::optional<Memory> memory_of(const Question& question, const Candidate& candidate);
+std::optional<Memory> memory_of(const PlanRequest& request, const Candidate& candidate);
 
 /// The flags that make `stretto train` run it.
-std::string flags_of(const Candidate& candidate, const Question& question);
+std::string flags_of(const Candidate& candidate, const PlanRequest& request);
 
 }  // namespace stretto::detail

@@ -58,14 +58,14 @@ struct DataTraffic {
   Cost update;
 };
 
-DataTraffic data_traffic(const Portion& portion, const Question& question,
+DataTraffic data_traffic(const ModelPart& model_part, const PlanRequest& request,
                          const Candidate& candidate, const Link& group, const Link& replicas) {
-  const double bytes = question.number_bytes();
-  const double gradients = portion.parameters() * question.gradient_bytes;
-  const Cost reduce = group.ring(gradients, portion.units) +
-                      (replicas.ring(gradients / candidate.shards(), portion.units) * 2);
-  const Cost gather = group.ring(portion.in_units * bytes, portion.units);
-  const Cost tied = group.ring(portion.tied * bytes, 0);
+  const double bytes = request.number_bytes();
+  const double gradients = model_part.parameters() * request.gradient_bytes;
+  const Cost reduce = group.ring(gradients, model_part.units) +
+                      (replicas.ring(gradients / candidate.shards(), model_part.units) * 2);
+  const Cost gather = group.ring(model_part.in_units * bytes, model_part.units);
+  const Cost tied = group.ring(model_part.tied * bytes, 0);
   if (candidate.cuts_parameters()) return {.each_round = reduce + (gather * 2), .update = tied};
   if (candidate.cuts_gradients()) return {.each_round = reduce, .update = gather + tied};
   return {.last_round = reduce, .update = gather + tied};
@@ -73,20 +73,20 @@ DataTraffic data_traffic(const Portion& portion, const Question& question,
 
 }  // namespace
 
-Traffic traffic_of(const Question& question, const Candidate& candidate,
-                   const std::vector<Portion>& portions, const Flow& flow) {
+Traffic traffic_of(const PlanRequest& request, const Candidate& candidate,
+                   const std::vector<ModelPart>& model_parts, const Flow& flow) {
   const RunLayout& layout = candidate.layout;
   const int tensor = layout.tensor.ranks;
   const int shards = candidate.shards();
-  const Link tensor_link(question.cluster, 1, tensor);
-  const Link group(question.cluster, tensor, shards);
-  const Link replicas(question.cluster, tensor * shards, layout.data_ranks() / shards);
-  const Link stage_link(question.cluster, tensor * layout.data_ranks(), layout.pipeline.ranks);
+  const Link tensor_link(request.cluster, 1, tensor);
+  const Link group(request.cluster, tensor, shards);
+  const Link replicas(request.cluster, tensor * shards, layout.data_ranks() / shards);
+  const Link stage_link(request.cluster, tensor * layout.data_ranks(), layout.pipeline.ranks);
 
-  const auto rounds = static_cast<double>(candidate.rounds(question.global_batch));
-  const auto tokens = static_cast<double>(candidate.micro_batch * question.seq_len);
+  const auto rounds = static_cast<double>(candidate.rounds(request.global_batch));
+  const auto tokens = static_cast<double>(candidate.micro_batch * request.seq_len);
   const double activation =
-      tokens * static_cast<double>(question.model.width) * question.number_bytes();
+      tokens * static_cast<double>(request.model.width) * request.number_bytes();
   const Cost hop = stage_link.direct(activation / candidate.sequence_parts());
   const int last_stage = static_cast<int>(flow.held_by_stage.size()) - 1;
   // Half of the sums are in forward. With the sequence split, backward gathers its inputs again.
@@ -97,12 +97,12 @@ Traffic traffic_of(const Question& question, const Candidate& candidate,
   Traffic traffic;
   double round_seconds = 0;
   double end_seconds = 0;
-  for (const Portion& portion : portions) {
-    const DataTraffic data = data_traffic(portion, question, candidate, group, replicas);
-    const Cost sums = sum * portion.tensor_sums;
-    const Cost tie = stage_link.direct(portion.tied / shards * question.gradient_bytes);
+  for (const ModelPart& model_part : model_parts) {
+    const DataTraffic data = data_traffic(model_part, request, candidate, group, replicas);
+    const Cost sums = sum * model_part.tensor_sums;
+    const Cost tie = stage_link.direct(model_part.tied / shards * request.gradient_bytes);
     Cost hops;
-    for (const StagePortion& each : portion.stages) {
+    for (const StagePart& each : model_part.stages) {
       hops = hops + (hop * (each.stage == 0 || each.stage == last_stage ? 1 : 2));
     }
     const SentParts sent{.data = ((data.each_round * rounds) + data.last_round + data.update).bytes,
@@ -111,13 +111,13 @@ Traffic traffic_of(const Question& question, const Candidate& candidate,
     if (sent.total() > traffic.sent.total()) traffic.sent = sent;
 
     const double pass =
-        2 * portion.cost * (tokens + overhead_tokens) / tensor / question.cluster.speeds.flops;
+        2 * model_part.cost * (tokens + overhead_tokens) / tensor / request.cluster.speeds.flops;
     round_seconds =
         std::max({round_seconds, (pass * passes) + sums.seconds, (data.each_round + hops).seconds});
     const double unhidden = std::max(0., data.last_round.seconds - (pass * (passes - 1)));
     end_seconds = std::max(end_seconds, unhidden + (data.update + tie).seconds);
   }
-  if (question.has_shapes()) {
+  if (request.has_shapes()) {
     traffic.step_seconds =
         (flow.length * round_seconds) + (2 * last_stage * hop.seconds) + end_seconds;
   }

@@ -26,7 +26,7 @@ struct Traffic {
   double step_seconds = 0;
 };
 
-Traffic traffic_of(const Question& question, const Candidate& candidate,
-                   const std::vector<Portion>& portions, const Flow& flow);
+Traffic traffic_of(const PlanRequest& request, const Candidate& candidate,
+                   const std::vector<ModelPart>& model_parts, const Flow& flow);
 
 }  // namespace stretto::detail

@@ -61,12 +61,12 @@ RunInputs open_inputs(const TrainSettings& settings, Pins pins, ModelSource mode
     throw UsageError(fmt::format("--seq-len is {}, and {} has only {} positions", settings.seq_len,
                                  shown(settings.model), model.outline.positions));
   }
-  if (pins.training.files.empty() && has_tokenizer(pins.model.companions) &&
+  if (pins.training.files.empty() && has_tokenizer(pins.model.sidecars) &&
       settings.data_format != DataFormat::text) {
     refuse(settings.model,
            "has a tokenizer, and the demo's text is bytes; give it tokens in --data");
   }
-  model.companions = pins.model.companions;
+  model.sidecars = pins.model.sidecars;
   Samples training = open_samples(pins.training, settings, model);
   std::optional<Samples> validation;
   if (!pins.validation.files.empty()) validation = open_samples(pins.validation, settings, model);

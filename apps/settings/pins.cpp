@@ -69,7 +69,7 @@ PinnedData pin_data(const std::vector<std::string>& places, const std::vector<fs
                     const TrainSettings& settings, const PinnedModel& model, Remarks& remarks) {
   PinnedData data{places, std::string(word_for(settings.data_format)),
                   pin_files(files, settings.data_format, remarks)};
-  if (!files.empty() && data.files.front().are_bytes && has_tokenizer(model.companions) &&
+  if (!files.empty() && data.files.front().are_bytes && has_tokenizer(model.sidecars) &&
       settings.data_format == DataFormat::automatic) {
     refuse(files.front(),
            fmt::format("is text, and {0} has a tokenizer whose tokens are not bytes; make tokens "
@@ -106,12 +106,12 @@ std::vector<std::string> model_changes(const SavedInputs& saved, const PinnedMod
   if (!saved.is_pinned) return changes;
   if (now.weights != before.weights && (!is_same_folder || now.weights != 0))
     changes.emplace_back("the weights");
-  Companions both = before.companions;
-  if (!is_same_folder) both.insert(now.companions.begin(), now.companions.end());
+  Sidecars both = before.sidecars;
+  if (!is_same_folder) both.insert(now.sidecars.begin(), now.sidecars.end());
   for (const auto& [name, bytes] : both) {
-    const auto found = now.companions.find(name);
-    if (found == now.companions.end() ? !is_same_folder
-                                      : found->second != bytes || !before.companions.contains(name))
+    const auto found = now.sidecars.find(name);
+    if (found == now.sidecars.end() ? !is_same_folder
+                                    : found->second != bytes || !before.sidecars.contains(name))
       changes.push_back(name);
   }
   return changes;
@@ -247,7 +247,7 @@ Cbor stored(const T& value) {
     return value;
   } else if constexpr (std::is_same_v<T, std::string>) {
     return Cbor::binary({value.begin(), value.end()});
-  } else if constexpr (std::is_same_v<T, Companions>) {
+  } else if constexpr (std::is_same_v<T, Sidecars>) {
     Cbor map = Cbor::object();
     for (const auto& [name, bytes] : value) map[name] = stored(bytes);
     return map;
@@ -270,10 +270,10 @@ void load_stored(const Cbor& from, T& value) {
     value = from.get<T>();
   } else if constexpr (std::is_same_v<T, std::string>) {
     value.assign(from.get_binary().begin(), from.get_binary().end());
-  } else if constexpr (std::is_same_v<T, Companions>) {
+  } else if constexpr (std::is_same_v<T, Sidecars>) {
     // The names come from a file, and become those of files.
     for (const auto& item : from.items()) {
-      if (is_companion(item.key())) load_stored(item.value(), value[item.key()]);
+      if (is_sidecar(item.key())) load_stored(item.value(), value[item.key()]);
     }
   } else if constexpr (std::ranges::range<T>) {
     for (const Cbor& each : from) load_stored(each, value.emplace_back());
@@ -287,7 +287,7 @@ void load_stored(const Cbor& from, T& value) {
 }  // namespace
 
 PinnedModel pin_model(const ModelSource& model) {
-  return {model.folder.value_or(""), config_to_save(model).dump(), model.companions,
+  return {model.folder.value_or(""), config_to_save(model).dump(), model.sidecars,
           fingerprint_of_weights(model.weights)};
 }
 
@@ -327,7 +327,7 @@ std::string format_pins(const Pins& pins) {
   std::string bytes;
   Cbor::to_cbor({{"version", pins_version},
                  {"weights", pins.model.weights},
-                 {"companions", stored(pins.model.companions)},
+                 {"companions", stored(pins.model.sidecars)},
                  {"training", stored(pins.training)},
                  {"validation", stored(pins.validation)}},
                 bytes);
@@ -339,7 +339,7 @@ void parse_pins(std::string_view bytes, const std::string& origin, Pins& pins) t
   if (all.at("version") != pins_version)
     refuse(origin, "names its inputs as a newer Stretto does: upgrade to use it");
   load_stored(all.at("weights"), pins.model.weights);
-  load_stored(all.at("companions"), pins.model.companions);
+  load_stored(all.at("companions"), pins.model.sidecars);
   load_stored(all.at("training"), pins.training);
   load_stored(all.at("validation"), pins.validation);
 } catch (const Cbor::exception& error) {

@@ -17,7 +17,7 @@ struct PinnedModel {
   std::string folder;
   /// The text of config.json.
   std::string config;
-  Companions companions;
+  Sidecars sidecars;
   /// A fingerprint, or 0 if it has none.
   std::uint64_t weights = 0;
 };

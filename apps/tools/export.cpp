@@ -59,10 +59,10 @@ void write_folder(const StoredCheckpoint& checkpoint, const WeightSource& weight
   } else if (const auto source = text_in(checkpoint, saved_source_name); source > "") {
     if (!is_taken(*source))
       warn(shown(*source) + " is not here, so no tokenizer is copied from it");
-    pins.model.companions = companions_in(*source);
+    pins.model.sidecars = sidecars_in(*source);
   }
   write_model_folder(out, weights, JsonObject::parse(*config, checkpoint.path()),
-                     pins.model.companions);
+                     pins.model.sidecars);
 }
 
 int export_weights(const Flags& flags) {

@@ -43,7 +43,7 @@ int list_of(const std::vector<fs::path>& files) {
 
 int tokenize(const Flags& flags) {
   const fs::path model = find_model_folder(flags.model);
-  if (!has_tokenizer(companions_in(model))) {
+  if (!has_tokenizer(sidecars_in(model))) {
     refuse(flags.model, "has no tokenizer; such a model takes text as it is, a byte as a token");
   }
   if (fs::path(flags.out).extension() != ".npy") refuse(flags.out, "--out must end in .npy");

@@ -122,15 +122,15 @@ std::vector<std::string> choose_defaults(TrainSettings& settings, const ModelOut
 
 std::optional<Memory> planned_memory(const TrainSettings& settings, const ModelOutline& model,
                                      int ranks, bool on_gpus) {
-  const Question question{.model = model,
-                          .cluster = {.ranks = ranks, .has_gpus = on_gpus},
-                          .seq_len = settings.seq_len,
-                          .global_batch = settings.global_batch,
-                          .precision = settings.precision.value(),
-                          .moments = moments_of(settings),
-                          .offloads = settings.offload};
-  return memory_of(question, {layout_of(settings, ranks), settings.sharding, settings.recompute,
-                              std::min(settings.micro_batch.value(), settings.global_batch)});
+  const PlanRequest request{.model = model,
+                            .cluster = {.ranks = ranks, .has_gpus = on_gpus},
+                            .seq_len = settings.seq_len,
+                            .global_batch = settings.global_batch,
+                            .precision = settings.precision.value(),
+                            .moments = moments_of(settings),
+                            .offloads = settings.offload};
+  return memory_of(request, {layout_of(settings, ranks), settings.sharding, settings.recompute,
+                             std::min(settings.micro_batch.value(), settings.global_batch)});
 }
 
 }  // namespace stretto::detail

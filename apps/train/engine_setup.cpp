@@ -10,13 +10,13 @@
 namespace stretto::detail {
 
 std::optional<Gpus> survey_gpus(const World& world) {
-  Node& node = WorldAccess::site(world)->node();
-  const std::optional<GpuFacts> own = gpu_facts(node.device());
+  RankRuntime& runtime = WorldAccess::rank_context(world)->runtime();
+  const std::optional<GpuFacts> own = gpu_facts(runtime.device());
   if (!own) return std::nullopt;
   // Ranks may share a GPU. Once this returns, each has opened its own, and so has its context.
-  const std::pair place(node.placement().host, own->address);
+  const std::pair place(runtime.position().host, own->address);
   const auto sharers = static_cast<double>(std::ranges::count(gather_values(world, place), place));
-  const auto free = static_cast<double>(free_gpu_bytes(node.device()));
+  const auto free = static_cast<double>(free_gpu_bytes(runtime.device()));
   const auto all = gather_values(world, Gpus{own->name, own->has_bf16, free / sharers});
   Gpus least = std::ranges::min(all, {}, &Gpus::has_bf16);
   least.free_bytes = std::ranges::min(all, {}, &Gpus::free_bytes).free_bytes;
@@ -103,7 +103,8 @@ RunInputs agree_on_inputs(const World& world, const TrainSettings& settings,
     // A restart finds a change as it reads, and so saves before it stops.
     if (is_restart) return;
     if (saved) check_inputs(settings, *inputs, world.size());
-    if (world.rank() == 0 || WorldAccess::site(world)->node().placement().local_rank != 0) return;
+    if (world.rank() == 0 || WorldAccess::rank_context(world)->runtime().position().local_rank != 0)
+      return;
     try {
       inputs->training.verify();
       if (inputs->validation) inputs->validation->verify();

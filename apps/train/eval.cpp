@@ -24,8 +24,9 @@ struct Flags {
 };
 
 int evaluate(const CLI::App& command, Flags flags) {
-  const std::optional<Guest> guest = guest_of(command, flags.launch);
-  const int ranks = guest ? guest->size : Roster(make_job(flags.launch, {}).hosts).size();
+  const std::optional<ExternalRank> external_rank = external_rank_of(command, flags.launch);
+  const int ranks =
+      external_rank ? external_rank->size : RankMap(make_job(flags.launch, {}).hosts).size();
   TrainSettings& settings = flags.settings;
   check_values(settings);
   const ModelSource model = open_model(settings.model, {});
@@ -42,8 +43,8 @@ int evaluate(const CLI::App& command, Flags flags) {
       .built_in = true,
       .takes_gpus = settings.device != DeviceChoice::cpu,
       .rank_multiple = settings.pipeline * settings.tensor * settings.shard_group.value_or(1)};
-  return guest ? become_rank(*guest, command, flags.launch, program)
-               : launch(flags.launch, program);
+  return external_rank ? become_rank(*external_rank, command, flags.launch, program)
+                       : launch(flags.launch, program);
 }
 
 }  // namespace

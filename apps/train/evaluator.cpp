@@ -22,7 +22,7 @@ void evaluate_model(const World& world, TrainSettings settings, bool prints_json
   const double loss = mean_loss(world, engine, inputs.training, samples, *settings.micro_batch);
   engine.finish();
   if (!std::isfinite(loss)) {
-    return WorldAccess::site(world)->node().stopped(
+    return WorldAccess::rank_context(world)->runtime().stopped(
         1, fmt::format("the loss of {} is {}: its weights have diverged, or overflow in {}",
                        shown(settings.model), loss, word_for(settings.precision.value())));
   }

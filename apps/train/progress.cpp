@@ -34,7 +34,7 @@ Progress::Progress(const TrainSettings& settings, std::FILE* output, bool on_ter
 void Progress::stepped(const StepMetrics& metrics) {
   // The first step is slow, so the second takes its place.
   const auto weight = std::clamp<std::int64_t>(steps_seen_++, 1, smoothed_steps);
-  pace_ += (metrics.step_seconds - pace_) / static_cast<double>(weight);
+  work_time_ += (metrics.step_seconds - work_time_) / static_cast<double>(weight);
   recent_seconds_ += metrics.step_seconds;
   seconds_since_drawn_ += metrics.step_seconds;
   const std::int64_t interval = std::max<std::int64_t>(steps_ / history_lines, 1);
@@ -76,8 +76,8 @@ std::string Progress::count_for(const StepMetrics& metrics) const {
 
 std::string Progress::pace_for(const StepMetrics& metrics) const {
   return fmt::format("{:.0f} tokens/s  {} left",
-                     static_cast<double>(tokens_per_step_) / std::max(pace_, 1e-9),
-                     clock_time(pace_ * static_cast<double>(steps_ - metrics.step)));
+                     static_cast<double>(tokens_per_step_) / std::max(work_time_, 1e-9),
+                     clock_time(work_time_ * static_cast<double>(steps_ - metrics.step)));
 }
 
 std::string Progress::bar_for(const StepMetrics& metrics) const {

@@ -38,7 +38,7 @@ class Progress {
   std::int64_t tokens_per_step_;
   std::int64_t steps_seen_ = 0;
   /// Seconds for a step.
-  double pace_ = 0;
+  double work_time_ = 0;
   /// Since the last line that stayed.
   double recent_seconds_ = 0;
   double seconds_since_drawn_ = 0;

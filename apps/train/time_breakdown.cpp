@@ -15,7 +15,7 @@ std::string_view name_of(Activity activity) {
   return names.at(static_cast<std::size_t>(activity));
 }
 
-void Ledger::enter(Activity activity, Reading now) {
+void TimeBreakdown::enter(Activity activity, Reading now) {
   const bool is_in_step = current_ == Activity::passes || current_ == Activity::update;
   const Duration waited = is_in_step ? now.waited - last_.waited : Duration();
   spent_on(Activity::waiting) += waited;
@@ -24,9 +24,9 @@ void Ledger::enter(Activity activity, Reading now) {
   last_ = now;
 }
 
-Duration Ledger::total() const { return std::reduce(spent_.begin(), spent_.end()); }
+Duration TimeBreakdown::total() const { return std::reduce(spent_.begin(), spent_.end()); }
 
-std::string Ledger::table() const {
+std::string TimeBreakdown::table() const {
   std::string lines;
   for (std::size_t index = 0; index < spent_.size(); ++index) {
     if (spent_.at(index) <= Duration()) continue;

@@ -14,7 +14,7 @@ enum class Activity : std::uint8_t { starting, passes, update, waiting, evaluati
 
 std::string_view name_of(Activity activity);
 
-class Ledger {
+class TimeBreakdown {
  public:
   /// `waited` is how long the rank has waited for others so far.
   struct Reading {
@@ -22,7 +22,7 @@ class Ledger {
     Duration waited{};
   };
 
-  explicit Ledger(TimePoint start) : last_{start} {}
+  explicit TimeBreakdown(TimePoint start) : last_{start} {}
 
   /// Ends the activity before. Of a step's own activities, the waits are counted apart.
   void enter(Activity activity, Reading now);

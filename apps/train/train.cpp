@@ -25,7 +25,7 @@ struct Flags {
   TrainSettings training;
 };
 
-int count_ranks_for(const LaunchFlags& flags) { return Roster(make_job(flags, {}).hosts).size(); }
+int count_ranks_for(const LaunchFlags& flags) { return RankMap(make_job(flags, {}).hosts).size(); }
 
 // The ranks keep the precision and the microbatch, since those must suit their devices.
 void keep_stored_settings(CLI::App& command, Configs& configs, Flags& flags) {
@@ -35,16 +35,17 @@ void keep_stored_settings(CLI::App& command, Configs& configs, Flags& flags) {
   std::set<std::string> skipped{"out",        "precision", "tf32",       "micro_batch",
                                 "time_limit", "trace",     "trace_steps"};
   // The ranks of a run may have been on other hosts, or other GPUs.
-  const std::optional<Guest> guest = guest_of(command, flags.launch);
-  const bool is_open = !guest && !configs.is_given("--ranks") && !configs.is_given("--hosts") &&
-                       !configs.is_given("--hostfile") && visible_gpus() == 0 &&
-                       allocated_hosts().empty();
+  const std::optional<ExternalRank> external_rank = external_rank_of(command, flags.launch);
+  const bool is_open = !external_rank && !configs.is_given("--ranks") &&
+                       !configs.is_given("--hosts") && !configs.is_given("--hostfile") &&
+                       visible_gpus() == 0 && allocated_hosts().empty();
   const std::int64_t stored = Configs::number_in(*file, "ranks").value_or(0);
   const bool keeps_ranks = is_open && stored <= std::max(usable_cores(), 8);
   if (!keeps_ranks) skipped.insert("ranks");
   // A grid is kept whole or not at all.
   const bool has_same_ranks =
-      keeps_ranks || stored == (guest ? guest->size : count_ranks_for(flags.launch));
+      keeps_ranks ||
+      stored == (external_rank ? external_rank->size : count_ranks_for(flags.launch));
   if (!has_same_ranks || configs.is_given("--pipeline") || configs.is_given("--tensor")) {
     skipped.insert(
         {"shard_group", "pipeline", "schedule", "chunks", "stages", "tensor", "sequence_parallel"});
@@ -90,8 +91,8 @@ Action define_training(CLI::App& command, Flags defaults) {
       if (option->count() == 0)
         throw UsageError(option->get_name() + " is required, unless --out has a run that gives it");
     }
-    const std::optional<Guest> guest = guest_of(command, flags->launch);
-    const int ranks = guest ? guest->size : count_ranks_for(flags->launch);
+    const std::optional<ExternalRank> external_rank = external_rank_of(command, flags->launch);
+    const int ranks = external_rank ? external_rank->size : count_ranks_for(flags->launch);
     const TrainSettings settings = checked(flags->training, ranks);
     const Program program{
         .arguments = {sibling_program("stretto-rank"), encode_settings(settings)},
@@ -100,7 +101,7 @@ Action define_training(CLI::App& command, Flags defaults) {
         .takes_gpus = settings.device != DeviceChoice::cpu,
         .rank_multiple = settings.pipeline * settings.tensor * settings.shard_group.value_or(1),
         .events_file = settings.out ? events_file(*settings.out) : ""};
-    if (guest) return become_rank(*guest, command, flags->launch, program);
+    if (external_rank) return become_rank(*external_rank, command, flags->launch, program);
     const bool writes = settings.out && !flags->launch.dry_run;
     const auto reserved = writes ? reserve_folder(*settings.out) : nullptr;
     // Another job may have come and gone since the checks.

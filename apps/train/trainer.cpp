@@ -77,8 +77,8 @@ class Trainer {
         on_terminal_(on_terminal),
         watcher_(world, settings_, [this](std::string_view line) { progress_->say(line); }),
         layout_(layout_of(settings_, world.size())),
-        saved_(settings_.resume || node().restarts() > 0 ? saved_run(world, settings_)
-                                                         : std::nullopt),
+        saved_(settings_.resume || runtime().restarts() > 0 ? saved_run(world, settings_)
+                                                            : std::nullopt),
         inputs_(agree_on_inputs(world, settings_, saved_)),
         order_(inputs_.training.count(),
                settings_.no_shuffle ? std::nullopt : std::optional<std::uint64_t>(settings_.seed)),
@@ -87,8 +87,8 @@ class Trainer {
                       checkpoint_options_for(settings_, std::bind_front(&Trainer::hear, this))) {}
 
   void run() {
-    std::int64_t step = carried_.restore(checkpointer_, settings_, inputs_.pins,
-                                         std::bind_front(&Trainer::hear, this));
+    std::int64_t step = trainer_state_.restore(checkpointer_, settings_, inputs_.pins,
+                                               std::bind_front(&Trainer::hear, this));
     if (saved_ && step == 0) throw Error("the run's checkpoints went away while it was starting");
     look_back(step);
     announce(step);
@@ -108,7 +108,7 @@ class Trainer {
       if (progress_) progress_->stepped(metrics);
       watcher_.stepped(metrics, engine_);
       watcher_.enter(Activity::saving);
-      Divergence& divergence = carried_.divergence;
+      Divergence& divergence = trainer_state_.divergence;
       divergence.stepped(metrics, settings_.precision == Precision::fp16,
                          inputs_.model.outline.vocabulary);
       if (const auto why = divergence.midway(step)) return stop_diverged(step, *why);
@@ -119,7 +119,7 @@ class Trainer {
   }
 
  private:
-  Node& node() const { return WorldAccess::site(world_)->node(); }
+  RankRuntime& runtime() const { return WorldAccess::rank_context(world_)->runtime(); }
 
   /// Completes the settings, too. Weights that are about to be restored are neither drawn nor read.
   Engine make_engine() {
@@ -154,7 +154,7 @@ class Trainer {
 
   /// At what earlier starts have left in the run's folder.
   void look_back(std::int64_t done) {
-    if (!settings_.out || (!settings_.resume && node().restarts() == 0)) return;
+    if (!settings_.out || (!settings_.resume && runtime().restarts() == 0)) return;
     refuse_on_every_rank(world_, [&] {
       if (world_.rank() != 0) return;
       if (done == 0) return check_fresh_start(*settings_.out);
@@ -175,7 +175,7 @@ class Trainer {
         std::min(inputs_.training.count(), *settings_.micro_batch * layout_.data_ranks());
     const auto loss = bad_data_ ? std::nullopt : evaluate(inputs_.training, probed);
     if (loss) {
-      if (const auto why = carried_.divergence.at_end(step, *loss))
+      if (const auto why = trainer_state_.divergence.at_end(step, *loss))
         return stop_diverged(step, *why);
     }
     watcher_.enter(Activity::saving);
@@ -218,13 +218,13 @@ class Trainer {
   // It stops rather than fails, because a restart would only come here again.
   void stop(const std::string& why) {
     if (record_) record_->sync();
-    node().stopped(1, why);
+    runtime().stopped(1, why);
     watcher_.close();
   }
 
   void stop_diverged(std::int64_t step, const std::string& why) {
     const std::int64_t last_good =
-        CheckpointerAccess::discard_after(checkpointer_, carried_.divergence.last_good(step));
+        CheckpointerAccess::discard_after(checkpointer_, trainer_state_.divergence.last_good(step));
     if (record_) record_->diverged(last_good);
     stop(fmt::format("the run has diverged: {}; lower --lr", why));
   }
@@ -241,10 +241,11 @@ class Trainer {
 
   /// The next step's samples are read before it begins, so that a bad one leaves no half of a step.
   void load_batch() {
-    next_batch_ = preloaded(
-        microbatches_of(inputs_.training, order_.slice(carried_.samples, settings_.global_batch),
-                        *settings_.micro_batch, world_.device(), bad_data_),
-        engine_.mesh());
+    next_batch_ =
+        preloaded(microbatches_of(inputs_.training,
+                                  order_.slice(trainer_state_.samples, settings_.global_batch),
+                                  *settings_.micro_batch, world_.device(), bad_data_),
+                  engine_.mesh());
   }
 
   void learn_of_bad_data() {
@@ -272,7 +273,7 @@ class Trainer {
     if (layout_.data_ranks() < world_.size()) {
       progress_->say(describe(layout_, inputs_.model.outline, settings_.seq_len));
     }
-    if (node().restarts() == 0) {
+    if (runtime().restarts() == 0) {
       for (const std::string& line : choices_) progress_->say(line);
       if (const auto& cadence = settings_.checkpoint_every) {
         progress_->say(
@@ -280,7 +281,7 @@ class Trainer {
       }
     }
     for (const CheckpointEvent& event : early_events_) hear(event);
-    if (done == 0 && (settings_.resume || node().restarts() > 0)) {
+    if (done == 0 && (settings_.resume || runtime().restarts() > 0)) {
       progress_->say("nothing is saved, so it starts at step 1");
     }
   }
@@ -288,18 +289,19 @@ class Trainer {
   StepMetrics train_step(std::int64_t step, std::int64_t last) {
     watcher_.enter(Activity::passes);
     const Clock::time_point start = Clock::now();
-    const Duration waited_before = WorldAccess::site(world_)->waited();
+    const Duration waited_before = WorldAccess::rank_context(world_)->waited();
     engine_.run(std::exchange(next_batch_, {}), next_token_loss);
     watcher_.enter(Activity::update);
     const StepResult result = engine_.step();
-    carried_.samples += settings_.global_batch;
+    trainer_state_.samples += settings_.global_batch;
     if (step < last) load_batch();
 
     // Not the result's own figure, which would include the last evaluation.
-    const Duration waited = WorldAccess::site(world_)->waited() - waited_before;
-    const at::Tensor greatest = at::tensor({to_seconds(waited), peak_rss_bytes(),
-                                            peak_gpu_bytes(node().device()), bad_data_ ? 1. : 0.},
-                                           at::kDouble);
+    const Duration waited = WorldAccess::rank_context(world_)->waited() - waited_before;
+    const at::Tensor greatest =
+        at::tensor({to_seconds(waited), peak_rss_bytes(), peak_gpu_bytes(runtime().device()),
+                    bad_data_ ? 1. : 0.},
+                   at::kDouble);
     world_.all_reduce(greatest, Reduction::max);
     if (greatest[3].item<double>() != 0) learn_of_bad_data();
     const double seconds = to_seconds(Clock::now() - start);
@@ -311,7 +313,7 @@ class Trainer {
             .comm_wait_seconds = greatest[0].item<double>(),
             .peak_rss_bytes = greatest[1].item<std::int64_t>(),
             .peak_gpu_bytes = greatest[2].item<std::int64_t>(),
-            .mfu = utilisation(inputs_.model.outline, settings_, node().device(),
+            .mfu = utilisation(inputs_.model.outline, settings_, runtime().device(),
                                world_.size() * seconds),
             .skipped = result.skipped};
   }
@@ -344,7 +346,7 @@ class Trainer {
                       {.prompt = settings_.prompt,
                        .bytes = settings_.generate,
                        .context = settings_.seq_len,
-                       .granule = settings_.sequence_parallel ? settings_.tensor : 1,
+                       .head_size = settings_.sequence_parallel ? settings_.tensor : 1,
                        .temperature = settings_.temperature,
                        .seed = static_cast<std::uint64_t>(settings_.seed)});
     watcher_.generated(text);
@@ -374,7 +376,7 @@ class Trainer {
   std::optional<std::string> bad_data_;
   /// model/ has the last step's weights already.
   bool is_exported_ = false;
-  Carried carried_;
+  TrainerState trainer_state_;
   Checkpointer checkpointer_;
 };
 

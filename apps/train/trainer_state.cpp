@@ -50,9 +50,9 @@ std::optional<SavedRun> saved_run(const World& world, const TrainSettings& setti
   return run;
 }
 
-std::int64_t Carried::restore(Checkpointer& checkpointer, const TrainSettings& settings,
-                              const Pins& pins,
-                              const std::function<void(const CheckpointEvent&)>& report) {
+std::int64_t TrainerState::restore(Checkpointer& checkpointer, const TrainSettings& settings,
+                                   const Pins& pins,
+                                   const std::function<void(const CheckpointEvent&)>& report) {
   checkpointer.add("samples", samples);
   checkpointer.add(micro_batch_name, micro_batch_);
   checkpointer.add("skipped_in_a_row", divergence.skipped_in_a_row);

@@ -19,7 +19,7 @@ struct SavedRun {
 /// engine. Every rank calls it. Throws a UsageError if that is not this run's to go on from.
 std::optional<SavedRun> saved_run(const World& world, const TrainSettings& settings);
 
-class Carried {
+class TrainerState {
  public:
   /// Adds itself, and restores. Returns the steps that are done. Throws a UsageError if they are
   /// not this run's to go on from.

@@ -20,12 +20,12 @@ constexpr std::int64_t most_histograms = 20;
 constexpr std::int64_t fewest_steps_between_histograms = 100;
 
 RankFacts facts_of(const World& world) {
-  Site& site = *WorldAccess::site(world);
-  RankFacts facts{site.node().placement().host, at::get_num_threads()};
+  RankContext& rank_context = *WorldAccess::rank_context(world);
+  RankFacts facts{rank_context.runtime().position().host, at::get_num_threads()};
   if (world.size() == 1) return facts;
   const Rank next = WorldAccess::members(world)[(world.rank() + 1) % world.size()];
-  facts.transports = site.wait(site.node().scope().submit(
-      [&site, next] { return ucx_transports_to(site.node().fabric(), next); }));
+  facts.transports = rank_context.wait(rank_context.runtime().scope().submit(
+      [&rank_context, next] { return ucx_transports_to(rank_context.runtime().fabric(), next); }));
   return facts;
 }
 
@@ -41,7 +41,7 @@ std::string verbatim(std::string_view text) {
 
 // After a restart, the command's start lies before steps that this process has not seen.
 TimePoint start_of(const World& world, const TrainSettings& settings) {
-  if (WorldAccess::site(world)->node().restarts() > 0) return Clock::now();
+  if (WorldAccess::rank_context(world)->runtime().restarts() > 0) return Clock::now();
   const std::chrono::duration<double> since(std::max(unix_time() - settings.start_time, 0.));
   return Clock::now() - std::chrono::duration_cast<Duration>(since);
 }
@@ -52,7 +52,7 @@ Watcher::Watcher(const World& world, const TrainSettings& settings, Say say)
     : world_(world),
       settings_(settings),
       say_(std::move(say)),
-      ledger_(start_of(world, settings)) {}
+      time_breakdown_(start_of(world, settings)) {}
 
 void Watcher::say(std::string_view line) const {
   if (world_.rank() == 0) say_(line);
@@ -73,7 +73,7 @@ void Watcher::open(const ModelOutline& model, std::int64_t done) {
 }
 
 void Watcher::enter(Activity activity) {
-  ledger_.enter(activity, {Clock::now(), WorldAccess::site(world_)->waited()});
+  time_breakdown_.enter(activity, {Clock::now(), WorldAccess::rank_context(world_)->waited()});
   activity_span_.reset();
   if (!trace_) return;
   if (activity == Activity::passes) {
@@ -152,7 +152,8 @@ void Watcher::close() {
   say(fmt::format("steps {} to {}: {:.0f} tokens/s, and at most {} of memory in a rank", done_ + 1,
                   last_.step, tokens / step_seconds_,
                   amount(static_cast<double>(last_.peak_rss_bytes))));
-  say(fmt::format("rank 0 spent {}:{}", time_text(ledger_.total()), ledger_.table()));
+  say(fmt::format("rank 0 spent {}:{}", time_text(time_breakdown_.total()),
+                  time_breakdown_.table()));
 }
 
 }  // namespace stretto::detail

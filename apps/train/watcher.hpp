@@ -42,7 +42,7 @@ class Watcher {
   World world_;
   const TrainSettings& settings_;
   Say say_;
-  Ledger ledger_;
+  TimeBreakdown time_breakdown_;
   std::optional<SummaryWriter> writer_;
   std::optional<Trace> trace_;
   std::optional<Trace::Span> step_span_;

@@ -69,7 +69,7 @@ void between_ranks(System& system) {
 
 int main() {
   using namespace stretto::detail;
-  Node node(stretto::DeviceChoice::cpu);
-  node.placement().size == 1 ? within_a_rank(node.system()) : between_ranks(node.system());
+  RankRuntime node(stretto::DeviceChoice::cpu);
+  node.position().size == 1 ? within_a_rank(node.system()) : between_ranks(node.system());
   node.leave();
 }

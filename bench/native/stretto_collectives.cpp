@@ -11,14 +11,14 @@ namespace {
 // World's all-gather and reduce-scatter allocate their results. These two are called as the engine
 // and the peers call theirs, on memory that is used again.
 void time_sharded_calls(World& world, bench::Size size, const at::Tensor& values) {
-  Site& site = *WorldAccess::site(world);
+  RankContext& rank_context = *WorldAccess::rank_context(world);
   const Group group{WorldAccess::members(world)};
-  const Buffer whole = site.lend(values);
-  const Buffer shard = site.lend(torch::zeros({values.numel() / world.size()}));
+  const Buffer whole = rank_context.lend(values);
+  const Buffer shard = rank_context.lend(torch::zeros({values.numel() / world.size()}));
   const auto time = [&](const char* name, const auto& call) {
     bench::time_calls(world.rank(), name, size, [&] {
-      const Attendance attendance(site.node().scope().loop());
-      site.receive(site.submit(call));
+      const InlineProgress inline_progress(rank_context.runtime().scope().loop());
+      rank_context.receive(rank_context.submit(call));
     });
   };
   time("all-gather",

@@ -24,7 +24,7 @@ Held<Engine> pipeline_of(const World& world, const std::vector<Factory>& blocks,
   for (const auto& [name, make] : blocks) model.blocks.push_back({name, make});
   Held<Engine> engine(new Engine(world, model, no_optimizer, options));
   // The program keeps its modules, and may read their parameters at any time.
-  EngineAccess::model(*engine).weights().spread_eagerly();
+  EngineAccess::model(*engine).weights().gather_eagerly();
   return engine;
 }
 
@@ -93,7 +93,7 @@ void bind_mirrors(py::module_& module) {
 void bind_engine(py::module_& module) {
   bind_options(module);
   bind_mirrors(module);
-  module.def("decoy_for", &detail::decoy_for);
+  module.def("decoy_for", &detail::poisoned_grad_for);
   using Calls = PythonUpdater::Calls;
   py::class_<Engine, Held<Engine>>(module, "Engine")
       .def_static(
@@ -108,12 +108,12 @@ void bind_engine(py::module_& module) {
            [](Engine& engine, decltype(Calls::step) step, decltype(Calls::state_of) state_of,
               decltype(Calls::steps_of) steps_of, decltype(Calls::set_steps) set_steps) {
              detail::ShardedModel& model = EngineAccess::model(engine);
-             model.stepper().replace_updater(std::make_unique<PythonUpdater>(
+             model.optimizer_step().replace_updater(std::make_unique<PythonUpdater>(
                  model.table(), Calls{std::move(step), std::move(state_of), std::move(steps_of),
                                       std::move(set_steps)}));
            })
       .def("expect_more",
-           [](Engine& engine, bool more) { return EngineAccess::passes(engine).expect_more(more); })
+           [](Engine& engine, bool more) { return EngineAccess::hooks(engine).expect_more(more); })
       .def("data_ranks", [](const Engine& engine) { return engine.mesh().data; })
       .def("backward", &Engine::backward, Released())
       .def("zero_grad", &Engine::zero_grad, Released())

@@ -34,14 +34,14 @@ class Interpreter final : public detail::Embedder {
   bool is_forked() const { return process != 0 && process != getpid(); }
 
   void while_waiting() override {
-    if (PyThread_get_thread_ident() != main_thread || !heeds_signals) return;
+    if (PyThread_get_thread_ident() != main_thread || !awaits_stop_signal) return;
     std::optional<python_error> raised;
     {
       const py::gil_scoped_acquire gil;
       if (PyErr_CheckSignals() == 0) return;
       raised.emplace(take_python_error());
     }
-    if (const auto own = site.lock()) {
+    if (const auto own = rank_context.lock()) {
       undisturbed([&] { own->fail(std::make_exception_ptr(Error("it was interrupted"))); });
     }
     throw std::move(*raised);
@@ -78,17 +78,17 @@ class Interpreter final : public detail::Embedder {
 
   static void undisturbed(const std::function<void()>& work) {
     const auto restore = c10::make_scope_exit(
-        [before = std::exchange(heeds_signals, false)] { heeds_signals = before; });
+        [before = std::exchange(awaits_stop_signal, false)] { awaits_stop_signal = before; });
     work();
   }
 
   unsigned long main_thread = 0;
   /// The one that joined the job.
   pid_t process = 0;
-  std::weak_ptr<detail::Site> site;
+  std::weak_ptr<detail::RankContext> rank_context;
 
  private:
-  static inline thread_local bool heeds_signals = true;
+  static inline thread_local bool awaits_stop_signal = true;
   std::mutex mutex_;
   std::vector<std::shared_ptr<void>> released_;
 };
@@ -120,7 +120,7 @@ void embed() {
 
 void watch_over(const World& world) {
   interpreter().process = getpid();
-  interpreter().site = detail::WorldAccess::site(world);
+  interpreter().rank_context = detail::WorldAccess::rank_context(world);
 }
 
 Call::Call() {

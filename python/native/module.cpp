@@ -13,7 +13,9 @@
 namespace stretto::python {
 namespace {
 
-detail::Site& site_of(const World& world) { return *detail::WorldAccess::site(world); }
+detail::RankContext& rank_context_of(const World& world) {
+  return *detail::WorldAccess::rank_context(world);
+}
 
 void bind_world(py::module_& module) {
   py::native_enum<DeviceChoice>(module, "Device", "enum.Enum")
@@ -38,22 +40,23 @@ void bind_world(py::module_& module) {
           },
           Released())
       .def(
-          "leave", [](const World& world) { site_of(world).leave(); }, Released())
+          "leave", [](const World& world) { rank_context_of(world).leave(); }, Released())
       .def("fail",
            [](const World& world, const std::string& cause, bool is_misuse) {
              wind_up([&] {
-               site_of(world).fail(is_misuse ? std::make_exception_ptr(UsageError(cause))
-                                             : std::make_exception_ptr(Error(cause)));
+               rank_context_of(world).fail(is_misuse ? std::make_exception_ptr(UsageError(cause))
+                                                     : std::make_exception_ptr(Error(cause)));
              });
            })
-      .def("exit_status", [](const World& world) { return site_of(world).node().exit_status(); })
+      .def("exit_status",
+           [](const World& world) { return rank_context_of(world).runtime().exit_status(); })
       .def("rank", &World::rank)
       .def("size", &World::size)
       .def("local_rank", &World::local_rank)
       .def("device", &World::device)
       .def("peak_buffer_bytes",
            [](const World& world) {
-             const auto gpu = detail::gpu_facts(site_of(world).node().device());
+             const auto gpu = detail::gpu_facts(rank_context_of(world).runtime().device());
              return gpu ? gpu->peak_bytes : 0;
            })
       .def("subset", &World::subset)
@@ -131,10 +134,11 @@ PYBIND11_MODULE(_native, module) {
   module.def("pool_host_memory", &pool_host_memory);
   // An agent sets torchrun's variables too.
   module.def("launched_as", [] {
-    const detail::Guest guest = detail::find_guest().value_or(detail::Guest{});
-    return std::pair(guest.rank, guest.size);
+    const detail::ExternalRank external_rank =
+        detail::find_external_rank().value_or(detail::ExternalRank{});
+    return std::pair(external_rank.rank, external_rank.size);
   });
-  module.def("stall_timeout", [] { return detail::stall_timeout_of_guests(); });
+  module.def("stall_timeout", [] { return detail::stall_timeout_of_external_ranks(); });
   module.def("nccl_setting", &detail::nccl_setting);
 }
 

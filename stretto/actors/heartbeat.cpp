@@ -15,21 +15,21 @@ void Heartbeat::beat() {
   next_ = after(interval_, [this] { beat(); });
 }
 
-void Vigil::expect(Rank node, Duration timeout) {
+void LivenessTracker::expect(Rank node, Duration timeout) {
   if (!forgotten_.contains(node)) patience_[node] = timeout + interval_;
 }
 
-void Vigil::forget(Rank node) {
+void LivenessTracker::forget(Rank node) {
   patience_.erase(node);
   forgotten_.insert(node);
 }
 
-bool Vigil::is_fading(Rank node) const {
+bool LivenessTracker::is_fading(Rank node) const {
   const auto found = patience_.find(node);
   return found == patience_.end() || found->second <= 3 * interval_;
 }
 
-std::vector<Rank> Vigil::tick() {
+std::vector<Rank> LivenessTracker::tick() {
   std::vector<Rank> overdue;
   for (auto& [node, patience] : patience_) {
     patience -= interval_;

@@ -27,9 +27,9 @@ class Heartbeat : public Actor {
 
 /// Measures silence in its owner's ticks, not by the clock, so that a coordinator that was itself
 /// suspended blames nobody when it wakes.
-class Vigil {
+class LivenessTracker {
  public:
-  explicit Vigil(Duration interval) : interval_(interval) {}
+  explicit LivenessTracker(Duration interval) : interval_(interval) {}
 
   Duration interval() const { return interval_; }
   /// The node must be heard from again within `timeout`.

@@ -28,7 +28,7 @@ constexpr Duration while_job_lasts = Duration::max();
 
 // To the coordinator, from anyone.
 
-/// The coordinator returns a guest's, since no launcher of ours watches rank 0.
+/// The coordinator returns an external rank's, since no launcher of ours watches rank 0.
 struct Beat {};
 
 /// A signal has asked the job to stop.
@@ -38,7 +38,7 @@ struct Interrupt {
 
 // To the coordinator, from an agent.
 
-struct Enlist {
+struct RegisterAgent {
   HostFacts host;
 };
 
@@ -64,8 +64,8 @@ struct Idle {};
 
 // To the coordinator, from a rank.
 
-struct Welcome {
-  Placement placement;
+struct JoinReply {
+  RankPosition position;
   Duration stall_timeout = std::chrono::minutes(10);
   bool single_host = true;
   /// The one that leads to the other hosts. Empty if unknown.
@@ -74,18 +74,18 @@ struct Welcome {
   bool may_restart = false;
   /// As Job::snapshot_every.
   std::optional<std::int64_t> snapshot_every;
-  /// For guests on several hosts: the coordinator's address on the network that joins them.
+  /// For external ranks on several hosts: the coordinator's address on the network that joins them.
   std::string hub_address;
 };
 
 /// Answered once every rank has sent it, if their profiles agree.
 struct Join {
   Profile profile;
-  using Reply = Welcome;
+  using Reply = JoinReply;
 };
 
 /// Answered once every rank has sent it. After the last, a rank is free to go.
-struct Meet {
+struct JobBarrier {
   bool last = false;
   using Reply = void;
 };
@@ -99,12 +99,12 @@ struct Fail {
 };
 
 /// The state up to this step is safe.
-struct Secured {
+struct Committed {
   std::int64_t step = 0;
 };
 
 /// This rank will stop the job by itself when asked to. Answered with the signal that asks.
-struct Heed {
+struct AwaitStopSignal {
   using Reply = int;
 };
 
@@ -124,7 +124,7 @@ struct AgentExited {
 };
 
 /// That process has written this to its standard error.
-struct AgentSaid {
+struct AgentStderr {
   int host = 0;
   std::string bytes;
 };
@@ -152,7 +152,7 @@ struct Output {
 
 // To an agent.
 
-struct Assignment {
+struct RankAssignment {
   Rank rank = 0;
   Rank node = 0;
   /// The command's own variables win over these.
@@ -161,14 +161,14 @@ struct Assignment {
 
 struct Start {
   Command command;
-  std::vector<Assignment> ranks;
+  std::vector<RankAssignment> ranks;
   bool keeps_snapshots = false;
   /// How long a rank may be suspended, if not for ever.
   std::optional<Duration> freeze_timeout;
 };
 
 /// The job goes on without this host for now, so its snapshots are of no more use.
-struct Rest {};
+struct Standby {};
 
 /// Sends every rank this signal, if it is not 0, and kills those that outlast the grace.
 struct Stop {
@@ -185,13 +185,14 @@ struct Abort {
 // To an agent or a rank.
 
 /// It has been given up on, and must end at once.
-struct Dismiss {};
+struct Evict {};
 
-using ToCoordinator = Messages<Beat, Interrupt, Enlist, NotStarted, Exited, Frozen, Idle, Join,
-                               Meet, Fail, Secured, Heed, Stopped, AgentExited, AgentSaid>;
+using ToCoordinator =
+    Messages<Beat, Interrupt, RegisterAgent, NotStarted, Exited, Frozen, Idle, Join, JobBarrier,
+             Fail, Committed, AwaitStopSignal, Stopped, AgentExited, AgentStderr>;
 using ToAddressBook = Messages<Publish, Lookup>;
-using ToAgent = Messages<Start, Stop, Rest, Dismiss>;
-using ToRank = Messages<Abort, Beat, Dismiss>;
+using ToAgent = Messages<Start, Stop, Standby, Evict>;
+using ToRank = Messages<Abort, Beat, Evict>;
 
 /// How long a rank has to unwind once its job has failed. All must be gone within a second.
 constexpr Duration failure_grace = std::chrono::milliseconds(400);

@@ -6,31 +6,33 @@
 
 namespace stretto::detail {
 
-Roster::Roster(const std::vector<Host>& hosts)
-    : Roster({hosts, std::vector<int>(hosts.size())},
-             node_of_agent(static_cast<int>(hosts.size()))) {
+RankMap::RankMap(const std::vector<Host>& hosts)
+    : RankMap({hosts, std::vector<int>(hosts.size())},
+              node_of_agent(static_cast<int>(hosts.size()))) {
   std::iota(agents_.begin(), agents_.end(), 0);
 }
 
-Roster::Roster(Cast cast, Rank first_node)
-    : hosts_(std::move(cast.hosts)), agents_(std::move(cast.agents)), first_node_(first_node) {
+RankMap::RankMap(HostAssignment assignment, Rank first_node)
+    : hosts_(std::move(assignment.hosts)),
+      agents_(std::move(assignment.agents)),
+      first_node_(first_node) {
   for (int host = 0; host < this->hosts(); ++host) {
     first_rank_.push_back(size());
     host_of_.insert(host_of_.end(), hosts_[host].ranks, host);
   }
 }
 
-Placement Roster::placement(Rank rank) const {
+RankPosition RankMap::position(Rank rank) const {
   const int host = host_of(rank);
   return {rank, size(), rank - first_rank_[host], hosts_[host].ranks, host};
 }
 
-std::string Roster::describe(Rank rank) const {
+std::string RankMap::describe(Rank rank) const {
   return fmt::format("rank {} ({})", rank, hosts_[host_of(rank)].name);
 }
 
-std::map<std::string, std::string> Roster::variables(Rank rank, int threads) const {
-  const Placement place = placement(rank);
+std::map<std::string, std::string> RankMap::variables(Rank rank, int threads) const {
+  const RankPosition place = position(rank);
   const std::initializer_list<std::pair<const char*, int>> numbers{
       {"RANK", rank},
       {"WORLD_SIZE", size()},
@@ -46,7 +48,7 @@ std::map<std::string, std::string> Roster::variables(Rank rank, int threads) con
   return variables;
 }
 
-std::optional<Rank> Roster::rank_at(Rank node) const {
+std::optional<Rank> RankMap::rank_at(Rank node) const {
   const Rank rank = node - node_of_rank(0);
   return rank >= 0 && rank < size() ? std::optional(rank) : std::nullopt;
 }

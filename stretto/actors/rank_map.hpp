@@ -12,25 +12,25 @@
 
 namespace stretto::detail {
 
-struct Cast {
+struct HostAssignment {
   /// With the ranks and slots that each is to use.
   std::vector<Host> hosts;
   /// Each one's place in the job's pool, which is the number of its agent.
   std::vector<int> agents;
 };
 
-class Roster {
+class RankMap {
  public:
-  Roster(Cast cast, Rank first_node);
+  RankMap(HostAssignment assignment, Rank first_node);
   /// The first of a job that has no spare host.
-  explicit Roster(const std::vector<Host>& hosts);
+  explicit RankMap(const std::vector<Host>& hosts);
 
   int size() const { return static_cast<int>(host_of_.size()); }
   int hosts() const { return static_cast<int>(hosts_.size()); }
   int host_of(Rank rank) const { return host_of_[rank]; }
   const std::string& name_of(int host) const { return hosts_[host].name; }
   void rename(int host, std::string name) { hosts_[host].name = std::move(name); }
-  Placement placement(Rank rank) const;
+  RankPosition position(Rank rank) const;
   /// As in "rank 2 (node1)".
   std::string describe(Rank rank) const;
   /// What torchrun would set for this rank, but for the master's address and port.

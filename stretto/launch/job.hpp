@@ -79,7 +79,7 @@ struct Job {
   bool built_in = false;
   /// Another launcher has started the ranks, so there are no agents. Each has a host to itself in
   /// `hosts`, whose name it gives as it joins.
-  bool guests = false;
+  bool external_ranks = false;
   Reach reach;
   /// Each rank takes one of the GPUs that CUDA_VISIBLE_DEVICES names, if it names any.
   bool takes_gpus = true;

@@ -9,7 +9,7 @@
 
 namespace stretto::detail {
 
-struct Placement {
+struct RankPosition {
   Rank rank = 0;
   int size = 1;
   int local_rank = 0;

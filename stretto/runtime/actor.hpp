@@ -35,23 +35,23 @@ struct Failure {
 
 namespace detail {
 
-class Cell;
+class ActorCell;
 
 struct Handler {
   std::uint64_t type;
-  /// Runs the actor's handler and answers the letter. The future settles when both are done.
-  Future<> (*call)(Actor& actor, Letter& letter, bool remote);
+  /// Runs the actor's handler and answers the envelope. The future settles when both are done.
+  Future<> (*call)(Actor& actor, Envelope& envelope, bool remote);
 };
 
 template <class A, class M>
-Future<> call_handler(Actor& actor, Letter& letter, bool remote) {
-  auto handle = [&] { return static_cast<A&>(actor).handle(unpack<M, M>(letter.payload)); };
+Future<> call_handler(Actor& actor, Envelope& envelope, bool remote) {
+  auto handle = [&] { return static_cast<A&>(actor).handle(unpack<M, M>(envelope.payload)); };
   using Result = Yield<decltype(handle)>;
   if constexpr (Request<M>) {
     static_assert(std::is_same_v<Result, typename M::Reply>, "a handler returns its Reply");
     Promise<Result> result;
     result.fulfil_with(handle);
-    return result.future().then([reply = letter.reply, remote]<class... R>(R... value) {
+    return result.future().then([reply = envelope.reply, remote]<class... R>(R... value) {
       if (reply) reply->fulfil({pack<M>(std::move(value), remote)...});
     });
   } else if constexpr (std::is_void_v<decltype(handle())>) {
@@ -62,7 +62,7 @@ Future<> call_handler(Actor& actor, Letter& letter, bool remote) {
   }
 }
 
-struct Recruit {
+struct ActorInstance {
   std::unique_ptr<Actor> actor;
   std::span<const Handler> handlers;
 };
@@ -75,7 +75,7 @@ std::span<const Handler> handlers_of(Messages<Ms...> /*list*/) {
 }
 
 template <class A, class... Args>
-Recruit recruit(Args&&... arguments) {
+ActorInstance instance(Args&&... arguments) {
   return {std::make_unique<A>(std::forward<Args>(arguments)...),
           handlers_of<A>(typename A::Accepts{})};
 }
@@ -110,7 +110,7 @@ class Actor {
   /// Starts a child that this actor supervises, and that stops when this one does.
   template <class A, class... Args>
   ActorRef<A> spawn(const std::string& name, Args&&... arguments) {
-    return ActorRef<A>(adopt(name, detail::recruit<A>(std::forward<Args>(arguments)...)));
+    return ActorRef<A>(adopt(name, detail::instance<A>(std::forward<Args>(arguments)...)));
   }
 
   template <class A>
@@ -138,14 +138,14 @@ class Actor {
   void stop();
 
  private:
-  friend class detail::Cell;
+  friend class detail::ActorCell;
 
-  detail::Cell& cell() const;
+  detail::ActorCell& cell() const;
   detail::Scope& scope() const;
-  std::shared_ptr<detail::Port> adopt(const std::string& name, detail::Recruit recruit);
+  std::shared_ptr<detail::Port> adopt(const std::string& name, detail::ActorInstance instance);
   std::shared_ptr<detail::Port> port(const Address& address) const;
 
-  detail::Cell* cell_ = nullptr;
+  detail::ActorCell* cell_ = nullptr;
 };
 
 }  // namespace stretto

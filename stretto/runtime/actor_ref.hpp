@@ -40,7 +40,7 @@ class Port {
   virtual ~Port() = default;
   virtual const Address& address() const = 0;
   virtual bool is_remote() const = 0;
-  virtual Future<> send(Letter letter) = 0;
+  virtual Future<> send(Envelope envelope) = 0;
 };
 
 }  // namespace detail
@@ -60,7 +60,7 @@ class ActorRef {
   template <class M>
     requires detail::Takes<A, M>
   Future<> send(M message) const {
-    return port().send(detail::make_letter(std::move(message), port().is_remote()));
+    return port().send(detail::make_envelope(std::move(message), port().is_remote()));
   }
 
   /// The future fails if the actor refuses, fails or stops, or after `timeout`.
@@ -68,10 +68,10 @@ class ActorRef {
     requires detail::Takes<A, M>
   Future<typename M::Reply> request(M message, Duration timeout) const {
     using Reply = typename M::Reply;
-    detail::Letter letter = detail::make_letter(std::move(message), port().is_remote());
-    letter.timeout = timeout;
-    const Future<detail::Payload> reply = letter.reply.emplace().future();
-    port().send(std::move(letter));
+    detail::Envelope envelope = detail::make_envelope(std::move(message), port().is_remote());
+    envelope.timeout = timeout;
+    const Future<detail::Payload> reply = envelope.reply.emplace().future();
+    port().send(std::move(envelope));
     return reply.then([](const detail::Payload& payload) {
       if constexpr (!std::is_void_v<Reply>) return detail::unpack<M, Reply>(payload);
     });

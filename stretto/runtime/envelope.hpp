@@ -56,7 +56,7 @@ T unpack(const Payload& payload) {
   }
 }
 
-struct Letter {
+struct Envelope {
   std::uint64_t type = 0;
   /// What it takes of its mailbox's room.
   std::size_t cost_bytes = 0;
@@ -67,7 +67,7 @@ struct Letter {
 };
 
 template <class M>
-Letter make_letter(M message, bool remote) {
+Envelope make_envelope(M message, bool remote) {
   constexpr std::size_t envelope_bytes = 128;
   wire::Writer measure;
   if constexpr (!LocalOnly<M>) measure.write(message);

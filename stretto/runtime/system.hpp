@@ -45,7 +45,7 @@ class System {
   /// Builds an `A` from the arguments, and starts it under a name that is unique on this rank.
   template <class A, class... Args>
   ActorRef<A> spawn(const std::string& name, Args&&... arguments) {
-    return ActorRef<A>(adopt(name, detail::recruit<A>(std::forward<Args>(arguments)...)));
+    return ActorRef<A>(adopt(name, detail::instance<A>(std::forward<Args>(arguments)...)));
   }
 
   /// The actor need not exist yet: messages wait for it.
@@ -64,7 +64,7 @@ class System {
 
  private:
   friend Future<> detail::shut_down(System& system, Duration timeout);
-  std::shared_ptr<detail::Port> adopt(const std::string& name, detail::Recruit recruit);
+  std::shared_ptr<detail::Port> adopt(const std::string& name, detail::ActorInstance instance);
   std::shared_ptr<detail::Port> port(const Address& address) const;
 
   std::unique_ptr<detail::Registry> registry_;

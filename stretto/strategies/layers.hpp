@@ -63,7 +63,7 @@ class LinearImpl : public torch::nn::Module, public detail::SplitLayer {
 
  private:
   friend class SplitRandom;
-  std::optional<detail::Cut> cut_of(const std::string& parameter) const override;
+  std::optional<detail::ShardSpec> shard_spec_of(const std::string& parameter) const override;
   void check_first_input(detail::UnitHost& host, const at::Tensor& input) const;
 
   std::vector<std::int64_t> whole_shape_;
@@ -90,7 +90,7 @@ class EmbeddingImpl : public torch::nn::Module, public detail::SplitLayer {
   at::Tensor weight;
 
  private:
-  std::optional<detail::Cut> cut_of(const std::string& parameter) const override;
+  std::optional<detail::ShardSpec> shard_spec_of(const std::string& parameter) const override;
 
   std::vector<std::int64_t> whole_shape_;
   std::optional<std::int64_t> padding_;

@@ -29,14 +29,14 @@ struct TensorPlace {
   }
 };
 
-struct Cut {
+struct ShardSpec {
   std::int64_t dimension = 0;
   /// The dimension is this many equal matrices side by side, and a rank has a share of each.
   std::int64_t parts = 1;
   /// Above 1, every rank has the same number of whole runs of this length.
-  std::int64_t granule = 1;
+  std::int64_t head_size = 1;
 
-  bool operator==(const Cut&) const = default;
+  bool operator==(const ShardSpec&) const = default;
 
   /// A view of a rank's elements, in their order. It has one dimension more.
   at::Tensor view_of(const at::Tensor& whole, TensorPlace place) const {

@@ -15,7 +15,7 @@ namespace stretto {
 
 /// Has the options, parameters and buffers of torch::nn::BatchNorm1d, 2d and 3d.
 class SyncBatchNormImpl : public torch::nn::BatchNormImplBase<1, SyncBatchNormImpl>,
-                          public detail::Summer {
+                          public detail::StatsAllReduce {
  public:
   explicit SyncBatchNormImpl(const torch::nn::BatchNormOptions& settings)
       : BatchNormImplBase(settings) {}

@@ -43,9 +43,9 @@ class UnitHost {
   /// Inside call(): runs `forward` so that backward finds the unit through all that it computes,
   /// and not only through its outputs. With `replay`, nothing but the inputs is kept.
   virtual void run_forward(const std::function<void()>& forward, std::optional<Replay> replay) = 0;
-  /// The sum over all ranks of a Summer's one-dimensional fp64 tensor, in forward or in backward. A
-  /// rank that is out of work adds zeros.
-  virtual at::Tensor sum(std::size_t summer, const at::Tensor& values) = 0;
+  /// The sum over all ranks of a StatsAllReduce's one-dimensional fp64 tensor, in forward or in
+  /// backward. A rank that is out of work adds zeros.
+  virtual at::Tensor sum(std::size_t stats_module, const at::Tensor& values) = 0;
 
   virtual const World& tensor_ranks() const = 0;
   virtual bool splits_sequence() const = 0;
@@ -75,12 +75,12 @@ class Attached {
 
  protected:
   std::weak_ptr<UnitHost> host_;
-  /// Among the model's units, or among its Summers.
+  /// Among the model's units, or among its StatsModules.
   std::size_t number_ = 0;
 };
 
 /// A module that calls UnitHost::sum.
-class Summer : public Attached {
+class StatsAllReduce : public Attached {
  public:
   /// Gets each sum of its forward, on ranks that are out of work too. Recomputation is no forward.
   virtual void on_sum(const at::Tensor& totals) = 0;
@@ -90,7 +90,7 @@ class Summer : public Attached {
 class SplitLayer : public Attached {
  public:
   /// Of one of its own parameters.
-  virtual std::optional<Cut> cut_of(const std::string& parameter) const = 0;
+  virtual std::optional<ShardSpec> shard_spec_of(const std::string& parameter) const = 0;
 };
 
 /// Finds the defined tensors in a value, however it nests them.

@@ -16,19 +16,20 @@ Metrics PendingMetrics::wait() {
 }
 
 PendingMetrics sum_metrics_async(const World& world, Metrics own) {
-  const auto& site = detail::WorldAccess::site(world);
+  const auto& rank_context = detail::WorldAccess::rank_context(world);
   at::Tensor values = at::empty({std::ssize(own)}, at::kDouble);
   std::ranges::copy(own | std::views::values, values.data_ptr<double>());
   // The label is part of the call's fingerprint, so the names are compared at no further cost.
-  const Future<Buffer> call = site->submit(
-      [group = detail::Group{detail::WorldAccess::members(world)}, buffer = site->lend(values),
-       label =
-           fmt::format("metrics {}", own | std::views::keys)](detail::Collectives& collectives) {
+  const Future<Buffer> call =
+      rank_context->submit([group = detail::Group{detail::WorldAccess::members(world)},
+                            buffer = rank_context->lend(values),
+                            label = fmt::format("metrics {}", own | std::views::keys)](
+                               detail::Collectives& collectives) {
         return collectives.all_reduce(group, buffer, detail::DType::float64, Reduction::sum,
                                       {.label = label});
       });
-  return {std::move(own), Pending([site, call, values] {
-            site->wait(call);
+  return {std::move(own), Pending([rank_context, call, values] {
+            rank_context->wait(call);
             return values;
           })};
 }

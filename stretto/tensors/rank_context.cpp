@@ -28,16 +28,16 @@ at::Device device_of(const Device& device) {
 
 }  // namespace
 
-Site::Site(const WorldOptions& options)
-    : node_(options.device, gpu_obstacle(options.device), libtorch_versions()),
-      device_(device_of(node_.device())),
+RankContext::RankContext(const WorldOptions& options)
+    : runtime_(options.device, gpu_obstacle(options.device), libtorch_versions()),
+      device_(device_of(runtime_.device())),
       shares_nccl_(!device_.is_cpu() && !options.is_only_nccl_user) {
   adopt_thread();
   // cuDNN's attention would throw without it. LibTorch has other fused kernels.
   if (device_.is_cuda() && !load_nvrtc()) at::globalContext().setSDPUseCuDNN(false);
 }
 
-Site::~Site() {
+RankContext::~RankContext() {
   try {
     if (!left_ && std::uncaught_exceptions() > exceptions_at_start_) {
       throw Error("its program threw an exception; start it with stretto::run to see it here");
@@ -51,31 +51,31 @@ Site::~Site() {
   }
 }
 
-void Site::leave() {
-  if (!std::exchange(left_, true)) node_.leave();
+void RankContext::leave() {
+  if (!std::exchange(left_, true)) runtime_.leave();
 }
 
-bool Site::fail(const std::exception_ptr& cause) {
+bool RankContext::fail(const std::exception_ptr& cause) {
   left_ = true;
-  return node_.fail(cause);
+  return runtime_.fail(cause);
 }
 
-void Site::await_launches() {
+void RankContext::await_launches() {
   if (shares_nccl_) wait(submit([](Collectives& collectives) { return collectives.launched(); }));
 }
 
-void Site::adopt_thread() const {
+void RankContext::adopt_thread() const {
   if (!device_.is_cpu()) at::accelerator::setDeviceIndex(device_.index());
 }
 
-Stream Site::current_stream() const {
+Stream RankContext::current_stream() const {
   if (device_.is_cpu()) return {};
   return {c10::impl::VirtualGuardImpl(device_.type()).getStream(device_).native_handle()};
 }
 
-std::shared_ptr<Event> Site::now() { return node_.device().record(current_stream()); }
+std::shared_ptr<Event> RankContext::now() { return runtime_.device().record(current_stream()); }
 
-Buffer Site::lend(const at::Tensor& tensor) {
+Buffer RankContext::lend(const at::Tensor& tensor) {
   if (!tensor.is_cpu() && tensor.device() != device_) {
     throw UsageError(fmt::format("a tensor is on {}, and this rank's device is {}",
                                  tensor.device().str(), device_.str()));
@@ -85,23 +85,24 @@ Buffer Site::lend(const at::Tensor& tensor) {
   return buffer;
 }
 
-Buffer Site::receive(const Future<Buffer>& result) {
+Buffer RankContext::receive(const Future<Buffer>& result) {
   Buffer buffer = wait(result);
-  node_.device().wait(current_stream(), buffer.ready);
+  runtime_.device().wait(current_stream(), buffer.ready);
   return buffer;
 }
 
-TimePoint Site::begin_wait() {
-  node_.collectives().recorder().set_waiting(true);
+TimePoint RankContext::begin_wait() {
+  runtime_.collectives().recorder().set_waiting(true);
   return std::chrono::steady_clock::now();
 }
 
 // A wait that fails does not come here, so the record still shows it.
-void Site::end_wait(TimePoint start) {
-  node_.collectives().recorder().set_waiting(false);
+void RankContext::end_wait(TimePoint start) {
+  runtime_.collectives().recorder().set_waiting(false);
   const TimePoint end = std::chrono::steady_clock::now();
   waited_ += (end - start).count();
-  if (end - start >= shortest_traced_wait) node_.timeline().record({"waiting", "wait", start, end});
+  if (end - start >= shortest_traced_wait)
+    runtime_.timeline().record({"waiting", "wait", start, end});
 }
 
 }  // namespace stretto::detail

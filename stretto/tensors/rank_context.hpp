@@ -1,5 +1,5 @@
-// This process's Node as LibTorch's threads see it. All ordering between a caller's stream and the
-// collectives' streams happens here: lend() on the way in, and receive() on the way out.
+// This process's RankRuntime as LibTorch's threads see it. All ordering between a caller's stream
+// and the collectives' streams happens here: lend() on the way in, and receive() on the way out.
 #pragma once
 
 #include <map>
@@ -13,20 +13,20 @@
 
 namespace stretto::detail {
 
-class Site {
+class RankContext {
  public:
-  explicit Site(const WorldOptions& options);
-  ~Site();
+  explicit RankContext(const WorldOptions& options);
+  ~RankContext();
 
-  Node& node() { return node_; }
+  RankRuntime& runtime() { return runtime_; }
   at::Device device() const { return device_; }
 
   /// Runs `call(collectives)` on the loop. Calls keep their order, among themselves and among the
   /// messages that this thread sends to local actors.
   template <class F>
   auto submit(F call) {
-    return node_.scope().submit(
-        [this, call = std::move(call)] { return call(node_.collectives()); });
+    return runtime_.scope().submit(
+        [this, call = std::move(call)] { return call(runtime_.collectives()); });
   }
 
   /// Happens after all that the caller's stream has been given.
@@ -73,7 +73,7 @@ class Site {
   TimePoint begin_wait();
   void end_wait(TimePoint start);
 
-  Node node_;
+  RankRuntime runtime_;
   at::Device device_;
   bool shares_nccl_;
   std::atomic<Duration::rep> waited_ = 0;
@@ -83,12 +83,14 @@ class Site {
 };
 
 struct WorldAccess {
-  static const std::shared_ptr<Site>& site(const World& world) { return world.site_; }
+  static const std::shared_ptr<RankContext>& rank_context(const World& world) {
+    return world.rank_context_;
+  }
   static const std::vector<Rank>& members(const World& world) { return world.members_; }
   static Group group(const World& world) { return {world.members_, world.lane_}; }
   /// The same ranks, with their calls and those of their subsets in another lane.
   static World in_lane(const World& world, Lane lane) {
-    return {world.site_, world.members_, lane};
+    return {world.rank_context_, world.members_, lane};
   }
 };
 

@@ -48,22 +48,23 @@ at::Tensor upload(const at::Tensor& value, at::Device device) {
   return copy;
 }
 
-at::Tensor download(Site& site, const at::Tensor& value) {
+at::Tensor download(RankContext& rank_context, const at::Tensor& value) {
   if (value.is_cpu()) return value;
-  FlightRecorder& recorder = site.node().collectives().recorder();
+  FlightRecorder& recorder = rank_context.runtime().collectives().recorder();
   recorder.set_waiting(true);
   at::Tensor copy = fetch(value, callers_stream(value.device()));
-  if (const auto cause = site.node().system().ended().error()) std::rethrow_exception(cause);
+  if (const auto cause = rank_context.runtime().system().ended().error())
+    std::rethrow_exception(cause);
   recorder.set_waiting(false);
   return copy;
 }
 
-at::Tensor pinned_tensor(Site& site, std::int64_t count, at::ScalarType type) {
-  if (site.device().is_cpu()) return at::empty({count}, type);
+at::Tensor pinned_tensor(RankContext& rank_context, std::int64_t count, at::ScalarType type) {
+  if (rank_context.device().is_cpu()) return at::empty({count}, type);
   const std::size_t bytes = count * c10::elementSize(type);
   const Buffer roomy = Buffer::allocate(bytes + (2 * page_bytes));
   const std::size_t gap = page_bytes - (std::bit_cast<std::uintptr_t>(roomy.data) % page_bytes);
-  return as_tensor(site.node().device().pin(roomy.slice(gap, bytes)), type);
+  return as_tensor(rank_context.runtime().device().pin(roomy.slice(gap, bytes)), type);
 }
 
 BackgroundReader::BackgroundReader(at::Device device) : written_(device.type()) {

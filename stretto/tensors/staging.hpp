@@ -11,7 +11,7 @@
 
 namespace stretto::detail {
 
-class Site;
+class RankContext;
 
 /// The host does not wait, and the caller's stream waits only for this copy. Unless `value` is
 /// pinned already, it may be changed at once.
@@ -19,14 +19,15 @@ at::Tensor upload(const at::Tensor& value, at::Device device);
 
 /// Waits for all that the caller's stream has been given. Throws if the rank has failed meanwhile,
 /// since a collective that was aborted leaves any bytes.
-at::Tensor download(Site& site, const at::Tensor& value);
+at::Tensor download(RankContext& rank_context, const at::Tensor& value);
 
 /// Uninitialised, and pinned if the rank has a GPU. LibTorch would round its size up to a power of
 /// two. Freeing it waits for the device.
-at::Tensor pinned_tensor(Site& site, std::int64_t count, at::ScalarType type);
+at::Tensor pinned_tensor(RankContext& rank_context, std::int64_t count, at::ScalarType type);
 
-/// Reads tensors, from any one thread that the Site has adopted, as the stream of the thread that
-/// made it had left them. Later work on that stream runs meanwhile, and must not write to them.
+/// Reads tensors, from any one thread that the RankContext has adopted, as the stream of the thread
+/// that made it had left them. Later work on that stream runs meanwhile, and must not write to
+/// them.
 class BackgroundReader {
  public:
   explicit BackgroundReader(at::Device device);

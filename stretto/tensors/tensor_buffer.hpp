@@ -8,7 +8,7 @@
 
 namespace stretto::detail {
 
-/// Of a contiguous tensor. It carries no event: Site::lend adds one.
+/// Of a contiguous tensor. It carries no event: RankContext::lend adds one.
 Buffer as_buffer(const at::Tensor& tensor);
 /// One-dimensional.
 at::Tensor as_tensor(const Buffer& buffer, const at::TensorOptions& options);

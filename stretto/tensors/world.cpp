@@ -17,12 +17,12 @@
 namespace stretto {
 namespace {
 
-using detail::Attendance;
 using detail::CallOptions;
 using detail::Collectives;
 using detail::DType;
 using detail::Group;
-using detail::Site;
+using detail::InlineProgress;
+using detail::RankContext;
 
 at::Tensor packed(const at::Tensor& tensor) {
   if (!tensor.defined() || tensor.layout() != at::kStrided) {
@@ -56,7 +56,7 @@ struct TensorGroup {
   Pending start(Call call, const at::Tensor& input, const at::Tensor& result, at::Tensor output,
                 Adjoint adjoint) const;
 
-  std::shared_ptr<Site> site;
+  std::shared_ptr<RankContext> rank_context;
   Group group;
   Rank rank = 0;
   /// In backward, it says which call's gradient this is, so that ranks cannot mix up two.
@@ -64,12 +64,13 @@ struct TensorGroup {
 };
 
 TensorGroup tensor_group(const World& world) {
-  return {detail::WorldAccess::site(world), detail::WorldAccess::group(world), world.rank()};
+  return {detail::WorldAccess::rank_context(world), detail::WorldAccess::group(world),
+          world.rank()};
 }
 
 /// A graph must not keep its rank in the job.
 struct RecordedCall : torch::CustomClassHolder {
-  std::weak_ptr<Site> site;
+  std::weak_ptr<RankContext> rank_context;
   Group group;
   Rank rank = 0;
   Adjoint adjoint;
@@ -91,9 +92,10 @@ struct CollectiveBackward : torch::autograd::Function<CollectiveBackward> {
     const auto call =
         c10::static_intrusive_pointer_cast<RecordedCall>(context->saved_data["call"].toCapsule());
     const at::Tensor gradient = detail::under_autograd([&] {
-      const std::shared_ptr<Site> site = call->site.lock();
-      if (!site) throw UsageError("backward reached a collective of a job that this rank has left");
-      const TensorGroup peers{site, call->group, call->rank,
+      const std::shared_ptr<RankContext> rank_context = call->rank_context.lock();
+      if (!rank_context)
+        throw UsageError("backward reached a collective of a job that this rank has left");
+      const TensorGroup peers{rank_context, call->group, call->rank,
                               fmt::format("the gradient of call {}, ", *call->position + 1)};
       // Sums are in fp32 at least. Autograd converts the result back.
       const at::Tensor& own = gradients.front();
@@ -151,7 +153,7 @@ Pending TensorGroup::start(Call call, const at::Tensor& input, const at::Tensor&
   std::shared_ptr<std::uint64_t> position;
   if (adjoint) {
     const auto recorded = c10::make_intrusive<RecordedCall>();
-    recorded->site = site;
+    recorded->rank_context = rank_context;
     recorded->group = group;
     recorded->rank = rank;
     recorded->adjoint = std::move(adjoint);
@@ -160,14 +162,14 @@ Pending TensorGroup::start(Call call, const at::Tensor& input, const at::Tensor&
     const at::Tensor alias = is_in_place ? input : result.variable_data();
     output = CollectiveBackward::apply(input, &alias, recorded);
   }
-  const Future<Buffer> done =
-      site->submit([call = std::move(call), position, group = group](Collectives& collectives) {
-        if (position) *position = collectives.journal().position(group.members);
+  const Future<Buffer> done = rank_context->submit(
+      [call = std::move(call), position, group = group](Collectives& collectives) {
+        if (position) *position = collectives.call_log().position(group.members);
         return call(collectives, group);
       });
-  if (!result.is_cpu()) site->await_launches();
-  return Pending([=, site = site] {
-    site->receive(done);
+  if (!result.is_cpu()) rank_context->await_launches();
+  return Pending([=, rank_context = rank_context] {
+    rank_context->receive(done);
     if (is_in_place && !output.is_contiguous()) output.detach().copy_(result);
     return output;
   });
@@ -177,7 +179,7 @@ Pending TensorGroup::all_reduce(const at::Tensor& tensor, Reduction reduction) c
   const at::Tensor data = packed(tensor);
   // First, so that the call waits for its copy of the data too.
   Adjoint adjoint = needs_gradient_in_place(tensor) ? through(reduction, data, summed) : nullptr;
-  auto call = [reduction, buffer = site->lend(data), options = labelled(data, purpose),
+  auto call = [reduction, buffer = rank_context->lend(data), options = labelled(data, purpose),
                dtype = detail::dtype_of(data.scalar_type())](Collectives& collectives,
                                                              const Group& ranks) {
     return collectives.all_reduce(ranks, buffer, dtype, reduction, options);
@@ -187,7 +189,7 @@ Pending TensorGroup::all_reduce(const at::Tensor& tensor, Reduction reduction) c
 
 Pending TensorGroup::broadcast(const at::Tensor& tensor, Rank root) const {
   const at::Tensor data = packed(tensor);
-  auto call = [root, buffer = site->lend(data), options = labelled(data, purpose)](
+  auto call = [root, buffer = rank_context->lend(data), options = labelled(data, purpose)](
                   Collectives& collectives, const Group& ranks) {
     return collectives.broadcast(ranks, buffer, DType::uint8, ranks.members[root], options);
   };
@@ -205,7 +207,7 @@ Pending TensorGroup::all_gather(const at::Tensor& tensor) const {
   std::vector<std::int64_t> shape = data.sizes().vec();
   shape.insert(shape.begin(), std::ssize(group.members));
   const at::Tensor result = at::empty(shape, data.options());
-  auto call = [shard = site->lend(data), whole = site->lend(result),
+  auto call = [shard = rank_context->lend(data), whole = rank_context->lend(result),
                options = labelled(data, purpose)](Collectives& collectives, const Group& ranks) {
     return collectives.all_gather(ranks, shard, whole, DType::uint8, options);
   };
@@ -223,9 +225,10 @@ Pending TensorGroup::reduce_scatter(const at::Tensor& tensor, Reduction reductio
   }
   const at::Tensor result = at::empty(data.sizes().slice(1), data.options());
   // A copy, because the call may use its input as scratch space.
-  auto call = [reduction, whole = site->lend(data.clone()), shard = site->lend(result),
-               options = labelled(data, purpose), dtype = detail::dtype_of(data.scalar_type())](
-                  Collectives& collectives, const Group& ranks) {
+  auto call = [reduction, whole = rank_context->lend(data.clone()),
+               shard = rank_context->lend(result), options = labelled(data, purpose),
+               dtype = detail::dtype_of(data.scalar_type())](Collectives& collectives,
+                                                             const Group& ranks) {
     return collectives.reduce_scatter(ranks, whole, shard, dtype, reduction, options);
   };
   const auto gathered = [](const TensorGroup& peers, const at::Tensor& gradient) {
@@ -237,29 +240,31 @@ Pending TensorGroup::reduce_scatter(const at::Tensor& tensor, Reduction reductio
 
 }  // namespace
 
-World::World(std::shared_ptr<Site> site, std::vector<Rank> members, detail::Lane lane)
-    : site_(std::move(site)),
+World::World(std::shared_ptr<RankContext> rank_context, std::vector<Rank> members,
+             detail::Lane lane)
+    : rank_context_(std::move(rank_context)),
       members_(std::move(members)),
       lane_(lane),
-      rank_(static_cast<Rank>(std::ranges::find(members_, site_->node().placement().rank) -
-                              members_.begin())) {}
+      rank_(
+          static_cast<Rank>(std::ranges::find(members_, rank_context_->runtime().position().rank) -
+                            members_.begin())) {}
 
 World World::join(const WorldOptions& options) {
-  auto site = std::make_shared<Site>(options);
-  std::vector<Rank> everyone(site->node().placement().size);
+  auto rank_context = std::make_shared<RankContext>(options);
+  std::vector<Rank> everyone(rank_context->runtime().position().size);
   std::iota(everyone.begin(), everyone.end(), 0);
-  return {std::move(site), std::move(everyone), detail::Lane::general};
+  return {std::move(rank_context), std::move(everyone), detail::Lane::general};
 }
 
 Rank World::rank() const { return rank_; }
 int World::size() const { return static_cast<int>(members_.size()); }
-int World::local_rank() const { return site_->node().placement().local_rank; }
-at::Device World::device() const { return site_->device(); }
+int World::local_rank() const { return rank_context_->runtime().position().local_rank; }
+at::Device World::device() const { return rank_context_->device(); }
 
 // Users' actors may depend on their thread, if only through LibTorch's modes.
 System& World::actors() const {
-  dynamic_cast<detail::AsioLoop&>(site_->node().scope().loop()).admit_stand_ins(false);
-  return site_->node().system();
+  dynamic_cast<detail::AsioLoop&>(rank_context_->runtime().scope().loop()).admit_stand_ins(false);
+  return rank_context_->runtime().system();
 }
 
 World World::subset(const std::vector<Rank>& ranks) const {
@@ -273,7 +278,7 @@ World World::subset(const std::vector<Rank>& ranks) const {
   std::vector<Rank> members;
   members.reserve(ranks.size());
   for (const Rank rank : ranks) members.push_back(members_[rank]);
-  return {site_, std::move(members), lane_};
+  return {rank_context_, std::move(members), lane_};
 }
 
 Pending World::all_reduce_async(const at::Tensor& tensor, Reduction reduction) const {
@@ -296,37 +301,38 @@ Pending World::reduce_scatter_async(const at::Tensor& tensor, Reduction reductio
 }
 
 Pending World::barrier_async() const {
-  const Future<> call = site_->submit([group = Group{members_, lane_}](Collectives& collectives) {
-    return collectives.barrier(group, {});
-  });
-  return Pending([site = site_, call] {
-    site->wait(call);
+  const Future<> call =
+      rank_context_->submit([group = Group{members_, lane_}](Collectives& collectives) {
+        return collectives.barrier(group, {});
+      });
+  return Pending([rank_context = rank_context_, call] {
+    rank_context->wait(call);
     return at::Tensor();
   });
 }
 
 void World::all_reduce(const at::Tensor& tensor, Reduction reduction) const {
-  const Attendance attendance(site_->node().scope().loop());
+  const InlineProgress inline_progress(rank_context_->runtime().scope().loop());
   all_reduce_async(tensor, reduction).wait();
 }
 
 void World::broadcast(const at::Tensor& tensor, Rank root) const {
-  const Attendance attendance(site_->node().scope().loop());
+  const InlineProgress inline_progress(rank_context_->runtime().scope().loop());
   broadcast_async(tensor, root).wait();
 }
 
 at::Tensor World::all_gather(const at::Tensor& tensor) const {
-  const Attendance attendance(site_->node().scope().loop());
+  const InlineProgress inline_progress(rank_context_->runtime().scope().loop());
   return all_gather_async(tensor).wait();
 }
 
 at::Tensor World::reduce_scatter(const at::Tensor& tensor, Reduction reduction) const {
-  const Attendance attendance(site_->node().scope().loop());
+  const InlineProgress inline_progress(rank_context_->runtime().scope().loop());
   return reduce_scatter_async(tensor, reduction).wait();
 }
 
 void World::barrier() const {
-  const Attendance attendance(site_->node().scope().loop());
+  const InlineProgress inline_progress(rank_context_->runtime().scope().loop());
   barrier_async().wait();
 }
 
@@ -336,9 +342,9 @@ int run(const std::function<void(World&)>& body, const WorldOptions& options) {
   int status = 1;
   try {
     body(world.emplace(World::join(options)));
-    detail::Site& site = *detail::WorldAccess::site(*world);
-    site.leave();
-    return site.node().exit_status();
+    detail::RankContext& rank_context = *detail::WorldAccess::rank_context(*world);
+    rank_context.leave();
+    return rank_context.runtime().exit_status();
   } catch (const UsageError&) {
     cause = std::current_exception();
     status = 2;
@@ -347,7 +353,7 @@ int run(const std::function<void(World&)>& body, const WorldOptions& options) {
   } catch (...) {
     cause = std::current_exception();
   }
-  const bool is_reported = world ? detail::WorldAccess::site(*world)->fail(cause)
+  const bool is_reported = world ? detail::WorldAccess::rank_context(*world)->fail(cause)
                                  : detail::is_a<detail::Reported>(cause);
   if (!is_reported) fmt::print(stderr, "stretto: {}\n", detail::describe(cause));
   return status;

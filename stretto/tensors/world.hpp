@@ -33,7 +33,7 @@ class [[nodiscard]] Pending {
 };
 
 namespace detail {
-class Site;
+class RankContext;
 enum class Lane;
 struct WorldAccess;
 }  // namespace detail
@@ -88,9 +88,10 @@ class World {
 
  private:
   friend struct detail::WorldAccess;
-  World(std::shared_ptr<detail::Site> site, std::vector<Rank> members, detail::Lane lane);
+  World(std::shared_ptr<detail::RankContext> rank_context, std::vector<Rank> members,
+        detail::Lane lane);
 
-  std::shared_ptr<detail::Site> site_;
+  std::shared_ptr<detail::RankContext> rank_context_;
   std::vector<Rank> members_;
   detail::Lane lane_;
   Rank rank_;

@@ -41,7 +41,7 @@ class SimulatedHost final : public Machine {
     };
     control_.system.spawn<Agent>(agent_name, std::ref(*this),
                                  beat_interval(setting.heartbeat_timeout), Promise<>());
-    control_.system.spawn<Victim>(victim_name, [this] { control_.link.cut(); }, die);
+    control_.system.spawn<FaultRelay>(fault_relay_name, [this] { control_.link.cut(); }, die);
   }
 
   HostFacts facts() const override { return {}; }
@@ -115,7 +115,7 @@ Report simulate(const Job& job, std::uint64_t seed,
                                              std::ref(console), done);
   std::deque<detail::SimulatedHost> hosts;
   for (int host = 0; host < job.hosts; ++host) {
-    hosts.emplace_back(setting, detail::Roster::node_of_agent(host));
+    hosts.emplace_back(setting, detail::RankMap::node_of_agent(host));
   }
   const int status = simulation.run_until(done.future()).status;
   return detail::make_report(job, status, console.output, console.events);

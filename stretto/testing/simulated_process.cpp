@@ -27,7 +27,7 @@ SimulatedProcess::SimulatedProcess(const SimulatedSetting& setting, Rank node)
       trigger_(control_.system),
       users_(setting.simulation.loop(data_node_)),
       own_(setting.simulation.loop(node)) {
-  control_.system.spawn<Victim>(victim_name, [this] { cut_link(); });
+  control_.system.spawn<FaultRelay>(fault_relay_name, [this] { cut_link(); });
   own_.post([this] { live(); });
 }
 
@@ -53,14 +53,14 @@ Future<> SimulatedProcess::work() {
   data_link_ = std::make_unique<Subnet>(simulation.fabric(data_node_), data_node_ - rank(), size());
   const Future<> ended =
       actors_.emplace(simulation.loop(data_node_), data_link_.get(), rank(), size()).ended();
-  co_await membership_.meet({});  // A packet would be dropped by a rank that had no System yet.
+  co_await membership_.barrier({});  // A packet would be dropped by a rank that had no System yet.
 
   expect_progress();
   co_await unless_failed(ended, users_.submit([this] { return setting_.body(*this); }));
   stall_ = {};
-  co_await unless_failed(ended, membership_.meet({}));
+  co_await unless_failed(ended, membership_.barrier({}));
   co_await shut_down(*actors_, job_.stall_timeout);
-  co_await membership_.meet({.last = true});
+  co_await membership_.barrier({.last = true});
 }
 
 // Heartbeats never end, so without this a deadlock would run for ever.

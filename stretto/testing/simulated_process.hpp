@@ -34,8 +34,8 @@ class SimulatedProcess final : public testing::SimulatedRank {
   /// Only the first call counts.
   void end(Exit exit);
 
-  Rank rank() const override { return job_.placement.rank; }
-  int size() const override { return job_.placement.size; }
+  Rank rank() const override { return job_.position.rank; }
+  int size() const override { return job_.position.size; }
   int restarts() const override { return job_.restarts; }
   System& actors() override { return *actors_; }
   Future<> step(std::int64_t number) override;
@@ -54,7 +54,7 @@ class SimulatedProcess final : public testing::SimulatedRank {
   SimulatedControl control_;
   Membership membership_;
   Trigger trigger_;
-  control::Welcome job_;
+  control::JoinReply job_;
   std::unique_ptr<Transport> data_link_;
   std::optional<System> actors_;
   Promise<Exit> exit_;

@@ -23,9 +23,9 @@ struct Entry {
 };
 
 /// Loop thread only.
-class Journal {
+class CallLog {
  public:
-  virtual ~Journal() = default;
+  virtual ~CallLog() = default;
 
   virtual void record(const std::vector<Rank>& members, Entry entry) = 0;
   /// How many entries this rank has recorded with these members.

@@ -1,6 +1,6 @@
 // Collective calls, on host or device memory.
 //
-// A call takes its place in the order when it is made, and is recorded in the Journal then. It
+// A call takes its place in the order when it is made, and is recorded in the CallLog then. It
 // holds its buffers until it completes, and starts after their events. Its future is the only way
 // to the result: on the host it is ready when the bytes are; on a device it is ready once the call
 // is on its stream, and the buffer carries the event to wait for.
@@ -21,11 +21,11 @@
 namespace stretto::detail {
 
 /// Calls of one group in one lane complete in order; no lane queues behind another's transfers.
-enum class Lane { general, gather, reduce, tensor, pipeline, meeting, snapshot, checkpoint };
+enum class Lane { general, gather, reduce, tensor, pipeline, uneven_join, snapshot, checkpoint };
 
-/// The other lanes are for host memory only and stand outside the Journal: ranks join their calls
+/// The other lanes are for host memory only and stand outside the CallLog: ranks join their calls
 /// at different points of their programs.
-constexpr bool is_journalled(Lane lane) { return lane < Lane::meeting; }
+constexpr bool is_logged(Lane lane) { return lane < Lane::uneven_join; }
 
 struct Group {
   /// Distinct, this rank among them, in the same order on each. Shard i is that of `members[i]`.
@@ -74,7 +74,7 @@ class Collectives {
   /// Ready once every call so far on GPU memory is on its stream.
   virtual Future<> launched() const = 0;
 
-  virtual Journal& journal() = 0;
+  virtual CallLog& call_log() = 0;
   /// Any thread.
   virtual FlightRecorder& recorder() = 0;
   /// Payload bytes that this rank has sent in these calls.

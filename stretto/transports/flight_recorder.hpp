@@ -37,7 +37,7 @@ struct FlightRecord {
     std::string what;
     std::vector<RankRun> members;
     /// Whether it is part of the program's own order, and not a meeting or background work.
-    bool is_journalled = true;
+    bool is_logged = true;
   };
 
   /// How many calls the rank has made, by sequence.
@@ -53,7 +53,7 @@ struct FlightRecord {
 class FlightRecorder {
  public:
   /// `sequence` is equal on all members. Its calls end in the order in which they began.
-  void begin(std::uint64_t sequence, const std::vector<Rank>& members, bool is_journalled,
+  void begin(std::uint64_t sequence, const std::vector<Rank>& members, bool is_logged,
              const std::string& what);
   void end(std::uint64_t sequence);
   void set_waiting(bool is_waiting) { is_waiting_ = is_waiting; }
@@ -63,7 +63,7 @@ class FlightRecorder {
  private:
   struct Sequence {
     std::vector<RankRun> members;
-    bool is_journalled = true;
+    bool is_logged = true;
     std::uint64_t made = 0;
     std::deque<std::string> open;
   };

@@ -28,26 +28,26 @@ void say(const std::string& line) {
   std::fflush(stdout);
 }
 
-void count(Node& node, std::int64_t steps, const std::string& act) {
+void count(RankRuntime& node, std::int64_t steps, const std::string& act) {
   const auto on_loop = [&](auto work) { return node.scope().submit(work).get(); };
-  const Rank rank = node.placement().rank;
-  Tally tally(node.collectives(), node.placement(), cells);
+  const Rank rank = node.position().rank;
+  Tally tally(node.collectives(), node.position(), cells);
   const std::shared_ptr<Snapshots> snapshots = node.snapshots(tally.members());
   if (snapshots) on_loop([&] { return tally.restore(*snapshots); });
   if (rank == 0 && node.restarts() > 0)
-    say(fmt::format("from {} on {}", tally.step(), node.placement().size));
+    say(fmt::format("from {} on {}", tally.step(), node.position().size));
 
   const bool heeds = act == "heed" || act == "dawdle";
   if (heeds) {
     for (const int number : {SIGINT, SIGTERM, SIGUSR1}) {
       std::signal(number, [](int signal) { caught = signal; });
     }
-    node.heed_signals();
+    node.handle_stop_signals();
   }
   while (tally.step() < steps) {
     if (act == "stuck" && rank == 1 && tally.step() == 2) raise(SIGKILL);
     const int signal = on_loop([&] { return tally.advance(caught); });
-    if (snapshots && on_loop([&] { return tally.save(*snapshots); })) node.secured(tally.step());
+    if (snapshots && on_loop([&] { return tally.save(*snapshots); })) node.committed(tally.step());
     if (act == "crash" && rank == 1 && tally.step() % 3 == 0) raise(SIGKILL);
     const bool holds = act == "hold" && node.restarts() == 0;
     if ((holds || heeds) && tally.step() == 5) say(fmt::format("ready {}", getpid()));
@@ -65,7 +65,7 @@ void count(Node& node, std::int64_t steps, const std::string& act) {
 }  // namespace stretto::detail
 
 int main(int argc, char** argv) try {
-  stretto::detail::Node node(stretto::DeviceChoice::cpu);
+  stretto::detail::RankRuntime node(stretto::DeviceChoice::cpu);
   try {
     stretto::detail::count(node, std::stoll(argv[1]), argc > 2 ? argv[2] : "");
     node.leave();

@@ -21,9 +21,9 @@ class Diagnosis : public testing::Test {
 
   /// These ranks make the group's next call, which stays open.
   void call(const std::vector<Rank>& ranks, const std::vector<Rank>& group, const std::string& what,
-            bool is_journalled = true) {
+            bool is_logged = true) {
     for (const Rank rank : ranks) {
-      recorders[rank].begin(std::hash<std::string>()(what), group, is_journalled, what);
+      recorders[rank].begin(std::hash<std::string>()(what), group, is_logged, what);
       recorders[rank].set_waiting(true);
     }
   }
@@ -34,17 +34,17 @@ class Diagnosis : public testing::Test {
   }
 
   /// Two rounds of steps, in which a rank's work takes `work(rank, step)`.
-  std::string pace(const std::function<Duration(Rank, int)>& work, int stages = 1,
-                   const std::array<int, 4>& microbatches = {1, 1, 1, 1}) {
-    std::vector<PaceMeter> meters;
+  std::string work_time(const std::function<Duration(Rank, int)>& work, int stages = 1,
+                        const std::array<int, 4>& microbatches = {1, 1, 1, 1}) {
+    std::vector<WorkTimer> meters;
     meters.reserve(4);
     for (Rank rank = 0; rank < 4; ++rank) {
-      meters.emplace_back(Cohort{static_cast<std::uint64_t>(rank % stages), 4 / stages});
+      meters.emplace_back(PeerGroup{static_cast<std::uint64_t>(rank % stages), 4 / stages});
     }
-    for (int step = 1; step <= 2 * Pace::steps; ++step) {
+    for (int step = 1; step <= 2 * WorkTime::steps; ++step) {
       for (Rank rank = 0; rank < 4; ++rank) {
-        const auto pace = meters[rank].add(step, work(rank, step), microbatches[rank]);
-        if (pace) job.ranks.at(rank).membership->paced(*pace);
+        const auto work_time = meters[rank].add(step, work(rank, step), microbatches[rank]);
+        if (work_time) job.ranks.at(rank).membership->paced(*work_time);
       }
       job.simulation.run_for(1s);
     }
@@ -89,7 +89,7 @@ TEST_F(Diagnosis, ACallThatAllHaveReachedBlamesNone) {
 
 TEST_F(Diagnosis, ARankThatFreezesJustBeforeAStallIsNamed) {
   call({0, 1, 3}, all, "reduce");
-  job.simulation.freeze(job.roster.node_of_rank(2));
+  job.simulation.freeze(job.rank_map.node_of_rank(2));
   EXPECT_THAT(stall(0),
               testing::HasSubstr("rank 2 (b) did not answer, and ranks 0, 1, 3 wait in reduce"));
 }
@@ -97,7 +97,7 @@ TEST_F(Diagnosis, ARankThatFreezesJustBeforeAStallIsNamed) {
 TEST_F(Diagnosis, TheReportOfASilenceSaysWhereTheOthersWait) {
   call({0, 1}, all, "reduce");
   const TimePoint start = job.simulation.now();
-  for (const Rank rank : {2, 3}) job.simulation.freeze(job.roster.node_of_rank(rank));
+  for (const Rank rank : {2, 3}) job.simulation.freeze(job.rank_map.node_of_rank(rank));
   EXPECT_THAT(job.finish().report,
               testing::EndsWith("see --heartbeat-timeout; ranks 0, 1 wait for it in reduce"));
   EXPECT_LT(job.simulation.now() - start, 12s);
@@ -110,7 +110,7 @@ TEST(CutLink, IsFoundWithinTheTimeoutAndOneBeatAndNamesTheHost) {
     job.join_all();
     job.simulation.run_for(seed * 53ms);
     for (const Rank node :
-         {Roster::node_of_agent(1), job.roster.node_of_rank(1), job.roster.node_of_rank(2)}) {
+         {RankMap::node_of_agent(1), job.rank_map.node_of_rank(1), job.rank_map.node_of_rank(2)}) {
       job.simulation.cut(control::coordinator_node, node);
     }
     job.simulation.run_for(10s + beat_interval(10s) + 20ms);
@@ -120,21 +120,21 @@ TEST(CutLink, IsFoundWithinTheTimeoutAndOneBeatAndNamesTheHost) {
 }
 
 TEST_F(Diagnosis, ARankThatIsAlwaysSlowIsNamedOnce) {
-  EXPECT_EQ(pace([](Rank rank, int) { return rank == 2 ? 1500ms : 1000ms; }, 2),
+  EXPECT_EQ(work_time([](Rank rank, int) { return rank == 2 ? 1500ms : 1000ms; }, 2),
             "stretto: warning: rank 2 (b) is slow, and the others wait for it: in each of steps 1 "
             "to 20 its own work took 1.5 s or more, where its peers' took 1 s\n");
 }
 
 TEST_F(Diagnosis, AHeavyStageIsNotSlow) {
-  EXPECT_EQ(pace([](Rank rank, int) { return rank % 2 == 1 ? 3s : 1s; }, 2), "");
+  EXPECT_EQ(work_time([](Rank rank, int) { return rank % 2 == 1 ? 3s : 1s; }, 2), "");
 }
 
 TEST_F(Diagnosis, ARankWithMoreMicrobatchesIsNotSlow) {
-  EXPECT_EQ(pace([](Rank rank, int) { return rank == 0 ? 2s : 1s; }, 1, {2, 1, 1, 0}), "");
+  EXPECT_EQ(work_time([](Rank rank, int) { return rank == 0 ? 2s : 1s; }, 1, {2, 1, 1, 0}), "");
 }
 
 TEST_F(Diagnosis, ARankThatIsOftenOrBarelySlowIsNotNamed) {
-  EXPECT_EQ(pace([](Rank rank, int step) {
+  EXPECT_EQ(work_time([](Rank rank, int step) {
               if (rank == 0) return step % 10 == 0 ? 10ms : 5000ms;
               return rank == 1 ? 40ms : 10ms;
             }),

@@ -8,9 +8,9 @@ namespace {
 
 using namespace std::chrono_literals;
 
-class GuestJobTest : public testing::TestWithParam<int> {
+class ExternalRankJobTest : public testing::TestWithParam<int> {
  protected:
-  GuestJobTest() {
+  ExternalRankJobTest() {
     for (auto& [rank, process] : job.ranks) process.profile.host = rank < 2 ? "a" : "b";
     job.join_all();
   }
@@ -24,15 +24,15 @@ class GuestJobTest : public testing::TestWithParam<int> {
   }
 
   SimulatedJob job{static_cast<std::uint64_t>(GetParam()),
-                   {.hosts = std::vector<Host>(4), .guests = true}};
+                   {.hosts = std::vector<Host>(4), .external_ranks = true}};
   Simulation& sim = job.simulation;
 };
 
-INSTANTIATE_TEST_SUITE_P(Seeds, GuestJobTest, testing::Range(0, 20));
+INSTANTIATE_TEST_SUITE_P(Seeds, ExternalRankJobTest, testing::Range(0, 20));
 
-TEST_P(GuestJobTest, RanksThatHaveLeftMayOutliveRankZero) {
+TEST_P(ExternalRankJobTest, RanksThatHaveLeftMayOutliveRankZero) {
   std::vector<Future<>> leaving;
-  for (const Rank rank : {0, 1, 2, 3}) leaving.push_back(member(rank).meet({.last = true}));
+  for (const Rank rank : {0, 1, 2, 3}) leaving.push_back(member(rank).barrier({.last = true}));
   sim.run_until(when_all(leaving));
   sim.kill(control::coordinator_node);
   sim.run_for(1min);
@@ -40,7 +40,7 @@ TEST_P(GuestJobTest, RanksThatHaveLeftMayOutliveRankZero) {
   EXPECT_EQ(job.console.err, "");
 }
 
-TEST_P(GuestJobTest, NoRankIsFreeToExitBeforeTheReportIsOut) {
+TEST_P(ExternalRankJobTest, NoRankIsFreeToExitBeforeTheReportIsOut) {
   const Future<> bystander = member(1).report(std::make_exception_ptr(PeerError("lost rank 3")));
   const Future<> culprit = member(3).report(std::make_exception_ptr(Error("no memory")));
   sim.run_while([&] { return !bystander.ready() && !culprit.ready(); });
@@ -49,13 +49,13 @@ TEST_P(GuestJobTest, NoRankIsFreeToExitBeforeTheReportIsOut) {
   expect_each({0, 1, 2, 3}, true, "");
 }
 
-TEST_P(GuestJobTest, AKilledRankIsNamedWithoutWaitingForAnAgent) {
+TEST_P(ExternalRankJobTest, AKilledRankIsNamedWithoutWaitingForAnAgent) {
   job.end(2, {});
   sim.run_for(50ms);
   EXPECT_EQ(job.console.err, "stretto: rank 2 (b) dropped out without leaving the job\n");
 }
 
-TEST_P(GuestJobTest, ASilentRankZeroIsNamedByTheOthers) {
+TEST_P(ExternalRankJobTest, ASilentRankZeroIsNamedByTheOthers) {
   sim.freeze(control::coordinator_node);
   sim.run_for(9s);
   expect_each({1, 2, 3}, false, "");

@@ -46,10 +46,10 @@ TEST_P(JobTest, RanksJoinFindEachOtherAndLeave) {
   EXPECT_EQ(sim.run_until(address), "three");
 
   std::vector<Future<>> leaving;
-  for (const Rank rank : {0, 1, 2}) leaving.push_back(member(rank).meet({.last = true}));
+  for (const Rank rank : {0, 1, 2}) leaving.push_back(member(rank).barrier({.last = true}));
   sim.run_for(1min);
   EXPECT_FALSE(leaving[0].ready());
-  leaving.push_back(member(3).meet({.last = true}));
+  leaving.push_back(member(3).barrier({.last = true}));
   sim.run_until(when_all(leaving));
   for (const Rank rank : {0, 1, 2, 3}) {
     job.end(rank, {});
@@ -60,7 +60,7 @@ TEST_P(JobTest, RanksJoinFindEachOtherAndLeave) {
 
 TEST_P(JobTest, AKilledRankIsNamedAndSurvivorsAreTold) {
   job.join_all();
-  const Future<> waiting = member(0).meet({});
+  const Future<> waiting = member(0).barrier({});
   job.end(2, {.signal = SIGKILL});
   expect_end(137, "rank 2 (b) was killed by SIGKILL");
   EXPECT_THROW(waiting.get(), PeerError);
@@ -124,7 +124,7 @@ TEST_P(JobTest, ARankMayNotExitWithoutLeaving) {
 
 TEST_P(JobTest, ARankThatDropsOutButLivesOnIsNamed) {
   job.join_all();
-  sim.kill(job.roster.node_of_rank(1));
+  sim.kill(job.rank_map.node_of_rank(1));
   expect_end(1, "rank 1 (b) dropped out without leaving the job");
 }
 
@@ -143,7 +143,7 @@ TEST_P(JobTest, TheWaitForALateRankEnds) {
 
 TEST_P(JobTest, AFrozenRankIsNamedAfterTheTimeoutAndNotBefore) {
   job.join_all();
-  sim.freeze(job.roster.node_of_rank(3));
+  sim.freeze(job.rank_map.node_of_rank(3));
   sim.run_for(9s);
   EXPECT_FALSE(member(0).aborted().ready());
   expect_end(1, "rank 3 (b) has been silent for 10 s; see --heartbeat-timeout", 2500ms);
@@ -160,7 +160,7 @@ TEST_P(JobTest, ASuspendedCoordinatorBlamesNobody) {
 
 TEST_P(JobTest, ALostHostIsNamedRatherThanItsRanks) {
   job.join_all();
-  sim.kill(Roster::node_of_agent(1));
+  sim.kill(RankMap::node_of_agent(1));
   for (const Rank rank : {1, 2, 3}) job.end(rank, {.signal = SIGKILL});
   EXPECT_THAT(job.finish().report, HasSubstr("the agent on b was lost"));
   EXPECT_EQ(job.running(), 0);
@@ -175,7 +175,7 @@ TEST_P(JobTest, WithoutTheCoordinatorEverythingEnds) {
 
 TEST_P(JobTest, ARankThatLosesTheCoordinatorExitsByItself) {
   job.join_all();
-  sim.freeze(Roster::node_of_agent(0));
+  sim.freeze(RankMap::node_of_agent(0));
   sim.kill(control::coordinator_node);
   sim.run_for(1s);
   EXPECT_THAT(describe(member(0).aborted().error()), HasSubstr("the launcher was lost"));

@@ -58,12 +58,12 @@ class Trial final : public Console {
                     {.max_latency = 1us + dice_.up_to(3ms), .buffer_sends = dice_.roll(0, 1) == 0}),
         system_(simulation_.loop(0), &simulation_.fabric(0), 0, simulation_.size()) {
     for (int host = 0; host < std::ssize(job_.offered); ++host) {
-      hosts_.emplace_back(simulation_, host, tampering.shelves(), [this](auto who) -> PlayedRank& {
+      hosts_.emplace_back(simulation_, host, tampering.regions(), [this](auto who) -> PlayedRank& {
         generation_ = std::max(generation_, who.node - who.rank);
-        return ranks_.emplace_back(simulation_, script_, who, hosts_[who.host].shelves,
+        return ranks_.emplace_back(simulation_, script_, who, hosts_[who.host].regions,
                                    dice_.up_to(20ms));
       });
-      if (dice_.roll(0, 40) == 0) hosts_.back().shelves->free = 0;
+      if (dice_.roll(0, 40) == 0) hosts_.back().regions->free = 0;
     }
     coordinator_ = system_.spawn<Coordinator>(
         coordinator_name, job_, std::ref<Console>(*this), done_, [this](int host) {

@@ -11,8 +11,8 @@ namespace stretto::detail {
 
 /// Ways for a test to put a bug between the job and its parts.
 struct Tampering {
-  std::function<std::shared_ptr<HeapShelves>()> shelves = [] {
-    return std::make_shared<HeapShelves>();
+  std::function<std::shared_ptr<HeapRegions>()> regions = [] {
+    return std::make_shared<HeapRegions>();
   };
   std::function<std::shared_ptr<Snapshots>(std::shared_ptr<Snapshots>)> snapshots;
 };

@@ -53,11 +53,11 @@ TEST(OrdealTest, AJobEndsRightAndLosesNoWholeSnapshot) {
   EXPECT_GT(sum.recoveries_on_fewer, seeds / 50);
 }
 
-// Both of a rank's shelves are one, so a snapshot is written over the last.
-class OneShelf final : public HeapShelves {
-  Buffer open(int shelf) override { return HeapShelves::open(shelf & ~1); }
-  Buffer resize(int shelf, std::size_t bytes) override {
-    return HeapShelves::resize(shelf & ~1, bytes);
+// Both of a rank's regions are one, so a snapshot is written over the last.
+class OneRegion final : public HeapRegions {
+  Buffer open(int region) override { return HeapRegions::open(region & ~1); }
+  Buffer resize(int region, std::size_t bytes) override {
+    return HeapRegions::resize(region & ~1, bytes);
   }
 };
 
@@ -95,7 +95,7 @@ void expect_caught(const Tampering& bug) {
 }
 
 TEST(OrdealTest, ItCatchesASnapshotThatOverwritesTheLast) {
-  expect_caught({.shelves = [] { return std::make_shared<OneShelf>(); }});
+  expect_caught({.regions = [] { return std::make_shared<OneRegion>(); }});
 }
 
 TEST(OrdealTest, ItCatchesACommitThatDoesNotWait) {

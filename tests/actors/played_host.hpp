@@ -10,12 +10,12 @@
 
 namespace stretto::detail {
 
-class HeapShelves : public Shelves {
+class HeapRegions : public Regions {
  public:
-  int count() const override { return static_cast<int>(shelves.size()); }
-  Buffer open(int shelf) override { return shelves.at(shelf); }
-  Buffer resize(int shelf, std::size_t bytes) override {
-    Buffer& memory = shelves.at(shelf);
+  int count() const override { return static_cast<int>(regions.size()); }
+  Buffer open(int region) override { return regions.at(region); }
+  Buffer resize(int region, std::size_t bytes) override {
+    Buffer& memory = regions.at(region);
     if (memory.bytes == bytes) return memory;
     const Buffer old = std::exchange(memory, Buffer::allocate(bytes));
     std::fill_n(memory.data, bytes, std::byte{});
@@ -23,9 +23,9 @@ class HeapShelves : public Shelves {
     return memory;
   }
   std::size_t free_bytes() const override { return free; }
-  std::size_t max_shelf_bytes() const override { return SIZE_MAX; }
+  std::size_t max_region_bytes() const override { return SIZE_MAX; }
 
-  std::vector<Buffer> shelves;
+  std::vector<Buffer> regions;
   std::size_t free = SIZE_MAX;
 };
 
@@ -33,13 +33,13 @@ class PlayedHost final : public Machine {
  public:
   using Spawn = std::function<PlayedRank&(PlayedRank::Identity identity)>;
 
-  PlayedHost(Simulation& simulation, int number, std::shared_ptr<HeapShelves> memory, Spawn spawn)
-      : shelves(std::move(memory)),
+  PlayedHost(Simulation& simulation, int number, std::shared_ptr<HeapRegions> memory, Spawn spawn)
+      : regions(std::move(memory)),
         simulation_(simulation),
         number_(number),
         spawn_(std::move(spawn)) {}
 
-  Rank node() const { return Roster::node_of_agent(number_); }
+  Rank node() const { return RankMap::node_of_agent(number_); }
   void start_agent(Duration beat_interval) {
     system_.emplace(simulation_.loop(node()), &simulation_.fabric(node()), node(),
                     simulation_.size());
@@ -49,7 +49,7 @@ class PlayedHost final : public Machine {
   HostFacts facts() const override { return {}; }
   void keep_snapshots(int count) override {
     if (count == 0) ++wipes;
-    shelves->shelves.resize(count == 0 ? 0 : std::max(shelves->count(), count * shelves_per_rank));
+    regions->regions.resize(count == 0 ? 0 : std::max(regions->count(), count * regions_per_rank));
   }
   Future<Exit> start(Rank rank, Rank node, const Command& command) override {
     const int size = std::stoi(command.variables.at("WORLD_SIZE"));
@@ -64,7 +64,7 @@ class PlayedHost final : public Machine {
   }
   void sweep() override { signal(SIGKILL); }
 
-  std::shared_ptr<HeapShelves> shelves;
+  std::shared_ptr<HeapRegions> regions;
   /// The last process of each rank that has run here.
   std::map<Rank, PlayedRank*> ranks;
   /// How often its snapshots have been dropped.

@@ -35,11 +35,11 @@ struct PlayedRank::Parts {
 };
 
 PlayedRank::PlayedRank(Simulation& simulation, const Script& script, Identity identity,
-                       std::shared_ptr<Shelves> shelves, Duration start_time)
+                       std::shared_ptr<Regions> regions, Duration start_time)
     : simulation_(simulation),
       script_(script),
       identity_(identity),
-      shelves_(std::move(shelves)),
+      regions_(std::move(regions)),
       scope_(simulation.loop(data_node())) {
   scope_.post([this, start_time] { live(start_time); });
 }
@@ -56,9 +56,9 @@ Future<> PlayedRank::live(Duration start_time) {
   try {
     const int status = co_await train(co_await membership.join({}));
     co_await parts_->collectives->close();
-    co_await membership.meet({});
+    co_await membership.barrier({});
     co_await shut_down(parts_->system, stall_timeout);
-    co_await membership.meet({.last = true});
+    co_await membership.barrier({.last = true});
     co_return end({.status = status});
   } catch (const Error&) {
     cause = std::current_exception();
@@ -66,15 +66,15 @@ Future<> PlayedRank::live(Duration start_time) {
   membership.report(cause).on_ready(scope_.bind([this] { end({.status = 1}); }));
 }
 
-Future<int> PlayedRank::train(Welcome job) {
+Future<int> PlayedRank::train(JoinReply job) {
   Membership& membership = parts_->membership;
-  Tally tally(*parts_->collectives, job.placement, cells);
+  Tally tally(*parts_->collectives, job.position, cells);
   std::shared_ptr<Snapshots> snapshots =
-      make_snapshots(*parts_->collectives, shelves_, job.placement, tally.members(), job.restarts);
+      make_snapshots(*parts_->collectives, regions_, job.position, tally.members(), job.restarts);
   if (script_.wrap) snapshots = script_.wrap(snapshots);
   co_await tally.restore(*snapshots);
   script_.restored(*this, tally.step());
-  membership.heed().then([this](int signal) { caught_ = signal; });
+  membership.await_stop_signal().then([this](int signal) { caught_ = signal; });
 
   while (tally.step() < script_.steps) {
     co_await scope_.sleep(script_.step_time);
@@ -83,7 +83,7 @@ Future<int> PlayedRank::train(Welcome job) {
       script_.saving(*this, tally.step());
       if (co_await tally.save(*snapshots)) {
         script_.saved(*this, tally.step());
-        membership.secured(tally.step());
+        membership.committed(tally.step());
       }
     }
     if (signal == 0) continue;

@@ -1,5 +1,5 @@
-// A rank's process in the simulator. As in a Node, the real membership runs on one loop and the
-// real collectives and snapshots on another; its program is a Tally.
+// A rank's process in the simulator. As in a RankRuntime, the real membership runs on one loop and
+// the real collectives and snapshots on another; its program is a Tally.
 #pragma once
 
 #include <functional>
@@ -41,7 +41,7 @@ class PlayedRank {
   };
 
   PlayedRank(Simulation& simulation, const Script& script, Identity identity,
-             std::shared_ptr<Shelves> shelves, Duration start_time);
+             std::shared_ptr<Regions> regions, Duration start_time);
   ~PlayedRank();
 
   const Identity& identity() const { return identity_; }
@@ -61,12 +61,12 @@ class PlayedRank {
   struct Parts;
 
   Future<> live(Duration start_time);
-  Future<int> train(control::Welcome job);
+  Future<int> train(control::JoinReply job);
 
   Simulation& simulation_;
   const Script& script_;
   Identity identity_;
-  std::shared_ptr<Shelves> shelves_;
+  std::shared_ptr<Regions> regions_;
   Promise<Exit> exit_;
   bool frozen_ = false;
   int caught_ = 0;

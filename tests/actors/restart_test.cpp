@@ -20,16 +20,17 @@ std::string after_losing(const std::vector<int>& lost, std::string_view hosts, i
                          int min_ranks = 0, int multiple = 1) {
   Job job{.min_ranks = min_ranks, .rank_multiple = multiple, .offered = parse_host_list(hosts, "")};
   job.hosts = fill_hosts(job.offered, ranks);
-  Lineup lineup(job);
-  for (const int agent : lost) lineup.lose(agent);
-  const std::optional<Cast> cast = lineup.cast();
-  if (!cast) return lineup.shortage();
+  HostPool host_pool(job);
+  for (const int agent : lost) host_pool.lose(agent);
+  const std::optional<HostAssignment> assignment = host_pool.assignment();
+  if (!assignment) return host_pool.shortage();
   std::vector<std::string> parts;
-  for (const Host& host : cast->hosts) parts.push_back(fmt::format("{}:{}", host.name, host.ranks));
+  for (const Host& host : assignment->hosts)
+    parts.push_back(fmt::format("{}:{}", host.name, host.ranks));
   return fmt::to_string(fmt::join(parts, ","));
 }
 
-TEST(LineupTest, SparesTakeTheLostPlaceAndTheOthersKeepTheirs) {
+TEST(HostPoolTest, SparesTakeTheLostPlaceAndTheOthersKeepTheirs) {
   EXPECT_EQ(after_losing({}, "a:2,b:2,c:2", 3), "a:2,b:1");
   EXPECT_EQ(after_losing({0}, "a:2,b:2,c:2", 3), "c:2,b:1");
   EXPECT_EQ(after_losing({0}, "a:1,b:1,c:8", 2), "c:1,b:1");
@@ -38,7 +39,7 @@ TEST(LineupTest, SparesTakeTheLostPlaceAndTheOthersKeepTheirs) {
   EXPECT_EQ(after_losing({0}, "a:2,b:4", 3), "b:3");
 }
 
-TEST(LineupTest, FewerRanksAreAMultipleAndNotTooFew) {
+TEST(HostPoolTest, FewerRanksAreAMultipleAndNotTooFew) {
   EXPECT_EQ(after_losing({1}, "a:2,b:3,c:3", 8, 1), "a:2,c:3");
   EXPECT_EQ(after_losing({1}, "a:2,b:3,c:3", 8, 1, 2), "a:2,c:2");
   EXPECT_EQ(after_losing({1}, "a:2,b:3,c:3", 8, 5, 2),
@@ -50,11 +51,11 @@ TEST(LineupTest, FewerRanksAreAMultipleAndNotTooFew) {
 TEST(RetriesTest, OnlyAHigherStepIsProgress) {
   const JobResult failure{1, "first"};
   Retries retries(1);
-  retries.secured(4);
+  retries.committed(4);
   retries.spend(failure);
-  retries.secured(4);
+  retries.committed(4);
   EXPECT_FALSE(retries.allow(failure));
-  retries.secured(5);
+  retries.committed(5);
   EXPECT_TRUE(retries.allow(failure));
   EXPECT_FALSE(retries.allow({2, "a mistake"}));
 }

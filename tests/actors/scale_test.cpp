@@ -13,9 +13,10 @@ using namespace std::chrono_literals;
 
 constexpr int ranks_per_host = 8;
 
-Job job_on(int hosts, bool guests = false) {
-  if (guests)
-    return {.hosts = std::vector<Host>(std::size_t{ranks_per_host} * hosts), .guests = true};
+Job job_on(int hosts, bool external_ranks = false) {
+  if (external_ranks)
+    return {.hosts = std::vector<Host>(std::size_t{ranks_per_host} * hosts),
+            .external_ranks = true};
   Job job;
   for (int host = 0; host < hosts; ++host) {
     job.hosts.push_back({fmt::format("node{:03}", host), ranks_per_host});
@@ -29,10 +30,10 @@ struct Cost {
 };
 
 // Each rank joins, publishes its address and asks for those of its two neighbours.
-Cost measure(int hosts, bool guests = false) {
-  SimulatedJob job(1, job_on(hosts, guests));
+Cost measure(int hosts, bool external_ranks = false) {
+  SimulatedJob job(1, job_on(hosts, external_ranks));
   job.join_all();
-  const int size = job.roster.size();
+  const int size = job.rank_map.size();
   std::vector<Future<>> lookups;
   for (auto& [rank, process] : job.ranks) {
     process.membership->publish(std::string(500, 'a'));
@@ -74,7 +75,7 @@ TEST(ScaleTest, SoDoTheyWithoutAgents) {
 TEST(ScaleTest, OneFrozenRankAmongAThousandIsNamed) {
   SimulatedJob job(2, job_on(128));
   job.join_all();
-  job.simulation.freeze(job.roster.node_of_rank(777));
+  job.simulation.freeze(job.rank_map.node_of_rank(777));
   const TimePoint start = job.simulation.now();
   EXPECT_EQ(job.finish().report,
             "rank 777 (node097) has been silent for 10 s; see --heartbeat-timeout");
@@ -85,7 +86,7 @@ TEST(ScaleTest, OneFrozenRankAmongAThousandIsNamed) {
 TEST(ScaleTest, OneOddHostAmongManyIsNamedBeforeAnyRankStartsWork) {
   SimulatedJob job(3, job_on(128));
   for (auto& [rank, process] : job.ranks) {
-    process.profile.versions["UCX"] = job.roster.host_of(rank) == 41 ? "1.18.0" : "1.22.0";
+    process.profile.versions["UCX"] = job.rank_map.host_of(rank) == 41 ? "1.18.0" : "1.22.0";
   }
   EXPECT_THROW(job.join_all(), PeerError);
   EXPECT_EQ(job.finish().report,

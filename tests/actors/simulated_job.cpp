@@ -38,40 +38,41 @@ class SimulatedJob::PlayedMachine final : public Machine {
 };
 
 SimulatedJob::SimulatedJob(std::uint64_t seed, const Job& job)
-    : roster(job.hosts),
-      simulation(seed, roster.nodes(), {.max_latency = std::chrono::milliseconds(20)}),
+    : rank_map(job.hosts),
+      simulation(seed, rank_map.nodes(), {.max_latency = std::chrono::milliseconds(20)}),
       beat_interval_(beat_interval(job.heartbeat_timeout)) {
   systems_.push_back(make_system(coordinator_node));
   coordinator_ = systems_[0]->spawn<Coordinator>(coordinator_name, job, std::ref(console), done_);
-  if (job.guests) {
-    guest_timeout_ = job.heartbeat_timeout;
-    for (Rank rank = 0; rank < roster.size(); ++rank) ranks.try_emplace(rank);
+  if (job.external_ranks) {
+    external_rank_timeout_ = job.heartbeat_timeout;
+    for (Rank rank = 0; rank < rank_map.size(); ++rank) ranks.try_emplace(rank);
     return;
   }
-  for (int host = 0; host < roster.hosts(); ++host) {
+  for (int host = 0; host < rank_map.hosts(); ++host) {
     Machine& machine = *machines_.emplace_back(std::make_unique<PlayedMachine>(*this));
-    systems_.push_back(make_system(Roster::node_of_agent(host)));
+    systems_.push_back(make_system(RankMap::node_of_agent(host)));
     systems_.back()->spawn<Agent>(agent_name, std::ref(machine), beat_interval_, Promise<>());
   }
-  simulation.run_while([this] { return std::ssize(ranks) < roster.size(); });
+  simulation.run_while([this] { return std::ssize(ranks) < rank_map.size(); });
 }
 
 SimulatedJob::~SimulatedJob() = default;
 
 std::unique_ptr<System> SimulatedJob::make_system(Rank node) {
   Meter& meter = meters.emplace_back(simulation.fabric(node), traffic);
-  return std::make_unique<System>(simulation.loop(node), &meter, node, roster.nodes());
+  return std::make_unique<System>(simulation.loop(node), &meter, node, rank_map.nodes());
 }
 
-Future<Welcome> SimulatedJob::join(Rank rank) {
+Future<JoinReply> SimulatedJob::join(Rank rank) {
   Process& process = ranks.at(rank);
-  process.system = make_system(roster.node_of_rank(rank));
-  std::optional<GuestDuties> guest;
-  if (guest_timeout_) {
-    guest = {*guest_timeout_, [&process](const std::string& cause) { process.report += cause; }};
+  process.system = make_system(rank_map.node_of_rank(rank));
+  std::optional<ExternalRankDuties> external_rank;
+  if (external_rank_timeout_) {
+    external_rank = {*external_rank_timeout_,
+                     [&process](const std::string& cause) { process.report += cause; }};
   }
   process.membership = std::make_unique<Membership>(
-      *process.system, beat_interval_, [&process] { process.gave_up = true; }, guest);
+      *process.system, beat_interval_, [&process] { process.gave_up = true; }, external_rank);
   return process.membership->join(process.profile);
 }
 
@@ -85,7 +86,7 @@ void SimulatedJob::join_all() {
 void SimulatedJob::end(Rank rank, Exit exit) {
   Process& process = ranks.at(rank);
   if (process.exit.future().ready()) return;
-  if (process.system) simulation.kill(roster.node_of_rank(rank));
+  if (process.system) simulation.kill(rank_map.node_of_rank(rank));
   process.exit.fulfil(exit);
 }
 

@@ -58,7 +58,7 @@ class SimulatedJob {
     std::unique_ptr<System> system;
     std::unique_ptr<Membership> membership;
     bool gave_up = false;
-    /// What it has printed, as a guest.
+    /// What it has printed, as an external rank.
     std::string report;
   };
 
@@ -66,7 +66,7 @@ class SimulatedJob {
   SimulatedJob(std::uint64_t seed, const Job& job);
   ~SimulatedJob();
 
-  Future<control::Welcome> join(Rank rank);
+  Future<control::JoinReply> join(Rank rank);
   void join_all();
   /// Ends the rank's process, unless it has ended.
   void end(Rank rank, Exit exit);
@@ -75,7 +75,7 @@ class SimulatedJob {
   JobResult finish() { return simulation.run_until(done_.future()); }
   int running() const;
 
-  Roster roster;
+  RankMap rank_map;
   Simulation simulation;
   ControlTraffic traffic;
   std::deque<Meter> meters;
@@ -90,8 +90,8 @@ class SimulatedJob {
   std::unique_ptr<System> make_system(Rank node);
 
   Duration beat_interval_;
-  /// Only in a job of guests.
-  std::optional<Duration> guest_timeout_;
+  /// Only in a job of external ranks.
+  std::optional<Duration> external_rank_timeout_;
   Promise<JobResult> done_;
   std::vector<std::unique_ptr<PlayedMachine>> machines_;
   std::vector<std::unique_ptr<System>> systems_;

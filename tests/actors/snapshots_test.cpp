@@ -12,8 +12,8 @@ class SnapshotsTest : public testing::Test {
 
   SnapshotsTest() {
     for (auto& host : hosts) {
-      host = std::make_shared<HeapShelves>();
-      host->shelves.resize(std::size_t{3} * shelves_per_rank);
+      host = std::make_shared<HeapRegions>();
+      host->regions.resize(std::size_t{3} * regions_per_rank);
     }
   }
 
@@ -24,8 +24,8 @@ class SnapshotsTest : public testing::Test {
     cluster.run([&](Member& self) -> Future<> {
       const int host = host_of[self.rank];
       const auto first = std::ranges::find(host_of, host) - host_of.begin();
-      const Placement place{self.rank, size, self.rank - static_cast<int>(first),
-                            static_cast<int>(std::ranges::count(host_of, host)), host};
+      const RankPosition place{self.rank, size, self.rank - static_cast<int>(first),
+                               static_cast<int>(std::ranges::count(host_of, host)), host};
       std::vector<Rank> members;
       for (Rank rank = self.rank % parts; rank < size; rank += parts) members.push_back(rank);
       const auto snapshots =
@@ -48,7 +48,7 @@ class SnapshotsTest : public testing::Test {
     co_return file.data;
   }
 
-  std::array<std::shared_ptr<HeapShelves>, 3> hosts;
+  std::array<std::shared_ptr<HeapRegions>, 3> hosts;
   int restarts = 0;
 };
 
@@ -63,7 +63,7 @@ TEST_F(SnapshotsTest, OneRankFindsEveryFileAndThenFreesWhatOthersLeft) {
     for (const auto& [number, file] : found.here) EXPECT_TRUE(same_bytes(file, file_of(number, 7)));
     co_await save(snapshots, 1, 8);
   });
-  for (const Buffer& shelf : std::span(hosts[1]->shelves).subspan(2)) EXPECT_EQ(shelf.bytes, 0);
+  for (const Buffer& region : std::span(hosts[1]->regions).subspan(2)) EXPECT_EQ(region.bytes, 0);
 }
 
 TEST_F(SnapshotsTest, NoneIsFoundIfTwoNeighboursAreGone) {

@@ -27,10 +27,10 @@ std::ptrdiff_t range_start(std::size_t cells, int part, int parts) {
 
 }  // namespace
 
-Tally::Tally(Collectives& collectives, const Placement& placement, std::size_t cells)
+Tally::Tally(Collectives& collectives, const RankPosition& position, std::size_t cells)
     : collectives_(collectives),
-      placement_(placement),
-      group_{std::vector<Rank>(placement.size)},
+      placement_(position),
+      group_{std::vector<Rank>(position.size)},
       cells_(cells),
       own_(own_range(first_cells(cells))) {
   std::iota(group_.members.begin(), group_.members.end(), 0);
@@ -82,8 +82,8 @@ Future<> Tally::restore(Snapshots& snapshots) {
 Future<bool> Tally::is_right() {
   Cells expected = first_cells(cells_);
   for (std::int64_t step = 0; step < step_; ++step) mix(expected, sum_of(expected));
-  const Cells verdict{own_ == own_range(expected) ? 1 : 0};
-  co_return (co_await reduce(verdict, Reduction::min))[0] == 1;
+  const Cells root_cause{own_ == own_range(expected) ? 1 : 0};
+  co_return (co_await reduce(root_cause, Reduction::min))[0] == 1;
 }
 
 }  // namespace stretto::detail

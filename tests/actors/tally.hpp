@@ -13,7 +13,7 @@ namespace stretto::detail {
 
 class Tally {
  public:
-  Tally(Collectives& collectives, const Placement& placement, std::size_t cells);
+  Tally(Collectives& collectives, const RankPosition& position, std::size_t cells);
 
   const std::vector<Rank>& members() const { return group_.members; }
   std::int64_t step() const { return step_; }
@@ -34,7 +34,7 @@ class Tally {
   Cells own_range(const Cells& all) const;
 
   Collectives& collectives_;
-  Placement placement_;
+  RankPosition placement_;
   Group group_;
   std::size_t cells_;
   Cells own_;

@@ -17,21 +17,21 @@ void say(const std::string& line) {
   std::fflush(stdout);
 }
 
-Group everyone(const Node& node) {
-  Group group{std::vector<Rank>(node.placement().size)};
+Group everyone(const RankRuntime& node) {
+  Group group{std::vector<Rank>(node.position().size)};
   std::iota(group.members.begin(), group.members.end(), 0);
   return group;
 }
 
-void barrier(Node& node) {
+void barrier(RankRuntime& node) {
   node.scope().submit([&] { return node.collectives().barrier(everyone(node), {}); }).get();
 }
 
 // Every rank gives its number, from 1, in each of many elements.
-std::int64_t sum_ranks(Node& node) {
+std::int64_t sum_ranks(RankRuntime& node) {
   const Buffer buffer = Buffer::allocate(100'000 * sizeof(std::int64_t));
   const auto values = buffer.as<std::int64_t>();
-  std::ranges::fill(values, node.placement().rank + 1);
+  std::ranges::fill(values, node.position().rank + 1);
   const auto reduce = [&] {
     return node.collectives().all_reduce(everyone(node), buffer, DType::int64, Reduction::sum, {});
   };
@@ -40,13 +40,13 @@ std::int64_t sum_ranks(Node& node) {
   return values[0];
 }
 
-void announce(Node& node) {
+void announce(RankRuntime& node) {
   barrier(node);
   say(fmt::format("ready {}", getpid()));
 }
 
-void say_place(Node& node) {
-  const auto [rank, size, local_rank, local_size, host] = node.placement();
+void say_place(RankRuntime& node) {
+  const auto [rank, size, local_rank, local_size, host] = node.position();
   say(fmt::format("rank {}/{} local {}/{} host {} via {} sum {}", rank, size, local_rank,
                   local_size, host, node.interface(), sum_ranks(node)));
 }
@@ -56,17 +56,17 @@ class Faulty : public Actor {
 };
 
 // Keeps both the user's thread and the loop's from doing anything else.
-void hog(Node& node) {
+void hog(RankRuntime& node) {
   node.scope().submit([] { std::this_thread::sleep_for(std::chrono::seconds(5)); }).get();
 }
 
 // Ten steps, with a checkpoint after every fourth and a snapshot after every third.
-void take_steps(Node& node) {
+void take_steps(RankRuntime& node) {
   for (int step = 1; step <= 10; ++step) {
     barrier(node);
     if (node.reach(FaultPoint::step, step).nan_gradient) say(fmt::format("nan in {}", step));
     sum_ranks(node);
-    if (node.placement().rank == 0) say(fmt::format("step {}", step));
+    if (node.position().rank == 0) say(fmt::format("step {}", step));
     if (step % 3 == 0) node.reach(FaultPoint::snapshot, step);
     if (step % 4 == 0 && node.reach(FaultPoint::checkpoint, step).disk_full) {
       say(fmt::format("disk full in {}", step));
@@ -75,8 +75,8 @@ void take_steps(Node& node) {
 }
 
 // Each rank waits for a byte from the next, which only the last can start.
-void pass_on(Node& node) {
-  const Rank rank = node.placement().rank;
+void pass_on(RankRuntime& node) {
+  const Rank rank = node.position().rank;
   const auto move = [&](const std::vector<Transfer>& sends, const std::vector<Transfer>& receives) {
     node.scope()
         .submit([&] { return node.collectives().exchange(everyone(node), sends, receives, {}); })
@@ -84,7 +84,7 @@ void pass_on(Node& node) {
   };
   barrier(node);
   node.reach(FaultPoint::step, 1);
-  if (rank + 1 < node.placement().size) move({}, {{rank + 1, Buffer::allocate(1)}});
+  if (rank + 1 < node.position().size) move({}, {{rank + 1, Buffer::allocate(1)}});
   if (rank > 0) move({{rank - 1, Buffer::allocate(1)}}, {});
 }
 
@@ -97,7 +97,7 @@ int count_signal_handlers() {
   return handlers;
 }
 
-void play(Node& node, const std::string& act) {
+void play(RankRuntime& node, const std::string& act) {
   if (act == "sum") return say(fmt::format("sum {}", sum_ranks(node)));
   if (act == "handlers") return say(fmt::format("handlers {}", count_signal_handlers()));
   if (act == "steps") return take_steps(node);
@@ -122,9 +122,9 @@ void play(Node& node, const std::string& act) {
 }
 
 int run(const std::vector<std::string>& acts) {
-  Node node(acts.front() == "cuda" ? DeviceChoice::cuda : DeviceChoice::cpu);
+  RankRuntime node(acts.front() == "cuda" ? DeviceChoice::cuda : DeviceChoice::cpu);
   try {
-    play(node, node.placement().rank == 1 ? acts.back() : acts.front());
+    play(node, node.position().rank == 1 ? acts.back() : acts.front());
     node.leave();
     return 0;
   } catch (const std::exception& error) {

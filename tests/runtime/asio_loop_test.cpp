@@ -103,7 +103,7 @@ TEST_F(RealLoop, ADroppedTimerNeverFiresEvenIfDue) {
 TEST_F(RealLoop, AWaitingThreadRunsTheLoopOnlyIfItIsAdmitted) {
   const detail::Scope scope(loop);
   const auto runs_here = [&] {
-    const detail::Attendance attendance(loop);
+    const detail::InlineProgress inline_progress(loop);
     return scope.submit([] { return std::this_thread::get_id(); }).get() ==
            std::this_thread::get_id();
   };
@@ -124,7 +124,7 @@ TEST_F(RealLoop, StandInsNeverOverlapAndLeaveNoWorkBehind) {
     for (int thread = 0; thread < 3; ++thread) {
       threads[thread] = std::jthread([&, thread] {
         for (int number = 0; number < 1000; ++number) {
-          const detail::Attendance attendance(loop);
+          const detail::InlineProgress inline_progress(loop);
           tally.send(Count{thread, number});
           if (number % 3 == 0) EXPECT_GT(tally.request(Total{}, 1min).get(), number);
           // It outlasts a stand-in's patience.
@@ -136,7 +136,7 @@ TEST_F(RealLoop, StandInsNeverOverlapAndLeaveNoWorkBehind) {
   EXPECT_EQ(tally.request(Total{}, 1min).get(), 3000);
   const Promise<> run;
   {
-    const detail::Attendance attendance(loop);
+    const detail::InlineProgress inline_progress(loop);
     loop.post([run] { run.fulfil(); });
   }
   run.future().get();

@@ -3,21 +3,21 @@
 namespace stretto::testing {
 namespace {
 
-constexpr std::size_t parcel_bytes = 1000;
-constexpr detail::SystemOptions ten_parcels{.mailbox_bytes = 10 * parcel_bytes,
+constexpr std::size_t message_bytes = 1000;
+constexpr detail::SystemOptions ten_parcels{.mailbox_bytes = 10 * message_bytes,
                                             .send_timeout = 1min};
 
-struct Parcel {
+struct TensorMessage {
   int number;
-  Buffer contents = Buffer::allocate(parcel_bytes);
+  Buffer contents = Buffer::allocate(message_bytes);
 };
 struct Go {};
 
 class Sink : public Actor {
  public:
-  using Accepts = Messages<Parcel>;
+  using Accepts = Messages<TensorMessage>;
   explicit Sink(std::vector<int>& seen) : seen_(seen) {}
-  void handle(Parcel parcel) { seen_.push_back(parcel.number); }
+  void handle(TensorMessage parcel) { seen_.push_back(parcel.number); }
 
  private:
   std::vector<int>& seen_;
@@ -28,7 +28,7 @@ class Source : public Actor {
  public:
   using Accepts = Messages<Go>;
   Source(Rank to, int& sent) : to_(to), sent_(sent) {}
-  void handle(Go) { find<Sink>(to_, "sink").send(Parcel{sent_++}); }
+  void handle(Go) { find<Sink>(to_, "sink").send(TensorMessage{sent_++}); }
 
  private:
   Rank to_;
@@ -66,7 +66,7 @@ TEST_P(Mailbox, AMessageLargerThanTheMailboxPassesAlone) {
   cluster[GetParam()].spawn<Sink>("sink", seen);
   cluster.simulation.run_for(1s);
   const auto sink = cluster[0].find<Sink>(GetParam(), "sink");
-  for (const int number : {100, 101}) sink.send(Parcel{number, Buffer::allocate(1 << 20)});
+  for (const int number : {100, 101}) sink.send(TensorMessage{number, Buffer::allocate(1 << 20)});
   cluster.simulation.run_for(1s);
   EXPECT_EQ(seen.back(), 101);
 }

@@ -27,7 +27,8 @@ class Worker : public Actor {
     timer_ = after(1s, [] { throw std::runtime_error("boom"); });
   }
   Future<> handle(Hang) {
-    const std::shared_ptr<void> witness(nullptr, [this](void*) { log_.emplace_back("unwound"); });
+    const std::shared_ptr<void> flight_record_server(
+        nullptr, [this](void*) { log_.emplace_back("unwound"); });
     co_await sleep(100h);
   }
 

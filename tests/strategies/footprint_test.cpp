@@ -19,9 +19,9 @@ double heap_bytes() {
 }
 
 double sent_bytes(const World& world) {
-  detail::Site& site = *detail::WorldAccess::site(world);
-  return static_cast<double>(
-      site.wait(site.submit([](detail::Collectives& calls) { return calls.sent_bytes(); })));
+  detail::RankContext& rank_context = *detail::WorldAccess::rank_context(world);
+  return static_cast<double>(rank_context.wait(
+      rank_context.submit([](detail::Collectives& calls) { return calls.sent_bytes(); })));
 }
 
 struct Square : Block {

@@ -12,7 +12,7 @@ using detail::Span;
 using detail::Timeline;
 
 Timeline& timeline_of(const World& world) {
-  return detail::WorldAccess::site(world)->node().timeline();
+  return detail::WorldAccess::rank_context(world)->runtime().timeline();
 }
 
 std::optional<Span> find_span(const World& world, const std::string& track,

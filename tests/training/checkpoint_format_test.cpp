@@ -159,8 +159,8 @@ TEST(SaveTiming, ACheckpointThatHasFailedIsTriedAgainWithinAMinute) {
   EXPECT_TRUE(timing.is_checkpoint_due());
 }
 
-TEST(Trend, ARiseLastsUntilTheMeanIsDownAgain) {
-  Trend trend;
+TEST(LossTrend, ARiseLastsUntilTheMeanIsDownAgain) {
+  LossTrend trend;
   std::int64_t step = 0;
   const auto take = [&](double loss, double norm = 1) { trend.stepped(++step, loss, norm, true); };
   for (const double loss : {5, 4, 3, 9, 3}) take(loss);

@@ -57,7 +57,7 @@ TEST_F(Resume, IsNotDisturbedByMoreDataOrByLosingTheModel) {
   const Pins pins = resume();
   ASSERT_EQ(pins.training.files.size(), 1);
   EXPECT_EQ(pins.training.files[0].tokens, 5);
-  EXPECT_EQ(pins.model.companions.at("tokenizer.model"), std::string("\0\xff", 2));
+  EXPECT_EQ(pins.model.sidecars.at("tokenizer.model"), std::string("\0\xff", 2));
   EXPECT_EQ(remarks.size(), 2);
 }
 

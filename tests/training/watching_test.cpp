@@ -118,12 +118,12 @@ TEST(TraceFile, KeepsTheTimeThatFitsForAllRanks) {
                           Not(HasSubstr(R"("2")")), Not(HasSubstr(R"("0")"))));
 }
 
-TEST(Ledger, CountsTheWaitsOfAStepApart) {
-  Ledger ledger(TimePoint(0s));
-  ledger.enter(Activity::passes, {TimePoint(10s), 5s});
-  ledger.enter(Activity::evaluation, {TimePoint(90s), 15s});
-  ledger.enter(Activity::other, {TimePoint(100s), 20s});
-  EXPECT_EQ(ledger.table(),
+TEST(TimeBreakdown, CountsTheWaitsOfAStepApart) {
+  TimeBreakdown time_breakdown(TimePoint(0s));
+  time_breakdown.enter(Activity::passes, {TimePoint(10s), 5s});
+  time_breakdown.enter(Activity::evaluation, {TimePoint(90s), 15s});
+  time_breakdown.enter(Activity::other, {TimePoint(100s), 20s});
+  EXPECT_EQ(time_breakdown.table(),
             "\n  starting               10.00 s  10.0%"
             "\n  forward and backward      1:10  70.0%"
             "\n  waiting for ranks      10.00 s  10.0%"

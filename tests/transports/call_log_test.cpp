@@ -15,9 +15,9 @@ Future<> sum_floats(Member& self, const Group& group, std::size_t count, std::st
       .done();
 }
 
-class JournalContract : public testing::TestWithParam<Network> {};
+class CallLogContract : public testing::TestWithParam<Network> {};
 
-TEST_P(JournalContract, DifferentCallsNameBothRanks) {
+TEST_P(CallLogContract, DifferentCallsNameBothRanks) {
   EXPECT_THAT(Cluster(GetParam(), 2).attempt([](Member& self) {
     return self.rank == 0 ? self.collectives->barrier(self.everyone(), {})
                           : sum_floats(self, self.everyone(), 8);
@@ -26,7 +26,7 @@ TEST_P(JournalContract, DifferentCallsNameBothRanks) {
                    "barrier"));
 }
 
-TEST_P(JournalContract, CallsThatDifferOnlyInLabelExchangeNoBytes) {
+TEST_P(CallLogContract, CallsThatDifferOnlyInLabelExchangeNoBytes) {
   Cluster(GetParam(), 2).run([](Member& self) -> Future<> {
     const Buffer whole = buffer_of<int>({self.rank, self.rank});
     const Buffer shard = whole.slice(sizeof(int) * self.rank, sizeof(int));
@@ -37,15 +37,15 @@ TEST_P(JournalContract, CallsThatDifferOnlyInLabelExchangeNoBytes) {
   });
 }
 
-TEST_P(JournalContract, OnlyGatherAndReduceResultsComeBeforeTheirMatch) {
+TEST_P(CallLogContract, OnlyGatherAndReduceResultsComeBeforeTheirMatch) {
   Cluster cluster(GetParam(), 2);
   const Promise<> release;
   cluster.run([&](Member& self) -> Future<> {
     if (self.rank == 1) co_await release.future();
-    // An empty call moves nothing, so only the journal can hold it.
+    // An empty call moves nothing, so only the call log can hold it.
     co_await sum_floats(self, self.everyone(Lane::reduce), 0);
     const Future<> general = sum_floats(self, self.everyone(), 0);
-    const Future<> verified = self.journal().verified();
+    const Future<> verified = self.call_log().verified();
     if (self.rank == 0) {
       co_await self.scope.sleep(1ms);
       EXPECT_FALSE(general.ready() || verified.ready());
@@ -55,7 +55,7 @@ TEST_P(JournalContract, OnlyGatherAndReduceResultsComeBeforeTheirMatch) {
   });
 }
 
-TEST_P(JournalContract, ExchangesOfDifferentSizesAreNamed) {
+TEST_P(CallLogContract, ExchangesOfDifferentSizesAreNamed) {
   EXPECT_THAT(Cluster(GetParam(), 2).attempt([](Member& self) {
     if (self.rank == 0) {
       return self.collectives->exchange(self.everyone(), {{1, pattern(4, 0)}}, {}, {}).done();
@@ -65,7 +65,7 @@ TEST_P(JournalContract, ExchangesOfDifferentSizesAreNamed) {
               Each(HasSubstr("8 bytes from rank 0 to rank 1 where rank 0 called exchange of 4")));
 }
 
-TEST_P(JournalContract, ACallAfterAnyMemberLeftFailsWhateverTheOthersDo) {
+TEST_P(CallLogContract, ACallAfterAnyMemberLeftFailsWhateverTheOthersDo) {
   for (const Group& group : {Group{{0, 1, 2, 3}}, Group{{0, 2}}}) {
     Cluster cluster(GetParam(), 4);
     cluster.run([](Member& self) { return self.collectives->barrier(self.everyone(), {}); });
@@ -76,32 +76,32 @@ TEST_P(JournalContract, ACallAfterAnyMemberLeftFailsWhateverTheOthersDo) {
   }
 }
 
-TEST_P(JournalContract, MeetingsStandOutsideIt) {
+TEST_P(CallLogContract, MeetingsStandOutsideIt) {
   Cluster(GetParam(), 3).run([](Member& self) -> Future<> {
     Future<> meeting;
-    if (self.rank == 0) meeting = sum_floats(self, self.everyone(Lane::meeting), 1);
+    if (self.rank == 0) meeting = sum_floats(self, self.everyone(Lane::uneven_join), 1);
     co_await self.collectives->barrier(self.everyone(), {});
-    if (self.rank != 0) meeting = sum_floats(self, self.everyone(Lane::meeting), 1);
+    if (self.rank != 0) meeting = sum_floats(self, self.everyone(Lane::uneven_join), 1);
     co_await meeting;
-    EXPECT_EQ(self.journal().position(self.everyone().members), 1);
+    EXPECT_EQ(self.call_log().position(self.everyone().members), 1);
     co_await self.collectives->close();
     EXPECT_THROW(self.collectives->barrier(self.everyone(), {}), UsageError);
-    co_await self.collectives->barrier(self.everyone(Lane::meeting), {});
+    co_await self.collectives->barrier(self.everyone(Lane::uneven_join), {});
   });
 }
 
-TEST_P(JournalContract, IdleRanksFollowAWorkingOneUntilItLeaves) {
+TEST_P(CallLogContract, IdleRanksFollowAWorkingOneUntilItLeaves) {
   Cluster(GetParam(), 4).run([](Member& self) -> Future<> {
     const Group all = self.everyone(Lane::gather);
     for (std::size_t count = 1; count <= 5; ++count) {
       Entry entry{"called a unit", std::to_string(count), 2};
-      if (self.rank != 2) entry = co_await self.journal().peek(all.members);
+      if (self.rank != 2) entry = co_await self.call_log().peek(all.members);
       EXPECT_EQ(entry.origin, 2);
-      self.journal().record(all.members, entry);
+      self.call_log().record(all.members, entry);
       co_await sum_floats(self, all, std::stoul(entry.replay));
     }
     if (self.rank != 2) {
-      const Entry last = co_await self.journal().peek(all.members);
+      const Entry last = co_await self.call_log().peek(all.members);
       EXPECT_EQ(last.what, "left the job");
       EXPECT_EQ(last.origin, 2);
     }
@@ -109,14 +109,14 @@ TEST_P(JournalContract, IdleRanksFollowAWorkingOneUntilItLeaves) {
   });
 }
 
-TEST_P(JournalContract, TheSystemsFirstCauseEndsEveryWaitAndEveryLaterCall) {
+TEST_P(CallLogContract, TheSystemsFirstCauseEndsEveryWaitAndEveryLaterCall) {
   Cluster cluster(GetParam(), 2);
   std::vector<Future<>> waits;
   cluster.run_on(0, [&](Member& self) -> Future<> {
     const Group all = self.everyone();
     const auto wait_for_everything = [&] {
-      waits.insert(waits.end(), {sum_floats(self, all, 8), self.journal().verified(),
-                                 self.journal().peek(all.members).done()});
+      waits.insert(waits.end(), {sum_floats(self, all, 8), self.call_log().verified(),
+                                 self.call_log().peek(all.members).done()});
     };
     wait_for_everything();
     self.system->fail(std::make_exception_ptr(Error("first")));
@@ -128,7 +128,7 @@ TEST_P(JournalContract, TheSystemsFirstCauseEndsEveryWaitAndEveryLaterCall) {
   for (const Future<>& wait : waits) EXPECT_EQ(cluster.wait(wait), "first");
 }
 
-TEST_P(JournalContract, AStallNamesTheCallAndItsPeer) {
+TEST_P(CallLogContract, AStallNamesTheCallAndItsPeer) {
   Cluster cluster(GetParam(), 2, {.stall_timeout = 50ms});
   EXPECT_EQ(cluster.wait(cluster.start(
                 1, [](Member& self) { return sum_floats(self, self.everyone(), 8, "loss"); })),
@@ -136,7 +136,7 @@ TEST_P(JournalContract, AStallNamesTheCallAndItsPeer) {
             "not done anything there");
 }
 
-INSTANTIATE_TEST_SUITE_P(, JournalContract, every_network(), testing::PrintToStringParamName());
+INSTANTIATE_TEST_SUITE_P(, CallLogContract, every_network(), testing::PrintToStringParamName());
 
 TEST(Stall, SaysWhatTheNeighbourLastDid) {
   Cluster cluster(Network::simulated, 2, {.stall_timeout = 10s});
@@ -144,8 +144,8 @@ TEST(Stall, SaysWhatTheNeighbourLastDid) {
   cluster.simulation().freeze(0);
   EXPECT_EQ(cluster.wait(cluster.start(1,
                                        [](Member& self) {
-                                         self.journal().record({0, 1}, {"took a step", "", 1});
-                                         return self.journal().verified();
+                                         self.call_log().record({0, 1}, {"took a step", "", 1});
+                                         return self.call_log().verified();
                                        })),
             "rank 1 waited 10 s for rank 0 after it took a step; rank 0 is behind, and last called "
             "barrier");
@@ -153,7 +153,7 @@ TEST(Stall, SaysWhatTheNeighbourLastDid) {
 
 TEST(Stall, IsNotOneWhileOtherCallsComplete) {
   Cluster(Network::simulated, 2, {.stall_timeout = 10s}).run([](Member& self) -> Future<> {
-    const Group meeting = self.everyone(Lane::meeting);
+    const Group meeting = self.everyone(Lane::uneven_join);
     const Future<> met = self.rank == 0 ? self.collectives->barrier(meeting, {}) : Future<>();
     for (int step = 0; step < 5; ++step) {
       co_await self.scope.sleep(9s);
@@ -171,14 +171,14 @@ TEST(Loss, FailsTheCallThatWaitsForThatRank) {
   EXPECT_EQ(cluster.wait(call), "rank 0 lost rank 1: it was killed");
 }
 
-TEST(Journal, IsBounded) {
+TEST(CallLog, IsBounded) {
   Cluster cluster(Network::simulated, 2);
   EXPECT_THAT(cluster.wait(cluster.start(0,
                                          [](Member& self) {
                                            for (int i = 0; i < 300'000; ++i) {
-                                             self.journal().record({0, 1}, {});
+                                             self.call_log().record({0, 1}, {});
                                            }
-                                           return self.journal().verified();
+                                           return self.call_log().verified();
                                          })),
               HasSubstr("calls apart"));
 }

@@ -32,7 +32,7 @@ struct Inbox : Transport::Receiver {
 struct Member {
   Member(Loop& loop, Rank rank, int size) : loop(loop), rank(rank), size(size), scope(loop) {}
   Group everyone(Lane lane = Lane::general) const;
-  Journal& journal() const { return collectives->journal(); }
+  CallLog& call_log() const { return collectives->call_log(); }
 
   Loop& loop;
   Rank rank;

@@ -49,7 +49,7 @@ class Staged final : public Collectives {
   }
 
   Future<> launched() const override { return real_->launched(); }
-  Journal& journal() override { return real_->journal(); }
+  CallLog& call_log() override { return real_->call_log(); }
   FlightRecorder& recorder() override { return real_->recorder(); }
   std::uint64_t sent_bytes() const override { return real_->sent_bytes(); }
   Future<> close() override {

@@ -20,13 +20,13 @@ constexpr Duration exit_poll = 100ms;
 
 void Agent::on_start() {
   coordinator_ = find<ToCoordinator>(coordinator_node, coordinator_name);
-  coordinator_.send(Enlist{machine_.facts()});
+  coordinator_.send(RegisterAgent{machine_.facts()});
   spawn<Heartbeat>("heartbeat", beat_interval_);
 }
 
 void Agent::handle(Start start) {
   signals_sent_.clear();
-  errands_.clear();
+  probe_jobs_.clear();
   stopping_ = winding_up_ = false;
   deadline_ = {};
   supervise(start_ranks(std::move(start)));
@@ -36,7 +36,7 @@ Future<> Agent::start_ranks(Start start) {
   ++running_;  // The first rank may end before the last has started.
   try {
     if (start.keeps_snapshots) machine_.keep_snapshots(static_cast<int>(start.ranks.size()));
-    for (const Assignment& assigned : start.ranks) {
+    for (const RankAssignment& assigned : start.ranks) {
       if (stopping_) break;
       Command command = start.command;
       command.variables.insert(assigned.variables.begin(), assigned.variables.end());
@@ -45,12 +45,12 @@ Future<> Agent::start_ranks(Start start) {
                                     assigned.variables.at("LOCAL_RANK"));
       }
       const Future<Exit> exit = machine_.start(assigned.rank, assigned.node, command);
-      supervise(errands_.emplace_back(watch(assigned.rank, exit)));
+      supervise(probe_jobs_.emplace_back(watch(assigned.rank, exit)));
       if (start.freeze_timeout) {
         supervise(watch_for_freeze(assigned.rank, exit, *start.freeze_timeout));
       }
       for (const Channel channel : {Channel::out, Channel::err}) {
-        errands_.push_back(forward(assigned.rank, channel));
+        probe_jobs_.push_back(forward(assigned.rank, channel));
       }
       co_await sleep({});  // Heartbeats go on while many ranks start.
     }
@@ -106,7 +106,7 @@ Future<> Agent::wind_up() {
   if (std::exchange(winding_up_, true)) co_return;
   const Timer lingering = after(linger, [this] { machine_.sweep(); });
   try {
-    co_await when_all(errands_);
+    co_await when_all(probe_jobs_);
   } catch (const PeerError&) {
     co_return;
   }
@@ -121,10 +121,10 @@ Future<> Agent::wind_up() {
 }
 
 void Agent::on_peer_lost(Rank peer, const std::string& /*reason*/) {
-  if (peer == coordinator_node) handle(Dismiss{});
+  if (peer == coordinator_node) handle(Evict{});
 }
 
-void Agent::handle(Dismiss /*dismiss*/) {
+void Agent::handle(Evict /*dismiss*/) {
   stopping_ = true;
   machine_.sweep();
   dismissed_.fulfil();

@@ -21,8 +21,8 @@ class Agent : public Actor {
 
   void handle(control::Start start);
   void handle(control::Stop stop);
-  void handle(control::Rest /*rest*/) { machine_.keep_snapshots(0); }
-  void handle(control::Dismiss dismiss);
+  void handle(control::Standby /*rest*/) { machine_.keep_snapshots(0); }
+  void handle(control::Evict evict);
 
  private:
   void on_start() override;
@@ -42,7 +42,7 @@ class Agent : public Actor {
   int running_ = 0;
   std::set<int> signals_sent_;
   /// The waits for this generation's output and exits.
-  std::vector<Future<>> errands_;
+  std::vector<Future<>> probe_jobs_;
   bool stopping_ = false;
   bool winding_up_ = false;
   Timer deadline_;

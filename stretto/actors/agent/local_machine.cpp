@@ -13,10 +13,10 @@
 namespace stretto::detail {
 using namespace control;
 
-LocalMachine::LocalMachine(AsioLoop& loop, Ticket ticket, ShelfFiles& shelves)
+LocalMachine::LocalMachine(AsioLoop& loop, Credentials credentials, RegionFiles& regions)
     : loop_(loop),
-      ticket_(std::move(ticket)),
-      shelves_(shelves),
+      credentials_(std::move(credentials)),
+      regions_(regions),
       child_ended_(loop, {SIGCHLD}, [this](int /*number*/) { collect(); }) {
   adopt_orphans();
 }
@@ -25,8 +25,8 @@ LocalMachine::~LocalMachine() { kill_descendants(); }
 
 HostFacts LocalMachine::facts() const {
   HostFacts facts{.cores = usable_cores(),
-                  .address = address_towards(ticket_.star.hub.address),
-                  .hub_address = ticket_.star.hub.address,
+                  .address = address_towards(credentials_.star.hub.address),
+                  .hub_address = credentials_.star.hub.address,
                   .free_port = free_port(),
                   .variables = own_host_variables()};
   for (const auto& [address, name] : list_interfaces()) facts.interfaces.try_emplace(address, name);
@@ -34,18 +34,19 @@ HostFacts LocalMachine::facts() const {
 }
 
 void LocalMachine::keep_snapshots(int ranks) {
-  ranks > 0 ? shelves_.provide(ranks) : shelves_.drop();
+  ranks > 0 ? regions_.provide(ranks) : regions_.drop();
 }
 
 Future<Exit> LocalMachine::start(Rank rank, Rank node, const Command& command) {
-  Running process{.rank = rank,
-                  .ticket = store_ticket({ticket_.star, node, ticket_.beat_interval})};
+  Running process{
+      .rank = rank,
+      .credentials = store_credentials({credentials_.star, node, credentials_.beat_interval})};
   // Unlike an inherited descriptor, this path survives a wrapper that closes them all.
   Command ticketed = command;
-  ticketed.variables[ticket_variable] =
-      fmt::format("/proc/{}/fd/{}", getpid(), process.ticket.number());
-  if (std::string shelves = shelves_.location(); !shelves.empty()) {
-    ticketed.variables[shelves_variable] = std::move(shelves);
+  ticketed.variables[credentials_variable] =
+      fmt::format("/proc/{}/fd/{}", getpid(), process.credentials.number());
+  if (std::string regions = regions_.location(); !regions.empty()) {
+    ticketed.variables[regions_variable] = std::move(regions);
   }
 
   const Descriptor null = open_null();

@@ -15,8 +15,8 @@ namespace stretto::detail {
 
 class LocalMachine final : public Machine {
  public:
-  /// Each rank gets the agent's ticket, with its own number.
-  LocalMachine(AsioLoop& loop, Ticket ticket, ShelfFiles& shelves);
+  /// Each rank gets the agent's credentials, with its own number.
+  LocalMachine(AsioLoop& loop, Credentials credentials, RegionFiles& regions);
   ~LocalMachine() override;
 
   HostFacts facts() const override;
@@ -32,14 +32,14 @@ class LocalMachine final : public Machine {
   struct Running {
     Rank rank = 0;
     Promise<Exit> exit;
-    Descriptor ticket;
+    Descriptor credentials;
   };
 
   void collect();
 
   AsioLoop& loop_;
-  Ticket ticket_;
-  ShelfFiles& shelves_;
+  Credentials credentials_;
+  RegionFiles& regions_;
   std::map<pid_t, Running> running_;
   std::map<std::pair<Rank, Channel>, Watched> pipes_;
   bool swept_ = false;

@@ -28,33 +28,33 @@ std::string as_one_line(std::string_view text) {
 
 }  // namespace
 
-Muster::Muster(const std::vector<Host>& hosts) : facts_(hosts.size()) {
+AgentTable::AgentTable(const std::vector<Host>& hosts) : facts_(hosts.size()) {
   for (const Host& host : hosts) members_.push_back({host.name});
 }
 
-bool Muster::call(int host) {
+bool AgentTable::call(int host) {
   if (members_.at(host).state != State::spare) return false;
   members_[host].state = State::called;
   return true;
 }
 
-bool Muster::has_all(const std::vector<int>& hosts) const {
+bool AgentTable::has_all(const std::vector<int>& hosts) const {
   return std::ranges::all_of(hosts, [this](int host) { return has(host); });
 }
 
-void Muster::enlist(int host, HostFacts facts) {
-  members_.at(host).state = State::enlisted;
+void AgentTable::register_agent(int host, HostFacts facts) {
+  members_.at(host).state = State::registered;
   members_[host].said.clear();  // Banners and warnings, which have stopped nothing.
   facts_[host] = std::move(facts);
 }
 
-void Muster::hear(int host, const std::string& bytes) {
+void AgentTable::hear(int host, const std::string& bytes) {
   std::string& said = members_.at(host).said;
   said += bytes;
   if (said.size() > max_said_bytes) said.erase(0, said.size() - max_said_bytes);
 }
 
-std::string Muster::lateness(int host, Duration timeout) const {
+std::string AgentTable::lateness(int host, Duration timeout) const {
   std::vector<std::string_view> others;
   for (int other = 0; other < size(); ++other) {
     const Member& member = members_[other];
@@ -69,7 +69,7 @@ std::string Muster::lateness(int host, Duration timeout) const {
   return text + "; check that it can be reached, or see --start-timeout";
 }
 
-std::string Muster::report(int host, const std::string& what) const {
+std::string AgentTable::report(int host, const std::string& what) const {
   const std::string said = as_one_line(members_[host].said);
   return fmt::format("the agent on {} {}{}{}", members_[host].name, what, said.empty() ? "" : ": ",
                      said);

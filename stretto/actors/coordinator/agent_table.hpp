@@ -9,16 +9,16 @@
 
 namespace stretto::detail {
 
-class Muster {
+class AgentTable {
  public:
-  explicit Muster(const std::vector<Host>& hosts);
+  explicit AgentTable(const std::vector<Host>& hosts);
 
   int size() const { return static_cast<int>(members_.size()); }
   /// False if it has been called before.
   bool call(int host);
-  void enlist(int host, HostFacts facts);
+  void register_agent(int host, HostFacts facts);
   void lose(int host) { members_.at(host).state = State::lost; }
-  bool has(int host) const { return members_[host].state == State::enlisted; }
+  bool has(int host) const { return members_[host].state == State::registered; }
   bool has_all(const std::vector<int>& hosts) const;
   bool is_lost(int host) const { return members_[host].state == State::lost; }
   /// By host. Blank for those that have not come.
@@ -32,7 +32,7 @@ class Muster {
   std::string report(int host, const std::string& what) const;
 
  private:
-  enum class State { spare, called, enlisted, lost };
+  enum class State { spare, called, registered, lost };
   struct Member {
     std::string name;
     State state = State::spare;

@@ -27,60 +27,61 @@ std::string silence(const Job& job) {
 
 }  // namespace
 
-Coordinator::Coordinator(Job job, Console& console, Promise<JobResult> done, Summon summon)
+Coordinator::Coordinator(Job job, Console& console, Promise<JobResult> done, StartAgent start_agent)
     : job_(std::move(job)),
       console_(console),
       done_(std::move(done)),
-      summon_(std::move(summon)),
-      muster_(job_.pool()),
-      lineup_(job_),
+      start_agent_(std::move(start_agent)),
+      agent_table_(job_.pool()),
+      host_pool_(job_),
       retries_(job_.max_restarts),
-      vigil_(beat_interval(job_.heartbeat_timeout)),
-      roster_(job_.hosts) {}
+      liveness_tracker_(beat_interval(job_.heartbeat_timeout)),
+      rank_map_(job_.hosts) {}
 
 void Coordinator::on_start() {
   printer_ = spawn<Printer>(printer_name, console_, job_.built_in);
   address_book_ = spawn<AddressBook>(address_book_name);
-  injector_ = spawn<Injector>(injector_name, job_.faults, std::cref(roster_), printer_);
-  investigator_ = spawn<Investigator>("investigator", job_.stall_timeout);
+  injector_ = spawn<Injector>(injector_name, job_.faults, std::cref(rank_map_), printer_);
+  diagnoser_ = spawn<StallDiagnoser>("investigator", job_.stall_timeout);
   spawn<CommonStep>(common_step_name, std::min<Duration>(job_.stall_timeout / 2, 60s));
-  spawn<PaceWatch>(pace_watch_name, std::cref(roster_), printer_);
-  begin(lineup_.cast().value(), Roster::node_of_agent(muster_.size()), 0);
+  spawn<StragglerDetector>(straggler_detector_name, std::cref(rank_map_), printer_);
+  begin(host_pool_.assignment().value(), RankMap::node_of_agent(agent_table_.size()), 0);
   tick();
 }
 
 std::optional<int> Coordinator::agent_at(Rank node) const {
-  const int number = Roster::agent_at(node);
-  return number >= 0 && number < muster_.size() ? std::optional(number) : std::nullopt;
+  const int number = RankMap::agent_at(node);
+  return number >= 0 && number < agent_table_.size() ? std::optional(number) : std::nullopt;
 }
 
 Rank Coordinator::sending_rank() const {
-  if (const auto rank = roster_.rank_at(sender())) return *rank;
+  if (const auto rank = rank_map_.rank_at(sender())) return *rank;
   throw Refusal("the job has gone on without this rank");
 }
 
 ActorRef<ToAgent> Coordinator::agent(int number) const {
-  return find<ToAgent>(Roster::node_of_agent(number), agent_name);
+  return find<ToAgent>(RankMap::node_of_agent(number), agent_name);
 }
 
-void Coordinator::dismiss(Rank node) {
-  find<Messages<Dismiss>>(node, agent_at(node) ? agent_name : rank_name).send(Dismiss{});
+void Coordinator::evict(Rank node) {
+  find<Messages<Evict>>(node, agent_at(node) ? agent_name : rank_name).send(Evict{});
 }
 
 // Starting a generation.
 
-void Coordinator::begin(Cast cast, Rank first_node, int restarts) {
-  roster_ = Roster(cast, first_node);
-  generation_ = std::make_unique<Generation>(job_, std::move(cast.hosts), roster_, restarts);
+void Coordinator::begin(HostAssignment assignment, Rank first_node, int restarts) {
+  rank_map_ = RankMap(assignment, first_node);
+  generation_ =
+      std::make_unique<Generation>(job_, std::move(assignment.hosts), rank_map_, restarts);
   join_deadline_.reset();
   suspicion_.reset();
-  inquiry_ = {};
-  if (job_.guests) return;
+  diagnosis_ = {};
+  if (job_.external_ranks) return;
   try {
-    for (const int number : roster_.agents()) {
-      if (!muster_.call(number)) continue;
-      vigil_.expect(Roster::node_of_agent(number), job_.reach.start_timeout);
-      if (summon_) summon_(number);
+    for (const int number : rank_map_.agents()) {
+      if (!agent_table_.call(number)) continue;
+      liveness_tracker_.expect(RankMap::node_of_agent(number), job_.reach.start_timeout);
+      if (start_agent_) start_agent_(number);
     }
   } catch (const Error& error) {
     generation_->close();
@@ -91,21 +92,22 @@ void Coordinator::begin(Cast cast, Rank first_node, int restarts) {
   start_ranks();
 }
 
-void Coordinator::handle(Enlist enlist) {
+void Coordinator::handle(RegisterAgent register_agent) {
   const int number = agent_at(sender()).value();
-  if (muster_.is_lost(number)) return dismiss(sender());
-  muster_.enlist(number, std::move(enlist.host));
+  if (agent_table_.is_lost(number)) return evict(sender());
+  agent_table_.register_agent(number, std::move(register_agent.host));
   start_ranks();
 }
 
 void Coordinator::start_ranks() {
-  const std::vector<int>& agents = roster_.agents();
-  if (generation_->has_started() || generation_->is_closed() || !muster_.has_all(agents)) return;
+  const std::vector<int>& agents = rank_map_.agents();
+  if (generation_->has_started() || generation_->is_closed() || !agent_table_.has_all(agents))
+    return;
   std::vector<Start> starts;
   try {
-    starts = generation_->start(muster_.facts());
+    starts = generation_->start(agent_table_.facts());
   } catch (const UsageError& error) {
-    verdict().blame(error.what(), 2);
+    root_cause().blame(error.what(), 2);
     return review();
   }
   has_run_ = true;
@@ -113,47 +115,49 @@ void Coordinator::start_ranks() {
   for (std::size_t host = 0; host < agents.size(); ++host) {
     agent(agents[host]).send(std::move(starts[host]));
   }
-  for (int number = 0; number < muster_.size(); ++number) {
-    if (muster_.has(number) && !busy_.contains(number)) agent(number).send(Rest{});
+  for (int number = 0; number < agent_table_.size(); ++number) {
+    if (agent_table_.has(number) && !busy_.contains(number)) agent(number).send(Standby{});
   }
 }
 
 // What ranks say.
 
-Future<Welcome> Coordinator::handle(Join join) {
-  if (job_.guests) roster_.rename(sending_rank(), join.profile.host);
-  Future<Welcome> welcome = generation_->join(sending_rank(), std::move(join.profile));
+Future<JoinReply> Coordinator::handle(Join join) {
+  if (job_.external_ranks) rank_map_.rename(sending_rank(), join.profile.host);
+  Future<JoinReply> join_reply = generation_->join(sending_rank(), std::move(join.profile));
   if (!join_deadline_) {
     join_deadline_ = after(job_.stall_timeout, [this] {
       const std::optional<Rank> late = generation_->latecomer();
       if (!late) return;
-      verdict().blame(*late,
-                      fmt::format("has kept the others waiting {:g} s to join; see --stall-timeout",
-                                  to_seconds(job_.stall_timeout)));
+      root_cause().blame(
+          *late, fmt::format("has kept the others waiting {:g} s to join; see --stall-timeout",
+                             to_seconds(job_.stall_timeout)));
       review();
     });
   }
   review();
-  return welcome;
+  return join_reply;
 }
 
-Future<> Coordinator::handle(Meet meet) { return generation_->meet(sending_rank(), meet); }
+Future<> Coordinator::handle(JobBarrier barrier) {
+  return generation_->barrier(sending_rank(), barrier);
+}
 
 Future<> Coordinator::handle(Fail failure) {
-  if (verdict().failed(sending_rank(), failure) && failure.blame == Blame::stall) {
-    supervise(investigate(std::nullopt));
+  if (root_cause().failed(sending_rank(), failure) && failure.blame == Blame::stall) {
+    supervise(diagnose(std::nullopt));
   }
   review();
-  return inquiry_;
+  return diagnosis_;
 }
 
-void Coordinator::handle(Secured progress) {
-  if (roster_.rank_at(sender())) retries_.secured(progress.step);
+void Coordinator::handle(Committed progress) {
+  if (rank_map_.rank_at(sender())) retries_.committed(progress.step);
 }
 
-Future<int> Coordinator::handle(Heed /*heed*/) {
+Future<int> Coordinator::handle(AwaitStopSignal /*heed*/) {
   sending_rank();
-  return generation_->heed();
+  return generation_->await_stop_signal();
 }
 
 void Coordinator::handle(const Stopped& stop) { generation_->stopped(sending_rank(), stop); }
@@ -165,20 +169,20 @@ void Coordinator::handle(NotStarted failure) {
   if (!busy_.contains(number)) return;
   const Host& host = job_.pool()[number];
   if (host.access != Access::direct) failure.why = fmt::format("on {}: {}", host.name, failure.why);
-  verdict().blame(std::move(failure.why), failure.usage ? 2 : 1);
+  root_cause().blame(std::move(failure.why), failure.usage ? 2 : 1);
   review();
 }
 
 void Coordinator::handle(Exited event) {
   if (!busy_.contains(agent_at(sender()).value())) return;
-  vigil_.forget(roster_.node_of_rank(event.rank));
+  liveness_tracker_.forget(rank_map_.node_of_rank(event.rank));
   generation_->exited(event);
   review();
 }
 
 void Coordinator::handle(Frozen frozen) {
   if (!busy_.contains(agent_at(sender()).value())) return;
-  verdict().blame(frozen.rank, silence(job_));
+  root_cause().blame(frozen.rank, silence(job_));
   review();
 }
 
@@ -188,91 +192,95 @@ void Coordinator::handle(Idle /*idle*/) {
 
 void Coordinator::handle(AgentExited event) {
   // One that has enlisted closes its connection only after its ranks are gone: wait for that.
-  if (!muster_.has(event.host)) {
+  if (!agent_table_.has(event.host)) {
     lose_agent(event.host, "did not start: its command " + describe(event.exit));
   }
 }
 
-void Coordinator::handle(const AgentSaid& said) { muster_.hear(said.host, said.bytes); }
+void Coordinator::handle(const AgentStderr& said) { agent_table_.hear(said.host, said.bytes); }
 
 // Watching.
 
 void Coordinator::handle(Beat beat) {
-  if (!agent_at(sender()) && !roster_.rank_at(sender())) return dismiss(sender());
-  vigil_.expect(sender(), job_.heartbeat_timeout);
-  if (job_.guests) find<ToRank>(sender(), rank_name).send(beat);
+  if (!agent_at(sender()) && !rank_map_.rank_at(sender())) return evict(sender());
+  liveness_tracker_.expect(sender(), job_.heartbeat_timeout);
+  if (job_.external_ranks) find<ToRank>(sender(), rank_name).send(beat);
 }
 
 void Coordinator::tick() {
   const std::string silent = silence(job_);
-  for (const Rank node : vigil_.tick()) {
-    if (const auto rank = roster_.rank_at(node)) blame_silence(*rank, silent);
+  for (const Rank node : liveness_tracker_.tick()) {
+    if (const auto rank = rank_map_.rank_at(node)) blame_silence(*rank, silent);
     if (const auto number = agent_at(node)) {
       const Duration patience = job_.reach.start_timeout;
-      lose_agent(*number, muster_.has(*number) ? silent : muster_.lateness(*number, patience));
+      lose_agent(*number,
+                 agent_table_.has(*number) ? silent : agent_table_.lateness(*number, patience));
     }
   }
   review();
-  tick_ = after(vigil_.interval(), [this] { tick(); });
+  tick_ = after(liveness_tracker_.interval(), [this] { tick(); });
 }
 
 // When a whole host falls silent, chance decides which of its nodes is overdue first.
 void Coordinator::blame_silence(Rank rank, const std::string& what) {
-  if (!job_.guests) {
-    const int number = roster_.agents()[roster_.host_of(rank)];
-    if (vigil_.is_fading(Roster::node_of_agent(number))) return lose_agent(number, what);
+  if (!job_.external_ranks) {
+    const int number = rank_map_.agents()[rank_map_.host_of(rank)];
+    if (liveness_tracker_.is_fading(RankMap::node_of_agent(number)))
+      return lose_agent(number, what);
   }
-  if (verdict().blame(rank, what)) supervise(investigate(rank));
+  if (root_cause().blame(rank, what)) supervise(diagnose(rank));
 }
 
-Future<> Coordinator::investigate(std::optional<Rank> silent) {
+Future<> Coordinator::diagnose(std::optional<Rank> silent) {
   if (generation_->is_closed()) co_return;
-  Investigator::Inquire inquire{.roster = roster_, .report = verdict().cause(), .silent = silent};
-  for (Rank rank = 0; rank < roster_.size(); ++rank) {
-    if (!vigil_.is_fading(roster_.node_of_rank(rank))) inquire.witnesses.push_back(rank);
+  StallDiagnoser::Diagnose query{
+      .rank_map = rank_map_, .report = root_cause().cause(), .silent = silent};
+  for (Rank rank = 0; rank < rank_map_.size(); ++rank) {
+    if (!liveness_tracker_.is_fading(rank_map_.node_of_rank(rank)))
+      query.responsive_ranks.push_back(rank);
   }
   const Promise<> over;
-  inquiry_ = over.future();
-  const int nodes = roster_.nodes();
-  std::string report = co_await investigator_.request(std::move(inquire), while_job_lasts);
+  diagnosis_ = over.future();
+  const int nodes = rank_map_.nodes();
+  std::string report = co_await diagnoser_.request(std::move(query), while_job_lasts);
   over.fulfil();
-  if (roster_.nodes() != nodes) co_return;  // The next generation has begun.
-  verdict().reword(std::move(report));
+  if (rank_map_.nodes() != nodes) co_return;  // The next generation has begun.
+  root_cause().reword(std::move(report));
   review();
 }
 
 void Coordinator::on_peer_lost(Rank node, const std::string& reason) {
-  vigil_.forget(node);
+  liveness_tracker_.forget(node);
   if (const auto number = agent_at(node)) return lose_agent(*number, "was lost: " + reason);
-  if (const auto rank = roster_.rank_at(node)) {
-    if (job_.guests && !generation_->has_joined(*rank)) {
-      verdict().blame(*rank, "did not join: " + reason);
+  if (const auto rank = rank_map_.rank_at(node)) {
+    if (job_.external_ranks && !generation_->has_joined(*rank)) {
+      root_cause().blame(*rank, "did not join: " + reason);
     }
     generation_->disconnected(*rank);
   }
   review();
-  if (!job_.guests) return;
-  // No agent will say how a guest ended, and its launcher is about to kill this process.
-  if (verdict().suspects()) abort();
+  if (!job_.external_ranks) return;
+  // No agent will say how an external rank ended, and its launcher is about to kill this process.
+  if (root_cause().suspects()) abort();
   if (generation_->is_deserted() && !result_) {
     supervise(finish(generation_->planned_stop().value_or(JobResult{})));
   }
 }
 
 void Coordinator::lose_agent(int number, const std::string& what) {
-  if (result_ || muster_.is_lost(number)) return;
+  if (result_ || agent_table_.is_lost(number)) return;
   // It may only be slow. Then neither it nor its ranks may work on beside their successors.
-  if (muster_.has(number)) dismiss(Roster::node_of_agent(number));
-  muster_.lose(number);
-  lineup_.lose(number);
+  if (agent_table_.has(number)) evict(RankMap::node_of_agent(number));
+  agent_table_.lose(number);
+  host_pool_.lose(number);
   const bool was_busy = busy_.erase(number) != 0;
   const bool is_awaited =
-      !generation_->has_started() && std::ranges::count(roster_.agents(), number) != 0;
+      !generation_->has_started() && std::ranges::count(rank_map_.agents(), number) != 0;
   if (!was_busy && !is_awaited) return;
 
-  verdict().blame(muster_.report(number, what));
-  for (Rank rank = 0; was_busy && rank < roster_.size(); ++rank) {
-    if (roster_.agents()[roster_.host_of(rank)] == number) dismiss(roster_.node_of_rank(rank));
+  root_cause().blame(agent_table_.report(number, what));
+  for (Rank rank = 0; was_busy && rank < rank_map_.size(); ++rank) {
+    if (rank_map_.agents()[rank_map_.host_of(rank)] == number) evict(rank_map_.node_of_rank(rank));
   }
   busy_.empty() ? conclude() : review();
 }
@@ -281,59 +289,60 @@ void Coordinator::lose_agent(int number, const std::string& what) {
 
 void Coordinator::handle(Interrupt interrupt) {
   const int signal = interrupt.signal;
-  const bool heeded = signal != SIGQUIT && generation_->is_heeding() && !generation_->is_closed();
+  const bool is_graceful =
+      signal != SIGQUIT && generation_->stops_gracefully() && !generation_->is_closed();
   // A scheduler signals all processes at once. Only a second signal to the launcher means "now",
   // and while ranks save, only one from the keyboard: schedulers warn with one, then send another.
   // A closed terminal or pipe is often the consequence of a first one.
   const bool again = signal != SIGHUP && signal != SIGPIPE &&
                      !interrupted_.insert(sender()).second && sender() == coordinator_node;
-  if (interruption_ && (!again || (heeded && signal != SIGINT))) return;
+  if (interruption_ && (!again || (is_graceful && signal != SIGINT))) return;
 
   const bool first = !interruption_;
   if (first) interruption_ = {status_of_signal(signal), "stopped by " + signal_name(signal)};
-  if (first && heeded) {
+  if (first && is_graceful) {
     generation_->ask_to_stop(signal);
     stop_deadline_ = after(job_.stall_timeout, [this] {
-      verdict().blame(fmt::format("its ranks had not saved after {:g} s; see --stall-timeout",
-                                  to_seconds(job_.stall_timeout)));
+      root_cause().blame(fmt::format("its ranks had not saved after {:g} s; see --stall-timeout",
+                                     to_seconds(job_.stall_timeout)));
       review();
     });
     return;
   }
   const Duration grace = first && !generation_->is_closed() ? interrupt_grace : 0s;
   stop_deadline_ = after(grace + interrupt_drain,
-                         [this] { done_.fulfil(result_.value_or(verdict().result())); });
-  verdict().blame(interruption_->report, interruption_->status);
+                         [this] { done_.fulfil(result_.value_or(root_cause().result())); });
+  root_cause().blame(interruption_->report, interruption_->status);
   stop_ranks({signal == SIGPIPE ? SIGTERM : signal, grace});
 }
 
 // Acts on whatever has just been learned.
 void Coordinator::review() {
   if (generation_->is_closed()) return;
-  if (verdict().is_settled()) {
+  if (root_cause().is_settled()) {
     abort();
-  } else if (verdict().suspects() && !suspicion_) {
+  } else if (root_cause().suspects() && !suspicion_) {
     suspicion_ = after(suspicion_delay, [this] { abort(); });
   }
 }
 
 void Coordinator::abort() {
-  if (generation_->is_closed() || !inquiry_.ready()) return;
-  if (job_.guests) return supervise(dismiss_guests());
-  if (may_retry(verdict().result())) return stop_ranks({SIGKILL, 0s});
+  if (generation_->is_closed() || !diagnosis_.ready()) return;
+  if (job_.external_ranks) return supervise(abort_external_ranks());
+  if (may_retry(root_cause().result())) return stop_ranks({SIGKILL, 0s});
   const bool listening = generation_->is_listening();
-  for (Rank rank = 0; listening && rank < roster_.size(); ++rank) {
-    find<ToRank>(roster_.node_of_rank(rank), rank_name).send(Abort{verdict().cause()});
+  for (Rank rank = 0; listening && rank < rank_map_.size(); ++rank) {
+    find<ToRank>(rank_map_.node_of_rank(rank), rank_name).send(Abort{root_cause().cause()});
   }
   stop_ranks({listening ? 0 : SIGTERM, failure_grace});
 }
 
 // The report comes first, since the launcher kills this process as soon as one rank has exited.
-Future<> Coordinator::dismiss_guests() {
+Future<> Coordinator::abort_external_ranks() {
   generation_->close();
-  co_await printer_.request(Printer::Report{verdict().result().report}, while_job_lasts);
-  for (Rank rank = 0; rank < roster_.size(); ++rank) {
-    find<ToRank>(roster_.node_of_rank(rank), rank_name).send(Abort{verdict().cause()});
+  co_await printer_.request(Printer::Report{root_cause().result().report}, while_job_lasts);
+  for (Rank rank = 0; rank < rank_map_.size(); ++rank) {
+    find<ToRank>(rank_map_.node_of_rank(rank), rank_name).send(Abort{root_cause().cause()});
   }
 }
 
@@ -347,8 +356,8 @@ void Coordinator::stop_ranks(Stop stop) {
 // does not start costs no retry: there are only so many.
 bool Coordinator::may_retry(const JobResult& failure) const {
   if (!has_run_ || interruption_ || generation_->is_stopping() || failure.is_misuse()) return false;
-  if (generation_->is_ill_matched()) return false;
-  return roster_.nodes() < max_nodes - max_ranks &&
+  if (generation_->is_incompatible()) return false;
+  return rank_map_.nodes() < max_nodes - max_ranks &&
          (retries_.allow(failure) || !generation_->has_started());
 }
 
@@ -357,15 +366,17 @@ void Coordinator::conclude() {
   if (result_) return;
   generation_->close();
   const std::optional<JobResult> planned = generation_->planned_stop();
-  JobResult result = planned.value_or(verdict().result());
+  JobResult result = planned.value_or(root_cause().result());
   if (result.status == 0 && !planned) return supervise(finish(result));
 
   const bool is_failure = !planned && result != interruption_;
   if (is_failure && has_run_ && !result.is_misuse()) console_.record(failure_event(result));
   if (is_failure && may_retry(result)) {
-    if (std::optional<Cast> cast = lineup_.cast()) return restart(result, std::move(*cast));
-    result.report += "; " + lineup_.shortage();
-  } else if (is_failure && interruption_ && (job_.max_restarts > 0 || generation_->is_heeding())) {
+    if (std::optional<HostAssignment> assignment = host_pool_.assignment())
+      return restart(result, std::move(*assignment));
+    result.report += "; " + host_pool_.shortage();
+  } else if (is_failure && interruption_ &&
+             (job_.max_restarts > 0 || generation_->stops_gracefully())) {
     // But for the signal the job would have gone on, or saved. It may also be what killed a rank.
     result = {interruption_->status, interruption_->report + ", and " + result.report};
   } else if (is_failure) {
@@ -375,18 +386,18 @@ void Coordinator::conclude() {
   supervise(finish(result));
 }
 
-void Coordinator::restart(const JobResult& failure, Cast cast) {
+void Coordinator::restart(const JobResult& failure, HostAssignment assignment) {
   const bool counts = generation_->has_started();
   if (counts) retries_.spend(failure);
   const int restarts = generation_->restarts() + (counts ? 1 : 0);
-  const int ranks = count_ranks(cast.hosts);
-  console_.record(restart_event(restarts, cast.hosts));
+  const int ranks = count_ranks(assignment.hosts);
+  console_.record(restart_event(restarts, assignment.hosts));
   printer_.request(Printer::Report{fmt::format("{}; restarting on {} rank{}", failure.report, ranks,
                                                ranks == 1 ? "" : "s")},
                    while_job_lasts);
-  const Rank first_node = roster_.nodes();
+  const Rank first_node = rank_map_.nodes();
   address_book_.send(AddressBook::Forget{first_node});
-  begin(std::move(cast), first_node, restarts);
+  begin(std::move(assignment), first_node, restarts);
 }
 
 Future<> Coordinator::finish(JobResult result) {

@@ -16,23 +16,23 @@ namespace stretto::detail {
 
 class Generation {
  public:
-  Generation(Job job, std::vector<Host> hosts, const Roster& roster, int restarts);
+  Generation(Job job, std::vector<Host> hosts, const RankMap& rank_map, int restarts);
   /// Refuses the requests that are still open.
   ~Generation();
   Generation(const Generation&) = delete;
   Generation& operator=(const Generation&) = delete;
 
-  Verdict& verdict() { return verdict_; }
+  RootCause& root_cause() { return root_cause_; }
   int restarts() const { return restarts_; }
 
   /// What each host's agent is to start. `facts` are by agent. Throws UsageError.
   std::vector<control::Start> start(const std::vector<HostFacts>& facts);
   bool has_started() const { return !setups_.empty(); }
 
-  Future<control::Welcome> join(Rank rank, Profile profile);
+  Future<control::JoinReply> join(Rank rank, Profile profile);
   /// Whether its ranks cannot work together, which no restart would mend.
-  bool is_ill_matched() const { return ill_matched_; }
-  Future<> meet(Rank rank, control::Meet meet);
+  bool is_incompatible() const { return incompatible_; }
+  Future<> barrier(Rank rank, control::JobBarrier barrier);
   void exited(const control::Exited& event);
   void disconnected(Rank rank);
   /// Whether every rank that has joined has disconnected.
@@ -41,11 +41,11 @@ class Generation {
   std::optional<Rank> latecomer() const;
   bool has_joined(Rank rank) const { return joined_.contains(rank); }
   /// Whether its ranks would hear an Abort.
-  bool is_listening() const { return !latecomer() && std::ssize(left_) < roster_.size(); }
+  bool is_listening() const { return !latecomer() && std::ssize(left_) < rank_map_.size(); }
 
   /// Gives the signal that asks the job to stop, once there is one.
-  Future<int> heed();
-  bool is_heeding() const { return heeding_; }
+  Future<int> await_stop_signal();
+  bool stops_gracefully() const { return stops_gracefully_; }
   void ask_to_stop(int signal) { stop_signal_.fulfil(signal); }
   void stopped(Rank rank, const control::Stopped& stop);
   /// Whether any rank has said that the job stops.
@@ -58,29 +58,29 @@ class Generation {
   bool is_closed() const { return closed_; }
 
  private:
-  void call_roll();
-  control::Welcome welcome(Rank rank) const;
+  void check_joined_ranks();
+  control::JoinReply join_reply(Rank rank) const;
   Future<> gather();
 
   /// With this generation's hosts.
   Job job_;
-  const Roster& roster_;
-  Verdict verdict_;
+  const RankMap& rank_map_;
+  RootCause root_cause_;
   int restarts_;
   std::vector<HostSetup> setups_;
   std::set<Rank> joined_;
-  RollCall roll_call_;
-  bool ill_matched_ = false;
-  /// Of guests only: where they turn out to be.
-  std::vector<Placement> guest_places_;
+  JoinCheck join_check_;
+  bool incompatible_ = false;
+  /// Of external ranks only: where they turn out to be.
+  std::vector<RankPosition> external_rank_places_;
   std::optional<std::string> outside_address_;
   std::set<Rank> left_;
   std::size_t disconnected_ = 0;
   /// The first rank that ended well without joining.
   std::optional<Rank> absentee_;
-  Promise<> meeting_;
+  Promise<> barrier_;
   int present_ = 0;
-  bool heeding_ = false;
+  bool stops_gracefully_ = false;
   Promise<int> stop_signal_;
   std::set<Rank> stoppers_;
   JobResult stop_;

@@ -8,7 +8,7 @@
 
 namespace stretto::detail {
 
-Lineup::Lineup(const Job& job)
+HostPool::HostPool(const Job& job)
     : pool_(job.pool()),
       wanted_(count_ranks(job.hosts)),
       least_(job.min_ranks > 0 ? job.min_ranks : wanted_),
@@ -22,7 +22,7 @@ Lineup::Lineup(const Job& job)
   }
 }
 
-void Lineup::lose(int agent) {
+void HostPool::lose(int agent) {
   std::erase(spares_, agent);
   const auto place = std::ranges::find(places_, agent, &Place::agent);
   if (place == places_.end()) return;
@@ -34,14 +34,14 @@ void Lineup::lose(int agent) {
   }
 }
 
-int Lineup::slots() const {
+int HostPool::slots() const {
   int slots = 0;
   for (const Place& place : places_) slots += pool_[place.agent].ranks;
   for (const int spare : spares_) slots += pool_[spare].ranks;
   return slots;
 }
 
-std::optional<Cast> Lineup::cast() const {
+std::optional<HostAssignment> HostPool::assignment() const {
   const int free = slots();
   int undealt = free >= wanted_ ? wanted_ : free - (free % multiple_);
   if (undealt < least_) return std::nullopt;
@@ -52,18 +52,18 @@ std::optional<Cast> Lineup::cast() const {
     place.share = std::min({place.share, pool_[place.agent].ranks, undealt});
     undealt -= place.share;
   }
-  Cast cast;
+  HostAssignment assignment;
   for (const Place& place : dealt) {
     const int more = std::min(pool_[place.agent].ranks - place.share, undealt);
     undealt -= more;
     if (place.share + more == 0) continue;
-    cast.hosts.push_back(fill_hosts({pool_[place.agent]}, place.share + more).front());
-    cast.agents.push_back(place.agent);
+    assignment.hosts.push_back(fill_hosts({pool_[place.agent]}, place.share + more).front());
+    assignment.agents.push_back(place.agent);
   }
-  return cast;
+  return assignment;
 }
 
-std::string Lineup::shortage() const {
+std::string HostPool::shortage() const {
   const int free = slots();
   const int needed = std::min(wanted_, (least_ + multiple_ - 1) / multiple_ * multiple_);
   return fmt::format("{} slot{} left, and the job needs {}; see --min-ranks", free,

@@ -11,14 +11,14 @@
 
 namespace stretto::detail {
 
-class Lineup {
+class HostPool {
  public:
-  explicit Lineup(const Job& job);
+  explicit HostPool(const Job& job);
 
   /// For good. `agent` is a place in the job's pool.
   void lose(int agent);
   /// Nothing if too few slots are left.
-  std::optional<Cast> cast() const;
+  std::optional<HostAssignment> assignment() const;
   /// Why there is no cast.
   std::string shortage() const;
 

@@ -25,7 +25,7 @@ std::string describe(const Holders& holders) {
   return fmt::to_string(fmt::join(parts, "; "));
 }
 
-std::optional<std::string> RollCall::objection() const {
+std::optional<std::string> JoinCheck::objection() const {
   std::map<std::string, Holders> libraries;
   Holders devices;
   for (const auto& [rank, profile] : profiles_) {
@@ -51,13 +51,13 @@ std::optional<std::string> RollCall::objection() const {
   return std::nullopt;
 }
 
-std::vector<Placement> RollCall::placements() const {
+std::vector<RankPosition> JoinCheck::positions() const {
   struct Machine {
     int number = 0;
     int ranks = 0;
   };
   std::map<std::uint64_t, Machine> machines;
-  std::vector<Placement> places;
+  std::vector<RankPosition> places;
   for (const auto& [rank, profile] : profiles_) {
     const Machine next{.number = static_cast<int>(machines.size())};
     Machine& machine = machines.try_emplace(profile.machine, next).first->second;
@@ -66,13 +66,13 @@ std::vector<Placement> RollCall::placements() const {
                       .local_rank = machine.ranks++,
                       .host = machine.number});
   }
-  for (Placement& place : places) {
+  for (RankPosition& place : places) {
     place.local_size = machines.at(profiles_.at(place.rank).machine).ranks;
   }
   return places;
 }
 
-std::optional<std::string> RollCall::outside_address() const {
+std::optional<std::string> JoinCheck::outside_address() const {
   for (const auto& [rank, profile] : profiles_) {
     if (profile.machine != profiles_.at(0).machine) return profile.hub_address;
   }

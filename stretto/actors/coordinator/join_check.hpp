@@ -17,14 +17,14 @@ using Holders = std::map<std::string, std::vector<std::string>>;
 /// As in "1.21.0 on c; 1.22.0 on a, b, d and 5 more".
 std::string describe(const Holders& holders);
 
-class RollCall {
+class JoinCheck {
  public:
   void add(Rank rank, Profile profile) { profiles_[rank] = std::move(profile); }
 
   /// Why the job must not start. This and the calls below need every rank.
   std::optional<std::string> objection() const;
   /// For a job whose hosts only its ranks know. Hosts are numbered by their first rank.
-  std::vector<Placement> placements() const;
+  std::vector<RankPosition> positions() const;
   /// The coordinator's address as other hosts know it. Nothing if there is no other host.
   std::optional<std::string> outside_address() const;
 

@@ -4,7 +4,7 @@
 
 namespace stretto::detail {
 
-void Retries::secured(std::int64_t step) {
+void Retries::committed(std::int64_t step) {
   if (safe_step_ && step <= *safe_step_) return;
   safe_step_ = step;
   in_a_row_ = 0;

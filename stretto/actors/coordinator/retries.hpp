@@ -13,7 +13,7 @@ class Retries {
  public:
   explicit Retries(int limit) : limit_(limit) {}
 
-  void secured(std::int64_t step);
+  void committed(std::int64_t step);
   bool allow(const JobResult& failure) const { return !failure.is_misuse() && in_a_row_ < limit_; }
   void spend(const JobResult& failure);
   int in_a_row() const { return in_a_row_; }

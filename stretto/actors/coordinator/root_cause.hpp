@@ -12,11 +12,11 @@
 
 namespace stretto::detail {
 
-class Verdict {
+class RootCause {
  public:
   /// With `pass_on_status`, the job ends with the status of the rank that failed first.
-  Verdict(const Roster& roster, bool pass_on_status)
-      : roster_(roster), pass_on_status_(pass_on_status) {}
+  RootCause(const RankMap& rank_map, bool pass_on_status)
+      : rank_map_(rank_map), pass_on_status_(pass_on_status) {}
 
   /// A cause that the coordinator has seen for itself.
   void blame(std::string report, int status = 1);
@@ -42,20 +42,20 @@ class Verdict {
   JobResult result() const;
 
  private:
-  enum class Weight { none, hearsay, dropped, certain };
+  enum class Weight { none, indirect, dropped, certain };
 
   bool consider(Weight weight, std::optional<Rank> rank, JobResult result);
-  bool all_misused() const { return std::ssize(misusers_) == roster_.size(); }
+  bool all_misused() const { return std::ssize(misusers_) == rank_map_.size(); }
 
-  const Roster& roster_;
+  const RankMap& rank_map_;
   bool pass_on_status_;
   bool closed_ = false;
   int excused_ = 0;
   Weight weight_ = Weight::none;
-  std::optional<Rank> culprit_;
+  std::optional<Rank> failed_rank_;
   JobResult result_;
   /// Ranks that have failed with a PeerError.
-  std::set<Rank> bystanders_;
+  std::set<Rank> secondary_failures_;
   /// If the cause is a UsageError: its message, and the ranks that have had the same.
   std::optional<std::string> misuse_;
   std::set<Rank> misusers_;

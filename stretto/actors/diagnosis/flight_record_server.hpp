@@ -9,7 +9,7 @@
 
 namespace stretto::detail {
 
-class Witness : public Actor {
+class FlightRecordServer : public Actor {
  public:
   static constexpr const char* name = "witness";
 
@@ -18,13 +18,13 @@ class Witness : public Actor {
     static constexpr bool local_only = true;
     std::function<FlightRecord()> read;
   };
-  struct Testify {
+  struct GetFlightRecord {
     using Reply = FlightRecord;
   };
-  using Accepts = Messages<Observe, Testify>;
+  using Accepts = Messages<Observe, GetFlightRecord>;
 
   void handle(Observe observe) { read_ = std::move(observe.read); }
-  FlightRecord handle(Testify /*request*/) { return read_ ? read_() : FlightRecord{}; }
+  FlightRecord handle(GetFlightRecord /*request*/) { return read_ ? read_() : FlightRecord{}; }
 
  private:
   std::function<FlightRecord()> read_;

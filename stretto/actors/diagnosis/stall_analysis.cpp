@@ -36,20 +36,19 @@ std::string who_waits(const std::vector<Rank>& ranks) {
 
 }  // namespace
 
-Scene::Scene(FlightRecords records) : records_(std::move(records)) {
+StallAnalysis::StallAnalysis(FlightRecords records) : records_(std::move(records)) {
   for (const auto& [rank, record] : records_) {
     for (const FlightRecord::OpenCall& open : record.open) {
       Gathering& call = calls_[{open.sequence, open.number}];
       if (call.present.empty()) {
-        call = {.what = open.what,
-                .is_journalled = open.is_journalled,
-                .absent = absent_from(open, records_)};
+        call = {
+            .what = open.what, .is_logged = open.is_logged, .absent = absent_from(open, records_)};
       }
       call.present.push_back(rank);
     }
   }
   const auto weight = [](const Gathering& call) {
-    return std::pair(call.is_journalled, call.present.size());
+    return std::pair(call.is_logged, call.present.size());
   };
   for (const auto& [place, call] : calls_) {
     for (const Rank rank : call.absent) {
@@ -60,7 +59,7 @@ Scene::Scene(FlightRecords records) : records_(std::move(records)) {
 }
 
 // An open call alone is a weak excuse: a rank that computes has prefetches and receives under way.
-int Scene::excuse_of(Rank rank) const {
+int StallAnalysis::excuse_of(Rank rank) const {
   const auto found = records_.find(rank);
   if (found == records_.end()) return -1;
   const FlightRecord& record = found->second;
@@ -70,7 +69,7 @@ int Scene::excuse_of(Rank rank) const {
   return (record.is_waiting ? 2 : 0) + (is_held ? 1 : 0);
 }
 
-std::string Scene::laggards(const Roster& roster) const {
+std::string StallAnalysis::laggards(const RankMap& rank_map) const {
   if (awaited_.empty()) return "";
   std::map<int, std::vector<Rank>> by_excuse;
   for (const auto& [rank, call] : awaited_) by_excuse[excuse_of(rank)].push_back(rank);
@@ -84,14 +83,14 @@ std::string Scene::laggards(const Roster& roster) const {
   }
   std::vector<std::string> clauses;
   clauses.reserve(calls.size());
-  for (const Gathering* call : calls) clauses.push_back(describe(*call, absent[call], roster));
+  for (const Gathering* call : calls) clauses.push_back(describe(*call, absent[call], rank_map));
   return fmt::to_string(fmt::join(clauses, "; "));
 }
 
-std::string Scene::describe(const Gathering& call, const std::vector<Rank>& absent,
-                            const Roster& roster) const {
+std::string StallAnalysis::describe(const Gathering& call, const std::vector<Rank>& absent,
+                                    const RankMap& rank_map) const {
   const bool is_one = absent.size() == 1;
-  const std::string who = is_one ? roster.describe(absent.front()) : describe_ranks(absent);
+  const std::string who = is_one ? rank_map.describe(absent.front()) : describe_ranks(absent);
   const auto record = records_.find(absent.front());
   if (record == records_.end()) {
     return fmt::format("{} did not answer, and {} in {}", who, who_waits(call.present), call.what);
@@ -102,7 +101,7 @@ std::string Scene::describe(const Gathering& call, const std::vector<Rank>& abse
   return text;
 }
 
-std::string Scene::waiting_for(Rank rank) const {
+std::string StallAnalysis::waiting_for(Rank rank) const {
   const auto found = awaited_.find(rank);
   if (found == awaited_.end()) return "";
   return fmt::format("{} for it in {}", who_waits(found->second->present), found->second->what);

@@ -15,13 +15,13 @@ namespace stretto::detail {
 /// A rank that has not answered has none.
 using FlightRecords = std::map<Rank, FlightRecord>;
 
-class Scene {
+class StallAnalysis {
  public:
-  explicit Scene(FlightRecords records);
+  explicit StallAnalysis(FlightRecords records);
 
   /// As in "rank 2 (b) has not reached barrier, where ranks 0, 1 wait". Empty if every rank has
   /// reached each call that is open.
-  std::string laggards(const Roster& roster) const;
+  std::string laggards(const RankMap& rank_map) const;
   /// As in "ranks 0, 1 wait for it in barrier". Empty if none does.
   std::string waiting_for(Rank rank) const;
   bool has_open_calls() const { return !calls_.empty(); }
@@ -29,7 +29,7 @@ class Scene {
  private:
   struct Gathering {
     std::string what;
-    bool is_journalled = true;
+    bool is_logged = true;
     std::vector<Rank> present;
     std::vector<Rank> absent;
   };
@@ -37,7 +37,7 @@ class Scene {
   /// The lowest is the likeliest cause.
   int excuse_of(Rank rank) const;
   std::string describe(const Gathering& call, const std::vector<Rank>& absent,
-                       const Roster& roster) const;
+                       const RankMap& rank_map) const;
 
   FlightRecords records_;
   /// By sequence and number.

@@ -7,11 +7,13 @@
 
 namespace stretto::detail {
 
-Future<std::string> Investigator::handle(Inquire inquire) {
+Future<std::string> StallDiagnoser::handle(Diagnose query) {
   std::map<Rank, Future<FlightRecord>> answers;
-  for (const Rank rank : inquire.witnesses) {
-    const auto witness = find<Witness>(inquire.roster.node_of_rank(rank), Witness::name);
-    answers.emplace(rank, witness.request(Witness::Testify{}, patience));
+  for (const Rank rank : query.responsive_ranks) {
+    const auto flight_record_server =
+        find<FlightRecordServer>(query.rank_map.node_of_rank(rank), FlightRecordServer::name);
+    answers.emplace(rank,
+                    flight_record_server.request(FlightRecordServer::GetFlightRecord{}, patience));
   }
   FlightRecords records;
   for (const auto& [rank, answer] : answers) {
@@ -22,17 +24,17 @@ Future<std::string> Investigator::handle(Inquire inquire) {
     }
   }
 
-  const Scene scene(std::move(records));
-  if (inquire.silent) {
-    const std::string waiting = scene.waiting_for(*inquire.silent);
-    co_return waiting.empty() ? inquire.report : inquire.report + "; " + waiting;
+  const StallAnalysis scene(std::move(records));
+  if (query.silent) {
+    const std::string waiting = scene.waiting_for(*query.silent);
+    co_return waiting.empty() ? query.report : query.report + "; " + waiting;
   }
-  if (const std::string laggards = scene.laggards(inquire.roster); !laggards.empty()) {
+  if (const std::string laggards = scene.laggards(query.rank_map); !laggards.empty()) {
     co_return fmt::format("the job has stalled for {:g} s: {}; see --stall-timeout",
                           to_seconds(stall_timeout_), laggards);
   }
-  if (!scene.has_open_calls()) co_return inquire.report;
-  co_return inquire.report +
+  if (!scene.has_open_calls()) co_return query.report;
+  co_return query.report +
       "; every rank has reached it, so the network between them or a rank's actors are stuck";
 }
 

@@ -9,26 +9,26 @@
 
 namespace stretto::detail {
 
-class Investigator : public Actor {
+class StallDiagnoser : public Actor {
  public:
   /// Only a rank that has frozen, and is not yet suspected of it, makes an inquiry take this long.
   static constexpr Duration patience = std::chrono::seconds(3);
 
   /// Answered with a better report.
-  struct Inquire {
+  struct Diagnose {
     static constexpr bool local_only = true;
-    Roster roster;
-    std::vector<Rank> witnesses;
+    RankMap rank_map;
+    std::vector<Rank> responsive_ranks;
     std::string report;
     /// The rank that the report is about. Without one, it is about a stall.
     std::optional<Rank> silent;
     using Reply = std::string;
   };
-  using Accepts = Messages<Inquire>;
+  using Accepts = Messages<Diagnose>;
 
-  explicit Investigator(Duration stall_timeout) : stall_timeout_(stall_timeout) {}
+  explicit StallDiagnoser(Duration stall_timeout) : stall_timeout_(stall_timeout) {}
 
-  Future<std::string> handle(Inquire inquire);
+  Future<std::string> handle(Diagnose query);
 
  private:
   Duration stall_timeout_;

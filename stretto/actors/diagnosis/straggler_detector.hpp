@@ -1,5 +1,5 @@
 // Warns, once for each, of ranks that are always slow. A rank is held only against those of its
-// cohort that had at least as many microbatches, and its quickest step against their usual one.
+// peer group that had at least as many microbatches, and its quickest step against their usual one.
 #pragma once
 
 #include <map>
@@ -11,24 +11,24 @@
 
 namespace stretto::detail {
 
-class PaceWatch : public Actor {
+class StragglerDetector : public Actor {
  public:
-  using Accepts = Messages<Pace>;
+  using Accepts = Messages<WorkTime>;
 
-  /// `roster` is the coordinator's.
-  PaceWatch(const Roster& roster, ActorRef<Printer> printer)
-      : roster_(roster), printer_(std::move(printer)) {}
+  /// `rank map` is the coordinator's.
+  StragglerDetector(const RankMap& rank_map, ActorRef<Printer> printer)
+      : rank_map_(rank_map), printer_(std::move(printer)) {}
 
-  void handle(Pace pace);
+  void handle(WorkTime work_time);
 
  private:
-  using Round = std::map<Rank, Pace>;
+  using Round = std::map<Rank, WorkTime>;
 
   void judge(const Round& round);
 
-  const Roster& roster_;
+  const RankMap& rank_map_;
   ActorRef<Printer> printer_;
-  /// For each cohort, the round that is not yet complete.
+  /// For each peer group, the round that is not yet complete.
   std::map<std::uint64_t, Round> rounds_;
   std::set<std::string> named_;
 };

@@ -10,44 +10,45 @@
 
 namespace stretto::detail {
 
-constexpr const char* pace_watch_name = "pace watch";
+constexpr const char* straggler_detector_name = "pace watch";
 
 /// Ranks that do the same work for a microbatch: those of one stage of one engine.
-struct Cohort {
+struct PeerGroup {
   std::uint64_t id = 0;
   int size = 1;
 };
 
 /// Over the `steps` steps that end with `last_step`.
-struct Pace {
+struct WorkTime {
   static constexpr std::int64_t steps = 20;
 
-  Cohort cohort;
+  PeerGroup peer_group;
   std::int64_t last_step = 0;
   Duration quickest{};
   Duration median{};
   std::int64_t microbatches = 0;
 };
 
-class PaceMeter {
+class WorkTimer {
  public:
-  explicit PaceMeter(Cohort cohort) : cohort_(cohort) {}
+  explicit WorkTimer(PeerGroup peer_group) : peer_group_(peer_group) {}
 
   /// Gives a pace after the same steps on every rank.
-  std::optional<Pace> add(std::int64_t step, Duration work, std::int64_t microbatches) {
+  std::optional<WorkTime> add(std::int64_t step, Duration work, std::int64_t microbatches) {
     work_.push_back(work);
     microbatches_ += microbatches;
-    if (step % Pace::steps != 0 && std::ssize(work_) < Pace::steps) return std::nullopt;
+    if (step % WorkTime::steps != 0 && std::ssize(work_) < WorkTime::steps) return std::nullopt;
     std::ranges::sort(work_);
-    const Pace pace{cohort_, step, work_.front(), work_[work_.size() / 2], microbatches_};
-    const bool is_whole = std::ssize(work_) == Pace::steps;
+    const WorkTime work_time{peer_group_, step, work_.front(), work_[work_.size() / 2],
+                             microbatches_};
+    const bool is_whole = std::ssize(work_) == WorkTime::steps;
     work_.clear();
     microbatches_ = 0;
-    return is_whole ? std::optional(pace) : std::nullopt;
+    return is_whole ? std::optional(work_time) : std::nullopt;
   }
 
  private:
-  Cohort cohort_;
+  PeerGroup peer_group_;
   std::vector<Duration> work_;
   std::int64_t microbatches_ = 0;
 };

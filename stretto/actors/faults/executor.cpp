@@ -7,12 +7,12 @@
 
 namespace stretto::detail {
 
-Saboteur::Saboteur(System& control, Future<> aborted, std::function<void()> cut)
+FaultExecutor::FaultExecutor(System& control, Future<> aborted, std::function<void()> cut)
     : trigger_(control), aborted_(std::move(aborted)), cut_(std::move(cut)) {
-  control.spawn<Victim>(control::victim_name, cut_);
+  control.spawn<FaultRelay>(control::fault_relay_name, cut_);
 }
 
-FaultEffects Saboteur::reach(FaultPoint point, std::int64_t step) {
+FaultEffects FaultExecutor::reach(FaultPoint point, std::int64_t step) {
   std::call_once(has_faults_, [this] { faults_ = trigger_.armed().get(); });
   FaultEffects effects;
   for (const auto& [index, fault] : faults_) {
@@ -21,7 +21,7 @@ FaultEffects Saboteur::reach(FaultPoint point, std::int64_t step) {
   return effects;
 }
 
-void Saboteur::strike(const Fault& fault, FaultEffects& effects) {
+void FaultExecutor::strike(const Fault& fault, FaultEffects& effects) {
   switch (fault.kind) {
     case FaultKind::kill:
       std::raise(SIGKILL);

@@ -8,12 +8,12 @@
 
 namespace stretto::detail {
 
-class Saboteur {
+class FaultExecutor {
  public:
   /// `aborted` fails when the job does. `cut` silences this process, and any thread may call it.
-  Saboteur(System& control, Future<> aborted, std::function<void()> cut);
+  FaultExecutor(System& control, Future<> aborted, std::function<void()> cut);
 
-  /// See Node::reach.
+  /// See RankRuntime::reach.
   FaultEffects reach(FaultPoint point, std::int64_t step);
 
  private:

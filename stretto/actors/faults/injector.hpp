@@ -17,9 +17,9 @@ class Injector : public Actor {
   };
   using Accepts = Messages<control::Arm, control::Fire, Conclude>;
 
-  /// `roster` is the coordinator's, and says where the ranks are now.
-  Injector(std::vector<Fault> faults, const Roster& roster, ActorRef<Printer> printer)
-      : faults_(std::move(faults)), roster_(roster), printer_(std::move(printer)) {}
+  /// `rank map` is the coordinator's, and says where the ranks are now.
+  Injector(std::vector<Fault> faults, const RankMap& rank_map, ActorRef<Printer> printer)
+      : faults_(std::move(faults)), rank_map_(rank_map), printer_(std::move(printer)) {}
 
   control::Arm::Reply handle(control::Arm arm);
   bool handle(control::Fire fire);
@@ -29,7 +29,7 @@ class Injector : public Actor {
   void spread(FaultKind kind, Rank source);
 
   std::vector<Fault> faults_;
-  const Roster& roster_;
+  const RankMap& rank_map_;
   ActorRef<Printer> printer_;
   /// The node that fired each.
   std::map<std::uint32_t, Rank> fired_;

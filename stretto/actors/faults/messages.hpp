@@ -7,7 +7,7 @@
 namespace stretto::detail::control {
 
 constexpr const char* injector_name = "injector";
-constexpr const char* victim_name = "victim";
+constexpr const char* fault_relay_name = "victim";
 
 /// Asks for the sender's faults that have not fired, by their place on the command line.
 struct Arm {

@@ -85,7 +85,7 @@ void read_target(Fault& fault, const Settings& settings, const std::vector<Host>
     throw UsageError("give either rank=N or host=NAME");
   }
   if (settings.contains("rank")) {
-    fault.rank = parse_number(settings.at("rank"), 0, Roster(hosts).size() - 1, "the rank");
+    fault.rank = parse_number(settings.at("rank"), 0, RankMap(hosts).size() - 1, "the rank");
     return;
   }
   fault.host = settings.at("host");

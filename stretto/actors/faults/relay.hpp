@@ -8,12 +8,12 @@
 
 namespace stretto::detail {
 
-class Victim : public Actor {
+class FaultRelay : public Actor {
  public:
   using Accepts = Messages<control::CutLink, control::LoseHost>;
 
   /// Ranks need no `die`: they end with their agent.
-  explicit Victim(std::function<void()> cut, std::function<void()> die = {})
+  explicit FaultRelay(std::function<void()> cut, std::function<void()> die = {})
       : cut_(std::move(cut)), die_(std::move(die)) {}
 
   void handle(control::CutLink /*order*/) { cut_(); }

@@ -16,46 +16,49 @@ class RankActor : public Actor {
   using Accepts = ToRank;
 
   struct Ties {
-    Promise<Welcome> welcome;
+    Promise<JoinReply> join_reply;
     Promise<> aborted;
     Future<> left;
     std::function<void()> exit;
-    std::optional<GuestDuties> guest;
+    std::optional<ExternalRankDuties> external_rank;
   };
 
-  RankActor(Ties ties, Duration beat_interval) : ties_(std::move(ties)), vigil_(beat_interval) {}
+  RankActor(Ties ties, Duration beat_interval)
+      : ties_(std::move(ties)), liveness_tracker_(beat_interval) {}
 
   void handle(const Abort& abort) {
-    if (ties_.guest) leave_soon();
+    if (ties_.external_rank) leave_soon();
     const auto cause = std::make_exception_ptr(PeerError(abort.cause));
     ties_.aborted.fail(cause);
-    ties_.welcome.fail(cause);
+    ties_.join_reply.fail(cause);
   }
 
-  void handle(Dismiss /*dismiss*/) { ties_.exit(); }
+  void handle(Evict /*dismiss*/) { ties_.exit(); }
 
-  void handle(Beat /*beat*/) { vigil_.expect(coordinator_node, ties_.guest->heartbeat_timeout); }
+  void handle(Beat /*beat*/) {
+    liveness_tracker_.expect(coordinator_node, ties_.external_rank->heartbeat_timeout);
+  }
 
  private:
   void on_start() override {
-    if (!ties_.guest) return;
+    if (!ties_.external_rank) return;
     handle(Beat{});
     tick();
   }
 
   void tick() {
-    if (!vigil_.tick().empty()) {
-      lose_chair(fmt::format("has been silent for {:g} s; see --heartbeat-timeout",
-                             to_seconds(ties_.guest->heartbeat_timeout)));
+    if (!liveness_tracker_.tick().empty()) {
+      lose_embedded_coordinator(fmt::format("has been silent for {:g} s; see --heartbeat-timeout",
+                                            to_seconds(ties_.external_rank->heartbeat_timeout)));
     }
-    tick_ = after(vigil_.interval(), [this] { tick(); });
+    tick_ = after(liveness_tracker_.interval(), [this] { tick(); });
   }
 
   void on_peer_lost(Rank peer, const std::string& reason) override {
     if (peer != coordinator_node) return;
-    if (ties_.guest) return lose_chair("was lost: " + reason);
-    if (!ties_.welcome.future().ready() || ties_.welcome.future().error()) {
-      ties_.welcome.fail(std::make_exception_ptr(Error("cannot join the job: " + reason)));
+    if (ties_.external_rank) return lose_embedded_coordinator("was lost: " + reason);
+    if (!ties_.join_reply.future().ready() || ties_.join_reply.future().error()) {
+      ties_.join_reply.fail(std::make_exception_ptr(Error("cannot join the job: " + reason)));
       return;
     }
     handle(Abort{"the launcher was lost: " + reason});
@@ -63,10 +66,10 @@ class RankActor : public Actor {
   }
 
   // Rank 0 is free to go once all have left, or have been told to.
-  void lose_chair(const std::string& what) {
+  void lose_embedded_coordinator(const std::string& what) {
     if (ties_.left.ready() || ties_.aborted.future().ready()) return;
     const std::string cause = "rank 0, which coordinates the job, " + what;
-    ties_.guest->report(cause);
+    ties_.external_rank->report(cause);
     handle(Abort{cause});
   }
 
@@ -75,7 +78,7 @@ class RankActor : public Actor {
   }
 
   Ties ties_;
-  Vigil vigil_;
+  LivenessTracker liveness_tracker_;
   Timer tick_;
   std::optional<Timer> grace_;
 };
@@ -97,46 +100,49 @@ Blame blame_for(const std::exception_ptr& cause) {
 }  // namespace
 
 Membership::Membership(System& control, Duration beat_interval, std::function<void()> exit,
-                       std::optional<GuestDuties> guest)
+                       std::optional<ExternalRankDuties> external_rank)
     : node_(control.rank()),
       coordinator_(control.find<ToCoordinator>(coordinator_node, coordinator_name)),
       address_book_(control.find<ToAddressBook>(coordinator_node, address_book_name)),
-      pace_watch_(control.find<Messages<Pace>>(coordinator_node, pace_watch_name)),
+      straggler_detector_(
+          control.find<Messages<WorkTime>>(coordinator_node, straggler_detector_name)),
       common_step_(control.find<CommonStep>(coordinator_node, common_step_name)),
-      witness_(control.spawn<Witness>(Witness::name)),
-      is_guest_(guest.has_value()) {
-  control.spawn<RankActor>(
-      rank_name,
-      RankActor::Ties{welcome_, aborted_, left_.future(), std::move(exit), std::move(guest)},
-      beat_interval);
+      flight_record_server_(control.spawn<FlightRecordServer>(FlightRecordServer::name)),
+      is_external_rank_(external_rank.has_value()) {
+  control.spawn<RankActor>(rank_name,
+                           RankActor::Ties{welcome_, aborted_, left_.future(), std::move(exit),
+                                           std::move(external_rank)},
+                           beat_interval);
   control.spawn<Heartbeat>("heartbeat", beat_interval);
 }
 
-Future<Welcome> Membership::join(Profile profile) {
+Future<JoinReply> Membership::join(Profile profile) {
   // If the request fails, the coordinator is lost, and the actor has the better words for that.
   coordinator_.request(Join{std::move(profile)}, while_job_lasts)
-      .then([promise = welcome_](const Welcome& welcome) { promise.fulfil(welcome); });
+      .then([promise = welcome_](const JoinReply& join_reply) { promise.fulfil(join_reply); });
   return welcome_.future();
 }
 
-Future<> Membership::meet(Meet meet) {
-  const Future<> met = coordinator_.request(meet, while_job_lasts);
-  if (meet.last) met.then([left = left_] { left.fulfil(); });
+Future<> Membership::barrier(JobBarrier barrier) {
+  const Future<> met = coordinator_.request(barrier, while_job_lasts);
+  if (barrier.last) met.then([left = left_] { left.fulfil(); });
   return unless_failed(aborted(), met);
 }
 
 Future<> Membership::report(const std::exception_ptr& cause) {
   Future<> known = coordinator_.request(
       Fail{blame_for(cause), describe(cause).substr(0, max_message_bytes)}, report_timeout);
-  if (!is_guest_ || left_.future().ready()) return known;
+  if (!is_external_rank_ || left_.future().ready()) return known;
   const Promise<> reported;
   aborted().on_ready([reported] { reported.fulfil(); });
   return reported.future();
 }
 
-void Membership::secured(std::int64_t step) { coordinator_.send(Secured{step}); }
+void Membership::committed(std::int64_t step) { coordinator_.send(Committed{step}); }
 
-Future<int> Membership::heed() { return coordinator_.request(Heed{}, while_job_lasts); }
+Future<int> Membership::await_stop_signal() {
+  return coordinator_.request(AwaitStopSignal{}, while_job_lasts);
+}
 
 Future<> Membership::stopped(int status, const std::string& report) {
   const Stopped stop{status, report.substr(0, max_message_bytes)};
@@ -144,15 +150,15 @@ Future<> Membership::stopped(int status, const std::string& report) {
 }
 
 void Membership::observe(std::function<FlightRecord()> read) {
-  witness_.send(Witness::Observe{std::move(read)});
+  flight_record_server_.send(FlightRecordServer::Observe{std::move(read)});
 }
 
 void Membership::publish(std::string address) { address_book_.send(Publish{std::move(address)}); }
 
 // The nodes of one generation are numbered as its ranks are.
 Future<std::string> Membership::lookup(Rank rank) {
-  const Welcome job = welcome_.future().get();
-  return address_book_.request(Lookup{node_ - job.placement.rank + rank}, job.stall_timeout);
+  const JoinReply job = welcome_.future().get();
+  return address_book_.request(Lookup{node_ - job.position.rank + rank}, job.stall_timeout);
 }
 
 Future<> unless_failed(const Future<>& failure, const Future<>& work) {

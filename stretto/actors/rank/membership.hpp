@@ -16,7 +16,7 @@
 namespace stretto::detail {
 
 /// What a rank does for itself when no agent watches it and no launcher of ours speaks for it.
-struct GuestDuties {
+struct ExternalRankDuties {
   /// Silence after which the coordinator counts as lost.
   Duration heartbeat_timeout{};
   /// Prints the report, if the coordinator is no longer there to.
@@ -27,23 +27,24 @@ class Membership final : public Directory {
  public:
   /// If the coordinator is lost after the rank has joined, `exit` is called after a short grace.
   /// If it dismisses the rank, that is at once.
-  /// For a guest, that follows any failure of the job.
+  /// For an external rank, that follows any failure of the job.
   Membership(System& control, Duration beat_interval, std::function<void()> exit,
-             std::optional<GuestDuties> guest = {});
+             std::optional<ExternalRankDuties> external_rank = {});
 
   /// Ready once every rank has joined. The calls below need that. If the job fails first, it fails
   /// as aborted() does.
-  Future<control::Welcome> join(Profile profile);
+  Future<control::JoinReply> join(Profile profile);
   /// Ready once every rank has come as far. Fails as aborted() does.
-  Future<> meet(control::Meet meet);
-  /// Ready once the coordinator knows. For a guest, once the report is out, so that it may exit.
+  Future<> barrier(control::JobBarrier barrier);
+  /// Ready once the coordinator knows. For an external rank, once the report is out, so that it may
+  /// exit.
   Future<> report(const std::exception_ptr& cause);
   /// Fails with a PeerError that holds the first cause, if the job fails. It never succeeds.
   Future<> aborted() const { return aborted_.future(); }
 
-  void secured(std::int64_t step);
+  void committed(std::int64_t step);
   /// Gives the signal that asks the job to stop, if one ever does.
-  Future<int> heed();
+  Future<int> await_stop_signal();
   /// Ready once the coordinator knows.
   Future<> stopped(int status, const std::string& report);
 
@@ -53,7 +54,7 @@ class Membership final : public Directory {
 
   /// `read` is called on the control thread, when the coordinator asks where this rank is.
   void observe(std::function<FlightRecord()> read);
-  void paced(const Pace& pace) { pace_watch_.send(pace); }
+  void paced(const WorkTime& work_time) { straggler_detector_.send(work_time); }
 
   void publish(std::string address) override;
   Future<std::string> lookup(Rank rank) override;
@@ -62,13 +63,13 @@ class Membership final : public Directory {
   Rank node_;
   ActorRef<control::ToCoordinator> coordinator_;
   ActorRef<control::ToAddressBook> address_book_;
-  ActorRef<Messages<Pace>> pace_watch_;
+  ActorRef<Messages<WorkTime>> straggler_detector_;
   ActorRef<CommonStep> common_step_;
-  ActorRef<Witness> witness_;
-  Promise<control::Welcome> welcome_;
+  ActorRef<FlightRecordServer> flight_record_server_;
+  Promise<control::JoinReply> welcome_;
   Promise<> aborted_;
   Promise<> left_;
-  bool is_guest_;
+  bool is_external_rank_;
 };
 
 /// Settles as `work` does, unless `failure` fails first.

@@ -23,10 +23,12 @@ namespace {
 
 // The control thread, and all that lives on it.
 struct Control {
-  Control(const Ticket& ticket, std::optional<GuestDuties> guest)
-      : link(loop, make_spoke(loop, ticket.star, ticket.node), ticket.star.link_timeout),
-        system(loop, &link, ticket.node, ticket.star.nodes),
-        membership(system, ticket.beat_interval, [] { std::_Exit(1); }, std::move(guest)) {
+  Control(const Credentials& credentials, std::optional<ExternalRankDuties> external_rank)
+      : link(loop, make_spoke(loop, credentials.star, credentials.node),
+             credentials.star.link_timeout),
+        system(loop, &link, credentials.node, credentials.star.nodes),
+        membership(
+            system, credentials.beat_interval, [] { std::_Exit(1); }, std::move(external_rank)) {
     loop.start("stretto-control");
   }
   ~Control() { loop.stop(); }
@@ -46,24 +48,25 @@ class LoneDirectory final : public Directory {
   Promise<std::string> address_;
 };
 
-GpuRequest gpu_for(const control::Welcome& job, const std::optional<Guest>& guest) {
-  const bool has_own = guest && guest->has_own_gpu;
-  return {.index = has_own ? 0 : job.placement.local_rank,
-          .rank = job.placement.rank,
+GpuRequest gpu_for(const control::JoinReply& job,
+                   const std::optional<ExternalRank>& external_rank) {
+  const bool has_own = external_rank && external_rank->has_own_gpu;
+  return {.index = has_own ? 0 : job.position.local_rank,
+          .rank = job.position.rank,
           .interface = job.single_host ? "lo" : job.interface,
-          .is_bound_by_slurm = has_own && guest->launcher == "srun"};
+          .is_bound_by_slurm = has_own && external_rank->launcher == "srun"};
 }
 
 // The loop thread, and all that lives on it.
 struct Work {
-  Work(std::unique_ptr<Device> opened, const control::Welcome& job, Directory& directory)
+  Work(std::unique_ptr<Device> opened, const control::JoinReply& job, Directory& directory)
       : device(std::move(opened)),
         fabric(make_ucx_fabric(
             loop, directory,
-            {job.placement.rank, job.placement.size, job.single_host, job.interface})),
-        system(loop, fabric.get(), job.placement.rank, job.placement.size),
-        collectives(make_collectives({loop, system, *fabric, *device, timeline, job.placement.rank,
-                                      job.placement.size, job.stall_timeout})) {}
+            {job.position.rank, job.position.size, job.single_host, job.interface})),
+        system(loop, fabric.get(), job.position.rank, job.position.size),
+        collectives(make_collectives({loop, system, *fabric, *device, timeline, job.position.rank,
+                                      job.position.size, job.stall_timeout})) {}
   ~Work() { loop.stop(); }
 
   AsioLoop loop;
@@ -84,28 +87,31 @@ struct ReportedError : E, Reported {
 
 }  // namespace
 
-struct Node::Parts {
+struct RankRuntime::Parts {
   ~Parts() {
     // Each thread calls into the other's objects, so both stop before any is destroyed.
     if (work) work->loop.stop();
     if (control) control->loop.stop();
   }
 
-  void join(const Ticket& ticket, Profile profile, std::optional<GuestDuties> guest = {}) {
-    profile.hub_address = ticket.star.hub.address;
+  void join(const Credentials& credentials, Profile profile,
+            std::optional<ExternalRankDuties> external_rank = {}) {
+    profile.hub_address = credentials.star.hub.address;
     try {
-      job = control.emplace(ticket, std::move(guest)).membership.join(std::move(profile)).get();
+      job = control.emplace(credentials, std::move(external_rank))
+                .membership.join(std::move(profile))
+                .get();
     } catch (const PeerError& error) {
       throw ReportedError<PeerError>(error.what());
     }
   }
 
-  void join_as_guest(const Guest& guest, Profile profile) {
+  void join_as_external_rank(const ExternalRank& external_rank, Profile profile) {
     const auto report = [](const std::string& cause) {
       write_all(STDERR_FILENO, "stretto: " + cause + "\n");
     };
-    join(rendezvous.emplace(guest).ticket(), std::move(profile),
-         GuestDuties{guest.heartbeat_timeout, report});
+    join(rendezvous.emplace(external_rank).credentials(), std::move(profile),
+         ExternalRankDuties{external_rank.heartbeat_timeout, report});
     job = rendezvous->conclude(job);
   }
 
@@ -147,8 +153,8 @@ struct Node::Parts {
     }
   }
 
-  Future<> meet(control::Meet meet) {
-    return control ? control->membership.meet(meet) : Future<>();
+  Future<> barrier(control::JobBarrier barrier) {
+    return control ? control->membership.barrier(barrier) : Future<>();
   }
 
   // First, as the control thread reads them.
@@ -158,33 +164,35 @@ struct Node::Parts {
   std::optional<Rendezvous> rendezvous;
   std::optional<Control> control;
   LoneDirectory lone_directory;
-  control::Welcome job;
+  control::JoinReply job;
   std::optional<Work> work;
-  std::optional<Saboteur> saboteur;
+  std::optional<FaultExecutor> fault_executor;
   bool left = false;
   std::mutex snapshots_mutex;
   std::shared_ptr<Snapshots> snapshots;
 };
 
-Node::Node(DeviceChoice device, const std::optional<std::string>& gpu_obstacle, Versions libraries)
+RankRuntime::RankRuntime(DeviceChoice device, const std::optional<std::string>& gpu_obstacle,
+                         Versions libraries)
     : parts_(std::make_unique<Parts>()) {
   const bool uses_gpu = device == DeviceChoice::cuda ||
                         (device == DeviceChoice::automatic && !gpu_obstacle && !why_no_gpu());
-  // An agent sets torchrun's variables too, so its ticket comes first. But ranks that the program
-  // has spawned are a job of their own, and the ticket is their parent's.
-  const std::optional<Ticket> ticket =
-      std::getenv(process_group_variable) != nullptr ? std::nullopt : inherited_ticket();
-  const std::optional<Guest> guest = ticket ? std::nullopt : find_guest();
-  if (ticket) {
-    parts_->join(*ticket, own_profile(std::move(libraries), uses_gpu));
-  } else if (guest && guest->size > 1) {
-    parts_->join_as_guest(*guest, own_profile(std::move(libraries), uses_gpu));
+  // An agent sets torchrun's variables too, so its credentials comes first. But ranks that the
+  // program has spawned are a job of their own, and the credentials is their parent's.
+  const std::optional<Credentials> credentials =
+      std::getenv(process_group_variable) != nullptr ? std::nullopt : inherited_credentials();
+  const std::optional<ExternalRank> external_rank =
+      credentials ? std::nullopt : find_external_rank();
+  if (credentials) {
+    parts_->join(*credentials, own_profile(std::move(libraries), uses_gpu));
+  } else if (external_rank && external_rank->size > 1) {
+    parts_->join_as_external_rank(*external_rank, own_profile(std::move(libraries), uses_gpu));
   }
   try {
     if (gpu_obstacle && uses_gpu) throw UsageError("the device is cuda, but " + *gpu_obstacle);
     parts_->work.emplace(
-        uses_gpu ? open_cuda_device(gpu_for(parts_->job, guest)) : make_host_device(), parts_->job,
-        parts_->directory());
+        uses_gpu ? open_cuda_device(gpu_for(parts_->job, external_rank)) : make_host_device(),
+        parts_->job, parts_->directory());
   } catch (const std::exception& error) {
     if (!parts_->report(std::current_exception())) throw;
     if (dynamic_cast<const UsageError*>(&error)) throw ReportedError<UsageError>(error.what());
@@ -196,35 +204,35 @@ Node::Node(DeviceChoice device, const std::optional<std::string>& gpu_obstacle, 
   parts_->work->loop.start("stretto-loop");
   if (auto& control = parts_->control) {
     control->membership.observe([&recorder = collectives().recorder()] { return recorder.read(); });
-    parts_->saboteur.emplace(control->system, control->membership.aborted(),
-                             [this] { parts_->cut_link(); });
+    parts_->fault_executor.emplace(control->system, control->membership.aborted(),
+                                   [this] { parts_->cut_link(); });
   }
 }
 
-Node::~Node() {
+RankRuntime::~RankRuntime() {
   // The coordinator would take a failure that has not reached it yet for dropping out.
   if (const std::exception_ptr cause = system().ended().error()) parts_->report(cause);
 }
 
-const Placement& Node::placement() const { return parts_->job.placement; }
-Duration Node::stall_timeout() const { return parts_->job.stall_timeout; }
-const std::string& Node::interface() const { return parts_->job.interface; }
-System& Node::system() { return parts_->work->system; }
-Device& Node::device() { return *parts_->work->device; }
-Timeline& Node::timeline() { return parts_->work->timeline; }
-Scope& Node::scope() { return parts_->work->users; }
-Collectives& Node::collectives() { return *parts_->work->collectives; }
-Fabric& Node::fabric() { return *parts_->work->fabric; }
+const RankPosition& RankRuntime::position() const { return parts_->job.position; }
+Duration RankRuntime::stall_timeout() const { return parts_->job.stall_timeout; }
+const std::string& RankRuntime::interface() const { return parts_->job.interface; }
+System& RankRuntime::system() { return parts_->work->system; }
+Device& RankRuntime::device() { return *parts_->work->device; }
+Timeline& RankRuntime::timeline() { return parts_->work->timeline; }
+Scope& RankRuntime::scope() { return parts_->work->users; }
+Collectives& RankRuntime::collectives() { return *parts_->work->collectives; }
+Fabric& RankRuntime::fabric() { return *parts_->work->fabric; }
 
-FaultEffects Node::reach(FaultPoint point, std::int64_t step) {
-  return parts_->saboteur ? parts_->saboteur->reach(point, step) : FaultEffects{};
+FaultEffects RankRuntime::reach(FaultPoint point, std::int64_t step) {
+  return parts_->fault_executor ? parts_->fault_executor->reach(point, step) : FaultEffects{};
 }
 
-void Node::paced(const Pace& pace) {
-  if (parts_->control) parts_->control->membership.paced(pace);
+void RankRuntime::paced(const WorkTime& work_time) {
+  if (parts_->control) parts_->control->membership.paced(work_time);
 }
 
-bool Node::fail(const std::exception_ptr& cause) {
+bool RankRuntime::fail(const std::exception_ptr& cause) {
   // If the System failed first, `cause` is likely to be its consequence.
   if (const std::exception_ptr first = system().ended().error()) parts_->report(first);
   const bool reported = parts_->report(cause);
@@ -232,61 +240,61 @@ bool Node::fail(const std::exception_ptr& cause) {
   return reported;
 }
 
-void Node::leave() {
+void RankRuntime::leave() {
   if (parts_->left) return;
   const Future<> ended = system().ended();
   unless_failed(ended, scope().submit([this] { return collectives().close(); })).get();
-  unless_failed(ended, parts_->meet({})).get();
+  unless_failed(ended, parts_->barrier({})).get();
   shut_down(system(), stall_timeout()).get();
   // A rank's last messages can leave only while its peers still drive their transports.
-  parts_->meet({.last = true}).get();
+  parts_->barrier({.last = true}).get();
   parts_->left = true;
   if (parts_->rendezvous) parts_->rendezvous->take_leave(parts_->control->system);
 }
 
-int Node::restarts() const { return parts_->job.restarts; }
-bool Node::may_restart() const { return parts_->job.may_restart; }
-int Node::stop_request() const { return parts_->stop_request; }
-std::int64_t Node::snapshot_every() const { return parts_->job.snapshot_every.value_or(0); }
-int Node::exit_status() const { return parts_->exit_status; }
+int RankRuntime::restarts() const { return parts_->job.restarts; }
+bool RankRuntime::may_restart() const { return parts_->job.may_restart; }
+int RankRuntime::stop_request() const { return parts_->stop_request; }
+std::int64_t RankRuntime::snapshot_every() const { return parts_->job.snapshot_every.value_or(0); }
+int RankRuntime::exit_status() const { return parts_->exit_status; }
 
-void Node::secured(std::int64_t step) {
-  if (parts_->control) parts_->control->membership.secured(step);
+void RankRuntime::committed(std::int64_t step) {
+  if (parts_->control) parts_->control->membership.committed(step);
 }
 
-std::shared_ptr<Snapshots> Node::snapshots(const std::vector<Rank>& members) {
+std::shared_ptr<Snapshots> RankRuntime::snapshots(const std::vector<Rank>& members) {
   if (!parts_->job.snapshot_every) return nullptr;
   // A wrapper may hide the agent's memory, which only a job that restarts cannot do without.
-  if (!may_restart() && std::getenv(shelves_variable) == nullptr) return nullptr;
+  if (!may_restart() && std::getenv(regions_variable) == nullptr) return nullptr;
   const std::scoped_lock lock(parts_->snapshots_mutex);
   // It is made anew, since other members may have had other sets in between.
   if (parts_->snapshots.use_count() > 1) {
     throw UsageError("a rank keeps snapshots with one set of ranks at a time");
   }
   return parts_->snapshots =
-             make_snapshots(collectives(), inherited_shelves(), placement(), members, restarts());
+             make_snapshots(collectives(), inherited_regions(), position(), members, restarts());
 }
 
-AgreedStep Node::offer(const OfferSteps& offer) {
+AgreedStep RankRuntime::offer(const OfferSteps& offer) {
   return parts_->control.value().membership.ask_common_step(offer);
 }
 
-DueSaves Node::reach(const ReachStep& reach) {
+DueSaves RankRuntime::reach(const ReachStep& reach) {
   return parts_->control.value().membership.ask_common_step(reach);
 }
 
 // The signal comes by way of the coordinator, not the agent, so that it reaches this process alone:
 // a wrapper around it, or a child of it, would die of it.
-void Node::heed_signals() {
+void RankRuntime::handle_stop_signals() {
   if (!parts_->control || parts_->heeding.exchange(true)) return;
-  parts_->control->membership.heed().then([&parts = *parts_](int signal) {
+  parts_->control->membership.await_stop_signal().then([&parts = *parts_](int signal) {
     parts.stop_request = signal;
     if (parts.exit_status != 0) return;
     kill(getpid(), signal == SIGHUP || signal == SIGPIPE ? SIGTERM : signal);
   });
 }
 
-void Node::stopped(int status, const std::string& report) {
+void RankRuntime::stopped(int status, const std::string& report) {
   parts_->exit_status = status;
   if (parts_->control) {
     parts_->control->membership.stopped(status, report).get();

@@ -27,22 +27,22 @@ struct OfferSteps;
 struct ReachStep;
 
 /// Marks an exception that the coordinator reports, so that whoever catches it should not. Node's
-/// constructor throws such, since there is then no Node whose fail() could say so.
+/// constructor throws such, since there is then no RankRuntime whose fail() could say so.
 struct Reported {};
 
-class Node {
+class RankRuntime {
  public:
   /// Joins the job that launched this process, or is a job of one rank if none did.
   /// `gpu_obstacle` is why the caller cannot use a GPU, even where there is one. `libraries` are
   /// the caller's, which must be the same on every rank.
-  explicit Node(DeviceChoice device, const std::optional<std::string>& gpu_obstacle = {},
-                Versions libraries = {});
+  explicit RankRuntime(DeviceChoice device, const std::optional<std::string>& gpu_obstacle = {},
+                       Versions libraries = {});
   /// Without leave(), the job counts this rank as failed.
-  ~Node();
-  Node(const Node&) = delete;
-  Node& operator=(const Node&) = delete;
+  ~RankRuntime();
+  RankRuntime(const RankRuntime&) = delete;
+  RankRuntime& operator=(const RankRuntime&) = delete;
 
-  const Placement& placement() const;
+  const RankPosition& position() const;
   Duration stall_timeout() const;
   /// The one that leads to the other hosts. Empty if there are none, or it is unknown.
   const std::string& interface() const;
@@ -59,8 +59,8 @@ class Node {
   /// Fires the faults that are due here: it may kill, freeze or delay the process, or throw. Any
   /// thread but the loop's. A fault inside a save is due in the first one at or after its step.
   FaultEffects reach(FaultPoint point, std::int64_t step);
-  /// Any thread. The coordinator compares it with those of the cohort.
-  void paced(const Pace& pace);
+  /// Any thread. The coordinator compares it with those of the peer group.
+  void paced(const WorkTime& work_time);
 
   /// Fails this rank, and so the job. Returns once the coordinator knows. True if the coordinator
   /// prints the report, so that the caller should not.
@@ -74,7 +74,7 @@ class Node {
   bool may_restart() const;
   /// Any thread. The state up to this step is safe. A higher step than ever before is progress,
   /// after which the job may be restarted as often as at its start.
-  void secured(std::int64_t step);
+  void committed(std::int64_t step);
   /// Any thread. Null if they are off. A rank keeps snapshots with one set of members at a time.
   std::shared_ptr<Snapshots> snapshots(const std::vector<Rank>& members);
   /// These ask CommonStep, in a job of several ranks.
@@ -86,7 +86,7 @@ class Node {
   /// This process now catches SIGINT, SIGTERM and SIGUSR1, and will save and leave by itself. It
   /// gets such a signal when any part of the job does, and the stall timeout to act on it. For a
   /// terminal or pipe of the launcher's that has closed, it gets SIGTERM.
-  void heed_signals();
+  void handle_stop_signals();
   /// The signal with which the coordinator has asked for that, or 0.
   int stop_request() const;
   /// The job stops early and on purpose: it ends with this status and this line, and is not

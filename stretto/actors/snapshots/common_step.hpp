@@ -100,7 +100,7 @@ class CommonStep : public Actor {
   };
 
   /// The checkpointers of one turn.
-  struct Cohort {
+  struct PeerGroup {
     std::map<Rank, Member> members;
     std::map<Rank, Promise<>> offers;
     std::optional<Plan> snapshot;
@@ -111,15 +111,16 @@ class CommonStep : public Actor {
   };
 
   /// Refuses one of an earlier generation.
-  Cohort& cohort_of(const Saver& saver);
+  PeerGroup& peer_group_of(const Saver& saver);
   /// Whether the plan is due now. Once `has_done` holds for all, or it is late, the next may be
   /// made.
-  bool follow(Cohort& cohort, std::optional<Plan>& plan, const ReachStep& reach, bool is_wanted,
-              Duration patience, const std::function<bool(const Member&, const Plan&)>& has_done);
+  bool follow(PeerGroup& peer_group, std::optional<Plan>& plan, const ReachStep& reach,
+              bool is_wanted, Duration patience,
+              const std::function<bool(const Member&, const Plan&)>& has_done);
 
   Duration patience_;
   int restarts_ = 0;
-  std::map<int, Cohort> cohorts_;
+  std::map<int, PeerGroup> peer_groups_;
   /// Of earlier generations: by turn, who they were, if they kept in step.
   std::map<int, std::set<Rank>> in_step_before_;
 };

@@ -7,7 +7,7 @@
 namespace stretto::detail {
 namespace {
 
-// The high half is the format's version, so a shelf of another counts as blank.
+// The high half is the format's version, so a region of another counts as blank.
 enum class State : std::uint64_t { blank = 0, sealed = 0x2'0000'0001, confirmed = 0x2'0000'0002 };
 
 // The entries follow it, and then the folder's name.
@@ -47,21 +47,21 @@ std::span<char> folder_of(const Buffer& memory) {
 
 }  // namespace
 
-std::size_t Shelf::bytes_for(const FileSizes& sizes, std::string_view folder) {
+std::size_t Region::bytes_for(const FileSizes& sizes, std::string_view folder) {
   std::size_t total = in_pages(end_of_entries(sizes.size()) + folder.size());
   for (const auto& [number, bytes] : sizes) total += in_pages(bytes);
   return total;
 }
 
-std::optional<Label> Shelf::label() const {
+std::optional<Label> Region::label() const {
   const State state = state_of(memory_);
   if (state != State::sealed && state != State::confirmed) return std::nullopt;
   return head_of(memory_).label;
 }
 
-bool Shelf::is_confirmed() const { return state_of(memory_) == State::confirmed; }
+bool Region::is_confirmed() const { return state_of(memory_) == State::confirmed; }
 
-std::map<int, Buffer> Shelf::files() const {
+std::map<int, Buffer> Region::files() const {
   std::map<int, Buffer> files;
   for (const Entry& entry : entries_of(memory_)) {
     files[static_cast<int>(entry.number)] = memory_.slice(entry.offset, entry.bytes);
@@ -69,16 +69,16 @@ std::map<int, Buffer> Shelf::files() const {
   return files;
 }
 
-std::string_view Shelf::folder() const {
+std::string_view Region::folder() const {
   const std::span name = folder_of(memory_);
   return {name.data(), name.size()};
 }
 
-void Shelf::clear() {
+void Region::clear() {
   if (state_of(memory_) != State::blank) head_of(memory_).state = State::blank;
 }
 
-void Shelf::arrange(const FileSizes& sizes, std::string_view folder) {
+void Region::arrange(const FileSizes& sizes, std::string_view folder) {
   invariant(!label() && memory_.bytes >= bytes_for(sizes, folder),
             "a shelf is blank, and large enough");
   head_of(memory_).entries = sizes.size();
@@ -92,11 +92,11 @@ void Shelf::arrange(const FileSizes& sizes, std::string_view folder) {
   }
 }
 
-void Shelf::seal(const Label& label) {
+void Region::seal(const Label& label) {
   head_of(memory_).label = label;
   head_of(memory_).state = State::sealed;
 }
 
-void Shelf::confirm() { head_of(memory_).state = State::confirmed; }
+void Region::confirm() { head_of(memory_).state = State::confirmed; }
 
 }  // namespace stretto::detail

@@ -1,4 +1,4 @@
-// What a shelf holds: a label, then some files of one snapshot. Its writer may be killed at any
+// What a region holds: a label, then some files of one snapshot. Its writer may be killed at any
 // instant, so one word says whether the rest means anything, and that word is written last.
 #pragma once
 
@@ -21,14 +21,14 @@ struct Label {
   std::int64_t files = 0;
 };
 
-/// The sizes of a shelf's files, by their numbers.
+/// The sizes of a region's files, by their numbers.
 using FileSizes = std::map<int, std::size_t>;
 
-class Shelf {
+class Region {
  public:
   static std::size_t bytes_for(const FileSizes& sizes, std::string_view folder);
 
-  explicit Shelf(Buffer memory) : memory_(std::move(memory)) {}
+  explicit Region(Buffer memory) : memory_(std::move(memory)) {}
 
   std::size_t bytes() const { return memory_.bytes; }
   /// Nothing unless it is sealed.
@@ -45,7 +45,7 @@ class Shelf {
   void arrange(const FileSizes& sizes, std::string_view folder);
   /// then the files,
   void seal(const Label& label);
-  /// and at last the knowledge that all other shelves of the snapshot were sealed too.
+  /// and at last the knowledge that all other regions of the snapshot were sealed too.
   void confirm();
 
  private:

@@ -18,10 +18,10 @@
 namespace stretto::detail {
 namespace {
 
-class MappedShelves final : public Shelves {
+class MappedRegions final : public Regions {
  public:
   // As in "/proc/12/fd,7,8".
-  explicit MappedShelves(std::string_view location) {
+  explicit MappedRegions(std::string_view location) {
     const auto parts = split_list(location, ',');
     for (const std::string_view number : std::span(parts).subspan(1)) {
       paths_.push_back(fmt::format("{}/{}", parts.front(), number));
@@ -32,10 +32,10 @@ class MappedShelves final : public Shelves {
   int count() const override { return static_cast<int>(paths_.size()); }
 
   // A mapping is kept while it fits.
-  Buffer open(int shelf) override {
-    const Descriptor file = open_file(shelf);
+  Buffer open(int region) override {
+    const Descriptor file = open_file(region);
     const auto bytes = static_cast<std::size_t>(lseek(file.number(), 0, SEEK_END));
-    Buffer& mapping = mappings_.at(shelf);
+    Buffer& mapping = mappings_.at(region);
     if (mapping.bytes == bytes) return mapping;
     mapping = {};
     if (bytes == 0) return mapping;
@@ -47,18 +47,18 @@ class MappedShelves final : public Shelves {
     return mapping;
   }
 
-  Buffer resize(int shelf, std::size_t bytes) override {
-    if (open(shelf).bytes != bytes &&
-        ftruncate(open_file(shelf).number(), static_cast<off_t>(bytes)) != 0) {
+  Buffer resize(int region, std::size_t bytes) override {
+    if (open(region).bytes != bytes &&
+        ftruncate(open_file(region).number(), static_cast<off_t>(bytes)) != 0) {
       throw Error("cannot make room for a snapshot: " + last_system_error());
     }
-    return open(shelf);
+    return open(region);
   }
 
   std::size_t free_bytes() const override { return free_memory_bytes(); }
 
   // `ulimit -f` holds for these files too, and going past it is fatal.
-  std::size_t max_shelf_bytes() const override {
+  std::size_t max_region_bytes() const override {
     rlimit size{RLIM_INFINITY, RLIM_INFINITY};
     getrlimit(RLIMIT_FSIZE, &size);
     return size.rlim_cur;
@@ -67,8 +67,8 @@ class MappedShelves final : public Shelves {
   void let_go(const Buffer& part) const override { madvise(part.data, part.bytes, MADV_DONTNEED); }
 
  private:
-  Descriptor open_file(int shelf) const {
-    return {::open(paths_.at(shelf).c_str(), O_RDWR | O_CLOEXEC), "open the agent's snapshots"};
+  Descriptor open_file(int region) const {
+    return {::open(paths_.at(region).c_str(), O_RDWR | O_CLOEXEC), "open the agent's snapshots"};
   }
 
   std::vector<std::string> paths_;
@@ -77,52 +77,52 @@ class MappedShelves final : public Shelves {
 
 }  // namespace
 
-ShelfFiles::ShelfFiles(int slots) {
-  // A rank also takes two pipes and a ticket.
+RegionFiles::RegionFiles(int slots) {
+  // A rank also takes two pipes and a credentials.
   constexpr int others = 64;
-  allow_open_files((slots * (shelves_per_rank + 3)) + others);
-  while (std::ssize(files_) < std::ptrdiff_t{slots} * shelves_per_rank) {
+  allow_open_files((slots * (regions_per_rank + 3)) + others);
+  while (std::ssize(files_) < std::ptrdiff_t{slots} * regions_per_rank) {
     files_.emplace_back(memfd_create("stretto-snapshot", MFD_CLOEXEC), "make room for snapshots");
     fchmod(files_.back().number(), S_IRUSR | S_IWUSR);
   }
 }
 
-void ShelfFiles::provide(int ranks) {
-  provided_ = std::max(provided_, static_cast<std::size_t>(ranks) * shelves_per_rank);
+void RegionFiles::provide(int ranks) {
+  provided_ = std::max(provided_, static_cast<std::size_t>(ranks) * regions_per_rank);
   invariant(provided_ <= files_.size(), "a host runs no more ranks than it has slots");
 }
 
-void ShelfFiles::drop() {
+void RegionFiles::drop() {
   for (const Descriptor& file : files_) std::ignore = ftruncate(file.number(), 0);
   provided_ = 0;
 }
 
-std::string ShelfFiles::location() const { return provided_ == 0 ? "" : location_of(provided_); }
+std::string RegionFiles::location() const { return provided_ == 0 ? "" : location_of(provided_); }
 
-std::string ShelfFiles::location_of(std::size_t shelves) const {
+std::string RegionFiles::location_of(std::size_t regions) const {
   std::string text = fmt::format("/proc/{}/fd", getpid());
-  for (const Descriptor& file : std::span(files_).first(shelves)) {
+  for (const Descriptor& file : std::span(files_).first(regions)) {
     text += fmt::format(",{}", file.number());
   }
   return text;
 }
 
 // One that is sealed here may be confirmed on another host, which then has given up the one before.
-std::vector<HeldSnapshot> ShelfFiles::newest(std::uint64_t job) const {
-  MappedShelves shelves(location_of(files_.size()));
+std::vector<HeldSnapshot> RegionFiles::newest(std::uint64_t job) const {
+  MappedRegions regions(location_of(files_.size()));
   std::map<std::pair<std::int64_t, std::uint64_t>, HeldSnapshot, std::greater<>> by_serial;
   std::map<std::string, std::int64_t> confirmed;
-  for (int index = 0; index < shelves.count(); ++index) {
-    const Shelf shelf(shelves.open(index));
-    const std::optional<Label> label = shelf.label();
-    if (!label || !shelf.folder().starts_with('/')) continue;
+  for (int index = 0; index < regions.count(); ++index) {
+    const Region region(regions.open(index));
+    const std::optional<Label> label = region.label();
+    if (!label || !region.folder().starts_with('/')) continue;
     HeldSnapshot& held = by_serial[{label->serial, label->series}];
-    held.folder = shelf.folder();
+    held.folder = region.folder();
     held.id = hash_of(job, label->series, label->serial);
     held.snapshot.step = label->step;
     held.snapshot.files = static_cast<int>(label->files);
-    held.snapshot.here.merge(shelf.files());
-    if (shelf.is_confirmed())
+    held.snapshot.here.merge(region.files());
+    if (region.is_confirmed())
       confirmed[held.folder] = std::max(confirmed[held.folder], label->serial);
   }
   std::vector<HeldSnapshot> all;
@@ -138,14 +138,14 @@ std::vector<HeldSnapshot> ShelfFiles::newest(std::uint64_t job) const {
   return all;
 }
 
-std::shared_ptr<Shelves> inherited_shelves() {
-  const char* location = std::getenv(shelves_variable);
+std::shared_ptr<Regions> inherited_regions() {
+  const char* location = std::getenv(regions_variable);
   if (location == nullptr || *location == '\0') {
     throw UsageError(
         fmt::format("{} has not reached this rank; pass it on, or give --snapshot-every off",
-                    shelves_variable));
+                    regions_variable));
   }
-  return std::make_shared<MappedShelves>(location);
+  return std::make_shared<MappedRegions>(location);
 }
 
 }  // namespace stretto::detail

@@ -1,4 +1,4 @@
-// Shelves as files without a name, which the agent holds open and its ranks map. They are in no
+// Regions as files without a name, which the agent holds open and its ranks map. They are in no
 // file system, so nothing is left of them however the agent ends.
 #pragma once
 
@@ -12,33 +12,33 @@
 
 namespace stretto::detail {
 
-/// Tells a rank where its host's shelves are.
-constexpr const char* shelves_variable = "STRETTO_SHELVES";
+/// Tells a rank where its host's regions are.
+constexpr const char* regions_variable = "STRETTO_SHELVES";
 
 /// The agent's side. Make it before the agent forks, so that both of its processes hold them.
-class ShelfFiles {
+class RegionFiles {
  public:
-  /// For the most ranks that the host may come to run. An empty shelf takes no memory.
-  explicit ShelfFiles(int slots);
+  /// For the most ranks that the host may come to run. An empty region takes no memory.
+  explicit RegionFiles(int slots);
 
   /// From now on, location() has enough for that many ranks.
   void provide(int ranks);
   /// Empties all.
   void drop();
-  /// The value of shelves_variable. Empty if there are none.
+  /// The value of regions_variable. Empty if there are none.
   std::string location() const;
   /// Those with a folder that the next job may need, in the order to write them. No rank may be
   /// left.
   std::vector<HeldSnapshot> newest(std::uint64_t job) const;
 
  private:
-  std::string location_of(std::size_t shelves) const;
+  std::string location_of(std::size_t regions) const;
 
   std::vector<Descriptor> files_;
   std::size_t provided_ = 0;
 };
 
 /// Those of this process's agent. Throws UsageError if it was told of none.
-std::shared_ptr<Shelves> inherited_shelves();
+std::shared_ptr<Regions> inherited_regions();
 
 }  // namespace stretto::detail

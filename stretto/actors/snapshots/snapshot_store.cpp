@@ -17,21 +17,21 @@ constexpr std::size_t piece_bytes = std::size_t{2} << 20;
 // A serial is the job's restarts, then a count of this many bits.
 constexpr int count_bits = 40;
 
-class Keeper final : public Snapshots {
+class SnapshotStore final : public Snapshots {
  public:
-  Keeper(Collectives& collectives, std::shared_ptr<Shelves> shelves, const Placement& placement,
-         std::vector<Rank> members, int restarts)
+  SnapshotStore(Collectives& collectives, std::shared_ptr<Regions> regions,
+                const RankPosition& position, std::vector<Rank> members, int restarts)
       : collectives_(collectives),
-        shelves_(std::move(shelves)),
-        placement_(placement),
+        regions_(std::move(regions)),
+        placement_(position),
         group_{std::move(members), Lane::snapshot},
-        self_(static_cast<int>(std::ranges::find(group_.members, placement.rank) -
+        self_(static_cast<int>(std::ranges::find(group_.members, position.rank) -
                                group_.members.begin())),
         serial_(std::int64_t{restarts} << count_bits) {}
 
   Future<std::optional<Snapshot>> recover_up_to(std::int64_t step) override {
     draft_.reset();
-    // After either, no member is still changing a shelf.
+    // After either, no member is still changing a region.
     co_await (hosts_.empty() ? survey() : collectives_.barrier(group_, {}));
     for (std::int64_t bound = std::numeric_limits<std::int64_t>::max();;) {
       kept_ = (co_await greatest({newest_before(bound, step)}))[0];
@@ -40,9 +40,9 @@ class Keeper final : public Snapshots {
 
       Snapshot snapshot;
       Label label{.step = std::numeric_limits<std::int64_t>::min()};
-      for (const Shelf& shelf : holding(kept_)) {
-        label = shelf.label().value();
-        snapshot.here.merge(shelf.files());
+      for (const Region& region : holding(kept_)) {
+        label = region.label().value();
+        snapshot.here.merge(region.files());
       }
       const Numbers known = co_await greatest({label.step, label.files});
       snapshot.step = known[0];
@@ -52,7 +52,7 @@ class Keeper final : public Snapshots {
       present = co_await greatest(present);
       if (std::ranges::count(present, 0) == 0) {
         // The one host that knew it to be whole may be the next to go.
-        for (Shelf& shelf : holding(kept_)) shelf.confirm();
+        for (Region& region : holding(kept_)) region.confirm();
         co_await collectives_.barrier(group_, {});
         co_return snapshot;
       }
@@ -68,28 +68,28 @@ class Keeper final : public Snapshots {
     for (int member = 0; member < std::ssize(sizes); ++member) {
       if (member == self_ || guardians_[member] == self_) files[member] = sizes[member];
     }
-    const std::size_t needed = Shelf::bytes_for(files, folder_);
+    const std::size_t needed = Region::bytes_for(files, folder_);
     if (!co_await all_have_room(needed)) co_return std::nullopt;
 
-    const int first = placement_.local_rank * shelves_per_rank;
+    const int first = placement_.local_rank * regions_per_rank;
     const int spare = holds(open(first), kept_) ? first + 1 : first;
     open(spare).clear();
-    draft_.emplace(shelves_->resize(spare, needed));
+    draft_.emplace(regions_->resize(spare, needed));
     draft_->arrange(files, folder_);
     co_return draft_->files().at(self_);
   }
 
   Future<> commit(std::int64_t step) override {
     if (!draft_) throw UsageError("a snapshot is committed that has not been begun");
-    Shelf shelf = std::exchange(draft_, std::nullopt).value();
-    co_await copy(shelf.files());
-    shelf.seal({series_, ++serial_, step, std::ssize(group_.members)});
+    Region region = std::exchange(draft_, std::nullopt).value();
+    co_await copy(region.files());
+    region.seal({series_, ++serial_, step, std::ssize(group_.members)});
     co_await collectives_.barrier(group_, {});
-    shelf.confirm();
+    region.confirm();
     // Those of ranks that the host no longer has.
-    const int unused = placement_.local_size * shelves_per_rank;
-    for (int index = unused; placement_.local_rank == 0 && index < shelves_->count(); ++index) {
-      shelves_->resize(index, 0);
+    const int unused = placement_.local_size * regions_per_rank;
+    for (int index = unused; placement_.local_rank == 0 && index < regions_->count(); ++index) {
+      regions_->resize(index, 0);
     }
     co_await collectives_.barrier(group_, {});
     kept_ = serial_;
@@ -98,17 +98,17 @@ class Keeper final : public Snapshots {
   void use_folder(const std::string& folder) override { folder_ = folder; }
 
   void forget_after(std::int64_t step) override {
-    for (int index = 0; index < shelves_->count(); ++index) {
+    for (int index = 0; index < regions_->count(); ++index) {
       // The first rank answers for those that the host no longer has.
-      const int writer = index / shelves_per_rank;
+      const int writer = index / regions_per_rank;
       if ((writer < placement_.local_size ? writer : 0) != placement_.local_rank) continue;
-      Shelf shelf = open(index);
-      const std::optional<Label> label = shelf.label();
-      if (label && label->step > step && holds(shelf, label->serial)) shelf.clear();
+      Region region = open(index);
+      const std::optional<Label> label = region.label();
+      if (label && label->step > step && holds(region, label->serial)) region.clear();
     }
   }
 
-  void let_go(const Buffer& file) const override { shelves_->let_go(file); }
+  void let_go(const Buffer& file) const override { regions_->let_go(file); }
 
  private:
   // Finds who is where, and who keeps the copy of whose file: a rank of the next host.
@@ -125,8 +125,8 @@ class Keeper final : public Snapshots {
       if (hosts_[member] == placement_.host) neighbours_.insert(local_ranks[member]);
     }
     // An earlier keeper may have left some that are not whole, or are for another folder.
-    for (int side = 0; side < shelves_per_rank; ++side) {
-      const auto label = open((placement_.local_rank * shelves_per_rank) + side).label();
+    for (int side = 0; side < regions_per_rank; ++side) {
+      const auto label = open((placement_.local_rank * regions_per_rank) + side).label();
       if (label) serial_ = std::max(serial_, label->serial);
     }
     serial_ = (co_await greatest({serial_}))[0];
@@ -139,21 +139,21 @@ class Keeper final : public Snapshots {
     }
   }
 
-  // Room for both shelves, or the first snapshot could never be replaced. Training is between steps
+  // Room for both regions, or the first snapshot could never be replaced. Training is between steps
   // now, and will want memory again, so snapshots take at most half of what is free.
   Future<bool> all_have_room(std::size_t needed) {
     std::size_t growth = 0;
-    for (int side = 0; side < shelves_per_rank; ++side) {
-      const Shelf shelf = open((placement_.local_rank * shelves_per_rank) + side);
-      growth += needed - std::min(needed, shelf.bytes());
+    for (int side = 0; side < regions_per_rank; ++side) {
+      const Region region = open((placement_.local_rank * regions_per_rank) + side);
+      growth += needed - std::min(needed, region.bytes());
     }
     const Numbers growths = co_await gather(static_cast<std::int64_t>(growth));
     std::size_t on_host = 0;
     for (std::size_t member = 0; member < hosts_.size(); ++member) {
       if (hosts_[member] == placement_.host) on_host += growths[member];
     }
-    const bool fits = on_host == 0 || (on_host <= shelves_->free_bytes() / 2 &&
-                                       needed <= shelves_->max_shelf_bytes());
+    const bool fits = on_host == 0 || (on_host <= regions_->free_bytes() / 2 &&
+                                       needed <= regions_->max_region_bytes());
     co_return (co_await greatest({fits ? 0 : 1}))[0] == 0;
   }
 
@@ -176,37 +176,37 @@ class Keeper final : public Snapshots {
     }
   }
 
-  Shelf open(int index) const { return Shelf(shelves_->open(index)); }
+  Region open(int index) const { return Region(regions_->open(index)); }
 
-  bool holds(const Shelf& shelf, std::int64_t serial) const {
-    const std::optional<Label> label = shelf.label();
+  bool holds(const Region& region, std::int64_t serial) const {
+    const std::optional<Label> label = region.label();
     return label && label->series == series_ && label->serial == serial &&
-           shelf.folder() == folder_;
+           region.folder() == folder_;
   }
 
   // Ranks that are no members may be resizing theirs.
-  std::vector<Shelf> readable() const {
-    std::vector<Shelf> shelves;
-    for (int index = 0; index < shelves_->count(); ++index) {
-      if (series_ == 0 || neighbours_.contains(index / shelves_per_rank)) {
-        shelves.push_back(open(index));
+  std::vector<Region> readable() const {
+    std::vector<Region> regions;
+    for (int index = 0; index < regions_->count(); ++index) {
+      if (series_ == 0 || neighbours_.contains(index / regions_per_rank)) {
+        regions.push_back(open(index));
       }
     }
-    return shelves;
+    return regions;
   }
 
-  std::vector<Shelf> holding(std::int64_t serial) const {
-    std::vector<Shelf> shelves = readable();
-    std::erase_if(shelves, [&](const Shelf& shelf) { return !holds(shelf, serial); });
-    return shelves;
+  std::vector<Region> holding(std::int64_t serial) const {
+    std::vector<Region> regions = readable();
+    std::erase_if(regions, [&](const Region& region) { return !holds(region, serial); });
+    return regions;
   }
 
   std::int64_t newest_before(std::int64_t bound, std::int64_t latest_step) const {
     std::int64_t newest = 0;
-    for (const Shelf& shelf : readable()) {
-      if (!shelf.is_confirmed()) continue;
-      const Label label = shelf.label().value();
-      if (label.serial < bound && label.step <= latest_step && holds(shelf, label.serial))
+    for (const Region& region : readable()) {
+      if (!region.is_confirmed()) continue;
+      const Label label = region.label().value();
+      if (label.serial < bound && label.step <= latest_step && holds(region, label.serial))
         newest = std::max(newest, label.serial);
     }
     return newest;
@@ -233,8 +233,8 @@ class Keeper final : public Snapshots {
   }
 
   Collectives& collectives_;
-  std::shared_ptr<Shelves> shelves_;
-  Placement placement_;
+  std::shared_ptr<Regions> regions_;
+  RankPosition placement_;
   Group group_;
   int self_;
   /// By member. On one host, each is its own guardian.
@@ -248,17 +248,17 @@ class Keeper final : public Snapshots {
   std::int64_t serial_;
   /// The serial of the snapshot that must stay, or 0.
   std::int64_t kept_ = 0;
-  std::optional<Shelf> draft_;
+  std::optional<Region> draft_;
 };
 
 }  // namespace
 
 std::shared_ptr<Snapshots> make_snapshots(Collectives& collectives,
-                                          std::shared_ptr<Shelves> shelves,
-                                          const Placement& placement, std::vector<Rank> members,
+                                          std::shared_ptr<Regions> regions,
+                                          const RankPosition& position, std::vector<Rank> members,
                                           int restarts) {
-  return std::make_shared<Keeper>(collectives, std::move(shelves), placement, std::move(members),
-                                  restarts);
+  return std::make_shared<SnapshotStore>(collectives, std::move(regions), position,
+                                         std::move(members), restarts);
 }
 
 }  // namespace stretto::detail

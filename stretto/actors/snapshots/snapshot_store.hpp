@@ -1,6 +1,6 @@
-// The snapshot protocol. Each rank has two shelves: one holds the snapshot that must stay, and the
+// The snapshot protocol. Each rank has two regions: one holds the snapshot that must stay, and the
 // next is written on the other, beside copies of files from the host before. A commit seals the
-// shelves, and confirms them once all are sealed. Only a snapshot that is confirmed somewhere is
+// regions, and confirms them once all are sealed. Only a snapshot that is confirmed somewhere is
 // ever recovered, so none is given up for one that lacks a copy.
 #pragma once
 
@@ -16,8 +16,8 @@ namespace stretto::detail {
 
 /// `restarts` is the job's. `collectives` must outlast every call.
 std::shared_ptr<Snapshots> make_snapshots(Collectives& collectives,
-                                          std::shared_ptr<Shelves> shelves,
-                                          const Placement& placement, std::vector<Rank> members,
+                                          std::shared_ptr<Regions> regions,
+                                          const RankPosition& position, std::vector<Rank> members,
                                           int restarts);
 
 }  // namespace stretto::detail

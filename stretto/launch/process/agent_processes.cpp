@@ -16,7 +16,7 @@ constexpr std::size_t piece_bytes = std::size_t{64} << 10;
 // A flood on standard error must not starve the loop, nor fill a mailbox.
 constexpr Duration relay_pause = 10ms;
 // Then ssh is taken to be stuck on a host that does not answer.
-constexpr Duration dismissal_grace = 1s;
+constexpr Duration eviction_grace = 1s;
 // More than an agent takes to give up on a process that will not die.
 constexpr Duration signal_grace = 6s;
 // A request to stop that is sent to every process must not end ssh, and with it ranks that are
@@ -33,112 +33,111 @@ bool is_interrupted() {
 
 }  // namespace
 
-std::vector<RescueNotice> Carriers::dismiss(bool has_succeeded, Duration patience) {
-  for (Carrier& carrier : carriers_) {
-    if (has_succeeded) write_all(carrier.input.number(), "!");
-    carrier.input = {};
+std::vector<RescueReport> AgentProcesses::dismiss(bool has_succeeded, Duration patience) {
+  for (AgentProcess& agent : processes_) {
+    if (has_succeeded) write_all(agent.input.number(), "!");
+    agent.input = {};
   }
-  const auto is_leaving = [](const Carrier& each) {
+  const auto is_leaving = [](const AgentProcess& each) {
     return each.process != 0 && !each.is_rescuing;
   };
   signal(SIGCONT);
-  wait_while([](const Carrier& each) { return each.is_running() && !each.is_rescuing; },
-             dismissal_grace);
-  signal(dismissal_signal);
+  wait_while([](const AgentProcess& each) { return each.is_running() && !each.is_rescuing; },
+             eviction_grace);
+  signal(eviction_signal);
   wait_while(is_leaving, signal_grace);
   // Ctrl-C ends the wait for a rescue, and not the rescue.
   wait_while(
-      [](const Carrier& each) {
+      [](const AgentProcess& each) {
         return each.is_running() && each.is_rescuing && !is_interrupted();
       },
       patience);
   signal(SIGKILL, is_interrupted());
-  wait_while([](const Carrier& each) { return each.process != 0; }, dismissal_grace);
-  for (Carrier& carrier : carriers_) {
-    carrier.process = 0;
-    carrier.has_survivor = false;
+  wait_while([](const AgentProcess& each) { return each.process != 0; }, eviction_grace);
+  for (AgentProcess& agent : processes_) {
+    agent.process = 0;
+    agent.has_survivor = false;
   }
-  return std::move(notices_);
+  return std::move(reports_);
 }
 
-void Carriers::start(int host, const Command& command, const Briefing& briefing) {
+void AgentProcesses::start(int host, const Command& command, const AgentConfig& agent_config) {
   Pipe input = make_pipe();
   Pipe errors = make_pipe();
-  write_briefing(input.write_end.number(), briefing);
+  write_agent_config(input.write_end.number(), agent_config);
   // Its output is dropped: login scripts chat there, and a terminal would echo the secret.
   const Descriptor null = open_null();
   const pid_t process =
       spawn(command, {{input.read_end.number(), null.number(), errors.write_end.number()},
-                      dismissal_signal,
+                      eviction_signal,
                       stop_requests});
-  Carrier& carrier = carriers_.emplace_back(loop_, host, process, std::move(input.write_end),
-                                            std::move(errors.read_end));
-  scope_.post([this, &carrier] { listen(carrier); });
+  AgentProcess& agent = processes_.emplace_back(loop_, host, process, std::move(input.write_end),
+                                                std::move(errors.read_end));
+  scope_.post([this, &agent] { listen(agent); });
 }
 
-void Carriers::collect() {
-  for (Carrier& carrier : carriers_) {
-    const std::optional<Reaped> ended = carrier.process != 0 ? reap(carrier.process) : std::nullopt;
+void AgentProcesses::collect() {
+  for (AgentProcess& agent : processes_) {
+    const std::optional<Reaped> ended = agent.process != 0 ? reap(agent.process) : std::nullopt;
     if (!ended) continue;
-    carrier.process = 0;
-    carrier.has_survivor = ended->exit.signal != 0;
-    relay(carrier);  // Its last words come before the news.
-    observer_.on_exit(carrier.host, ended->exit);
+    agent.process = 0;
+    agent.has_survivor = ended->exit.signal != 0;
+    relay(agent);  // Its last words come before the news.
+    observer_.on_exit(agent.host, ended->exit);
   }
 }
 
-Future<> Carriers::listen(Carrier& carrier) {
+Future<> AgentProcesses::listen(AgentProcess& agent) {
   while (true) {
-    const ssize_t got = relay(carrier);
+    const ssize_t got = relay(agent);
     if (got == 0 || (got < 0 && errno != EAGAIN)) co_return;
-    co_await (got > 0 ? scope_.sleep(relay_pause) : carrier.errors.readable());
+    co_await (got > 0 ? scope_.sleep(relay_pause) : agent.errors.readable());
   }
 }
 
-ssize_t Carriers::hear(Carrier& carrier, std::string& rest) {
+ssize_t AgentProcesses::hear(AgentProcess& agent, std::string& rest) {
   std::string piece(piece_bytes, '\0');
-  const ssize_t got = read(carrier.errors.number(), piece.data(), piece.size());
-  if (got == 0) carrier.has_survivor = false;
+  const ssize_t got = read(agent.errors.number(), piece.data(), piece.size());
+  if (got == 0) agent.has_survivor = false;
   piece.resize(std::max<ssize_t>(got, 0));
   for (std::string_view left = piece; !left.empty();) {
     const std::string_view line = left.substr(0, std::min(left.find('\n'), left.size()) + 1);
     left.remove_prefix(line.size());
-    const std::optional<RescueNotice> notice = RescueNotice::parse(line);
-    if (!notice) {
+    const std::optional<RescueReport> report = RescueReport::parse(line);
+    if (!report) {
       rest += line;
-    } else if (notice->kind == RescueNotice::Kind::begun) {
-      carrier.is_rescuing = true;
-    } else if (notices_.size() < most_notices) {
-      notices_.push_back(*notice);
+    } else if (report->kind == RescueReport::Kind::begun) {
+      agent.is_rescuing = true;
+    } else if (reports_.size() < most_notices) {
+      reports_.push_back(*report);
     }
   }
   return got;
 }
 
-ssize_t Carriers::relay(Carrier& carrier) {
+ssize_t AgentProcesses::relay(AgentProcess& agent) {
   std::string rest;
-  const ssize_t got = hear(carrier, rest);
-  if (!rest.empty()) observer_.on_stderr(carrier.host, std::move(rest));
+  const ssize_t got = hear(agent, rest);
+  if (!rest.empty()) observer_.on_stderr(agent.host, std::move(rest));
   return got;
 }
 
 // To its whole group, as a remote shell may be a script.
-void Carriers::signal(int number, bool spares_rescuers) {
-  for (const Carrier& carrier : carriers_) {
-    if (carrier.process != 0 && !(spares_rescuers && carrier.is_rescuing))
-      kill(-carrier.process, number);
+void AgentProcesses::signal(int number, bool spares_rescuers) {
+  for (const AgentProcess& agent : processes_) {
+    if (agent.process != 0 && !(spares_rescuers && agent.is_rescuing)) kill(-agent.process, number);
   }
 }
 
-void Carriers::wait_while(const std::function<bool(const Carrier&)>& is_awaited,
-                          Duration patience) {
+void AgentProcesses::wait_while(const std::function<bool(const AgentProcess&)>& is_awaited,
+                                Duration patience) {
   const auto deadline = std::chrono::steady_clock::now() + patience;
-  for (Carrier& carrier : carriers_) {
-    while (carrier.is_running()) {
-      if (carrier.process != 0 && reap(carrier.process)) carrier.process = 0;
+  for (AgentProcess& agent : processes_) {
+    while (agent.is_running()) {
+      if (agent.process != 0 && reap(agent.process)) agent.process = 0;
       std::string ignored;
-      hear(carrier, ignored);
-      if (!is_awaited(carrier) || std::chrono::steady_clock::now() >= deadline) break;
+      hear(agent, ignored);
+      if (!is_awaited(agent) || std::chrono::steady_clock::now() >= deadline) break;
       std::this_thread::sleep_for(1ms);
     }
   }

@@ -12,7 +12,7 @@
 
 namespace stretto::detail {
 
-class Carriers {
+class AgentProcesses {
  public:
   /// Is told what each host's process writes to its standard error, and how it ends.
   struct Observer {
@@ -20,21 +20,21 @@ class Carriers {
     std::function<void(int host, Exit exit)> on_exit;
   };
 
-  Carriers(AsioLoop& loop, Observer observer)
+  AgentProcesses(AsioLoop& loop, Observer observer)
       : loop_(loop), observer_(std::move(observer)), scope_(loop) {}
-  ~Carriers() { dismiss(false, {}); }
+  ~AgentProcesses() { dismiss(false, {}); }
 
   /// Does not wait for the agent. Throws UsageError if the command cannot be run.
-  void start(int host, const Command& command, const Briefing& briefing);
+  void start(int host, const Command& command, const AgentConfig& agent_config);
   /// Call it on SIGCHLD.
   void collect();
   /// Dismisses the agents, and waits for them. Unless the job has succeeded, they first rescue its
   /// snapshot, for which they get `patience`. Returns what they have said of that.
-  std::vector<RescueNotice> dismiss(bool has_succeeded, Duration patience);
+  std::vector<RescueReport> dismiss(bool has_succeeded, Duration patience);
 
  private:
-  struct Carrier {
-    Carrier(AsioLoop& loop, int host, pid_t process, Descriptor input, Descriptor errors)
+  struct AgentProcess {
+    AgentProcess(AsioLoop& loop, int host, pid_t process, Descriptor input, Descriptor errors)
         : host(host), process(process), input(std::move(input)), errors(loop, std::move(errors)) {}
 
     int host;
@@ -49,19 +49,19 @@ class Carriers {
     bool is_running() const { return process != 0 || has_survivor; }
   };
 
-  Future<> listen(Carrier& carrier);
+  Future<> listen(AgentProcess& agent);
   /// Takes one piece, keeps its notices, and returns what read() did. `rest` gains all else.
-  ssize_t hear(Carrier& carrier, std::string& rest);
+  ssize_t hear(AgentProcess& agent, std::string& rest);
   /// The same, but passes the rest on.
-  ssize_t relay(Carrier& carrier);
+  ssize_t relay(AgentProcess& agent);
   /// To all but those that are rescuing, unless `spares_rescuers` is false.
   void signal(int number, bool spares_rescuers = true);
-  void wait_while(const std::function<bool(const Carrier&)>& is_awaited, Duration patience);
+  void wait_while(const std::function<bool(const AgentProcess&)>& is_awaited, Duration patience);
 
   AsioLoop& loop_;
   Observer observer_;
-  std::list<Carrier> carriers_;
-  std::vector<RescueNotice> notices_;
+  std::list<AgentProcess> processes_;
+  std::vector<RescueReport> reports_;
   Scope scope_;
 };
 

@@ -8,19 +8,19 @@
 namespace stretto::detail {
 namespace {
 
-constexpr std::string_view notice_opening = "stretto rescue ";
+constexpr std::string_view report_opening = "stretto rescue ";
 
 }  // namespace
 
-std::string RescueNotice::line() const {
-  return fmt::format("{}[{}, {}, {}]\n", notice_opening, static_cast<int>(kind), step,
+std::string RescueReport::line() const {
+  return fmt::format("{}[{}, {}, {}]\n", report_opening, static_cast<int>(kind), step,
                      json_quoted(text));
 }
 
-std::optional<RescueNotice> RescueNotice::parse(std::string_view line) try {
-  if (!line.starts_with(notice_opening)) return std::nullopt;
-  const auto fields = nlohmann::json::parse(line.substr(notice_opening.size()));
-  return RescueNotice{fields.at(0).get<Kind>(), fields.at(1).get<std::int64_t>(),
+std::optional<RescueReport> RescueReport::parse(std::string_view line) try {
+  if (!line.starts_with(report_opening)) return std::nullopt;
+  const auto fields = nlohmann::json::parse(line.substr(report_opening.size()));
+  return RescueReport{fields.at(0).get<Kind>(), fields.at(1).get<std::int64_t>(),
                       fields.at(2).get<std::string>()};
 } catch (const nlohmann::json::exception&) {
   return std::nullopt;

@@ -9,7 +9,7 @@
 
 namespace stretto::detail {
 
-struct RescueNotice {
+struct RescueReport {
   enum class Kind : std::uint8_t { begun, whole, part, failed };
   Kind kind = Kind::begun;
   std::int64_t step = 0;
@@ -19,7 +19,7 @@ struct RescueNotice {
   /// With its newline.
   std::string line() const;
   /// Nothing for any other line.
-  static std::optional<RescueNotice> parse(std::string_view line);
+  static std::optional<RescueReport> parse(std::string_view line);
 };
 
 }  // namespace stretto::detail

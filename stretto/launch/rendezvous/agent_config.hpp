@@ -12,11 +12,11 @@
 namespace stretto::detail {
 
 /// Makes an agent kill its ranks and exit, at once and without a word to the coordinator.
-constexpr int dismissal_signal = SIGHUP;
+constexpr int eviction_signal = SIGHUP;
 
-struct Briefing {
+struct AgentConfig {
   /// It lacks the hub's address.
-  Ticket ticket;
+  Credentials credentials;
   /// Where the hub may be found, the best first.
   std::vector<std::string> hub_addresses;
   /// The most ranks that the host may come to run.
@@ -26,11 +26,11 @@ struct Briefing {
   std::uint64_t job = 0;
 };
 
-/// With no more than this many, a briefing fits any pipe, so that writing it never waits.
+/// With no more than this many, an agent config fits any pipe, so that writing it never waits.
 constexpr std::size_t max_hub_addresses = 64;
 
-void write_briefing(int descriptor, const Briefing& briefing);
+void write_agent_config(int descriptor, const AgentConfig& agent_config);
 /// Throws UsageError if something else is there.
-Briefing read_briefing(int descriptor);
+AgentConfig read_agent_config(int descriptor);
 
 }  // namespace stretto::detail

@@ -9,19 +9,19 @@
 
 namespace stretto::detail {
 
-/// Holds the path of a rank's ticket.
-constexpr const char* ticket_variable = "STRETTO_TICKET";
+/// Holds the path of a rank's credentials.
+constexpr const char* credentials_variable = "STRETTO_TICKET";
 
-struct Ticket {
+struct Credentials {
   Star star;
   Rank node = 0;
   Duration beat_interval{};
 };
 
 /// A file without a name, to be read from its start.
-Descriptor store_ticket(const Ticket& ticket);
-Ticket read_ticket(int descriptor);
+Descriptor store_credentials(const Credentials& credentials);
+Credentials read_credentials(int descriptor);
 /// Nothing unless an agent started this process.
-std::optional<Ticket> inherited_ticket();
+std::optional<Credentials> inherited_credentials();
 
 }  // namespace stretto::detail

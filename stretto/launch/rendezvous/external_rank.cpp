@@ -92,18 +92,19 @@ const Launcher* innermost(const Reader& read) {
   return nullptr;
 }
 
-std::string name_job(const Reader& read, const Launcher& launcher, const Guest& guest) {
+std::string name_job(const Reader& read, const Launcher& launcher,
+                     const ExternalRank& external_rank) {
   std::string name = &launcher == &process_group ? "" : read.text("MASTER_PORT");
   for (const char* variable : launcher.job_name) {
     if (read.has(variable)) name += "\n" + read.text(variable);
   }
-  if (name.empty() && !guest.is_on_one_host() && guest.size > 1) {
+  if (name.empty() && !external_rank.is_on_one_host() && external_rank.size > 1) {
     throw UsageError(
         fmt::format("{} and {} make this one of {} ranks, but nothing says where the others are: "
                     "give every rank the same MASTER_ADDR and MASTER_PORT",
-                    launcher.rank, launcher.size, guest.size));
+                    launcher.rank, launcher.size, external_rank.size));
   }
-  return fmt::format("{}\n{}", guest.size, name.empty() ? std::to_string(getppid()) : name);
+  return fmt::format("{}\n{}", external_rank.size, name.empty() ? std::to_string(getppid()) : name);
 }
 
 // An mpirun that is confined to this host has another key than those of the other hosts.
@@ -116,48 +117,51 @@ std::string given_secret(const Reader& read, const Launcher& launcher) {
 
 }  // namespace
 
-std::optional<Guest> find_guest(const Environment& environment) {
+std::optional<ExternalRank> find_external_rank(const Environment& environment) {
   const Reader read(environment);
   const Launcher* launcher = innermost(read);
   if (launcher == nullptr) return std::nullopt;
 
-  Guest guest{.launcher = launcher->name, .size = *read.number(launcher->size, 1, max_ranks)};
-  guest.rank = *read.number(launcher->rank, 0, guest.size - 1);
-  guest.local_size = read.number(launcher->local_size, 1, guest.size);
-  guest.ranks_per_host = guest.local_size.value_or(1);
+  ExternalRank external_rank{.launcher = launcher->name,
+                             .size = *read.number(launcher->size, 1, max_ranks)};
+  external_rank.rank = *read.number(launcher->rank, 0, external_rank.size - 1);
+  external_rank.local_size = read.number(launcher->local_size, 1, external_rank.size);
+  external_rank.ranks_per_host = external_rank.local_size.value_or(1);
   if (launcher == &srun) {
     const std::optional<int> hosts = read.number("SLURM_STEP_NUM_NODES", 1, max_ranks);
-    if (hosts == 1) guest.local_size = guest.size;
-    if (hosts) guest.ranks_per_host = (guest.size + *hosts - 1) / *hosts;
-    guest.cores = read.number("SLURM_CPUS_PER_TASK", 1, max_ranks);
+    if (hosts == 1) external_rank.local_size = external_rank.size;
+    if (hosts) external_rank.ranks_per_host = (external_rank.size + *hosts - 1) / *hosts;
+    external_rank.cores = read.number("SLURM_CPUS_PER_TASK", 1, max_ranks);
   }
-  guest.local_rank =
-      read.number(launcher->local_rank, 0, guest.local_size.value_or(guest.size) - 1);
+  external_rank.local_rank = read.number(launcher->local_rank, 0,
+                                         external_rank.local_size.value_or(external_rank.size) - 1);
 
   // torchrun shows all its ranks the same GPUs. The others can bind some to each. Not
   // SLURM_GPUS_PER_TASK, which is set even where --gpu-bind=none has undone that.
   const std::string gpus = read.text("CUDA_VISIBLE_DEVICES");
   const std::string binding = read.text("SLURMD_TRES_BIND") + read.text("SLURM_TRES_BIND");
-  guest.has_own_gpu = (launcher != &torchrun && !gpus.empty() && gpus.find(',') == gpus.npos) ||
-                      (launcher == &srun && binding.find("gpu:per_task") != binding.npos);
+  external_rank.has_own_gpu =
+      (launcher != &torchrun && !gpus.empty() && gpus.find(',') == gpus.npos) ||
+      (launcher == &srun && binding.find("gpu:per_task") != binding.npos);
 
-  guest.master = read.text("MASTER_ADDR");
-  guest.job_name = name_job(read, *launcher, guest);
-  guest.port = read.number<std::uint16_t>(port_variable, 1, UINT16_MAX).value_or(0);
-  guest.secret = given_secret(read, *launcher);
-  guest.shared_folder = read.text(folder_variable);
-  if (guest.shared_folder.empty()) {
+  external_rank.master = read.text("MASTER_ADDR");
+  external_rank.job_name = name_job(read, *launcher, external_rank);
+  external_rank.port = read.number<std::uint16_t>(port_variable, 1, UINT16_MAX).value_or(0);
+  external_rank.secret = given_secret(read, *launcher);
+  external_rank.shared_folder = read.text(folder_variable);
+  if (external_rank.shared_folder.empty()) {
     // Not TMPDIR, which a launcher may set differently for each rank.
-    guest.shared_folder = guest.is_on_one_host() ? "/tmp" : read.text("HOME");
-    if (!guest.is_on_one_host()) guest.local_folder = "/tmp";
+    external_rank.shared_folder = external_rank.is_on_one_host() ? "/tmp" : read.text("HOME");
+    if (!external_rank.is_on_one_host()) external_rank.local_folder = "/tmp";
   }
-  guest.heartbeat_timeout = read.seconds(heartbeat_timeout_variable, guest.heartbeat_timeout);
-  guest.stall_timeout = stall_timeout_of_guests(environment);
-  return guest;
+  external_rank.heartbeat_timeout =
+      read.seconds(heartbeat_timeout_variable, external_rank.heartbeat_timeout);
+  external_rank.stall_timeout = stall_timeout_of_external_ranks(environment);
+  return external_rank;
 }
 
-Duration stall_timeout_of_guests(const Environment& environment) {
-  return Reader(environment).seconds(stall_timeout_variable, Guest{}.stall_timeout);
+Duration stall_timeout_of_external_ranks(const Environment& environment) {
+  return Reader(environment).seconds(stall_timeout_variable, ExternalRank{}.stall_timeout);
 }
 
 }  // namespace stretto::detail

@@ -12,7 +12,7 @@
 
 namespace stretto::detail {
 
-/// A guest's settings, which `stretto run` takes as flags.
+/// An external rank's settings, which `stretto run` takes as flags.
 constexpr const char* heartbeat_timeout_variable = "STRETTO_HEARTBEAT_TIMEOUT";
 constexpr const char* stall_timeout_variable = "STRETTO_STALL_TIMEOUT";
 constexpr const char* port_variable = "STRETTO_PORT";
@@ -22,7 +22,7 @@ constexpr const char* folder_variable = "STRETTO_RENDEZVOUS";
 constexpr const char* process_group_variable = "STRETTO_GROUP_RANK";
 constexpr std::size_t min_secret_bytes = 16;
 
-struct Guest {
+struct ExternalRank {
   /// As in "torchrun".
   std::string launcher;
   Rank rank = 0;
@@ -62,9 +62,9 @@ using Environment = std::function<const char*(const char* name)>;
 
 /// Nothing if no such launcher started this process. Of launchers inside one another, the innermost
 /// counts. Throws UsageError if its variables make no sense.
-std::optional<Guest> find_guest(const Environment& environment = &std::getenv);
+std::optional<ExternalRank> find_external_rank(const Environment& environment = &std::getenv);
 
-/// As a guest would have it.
-Duration stall_timeout_of_guests(const Environment& environment = &std::getenv);
+/// As an external rank would have it.
+Duration stall_timeout_of_external_ranks(const Environment& environment = &std::getenv);
 
 }  // namespace stretto::detail

@@ -14,7 +14,7 @@ namespace stretto::detail {
 namespace {
 
 constexpr std::string_view heading = "stretto notice 1\n";
-constexpr std::size_t max_notice_bytes = std::size_t{64} << 10;
+constexpr std::size_t max_file_bytes = std::size_t{64} << 10;
 
 bool is_private(const struct stat& status) {
   return S_ISREG(status.st_mode) && status.st_uid == geteuid() &&
@@ -23,7 +23,8 @@ bool is_private(const struct stat& status) {
 
 }  // namespace
 
-Notice::Notice(std::filesystem::path path, const Invitation& invitation) : path_(std::move(path)) {
+RendezvousFile::RendezvousFile(std::filesystem::path path, const RendezvousInfo& info)
+    : path_(std::move(path)) {
   std::string draft = path_.string() + ".XXXXXX";
   const std::string purpose = fmt::format("write {:?} for the other ranks", path_.string());
   const Descriptor file(mkostemp(draft.data(), O_CLOEXEC), purpose);
@@ -31,7 +32,7 @@ Notice::Notice(std::filesystem::path path, const Invitation& invitation) : path_
     unlink(draft.c_str());
     throw Error(fmt::format("cannot {}: its file system keeps no file private", purpose));
   }
-  if (!write_all(file.number(), std::string(heading) + wire::encode(invitation).bytes) ||
+  if (!write_all(file.number(), std::string(heading) + wire::encode(info).bytes) ||
       fsync(file.number()) != 0 || std::rename(draft.c_str(), path_.c_str()) != 0) {
     const std::string why = last_system_error();
     unlink(draft.c_str());
@@ -39,9 +40,9 @@ Notice::Notice(std::filesystem::path path, const Invitation& invitation) : path_
   }
 }
 
-Notice::~Notice() { unlink(path_.c_str()); }
+RendezvousFile::~RendezvousFile() { unlink(path_.c_str()); }
 
-Invitation read_notice(const std::filesystem::path& path) {
+RendezvousInfo read_rendezvous_file(const std::filesystem::path& path) {
   // Opening the folder makes NFS look again. Otherwise it remembers for a minute what was missing.
   const Descriptor folder(open(path.parent_path().c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
   const Descriptor file(open(path.c_str(), O_RDONLY | O_NOFOLLOW | O_NONBLOCK | O_CLOEXEC),
@@ -50,11 +51,11 @@ Invitation read_notice(const std::filesystem::path& path) {
   if (fstat(file.number(), &status) != 0 || !is_private(status)) {
     throw Error(fmt::format("{:?} is not a private file of this user's", path.string()));
   }
-  const std::string bytes = read_up_to(file.number(), max_notice_bytes);
+  const std::string bytes = read_up_to(file.number(), max_file_bytes);
   if (!bytes.starts_with(heading)) {
     throw Error(fmt::format("{:?} is not from this version of Stretto", path.string()));
   }
-  return wire::decode<Invitation>({.bytes = bytes.substr(heading.size())});
+  return wire::decode<RendezvousInfo>({.bytes = bytes.substr(heading.size())});
 }
 
 }  // namespace stretto::detail

@@ -1,6 +1,6 @@
-// A file in which rank 0 tells the other guests where it listens, and the job's secret. Only its
-// owner can read it, and a reader trusts no other user's. One that a killed job has left behind
-// leads nowhere, and the next job of that name replaces it.
+// A file in which rank 0 tells the other external ranks where it listens, and the job's secret.
+// Only its owner can read it, and a reader trusts no other user's. One that a killed job has left
+// behind leads nowhere, and the next job of that name replaces it.
 #pragma once
 
 #include <filesystem>
@@ -11,7 +11,7 @@
 
 namespace stretto::detail {
 
-struct Invitation {
+struct RendezvousInfo {
   /// Rank 0 is at one of these addresses and ports.
   std::vector<std::string> addresses;
   std::vector<std::uint16_t> ports;
@@ -19,18 +19,18 @@ struct Invitation {
 };
 
 /// The file is there, whole, for as long as this lives.
-class Notice {
+class RendezvousFile {
  public:
-  Notice(std::filesystem::path path, const Invitation& invitation);
-  ~Notice();
-  Notice(const Notice&) = delete;
-  Notice& operator=(const Notice&) = delete;
+  RendezvousFile(std::filesystem::path path, const RendezvousInfo& info);
+  ~RendezvousFile();
+  RendezvousFile(const RendezvousFile&) = delete;
+  RendezvousFile& operator=(const RendezvousFile&) = delete;
 
  private:
   std::filesystem::path path_;
 };
 
 /// Throws if there is none yet.
-Invitation read_notice(const std::filesystem::path& path);
+RendezvousInfo read_rendezvous_file(const std::filesystem::path& path);
 
 }  // namespace stretto::detail

@@ -89,7 +89,7 @@ struct AsioLoop::State {
   bool must_leave() const { return is_stopped || has_stand_in; }
 
   /// True if something came.
-  bool keep_vigil(TimePoint since) {
+  bool watch_liveness(TimePoint since) {
     if (!poller || !poll_budget.is_worthwhile() || poller->is_busy()) return false;
     while (!must_leave() && Clock::now() < since + PollBudget::length) {
       for (int turns = 0; turns < turns_per_reading; ++turns) {
@@ -112,7 +112,7 @@ struct AsioLoop::State {
       if (idle_since - last_look > look_interval) {
         context.poll();
         last_look = idle_since;
-      } else if (!has_moved && !keep_vigil(idle_since) && (!poller || poller->arm())) {
+      } else if (!has_moved && !watch_liveness(idle_since) && (!poller || poller->arm())) {
         if (queue.empty()) return true;
       }
     }
@@ -129,7 +129,7 @@ struct AsioLoop::State {
   std::optional<asio::thread_pool> workers;
 
   /// Held by the thread that runs the loop.
-  std::mutex baton;
+  std::mutex loop_lock;
   Poller* poller = nullptr;
   PollBudget poll_budget;
   TimePoint idle_since;
@@ -147,7 +147,7 @@ void AsioLoop::run() {
   const Running here(this);
   while (!state_->is_stopped) {
     bool is_armed = false;
-    if (const std::unique_lock baton(state_->baton, std::try_to_lock); baton) {
+    if (const std::unique_lock loop_lock(state_->loop_lock, std::try_to_lock); loop_lock) {
       state_->is_resting = false;
       is_armed = state_->serve();
     }
@@ -159,10 +159,10 @@ void AsioLoop::run() {
 }
 
 void AsioLoop::stand_in(const std::function<bool()>& is_done) noexcept {
-  if (state_->has_stand_in.exchange(true)) return summon();
+  if (state_->has_stand_in.exchange(true)) return start_agent();
   bool can_wait = false;
   {
-    const std::scoped_lock baton(state_->baton);
+    const std::scoped_lock loop_lock(state_->loop_lock);
     const Running here(this);
     TimePoint idle_since = Clock::now();
     while (!is_done() && !state_->is_stopped && state_->admits_stand_ins) {
@@ -176,11 +176,11 @@ void AsioLoop::stand_in(const std::function<bool()>& is_done) noexcept {
     can_wait = can_wait && state_->queue.empty();
     state_->has_stand_in = false;
   }
-  if (!can_wait) summon();
+  if (!can_wait) start_agent();
 }
 
-void AsioLoop::summon() {
-  if (state_->queue.summon() && !state_->is_stopped) asio::post(state_->context, [] {});
+void AsioLoop::start_agent() {
+  if (state_->queue.start_agent() && !state_->is_stopped) asio::post(state_->context, [] {});
 }
 
 void AsioLoop::set_poller(Poller* poller) { state_->poller = poller; }
@@ -213,7 +213,7 @@ bool AsioLoop::is_current() const { return running == this; }
 
 void AsioLoop::post(std::function<void()> work) {
   state_->queue.push(std::move(work));
-  if (!is_current() && !Attendance::takes_charge(*this)) summon();
+  if (!is_current() && !InlineProgress::takes_charge(*this)) start_agent();
 }
 
 Timer AsioLoop::call_at(TimePoint when, std::function<void()> work) {

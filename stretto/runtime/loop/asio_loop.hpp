@@ -1,5 +1,5 @@
 // The real-time loop, on Boost.Asio. It sleeps when it has nothing to do. One thread at a time runs
-// it: its own, or one that stands in because it would otherwise only wait (see Attendance).
+// it: its own, or one that stands in because it would otherwise only wait (see InlineProgress).
 #pragma once
 
 #include <memory>
@@ -53,7 +53,7 @@ class AsioLoop final : public Loop {
   /// The loop's own thread then carries on.
   void stand_in(const std::function<bool()>& is_done) noexcept;
   /// Any thread. Has the loop's own thread look for work.
-  void summon();
+  void start_agent();
 
   TimePoint now() const override;
   bool is_current() const override;

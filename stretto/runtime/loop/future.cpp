@@ -41,7 +41,7 @@ void Outcome::wait() {
   if (Scope::current()) {
     throw UsageError("an actor may not block its loop: use co_await instead of get()");
   }
-  Attendance::serve_until([this] { return settled(); });
+  InlineProgress::serve_until([this] { return settled(); });
   std::unique_lock lock(mutex_);
   while (!changed_.wait_for(lock, between_calls_to_embedder, [this] { return settled(); })) {
     lock.unlock();

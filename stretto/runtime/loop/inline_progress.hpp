@@ -11,13 +11,13 @@ namespace stretto::detail {
 
 class AsioLoop;
 
-class Attendance {
+class InlineProgress {
  public:
   /// It does nothing unless the loop admits stand-ins.
-  explicit Attendance(Loop& loop);
-  ~Attendance();
-  Attendance(const Attendance&) = delete;
-  Attendance& operator=(const Attendance&) = delete;
+  explicit InlineProgress(Loop& loop);
+  ~InlineProgress();
+  InlineProgress(const InlineProgress&) = delete;
+  InlineProgress& operator=(const InlineProgress&) = delete;
 
   /// Whether the calling thread will see to it that what it has just posted to `loop` is run.
   static bool takes_charge(const AsioLoop& loop);
@@ -26,7 +26,7 @@ class Attendance {
 
  private:
   AsioLoop* loop_;
-  Attendance* outer_;
+  InlineProgress* outer_;
   bool has_posted_ = false;
 };
 

@@ -28,16 +28,16 @@ class RunQueue {
   }
 
   /// Any thread. The loop's thread goes round once more. True if the caller must wake it.
-  bool summon() {
+  bool start_agent() {
     const std::scoped_lock lock(mutex_);
-    is_summoned_ = true;
+    is_started_ = true;
     return std::exchange(is_asleep_, false);
   }
 
   /// The loop's thread. False if it has been summoned, and so must stay awake.
   bool fall_asleep() {
     const std::scoped_lock lock(mutex_);
-    return is_asleep_ = !std::exchange(is_summoned_, false);
+    return is_asleep_ = !std::exchange(is_started_, false);
   }
   void wake_up() {
     const std::scoped_lock lock(mutex_);
@@ -59,7 +59,7 @@ class RunQueue {
       const std::scoped_lock lock(mutex_);
       batch_.swap(posted_);
       has_posted_.store(false, std::memory_order_relaxed);
-      is_summoned_ = false;
+      is_started_ = false;
     }
     return std::exchange(batch_[next_++], nullptr);
   }
@@ -68,7 +68,7 @@ class RunQueue {
   std::mutex mutex_;
   std::vector<std::function<void()>> posted_;
   std::atomic<bool> has_posted_ = false;
-  bool is_summoned_ = false;
+  bool is_started_ = false;
   bool is_asleep_ = false;
   std::vector<std::function<void()>> batch_;
   std::size_t next_ = 0;

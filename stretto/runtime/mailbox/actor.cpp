@@ -19,7 +19,7 @@ void throw_local_only(const std::type_info& type) {
 
 }  // namespace detail
 
-detail::Cell& Actor::cell() const {
+detail::ActorCell& Actor::cell() const {
   if (!cell_) throw UsageError("an actor has not started yet in its constructor: use on_start()");
   return *cell_;
 }
@@ -32,10 +32,11 @@ Rank Actor::sender() const { return cell().sender(); }
 
 TimePoint Actor::now() const { return cell().registry().loop().now(); }
 
-std::shared_ptr<detail::Port> Actor::adopt(const std::string& name, detail::Recruit recruit) {
+std::shared_ptr<detail::Port> Actor::adopt(const std::string& name,
+                                           detail::ActorInstance instance) {
   detail::Registry& registry = cell().registry();
   registry.reserve(name);
-  registry.start(name, std::move(recruit), cell_);
+  registry.start(name, std::move(instance), cell_);
   return port({address().rank, name});
 }
 

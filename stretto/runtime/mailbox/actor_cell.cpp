@@ -18,28 +18,28 @@ std::exception_ptr with_name(const Failure& failure) {
 
 }  // namespace
 
-Cell::Cell(Registry& registry, Address address)
+ActorCell::ActorCell(Registry& registry, Address address)
     : registry_(registry), address_(std::move(address)) {}
 
-const Delivery* Cell::unclaimed() const {
+const Delivery* ActorCell::unclaimed() const {
   return state_ == State::unborn && !mailbox_.empty() ? &std::get<Delivery>(mailbox_.front())
                                                       : nullptr;
 }
 
-void Cell::start(Recruit recruit, Cell* supervisor) {
-  recruit_ = std::move(recruit);
-  recruit_.actor->cell_ = this;
+void ActorCell::start(ActorInstance instance, ActorCell* supervisor) {
+  instance_ = std::move(instance);
+  instance_.actor->cell_ = this;
   scope_.emplace(registry_.loop());
   supervisor_ = supervisor;
   if (supervisor) supervisor->children_.push_back(this);
   state_ = State::running;
   gone_ = {};
-  mailbox_.emplace_front(Notice([this] { guard([this] { recruit_.actor->on_start(); }); }));
+  mailbox_.emplace_front(Signal([this] { guard([this] { instance_.actor->on_start(); }); }));
   // Not now: the supervisor is in the middle of its own handler.
   registry_.scope().post([this] { pump(); });
 }
 
-void Cell::deliver(Delivery&& delivery) {
+void ActorCell::deliver(Delivery&& delivery) {
   if (state_ == State::gone) return finish(delivery, end_cause_);
   if (state_ == State::running && pauses_ == 0 && !pumping_ && mailbox_.empty()) {
     pumping_ = true;
@@ -51,14 +51,14 @@ void Cell::deliver(Delivery&& delivery) {
   if (!mailbox_.empty()) pump();
 }
 
-void Cell::report_lost(Rank peer, const std::string& reason) {
+void ActorCell::report_lost(Rank peer, const std::string& reason) {
   if (state_ != State::running) return;
-  mailbox_.emplace_back(
-      Notice([this, peer, reason] { guard([&] { recruit_.actor->on_peer_lost(peer, reason); }); }));
+  mailbox_.emplace_back(Signal(
+      [this, peer, reason] { guard([&] { instance_.actor->on_peer_lost(peer, reason); }); }));
   pump();
 }
 
-void Cell::pump() {
+void ActorCell::pump() {
   if (std::exchange(pumping_, true)) return;
   while (state_ == State::running && pauses_ == 0 && !mailbox_.empty()) {
     auto item = std::move(mailbox_.front());
@@ -66,54 +66,55 @@ void Cell::pump() {
     if (auto* delivery = std::get_if<Delivery>(&item)) {
       handle(std::move(*delivery));
     } else {
-      std::get<Notice>(item)();
+      std::get<Signal>(item)();
     }
   }
   pumping_ = false;
 }
 
-void Cell::handle(Delivery&& delivery) {
+void ActorCell::handle(Delivery&& delivery) {
   Future<> done;
   std::exception_ptr error;
   try {
-    const auto handler = std::ranges::find(recruit_.handlers, delivery.letter.type, &Handler::type);
-    if (handler == recruit_.handlers.end()) {
+    const auto handler =
+        std::ranges::find(instance_.handlers, delivery.envelope.type, &Handler::type);
+    if (handler == instance_.handlers.end()) {
       throw UsageError(fmt::format("rank {} sent {:?} on rank {} a message that it does not accept",
                                    delivery.from, address_.name, address_.rank));
     }
     sender_ = delivery.from;
     const bool remote = delivery.from != address_.rank;
-    done = scope_->run([&] { return handler->call(*recruit_.actor, delivery.letter, remote); });
+    done = scope_->run([&] { return handler->call(*instance_.actor, delivery.envelope, remote); });
   } catch (...) {
     error = std::current_exception();
   }
 
   auto conclude = [this, generation = generation_](const Delivery& handled,
                                                    const std::exception_ptr& cause) {
-    const bool refused = cause && handled.letter.reply && is_a<Refusal>(cause);
+    const bool refused = cause && handled.envelope.reply && is_a<Refusal>(cause);
     if (cause && !refused && generation == generation_) fail({address_, cause});
     finish(handled, cause);
   };
   if (done.ready()) return conclude(delivery, error ? error : done.error());
-  delivery.letter.payload = {};
+  delivery.envelope.payload = {};
   done.on_ready(registry_.scope().bind(
       [conclude, done, delivery = std::move(delivery)] { conclude(delivery, done.error()); }));
 }
 
-void Cell::finish(const Delivery& delivery, const std::exception_ptr& error) {
-  if (delivery.letter.reply) {
-    error ? delivery.letter.reply->fail(error) : delivery.letter.reply->fulfil();
+void ActorCell::finish(const Delivery& delivery, const std::exception_ptr& error) {
+  if (delivery.envelope.reply) {
+    error ? delivery.envelope.reply->fail(error) : delivery.envelope.reply->fulfil();
   }
   delivery.return_room();
 }
 
-std::function<void()> Cell::while_alive(std::function<void()> work) {
+std::function<void()> ActorCell::while_alive(std::function<void()> work) {
   return registry_.scope().bind([this, generation = generation_, work = std::move(work)] {
     if (generation == generation_) work();
   });
 }
 
-void Cell::pause(const Future<>& wait) {
+void ActorCell::pause(const Future<>& wait) {
   ++pauses_;
   watch(wait);
   wait.on_ready(while_alive([this] {
@@ -122,13 +123,13 @@ void Cell::pause(const Future<>& wait) {
   }));
 }
 
-void Cell::watch(const Future<>& task) {
+void ActorCell::watch(const Future<>& task) {
   task.on_ready(while_alive([this, task] {
     if (task.error()) fail({address_, task.error()});
   }));
 }
 
-void Cell::guard(const std::function<void()>& work) {
+void ActorCell::guard(const std::function<void()>& work) {
   try {
     scope_->run(work);
   } catch (...) {
@@ -136,10 +137,10 @@ void Cell::guard(const std::function<void()>& work) {
   }
 }
 
-Future<> Cell::stop() {
-  if (!recruit_.actor) return {};
+Future<> ActorCell::stop() {
+  if (!instance_.actor) return {};
   Future<> gone = gone_.future();
-  mailbox_.emplace_back(Notice([this] {
+  mailbox_.emplace_back(Signal([this] {
     state_ = State::ending;
     const Future<> done = scope_->run([this] { return wind_down(); });
     done.on_ready(while_alive([this, done] {
@@ -152,39 +153,39 @@ Future<> Cell::stop() {
   return gone;
 }
 
-Future<> Cell::wind_down() {
+Future<> ActorCell::wind_down() {
   while (!children_.empty()) co_await children_.back()->stop();
-  co_await recruit_.actor->on_stop();
+  co_await instance_.actor->on_stop();
 }
 
 // The actor's code may be on the stack, so it is destroyed in a later turn.
-void Cell::fail(const Failure& failure) {
+void ActorCell::fail(const Failure& failure) {
   state_ = State::ending;
   while_alive([this, failure] { escalate(failure); })();
 }
 
-void Cell::escalate(const Failure& failure) {
-  Cell* supervisor = supervisor_;
+void ActorCell::escalate(const Failure& failure) {
+  ActorCell* supervisor = supervisor_;
   if (!supervisor) return registry_.end(with_name(failure));
   destroy_actor(failure.cause);
   supervisor->guard([&] {
-    if (!supervisor->recruit_.actor->on_failure(failure)) supervisor->fail(failure);
+    if (!supervisor->instance_.actor->on_failure(failure)) supervisor->fail(failure);
   });
   if (state_ == State::gone) refuse_mailbox();
 }
 
-void Cell::kill(const std::exception_ptr& cause) {
+void ActorCell::kill(const std::exception_ptr& cause) {
   destroy_actor(cause);
   refuse_mailbox();
 }
 
-void Cell::destroy_actor(const std::exception_ptr& cause) {
+void ActorCell::destroy_actor(const std::exception_ptr& cause) {
   while (!children_.empty()) children_.back()->kill(cause);
   if (supervisor_) std::erase(std::exchange(supervisor_, nullptr)->children_, this);
   if (scope_) scope_->cancel(cause);
-  recruit_ = {};
+  instance_ = {};
   scope_.reset();
-  std::erase_if(mailbox_, [](const auto& item) { return std::holds_alternative<Notice>(item); });
+  std::erase_if(mailbox_, [](const auto& item) { return std::holds_alternative<Signal>(item); });
   state_ = State::gone;
   end_cause_ = cause;
   pauses_ = 0;
@@ -193,7 +194,7 @@ void Cell::destroy_actor(const std::exception_ptr& cause) {
   gone_.fulfil();
 }
 
-void Cell::refuse_mailbox() {
+void ActorCell::refuse_mailbox() {
   for (const auto& item : std::exchange(mailbox_, {})) finish(std::get<Delivery>(item), end_cause_);
 }
 

@@ -1,5 +1,5 @@
 // One name on a rank: its mailbox, and the actor that bears the name, if any does. The mailbox
-// exists before the actor and outlasts a restart. Every letter that enters it is finished exactly
+// exists before the actor and outlasts a restart. Every envelope that enters it is finished exactly
 // once, which answers it and returns its room. Loop thread only.
 #pragma once
 
@@ -14,25 +14,25 @@ namespace stretto::detail {
 class Registry;
 
 struct Delivery {
-  Letter letter;
+  Envelope envelope;
   Rank from = 0;
   std::function<void()> return_room;
 };
 
-class Cell {
+class ActorCell {
  public:
-  Cell(Registry& registry, Address address);
+  ActorCell(Registry& registry, Address address);
 
   const Address& address() const { return address_; }
   Registry& registry() const { return registry_; }
   Rank sender() const { return sender_; }
   /// Null while there is no actor.
   Scope* scope() { return scope_ ? &*scope_ : nullptr; }
-  /// A letter that waits for an actor that has never been spawned, or null.
+  /// An envelope that waits for an actor that has never been spawned, or null.
   const Delivery* unclaimed() const;
 
   /// `supervisor` is null at the top.
-  void start(Recruit recruit, Cell* supervisor);
+  void start(ActorInstance instance, ActorCell* supervisor);
   void deliver(Delivery&& delivery);
   void report_lost(Rank peer, const std::string& reason);
 
@@ -45,13 +45,13 @@ class Cell {
 
   /// Ready once the actor has handled what is in its mailbox and is gone.
   Future<> stop();
-  /// Ends the actor and its children at once, and refuses their letters.
+  /// Ends the actor and its children at once, and refuses their envelopes.
   void kill(const std::exception_ptr& cause);
 
  private:
-  // `ending`: it takes no more letters, and is about to go.
+  // `ending`: it takes no more envelopes, and is about to go.
   enum class State { unborn, running, ending, gone };
-  using Notice = std::function<void()>;
+  using Signal = std::function<void()>;
 
   void pump();
   void handle(Delivery&& delivery);
@@ -66,7 +66,7 @@ class Cell {
 
   Registry& registry_;
   const Address address_;
-  std::deque<std::variant<Delivery, Notice>> mailbox_;
+  std::deque<std::variant<Delivery, Signal>> mailbox_;
   State state_ = State::unborn;
   int pauses_ = 0;
   bool pumping_ = false;
@@ -76,9 +76,9 @@ class Cell {
   std::exception_ptr end_cause_;
   Promise<> gone_;
 
-  Cell* supervisor_ = nullptr;
-  std::vector<Cell*> children_;
-  Recruit recruit_;
+  ActorCell* supervisor_ = nullptr;
+  std::vector<ActorCell*> children_;
+  ActorInstance instance_;
   std::optional<Scope> scope_;
 };
 

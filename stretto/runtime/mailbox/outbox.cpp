@@ -11,30 +11,30 @@ namespace stretto::detail {
 Outbox::Outbox(Registry& registry, Address to)
     : registry_(registry), to_(std::move(to)), remote_(to_.rank != registry.rank()) {}
 
-Future<> Outbox::send(Letter letter) {
+Future<> Outbox::send(Envelope envelope) {
   std::unique_lock lock(mutex_);
   if (closed_) std::rethrow_exception(closed_);
   const bool has_room = parked_.empty() && unhandled_bytes_ < registry_.options().mailbox_bytes;
-  if (has_room && !letter.reply) {
-    // It leaves at once if no earlier letter is still on its way to the loop, where this is.
+  if (has_room && !envelope.reply) {
+    // It leaves at once if no earlier envelope is still on its way to the loop, where this is.
     if (!remote_ || !registry_.loop().is_current() || posted_ > 0) {
-      admit(std::move(letter), {});
+      admit(std::move(envelope), {});
       return {};
     }
-    unhandled_bytes_ += letter.cost_bytes;
+    unhandled_bytes_ += envelope.cost_bytes;
     lock.unlock();
-    registry_.dispatch(*this, std::move(letter), {});
+    registry_.dispatch(*this, std::move(envelope), {});
     return {};
   }
-  const Duration timeout = letter.reply ? letter.timeout : registry_.options().send_timeout;
+  const Duration timeout = envelope.reply ? envelope.timeout : registry_.options().send_timeout;
   const TimePoint deadline = later(registry_.loop().now(), timeout);
   if (has_room) {
-    admit(std::move(letter), deadline);
+    admit(std::move(envelope), deadline);
     return {};
   }
 
   const std::uint64_t id = next_id_++;
-  parked_.push_back({.id = id, .letter = std::move(letter), .deadline = deadline});
+  parked_.push_back({.id = id, .envelope = std::move(envelope), .deadline = deadline});
   Future<> admitted = parked_.back().admitted.future();
   registry_.scope().post([this, id] { start_expiry(id); });
   const bool on_loop = registry_.loop().is_current();
@@ -43,24 +43,24 @@ Future<> Outbox::send(Letter letter) {
   return admitted;
 }
 
-// Called with the mutex held, which is what keeps letters in order.
-void Outbox::admit(Letter&& letter, TimePoint deadline) {
-  unhandled_bytes_ += letter.cost_bytes;
+// Called with the mutex held, which is what keeps envelopes in order.
+void Outbox::admit(Envelope&& envelope, TimePoint deadline) {
+  unhandled_bytes_ += envelope.cost_bytes;
   if (remote_) ++posted_;
   // Not through the registry's scope, whose guard would double the cost of a local message.
   registry_.loop().post(
-      [self = shared_from_this(), letter = std::move(letter), deadline]() mutable {
+      [self = shared_from_this(), envelope = std::move(envelope), deadline]() mutable {
         if (self->remote_) --self->posted_;
         if (!self->closed_) {
           Registry& registry = self->registry_;
-          registry.scope().run([&] { registry.dispatch(*self, std::move(letter), deadline); });
-        } else if (letter.reply) {
-          letter.reply->fail(self->closed_);
+          registry.scope().run([&] { registry.dispatch(*self, std::move(envelope), deadline); });
+        } else if (envelope.reply) {
+          envelope.reply->fail(self->closed_);
         }
       });
 }
 
-Cell& Outbox::cell() {
+ActorCell& Outbox::cell() {
   if (!cell_) cell_ = &registry_.cell(to_.name);
   return *cell_;
 }
@@ -71,7 +71,7 @@ void Outbox::release(std::size_t cost_bytes) {
     const std::scoped_lock lock(mutex_);
     unhandled_bytes_ -= std::min(cost_bytes, unhandled_bytes_);
     while (!parked_.empty() && unhandled_bytes_ < registry_.options().mailbox_bytes) {
-      admit(std::move(parked_.front().letter), parked_.front().deadline);
+      admit(std::move(parked_.front().envelope), parked_.front().deadline);
       admitted.splice(admitted.end(), parked_, parked_.begin());
     }
   }
@@ -96,8 +96,8 @@ void Outbox::expire(std::uint64_t id) {
       TimeoutError(fmt::format("rank {} gave up waiting for room in the mailbox of {:?} on rank {}",
                                registry_.rank(), to_.name, to_.rank)));
   // A request reports through its reply, so its sender carries on.
-  if (parked.letter.reply) {
-    parked.letter.reply->fail(error);
+  if (parked.envelope.reply) {
+    parked.envelope.reply->fail(error);
     parked.admitted.fulfil();
   } else {
     parked.admitted.fail(error);
@@ -117,7 +117,7 @@ void Outbox::close(const std::exception_ptr& cause) {
     dropped.swap(parked_);
   }
   for (const Parked& parked : dropped) {
-    if (parked.letter.reply) parked.letter.reply->fail(cause);
+    if (parked.envelope.reply) parked.envelope.reply->fail(cause);
     parked.admitted.fail(cause);
   }
 }

@@ -1,5 +1,5 @@
-// The sending end of one mailbox. It lets a letter go while less than a mailbox's worth from this
-// rank is unhandled, and parks the rest in order. Any thread may send.
+// The sending end of one mailbox. It lets an envelope go while less than a mailbox's worth from
+// this rank is unhandled, and parks the rest in order. Any thread may send.
 #pragma once
 
 #include <atomic>
@@ -11,7 +11,7 @@
 
 namespace stretto::detail {
 
-class Cell;
+class ActorCell;
 class Registry;
 
 class Outbox final : public Port, public std::enable_shared_from_this<Outbox> {
@@ -20,13 +20,13 @@ class Outbox final : public Port, public std::enable_shared_from_this<Outbox> {
 
   const Address& address() const override { return to_; }
   bool is_remote() const override { return remote_; }
-  Future<> send(Letter letter) override;
+  Future<> send(Envelope envelope) override;
 
   // The rest is for the loop's thread.
 
-  /// Where its letters go, unless it is remote.
-  Cell& cell();
-  /// Letters of this cost have been handled.
+  /// Where its envelopes go, unless it is remote.
+  ActorCell& cell();
+  /// Envelopes of this cost have been handled.
   void release(std::size_t cost_bytes);
   /// Ready once nothing that is now parked still is.
   Future<> drained();
@@ -36,21 +36,21 @@ class Outbox final : public Port, public std::enable_shared_from_this<Outbox> {
  private:
   struct Parked {
     std::uint64_t id;
-    Letter letter;
+    Envelope envelope;
     TimePoint deadline;
     Promise<> admitted;
     Timer expiry;
   };
 
-  void admit(Letter&& letter, TimePoint deadline);
+  void admit(Envelope&& envelope, TimePoint deadline);
   void start_expiry(std::uint64_t id);
   void expire(std::uint64_t id);
 
   Registry& registry_;
   const Address to_;
   const bool remote_;
-  Cell* cell_ = nullptr;
-  /// Letters for another rank that the loop has yet to take.
+  ActorCell* cell_ = nullptr;
+  /// Envelopes for another rank that the loop has yet to take.
   std::atomic<std::size_t> posted_ = 0;
 
   std::mutex mutex_;

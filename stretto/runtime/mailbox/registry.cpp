@@ -42,39 +42,39 @@ void Registry::reserve(const std::string& name) {
   }
 }
 
-void Registry::vacate(const Cell& cell) {
+void Registry::vacate(const ActorCell& cell) {
   std::erase(top_cells_, &cell);
   const std::scoped_lock lock(mutex_);
   names_.erase(cell.address().name);
 }
 
-Cell& Registry::cell(const std::string& name) {
+ActorCell& Registry::cell(const std::string& name) {
   if (const auto found = cells_.find(name); found != cells_.end()) return found->second;
-  Cell& made = cells_.try_emplace(name, *this, Address{rank_, name}).first->second;
+  ActorCell& made = cells_.try_emplace(name, *this, Address{rank_, name}).first->second;
   if (end_cause_) made.kill(end_cause_);
   return made;
 }
 
-void Registry::start(const std::string& name, Recruit recruit, Cell* supervisor) {
+void Registry::start(const std::string& name, ActorInstance instance, ActorCell* supervisor) {
   if (end_cause_) return;
-  Cell& home = cell(name);
+  ActorCell& home = cell(name);
   if (!supervisor) top_cells_.push_back(&home);
-  home.start(std::move(recruit), supervisor);
+  home.start(std::move(instance), supervisor);
 }
 
 Future<> Registry::stop(const std::string& name) { return cell(name).stop(); }
 
-void Registry::dispatch(Outbox& outbox, Letter&& letter, TimePoint deadline) {
+void Registry::dispatch(Outbox& outbox, Envelope&& envelope, TimePoint deadline) {
   if (end_cause_) {
-    if (letter.reply) letter.reply->fail(end_cause_);
+    if (envelope.reply) envelope.reply->fail(end_cause_);
     return;
   }
   const Address& to = outbox.address();
-  const std::uint64_t request = letter.reply ? router_.track(to, letter, deadline) : 0;
-  auto return_room = [&outbox, bytes = letter.cost_bytes] { outbox.release(bytes); };
+  const std::uint64_t request = envelope.reply ? router_.track(to, envelope, deadline) : 0;
+  auto return_room = [&outbox, bytes = envelope.cost_bytes] { outbox.release(bytes); };
   if (!outbox.is_remote()) {
-    outbox.cell().deliver({std::move(letter), rank_, return_room});
-  } else if (!router_.forward(to, std::move(letter), request)) {
+    outbox.cell().deliver({std::move(envelope), rank_, return_room});
+  } else if (!router_.forward(to, std::move(envelope), request)) {
     return_room();
   }
 }
@@ -113,7 +113,7 @@ void Registry::shut_down(Duration timeout) {
 Future<> Registry::drain() {
   while (!top_cells_.empty()) co_await top_cells_.back()->stop();
   for (const auto& outbox : outboxes()) co_await outbox->drained();
-  co_await scope_.submit([] {});  // Letters that have left their outbox reach the transport.
+  co_await scope_.submit([] {});  // Envelopes that have left their outbox reach the transport.
   co_await router_.flush();
   for (const auto& [name, cell] : cells_) {
     if (const Delivery* waiting = cell.unclaimed()) {

@@ -29,14 +29,14 @@ class Registry {
   void reserve(const std::string& name);
   void fail(std::exception_ptr cause);
 
-  void start(const std::string& name, Recruit recruit, Cell* supervisor);
+  void start(const std::string& name, ActorInstance instance, ActorCell* supervisor);
   Future<> stop(const std::string& name);
   /// The cell's actor has gone.
-  void vacate(const Cell& cell);
+  void vacate(const ActorCell& cell);
 
-  void dispatch(Outbox& outbox, Letter&& letter, TimePoint deadline);
+  void dispatch(Outbox& outbox, Envelope&& envelope, TimePoint deadline);
   /// Made on first use. It lasts as long as the registry.
-  Cell& cell(const std::string& name);
+  ActorCell& cell(const std::string& name);
   void pause_current_actor(const Future<>& wait);
   void report_lost(Rank peer, const std::string& reason);
 
@@ -59,9 +59,9 @@ class Registry {
   std::set<std::string> names_;
   std::exception_ptr end_cause_;
 
-  std::map<std::string, Cell> cells_;
+  std::map<std::string, ActorCell> cells_;
   // Those that this registry supervises, oldest first.
-  std::vector<Cell*> top_cells_;
+  std::vector<ActorCell*> top_cells_;
   Timer shutdown_deadline_;
   Router router_;
   Scope scope_;

@@ -9,7 +9,7 @@
 namespace stretto::detail {
 
 // A packet is one of these heads, then the encoded message or reply.
-struct Router::LetterHead {
+struct Router::EnvelopeHeader {
   std::string name;
   std::uint64_t type;
   std::uint64_t cost_bytes;
@@ -36,7 +36,7 @@ Router::~Router() {
   if (transport_) transport_->attach(nullptr);
 }
 
-std::uint64_t Router::track(const Address& to, const Letter& request, TimePoint deadline) {
+std::uint64_t Router::track(const Address& to, const Envelope& request, TimePoint deadline) {
   const std::uint64_t id = ++last_request_;
   const Promise<Payload>& reply = *request.reply;
   Timer timer = registry_.loop().call_at(deadline, [=, this, timeout = request.timeout] {
@@ -52,7 +52,7 @@ std::uint64_t Router::track(const Address& to, const Letter& request, TimePoint 
 template <class Head>
 void Router::post(Rank to, Head head, Packet&& body) {
   if (lost_.contains(to)) return;
-  const std::variant<LetterHead, ReplyHead, RoomHead> any(std::move(head));
+  const std::variant<EnvelopeHeader, ReplyHead, RoomHead> any(std::move(head));
   constexpr std::size_t usual_head_bytes = 96;
   Packet front;
   front.bytes.reserve(usual_head_bytes + body.bytes.size());
@@ -61,13 +61,13 @@ void Router::post(Rank to, Head head, Packet&& body) {
   transport_->post(to, std::move(body));
 }
 
-bool Router::forward(const Address& to, Letter&& letter, std::uint64_t request) {
+bool Router::forward(const Address& to, Envelope&& envelope, std::uint64_t request) {
   if (const auto lost = lost_.find(to.rank); lost != lost_.end()) {
-    if (letter.reply) letter.reply->fail(lost->second);
+    if (envelope.reply) envelope.reply->fail(lost->second);
     return false;
   }
-  post(to.rank, LetterHead{to.name, letter.type, letter.cost_bytes, request},
-       std::move(letter.payload.packet));
+  post(to.rank, EnvelopeHeader{to.name, envelope.type, envelope.cost_bytes, request},
+       std::move(envelope.payload.packet));
   return true;
 }
 
@@ -80,7 +80,7 @@ void Router::fail_requests(const std::exception_ptr& cause) {
 void Router::receive(Rank from, Packet packet) {
   try {
     wire::Reader reader(packet);
-    const auto head = reader.read<std::variant<LetterHead, ReplyHead, RoomHead>>();
+    const auto head = reader.read<std::variant<EnvelopeHeader, ReplyHead, RoomHead>>();
     packet.bytes.erase(0, reader.position());
     std::visit([&](const auto& held) { accept(from, held, std::move(packet)); }, head);
   } catch (const Error& error) {
@@ -89,10 +89,10 @@ void Router::receive(Rank from, Packet packet) {
   }
 }
 
-void Router::accept(Rank from, const LetterHead& head, Packet&& body) {
-  Letter letter{.type = head.type, .payload = {.packet = std::move(body)}};
+void Router::accept(Rank from, const EnvelopeHeader& head, Packet&& body) {
+  Envelope envelope{.type = head.type, .payload = {.packet = std::move(body)}};
   if (head.request != 0) {
-    const Future<Payload> reply = letter.reply.emplace().future();
+    const Future<Payload> reply = envelope.reply.emplace().future();
     reply.on_ready(registry_.scope().bind(
         [this, from, request = head.request, reply] { answer(from, request, reply); }));
   }
@@ -103,7 +103,7 @@ void Router::accept(Rank from, const LetterHead& head, Packet&& body) {
   }
   Inlet& inlet = found->second;
   inlet.cell.deliver(
-      {std::move(letter), from, [&inlet, bytes = head.cost_bytes] { inlet.return_room(bytes); }});
+      {std::move(envelope), from, [&inlet, bytes = head.cost_bytes] { inlet.return_room(bytes); }});
 }
 
 void Router::answer(Rank to, std::uint64_t request, const Future<Payload>& reply) {

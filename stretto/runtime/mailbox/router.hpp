@@ -1,5 +1,5 @@
-// What a rank's actors say to other ranks: letters, replies and returned mailbox room, as packets.
-// It also keeps every open request, local ones too, so that each ends by its deadline.
+// What a rank's actors say to other ranks: envelopes, replies and returned mailbox room, as
+// packets. It also keeps every open request, local ones too, so that each ends by its deadline.
 // Loop thread only.
 #pragma once
 
@@ -12,7 +12,7 @@
 
 namespace stretto::detail {
 
-class Cell;
+class ActorCell;
 class Registry;
 
 class Router final : public Transport::Receiver {
@@ -21,9 +21,9 @@ class Router final : public Transport::Receiver {
   ~Router() override;
 
   /// Returns the request's number, which is never 0.
-  std::uint64_t track(const Address& to, const Letter& request, TimePoint deadline);
+  std::uint64_t track(const Address& to, const Envelope& request, TimePoint deadline);
   /// False, with the request failed, if the rank is lost.
-  bool forward(const Address& to, Letter&& letter, std::uint64_t request);
+  bool forward(const Address& to, Envelope&& envelope, std::uint64_t request);
   Future<> flush();
   void fail_requests(const std::exception_ptr& cause);
 
@@ -31,7 +31,7 @@ class Router final : public Transport::Receiver {
   void lose(Rank peer, const std::string& reason) override;
 
  private:
-  struct LetterHead;
+  struct EnvelopeHeader;
   struct ReplyHead;
   struct RoomHead;
   struct OpenRequest {
@@ -46,13 +46,13 @@ class Router final : public Transport::Receiver {
 
     Router& router;
     Rank from;
-    Cell& cell;
+    ActorCell& cell;
     std::size_t owed_bytes = 0;
   };
 
   template <class Head>
   void post(Rank to, Head head, Packet&& body);
-  void accept(Rank from, const LetterHead& head, Packet&& body);
+  void accept(Rank from, const EnvelopeHeader& head, Packet&& body);
   void accept(Rank from, const ReplyHead& head, Packet&& body);
   void accept(Rank from, const RoomHead& head, Packet&& body);
   void answer(Rank to, std::uint64_t request, const Future<Payload>& reply);

@@ -12,9 +12,10 @@ System::~System() = default;
 
 Rank System::rank() const { return registry_->rank(); }
 
-std::shared_ptr<detail::Port> System::adopt(const std::string& name, detail::Recruit recruit) {
+std::shared_ptr<detail::Port> System::adopt(const std::string& name,
+                                            detail::ActorInstance instance) {
   registry_->reserve(name);
-  auto kept = std::make_shared<detail::Recruit>(std::move(recruit));
+  auto kept = std::make_shared<detail::ActorInstance>(std::move(instance));
   registry_->scope().post([registry = registry_.get(), name, kept] {
     registry->start(name, std::move(*kept), nullptr);
   });

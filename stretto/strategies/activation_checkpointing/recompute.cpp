@@ -16,7 +16,7 @@ using TensorVector = std::vector<at::Tensor>;
 
 thread_local bool is_in_first_run = false;
 
-TensorVector copies_of(const TensorVector& tensors) {
+TensorVector replicas_of(const TensorVector& tensors) {
   TensorVector copies;
   for (const at::Tensor& tensor : tensors) copies.push_back(tensor.detach().clone());
   return copies;
@@ -92,7 +92,7 @@ class Recomputation : public std::enable_shared_from_this<Recomputation> {
     expect_same_inputs(
         "the input of a recomputed unit has been modified by an inplace operation, so the unit "
         "cannot run again: write `x = x + y` for `x += y`");
-    const TensorVector current = copies_of(replay_.buffers);
+    const TensorVector current = replicas_of(replay_.buffers);
     overwrite(replay_.buffers, buffers_before_);
     const auto restore = c10::make_scope_exit([&] { overwrite(replay_.buffers, current); });
 
@@ -131,7 +131,7 @@ class Recomputation : public std::enable_shared_from_this<Recomputation> {
   const at::Device device_;
   const RandomState random_;
   const at::ThreadLocalState modes_;
-  const TensorVector buffers_before_ = copies_of(replay_.buffers);
+  const TensorVector buffers_before_ = replicas_of(replay_.buffers);
   const std::int64_t input_changes_ = changes_of(replay_.inputs);
   /// In the order of saving, each with its number of elements. A slot goes with its node.
   std::vector<std::pair<std::weak_ptr<Slot>, std::int64_t>> saved_;

@@ -33,55 +33,56 @@ struct StartedByAnEngine : c10::DebugInfoBase {
 }  // namespace
 
 /// Lives as long as a node of its outputs does, or a tensor that its graph has saved.
-struct Passes::TrackedCall {
+struct AutogradHooks::TrackedCall {
   /// Set once its forward has returned.
   UnitCall call{};
   std::set<const GraphNode*> nodes;
 };
 
-class Passes::OutputHook final : public torch::autograd::FunctionPreHook {
+class AutogradHooks::OutputHook final : public torch::autograd::FunctionPreHook {
  public:
-  OutputHook(std::weak_ptr<Passes> passes, std::shared_ptr<TrackedCall> call, const GraphNode* node)
-      : passes_(std::move(passes)), call_(std::move(call)), node_(node) {}
+  OutputHook(std::weak_ptr<AutogradHooks> hooks, std::shared_ptr<TrackedCall> call,
+             const GraphNode* node)
+      : hooks_(std::move(hooks)), call_(std::move(call)), node_(node) {}
   ~OutputHook() override { call_->nodes.erase(node_); }
 
   variable_list operator()(const variable_list& gradients) override {
-    if (const auto passes = passes_.lock()) under_autograd([&] { passes->reach(*call_, node_); });
+    if (const auto hooks = hooks_.lock()) under_autograd([&] { hooks->reach(*call_, node_); });
     return gradients;
   }
 
  private:
-  std::weak_ptr<Passes> passes_;
+  std::weak_ptr<AutogradHooks> hooks_;
   std::shared_ptr<TrackedCall> call_;
   const GraphNode* node_;
 };
 
-class Passes::ParameterHook final : public torch::autograd::FunctionPreHook {
+class AutogradHooks::ParameterHook final : public torch::autograd::FunctionPreHook {
  public:
-  ParameterHook(std::weak_ptr<Passes> passes, Index index)
-      : passes_(std::move(passes)), index_(index) {}
+  ParameterHook(std::weak_ptr<AutogradHooks> hooks, Index index)
+      : hooks_(std::move(hooks)), index_(index) {}
 
-  bool is_live() const { return !passes_.expired(); }
+  bool is_live() const { return !hooks_.expired(); }
 
   variable_list operator()(const variable_list& gradients) override {
-    const auto passes = passes_.lock();
-    if (!passes) return gradients;
-    under_autograd([&] { passes->on_gradient(index_, gradients.front()); });
+    const auto hooks = hooks_.lock();
+    if (!hooks) return gradients;
+    under_autograd([&] { hooks->on_gradient(index_, gradients.front()); });
     return {at::Tensor()};
   }
 
  private:
-  std::weak_ptr<Passes> passes_;
+  std::weak_ptr<AutogradHooks> hooks_;
   Index index_;
 };
 
-Passes::Passes(ShardedModel& model)
+AutogradHooks::AutogradHooks(ShardedModel& model)
     : model_(model),
       context_(model.context()),
       anchor_(at::zeros({}, context_.on_device(at::kFloat)).requires_grad_()),
       microbatch_(context_.layout.index) {}
 
-void Passes::expect_unclaimed(const std::string& name, const at::Tensor& parameter) {
+void AutogradHooks::expect_unclaimed(const std::string& name, const at::Tensor& parameter) {
   const auto accumulator = torch::autograd::impl::try_get_grad_accumulator(parameter);
   if (!accumulator) return;
   for (const auto& hook : accumulator->pre_hooks()) {
@@ -92,7 +93,7 @@ void Passes::expect_unclaimed(const std::string& name, const at::Tensor& paramet
   }
 }
 
-void Passes::attach() {
+void AutogradHooks::attach() {
   for (Index index = 0; index < context_.table.parameters.size(); ++index) {
     const Parameter& parameter = context_.table.parameters[index];
     if (!context_.table.flats[parameter.flat].trainable) continue;
@@ -103,11 +104,11 @@ void Passes::attach() {
           std::make_unique<ParameterHook>(weak_from_this(), index));
     }
   }
-  for (const auto& [module, number] : model_.survey().attached)
+  for (const auto& [module, number] : model_.scan().attached)
     module->attach(weak_from_this(), number);
 }
 
-void Passes::expect_idle(const char* call) const {
+void AutogradHooks::expect_idle(const char* call) const {
   if (depth_ == 0 && !pass_) return;
   const bool is_running = depth_ > 0 || torch::autograd::get_current_graph_task_id() >= 0;
   throw UsageError(fmt::format(
@@ -117,29 +118,30 @@ void Passes::expect_idle(const char* call) const {
       call));
 }
 
-void Passes::start_microbatch(std::int64_t index) {
+void AutogradHooks::start_microbatch(std::int64_t index) {
   microbatch_ = index;
   calls_in_microbatch_.clear();
 }
 
-void Passes::record_span(const char* phase, Index unit, TimePoint began) const {
-  Timeline& timeline = context_.site.node().timeline();
+void AutogradHooks::record_span(const char* phase, Index unit, TimePoint began) const {
+  Timeline& timeline = context_.rank_context.runtime().timeline();
   if (!timeline.is_recording()) return;
   timeline.record({"compute", fmt::format("{} {}", phase, context_.table.units[unit].name), began,
                    std::chrono::steady_clock::now()});
 }
 
-void Passes::call(Index unit, bool is_training, const std::function<TensorSlots(bool)>& body) {
+void AutogradHooks::call(Index unit, bool is_training,
+                         const std::function<TensorSlots(bool)>& body) {
   if (pass_) expect_idle("a unit that is not registered inside the unit that calls it");
   const Phase phase = at::GradMode::is_enabled() ? Phase::forward : Phase::inference;
   const bool gathers = model_.weights().gathers(unit);
   context_.follow_last_stream();
-  gathers ? model_.make({Move::Kind::enter, unit, phase}) : model_.weights().await_spread(unit);
+  gathers ? model_.make({Op::Kind::enter, unit, phase}) : model_.weights().await_all_gather(unit);
   const auto tracked = phase == Phase::forward ? std::make_shared<TrackedCall>() : nullptr;
   auto leave = [&, outer = std::exchange(running_, tracked)] {
     running_ = outer;
     --depth_;
-    if (gathers) model_.make({Move::Kind::leave, unit, phase});
+    if (gathers) model_.make({Op::Kind::leave, unit, phase});
   };
 
   ++depth_;
@@ -150,10 +152,11 @@ void Passes::call(Index unit, bool is_training, const std::function<TensorSlots(
   try {
     std::optional<RandomGuard> random;
     if (const auto& seed = context_.options.seed; seed && is_training) {
-      random.emplace(context_.site.device(), hash_of(*seed, model_.stepper().number(), microbatch_,
-                                                     context_.table.units[unit].key, phase,
-                                                     splits_sequence() ? tensor_ranks().rank() : 0,
-                                                     calls_in_microbatch_[{unit, phase}]++));
+      random.emplace(context_.rank_context.device(),
+                     hash_of(*seed, model_.optimizer_step().number(), microbatch_,
+                             context_.table.units[unit].key, phase,
+                             splits_sequence() ? tensor_ranks().rank() : 0,
+                             calls_in_microbatch_[{unit, phase}]++));
     }
     const TensorSlots outputs = body(phase == Phase::forward && context_.options.recompute &&
                                      context_.table.units[unit].is_innermost);
@@ -171,15 +174,16 @@ void Passes::call(Index unit, bool is_training, const std::function<TensorSlots(
 
 // A side loss that is computed after the outputs has its backward before theirs. What it saved then
 // tells that the pass has come to this call.
-void Passes::run_forward(const std::function<void()>& forward, std::optional<Replay> replay) {
+void AutogradHooks::run_forward(const std::function<void()>& forward,
+                                std::optional<Replay> replay) {
   if (!running_ || (!replay && SavedTensorHooks::hide_pythons())) return forward();
-  const at::Device device = context_.site.device();
+  const at::Device device = context_.rank_context.device();
   const auto watch = [&](const at::Tensor& tensor, UnpackHook unpack) -> UnpackHook {
     // Autograd has another thread for another device.
     if (tensor.device() != device) return unpack;
     return [weak = weak_from_this(), tracked = running_, unpack = std::move(unpack)] {
-      const auto passes = weak.lock();
-      if (passes && tracked->call.ended > 0) passes->reach(*tracked, nullptr);
+      const auto hooks = weak.lock();
+      if (hooks && tracked->call.ended > 0) hooks->reach(*tracked, nullptr);
       return unpack();
     };
   };
@@ -192,28 +196,29 @@ void Passes::run_forward(const std::function<void()>& forward, std::optional<Rep
 
 // When a bucket is complete depends on the branches that a rank took, and all ranks must put its
 // reduction on the same side of each sum. So each sum also tells which buckets are complete on all.
-at::Tensor Passes::sum(Index summer, const at::Tensor& values) {
-  if (torch::autograd::get_current_graph_task_id() < 0) return model_.sum(values, summer);
+at::Tensor AutogradHooks::sum(Index stats_module, const at::Tensor& values) {
+  if (torch::autograd::get_current_graph_task_id() < 0) return model_.sum(values, stats_module);
   begin_pass(nullptr);
   std::vector<int> awaited;
   for (Index line = pass_->next; is_reduce(line); ++line) {
-    awaited.push_back(pass_->awaited[pass_->script[line].move.subject]);
+    awaited.push_back(pass_->awaited[pass_->script[line].op.subject]);
   }
-  at::Tensor totals = model_.sum(values, summer, Phase::backward);
+  at::Tensor totals = model_.sum(values, stats_module, Phase::backward);
   if (awaited.empty()) return totals;
   // On the host, so that it does not wait for a device.
-  const at::Tensor left = model_.sum(at::tensor(awaited).to(at::kDouble), summer, Phase::backward);
+  const at::Tensor left =
+      model_.sum(at::tensor(awaited).to(at::kDouble), stats_module, Phase::backward);
   for (std::int64_t next = 0; next < left.numel() && left[next].item<int>() == 0; ++next)
     play_next();
   return totals;
 }
 
-bool Passes::is_reduce(Index line) const {
-  return line < pass_->script.size() && pass_->script[line].move.kind == Move::Kind::reduce;
+bool AutogradHooks::is_reduce(Index line) const {
+  return line < pass_->script.size() && pass_->script[line].op.kind == Op::Kind::reduce;
 }
 
-void Passes::track(const std::shared_ptr<TrackedCall>& tracked, const TensorSlots& outputs,
-                   std::uint64_t first_node) {
+void AutogradHooks::track(const std::shared_ptr<TrackedCall>& tracked, const TensorSlots& outputs,
+                          std::uint64_t first_node) {
   const UnitCall& call = tracked->call;
   if (outputs.empty() && trains(call.unit)) {
     throw UsageError(fmt::format(
@@ -243,11 +248,11 @@ void Passes::track(const std::shared_ptr<TrackedCall>& tracked, const TensorSlot
   calls_.push_back(tracked);
 }
 
-bool Passes::splits_sequence() const {
+bool AutogradHooks::splits_sequence() const {
   return context_.options.tensor.splits_sequence && tensor_ranks().size() > 1;
 }
 
-void Passes::check_loss(const at::Tensor& loss_sum, std::int64_t count, bool trains) {
+void AutogradHooks::check_loss(const at::Tensor& loss_sum, std::int64_t count, bool trains) {
   if (!loss_sum.defined() || loss_sum.numel() != 1 || count < 0) {
     throw UsageError("an engine takes a loss summed to one number, and a count of 0 or more");
   }
@@ -256,19 +261,20 @@ void Passes::check_loss(const at::Tensor& loss_sum, std::int64_t count, bool tra
   }
 }
 
-void Passes::backward(const at::Tensor& loss_sum, std::int64_t count, const PassOptions& options) {
+void AutogradHooks::backward(const at::Tensor& loss_sum, std::int64_t count,
+                             const PassOptions& options) {
   expect_idle("Engine::backward");
   check_loss(loss_sum, count, /*trains=*/true);
-  model_.stepper().count_loss(count == 0 ? at::zeros_like(loss_sum) : loss_sum, count);
+  model_.optimizer_step().count_loss(count == 0 ? at::zeros_like(loss_sum) : loss_sum, count);
   if (!loss_sum.requires_grad()) return;
   // With nothing counted it adds nothing, but the pass is made: other ranks make theirs.
-  make_pass({loss_sum}, {at::full_like(loss_sum, model_.stepper().loss_scale())}, options,
+  make_pass({loss_sum}, {at::full_like(loss_sum, model_.optimizer_step().loss_scale())}, options,
             count > 0);
 }
 
-void Passes::backward(const Tensors& outputs, const Tensors& gradients,
-                      const PassOptions& options) {
-  model_.stepper().count_stage_pass();
+void AutogradHooks::backward(const Tensors& outputs, const Tensors& gradients,
+                             const PassOptions& options) {
+  model_.optimizer_step().count_stage_pass();
   Tensors roots;
   Tensors seeds;
   for (Index index = 0; index < outputs.size(); ++index) {
@@ -279,8 +285,8 @@ void Passes::backward(const Tensors& outputs, const Tensors& gradients,
   if (!roots.empty()) make_pass(roots, seeds, options, /*adds=*/true);
 }
 
-void Passes::make_pass(const Tensors& roots, const Tensors& gradients, const PassOptions& options,
-                       bool adds) {
+void AutogradHooks::make_pass(const Tensors& roots, const Tensors& gradients,
+                              const PassOptions& options, bool adds) {
   own_pass_ = options;
   adds_ = adds;
   const auto restore = c10::make_scope_exit([&] {
@@ -292,17 +298,17 @@ void Passes::make_pass(const Tensors& roots, const Tensors& gradients, const Pas
 }
 
 // A pass with sums runs beside a peer's pass, which may be that peer's last.
-bool Passes::reduces() const {
+bool AutogradHooks::reduces() const {
   const bool is_last = !are_more_to_come_ && (!own_pass_ || own_pass_->is_last);
-  return is_last || context_.layout.cuts_gradients || has_summers();
+  return is_last || context_.layout.cuts_gradients || has_stats_modules();
 }
 
 // Gradients that are ready wait too, or each unit would hold a whole gradient buffer meanwhile.
-void Passes::now_or_later(std::function<void()> work) {
-  own_pass_ && own_pass_->put_off ? own_pass_->put_off->push_back(std::move(work)) : work();
+void AutogradHooks::now_or_later(std::function<void()> work) {
+  own_pass_ && own_pass_->deferred ? own_pass_->deferred->push_back(std::move(work)) : work();
 }
 
-void Passes::add_gradient(Index index, std::function<void(Gradients&)> add) {
+void AutogradHooks::add_gradient(Index index, std::function<void(Gradients&)> add) {
   const Parameter& parameter = context_.table.parameters[index];
   if (parameter.unit != root_unit && pass_->entered[parameter.unit] == 0) {
     throw UsageError(fmt::format(
@@ -324,7 +330,7 @@ void Passes::add_gradient(Index index, std::function<void(Gradients&)> add) {
 }
 
 // A pass that the program started may be after the gradient itself, and so may a hook of its own.
-bool Passes::take_gradient(const at::Tensor& weight, GradientWriter write) {
+bool AutogradHooks::take_gradient(const at::Tensor& weight, GradientWriter write) {
   const auto found = parameter_of_handle_.find(weight.unsafeGetTensorImpl());
   if (!own_pass_ || found == parameter_of_handle_.end() ||
       !torch::autograd::impl::hooks(weight).empty()) {
@@ -337,11 +343,11 @@ bool Passes::take_gradient(const at::Tensor& weight, GradientWriter write) {
   return true;
 }
 
-void Passes::catch_up(PutOff work) {
+void AutogradHooks::catch_up(DeferredWeightGrad work) {
   for (auto& item : work) std::exchange(item, nullptr)();
 }
 
-void Passes::begin_pass(const GraphNode* first_node, const TrackedCall* first_call) {
+void AutogradHooks::begin_pass(const GraphNode* first_node, const TrackedCall* first_call) {
   if (pass_) return;
   // The set leaves out the graph's root. A hook on the root is the first to fire.
   const auto& graph = *torch::autograd::get_current_graph_task_nodes_in_graph();
@@ -359,7 +365,7 @@ void Passes::begin_pass(const GraphNode* first_node, const TrackedCall* first_ca
   }
 
   const ParameterTable& table = context_.table;
-  pass_ = Pass{.script = write_backward_script(table, calls),
+  pass_ = Pass{.script = plan_backward_order(table, calls),
                .entered = std::vector<int>(table.units.size()),
                .awaited = std::vector<int>(table.flats.size())};
   for (const auto& [edge, flat] : accumulators_) {
@@ -369,52 +375,52 @@ void Passes::begin_pass(const GraphNode* first_node, const TrackedCall* first_ca
       [self = shared_from_this()] { under_autograd([&] { self->end_pass(); }); });
 }
 
-void Passes::reach(const TrackedCall& call, const GraphNode* node) {
+void AutogradHooks::reach(const TrackedCall& call, const GraphNode* node) {
   begin_pass(node, &call);
   while (pass_->next < pass_->script.size() && pass_->script[pass_->next].time >= call.call.ended) {
     play_next();
   }
 }
 
-void Passes::on_gradient(Index index, const at::Tensor& gradient) {
+void AutogradHooks::on_gradient(Index index, const at::Tensor& gradient) {
   begin_pass(nullptr);
   int& awaited = pass_->awaited[context_.table.parameters[index].flat];
   if (gradient.defined()) {
     add_gradient(index, [index, gradient](Gradients& all) { all.add(index, gradient); });
-    if (!own_pass_) model_.stepper().count_plain_pass();
-    if (!own_pass_ && StartedByAnEngine::is_set()) model_.stepper().count_foreign_pass();
+    if (!own_pass_) model_.optimizer_step().count_plain_pass();
+    if (!own_pass_ && StartedByAnEngine::is_set()) model_.optimizer_step().count_foreign_pass();
   }
   if (awaited > 0) --awaited;
 
   // The root's buckets have no call to say when they are complete.
-  if (has_summers()) return;
-  while (is_reduce(pass_->next) && pass_->awaited[pass_->script[pass_->next].move.subject] == 0) {
+  if (has_stats_modules()) return;
+  while (is_reduce(pass_->next) && pass_->awaited[pass_->script[pass_->next].op.subject] == 0) {
     play_next();
   }
 }
 
-void Passes::play_next() {
-  const Move move = pass_->script[pass_->next++].move;
-  if (move.kind == Move::Kind::leave) {
-    --pass_->entered[move.subject];
-    record_span("backward", move.subject, pass_->began.back());
+void AutogradHooks::play_next() {
+  const Op op = pass_->script[pass_->next++].op;
+  if (op.kind == Op::Kind::leave) {
+    --pass_->entered[op.subject];
+    record_span("backward", op.subject, pass_->began.back());
     pass_->began.pop_back();
     pass_->ranges.pop_back();
   }
   if (reduces()) {
-    const auto make = [this, move] { model_.make(move); };
-    move.kind == Move::Kind::reduce ? now_or_later(make) : make();
+    const auto make = [this, op] { model_.make(op); };
+    op.kind == Op::Kind::reduce ? now_or_later(make) : make();
   }
-  if (move.kind == Move::Kind::enter) {
-    ++pass_->entered[move.subject];
-    pass_->ranges.emplace_back("backward " + context_.table.units[move.subject].name);
+  if (op.kind == Op::Kind::enter) {
+    ++pass_->entered[op.subject];
+    pass_->ranges.emplace_back("backward " + context_.table.units[op.subject].name);
     pass_->began.push_back(std::chrono::steady_clock::now());
-  } else if (move.kind == Move::Kind::reduce) {
-    pass_->awaited[move.subject] = -1;
+  } else if (op.kind == Op::Kind::reduce) {
+    pass_->awaited[op.subject] = -1;
   }
 }
 
-void Passes::end_pass() {
+void AutogradHooks::end_pass() {
   while (pass_->next < pass_->script.size()) play_next();
   pass_.reset();
   start_microbatch(microbatch_ + context_.layout.size());

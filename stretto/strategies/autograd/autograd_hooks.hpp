@@ -1,4 +1,4 @@
-// Turns what the user's model does into Moves: it is told of each unit's forward, and hooks
+// Turns what the user's model does into Ops: it is told of each unit's forward, and hooks
 // autograd to hear of backward, whoever starts it. Gradients go to the engine, not to `grad`.
 #pragma once
 
@@ -17,30 +17,30 @@
 namespace stretto::detail {
 
 /// What a backward pass has left for later, in order: adding to gradients, and reducing them.
-using PutOff = std::vector<std::function<void()>>;
+using DeferredWeightGrad = std::vector<std::function<void()>>;
 
 struct PassOptions {
   /// This rank makes no further pass over these parameters in this step.
   bool is_last = true;
   /// If set, the pass computes only what its inputs' gradients need, and leaves the rest here.
-  PutOff* put_off = nullptr;
+  DeferredWeightGrad* deferred = nullptr;
 };
 
 /// Hooks hold it weakly, so a graph may outlive the engine.
-class Passes final : public UnitHost, public std::enable_shared_from_this<Passes> {
+class AutogradHooks final : public UnitHost, public std::enable_shared_from_this<AutogradHooks> {
  public:
-  explicit Passes(ShardedModel& model);
+  explicit AutogradHooks(ShardedModel& model);
   void attach();
   /// Throws if a living engine has this parameter.
   static void expect_unclaimed(const std::string& name, const at::Tensor& parameter);
 
   void call(Index unit, bool is_training, const std::function<TensorSlots(bool)>& body) override;
   void run_forward(const std::function<void()>& forward, std::optional<Replay> replay) override;
-  at::Tensor sum(Index summer, const at::Tensor& values) override;
+  at::Tensor sum(Index stats_module, const at::Tensor& values) override;
   const World& tensor_ranks() const override { return context_.mesh.tensor; }
   bool splits_sequence() const override;
   void check_sequence(const at::Tensor& input) override { sequence_check_.on_input(*this, input); }
-  double loss_scale() const override { return model_.stepper().loss_scale(); }
+  double loss_scale() const override { return model_.optimizer_step().loss_scale(); }
   bool take_gradient(const at::Tensor& weight, GradientWriter write) override;
 
   /// Throws unless it is a loss, and with `trains` one that has a gradient.
@@ -48,12 +48,12 @@ class Passes final : public UnitHost, public std::enable_shared_from_this<Passes
   void backward(const at::Tensor& loss_sum, std::int64_t count, const PassOptions& options);
   /// From a stage's outputs. Some outputs and gradients may be undefined.
   void backward(const Tensors& outputs, const Tensors& gradients, const PassOptions& options);
-  static void catch_up(PutOff work);
+  static void catch_up(DeferredWeightGrad work);
   /// While it is set, no pass counts as the step's last, whoever starts it. Returns what it was.
   bool expect_more(bool are_more_to_come) {
     return std::exchange(are_more_to_come_, are_more_to_come);
   }
-  /// Which microbatch of the step's global batch comes next. Each backward pass moves it on by the
+  /// Which microbatch of the step's global batch comes next. Each backward pass ops it on by the
   /// number of ranks.
   void start_microbatch(std::int64_t index);
   /// All stages of a pipeline call it once they have run.
@@ -73,7 +73,7 @@ class Passes final : public UnitHost, public std::enable_shared_from_this<Passes
     Index flat;
   };
   struct Pass {
-    std::vector<ScriptLine> script;
+    std::vector<BackwardOp> script;
     Index next = 0;
     /// By unit: calls entered and not yet left.
     std::vector<int> entered;
@@ -84,7 +84,7 @@ class Passes final : public UnitHost, public std::enable_shared_from_this<Passes
   };
 
   bool trains(Index unit) const { return context_.table.units[unit].trains; }
-  bool has_summers() const { return !model_.survey().summers.empty(); }
+  bool has_stats_modules() const { return !model_.scan().stats_modules.empty(); }
   bool is_reduce(Index line) const;
   bool reduces() const;
   void track(const std::shared_ptr<TrackedCall>& tracked, const TensorSlots& outputs,
@@ -102,7 +102,7 @@ class Passes final : public UnitHost, public std::enable_shared_from_this<Passes
   void record_span(const char* phase, Index unit, TimePoint began) const;
 
   ShardedModel& model_;
-  const Context& context_;
+  const EngineContext& context_;
   // Autograd would drop these, and their hooks, between passes.
   std::vector<Accumulator> accumulators_;
   std::unordered_map<const void*, Index> parameter_of_handle_;

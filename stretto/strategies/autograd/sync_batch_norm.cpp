@@ -14,11 +14,11 @@ using torch::autograd::AutogradContext;
 using torch::autograd::variable_list;
 
 struct Link : torch::CustomClassHolder {
-  Link(std::weak_ptr<detail::UnitHost> host, std::size_t summer)
-      : host(std::move(host)), summer(summer) {}
+  Link(std::weak_ptr<detail::UnitHost> host, std::size_t stats_module)
+      : host(std::move(host)), stats_module(stats_module) {}
 
   std::weak_ptr<detail::UnitHost> host;
-  std::size_t summer;
+  std::size_t stats_module;
 };
 
 /// Every rank's loss depends on the total, so the gradient of a term is a sum over the ranks too.
@@ -28,7 +28,7 @@ struct SumOverRanks : torch::autograd::Function<SumOverRanks> {
     const auto host = link->host.lock();
     if (!host) throw UsageError("backward reached a SyncBatchNorm whose engine is gone");
     context->saved_data["link"] = c10::IValue::make_capsule(link);
-    return detail::under_autograd([&] { return host->sum(link->summer, values); });
+    return detail::under_autograd([&] { return host->sum(link->stats_module, values); });
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& gradients) {

@@ -37,8 +37,8 @@ struct Engine::Parts {
   void seal(torch::nn::Module& root) {
     module = &root;
     model.seal();
-    passes = std::make_shared<detail::Passes>(model);
-    passes->attach();
+    hooks = std::make_shared<detail::AutogradHooks>(model);
+    hooks->attach();
   }
 
   detail::Pipeline& pipeline_for(const char* call) {
@@ -51,7 +51,7 @@ struct Engine::Parts {
     if (model.context().mesh.pipeline.size() > 1) {
       throw UsageError("a pipeline decides when backward runs: use Engine::run");
     }
-    passes->backward(loss_sum, count, {.is_last = is_last});
+    hooks->backward(loss_sum, count, {.is_last = is_last});
   }
 
   detail::ShardedModel model;
@@ -59,7 +59,7 @@ struct Engine::Parts {
   const std::optional<double> lr;
   std::shared_ptr<detail::BlockSequence> blocks;
   torch::nn::Module* module = nullptr;
-  std::shared_ptr<detail::Passes> passes;
+  std::shared_ptr<detail::AutogradHooks> hooks;
   std::optional<detail::Pipeline> pipeline;
   /// The microbatches that run() has dealt in this step.
   std::int64_t dealt = 0;
@@ -71,11 +71,11 @@ Engine::Engine(const World& world, torch::nn::Module& module, const Optimizer& o
     throw UsageError("a pipeline needs the model as a sequence of blocks: give it a Blueprint");
   }
   for (const auto& parameter : module.named_parameters()) {
-    detail::Passes::expect_unclaimed(parameter.key(), *parameter);
+    detail::AutogradHooks::expect_unclaimed(parameter.key(), *parameter);
   }
   parts_ = std::make_unique<Parts>(world, optimizer, options);
   detail::ShardedModel& model = parts_->model;
-  model.survey().add(model.table(), module);
+  model.scan().add(model.table(), module);
   model.adopt_new();
   parts_->seal(module);
 }
@@ -85,13 +85,13 @@ Engine::Engine(const World& world, const Blueprint& model, const Optimizer& opti
     : parts_(std::make_unique<Parts>(world, optimizer, options)) {
   parts_->blocks = std::make_shared<detail::BlockSequence>(model, parts_->model);
   parts_->seal(*parts_->blocks);
-  parts_->pipeline.emplace(parts_->model, *parts_->passes, *parts_->blocks);
-  parts_->model.weights().spread_lazily();
+  parts_->pipeline.emplace(parts_->model, *parts_->hooks, *parts_->blocks);
+  parts_->model.weights().gather_lazily();
 }
 
 detail::ShardedModel& detail::EngineAccess::model(Engine& engine) { return engine.parts_->model; }
 
-detail::Passes& detail::EngineAccess::passes(Engine& engine) { return *engine.parts_->passes; }
+detail::AutogradHooks& detail::EngineAccess::hooks(Engine& engine) { return *engine.parts_->hooks; }
 
 Engine::~Engine() = default;
 Engine::Engine(Engine&&) noexcept = default;
@@ -106,27 +106,28 @@ void Engine::accumulate(const at::Tensor& loss_sum, std::int64_t count) {
 }
 
 void Engine::zero_grad() {
-  parts_->passes->expect_idle("Engine::zero_grad");
-  parts_->model.make({detail::Move::Kind::discard});
+  parts_->hooks->expect_idle("Engine::zero_grad");
+  parts_->model.make({detail::Op::Kind::discard});
 }
 
 StepResult Engine::step() {
-  parts_->passes->expect_idle("Engine::step");
-  parts_->passes->start_microbatch(parts_->model.context().layout.index);
+  parts_->hooks->expect_idle("Engine::step");
+  parts_->hooks->start_microbatch(parts_->model.context().layout.index);
   parts_->dealt = 0;
-  detail::Stepper& stepper = parts_->model.stepper();
-  const std::optional<double> lr = stepper.counters().lr ? stepper.counters().lr : parts_->lr;
-  return parts_->model.step(lr ? *lr : stepper.updater().own_lr().value_or(0));
+  detail::OptimizerStep& optimizer_step = parts_->model.optimizer_step();
+  const std::optional<double> lr =
+      optimizer_step.counters().lr ? optimizer_step.counters().lr : parts_->lr;
+  return parts_->model.step(lr ? *lr : optimizer_step.updater().own_lr().value_or(0));
 }
 
 void Engine::set_lr(double lr) {
   detail::validate(Sgd{.lr = lr}, {});
-  parts_->model.stepper().counters().lr = lr;
+  parts_->model.optimizer_step().counters().lr = lr;
 }
 
 void Engine::finish() {
-  parts_->passes->expect_idle("Engine::finish");
-  parts_->model.lockstep().finish();
+  parts_->hooks->expect_idle("Engine::finish");
+  parts_->model.uneven_join().finish();
   parts_->model.weights().settle();
 }
 
@@ -146,19 +147,19 @@ Tensors Engine::forward(const Tensors& inputs) {
 }
 
 at::Tensor Engine::get_parameter(const std::string& name) {
-  parts_->passes->expect_idle("Engine::get_parameter");
+  parts_->hooks->expect_idle("Engine::get_parameter");
   return parts_->model.read(name);
 }
 
 void Engine::set_parameter(const std::string& name, const at::Tensor& value) {
-  parts_->passes->expect_idle("Engine::set_parameter");
+  parts_->hooks->expect_idle("Engine::set_parameter");
   parts_->model.write(name, value);
 }
 
 void Engine::copy_to(torch::nn::Module& copy) {
   for (const auto& tensors : {copy.named_parameters(), copy.named_buffers()}) {
     for (const auto& tensor : tensors) {
-      detail::Passes::expect_unclaimed(tensor.key(), *tensor);
+      detail::AutogradHooks::expect_unclaimed(tensor.key(), *tensor);
       const at::Tensor value = get_parameter(tensor.key());
       if (value.sizes() != tensor->sizes()) {
         throw UsageError(fmt::format("{:?} has another shape in the copy", tensor.key()));
@@ -171,12 +172,12 @@ void Engine::copy_to(torch::nn::Module& copy) {
 const Mesh& Engine::mesh() const { return parts_->model.context().mesh; }
 
 torch::nn::Module& Engine::module() {
-  parts_->model.weights().spread_eagerly();
+  parts_->model.weights().gather_eagerly();
   return *parts_->module;
 }
 
 std::vector<ParameterInfo> Engine::parameters() const {
-  return parts_->model.catalogue().parameters();
+  return parts_->model.parameter_index().parameters();
 }
 
 at::ScalarType Engine::dtype() const {

@@ -7,7 +7,7 @@ namespace stretto::detail {
 
 struct EngineAccess {
   static ShardedModel& model(Engine& engine);
-  static Passes& passes(Engine& engine);
+  static AutogradHooks& hooks(Engine& engine);
 };
 
 }  // namespace stretto::detail

@@ -18,7 +18,7 @@ Slice share_of(const Parameter& parameter, TensorPlace place) {
 }
 
 /// Of a rank's piece of a parameter. Replicas divide it.
-Range own_part(const Layout& layout, std::int64_t count) {
+Range own_part(const DataGroups& layout, std::int64_t count) {
   const int replicas = static_cast<int>(layout.replicas.size());
   return TensorPlace{layout.index / layout.shards(), replicas}.share_of(count);
 }
@@ -51,7 +51,7 @@ void add_parameter(ShardedModel& model, Index index, std::vector<StateTensor>& a
   add("model", piece.in_shard.of(model.weights().master(parameter.flat)));
   if (!table.flats[parameter.flat].trainable) return;
 
-  Updater& updater = model.stepper().updater();
+  Updater& updater = model.optimizer_step().updater();
   for (const auto& [role, values] : updater.state_of(index)) add(role, values);
   all.push_back(StateTensor::copy_of("updates/" + name,
                                      at::scalar_tensor(updater.steps_of(index), at::kLong), speaks,
@@ -85,7 +85,7 @@ EngineState::EngineState(Engine& engine) : model_(&EngineAccess::model(engine)) 
 const World& EngineState::world() const { return model_->context().everyone; }
 
 std::optional<StepResult> EngineState::take_result() const {
-  return model_->stepper().take_result();
+  return model_->optimizer_step().take_result();
 }
 
 bool EngineState::scales_loss() const {
@@ -93,24 +93,24 @@ bool EngineState::scales_loss() const {
 }
 
 at::Device EngineState::home() const {
-  const Context& context = model_->context();
-  return context.options.offload ? at::kCPU : context.site.device();
+  const EngineContext& context = model_->context();
+  return context.options.offload ? at::kCPU : context.rank_context.device();
 }
 
 std::vector<StateTensor> EngineState::tensors() const {
-  const Context& context = model_->context();
+  const EngineContext& context = model_->context();
   context.follow_last_stream();
   std::vector<StateTensor> all;
   for (Index index = 0; index < context.table.parameters.size(); ++index) {
     add_parameter(*model_, index, all);
   }
   const auto& [data, pipeline, tensor] = context.mesh;
-  for (const auto& [name, buffer] : model_->survey().buffers) {
+  for (const auto& [name, buffer] : model_->scan().buffers) {
     const bool speaks = data.rank() == 0 && tensor.rank() == 0 &&
-                        model_->catalogue().at(name).holders.front() == pipeline.rank();
+                        model_->parameter_index().at(name).holders.front() == pipeline.rank();
     all.push_back(StateTensor::copy_of("model/" + name, buffer, speaks, assigning_to(buffer)));
   }
-  Stepper::Counters& counters = model_->stepper().counters();
+  OptimizerStep::Counters& counters = model_->optimizer_step().counters();
   const bool speaks = world().rank() == 0;
   all.push_back(number("steps", counters.steps, speaks));
   all.push_back(number("finite_steps", counters.finite_steps, speaks));
@@ -123,7 +123,7 @@ std::vector<StateTensor> EngineState::tensors() const {
 }
 
 std::map<std::string, at::Tensor> EngineState::own_shares() const {
-  const Context& context = model_->context();
+  const EngineContext& context = model_->context();
   context.follow_last_stream();
   std::map<std::string, at::Tensor> shares;
   for (const Parameter& parameter : context.table.parameters) {
@@ -142,10 +142,11 @@ void EngineState::hold_until(std::shared_future<void> read) const {
 void EngineState::load(const std::function<void()>& fill) const {
   const at::NoGradGuard no_grad;
   Weights& weights = model_->weights();
-  model_->stepper().discard();
+  model_->optimizer_step().discard();
   weights.begin_change();
   fill();
-  for (Index flat = 0; flat < model_->context().table.flats.size(); ++flat) weights.publish(flat);
+  for (Index flat = 0; flat < model_->context().table.flats.size(); ++flat)
+    weights.all_gather(flat);
   weights.end_change();
 }
 

@@ -43,7 +43,7 @@ class EngineState {
   const World& world() const;
   /// Where the optimizer works.
   at::Device home() const;
-  /// As Stepper::take_result.
+  /// As OptimizerStep::take_result.
   std::optional<StepResult> take_result() const;
   bool scales_loss() const;
   /// Throws UsageError if the optimizer's state is of a kind that cannot be saved.

@@ -6,7 +6,7 @@
 
 namespace stretto::detail {
 
-Layout::Layout(std::vector<Rank> members, int index, const EngineOptions& options)
+DataGroups::DataGroups(std::vector<Rank> members, int index, const EngineOptions& options)
     : everyone(std::move(members)), index(index) {
   int width = options.shard_group == 0 ? size() : options.shard_group;
   if (width < 0 || size() % width != 0) {

@@ -9,9 +9,9 @@
 
 namespace stretto::detail {
 
-struct Layout {
+struct DataGroups {
   /// `members` are ranks of the job, and `index` is this one's place among them.
-  Layout(std::vector<Rank> members, int index, const EngineOptions& options);
+  DataGroups(std::vector<Rank> members, int index, const EngineOptions& options);
 
   int size() const { return static_cast<int>(everyone.size()); }
   int shards() const { return static_cast<int>(shard_group.size()); }

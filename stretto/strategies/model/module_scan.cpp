@@ -16,34 +16,35 @@ std::string join(const std::string& prefix, const std::string& name) {
 
 struct Sighting {
   Parameter parameter;
-  std::vector<std::pair<std::string, std::optional<Cut>>> other_names;
+  std::vector<std::pair<std::string, std::optional<ShardSpec>>> other_names;
   /// The units that enclose all its names, outermost first.
   std::vector<Index> units;
 };
 
 class Walk {
  public:
-  Walk(Survey& survey, ParameterTable& table, Index enclosing, std::uint64_t block)
-      : survey_(survey), table_(table), block_(block), units_{enclosing} {}
+  Walk(ModuleScan& scan, ParameterTable& table, Index enclosing, std::uint64_t block)
+      : scan_(scan), table_(table), block_(block), units_{enclosing} {}
 
   void visit(torch::nn::Module& module, const std::string& name) {
     const bool is_unit = enter(module, name);
     const auto buffers = module.named_buffers(/*recurse=*/false);
     for (const auto& buffer : buffers) {
-      if (buffer->defined()) survey_.buffers.emplace_back(join(name, buffer.key()), *buffer);
+      if (buffer->defined()) scan_.buffers.emplace_back(join(name, buffer.key()), *buffer);
     }
     const at::Tensor* statistics = buffers.find("running_mean");
     auto* layer = dynamic_cast<SplitLayer*>(&module);
-    if (layer) survey_.attached.emplace(layer, 0);
+    if (layer) scan_.attached.emplace(layer, 0);
     for (const auto& parameter : module.named_parameters(/*recurse=*/false)) {
       const std::string full = join(name, parameter.key());
       see({.info = {full, parameter->sizes().vec()},
            .names = {full},
            .block = block_,
-           .cut = layer && table_.place.size > 1 ? layer->cut_of(parameter.key()) : std::nullopt,
+           .cut = layer && table_.place.size > 1 ? layer->shard_spec_of(parameter.key())
+                                                 : std::nullopt,
            .handles = {*parameter},
            .keeps_type = statistics && statistics->defined()});
-      if (!parameter->requires_grad() && !survey_.ties.contains(full)) continue;
+      if (!parameter->requires_grad() && !scan_.ties.contains(full)) continue;
       for (const Index unit : units_) table_.units[unit].trains = true;
     }
     for (const auto& child : module.named_children()) visit(**child, join(name, child.key()));
@@ -54,13 +55,13 @@ class Walk {
 
  private:
   bool enter(torch::nn::Module& module, const std::string& name) {
-    auto* summer = dynamic_cast<Summer*>(&module);
-    if (summer && survey_.attached.emplace(summer, survey_.summers.size()).second) {
-      survey_.summers.emplace_back(name, summer);
+    auto* stats_module = dynamic_cast<StatsAllReduce*>(&module);
+    if (stats_module && scan_.attached.emplace(stats_module, scan_.stats_modules.size()).second) {
+      scan_.stats_modules.emplace_back(name, stats_module);
     }
     auto* unit = dynamic_cast<UnitBase*>(&module);
     if (!unit) return false;
-    const auto [known, is_new] = survey_.attached.try_emplace(unit);
+    const auto [known, is_new] = scan_.attached.try_emplace(unit);
     if (is_new) {
       known->second = table_.add_unit(name.empty() ? module.name() : name,
                                       hash_of(block_, ++units_found_), units_.back());
@@ -78,7 +79,7 @@ class Walk {
     std::erase_if(first.units, [&](Index unit) { return std::ranges::count(units_, unit) == 0; });
   }
 
-  Survey& survey_;
+  ModuleScan& scan_;
   ParameterTable& table_;
   const std::uint64_t block_;
   std::uint64_t units_found_ = 0;
@@ -88,7 +89,7 @@ class Walk {
 
 }  // namespace
 
-const std::string& Survey::original_of(const std::string& name) const {
+const std::string& ModuleScan::original_of(const std::string& name) const {
   const std::string* original = &name;
   for (std::size_t links = 0; ties.contains(*original); ++links) {
     if (links == ties.size()) throw UsageError(fmt::format("{:?} is tied to itself", *original));
@@ -97,8 +98,8 @@ const std::string& Survey::original_of(const std::string& name) const {
   return *original;
 }
 
-void Survey::add(ParameterTable& table, torch::nn::Module& module, const std::string& name,
-                 Index enclosing, std::uint64_t block) {
+void ModuleScan::add(ParameterTable& table, torch::nn::Module& module, const std::string& name,
+                     Index enclosing, std::uint64_t block) {
   Walk walk(*this, table, enclosing, block);
   walk.visit(module, name);
 

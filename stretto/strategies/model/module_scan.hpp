@@ -13,7 +13,7 @@
 
 namespace stretto::detail {
 
-struct Survey {
+struct ModuleScan {
   /// Adds a module whose names begin with `name`, inside the unit `enclosing`. `block` is its
   /// position in a blueprint.
   void add(ParameterTable& table, torch::nn::Module& module, const std::string& name = "",
@@ -28,7 +28,7 @@ struct Survey {
 
   /// The modules that want to hear from the engine, each with its number.
   std::map<Attached*, Index> attached;
-  std::vector<std::pair<std::string, Summer*>> summers;
+  std::vector<std::pair<std::string, StatsAllReduce*>> stats_modules;
   std::vector<std::pair<std::string, at::Tensor>> buffers;
 };
 

@@ -18,7 +18,7 @@ std::int64_t round_up(std::int64_t count, std::int64_t multiple) {
   return (count + multiple - 1) / multiple * multiple;
 }
 
-Flat kind_of_flat(const Parameter& parameter, Precision precision) {
+FlatParameter kind_of_flat(const Parameter& parameter, Precision precision) {
   const at::Tensor& tensor = parameter.handles.front();
   const at::ScalarType own = tensor.scalar_type();
   if (tensor.layout() != at::kStrided || (tensor.requires_grad() && !tensor.is_floating_point())) {
@@ -37,11 +37,11 @@ Flat kind_of_flat(const Parameter& parameter, Precision precision) {
 std::vector<std::int64_t> own_shape(const Parameter& parameter, TensorPlace place) {
   std::vector<std::int64_t> shape = parameter.info.shape;
   if (!parameter.cut) return shape;
-  const auto [dimension, parts, granule] = *parameter.cut;
-  const std::int64_t runs = shape[dimension] / parts / granule;
-  if (runs < place.size || (granule > 1 && runs % place.size != 0)) {
+  const auto [dimension, parts, head_size] = *parameter.cut;
+  const std::int64_t runs = shape[dimension] / parts / head_size;
+  if (runs < place.size || (head_size > 1 && runs % place.size != 0)) {
     throw UsageError(fmt::format("{} tensor ranks cannot share the {} {} of {:?}", place.size, runs,
-                                 granule > 1 ? "heads" : "features", parameter.info.name));
+                                 head_size > 1 ? "heads" : "features", parameter.info.name));
   }
   shape[dimension] = parts * place.share_of(shape[dimension] / parts).count;
   return shape;
@@ -61,7 +61,7 @@ at::ScalarType type_of(Precision precision) {
   return precision == Precision::bf16 ? at::kBFloat16 : at::kHalf;
 }
 
-ParameterTable::ParameterTable(const Layout& layout, TensorPlace place,
+ParameterTable::ParameterTable(const DataGroups& layout, TensorPlace place,
                                const EngineOptions& options)
     : place(place), units(1), layout_(layout), options_(options) {}
 
@@ -79,10 +79,10 @@ void ParameterTable::add_name(const std::string& name, Index parameter) {
 }
 
 Index ParameterTable::choose_flat(const Parameter& parameter, Index first_open) {
-  Flat wanted = kind_of_flat(parameter, options_.precision);
+  FlatParameter wanted = kind_of_flat(parameter, options_.precision);
   std::vector<Index>& of_unit = units[parameter.unit].flats;
   for (const Index index : std::views::reverse(of_unit)) {
-    const Flat& flat = flats[index];
+    const FlatParameter& flat = flats[index];
     if (index < first_open || parameter.is_tied) break;
     if (parameters[flat.parameters.front()].is_tied || flat.is_split != wanted.is_split) continue;
     if (flat.trainable != wanted.trainable || flat.compute_type != wanted.compute_type ||
@@ -113,13 +113,13 @@ void ParameterTable::add_parameters(std::vector<Parameter> added) {
     parameter.shape = own_shape(parameter, place);
     parameter.range.count = c10::multiply_integers(parameter.shape);
     parameter.flat = choose_flat(parameter, first_new);
-    Flat& flat = flats[parameter.flat];
+    FlatParameter& flat = flats[parameter.flat];
     parameter.range.begin = flat.count;
     flat.count = round_up(parameter.range.end(), alignment);
     flat.parameters.push_back(parameters.size());
     parameters.push_back(std::move(parameter));
   }
-  for (Flat& flat : flats | std::views::drop(first_new)) {
+  for (FlatParameter& flat : flats | std::views::drop(first_new)) {
     flat.count = round_up(std::max<std::int64_t>(flat.count, 1), alignment * layout_.shards());
     const std::int64_t each = flat.count / layout_.shards();
     flat.shard = {each * layout_.shard, each};
@@ -127,7 +127,7 @@ void ParameterTable::add_parameters(std::vector<Parameter> added) {
 }
 
 void ParameterTable::add_alias(const std::string& name, Index parameter, const at::Tensor& handle,
-                               const std::optional<Cut>& cut) {
+                               const std::optional<ShardSpec>& cut) {
   Parameter& original = parameters[parameter];
   if (handle.sizes() != at::IntArrayRef(original.info.shape)) {
     throw UsageError(fmt::format("{:?} of shape {} cannot be tied to {:?} of shape {}", name,

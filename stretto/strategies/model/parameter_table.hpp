@@ -39,7 +39,7 @@ struct Parameter {
   /// The position of the first block here that has it.
   std::uint64_t block = 0;
   /// Set if tensor ranks split it. `shape` is that of this rank's share.
-  std::optional<Cut> cut;
+  std::optional<ShardSpec> cut;
   std::vector<std::int64_t> shape;
   /// A blueprint ties it. It has a flat to itself, which all stages that hold it cut alike.
   bool is_tied = false;
@@ -56,7 +56,7 @@ struct Parameter {
   std::optional<StagePlace> source = StagePlace{};
 };
 
-struct Flat {
+struct FlatParameter {
   Index unit = root_unit;
   bool trainable = false;
   /// Split parameters lie apart, so that the flats of the others are alike on all tensor ranks.
@@ -91,14 +91,14 @@ struct Piece {
 
 class ParameterTable {
  public:
-  ParameterTable(const Layout& layout, TensorPlace place, const EngineOptions& options);
+  ParameterTable(const DataGroups& layout, TensorPlace place, const EngineOptions& options);
 
   Index add_unit(std::string name, std::uint64_t key, Index enclosing);
   /// Lays these out in new flats, after those that there are.
   void add_parameters(std::vector<Parameter> added);
   /// Another name for a parameter.
   void add_alias(const std::string& name, Index parameter, const at::Tensor& handle,
-                 const std::optional<Cut>& cut);
+                 const std::optional<ShardSpec>& cut);
 
   /// Null if there is none.
   const Index* find(const std::string& name) const;
@@ -106,14 +106,14 @@ class ParameterTable {
 
   const TensorPlace place;
   std::vector<Parameter> parameters;
-  std::vector<Flat> flats;
+  std::vector<FlatParameter> flats;
   std::vector<UnitEntry> units;
 
  private:
   void add_name(const std::string& name, Index parameter);
   Index choose_flat(const Parameter& parameter, Index first_open);
 
-  const Layout& layout_;
+  const DataGroups& layout_;
   const EngineOptions& options_;
   std::map<std::string, Index> names_;
 };

@@ -24,7 +24,7 @@ constexpr int steps_between_doublings = 500;
 // into such chunks by itself.
 constexpr std::int64_t norm_chunk = 1 << 16;
 
-Cohort cohort_of(const Context& context, std::uint64_t engine) {
+PeerGroup peer_group_of(const EngineContext& context, std::uint64_t engine) {
   const World& stages = context.mesh.pipeline;
   return {hash_of(WorldAccess::members(context.everyone), engine, stages.rank()),
           context.everyone.size() / stages.size()};
@@ -32,18 +32,19 @@ Cohort cohort_of(const Context& context, std::uint64_t engine) {
 
 }  // namespace
 
-Stepper::Stepper(const Context& context, Weights& weights, Gradients& gradients, Copies& copies,
-                 Optimizer optimizer, std::uint64_t engine)
+OptimizerStep::OptimizerStep(const EngineContext& context, Weights& weights, Gradients& gradients,
+                             ReplicatedParameters& copies, Optimizer optimizer,
+                             std::uint64_t engine)
     : context_(context),
       weights_(weights),
       gradients_(gradients),
-      copies_(copies),
+      replicated_(copies),
       updater_(std::make_unique<TorchUpdater>(context, weights, std::move(optimizer))),
       counters_{.loss_scale = first_loss_scale},
-      waited_at_last_step_(context.site.waited()),
-      pace_(cohort_of(context, engine)) {}
+      waited_at_last_step_(context.rank_context.waited()),
+      work_time_(peer_group_of(context, engine)) {}
 
-void Stepper::count_loss(const at::Tensor& loss_sum, std::int64_t count) {
+void OptimizerStep::count_loss(const at::Tensor& loss_sum, std::int64_t count) {
   context_.follow_last_stream();
   const at::Tensor value =
       loss_sum.detach().to(context_.on_device(at::kDouble), false, true).reshape({});
@@ -52,11 +53,11 @@ void Stepper::count_loss(const at::Tensor& loss_sum, std::int64_t count) {
   ++tally_.microbatches;
 }
 
-at::Tensor Stepper::squared_norm() {
+at::Tensor OptimizerStep::squared_norm() {
   std::vector<at::Tensor> norms;
   for (Index flat = 0; flat < context_.table.flats.size(); ++flat) {
     const at::Tensor sum = gradients_.sum(flat);
-    if (!sum.defined() || !context_.layout.is_first_replica || !copies_.is_first_copy(flat) ||
+    if (!sum.defined() || !context_.layout.is_first_replica || !replicated_.is_first_copy(flat) ||
         gradients_.is_unreduced(flat))
       continue;
     std::ranges::move(at::_foreach_norm(sum.is_cpu() ? sum.split(norm_chunk) : std::vector{sum}),
@@ -66,15 +67,15 @@ at::Tensor Stepper::squared_norm() {
   return at::stack(norms).to(at::kDouble).square().sum();
 }
 
-at::Tensor Stepper::measure(const at::Tensor& own) {
-  const at::Tensor sums = upload(own, context_.site.device());
+at::Tensor OptimizerStep::measure(const at::Tensor& own) {
+  const at::Tensor sums = upload(own, context_.rank_context.device());
   sums[0].copy_(upload(squared_norm(), sums.device()));
   if (tally_.loss_sum.defined() && context_.mesh.tensor.rank() == 0) sums[1].copy_(tally_.loss_sum);
   context_.everyone.all_reduce(sums);
-  return download(context_.site, sums);
+  return download(context_.rank_context, sums);
 }
 
-Stepper::Totals Stepper::add_up() {
+OptimizerStep::Totals OptimizerStep::add_up() {
   const ParameterTable& table = context_.table;
   std::vector<double> own{0,
                           0,
@@ -105,8 +106,8 @@ Stepper::Totals Stepper::add_up() {
 }
 
 // The data ranks of a stage have the same totals by now, and so do its tensor ranks.
-void Stepper::add_up_across_model(Totals& totals) {
-  copies_.combine(gradients_, totals.used);
+void OptimizerStep::add_up_across_model(Totals& totals) {
+  replicated_.combine(gradients_, totals.used);
   const bool speaks = context_.mesh.data.rank() == 0 && context_.mesh.tensor.rank() == 0;
   const std::array fields{&totals.squared_norm,   &totals.loss_sum,    &totals.count,
                           &totals.counting_ranks, &totals.plain_ranks, &totals.foreign_ranks};
@@ -118,7 +119,7 @@ void Stepper::add_up_across_model(Totals& totals) {
   for (double* field : fields) *field = *next++;
 }
 
-void Stepper::check_passes(const Totals& totals) {
+void OptimizerStep::check_passes(const Totals& totals) {
   const char* fault = nullptr;
   if (totals.counting_ranks + totals.plain_ranks == 0) {
     fault = "no rank has run a backward pass since the last step: call Engine::backward first";
@@ -138,7 +139,7 @@ void Stepper::check_passes(const Totals& totals) {
   throw UsageError(fmt::format("step {}: {}", number(), fault));
 }
 
-StepResult Stepper::step(double lr) {
+StepResult OptimizerStep::step(double lr) {
   const ProfiledRange range("step");
   const at::NoGradGuard no_grad;
   Totals totals = add_up();
@@ -175,31 +176,31 @@ StepResult Stepper::step(double lr) {
   return result;
 }
 
-Duration Stepper::time_step() {
+Duration OptimizerStep::time_step() {
   const TimePoint now = std::chrono::steady_clock::now();
-  const Duration so_far = context_.site.waited();
+  const Duration so_far = context_.rank_context.waited();
   const Duration waited = so_far - std::exchange(waited_at_last_step_, so_far);
   const Duration work = now - std::exchange(end_of_last_step_, now) - waited;
-  if (const auto pace = pace_.add(number(), work, tally_.microbatches)) {
-    context_.site.node().paced(*pace);
+  if (const auto work_time = work_time_.add(number(), work, tally_.microbatches)) {
+    context_.rank_context.runtime().paced(*work_time);
   }
   return waited;
 }
 
 // Each flat is spread while the next is updated.
-void Stepper::update(const Totals& totals, double divisor, double lr) {
+void OptimizerStep::update(const Totals& totals, double divisor, double lr) {
   weights_.begin_change();
   const TimePoint began = std::chrono::steady_clock::now();
   std::vector<at::Tensor> sums(context_.table.flats.size());
   for (Index flat = 0; flat < sums.size(); ++flat) sums[flat] = gradients_.sum(flat);
   updater_->update({std::move(sums), divisor, totals.used, lr,
-                    [this](Index flat) { weights_.publish_update(flat); }});
-  context_.site.node().timeline().record(
+                    [this](Index flat) { weights_.all_gather_update(flat); }});
+  context_.rank_context.runtime().timeline().record(
       {"compute", "optimizer", began, std::chrono::steady_clock::now()});
   weights_.end_change();
 }
 
-void Stepper::adapt_loss_scale(bool was_finite) {
+void OptimizerStep::adapt_loss_scale(bool was_finite) {
   auto& [steps, finite_steps, scale, lr] = counters_;
   finite_steps = was_finite ? finite_steps + 1 : 0;
   if (!was_finite) {
@@ -209,7 +210,7 @@ void Stepper::adapt_loss_scale(bool was_finite) {
   }
 }
 
-void Stepper::discard() {
+void OptimizerStep::discard() {
   gradients_.clear();
   tally_ = {};
 }

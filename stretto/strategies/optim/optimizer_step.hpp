@@ -10,7 +10,7 @@
 
 namespace stretto::detail {
 
-class Stepper {
+class OptimizerStep {
  public:
   /// What it carries from step to step.
   struct Counters {
@@ -22,8 +22,8 @@ class Stepper {
     std::optional<double> lr;
   };
 
-  Stepper(const Context& context, Weights& weights, Gradients& gradients, Copies& copies,
-          Optimizer optimizer, std::uint64_t engine);
+  OptimizerStep(const EngineContext& context, Weights& weights, Gradients& gradients,
+                ReplicatedParameters& copies, Optimizer optimizer, std::uint64_t engine);
 
   /// The number of the step in progress.
   std::int64_t number() const { return counters_.steps + 1; }
@@ -89,17 +89,17 @@ class Stepper {
   Duration time_step();
   void adapt_loss_scale(bool was_finite);
 
-  const Context& context_;
+  const EngineContext& context_;
   Weights& weights_;
   Gradients& gradients_;
-  Copies& copies_;
+  ReplicatedParameters& replicated_;
   std::unique_ptr<Updater> updater_;
   Tally tally_;
   Counters counters_;
   std::optional<StepResult> result_;
   Duration waited_at_last_step_;
   TimePoint end_of_last_step_ = std::chrono::steady_clock::now();
-  PaceMeter pace_;
+  WorkTimer work_time_;
 };
 
 }  // namespace stretto::detail

@@ -51,7 +51,8 @@ void validate(const Optimizer& optimizer, const EngineOptions& options) {
       optimizer);
 }
 
-TorchUpdater::TorchUpdater(const Context& context, const Weights& weights, Optimizer optimizer)
+TorchUpdater::TorchUpdater(const EngineContext& context, const Weights& weights,
+                           Optimizer optimizer)
     : context_(context),
       optimizer_(std::move(optimizer)),
       steps_(context.table.parameters.size()),

@@ -11,7 +11,7 @@ namespace stretto::detail {
 
 class TorchUpdater final : public Updater {
  public:
-  TorchUpdater(const Context& context, const Weights& weights, Optimizer optimizer);
+  TorchUpdater(const EngineContext& context, const Weights& weights, Optimizer optimizer);
 
   void update(const Update& update) override;
   std::optional<double> own_lr() const override;
@@ -38,7 +38,7 @@ class TorchUpdater final : public Updater {
   void apply(const Sgd& settings, const Batch& batch);
   void apply(const TorchOptimizer& settings, const Batch& batch);
 
-  const Context& context_;
+  const EngineContext& context_;
   const Optimizer optimizer_;
   // By parameter. Pieces are views of one tensor per flat, and undefined where empty.
   std::vector<std::int64_t> steps_;

@@ -6,18 +6,18 @@
 
 namespace stretto::detail {
 
-std::vector<ScriptLine> write_backward_script(const ParameterTable& table,
-                                              const std::vector<UnitCall>& calls) {
-  std::vector<ScriptLine> script;
+std::vector<BackwardOp> plan_backward_order(const ParameterTable& table,
+                                            const std::vector<UnitCall>& calls) {
+  std::vector<BackwardOp> script;
   std::map<Index, std::uint64_t> first_use{{root_unit, 0}};
   for (const UnitCall& call : calls) {
-    script.push_back({{Move::Kind::enter, call.unit, Phase::backward}, call.ended});
-    script.push_back({{Move::Kind::leave, call.unit, Phase::backward}, call.began});
+    script.push_back({{Op::Kind::enter, call.unit, Phase::backward}, call.ended});
+    script.push_back({{Op::Kind::leave, call.unit, Phase::backward}, call.began});
     auto& first = first_use.try_emplace(call.unit, call.began).first->second;
     first = std::min(first, call.began);
   }
   // A rank may have several stages, and a tied weight need not be in this one.
-  auto is_due = [&](const Flat& flat) {
+  auto is_due = [&](const FlatParameter& flat) {
     return flat.trainable &&
            (flat.tied_units.empty() || std::ranges::any_of(flat.tied_units, [&](Index unit) {
               return first_use.contains(unit);
@@ -25,10 +25,10 @@ std::vector<ScriptLine> write_backward_script(const ParameterTable& table,
   };
   for (const auto& [unit, time] : first_use) {
     for (const Index flat : table.units[unit].flats | std::views::reverse) {
-      if (is_due(table.flats[flat])) script.push_back({{Move::Kind::reduce, flat}, time});
+      if (is_due(table.flats[flat])) script.push_back({{Op::Kind::reduce, flat}, time});
     }
   }
-  std::ranges::stable_sort(script, std::greater{}, &ScriptLine::time);
+  std::ranges::stable_sort(script, std::greater{}, &BackwardOp::time);
   return script;
 }
 

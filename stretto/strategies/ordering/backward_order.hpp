@@ -21,13 +21,13 @@ struct UnitCall {
   std::uint64_t ended = 0;
 };
 
-struct ScriptLine {
-  Move move;
+struct BackwardOp {
+  Op op;
   /// The time in forward that it undoes. Lines run from late to early, and the root's are at 0.
   std::uint64_t time = 0;
 };
 
-std::vector<ScriptLine> write_backward_script(const ParameterTable& table,
-                                              const std::vector<UnitCall>& calls);
+std::vector<BackwardOp> plan_backward_order(const ParameterTable& table,
+                                            const std::vector<UnitCall>& calls);
 
 }  // namespace stretto::detail

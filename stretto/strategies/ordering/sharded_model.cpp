@@ -48,17 +48,17 @@ ShardedModel::ShardedModel(const World& world, const Optimizer& optimizer,
                            const EngineOptions& options)
     : context_(world, options),
       optimizer_(optimizer),
-      everyone_(Lockstep::of(world)),
-      lockstep_(Lockstep::of(context_.mesh.data)),
+      everyone_(UnevenJoin::of(world)),
+      uneven_join_(UnevenJoin::of(context_.mesh.data)),
       weights_(context_) {
   validate(optimizer, options);
   everyone_.announce(describe_settings(optimizer, options));
-  number_ = lockstep_.enrol([this](const Move& move) { follow(move); });
+  number_ = uneven_join_.enrol([this](const Op& op) { follow(op); });
 }
 
 ShardedModel::~ShardedModel() {
-  lockstep_.withdraw(number_);
-  if (!actor_name_.empty()) context_.site.node().system().stop(actor_name_);
+  uneven_join_.withdraw(number_);
+  if (!actor_name_.empty()) context_.rank_context.runtime().system().stop(actor_name_);
 }
 
 void ShardedModel::adopt_new() {
@@ -66,171 +66,174 @@ void ShardedModel::adopt_new() {
   for (; checked_parameters_ < table.parameters.size(); ++checked_parameters_) {
     const Parameter& parameter = table.parameters[checked_parameters_];
     const at::Tensor& handle = parameter.handles.front();
-    lockstep_.announce(fmt::format(
+    uneven_join_.announce(fmt::format(
         "built a model with {} parameter {:?}, {}, in {}",
         handle.requires_grad() ? "the" : "the frozen", parameter.info.name, describe_tensor(handle),
         parameter.unit == root_unit ? "no unit"
                                     : fmt::format("unit {:?}", table.units[parameter.unit].name)));
   }
-  lockstep_.announce("built a model with no further parameter there");
+  uneven_join_.announce("built a model with no further parameter there");
   everyone_.verify();
   weights_.adopt_new();
 }
 
 void ShardedModel::seal() {
-  catalogue_.emplace(context_, survey_);
-  for (const auto& [name, buffer] : survey_.buffers) {
-    lockstep_.announce(
+  parameter_index_.emplace(context_, scan_);
+  for (const auto& [name, buffer] : scan_.buffers) {
+    uneven_join_.announce(
         fmt::format("built a model with the buffer {:?}, {}", name, describe_tensor(buffer)));
-    buffer.set_data(buffer.to(context_.site.device()));
+    buffer.set_data(buffer.to(context_.rank_context.device()));
   }
-  lockstep_.announce("built a model with no further buffer");
+  uneven_join_.announce("built a model with no further buffer");
   agree_on_buffers(0);
 
   weights_.seal();
   gradients_.emplace(context_);
-  copies_.emplace(context_, *catalogue_);
-  stepper_.emplace(context_, weights_, *gradients_, *copies_, optimizer_, number_);
-  Node& node = context_.site.node();
+  replicated_.emplace(context_, *parameter_index_);
+  optimizer_step_.emplace(context_, weights_, *gradients_, *replicated_, optimizer_, number_);
+  RankRuntime& runtime = context_.rank_context.runtime();
   actor_name_ = actor_name("sharding");
-  context_.actor = node.system().spawn<ShardingActor>(
-      actor_name_, node.collectives(), node.device(),
+  context_.actor = runtime.system().spawn<ShardingActor>(
+      actor_name_, runtime.collectives(), runtime.device(),
       ShardingPlan{context_.layout.shard_group, context_.layout.replicas, weights_.gather_plans(),
                    context_.options.overlap, gradients_->pool_sizes()});
-  context_.actor.send(ShardsChanged{context_.site.now()});
-  copies_->agree(weights_);
-  if (!context_.site.device().is_cpu()) connect_communicators(context_, *copies_);
+  context_.actor.send(ShardsChanged{context_.rank_context.now()});
+  replicated_->agree(weights_);
+  if (!context_.rank_context.device().is_cpu()) connect_communicators(context_, *replicated_);
 }
 
 std::string ShardedModel::actor_name(std::string_view kind) const {
   return fmt::format("stretto.{}.{:x}", kind, hash_of(context_.layout.everyone, number_));
 }
 
-std::string ShardedModel::describe(const Move& move) const {
+std::string ShardedModel::describe(const Op& op) const {
   const ParameterTable& table = context_.table;
-  switch (move.kind) {
-    case Move::Kind::enter: {
+  switch (op.kind) {
+    case Op::Kind::enter: {
       constexpr std::array phases{"called unit {:?} without gradients", "called unit {:?}",
                                   "went back through a call of unit {:?}"};
-      return fmt::format(fmt::runtime(phases[static_cast<int>(move.phase)]),
-                         table.units[move.subject].name);
+      return fmt::format(fmt::runtime(phases[static_cast<int>(op.phase)]),
+                         table.units[op.subject].name);
     }
-    case Move::Kind::leave:
-      return fmt::format("came to the end of unit {:?}", table.units[move.subject].name);
-    case Move::Kind::reduce:
-      return fmt::format("had the whole gradient of {:?}", table.flats[move.subject].label);
-    case Move::Kind::sum:
-      if (!move.summer) return fmt::format("summed {} numbers", move.subject);
-      return fmt::format("{} {:?}", move.phase == Phase::forward ? "called" : "went back through",
-                         survey_.summers[*move.summer].first);
-    case Move::Kind::read:
-      return fmt::format("read parameter {:?}", table.parameters[move.subject].info.name);
-    case Move::Kind::discard:
+    case Op::Kind::leave:
+      return fmt::format("came to the end of unit {:?}", table.units[op.subject].name);
+    case Op::Kind::reduce:
+      return fmt::format("had the whole gradient of {:?}", table.flats[op.subject].label);
+    case Op::Kind::sum:
+      if (!op.stats_module) return fmt::format("summed {} numbers", op.subject);
+      return fmt::format("{} {:?}", op.phase == Phase::forward ? "called" : "went back through",
+                         scan_.stats_modules[*op.stats_module].first);
+    case Op::Kind::read:
+      return fmt::format("read parameter {:?}", table.parameters[op.subject].info.name);
+    case Op::Kind::discard:
       return "called Engine::zero_grad";
-    case Move::Kind::step:
+    case Op::Kind::step:
       break;
   }
-  return fmt::format("called Engine::step with lr {}", move.lr);
+  return fmt::format("called Engine::step with lr {}", op.lr);
 }
 
-void ShardedModel::announce(Move move) {
-  move.engine = number_;
-  if (!lockstep_.is_alone()) lockstep_.announce(move, describe(move));
+void ShardedModel::announce(Op op) {
+  op.engine = number_;
+  if (!uneven_join_.is_alone()) uneven_join_.announce(op, describe(op));
 }
 
-void ShardedModel::make(Move move) {
-  announce(move);
-  follow(move);
+void ShardedModel::make(Op op) {
+  announce(op);
+  follow(op);
 }
 
-void ShardedModel::follow(const Move& move) {
+void ShardedModel::follow(const Op& op) {
   const at::NoGradGuard no_grad;
   context_.follow_last_stream();
-  switch (move.kind) {
-    case Move::Kind::enter:
-      return weights_.enter(move.subject, move.phase);
-    case Move::Kind::leave:
-      return weights_.leave(move.subject);
-    case Move::Kind::reduce:
-      return gradients_->reduce(move.subject);
-    case Move::Kind::sum:
-      add_up(move, at::zeros({static_cast<std::int64_t>(move.subject)},
-                             move.is_on_host ? at::kDouble : context_.on_device(at::kDouble)));
+  switch (op.kind) {
+    case Op::Kind::enter:
+      return weights_.enter(op.subject, op.phase);
+    case Op::Kind::leave:
+      return weights_.leave(op.subject);
+    case Op::Kind::reduce:
+      return gradients_->reduce(op.subject);
+    case Op::Kind::sum:
+      add_up(op, at::zeros({static_cast<std::int64_t>(op.subject)},
+                           op.is_on_host ? at::kDouble : context_.on_device(at::kDouble)));
       return;
-    case Move::Kind::read:
-      weights_.read(move.subject);
+    case Op::Kind::read:
+      weights_.read(op.subject);
       return;
-    case Move::Kind::discard:
-      return stepper_->discard();
-    case Move::Kind::step:
-      take_step(move.lr);
+    case Op::Kind::discard:
+      return optimizer_step_->discard();
+    case Op::Kind::step:
+      take_step(op.lr);
   }
 }
 
 StepResult ShardedModel::step(double lr) {
   weights_.check_handles();
   gradients_->check_handles();
-  lockstep_.meet("Engine::step");
-  announce({.kind = Move::Kind::step, .lr = lr});
+  uneven_join_.join("Engine::step");
+  announce({.kind = Op::Kind::step, .lr = lr});
   return take_step(lr);
 }
 
 StepResult ShardedModel::take_step(double lr) {
   context_.follow_last_stream();
-  if (context_.site.node().reach(FaultPoint::step, stepper_->number()).nan_gradient) {
+  if (context_.rank_context.runtime()
+          .reach(FaultPoint::step, optimizer_step_->number())
+          .nan_gradient) {
     gradients_->spoil();
   }
   // Each rank verifies before it joins the step's all-reduce, so once that is done, all have.
   everyone_.verify();
-  if (!survey_.buffers.empty() && !lockstep_.is_alone()) {
+  if (!scan_.buffers.empty() && !uneven_join_.is_alone()) {
     const World& world = context_.mesh.data;
     const at::Tensor first_worker =
-        at::tensor(stepper_->has_worked() ? world.rank() : world.size());
+        at::tensor(optimizer_step_->has_worked() ? world.rank() : world.size());
     world.all_reduce(first_worker, Reduction::min);
     agree_on_buffers(first_worker.item<int>() % world.size());
   }
-  return stepper_->step(lr);
+  return optimizer_step_->step(lr);
 }
 
 // As one message, of bytes.
 void ShardedModel::agree_on_buffers(Rank source) {
-  if (survey_.buffers.empty() || lockstep_.is_alone()) return;
+  if (scan_.buffers.empty() || uneven_join_.is_alone()) return;
   std::vector<at::Tensor> parts;
-  parts.reserve(survey_.buffers.size());
-  for (const auto& [name, buffer] : survey_.buffers) {
+  parts.reserve(scan_.buffers.size());
+  for (const auto& [name, buffer] : scan_.buffers) {
     parts.push_back(buffer.detach().clone(at::MemoryFormat::Contiguous).view(-1).view(at::kByte));
   }
   const at::Tensor bytes = at::cat(parts);
   context_.mesh.data.broadcast(bytes, source);
   std::int64_t offset = 0;
   for (Index index = 0; index < parts.size(); ++index) {
-    const at::Tensor buffer = survey_.buffers[index].second.variable_data();
+    const at::Tensor buffer = scan_.buffers[index].second.variable_data();
     const at::Tensor part = parts[index].copy_(bytes.narrow(0, offset, parts[index].numel()));
     buffer.copy_(part.view(buffer.scalar_type()).view(buffer.sizes()));
     offset += part.numel();
   }
 }
 
-at::Tensor ShardedModel::add_up(const Move& move, at::Tensor values) {
+at::Tensor ShardedModel::add_up(const Op& op, at::Tensor values) {
   context_.mesh.data.all_reduce(values);
-  if (move.summer && move.phase == Phase::forward) {
-    survey_.summers[*move.summer].second->on_sum(values);
+  if (op.stats_module && op.phase == Phase::forward) {
+    scan_.stats_modules[*op.stats_module].second->on_sum(values);
   }
   return values;
 }
 
-at::Tensor ShardedModel::sum(const at::Tensor& values, std::optional<Index> summer, Phase phase) {
-  const Move move{.kind = Move::Kind::sum,
-                  .subject = static_cast<std::uint64_t>(values.numel()),
-                  .phase = phase,
-                  .summer = summer,
-                  .is_on_host = values.is_cpu()};
-  announce(move);
-  return add_up(move, values.detach().clone());
+at::Tensor ShardedModel::sum(const at::Tensor& values, std::optional<Index> stats_module,
+                             Phase phase) {
+  const Op op{.kind = Op::Kind::sum,
+              .subject = static_cast<std::uint64_t>(values.numel()),
+              .phase = phase,
+              .stats_module = stats_module,
+              .is_on_host = values.is_cpu()};
+  announce(op);
+  return add_up(op, values.detach().clone());
 }
 
 const at::Tensor* ShardedModel::buffer_named(const std::string& name) const {
-  for (const auto& [own, buffer] : survey_.buffers) {
+  for (const auto& [own, buffer] : scan_.buffers) {
     if (own == name) return &buffer;
   }
   return nullptr;
@@ -238,17 +241,17 @@ const at::Tensor* ShardedModel::buffer_named(const std::string& name) const {
 
 at::Tensor ShardedModel::read(const std::string& name) {
   context_.follow_last_stream();
-  const Listing& listing = catalogue_->at(name);
+  const IndexEntry& entry = parameter_index_->at(name);
   const World& stages = context_.mesh.pipeline;
-  const Rank holder = listing.holders.front();
+  const Rank holder = entry.holders.front();
   at::Tensor value;
   if (stages.rank() != holder) {
-    value = at::empty(listing.info.shape, context_.on_device(listing.type));
-  } else if (listing.is_buffer) {
+    value = at::empty(entry.info.shape, context_.on_device(entry.type));
+  } else if (entry.is_buffer) {
     value = buffer_named(name)->detach().clone(at::MemoryFormat::Contiguous);
   } else {
-    const Index index = *context_.table.find(listing.info.name);
-    announce({Move::Kind::read, index});
+    const Index index = *context_.table.find(entry.info.name);
+    announce({Op::Kind::read, index});
     value = weights_.read(index);
   }
   if (stages.size() > 1) stages.broadcast(value, holder);
@@ -256,22 +259,22 @@ at::Tensor ShardedModel::read(const std::string& name) {
 }
 
 void ShardedModel::write(const std::string& name, const at::Tensor& value) {
-  const Listing& listing = catalogue_->at(name);
-  if (!value.defined() || value.sizes() != at::IntArrayRef(listing.info.shape)) {
+  const IndexEntry& entry = parameter_index_->at(name);
+  if (!value.defined() || value.sizes() != at::IntArrayRef(entry.info.shape)) {
     throw UsageError(fmt::format("{:?} has the shape {}, and cannot take {}", name,
-                                 listing.info.shape,
+                                 entry.info.shape,
                                  value.defined() ? describe_tensor(value) : "an undefined tensor"));
   }
   everyone_.announce(fmt::format("set {:?}", name));
   at::Tensor agreed = value.detach();
   // Weights::write takes the value of its stage's first rank.
-  const World& ranks = listing.is_buffer ? context_.everyone : context_.mesh.pipeline;
+  const World& ranks = entry.is_buffer ? context_.everyone : context_.mesh.pipeline;
   if (ranks.size() > 1) {
-    agreed = agreed.to(context_.on_device(listing.type), /*non_blocking=*/false, /*copy=*/true);
+    agreed = agreed.to(context_.on_device(entry.type), /*non_blocking=*/false, /*copy=*/true);
     ranks.broadcast(agreed, 0);
   }
   if (const at::Tensor* buffer = buffer_named(name)) buffer->variable_data().copy_(agreed);
-  if (const Index* index = context_.table.find(listing.info.name)) weights_.write(*index, agreed);
+  if (const Index* index = context_.table.find(entry.info.name)) weights_.write(*index, agreed);
 }
 
 }  // namespace stretto::detail

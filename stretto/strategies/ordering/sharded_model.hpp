@@ -1,5 +1,5 @@
-// A model's state as it lies across the ranks, and the Moves that act on it. A working rank and a
-// rank that follows it run the same code for each move.
+// A model's state as it lies across the ranks, and the Ops that act on it. A working rank and a
+// rank that follows it run the same code for each op.
 #pragma once
 
 #include <optional>
@@ -17,53 +17,53 @@ class ShardedModel {
 
   // Building: add and adopt each part of the model in turn, then seal.
 
-  Survey& survey() { return survey_; }
+  ModuleScan& scan() { return scan_; }
   ParameterTable& table() { return context_.table; }
   /// Checks that all ranks have added the same parameters, and shards them.
   void adopt_new();
   void seal();
 
-  const Context& context() const { return context_; }
-  const Catalogue& catalogue() const { return *catalogue_; }
+  const EngineContext& context() const { return context_; }
+  const ParameterIndex& parameter_index() const { return *parameter_index_; }
   /// For an actor of this engine, distinct from those of other engines on the rank.
   std::string actor_name(std::string_view kind) const;
   /// Of the data ranks.
-  Lockstep& lockstep() { return lockstep_; }
+  UnevenJoin& uneven_join() { return uneven_join_; }
   Weights& weights() { return weights_; }
   Gradients& gradients() { return *gradients_; }
-  const Copies& copies() const { return *copies_; }
-  Stepper& stepper() { return *stepper_; }
+  const ReplicatedParameters& copies() const { return *replicated_; }
+  OptimizerStep& optimizer_step() { return *optimizer_step_; }
 
-  /// Announces a move and makes it.
-  void make(Move move);
+  /// Announces an op and makes it.
+  void make(Op op);
   StepResult step(double lr);
-  at::Tensor sum(const at::Tensor& values, std::optional<Index> summer = {},
+  at::Tensor sum(const at::Tensor& values, std::optional<Index> stats_module = {},
                  Phase phase = Phase::forward);
   at::Tensor read(const std::string& name);
   void write(const std::string& name, const at::Tensor& value);
 
  private:
-  void announce(Move move);
-  std::string describe(const Move& move) const;
-  void follow(const Move& move);
+  void announce(Op op);
+  std::string describe(const Op& op) const;
+  void follow(const Op& op);
   StepResult take_step(double lr);
-  at::Tensor add_up(const Move& move, at::Tensor values);
+  at::Tensor add_up(const Op& op, at::Tensor values);
   /// Null if another stage has it.
   const at::Tensor* buffer_named(const std::string& name) const;
   void agree_on_buffers(Rank source);
 
-  Context context_;
+  EngineContext context_;
   const Optimizer optimizer_;
-  Lockstep& everyone_;
-  Lockstep& lockstep_;
+  UnevenJoin& everyone_;
+  UnevenJoin& uneven_join_;
   std::uint64_t number_;
-  Survey survey_;
+  ModuleScan scan_;
   Index checked_parameters_ = 0;
   Weights weights_;
-  std::optional<Catalogue> catalogue_;
-  std::optional<Copies> copies_;
+  std::optional<ParameterIndex> parameter_index_;
+  std::optional<ReplicatedParameters> replicated_;
   std::optional<Gradients> gradients_;
-  std::optional<Stepper> stepper_;
+  std::optional<OptimizerStep> optimizer_step_;
   std::string actor_name_;
 };
 

@@ -11,9 +11,9 @@ namespace stretto::detail {
 
 BlockSequence::BlockSequence(const Blueprint& blueprint, ShardedModel& model)
     : context_(model.context()), converts_inputs_(blueprint.converts_inputs) {
-  model.survey().ties = blueprint.ties;
+  model.scan().ties = blueprint.ties;
   const World& ranks = context_.mesh.pipeline;
-  model.survey().sees_every_block = ranks.size() == 1;
+  model.scan().sees_every_block = ranks.size() == 1;
   std::vector<double> costs;
   costs.reserve(blueprint.blocks.size());
   for (const BlockFactory& factory : blueprint.blocks) costs.push_back(factory.cost);
@@ -43,8 +43,8 @@ void BlockSequence::build(const Blueprint& blueprint, std::uint64_t position, Me
   ParameterTable& table = model.table();
   const Index first_new = table.parameters.size();
   const Index unit = table.add_unit(unit_name, hash_of(position), root_unit);
-  model.survey().attached.emplace(&member.unit, unit);
-  model.survey().add(table, *member.block, factory.name, unit, position);
+  model.scan().attached.emplace(&member.unit, unit);
+  model.scan().add(table, *member.block, factory.name, unit, position);
   initialise(blueprint, std::span(table.parameters).subspan(first_new));
   model.adopt_new();
 }
@@ -78,7 +78,7 @@ Tensors BlockSequence::forward(int stage, Tensors values, const std::optional<Te
     if (stage > 0 || !value.defined()) continue;
     const bool converts =
         converts_inputs_ && value.is_floating_point() && precision != Precision::fp32;
-    value = upload(value, context_.site.device());
+    value = upload(value, context_.rank_context.device());
     if (converts) value = value.to(type_of(precision));
   }
   for (Member& member : stages_[stage]) {

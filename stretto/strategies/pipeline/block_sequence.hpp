@@ -31,7 +31,7 @@ class BlockSequence : public torch::nn::Module {
              ShardedModel& model);
   void initialise(const Blueprint& blueprint, std::span<Parameter> parameters) const;
 
-  const Context& context_;
+  const EngineContext& context_;
   const bool converts_inputs_;
   // Those of other ranks are empty.
   std::deque<std::deque<Member>> stages_;

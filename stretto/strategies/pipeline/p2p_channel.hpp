@@ -10,15 +10,15 @@
 
 namespace stretto::detail {
 
-class Courier {
+class P2pChannel {
  public:
-  /// Waits for a parcel. Its tensors are leaves, and require a gradient if the sender's did.
+  /// Waits for a message. Its tensors are leaves, and require a gradient if the sender's did.
   using Arrival = std::function<Tensors()>;
 
-  Courier(const Context& context, const std::string& name);
-  ~Courier();
-  Courier(const Courier&) = delete;
-  Courier& operator=(const Courier&) = delete;
+  P2pChannel(const EngineContext& context, const std::string& name);
+  ~P2pChannel();
+  P2pChannel(const P2pChannel&) = delete;
+  P2pChannel& operator=(const P2pChannel&) = delete;
 
   /// `peer` is a pipeline rank. Some tensors may be undefined.
   void send(Rank peer, const std::string& label, const Tensors& tensors);
@@ -27,7 +27,7 @@ class Courier {
   void drain(std::size_t left = 0);
 
  private:
-  const Context& context_;
+  const EngineContext& context_;
   const std::vector<Rank>& members_;
   /// NCCL needs one order of launches across all groups, so there each call is waited for until it
   /// is on its stream. On the host, groups never wait for each other.

@@ -20,9 +20,9 @@ auto take_out(Map& map, const typename Map::key_type& key) {
 
 }  // namespace
 
-Pipeline::Pipeline(ShardedModel& model, Passes& passes, BlockSequence& blocks)
-    : model_(model), context_(model.context()), passes_(passes), blocks_(blocks) {
-  if (context_.mesh.pipeline.size() > 1) courier_.emplace(context_, model.actor_name("stage"));
+Pipeline::Pipeline(ShardedModel& model, AutogradHooks& hooks, BlockSequence& blocks)
+    : model_(model), context_(model.context()), hooks_(hooks), blocks_(blocks) {
+  if (context_.mesh.pipeline.size() > 1) p2p_channel_.emplace(context_, model.actor_name("stage"));
 }
 
 const Pipeline::Plan& Pipeline::plan_for(std::int64_t rounds, bool trains) {
@@ -36,125 +36,130 @@ const Pipeline::Plan& Pipeline::plan_for(std::int64_t rounds, bool trains) {
 }
 
 void Pipeline::run(const Microbatches& microbatches, const LossFunction& loss, std::int64_t dealt) {
-  Walk walk{.microbatches = microbatches, .loss = loss, .trains = true, .dealt = dealt};
-  take(walk, "Engine::run");
+  ScheduleRun schedule_run{
+      .microbatches = microbatches, .loss = loss, .trains = true, .dealt = dealt};
+  take(schedule_run, "Engine::run");
 }
 
 double Pipeline::evaluate(const Microbatches& microbatches, const LossFunction& loss) {
-  Walk walk{.microbatches = microbatches, .loss = loss, .trains = false};
-  walk.totals = at::zeros({2}, context_.on_device(at::kDouble));
-  take(walk, "Engine::evaluate");
-  const at::Tensor totals = model_.sum(walk.totals);
-  if (courier_) context_.mesh.pipeline.all_reduce(totals);
-  return download(context_.site, totals[0] / totals[1]).item<double>();
+  ScheduleRun schedule_run{.microbatches = microbatches, .loss = loss, .trains = false};
+  schedule_run.totals = at::zeros({2}, context_.on_device(at::kDouble));
+  take(schedule_run, "Engine::evaluate");
+  const at::Tensor totals = model_.sum(schedule_run.totals);
+  if (p2p_channel_) context_.mesh.pipeline.all_reduce(totals);
+  return download(context_.rank_context, totals[0] / totals[1]).item<double>();
 }
 
-void Pipeline::take(Walk& walk, const char* call) {
-  passes_.expect_idle(call);
-  const std::int64_t count = walk.microbatches.count;
-  if (count < 0 || !walk.microbatches.load || !walk.loss) {
+void Pipeline::take(ScheduleRun& schedule_run, const char* call) {
+  hooks_.expect_idle(call);
+  const std::int64_t count = schedule_run.microbatches.count;
+  if (count < 0 || !schedule_run.microbatches.load || !schedule_run.loss) {
     throw UsageError(fmt::format("{} takes a count of 0 or more, a `load` and a loss", call));
   }
-  Lockstep::of(context_.mesh.pipeline)
+  UnevenJoin::of(context_.mesh.pipeline)
       .announce(fmt::format("gave {} {} microbatches", call, count));
   const World& data = context_.mesh.data;
   if (count / data.size() > most_rounds) {
     throw UsageError(fmt::format("{} takes at most {} microbatches for each data rank, not {}",
                                  call, most_rounds, count / data.size()));
   }
-  walk.plan = &plan_for((count + data.size() - 1) / data.size(), walk.trains);
+  schedule_run.plan = &plan_for((count + data.size() - 1) / data.size(), schedule_run.trains);
 
-  // A meeting stands right after each stretch of the partial round, so it too has one place in the
+  // A join stands right after each stretch of the partial round, so it too has one place in the
   // order of all ranks' actions.
-  bool owes_meeting = false;
-  for (const StageAction& action : walk.plan->program) {
+  bool owes_join = false;
+  for (const StageAction& action : schedule_run.plan->program) {
     const std::int64_t first = action.task.microbatch * data.size();
     if (first + data.size() > count) {
-      owes_meeting |= action.verb == StageAction::Verb::compute;
-    } else if (std::exchange(owes_meeting, false)) {
-      model_.lockstep().meet(call);
+      owes_join |= action.verb == StageAction::Verb::compute;
+    } else if (std::exchange(owes_join, false)) {
+      model_.uneven_join().join(call);
     }
-    if (first + data.rank() < count) act(walk, action);
+    if (first + data.rank() < count) act(schedule_run, action);
   }
-  if (owes_meeting) model_.lockstep().meet(call);
-  if (!courier_) return;
-  courier_->drain();
-  passes_.conclude_sequence_check();
+  if (owes_join) model_.uneven_join().join(call);
+  if (!p2p_channel_) return;
+  p2p_channel_->drain();
+  hooks_.conclude_sequence_check();
 }
 
-void Pipeline::act(Walk& walk, const StageAction& action) {
+void Pipeline::act(ScheduleRun& schedule_run, const StageAction& action) {
   const Task& task = action.task;
-  const TaskOrder& order = walk.plan->order;
+  const TaskOrder& order = schedule_run.plan->order;
   if (action.verb == StageAction::Verb::send) {
-    courier_->send(order.rank_of(task.stage), describe(task), take_out(walk.outbox, task));
+    p2p_channel_->send(order.rank_of(task.stage), describe(task),
+                       take_out(schedule_run.outbox, task));
   } else if (action.verb == StageAction::Verb::receive) {
-    walk.inbox[task] =
-        courier_->receive(order.rank_of(order.source_of(task)->stage), describe(task));
+    schedule_run.inbox[task] =
+        p2p_channel_->receive(order.rank_of(order.source_of(task)->stage), describe(task));
   } else if (task.pass == Pass::forward) {
-    go_forward(walk, task);
+    go_forward(schedule_run, task);
   } else if (task.pass == Pass::backward) {
-    go_backward(walk, task);
+    go_backward(schedule_run, task);
   } else {
     const TimePoint began = std::chrono::steady_clock::now();
-    passes_.catch_up(take_out(walk.flights, {task.stage, task.microbatch}).weight_gradients);
-    context_.site.node().timeline().record(
+    hooks_.catch_up(
+        take_out(schedule_run.in_flight, {task.stage, task.microbatch}).weight_gradients);
+    context_.rank_context.runtime().timeline().record(
         {"compute", "weight gradients", began, std::chrono::steady_clock::now()});
   }
 }
 
-void Pipeline::go_forward(Walk& walk, const Task& task) {
+void Pipeline::go_forward(ScheduleRun& schedule_run, const Task& task) {
   const World& data = context_.mesh.data;
   const std::int64_t index = (task.microbatch * data.size()) + data.rank();
   const bool is_first = task.stage == 0;
-  const bool is_last = task.stage == walk.plan->order.stages - 1;
-  Microbatch microbatch = is_first || is_last ? walk.microbatches.load(index) : Microbatch{};
-  Flight flight;
+  const bool is_last = task.stage == schedule_run.plan->order.stages - 1;
+  Microbatch microbatch =
+      is_first || is_last ? schedule_run.microbatches.load(index) : Microbatch{};
+  MicrobatchState flight;
   if (!is_first) {
-    microbatch.inputs = flight.inputs = take_out(walk.inbox, task)();
+    microbatch.inputs = flight.inputs = take_out(schedule_run.inbox, task)();
     // A block may change its input in place, which autograd forbids on a leaf.
     for (at::Tensor& input : microbatch.inputs) {
       if (input.defined() && input.requires_grad()) input = input.clone();
     }
   }
-  if (walk.trains) passes_.start_microbatch(walk.dealt + index);
+  if (schedule_run.trains) hooks_.start_microbatch(schedule_run.dealt + index);
   for (at::Tensor& target : microbatch.targets) {
-    if (is_last && target.defined()) target = upload(target, context_.site.device());
+    if (is_last && target.defined()) target = upload(target, context_.rank_context.device());
   }
   flight.outputs = blocks_.forward(task.stage, std::move(microbatch.inputs),
                                    is_last ? std::optional(microbatch.targets) : std::nullopt);
 
   if (is_last) {
-    const Loss loss = walk.loss(flight.outputs, microbatch.targets);
-    Passes::check_loss(loss.sum, loss.count, walk.trains);
+    const Loss loss = schedule_run.loss(flight.outputs, microbatch.targets);
+    AutogradHooks::check_loss(loss.sum, loss.count, schedule_run.trains);
     flight.outputs = {loss.sum};
     flight.count = loss.count;
-    if (!walk.trains && loss.count > 0) {
-      walk.totals[0] += loss.sum.reshape({});
-      walk.totals[1] += loss.count;
+    if (!schedule_run.trains && loss.count > 0) {
+      schedule_run.totals[0] += loss.sum.reshape({});
+      schedule_run.totals[1] += loss.count;
     }
   } else {
-    walk.outbox[{Pass::forward, task.stage + 1, task.microbatch}] = flight.outputs;
+    schedule_run.outbox[{Pass::forward, task.stage + 1, task.microbatch}] = flight.outputs;
   }
-  if (walk.trains) walk.flights[{task.stage, task.microbatch}] = std::move(flight);
+  if (schedule_run.trains)
+    schedule_run.in_flight[{task.stage, task.microbatch}] = std::move(flight);
 }
 
-void Pipeline::go_backward(Walk& walk, const Task& task) {
-  const Plan& plan = *walk.plan;
-  const Flight flight = take_out(walk.flights, {task.stage, task.microbatch});
+void Pipeline::go_backward(ScheduleRun& schedule_run, const Task& task) {
+  const Plan& plan = *schedule_run.plan;
+  const MicrobatchState flight = take_out(schedule_run.in_flight, {task.stage, task.microbatch});
   // All data ranks reduce in the same round, the last, whether they work in it or follow.
   PassOptions options{.is_last = task.microbatch == plan.rounds - 1};
   if (plan.order.splits_backward) {
-    options.put_off = &walk.flights[{task.stage, task.microbatch}].weight_gradients;
+    options.deferred = &schedule_run.in_flight[{task.stage, task.microbatch}].weight_gradients;
   }
   const bool has_loss = task.stage == plan.order.stages - 1;
   if (has_loss) {
-    passes_.backward(flight.outputs.front(), flight.count, options);
+    hooks_.backward(flight.outputs.front(), flight.count, options);
   } else {
-    passes_.backward(flight.outputs, take_out(walk.inbox, task)(), options);
+    hooks_.backward(flight.outputs, take_out(schedule_run.inbox, task)(), options);
   }
   if (task.stage == 0) return;
 
-  Tensors& gradients = walk.outbox[{Pass::backward, task.stage - 1, task.microbatch}];
+  Tensors& gradients = schedule_run.outbox[{Pass::backward, task.stage - 1, task.microbatch}];
   for (const at::Tensor& input : flight.inputs) {
     at::Tensor& gradient = gradients.emplace_back();
     if (!input.defined() || !input.requires_grad()) continue;
@@ -165,25 +170,25 @@ void Pipeline::go_backward(Walk& walk, const Task& task) {
 }
 
 Tensors Pipeline::forward(const Tensors& inputs) {
-  if (!courier_) return blocks_.forward(0, inputs);
+  if (!p2p_channel_) return blocks_.forward(0, inputs);
   const at::NoGradGuard no_grad;
   const std::string label = "Engine::forward";
   const World& ranks = context_.mesh.pipeline;
-  Lockstep::of(ranks).announce("called " + label);
+  UnevenJoin::of(ranks).announce("called " + label);
   const int last_rank = ranks.size() - 1;
   Tensors values = inputs;
   for (int stage = ranks.rank(); stage < blocks_.stages(); stage += ranks.size()) {
-    if (stage > 0) values = courier_->receive((stage - 1) % ranks.size(), label)();
+    if (stage > 0) values = p2p_channel_->receive((stage - 1) % ranks.size(), label)();
     values = blocks_.forward(stage, std::move(values));
-    if (stage + 1 < blocks_.stages()) courier_->send((stage + 1) % ranks.size(), label, values);
+    if (stage + 1 < blocks_.stages()) p2p_channel_->send((stage + 1) % ranks.size(), label, values);
   }
   if (ranks.rank() == last_rank) {
-    for (Rank peer = 0; peer < last_rank; ++peer) courier_->send(peer, label, values);
+    for (Rank peer = 0; peer < last_rank; ++peer) p2p_channel_->send(peer, label, values);
   } else {
-    values = courier_->receive(last_rank, label)();
+    values = p2p_channel_->receive(last_rank, label)();
   }
-  courier_->drain();
-  passes_.conclude_sequence_check();
+  p2p_channel_->drain();
+  hooks_.conclude_sequence_check();
   return values;
 }
 

@@ -17,7 +17,7 @@ namespace stretto::detail {
 
 class Pipeline {
  public:
-  Pipeline(ShardedModel& model, Passes& passes, BlockSequence& blocks);
+  Pipeline(ShardedModel& model, AutogradHooks& hooks, BlockSequence& blocks);
 
   /// `dealt` is the number of microbatches that this step has had before.
   void run(const Microbatches& microbatches, const LossFunction& loss, std::int64_t dealt);
@@ -31,13 +31,13 @@ class Pipeline {
     StageProgram program;
   };
   /// What a stage keeps of a microbatch between its passes.
-  struct Flight {
+  struct MicrobatchState {
     Tensors inputs;
     Tensors outputs;
     std::int64_t count = 0;
-    PutOff weight_gradients;
+    DeferredWeightGrad weight_gradients;
   };
-  struct Walk {
+  struct ScheduleRun {
     const Microbatches& microbatches;
     const LossFunction& loss;
     bool trains;
@@ -45,23 +45,23 @@ class Pipeline {
     const Plan* plan = nullptr;
     /// Of evaluation: the loss and the count.
     at::Tensor totals;
-    std::map<std::pair<int, std::int64_t>, Flight> flights;
+    std::map<std::pair<int, std::int64_t>, MicrobatchState> in_flight;
     /// By the task that takes them.
     std::map<Task, Tensors> outbox;
-    std::map<Task, Courier::Arrival> inbox;
+    std::map<Task, P2pChannel::Arrival> inbox;
   };
 
   const Plan& plan_for(std::int64_t rounds, bool trains);
-  void take(Walk& walk, const char* call);
-  void act(Walk& walk, const StageAction& action);
-  void go_forward(Walk& walk, const Task& task);
-  void go_backward(Walk& walk, const Task& task);
+  void take(ScheduleRun& schedule_run, const char* call);
+  void act(ScheduleRun& schedule_run, const StageAction& action);
+  void go_forward(ScheduleRun& schedule_run, const Task& task);
+  void go_backward(ScheduleRun& schedule_run, const Task& task);
 
   ShardedModel& model_;
-  const Context& context_;
-  Passes& passes_;
+  const EngineContext& context_;
+  AutogradHooks& hooks_;
   BlockSequence& blocks_;
-  std::optional<Courier> courier_;
+  std::optional<P2pChannel> p2p_channel_;
   // The latest for evaluation, and for training.
   std::array<Plan, 2> plans_;
 };

@@ -14,20 +14,21 @@ Future<std::vector<Buffer>> StageActor::move(Rank from, Rank to, const std::vect
   return collectives_.exchange({{from, to}, Lane::pipeline}, outgoing, incoming, {.label = label});
 }
 
-Future<> StageActor::handle(SendParcel parcel) {
+Future<> StageActor::handle(SendTensors message) {
   const Rank self = address().rank;
-  const auto header = move(self, parcel.peer, {parcel.header}, "shapes for " + parcel.label);
-  return when_all({header.done(), move(self, parcel.peer, parcel.contents, parcel.label).done()});
+  const auto header = move(self, message.peer, {message.header}, "shapes for " + message.label);
+  return when_all(
+      {header.done(), move(self, message.peer, message.contents, message.label).done()});
 }
 
-Future<std::vector<Buffer>> StageActor::handle(ReceiveParcel parcel) {
+Future<std::vector<Buffer>> StageActor::handle(ReceiveTensors message) {
   const Rank self = address().rank;
   const Promise<> placed;
-  const Future<> turn = std::exchange(turns_[parcel.peer], placed.future());
+  const Future<> turn = std::exchange(turns_[message.peer], placed.future());
   co_await turn;
-  const std::vector header{Buffer::allocate(parcel_header_bytes)};
-  co_await move(parcel.peer, self, header, "shapes for " + parcel.label);
-  const auto contents = move(parcel.peer, self, parcel.allocate(header.front()), parcel.label);
+  const std::vector header{Buffer::allocate(message_header_bytes)};
+  co_await move(message.peer, self, header, "shapes for " + message.label);
+  const auto contents = move(message.peer, self, message.allocate(header.front()), message.label);
   placed.fulfil();
   co_return co_await contents;
 }

@@ -14,9 +14,9 @@
 
 namespace stretto::detail {
 
-constexpr std::size_t parcel_header_bytes = 4096;
+constexpr std::size_t message_header_bytes = 4096;
 
-struct SendParcel {
+struct SendTensors {
   static constexpr bool local_only = true;
   using Reply = void;
   Rank peer;
@@ -25,7 +25,7 @@ struct SendParcel {
   std::vector<Buffer> contents;
 };
 
-struct ReceiveParcel {
+struct ReceiveTensors {
   static constexpr bool local_only = true;
   using Reply = std::vector<Buffer>;
   Rank peer;
@@ -36,19 +36,19 @@ struct ReceiveParcel {
 
 class StageActor : public Actor {
  public:
-  using Accepts = Messages<SendParcel, ReceiveParcel>;
+  using Accepts = Messages<SendTensors, ReceiveTensors>;
 
   explicit StageActor(Collectives& collectives) : collectives_(collectives) {}
 
-  Future<> handle(SendParcel parcel);
-  Future<std::vector<Buffer>> handle(ReceiveParcel parcel);
+  Future<> handle(SendTensors message);
+  Future<std::vector<Buffer>> handle(ReceiveTensors message);
 
  private:
   Future<std::vector<Buffer>> move(Rank from, Rank to, const std::vector<Buffer>& buffers,
                                    const std::string& label);
 
   Collectives& collectives_;
-  // By peer: ready once the last parcel's contents have their place in the order.
+  // By peer: ready once the last message's contents have their place in the order.
   std::map<Rank, Future<>> turns_;
 };
 

@@ -16,7 +16,7 @@ constexpr std::array<std::int64_t, 3> usual_counts{1 << 4, 1 << 16, 1 << 23};
 
 class Connector {
  public:
-  explicit Connector(const Context& context) : context_(context) {}
+  explicit Connector(const EngineContext& context) : context_(context) {}
 
   /// `count` is of one member's shard, if the operation has shards.
   void call(Operation operation, const Group& group, std::int64_t count, at::ScalarType type) {
@@ -38,7 +38,7 @@ class Connector {
 
   /// As a pipeline's stages do it, with a group for each direction. Other ranks pass it over.
   void transfer(Rank from, Rank to) {
-    const Rank self = context_.site.node().placement().rank;
+    const Rank self = context_.rank_context.runtime().position().rank;
     if (self != from && self != to) return;
     std::vector<Transfer> sends;
     std::vector<Transfer> receives;
@@ -52,30 +52,30 @@ class Connector {
 
  private:
   Buffer zeros(std::int64_t count, at::ScalarType type) const {
-    return context_.site.lend(at::zeros({count}, context_.on_device(type)));
+    return context_.rank_context.lend(at::zeros({count}, context_.on_device(type)));
   }
 
   /// The host waits too, so that only one call's memory is held at a time.
   template <class Call>
   void finish(Call call) const {
-    context_.site.receive(context_.site.submit(
+    context_.rank_context.receive(context_.rank_context.submit(
         [call](Collectives& collectives) { return call(collectives, {.label = "connecting"}); }));
     context_.drain();
   }
 
-  const Context& context_;
+  const EngineContext& context_;
   std::set<std::tuple<Operation, std::vector<Rank>, Lane, std::int64_t, at::ScalarType>> made_;
 };
 
 }  // namespace
 
-void connect_communicators(const Context& context, const Copies& copies) {
+void connect_communicators(const EngineContext& context, const ReplicatedParameters& copies) {
   using enum Operation;
   const auto& [data, pipeline, tensor] = context.mesh;
-  const Layout& layout = context.layout;
+  const DataGroups& layout = context.layout;
   Connector connector(context);
 
-  for (const Flat& flat : context.table.flats) {
+  for (const FlatParameter& flat : context.table.flats) {
     const std::int64_t count = flat.shard.count;
     connector.call(all_gather, {layout.shard_group, Lane::gather}, count, flat.compute_type);
     if (!flat.trainable) continue;
@@ -90,8 +90,8 @@ void connect_communicators(const Context& context, const Copies& copies) {
     connector.call(all_gather, ranks, count, type);
     if (context.options.tensor.splits_sequence) connector.call(reduce_scatter, ranks, count, type);
   }
-  for (const Copies::Tie& tie : copies.ties()) {
-    const Flat& flat = context.table.flats[tie.flat];
+  for (const ReplicatedParameters::Tie& tie : copies.ties()) {
+    const FlatParameter& flat = context.table.flats[tie.flat];
     connector.call(all_reduce, WorldAccess::group(tie.holders), flat.shard.count, flat.master_type);
   }
   const std::vector<Rank>& stages = WorldAccess::members(pipeline);

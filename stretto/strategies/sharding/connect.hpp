@@ -9,6 +9,6 @@
 namespace stretto::detail {
 
 /// Every rank calls it, once the table is complete.
-void connect_communicators(const Context& context, const Copies& copies);
+void connect_communicators(const EngineContext& context, const ReplicatedParameters& copies);
 
 }  // namespace stretto::detail

@@ -13,7 +13,7 @@ Mesh make_mesh(const World& world, const EngineOptions& options) {
   const int data = count_data_ranks(world.size(), options.pipeline.ranks, tensor);
   std::vector<int> hosts(world.size());
   if (tensor > 1) {
-    const int own = WorldAccess::site(world)->node().placement().host;
+    const int own = WorldAccess::rank_context(world)->runtime().position().host;
     const at::Tensor all = world.all_gather(at::tensor(own));
     std::copy_n(all.const_data_ptr<int>(), hosts.size(), hosts.begin());
   }
@@ -37,30 +37,31 @@ EngineOptions seeded_if_split(EngineOptions options) {
 
 }  // namespace
 
-Context::Context(const World& world, const EngineOptions& options)
+EngineContext::EngineContext(const World& world, const EngineOptions& options)
     : everyone(world),
-      site(*WorldAccess::site(world)),
+      rank_context(*WorldAccess::rank_context(world)),
       options(seeded_if_split(options)),
       mesh(make_mesh(world, options)),
       layout(WorldAccess::members(mesh.data), mesh.data.rank(), options),
       table(layout, {mesh.tensor.rank(), mesh.tensor.size()}, this->options) {}
 
-void Context::follow_last_stream() const {
-  const Stream current = site.current_stream();
+void EngineContext::follow_last_stream() const {
+  const Stream current = rank_context.current_stream();
   const Stream last = std::exchange(last_stream_, current);
   if (last.handle == current.handle) return;
-  Device& device = site.node().device();
+  Device& device = rank_context.runtime().device();
   device.wait(current, device.record(last));
 }
 
-at::Tensor Context::make_at_home(std::int64_t count, at::ScalarType type) const {
-  return options.offload ? pinned_tensor(site, count, type) : at::empty({count}, on_device(type));
+at::Tensor EngineContext::make_at_home(std::int64_t count, at::ScalarType type) const {
+  return options.offload ? pinned_tensor(rank_context, count, type)
+                         : at::empty({count}, on_device(type));
 }
 
-void Context::drain() const {
-  if (site.device().is_cpu()) return;
+void EngineContext::drain() const {
+  if (rank_context.device().is_cpu()) return;
   // Reading anything waits for the stream, and reports a failure that came meanwhile.
-  download(site, at::zeros({}, on_device(at::kByte)));
+  download(rank_context, at::zeros({}, on_device(at::kByte)));
 }
 
 }  // namespace stretto::detail

@@ -9,28 +9,28 @@
 
 namespace stretto::detail {
 
-struct Context {
-  Context(const World& world, const EngineOptions& options);
-  Context(const Context&) = delete;
-  Context& operator=(const Context&) = delete;
+struct EngineContext {
+  EngineContext(const World& world, const EngineOptions& options);
+  EngineContext(const EngineContext&) = delete;
+  EngineContext& operator=(const EngineContext&) = delete;
 
   /// Asks the sharding actor. The request needs no deadline of its own, because the collectives
   /// behind it have the stall timeout.
   template <class M>
   Future<Buffer> ask(M request) const {
     Future<Buffer> reply = actor.request(std::move(request), Duration::max());
-    site.await_launches();
-    if (!options.overlap) site.receive(reply);
+    rank_context.await_launches();
+    if (!options.overlap) rank_context.receive(reply);
     return reply;
   }
 
   /// Asks, and waits. Most answers are there already, and so cost no change of threads.
   template <class M>
   Buffer fetch(M request) const {
-    const Attendance attendance(site.node().scope().loop());
+    const InlineProgress inline_progress(rank_context.runtime().scope().loop());
     const Future<Buffer> reply = actor.request(std::move(request), Duration::max());
-    site.await_launches();
-    return site.receive(reply);
+    rank_context.await_launches();
+    return rank_context.receive(reply);
   }
 
   /// Orders the caller's stream after the one on which the engine last worked. A program may change
@@ -41,7 +41,7 @@ struct Context {
   void drain() const;
 
   at::TensorOptions on_device(at::ScalarType type) const {
-    return at::TensorOptions(type).device(site.device());
+    return at::TensorOptions(type).device(rank_context.device());
   }
 
   /// Uninitialised, and where the optimizer works. Pinned memory lets transfers run beside the
@@ -52,17 +52,17 @@ struct Context {
   bool splits_model() const { return mesh.data.size() < everyone.size(); }
 
   const World everyone;
-  Site& site;
+  RankContext& rank_context;
   const EngineOptions options;
   const Mesh mesh;
   /// Of the data ranks.
-  const Layout layout;
+  const DataGroups layout;
   ParameterTable table;
   /// Empty until the table is complete.
   ActorRef<ShardingActor> actor;
 
  private:
-  mutable Stream last_stream_ = site.current_stream();
+  mutable Stream last_stream_ = rank_context.current_stream();
 };
 
 }  // namespace stretto::detail

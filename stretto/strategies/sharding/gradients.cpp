@@ -10,7 +10,9 @@
 namespace stretto::detail {
 namespace {
 
-Pool pool_of(const Flat& flat) { return flat.unit == root_unit ? Pool::root : Pool::units; }
+Pool pool_of(const FlatParameter& flat) {
+  return flat.unit == root_unit ? Pool::root : Pool::units;
+}
 
 void zero(const at::Tensor& flat, std::int64_t begin, std::int64_t end) {
   if (begin < end) flat.narrow(0, begin, end - begin).zero_();
@@ -18,14 +20,14 @@ void zero(const at::Tensor& flat, std::int64_t begin, std::int64_t end) {
 
 }  // namespace
 
-Gradients::Gradients(const Context& context)
+Gradients::Gradients(const EngineContext& context)
     : context_(context),
-      decoys_(context.table),
+      poisoned_grads_(context.table),
       flats_(context.table.flats.size()),
       used_(context.table.parameters.size()),
       written_(context.table.parameters.size()) {
   for (Index index = 0; index < flats_.size(); ++index) {
-    const Flat& flat = context.table.flats[index];
+    const FlatParameter& flat = context.table.flats[index];
     if (!flat.trainable) continue;
     State& state = flats_[index];
     if (!context.layout.cuts_gradients) {
@@ -38,7 +40,7 @@ Gradients::Gradients(const Context& context)
 // Two buffers are enough to fill one while the other is reduced.
 std::array<ShardingPlan::PoolSize, 2> Gradients::pool_sizes() const {
   std::array<ShardingPlan::PoolSize, 2> sizes;
-  for (const Flat& flat : context_.table.flats) {
+  for (const FlatParameter& flat : context_.table.flats) {
     if (!flat.trainable || !context_.layout.cuts_gradients) continue;
     auto& [bytes, depth] = sizes[static_cast<std::size_t>(pool_of(flat))];
     bytes = std::max<std::size_t>(bytes, flat.count * c10::elementSize(flat.master_type));
@@ -50,7 +52,7 @@ std::array<ShardingPlan::PoolSize, 2> Gradients::pool_sizes() const {
 void Gradients::open(Index index) {
   State& state = flats_[index];
   if (std::exchange(state.is_open, true)) return;
-  const Flat& flat = context_.table.flats[index];
+  const FlatParameter& flat = context_.table.flats[index];
   bool holds_sum = false;
   if (context_.layout.cuts_gradients) {
     state.borrowed = context_.fetch(BorrowBuffer{pool_of(flat)});
@@ -66,7 +68,7 @@ void Gradients::open(Index index) {
 
 void Gradients::add(Index index, const GradientWriter& write) {
   const Parameter& parameter = context_.table.parameters[index];
-  decoys_.plant(index);
+  poisoned_grads_.plant(index);
   open(parameter.flat);
   const bool overwrites = !written_[index];
   written_[index] = used_[index] = true;
@@ -88,14 +90,14 @@ void Gradients::add(Index index, const at::Tensor& gradient) {
 void Gradients::spoil() {
   for (Index index = 0; index < context_.table.parameters.size(); ++index) {
     const Parameter& parameter = context_.table.parameters[index];
-    const Flat& flat = context_.table.flats[parameter.flat];
+    const FlatParameter& flat = context_.table.flats[parameter.flat];
     if (!flat.trainable || parameter.range.count == 0) continue;
     return add(index, at::full({}, NAN, context_.on_device(flat.master_type)));
   }
 }
 
 void Gradients::zero_unwritten(Index index) {
-  const Flat& flat = context_.table.flats[index];
+  const FlatParameter& flat = context_.table.flats[index];
   std::int64_t begin = 0;
   for (const Index parameter : flat.parameters) {
     if (!written_[parameter]) continue;
@@ -109,7 +111,7 @@ void Gradients::zero_unwritten(Index index) {
 void Gradients::reduce(Index index) {
   open(index);
   zero_unwritten(index);
-  const Flat& flat = context_.table.flats[index];
+  const FlatParameter& flat = context_.table.flats[index];
   State& state = flats_[index];
   std::optional<Pool> pool;
   if (context_.layout.cuts_gradients) {
@@ -121,7 +123,8 @@ void Gradients::reduce(Index index) {
 
   if (!state.sum.defined()) state.sum = context_.make_at_home(flat.shard.count, flat.master_type);
   const bool offloads = context_.options.offload;
-  const Buffer shard = context_.site.lend(offloads ? flat.shard.of(state.whole) : state.sum);
+  const Buffer shard =
+      context_.rank_context.lend(offloads ? flat.shard.of(state.whole) : state.sum);
   Buffer whole = pool ? std::exchange(state.borrowed, {}) : as_buffer(state.whole);
   whole.ready = shard.ready;
   if (pool) state.whole.reset();
@@ -134,7 +137,7 @@ void Gradients::reduce(Index index) {
 
 bool Gradients::follow_reduction(Index flat) {
   const std::optional<Future<Buffer>>& reduction = flats_[flat].reduction;
-  if (reduction) context_.site.receive(*reduction);
+  if (reduction) context_.rank_context.receive(*reduction);
   return reduction.has_value();
 }
 
@@ -157,7 +160,7 @@ void Gradients::clear() {
     flats_[flat].reduction.reset();
     flats_[flat].is_open = false;
   }
-  decoys_.remove_all();
+  poisoned_grads_.remove_all();
   used_.assign(used_.size(), false);
 }
 

@@ -16,7 +16,7 @@ namespace stretto::detail {
 
 class Gradients {
  public:
-  explicit Gradients(const Context& context);
+  explicit Gradients(const EngineContext& context);
 
   std::array<ShardingPlan::PoolSize, 2> pool_sizes() const;
 
@@ -36,7 +36,7 @@ class Gradients {
   at::Tensor sum(Index flat);
 
   /// Throws if the program has tried to clear a gradient through its parameter.
-  void check_handles() const { decoys_.check_all(); }
+  void check_handles() const { poisoned_grads_.check_all(); }
   void clear();
 
  private:
@@ -56,8 +56,8 @@ class Gradients {
   bool follow_reduction(Index flat);
   void zero_unwritten(Index index);
 
-  const Context& context_;
-  Decoys decoys_;
+  const EngineContext& context_;
+  PoisonedGrads poisoned_grads_;
   std::vector<State> flats_;
   std::vector<bool> used_;
   // Of an open flat's parameters. The first gradient is copied, which spares zeroing the buffer.

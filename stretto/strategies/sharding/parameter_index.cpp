@@ -9,75 +9,75 @@
 namespace stretto::detail {
 namespace {
 
-std::vector<Listing> own_listings(const Context& context, const Survey& survey) {
+std::vector<IndexEntry> own_entries(const EngineContext& context, const ModuleScan& scan) {
   const std::vector holders{context.mesh.pipeline.rank()};
-  std::vector<Listing> listings;
+  std::vector<IndexEntry> entries;
   for (const Parameter& parameter : context.table.parameters) {
-    const Flat& flat = context.table.flats[parameter.flat];
-    listings.push_back({.info = parameter.info,
-                        .type = flat.master_type,
-                        .trainable = flat.trainable,
-                        .cut = parameter.cut,
-                        .block = parameter.block,
-                        .names = parameter.names,
-                        .holders = holders});
+    const FlatParameter& flat = context.table.flats[parameter.flat];
+    entries.push_back({.info = parameter.info,
+                       .type = flat.master_type,
+                       .trainable = flat.trainable,
+                       .cut = parameter.cut,
+                       .block = parameter.block,
+                       .names = parameter.names,
+                       .holders = holders});
   }
-  for (const auto& [name, buffer] : survey.buffers) {
-    listings.push_back({.info = {name, buffer.sizes().vec()},
-                        .type = buffer.scalar_type(),
-                        .is_buffer = true,
-                        .block = std::numeric_limits<std::uint64_t>::max(),
-                        .names = {name},
-                        .holders = holders});
+  for (const auto& [name, buffer] : scan.buffers) {
+    entries.push_back({.info = {name, buffer.sizes().vec()},
+                       .type = buffer.scalar_type(),
+                       .is_buffer = true,
+                       .block = std::numeric_limits<std::uint64_t>::max(),
+                       .names = {name},
+                       .holders = holders});
   }
-  return listings;
+  return entries;
 }
 
 }  // namespace
 
-Catalogue::Catalogue(const Context& context, const Survey& survey) {
-  std::vector<Listing> all;
-  for (auto& of_rank : gather_values(context.mesh.pipeline, own_listings(context, survey))) {
+ParameterIndex::ParameterIndex(const EngineContext& context, const ModuleScan& scan) {
+  std::vector<IndexEntry> all;
+  for (auto& of_rank : gather_values(context.mesh.pipeline, own_entries(context, scan))) {
     std::ranges::move(of_rank, std::back_inserter(all));
   }
-  std::ranges::stable_sort(all, {}, &Listing::block);
-  for (Listing& listing : all) add(std::move(listing));
-  check(context, survey);
+  std::ranges::stable_sort(all, {}, &IndexEntry::block);
+  for (IndexEntry& entry : all) add(std::move(entry));
+  check(context, scan);
 }
 
-void Catalogue::add(Listing listing) {
-  const Index place = places_.try_emplace(listing.info.name, listings_.size()).first->second;
-  for (const std::string& name : listing.names) places_.emplace(name, place);
-  if (place == listings_.size()) {
-    if (listing.names.front() == listing.info.name) return listings_.push_back(std::move(listing));
+void ParameterIndex::add(IndexEntry entry) {
+  const Index place = places_.try_emplace(entry.info.name, entries_.size()).first->second;
+  for (const std::string& name : entry.names) places_.emplace(name, place);
+  if (place == entries_.size()) {
+    if (entry.names.front() == entry.info.name) return entries_.push_back(std::move(entry));
     throw UsageError(fmt::format("{:?} is tied to {:?}, which is no parameter before it",
-                                 listing.names.front(), listing.info.name));
+                                 entry.names.front(), entry.info.name));
   }
 
-  Listing& first = listings_[place];
-  for (const std::string& name : listing.names) {
-    if (std::ranges::count(first.names, name) > 0 && !listing.is_buffer) {
+  IndexEntry& first = entries_[place];
+  for (const std::string& name : entry.names) {
+    if (std::ranges::count(first.names, name) > 0 && !entry.is_buffer) {
       throw UsageError(
           fmt::format("two parameters are named {:?}: give their blocks different names", name));
     }
     first.names.push_back(name);
   }
-  if (listing.is_buffer) return;
+  if (entry.is_buffer) return;
   if (std::tie(first.info.shape, first.type, first.trainable, first.cut) !=
-      std::tie(listing.info.shape, listing.type, listing.trainable, listing.cut)) {
+      std::tie(entry.info.shape, entry.type, entry.trainable, entry.cut)) {
     throw UsageError(fmt::format(
         "{:?} of shape {} cannot be tied to {:?} of shape {}: give both the same shape, type, "
         "requires_grad and split",
-        listing.names.front(), listing.info.shape, first.names.front(), first.info.shape));
+        entry.names.front(), entry.info.shape, first.names.front(), first.info.shape));
   }
-  first.holders.push_back(listing.holders.front());
+  first.holders.push_back(entry.holders.front());
 }
 
-void Catalogue::check(const Context& context, const Survey& survey) const {
-  if (std::ranges::none_of(listings_, &Listing::trainable)) {
+void ParameterIndex::check(const EngineContext& context, const ModuleScan& scan) const {
+  if (std::ranges::none_of(entries_, &IndexEntry::trainable)) {
     throw UsageError("the model has no parameter to train: are its modules registered?");
   }
-  for (const auto& [alias, original] : survey.ties) {
+  for (const auto& [alias, original] : scan.ties) {
     if (places_.contains(alias)) continue;
     throw UsageError(fmt::format("the blueprint ties {:?}, which no block has", alias));
   }
@@ -88,27 +88,26 @@ void Catalogue::check(const Context& context, const Survey& survey) const {
     throw UsageError(
         fmt::format("parameter group {} matches no parameter that an earlier group has not taken; "
                     "names look like {:?}",
-                    group - 1, listings_.front().info.name));
+                    group - 1, entries_.front().info.name));
   }
   if (context.mesh.tensor.size() > 1 &&
-      std::ranges::none_of(listings_, [](const Listing& each) { return each.cut.has_value(); })) {
+      std::ranges::none_of(entries_, [](const IndexEntry& each) { return each.cut.has_value(); })) {
     throw UsageError("tensor ranks have nothing to split: use stretto::Linear with a Split");
   }
 }
 
-std::vector<ParameterInfo> Catalogue::parameters() const {
+std::vector<ParameterInfo> ParameterIndex::parameters() const {
   std::vector<ParameterInfo> all;
-  for (const Listing& listing : listings_) {
-    if (!listing.is_buffer) all.push_back(listing.info);
+  for (const IndexEntry& entry : entries_) {
+    if (!entry.is_buffer) all.push_back(entry.info);
   }
   return all;
 }
 
-const Listing& Catalogue::at(const std::string& name) const {
-  if (const auto found = places_.find(name); found != places_.end())
-    return listings_[found->second];
+const IndexEntry& ParameterIndex::at(const std::string& name) const {
+  if (const auto found = places_.find(name); found != places_.end()) return entries_[found->second];
   throw UsageError(fmt::format("the model has no parameter or buffer {:?}; names look like {:?}",
-                               name, listings_.front().info.name));
+                               name, entries_.front().info.name));
 }
 
 }  // namespace stretto::detail

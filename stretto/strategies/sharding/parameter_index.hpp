@@ -1,5 +1,5 @@
 // The whole model's parameters and buffers by name, and the pipeline ranks that hold each. A rank's
-// parameter table has only its own stages; the catalogue is the same on every rank.
+// parameter table has only its own stages; the parameter index is the same on every rank.
 #pragma once
 
 #include <map>
@@ -11,13 +11,13 @@
 
 namespace stretto::detail {
 
-struct Listing {
+struct IndexEntry {
   ParameterInfo info;
   /// That of its master.
   at::ScalarType type = at::kFloat;
   bool is_buffer = false;
   bool trainable = false;
-  std::optional<Cut> cut;
+  std::optional<ShardSpec> cut;
   /// The first block that has it.
   std::uint64_t block = 0;
   /// As the modules have them.
@@ -26,22 +26,22 @@ struct Listing {
   std::vector<Rank> holders;
 };
 
-class Catalogue {
+class ParameterIndex {
  public:
   /// Every pipeline rank calls it, once its table is complete.
-  Catalogue(const Context& context, const Survey& survey);
+  ParameterIndex(const EngineContext& context, const ModuleScan& scan);
 
   /// In the model's order.
-  const std::vector<Listing>& listings() const { return listings_; }
+  const std::vector<IndexEntry>& entries() const { return entries_; }
   std::vector<ParameterInfo> parameters() const;
   /// Throws UsageError if there is none.
-  const Listing& at(const std::string& name) const;
+  const IndexEntry& at(const std::string& name) const;
 
  private:
-  void add(Listing listing);
-  void check(const Context& context, const Survey& survey) const;
+  void add(IndexEntry entry);
+  void check(const EngineContext& context, const ModuleScan& scan) const;
 
-  std::vector<Listing> listings_;
+  std::vector<IndexEntry> entries_;
   std::map<std::string, Index> places_;
 };
 

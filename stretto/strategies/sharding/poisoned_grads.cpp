@@ -7,16 +7,17 @@
 
 namespace stretto::detail {
 
-at::Tensor decoy_for(const at::Tensor& tensor, const std::string& message) {
+at::Tensor poisoned_grad_for(const at::Tensor& tensor, const std::string& message) {
   const at::Storage storage({}, tensor.nbytes(), at::DataPtr(nullptr, tensor.device()));
-  at::Tensor decoy = at::empty({0}, tensor.options()).set_(storage, 0, tensor.sizes());
+  at::Tensor poisoned = at::empty({0}, tensor.options()).set_(storage, 0, tensor.sizes());
   storage.unsafeGetStorageImpl()->release_data_and_set_meta_custom_data_ptr_error_msg_(message);
-  return decoy;
+  return poisoned;
 }
 
-Decoys::Decoys(const ParameterTable& table) : table_(table), planted_(table.parameters.size()) {
+PoisonedGrads::PoisonedGrads(const ParameterTable& table)
+    : table_(table), planted_(table.parameters.size()) {
   for (const Parameter& parameter : table.parameters) {
-    decoys_.push_back(decoy_for(
+    poisoned_grads_.push_back(poisoned_grad_for(
         parameter.handles.front(),
         "Stretto's engine holds the gradients, and a parameter's grad cannot be used: give the "
         "engine `clip` in place of clip_grad_norm_, and take grad_norm from the result of its "
@@ -24,17 +25,17 @@ Decoys::Decoys(const ParameterTable& table) : table_(table), planted_(table.para
   }
 }
 
-void Decoys::plant(Index parameter) {
+void PoisonedGrads::plant(Index parameter) {
   if (planted_[parameter]) return check(parameter);
   planted_[parameter] = true;
   for (const at::Tensor& handle : table_.parameters[parameter].handles) {
-    handle.mutable_grad() = decoys_[parameter];
+    handle.mutable_grad() = poisoned_grads_[parameter];
   }
 }
 
-void Decoys::check(Index parameter) const {
+void PoisonedGrads::check(Index parameter) const {
   for (const at::Tensor& handle : table_.parameters[parameter].handles) {
-    if (handle.grad().is_same(decoys_[parameter])) continue;
+    if (handle.grad().is_same(poisoned_grads_[parameter])) continue;
     throw UsageError(fmt::format(
         "the grad of {:?} was cleared or replaced, but the engine holds the gradient: call "
         "Engine::zero_grad to drop it",
@@ -42,13 +43,13 @@ void Decoys::check(Index parameter) const {
   }
 }
 
-void Decoys::check_all() const {
+void PoisonedGrads::check_all() const {
   for (Index parameter = 0; parameter < planted_.size(); ++parameter) {
     if (planted_[parameter]) check(parameter);
   }
 }
 
-void Decoys::remove_all() {
+void PoisonedGrads::remove_all() {
   for (Index parameter = 0; parameter < planted_.size(); ++parameter) {
     if (!planted_[parameter]) continue;
     planted_[parameter] = false;

@@ -10,14 +10,14 @@
 namespace stretto::detail {
 
 /// Has the tensor's shape, type and device, and throws the message when its values are touched.
-at::Tensor decoy_for(const at::Tensor& tensor, const std::string& message);
+at::Tensor poisoned_grad_for(const at::Tensor& tensor, const std::string& message);
 
-class Decoys {
+class PoisonedGrads {
  public:
-  explicit Decoys(const ParameterTable& table);
-  ~Decoys() { remove_all(); }
-  Decoys(const Decoys&) = delete;
-  Decoys& operator=(const Decoys&) = delete;
+  explicit PoisonedGrads(const ParameterTable& table);
+  ~PoisonedGrads() { remove_all(); }
+  PoisonedGrads(const PoisonedGrads&) = delete;
+  PoisonedGrads& operator=(const PoisonedGrads&) = delete;
 
   /// Throws UsageError if it was planted before, and has been taken away.
   void plant(Index parameter);
@@ -30,7 +30,7 @@ class Decoys {
 
   const ParameterTable& table_;
   // By parameter.
-  std::vector<at::Tensor> decoys_;
+  std::vector<at::Tensor> poisoned_grads_;
   std::vector<bool> planted_;
 };
 

@@ -5,32 +5,34 @@
 
 namespace stretto::detail {
 
-Copies::Copies(const Context& context, const Catalogue& catalogue) : context_(context) {
-  for (const Listing& listing : catalogue.listings()) {
-    const Index* index = context.table.find(listing.info.name);
-    if (!index || listing.holders.size() == 1) continue;
+ReplicatedParameters::ReplicatedParameters(const EngineContext& context,
+                                           const ParameterIndex& parameter_index)
+    : context_(context) {
+  for (const IndexEntry& entry : parameter_index.entries()) {
+    const Index* index = context.table.find(entry.info.name);
+    if (!index || entry.holders.size() == 1) continue;
     ties_.push_back({*index, context.table.parameters[*index].flat,
-                     context.mesh.pipeline.subset(listing.holders)});
+                     context.mesh.pipeline.subset(entry.holders)});
   }
 }
 
-void Copies::agree(Weights& weights) const {
+void ReplicatedParameters::agree(Weights& weights) const {
   if (ties_.empty()) return;
   weights.begin_change();
   for (const Tie& tie : ties_) {
     tie.holders.broadcast(weights.master(tie.flat), 0);
-    weights.publish(tie.flat);
+    weights.all_gather(tie.flat);
   }
   weights.end_change();
 }
 
-bool Copies::is_first_copy(Index flat) const {
+bool ReplicatedParameters::is_first_copy(Index flat) const {
   const auto tie = std::ranges::find(ties_, flat, &Tie::flat);
   return (tie == ties_.end() || tie->holders.rank() == 0) &&
          (context_.table.flats[flat].is_split || context_.mesh.tensor.rank() == 0);
 }
 
-void Copies::combine(Gradients& gradients, std::vector<bool>& used) {
+void ReplicatedParameters::combine(Gradients& gradients, std::vector<bool>& used) {
   for (const Tie& tie : ties_) {
     if (!context_.table.flats[tie.flat].trainable) continue;
     if (!gradients.sum(tie.flat).defined()) gradients.reduce(tie.flat);
@@ -45,7 +47,7 @@ void Copies::combine(Gradients& gradients, std::vector<bool>& used) {
 
 // With the sequence split, each rank has the gradient of its own positions. Otherwise each has all
 // of it, and the mean only keeps kernels that are not deterministic from driving the copies apart.
-void Copies::combine_unsplit(Gradients& gradients) {
+void ReplicatedParameters::combine_unsplit(Gradients& gradients) {
   std::vector<Index> flats;
   std::vector<at::Tensor> sums;
   for (Index flat = 0; flat < context_.table.flats.size(); ++flat) {
@@ -69,7 +71,8 @@ void Copies::combine_unsplit(Gradients& gradients) {
 }
 
 // Only in the first step, because it makes the host wait for the device.
-void Copies::expect_agreement(Index flat, const at::Tensor& own, const at::Tensor& mean) const {
+void ReplicatedParameters::expect_agreement(Index flat, const at::Tensor& own,
+                                            const at::Tensor& mean) const {
   const at::Tensor gaps = (own - mean).abs();
   const double noise = 0.01 * mean.abs().max().item<double>();
   for (const Index index : context_.table.flats[flat].parameters) {

@@ -11,7 +11,7 @@
 
 namespace stretto::detail {
 
-class Copies {
+class ReplicatedParameters {
  public:
   struct Tie {
     Index parameter;
@@ -19,7 +19,7 @@ class Copies {
     World holders;
   };
 
-  Copies(const Context& context, const Catalogue& catalogue);
+  ReplicatedParameters(const EngineContext& context, const ParameterIndex& parameter_index);
 
   /// Gives each tied parameter the value of its first holder.
   void agree(Weights& weights) const;
@@ -34,7 +34,7 @@ class Copies {
   void combine_unsplit(Gradients& gradients);
   void expect_agreement(Index flat, const at::Tensor& own, const at::Tensor& mean) const;
 
-  const Context& context_;
+  const EngineContext& context_;
   // In the model's order.
   std::vector<Tie> ties_;
   bool has_combined_ = false;

@@ -22,7 +22,7 @@ void ShardingActor::handle(ShardsChanged message) {
   if (message.unit) cache_.anticipate(*message.unit);
 }
 
-Future<Buffer> ShardingActor::handle(Spread request) {
+Future<Buffer> ShardingActor::handle(AllGatherShards request) {
   return collectives_.all_gather({plan_.shard_group, Lane::gather}, request.shard, request.whole,
                                  DType::uint8, {.label = request.label});
 }

@@ -49,7 +49,7 @@ struct AwaitGathers {
 };
 
 /// Brings a flat that every rank holds whole up to date with the shards.
-struct Spread {
+struct AllGatherShards {
   static constexpr bool local_only = true;
   using Reply = Buffer;
   std::string label;
@@ -93,7 +93,7 @@ struct ShardingPlan {
 class ShardingActor : public Actor {
  public:
   using Accepts = Messages<AcquireUnit, ReleaseUnit, ShardsWillChange, ShardsChanged, AwaitGathers,
-                           Spread, BorrowBuffer, Reduce>;
+                           AllGatherShards, BorrowBuffer, Reduce>;
 
   ShardingActor(Collectives& collectives, Device& device, ShardingPlan plan);
 
@@ -102,7 +102,7 @@ class ShardingActor : public Actor {
   Future<Buffer> handle(ShardsWillChange /*request*/) { return cache_.clear(); }
   void handle(ShardsChanged message);
   Future<Buffer> handle(AwaitGathers /*request*/) { return cache_.idle(); }
-  Future<Buffer> handle(Spread request);
+  Future<Buffer> handle(AllGatherShards request);
   Future<Buffer> handle(BorrowBuffer request);
   Future<Buffer> handle(Reduce request);
 

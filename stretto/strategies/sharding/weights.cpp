@@ -24,11 +24,11 @@ void Weights::adopt_new() {
   gather_bytes_.resize(table.units.size());
   while (flats_.size() < table.flats.size()) adopt(flats_.size());
   entries_.resize(table.units.size());
-  spreading_.resize(table.units.size());
+  all_gathers_.resize(table.units.size());
 }
 
 void Weights::adopt(Index index) {
-  const Flat& flat = context_.table.flats[index];
+  const FlatParameter& flat = context_.table.flats[index];
   const auto options = context_.on_device(flat.compute_type);
   const std::size_t bytes = flat.count * c10::elementSize(flat.compute_type);
   Memory& memory = flats_.emplace_back();
@@ -107,7 +107,7 @@ std::vector<GatherPlan> Weights::gather_plans() const {
     plans[unit].bytes = gather_bytes_[unit];
     for (const Index flat : context_.table.units[unit].flats) {
       plans[unit].parts.push_back({context_.table.flats[flat].label,
-                                   context_.site.lend(flats_[flat].shard),
+                                   context_.rank_context.lend(flats_[flat].shard),
                                    flats_[flat].gather_offset_bytes});
     }
   }
@@ -120,7 +120,7 @@ void Weights::point_at(Index unit, std::byte* buffer) {
     const Memory& memory = flats_[flat];
     c10::StorageImpl& storage = *memory.storage.unsafeGetStorageImpl();
     storage.set_data_ptr_noswap(
-        {buffer ? buffer + memory.gather_offset_bytes : nullptr, context_.site.device()});
+        {buffer ? buffer + memory.gather_offset_bytes : nullptr, context_.rank_context.device()});
     if (buffer) {
       allow_access(storage);
     } else {
@@ -133,22 +133,23 @@ void Weights::point_at(Index unit, std::byte* buffer) {
   }
 }
 
-void Weights::await_spread(Index unit) {
-  for (const auto& spread : std::exchange(spreading_[unit], {})) context_.site.receive(spread);
+void Weights::await_all_gather(Index unit) {
+  for (const auto& spread : std::exchange(all_gathers_[unit], {}))
+    context_.rank_context.receive(spread);
 }
 
-void Weights::await_spreads() {
-  for (Index unit = 0; unit < spreading_.size(); ++unit) await_spread(unit);
+void Weights::await_all_gathers() {
+  for (Index unit = 0; unit < all_gathers_.size(); ++unit) await_all_gather(unit);
 }
 
 void Weights::settle() {
-  await_spreads();
+  await_all_gathers();
   if (context_.layout.cuts_parameters) context_.fetch(AwaitGathers{});
 }
 
-void Weights::spread_eagerly() {
-  spreads_lazily_ = false;
-  await_spreads();
+void Weights::gather_eagerly() {
+  gathers_lazily_ = false;
+  await_all_gathers();
 }
 
 void Weights::enter(Index unit, Phase phase) {
@@ -167,44 +168,45 @@ void Weights::enter(Index unit, Phase phase) {
 void Weights::leave(Index unit) {
   if (!gathers(unit)) return;
   if (--entries_[unit] == 0) point_at(unit, nullptr);
-  context_.actor.send(ReleaseUnit{unit, context_.site.now()});
+  context_.actor.send(ReleaseUnit{unit, context_.rank_context.now()});
 }
 
 void Weights::begin_change() {
   context_.follow_last_stream();
   for (const auto& reader : std::exchange(readers_, {})) reader.wait();
   if (std::exchange(is_uploading_, false)) context_.drain();
-  await_spreads();
+  await_all_gathers();
   if (context_.layout.cuts_parameters) context_.fetch(ShardsWillChange{});
 }
 
-void Weights::publish(Index flat) {
+void Weights::all_gather(Index flat) {
   const Memory& memory = flats_[flat];
   if (!memory.shard.is_same(memory.master))
     memory.shard.copy_(memory.master, /*non_blocking=*/true);
   is_uploading_ |= memory.shard.device() != memory.master.device();
   if (!memory.whole.defined() || context_.layout.shards() == 1) return;
-  Site& site = context_.site;
-  const Flat& entry = context_.table.flats[flat];
-  spreading_[entry.unit].push_back(
-      context_.ask(Spread{entry.label, site.lend(memory.shard), site.lend(memory.whole)}));
+  RankContext& rank_context = context_.rank_context;
+  const FlatParameter& entry = context_.table.flats[flat];
+  all_gathers_[entry.unit].push_back(context_.ask(AllGatherShards{
+      entry.label, rank_context.lend(memory.shard), rank_context.lend(memory.whole)}));
 }
 
-void Weights::publish_update(Index flat) {
-  publish(flat);
+void Weights::all_gather_update(Index flat) {
+  all_gather(flat);
   const ParameterTable& table = context_.table;
   const Index unit = table.flats[flat].unit;
   const auto is_to_come = [&](Index other) { return other > flat && table.flats[other].trainable; };
   if (gathers(unit) && std::ranges::none_of(table.units[unit].flats, is_to_come)) {
-    context_.actor.send(ShardsChanged{context_.site.now(), unit});
-    context_.site.await_launches();
+    context_.actor.send(ShardsChanged{context_.rank_context.now(), unit});
+    context_.rank_context.await_launches();
   }
 }
 
 // What the program may read at any time is not left half spread.
 void Weights::end_change() {
-  if (context_.layout.cuts_parameters) context_.actor.send(ShardsChanged{context_.site.now()});
-  spreads_lazily_ ? await_spread(root_unit) : await_spreads();
+  if (context_.layout.cuts_parameters)
+    context_.actor.send(ShardsChanged{context_.rank_context.now()});
+  gathers_lazily_ ? await_all_gather(root_unit) : await_all_gathers();
 }
 
 at::Tensor Weights::read(Index index) const {
@@ -227,9 +229,9 @@ at::Tensor Weights::read(Index index) const {
 // Each byte is zero on all ranks but one, so a sum of bytes is exact for every type.
 void Weights::overlay(const std::vector<Rank>& ranks, const at::Tensor& value,
                       const std::string& label) const {
-  Site& site = context_.site;
-  site.receive(site.submit(
-      [group = Group{ranks}, bytes = site.lend(value), label](Collectives& collectives) {
+  RankContext& rank_context = context_.rank_context;
+  rank_context.receive(rank_context.submit(
+      [group = Group{ranks}, bytes = rank_context.lend(value), label](Collectives& collectives) {
         return collectives.all_reduce(group, bytes, DType::uint8, Reduction::sum, {.label = label});
       }));
 }

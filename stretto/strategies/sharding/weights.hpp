@@ -13,7 +13,7 @@ namespace stretto::detail {
 
 class Weights {
  public:
-  explicit Weights(const Context& context) : context_(context) {}
+  explicit Weights(const EngineContext& context) : context_(context) {}
   ~Weights();
 
   /// Takes over the table's new parameters, each with the value that its source has.
@@ -25,7 +25,7 @@ class Weights {
   /// Whether entering this unit takes all ranks.
   bool gathers(Index unit) const;
   /// Waits until a resident unit's last change has been spread.
-  void await_spread(Index unit);
+  void await_all_gather(Index unit);
   /// Waits until nothing is being spread or gathered.
   void settle();
   /// Calls nest.
@@ -36,16 +36,16 @@ class Weights {
   const at::Tensor& master(Index flat) const { return flats_[flat].master; }
   /// Masters may be written only between these two, and each written flat is then published.
   void begin_change();
-  void publish(Index flat);
+  void all_gather(Index flat);
   /// The same, in an update. It comes to the trainable flats in order, so a unit may be gathered
   /// again after its last.
-  void publish_update(Index flat);
+  void all_gather_update(Index flat);
   void end_change();
   /// For a model whose units the program reaches only by calling them. From now on, a change to a
   /// resident unit is spread behind the forward of the units before it.
-  void spread_lazily() { spreads_lazily_ = true; }
+  void gather_lazily() { gathers_lazily_ = true; }
   /// Undoes that, for a program that is about to reach them otherwise.
-  void spread_eagerly();
+  void gather_eagerly();
   /// The next change waits for a reader on another thread.
   void hold_until(std::shared_future<void> read) { readers_.push_back(std::move(read)); }
 
@@ -68,7 +68,7 @@ class Weights {
   };
 
   void adopt(Index index);
-  void await_spreads();
+  void await_all_gathers();
   void bind(const Parameter& parameter);
   at::Tensor own_share(const Parameter& parameter, const at::Tensor& whole,
                        StagePlace source) const;
@@ -77,13 +77,13 @@ class Weights {
   void store(const Parameter& parameter, const at::Tensor& value);
   void point_at(Index unit, std::byte* buffer);
 
-  const Context& context_;
+  const EngineContext& context_;
   std::vector<Memory> flats_;
   // By unit.
   std::vector<int> entries_;
   std::vector<std::size_t> gather_bytes_;
-  std::vector<std::vector<Future<Buffer>>> spreading_;
-  bool spreads_lazily_ = false;
+  std::vector<std::vector<Future<Buffer>>> all_gathers_;
+  bool gathers_lazily_ = false;
   std::vector<std::shared_future<void>> readers_;
   /// The device may still be reading masters on the host.
   bool is_uploading_ = false;

@@ -151,7 +151,7 @@ struct CrossEntropy : torch::autograd::Function<CrossEntropy> {
                             const at::Tensor& targets,
                             const c10::intrusive_ptr<LossSetting>& setting) {
     at::Tensor input = operands.front();
-    if (setting->is_split) input = start_spread(*expect_alive(setting->host), input).wait();
+    if (setting->is_split) input = start_all_gather(*expect_alive(setting->host), input).wait();
     if (input.dim() == 0 || targets.scalar_type() != at::kLong ||
         input.sizes().slice(0, input.dim() - 1) != targets.sizes()) {
       throw UsageError(fmt::format(

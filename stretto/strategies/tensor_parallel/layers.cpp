@@ -16,7 +16,7 @@
 namespace stretto {
 namespace {
 
-using detail::Cut;
+using detail::ShardSpec;
 using Host = std::shared_ptr<detail::UnitHost>;
 
 bool is_split(const Host& host) { return host && host->tensor_ranks().size() > 1; }
@@ -46,11 +46,11 @@ LinearImpl::LinearImpl(std::int64_t inputs, std::int64_t outputs, const LinearOp
   if (options.bias) bias = register_parameter("bias", make({outputs}));
 }
 
-std::optional<Cut> LinearImpl::cut_of(const std::string& parameter) const {
+std::optional<ShardSpec> LinearImpl::shard_spec_of(const std::string& parameter) const {
   const bool by_columns = options_.split == Split::columns;
   if (options_.split == Split::none || (parameter == "bias" && !by_columns)) return std::nullopt;
   const bool is_first = parameter == "bias" || by_columns != options_.transposed;
-  return Cut{is_first ? 0 : 1, options_.parts, options_.head_width};
+  return ShardSpec{is_first ? 0 : 1, options_.parts, options_.head_width};
 }
 
 at::Tensor LinearImpl::forward(const at::Tensor& input) {
@@ -118,7 +118,9 @@ EmbeddingImpl::EmbeddingImpl(std::int64_t rows, std::int64_t width,
   weight = register_parameter("weight", values);
 }
 
-std::optional<Cut> EmbeddingImpl::cut_of(const std::string& /*parameter*/) const { return Cut{}; }
+std::optional<ShardSpec> EmbeddingImpl::shard_spec_of(const std::string& /*parameter*/) const {
+  return ShardSpec{};
+}
 
 at::Tensor EmbeddingImpl::forward(const at::Tensor& ids) {
   const Host host = host_.lock();

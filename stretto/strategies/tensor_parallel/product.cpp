@@ -21,12 +21,12 @@ variable_list products(const at::Tensor& input, const std::vector<Factor>& facto
 }
 
 struct Setting : torch::CustomClassHolder {
-  Setting(std::weak_ptr<UnitHost> host, std::vector<Factor> factors, bool spreads)
-      : host(std::move(host)), factors(std::move(factors)), spreads(spreads) {}
+  Setting(std::weak_ptr<UnitHost> host, std::vector<Factor> factors, bool gathers_input)
+      : host(std::move(host)), factors(std::move(factors)), gathers_input(gathers_input) {}
 
   std::weak_ptr<UnitHost> host;
   std::vector<Factor> factors;
-  bool spreads;
+  bool gathers_input;
 };
 
 // Its operands are the input, and then each factor's weight and, if it has one, its bias.
@@ -37,7 +37,8 @@ struct Product : torch::autograd::Function<Product> {
     context->saved_data["setting"] = c10::IValue::make_capsule(setting);
     const at::Tensor& input = operands.front();
     variable_list outputs = products(
-        setting->spreads ? start_spread(*expect_alive(setting->host), input).wait() : input,
+        setting->gathers_input ? start_all_gather(*expect_alive(setting->host), input).wait()
+                               : input,
         setting->factors);
     // Autograd would forbid changing an output in place if it were a view.
     for (at::Tensor& output : outputs) output = output.variable_data();
@@ -47,20 +48,20 @@ struct Product : torch::autograd::Function<Product> {
   static variable_list backward(AutogradContext* context, const variable_list& gradients) {
     const auto setting =
         c10::static_intrusive_pointer_cast<Setting>(context->saved_data["setting"].toCapsule());
-    const auto host = setting->spreads ? expect_alive(setting->host) : setting->host.lock();
+    const auto host = setting->gathers_input ? expect_alive(setting->host) : setting->host.lock();
     const std::vector<Factor>& factors = setting->factors;
     at::Tensor input = context->get_saved_variables().front();
     // Only this rank's part of the sequence was kept.
-    Pending whole_input =
-        setting->spreads ? start_spread(*host, input.detach()) : Pending([=] { return input; });
+    Pending whole_input = setting->gathers_input ? start_all_gather(*host, input.detach())
+                                                 : Pending([=] { return input; });
 
     at::Tensor terms;
     for (std::size_t index = 0; index < factors.size() && context->needs_input_grad(0); ++index) {
       const at::Tensor term = gradients[index].matmul(factors[index].outputs_by_inputs());
       terms = terms.defined() ? terms.add_(term) : term;
     }
-    Pending sum = setting->spreads && terms.defined() ? start_sum(*host, terms)
-                                                      : Pending([=] { return terms; });
+    Pending sum = setting->gathers_input && terms.defined() ? start_sum(*host, terms)
+                                                            : Pending([=] { return terms; });
 
     const at::Tensor x = as_rows(whole_input.wait());
     variable_list results(1);
@@ -97,18 +98,18 @@ void add_product(at::Tensor sum, const at::Tensor& left, const at::Tensor& right
 }
 
 std::vector<at::Tensor> multiply(const std::shared_ptr<UnitHost>& host, const at::Tensor& input,
-                                 const std::vector<Factor>& factors, bool spreads) {
+                                 const std::vector<Factor>& factors, bool gathers_input) {
   // Autocast's conversions need autograd's own nodes.
   const bool is_plain = !host || !at::GradMode::is_enabled() ||
                         at::autocast::is_autocast_enabled(input.device().type());
-  if (!spreads && is_plain) return products(input, factors);
+  if (!gathers_input && is_plain) return products(input, factors);
   variable_list operands{input};
   for (const Factor& factor : factors) {
     operands.push_back(factor.weight);
     if (factor.bias.defined()) operands.push_back(factor.bias);
   }
   return Product::apply(at::TensorList(operands),
-                        c10::make_intrusive<Setting>(host, factors, spreads));
+                        c10::make_intrusive<Setting>(host, factors, gathers_input));
 }
 
 }  // namespace stretto::detail

@@ -28,6 +28,6 @@ void add_product(at::Tensor sum, const at::Tensor& left, const at::Tensor& right
 /// One output for each factor. With `spreads`, the input is made whole first, and its gradient is
 /// summed over the tensor ranks while the weights' are computed. `host` may be null.
 std::vector<at::Tensor> multiply(const std::shared_ptr<UnitHost>& host, const at::Tensor& input,
-                                 const std::vector<Factor>& factors, bool spreads);
+                                 const std::vector<Factor>& factors, bool gathers_input);
 
 }  // namespace stretto::detail

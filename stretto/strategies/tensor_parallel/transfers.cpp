@@ -68,7 +68,7 @@ at::Tensor parts_of_sequence(const at::Tensor& whole, int ranks) {
   return whole.unflatten(-2, {ranks, whole.size(-2) / ranks});
 }
 
-Pending start_spread(const UnitHost& host, const at::Tensor& activation) {
+Pending start_all_gather(const UnitHost& host, const at::Tensor& activation) {
   if (!host.splits_sequence()) return Pending([=] { return activation; });
   return Pending([parts = host.tensor_ranks().all_gather_async(activation)]() mutable {
     return parts.wait().movedim(0, -3).flatten(-3, -2);
@@ -86,7 +86,7 @@ at::Tensor sum_terms(const std::shared_ptr<UnitHost>& host, const at::Tensor& te
   auto sum = [](auto& own, const at::Tensor& x) {
     return start_sum(own, x.variable_data()).wait().variable_data();
   };
-  auto spread = [](auto& own, const at::Tensor& x) { return start_spread(own, x).wait(); };
+  auto spread = [](auto& own, const at::Tensor& x) { return start_all_gather(own, x).wait(); };
   return Transferred::apply(terms, c10::make_intrusive<Way>(host, sum, spread));
 }
 

@@ -13,11 +13,11 @@ namespace stretto::detail {
 at::Tensor parts_of_sequence(const at::Tensor& whole, int ranks);
 
 /// Starts making whole an activation that is as it is between layers.
-Pending start_spread(const UnitHost& host, const at::Tensor& activation);
+Pending start_all_gather(const UnitHost& host, const at::Tensor& activation);
 /// Starts summing the ranks' terms into one that is as it is between layers. It may overwrite them.
 Pending start_sum(const UnitHost& host, const at::Tensor& terms);
 
-/// start_sum, with start_spread as its backward.
+/// start_sum, with start_all_gather as its backward.
 at::Tensor sum_terms(const std::shared_ptr<UnitHost>& host, const at::Tensor& terms);
 /// Does nothing, with a sum over the ranks as its backward.
 at::Tensor sum_gradients(const std::shared_ptr<UnitHost>& host, const at::Tensor& value);

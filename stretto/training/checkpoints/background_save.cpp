@@ -5,22 +5,22 @@ namespace stretto::detail {
 void BackgroundSave::start(const World& world, const SavedState& state, std::int64_t step,
                            Save save) {
   const TimePoint began = std::chrono::steady_clock::now();
-  auto work = [&site = *WorldAccess::site(world), began,
-               save = std::move(save)](std::unique_ptr<Image> image) {
-    Node& node = site.node();
+  auto work = [&rank_context = *WorldAccess::rank_context(world), began,
+               save = std::move(save)](std::unique_ptr<StagedShard> image) {
+    RankRuntime& runtime = rank_context.runtime();
     try {
-      site.adopt_thread();
+      rank_context.adopt_thread();
       SaveResult result{.step = image->step(), .problem = save(*image)};
-      if (!result.problem) node.secured(result.step);
+      if (!result.problem) runtime.committed(result.step);
       result.took = std::chrono::steady_clock::now() - began;
       return result;
     } catch (...) {
       // Other ranks wait for this one, whose own thread may not look here for long.
-      node.fail(std::current_exception());
+      runtime.fail(std::current_exception());
       throw;
     }
   };
-  result_ = std::async(std::launch::async, work, std::make_unique<Image>(world, state, step));
+  result_ = std::async(std::launch::async, work, std::make_unique<StagedShard>(world, state, step));
 }
 
 std::optional<SaveResult> BackgroundSave::collect(bool waits) {

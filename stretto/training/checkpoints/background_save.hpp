@@ -17,7 +17,7 @@ struct SaveResult {
 /// Its destructor waits. That ends, because the job's failure fails every collective.
 class BackgroundSave {
  public:
-  using Save = std::function<std::optional<FileError>(Image&)>;
+  using Save = std::function<std::optional<FileError>(StagedShard&)>;
 
   /// The last must have been collected. If `save` throws, the job fails.
   void start(const World& world, const SavedState& state, std::int64_t step, Save save);

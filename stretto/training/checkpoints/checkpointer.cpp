@@ -61,7 +61,7 @@ detail::SavedState::Value tensor_at(at::Tensor& value) {
   return {.get = [&value] { return value; }, .set = set};
 }
 
-detail::SavedState::Value trend_at(detail::Trend& trend) {
+detail::SavedState::Value trend_at(detail::LossTrend& trend) {
   const auto view = [&trend] {
     return at::from_blob(trend.numbers.data(), {std::ssize(trend.numbers)}, at::kDouble);
   };
@@ -81,7 +81,7 @@ int take_turn(const World& world) {
 struct Checkpointer::Parts {
   Parts(const World& world, CheckpointOptions options)
       : world(world),
-        node(detail::WorldAccess::site(world)->node()),
+        runtime(detail::WorldAccess::rank_context(world)->runtime()),
         options(std::move(options)),
         state(world) {}
 
@@ -189,7 +189,7 @@ struct Checkpointer::Parts {
   // It is never worth waiting for much longer than it would take to do the work again.
   void wait_for_room(const std::function<void()>& save) const {
     const detail::Seconds patience = std::min<detail::Seconds>(
-        std::max(timing->unsaved(), least_wait_for_room), node.stall_timeout() / 2);
+        std::max(timing->unsaved(), least_wait_for_room), runtime.stall_timeout() / 2);
     const auto began = std::chrono::steady_clock::now();
     for (bool is_first = true;; is_first = false) {
       try {
@@ -212,7 +212,7 @@ struct Checkpointer::Parts {
   /// The signal that has asked the job to stop, or 0.
   int signal() const {
     const int caught = signals ? detail::StopSignals::caught() : 0;
-    return caught != 0 && node.stop_request() != 0 ? node.stop_request() : caught;
+    return caught != 0 && runtime.stop_request() != 0 ? runtime.stop_request() : caught;
   }
 
   void start_snapshot() {
@@ -241,7 +241,7 @@ struct Checkpointer::Parts {
     are_engines_sound = !votes.is_unsound;
     const StepResult result = steps.of_first_engine.value_or(StepResult{.loss = NAN});
     trend.stepped(step, result.loss, result.grad_norm, is_sound());
-    const std::int64_t every = node.snapshot_every();
+    const std::int64_t every = runtime.snapshot_every();
     detail::Saves saves{.snapshot = stores->memory &&
                                     (every == 0 ? !votes.cannot_afford_snapshot : falls_on(every)),
                         .checkpoint = votes.wants_checkpoint,
@@ -271,18 +271,18 @@ struct Checkpointer::Parts {
     std::string line = fmt::format("stopped {} after step {}", cause, step);
     if (stores->disk)
       line += ", which is saved in " + detail::shown(stores->disk->path_of(step).native());
-    node.stopped(status, line);
+    runtime.stopped(status, line);
   }
 
   const Only only;
   const World world;
-  detail::Node& node;
+  detail::RankRuntime& runtime;
   const CheckpointOptions options;
   detail::SavedState state;
   std::optional<detail::StopSignals> signals;
   std::optional<detail::Stores> stores;
-  std::optional<detail::Peers> peers;
-  detail::Trend trend;
+  std::optional<detail::SubsetPeers> peers;
+  detail::LossTrend trend;
   /// Set by restore().
   std::optional<detail::SaveTiming> timing;
   std::int64_t step = 0;
@@ -315,11 +315,12 @@ Checkpointer::Checkpointer(Engine& engine, const CheckpointOptions& options)
   parts.state.add("", engine);
   parts.state.add(".trend", trend_at(parts.trend));
   parts.stores.emplace(parts.world, options, options.folder.empty() ? take_turn(parts.world) : 0);
-  if (detail::Peers::are_possible(parts.world) && (parts.stores->disk || parts.stores->memory))
+  if (detail::SubsetPeers::are_possible(parts.world) &&
+      (parts.stores->disk || parts.stores->memory))
     parts.peers.emplace(parts.world, parts.state);
   if (options.folder.empty()) return;
   parts.signals.emplace();
-  parts.node.heed_signals();
+  parts.runtime.handle_stop_signals();
 }
 
 Checkpointer::~Checkpointer() = default;

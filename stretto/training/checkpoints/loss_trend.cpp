@@ -24,9 +24,9 @@ bool has_risen(double value, double limit, double& mean, double& least) {
 
 }  // namespace
 
-std::array<double, 5> Trend::initial() { return {NAN, NAN, NAN, NAN, 0}; }
+std::array<double, 5> LossTrend::initial() { return {NAN, NAN, NAN, NAN, 0}; }
 
-void Trend::stepped(std::int64_t step, double loss, double grad_norm, bool is_sound) {
+void LossTrend::stepped(std::int64_t step, double loss, double grad_norm, bool is_sound) {
   auto& [mean_loss, least_loss, mean_norm, least_norm, calm] = numbers;
   // A loss may be near 0, or below it. A norm of 0 gives no scale, and fp16 overflows at times.
   const double loss_limit = least_loss + std::max(2 * std::abs(least_loss), 1.);

@@ -7,7 +7,7 @@
 
 namespace stretto::detail {
 
-class Trend {
+class LossTrend {
  public:
   /// `loss` is NaN where the engine has not seen it.
   void stepped(std::int64_t step, double loss, double grad_norm, bool is_sound);

@@ -24,46 +24,46 @@ SavedState::Value ranks_at(std::vector<Rank>& ranks) {
           .is_optional = true};
 }
 
-Node& node_of(const World& world) { return WorldAccess::site(world)->node(); }
+RankRuntime& node_of(const World& world) { return WorldAccess::rank_context(world)->runtime(); }
 
 }  // namespace
 
-bool Peers::are_possible(const World& world) {
-  return world.size() < node_of(world).placement().size;
+bool SubsetPeers::are_possible(const World& world) {
+  return world.size() < node_of(world).position().size;
 }
 
-Peers::Peers(const World& world, SavedState& state) : world_(world) {
+SubsetPeers::SubsetPeers(const World& world, SavedState& state) : world_(world) {
   static std::atomic<int> turns = 0;
-  saver_ = {node_of(world).restarts(), turns++, node_of(world).placement().rank};
+  saver_ = {node_of(world).restarts(), turns++, node_of(world).position().rank};
   state.add(peers_name, ranks_at(last_.peers));
   state.add(common_name, if_there(number_at(last_.on_all_disks)));
 }
 
-AgreedStep Peers::agree(const Stores& stores, std::int64_t every_steps) {
+AgreedStep SubsetPeers::agree(const Stores& stores, std::int64_t every_steps) {
   OfferSteps offer{.saver = saver_, .every_steps = every_steps};
   SavedState values(world_, /*has_generators=*/false);
   values.add(peers_name, ranks_at(offer.peers));
   values.add(common_name, if_there(number_at(offer.was_on_all_disks)));
   const std::optional<Loaded> newest = stores.load_newest(values);
-  std::erase_if(offer.peers, [&](Rank peer) { return peer >= node_of(world_).placement().size; });
+  std::erase_if(offer.peers, [&](Rank peer) { return peer >= node_of(world_).position().size; });
   offer.steps = stores.steps();
   // Any that is later is damaged.
   std::erase_if(offer.steps, [&](std::int64_t step) { return !newest || step > newest->step; });
   return from_first_rank(world_, world_.rank() == 0 ? node_of(world_).offer(offer) : AgreedStep{});
 }
 
-Saves Peers::reach(ReachStep reach) {
+Saves SubsetPeers::reach(ReachStep reach) {
   reach.saver = saver_;
   last_ = from_first_rank(world_, world_.rank() == 0 ? node_of(world_).reach(reach) : DueSaves{});
   return last_.saves;
 }
 
-void Peers::saved(std::int64_t step) {
+void SubsetPeers::saved(std::int64_t step) {
   saved_.push_back(step);
   if (saved_.size() == most_kept_for_peers) saved_.pop_front();
 }
 
-int Peers::checkpoints_needed() const {
+int SubsetPeers::checkpoints_needed() const {
   if (last_.peers.empty()) return 1;
   return 1 + static_cast<int>(std::ranges::count_if(
                  saved_, [&](std::int64_t step) { return step >= last_.on_all_disks; }));

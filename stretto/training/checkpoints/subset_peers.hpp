@@ -9,13 +9,13 @@
 
 namespace stretto::detail {
 
-class Peers {
+class SubsetPeers {
  public:
   /// Whether a checkpointer on this World may have any.
   static bool are_possible(const World& world);
 
   /// It adds itself to `state`, so that a later job knows whom to wait for.
-  Peers(const World& world, SavedState& state);
+  SubsetPeers(const World& world, SavedState& state);
 
   AgreedStep agree(const Stores& stores, std::int64_t every_steps);
   /// Its `saver` is filled in here.

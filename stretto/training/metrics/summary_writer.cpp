@@ -67,7 +67,7 @@ std::vector<tfevents::Histogram> histograms_of(const World& world, const Tensors
   }
   world.all_reduce(totals);
   const at::Tensor table =
-      detail::download(*detail::WorldAccess::site(world), at::hstack({totals, ends}));
+      detail::download(*detail::WorldAccess::rank_context(world), at::hstack({totals, ends}));
 
   std::vector<tfevents::Histogram> histograms(count);
   for (std::int64_t index = 0; index < count; ++index) {

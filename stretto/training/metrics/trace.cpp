@@ -15,7 +15,7 @@ using Clock = std::chrono::steady_clock;
 constexpr int barriers = 16;
 
 detail::Timeline& timeline_of(const World& world) {
-  return detail::WorldAccess::site(world)->node().timeline();
+  return detail::WorldAccess::rank_context(world)->runtime().timeline();
 }
 
 std::int64_t nanoseconds_now() { return Duration(Clock::now().time_since_epoch()).count(); }

@@ -122,7 +122,7 @@ void check_call(const Call& call, Rank rank, int size) {
                                name_of(call.dtype)));
     }
   }
-  if (memory == MemoryKind::device && !is_journalled(call.group.lane)) {
+  if (memory == MemoryKind::device && !is_logged(call.group.lane)) {
     refuse(call, fmt::format("the {} lane takes only host memory", name_of(call.group.lane)));
   }
   if (call.operation == Operation::broadcast &&

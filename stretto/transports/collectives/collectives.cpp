@@ -1,5 +1,5 @@
 // The front of the collectives: it checks each call, gives it its place in the order and in the
-// journal, and hands it to the back end for its memory.
+// call log, and hands it to the back end for its memory.
 #include <map>
 #include <utility>
 
@@ -28,7 +28,7 @@ class Front final : public Collectives {
   explicit Front(const CollectivesParts& parts)
       : parts_(parts),
         watchdog_(parts),
-        journal_(parts, watchdog_),
+        call_log_(parts, watchdog_),
         host_(make_host_backend(parts)),
         device_(parts.device.memory() == MemoryKind::device ? make_nccl_backend(parts) : nullptr),
         scope_(parts.loop),
@@ -85,7 +85,7 @@ class Front final : public Collectives {
   }
 
   Future<> launched() const override { return last_on_device_; }
-  Journal& journal() override { return journal_; }
+  CallLog& call_log() override { return call_log_; }
   FlightRecorder& recorder() override { return recorder_; }
 
   std::uint64_t sent_bytes() const override {
@@ -93,10 +93,10 @@ class Front final : public Collectives {
   }
 
   Future<> close() override {
-    journal_.leave();
+    call_log_.leave();
     return scope_.submit([this]() -> Future<> {
       if (pending_calls_ > 0) co_await idle_.future();
-      co_await journal_.verified();
+      co_await call_log_.verified();
     });
   }
 
@@ -163,10 +163,10 @@ class Front final : public Collectives {
     const std::string fingerprint = call.fingerprint();
     const std::string what = "called " + fingerprint;
     recorder_.begin(call.sequences.emplace_back(channel.id), call.group.members,
-                    is_journalled(call.group.lane), fingerprint);
+                    is_logged(call.group.lane), fingerprint);
     call.tag = hash_of(channel.id, channel.calls++, what);
-    if (!is_journalled(call.group.lane)) return {};
-    return journal_.enter({call.group.members}, {.what = what, .origin = parts_.rank});
+    if (!is_logged(call.group.lane)) return {};
+    return call_log_.enter({call.group.members}, {.what = what, .origin = parts_.rank});
   }
 
   /// Only the peers named take part, so each direction of each pair has a sequence of its own.
@@ -179,10 +179,10 @@ class Front final : public Collectives {
                       pair[0], pair[1], on_device ? " on the GPU" : "");
       const std::string what = "called " + fingerprint;
       recorder_.begin(call.sequences.emplace_back(hash_of(channel.id, pair)), pair,
-                      is_journalled(call.group.lane), fingerprint);
+                      is_logged(call.group.lane), fingerprint);
       transfer.tag = hash_of(channel.id, channel.transfers[pair]++, what);
-      if (!is_journalled(call.group.lane)) return;
-      matches.push_back(journal_.enter({pair, channel.id}, {.what = what, .origin = parts_.rank}));
+      if (!is_logged(call.group.lane)) return;
+      matches.push_back(call_log_.enter({pair, channel.id}, {.what = what, .origin = parts_.rank}));
     };
     for (TaggedTransfer& send : call.sends) enter_transfer(send, {parts_.rank, send.peer});
     for (TaggedTransfer& receive : call.receives) {
@@ -239,8 +239,8 @@ class Front final : public Collectives {
       return fmt::format("to start {}", call.fingerprint());
     }
     std::string text = fmt::format("in {} with {}", call.fingerprint(), describe_ranks(peers));
-    if (call.operation != Operation::exchange && is_journalled(call.group.lane)) {
-      text += "; " + journal_.last_heard({call.group.members});
+    if (call.operation != Operation::exchange && is_logged(call.group.lane)) {
+      text += "; " + call_log_.last_heard({call.group.members});
     }
     return text;
   }
@@ -251,13 +251,13 @@ class Front final : public Collectives {
       cause_ = std::make_exception_ptr(Error(fmt::format("rank {} has shut down", parts_.rank)));
     }
     scope_.cancel(cause_);
-    journal_.end(cause_);
+    call_log_.end(cause_);
     if (device_) device_->end();
   }
 
   CollectivesParts parts_;
   Watchdog watchdog_;
-  RingJournal journal_;
+  RingCallLog call_log_;
   FlightRecorder recorder_;
   std::unique_ptr<Backend> host_;
   std::unique_ptr<Backend> device_;

@@ -21,16 +21,16 @@ std::vector<RankRun> runs_of(const std::vector<Rank>& members) {
 
 }  // namespace
 
-void FlightRecorder::begin(std::uint64_t sequence, const std::vector<Rank>& members,
-                           bool is_journalled, const std::string& what) {
+void FlightRecorder::begin(std::uint64_t sequence, const std::vector<Rank>& members, bool is_logged,
+                           const std::string& what) {
   const std::scoped_lock lock(mutex_);
   Sequence& calls = sequences_[sequence];
   if (calls.made++ == 0) {
     calls.members = runs_of(members);
-    calls.is_journalled = is_journalled;
+    calls.is_logged = is_logged;
   }
   calls.open.push_back(what);
-  if (is_journalled) last_ = what;
+  if (is_logged) last_ = what;
 }
 
 void FlightRecorder::end(std::uint64_t sequence) {
@@ -45,7 +45,7 @@ FlightRecord FlightRecorder::read() const {
     record.made[sequence] = calls.made;
     if (calls.open.empty()) continue;
     record.open.push_back({sequence, calls.made - calls.open.size(), calls.open.front(),
-                           calls.members, calls.is_journalled});
+                           calls.members, calls.is_logged});
   }
   return record;
 }

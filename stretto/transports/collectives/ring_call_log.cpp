@@ -17,39 +17,39 @@ Entry leaving(Rank rank) { return {.what = "left the job", .origin = rank}; }
 
 }  // namespace
 
-class RingJournal::Postman final : public Actor {
+class RingCallLog::CallLogActor final : public Actor {
  public:
   using Accepts = Messages<Batch>;
 
-  explicit Postman(std::weak_ptr<RingJournal*> journal) : journal_(std::move(journal)) {}
+  explicit CallLogActor(std::weak_ptr<RingCallLog*> call_log) : call_log_(std::move(call_log)) {}
 
   void handle(Batch batch) {
-    if (const auto journal = journal_.lock()) (*journal)->hear(std::move(batch));
+    if (const auto call_log = call_log_.lock()) (*call_log)->hear(std::move(batch));
   }
 
  protected:
   void on_peer_lost(Rank peer, const std::string& reason) override {
-    if (const auto journal = journal_.lock()) (*journal)->lose(peer, reason);
+    if (const auto call_log = call_log_.lock()) (*call_log)->lose(peer, reason);
   }
 
  private:
-  std::weak_ptr<RingJournal*> journal_;
+  std::weak_ptr<RingCallLog*> call_log_;
 };
 
-RingJournal::RingJournal(const CollectivesParts& parts, Watchdog& watchdog)
+RingCallLog::RingCallLog(const CollectivesParts& parts, Watchdog& watchdog)
     : parts_(parts), watchdog_(watchdog), scope_(parts.loop) {
-  parts.system.spawn<Postman>(postman_name, self_);
+  parts.system.spawn<CallLogActor>(postman_name, self_);
 }
 
-void RingJournal::record(const std::vector<Rank>& members, Entry entry) {
+void RingCallLog::record(const std::vector<Rank>& members, Entry entry) {
   enter({members}, std::move(entry));
 }
 
-std::uint64_t RingJournal::position(const std::vector<Rank>& members) {
+std::uint64_t RingCallLog::position(const std::vector<Rank>& members) {
   return ring_of({members}).recorded;
 }
 
-Future<Entry> RingJournal::peek(const std::vector<Rank>& members) {
+Future<Entry> RingCallLog::peek(const std::vector<Rank>& members) {
   Ring& ring = ring_of({members});
   if (!ring.theirs.empty() && !cause_) return make_ready_future(ring.theirs.front());
   Future<Entry> entry = ring.peeks[ring.recorded].future();
@@ -57,13 +57,13 @@ Future<Entry> RingJournal::peek(const std::vector<Rank>& members) {
   return entry;
 }
 
-Future<> RingJournal::verified() {
+Future<> RingCallLog::verified() {
   const Promise<> all;
   all.fulfil_with([this] { return scope_.run([this] { return await_matches(); }); });
   return all.future();
 }
 
-Future<> RingJournal::await_matches() {
+Future<> RingCallLog::await_matches() {
   if (has_failed_) co_await parts_.system.ended();
   std::vector<Future<>> matches;
   for (const auto& [name, ring] : rings_) {
@@ -81,7 +81,7 @@ Future<> RingJournal::await_matches() {
   co_await when_all(matches);
 }
 
-Future<> RingJournal::enter(const RingName& name, Entry entry) {
+Future<> RingCallLog::enter(const RingName& name, Entry entry) {
   if (has_left_) {
     throw UsageError(fmt::format("rank {} {} after it left the job", parts_.rank, entry.what));
   }
@@ -102,14 +102,14 @@ Future<> RingJournal::enter(const RingName& name, Entry entry) {
   return matched.future();
 }
 
-std::string RingJournal::last_heard(const RingName& name) {
+std::string RingCallLog::last_heard(const RingName& name) {
   const Ring& ring = ring_of(name);
   if (ring.heard == 0) return fmt::format("rank {} has not done anything there", ring.previous);
   return fmt::format("rank {} {}last {}", ring.previous,
                      ring.heard < ring.recorded ? "is behind, and " : "", ring.last_heard.what);
 }
 
-void RingJournal::leave() {
+void RingCallLog::leave() {
   std::vector<Rank> everyone(parts_.size);
   std::iota(everyone.begin(), everyone.end(), 0);
   ring_of({std::move(everyone)});
@@ -118,7 +118,7 @@ void RingJournal::leave() {
   send_batches();
 }
 
-void RingJournal::end(const std::exception_ptr& cause) {
+void RingCallLog::end(const std::exception_ptr& cause) {
   cause_ = cause;
   has_failed_ = true;
   scope_.cancel(cause);
@@ -128,7 +128,7 @@ void RingJournal::end(const std::exception_ptr& cause) {
   }
 }
 
-RingJournal::Ring& RingJournal::ring_of(const RingName& name) {
+RingCallLog::Ring& RingCallLog::ring_of(const RingName& name) {
   if (const auto found = rings_.find(name); found != rings_.end()) return found->second;
   const std::vector<Rank>& members = name.members;
   check_members(members, parts_.rank, parts_.size);
@@ -141,17 +141,17 @@ RingJournal::Ring& RingJournal::ring_of(const RingName& name) {
   return ring;
 }
 
-RingJournal::Batch& RingJournal::batch_for(const Ring& ring) {
+RingCallLog::Batch& RingCallLog::batch_for(const Ring& ring) {
   if (batches_.empty()) scope_.post([this] { send_batches(); });
   return batches_[*ring.name];
 }
 
-void RingJournal::send_batches() {
+void RingCallLog::send_batches() {
   try {
     for (auto& [name, batch] : std::exchange(batches_, {})) {
       batch.name = name;
-      const Future<> sent =
-          parts_.system.find<Postman>(rings_.at(name).next, postman_name).send(std::move(batch));
+      const Future<> sent = parts_.system.find<CallLogActor>(rings_.at(name).next, postman_name)
+                                .send(std::move(batch));
       if (sent.ready()) continue;
       sent.on_ready(scope_.bind([this, sent] {
         if (sent.error()) fail(sent.error());
@@ -162,7 +162,7 @@ void RingJournal::send_batches() {
   }
 }
 
-void RingJournal::hear(Batch batch) {
+void RingCallLog::hear(Batch batch) {
   Ring& ring = ring_of(batch.name);
   if (!batch.entries.empty()) ring.last_heard = batch.entries.back();
   std::vector<std::pair<Promise<Entry>, Entry>> answers;
@@ -177,7 +177,7 @@ void RingJournal::hear(Batch batch) {
   if (batch.farewell) note_farewell(ring, *batch.farewell);
 }
 
-void RingJournal::note_farewell(Ring& ring, Farewell farewell) {
+void RingCallLog::note_farewell(Ring& ring, Farewell farewell) {
   if (ring.next == parts_.rank) return;
   if (ring.farewell && ring.farewell->position <= farewell.position) return;
   ring.farewell = farewell;
@@ -186,7 +186,7 @@ void RingJournal::note_farewell(Ring& ring, Farewell farewell) {
   answer_peeks(ring);
 }
 
-void RingJournal::lose(Rank peer, const std::string& reason) {
+void RingCallLog::lose(Rank peer, const std::string& reason) {
   lost_.emplace(peer, reason);
   for (auto& [name, ring] : rings_) {
     compare(ring);
@@ -194,7 +194,7 @@ void RingJournal::lose(Rank peer, const std::string& reason) {
   }
 }
 
-void RingJournal::compare(Ring& ring) {
+void RingCallLog::compare(Ring& ring) {
   while (!has_failed_ && !ring.mine.empty() && !ring.theirs.empty()) {
     if (ring.mine.front().entry.what != ring.theirs.front().what) {
       return diverge(ring.mine.front().entry, ring.theirs.front());
@@ -220,7 +220,7 @@ void RingJournal::compare(Ring& ring) {
 }
 
 // Answers those that no entry ever will.
-void RingJournal::answer_peeks(Ring& ring) {
+void RingCallLog::answer_peeks(Ring& ring) {
   if (cause_ || (!ring.farewell && lost_.contains(ring.previous))) {
     const std::exception_ptr error = cause_ ? cause_ : loss_of(ring.previous);
     for (const auto& [position, peek] : std::exchange(ring.peeks, {})) peek.fail(error);
@@ -231,7 +231,7 @@ void RingJournal::answer_peeks(Ring& ring) {
   }
 }
 
-void RingJournal::diverge(const Entry& one, const Entry& other) {
+void RingCallLog::diverge(const Entry& one, const Entry& other) {
   // Both ranks may find the difference, and should tell it in the same words.
   const auto& [lower, higher] = std::minmax(
       other, one, [](const Entry& left, const Entry& right) { return left.origin < right.origin; });
@@ -240,13 +240,13 @@ void RingJournal::diverge(const Entry& one, const Entry& other) {
                         lower.origin, lower.what))));
 }
 
-void RingJournal::fail(std::exception_ptr cause) {
+void RingCallLog::fail(std::exception_ptr cause) {
   if (std::exchange(has_failed_, true)) return;
   send_batches();  // So that the next member can see the cause for itself.
   parts_.system.fail(std::move(cause));
 }
 
-std::exception_ptr RingJournal::loss_of(Rank peer) const {
+std::exception_ptr RingCallLog::loss_of(Rank peer) const {
   return std::make_exception_ptr(
       PeerError(fmt::format("rank {} lost rank {}: {}", parts_.rank, peer, lost_.at(peer))));
 }

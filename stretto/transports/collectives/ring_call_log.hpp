@@ -1,4 +1,4 @@
-// The Journal of a real job. Entries go to the next member in batches, one per turn of the loop,
+// The CallLog of a real job. Entries go to the next member in batches, one per turn of the loop,
 // and are kept only until they match. Word that a member has left goes round the whole ring.
 #pragma once
 
@@ -22,12 +22,12 @@ struct RingName {
   auto operator<=>(const RingName&) const = default;
 };
 
-class RingJournal final : public Journal {
+class RingCallLog final : public CallLog {
  public:
   /// How far a member may be ahead of its neighbour.
   static constexpr std::size_t max_unmatched = std::size_t{1} << 18;
 
-  RingJournal(const CollectivesParts& parts, Watchdog& watchdog);
+  RingCallLog(const CollectivesParts& parts, Watchdog& watchdog);
 
   void record(const std::vector<Rank>& members, Entry entry) override;
   std::uint64_t position(const std::vector<Rank>& members) override;
@@ -44,7 +44,7 @@ class RingJournal final : public Journal {
   void end(const std::exception_ptr& cause);
 
  private:
-  class Postman;
+  class CallLogActor;
   struct Farewell {
     Rank rank = 0;
     /// How many entries it had recorded.
@@ -98,8 +98,8 @@ class RingJournal final : public Journal {
   /// Nothing matches after this.
   bool has_failed_ = false;
   std::exception_ptr cause_;
-  /// The actor may outlive the journal, so it holds this weakly.
-  std::shared_ptr<RingJournal*> self_ = std::make_shared<RingJournal*>(this);
+  /// The actor may outlive the call log, so it holds this weakly.
+  std::shared_ptr<RingCallLog*> self_ = std::make_shared<RingCallLog*>(this);
   Scope scope_;
 };
 

@@ -53,7 +53,7 @@ class NcclBackend final : public Backend {
   Future<Launch> launch(const Call& call) override {
     const ProfiledRange range(call.name());
     Channel& channel = channel_of(call.group);
-    Peers peers;
+    SubsetPeers peers;
     if (call.operation == Operation::exchange) {
       for (const Rank peer : peers_of(call)) peers[peer] = co_await connect(channel, call, peer);
     } else if (call.group.members.size() > 1 && call.whole.bytes > 0) {
@@ -101,12 +101,12 @@ class NcclBackend final : public Backend {
 
  private:
   /// The communicator for each peer. That of the whole group is under this rank's own number.
-  using Peers = std::map<Rank, const Communicator*>;
+  using SubsetPeers = std::map<Rank, const Communicator*>;
   using Memory = std::list<std::vector<Buffer>>;
 
   struct Channel {
     Stream stream;
-    Peers communicators;
+    SubsetPeers communicators;
     Future<> last;
   };
 
@@ -164,12 +164,12 @@ class NcclBackend final : public Backend {
       calls.push_back({.operation = Operation::all_gather, .whole = memory, .shard = shard});
       calls.push_back({.operation = Operation::all_reduce, .whole = memory});
     }
-    const Peers peers{{peer, &communicator}};
+    const SubsetPeers peers{{peer, &communicator}};
     for (const Call& call : calls) co_await issue(call, peers, stream);
   }
 
   /// Ready once the call is on the stream.
-  Future<> issue(const Call& call, const Peers& peers, Stream stream) {
+  Future<> issue(const Call& call, const SubsetPeers& peers, Stream stream) {
     {
       const CudaContext::Use use(*device_.context());
       api_.check(call.operation == Operation::exchange
@@ -206,7 +206,7 @@ class NcclBackend final : public Backend {
   }
 
   /// As one NCCL group, or opposing transfers would wait for each other.
-  ncclResult_t start_exchange(const Call& call, const Peers& peers, CUstream stream) const {
+  ncclResult_t start_exchange(const Call& call, const SubsetPeers& peers, CUstream stream) const {
     api_.check(api_.start_group(), "start a group");
     ncclResult_t failure = ncclSuccess;
     const auto start_all = [&](const std::vector<TaggedTransfer>& transfers, auto start) {
@@ -224,7 +224,7 @@ class NcclBackend final : public Backend {
   }
 
   /// Only the oldest call on a stream polls.
-  Future<> follow(Future<> earlier, std::shared_ptr<Event> ready, Peers peers,
+  Future<> follow(Future<> earlier, std::shared_ptr<Event> ready, SubsetPeers peers,
                   Memory::iterator held) {
     co_await earlier;
     for (Pause pause;; co_await pause.next()) {

@@ -73,7 +73,7 @@ TimePoint SimFabric::arrival(std::size_t bytes) const {
   const SimulationOptions& options = network_.options;
   const std::chrono::duration<double> on_wire(static_cast<double>(bytes) /
                                               options.bytes_per_second);
-  return loop_.now() + network_.agenda.draw(options.min_latency, options.max_latency) +
+  return loop_.now() + network_.event_queue.draw(options.min_latency, options.max_latency) +
          std::chrono::duration_cast<Duration>(on_wire);
 }
 

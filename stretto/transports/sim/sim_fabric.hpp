@@ -14,7 +14,7 @@ namespace stretto::detail {
 class SimFabric;
 
 struct SimNetwork {
-  Agenda& agenda;
+  EventQueue& event_queue;
   SimulationOptions options;
   std::vector<SimFabric*> fabrics;
   /// The lower rank comes first.

@@ -13,11 +13,11 @@
 
 namespace stretto::detail {
 
-class Agenda {
+class EventQueue {
  public:
   using Key = std::pair<TimePoint, std::uint64_t>;
 
-  explicit Agenda(std::uint64_t seed) : random_(seed) {}
+  explicit EventQueue(std::uint64_t seed) : random_(seed) {}
 
   TimePoint now() const { return now_; }
   Duration draw(Duration least, Duration most);
@@ -38,22 +38,22 @@ class Agenda {
 
 class SimLoop final : public Loop {
  public:
-  explicit SimLoop(Agenda& agenda) : agenda_(agenda) {}
+  explicit SimLoop(EventQueue& event_queue) : event_queue_(event_queue) {}
 
-  TimePoint now() const override { return agenda_.now(); }
+  TimePoint now() const override { return event_queue_.now(); }
   bool is_current() const override { return true; }
   void post(std::function<void()> work) override { post_at(now(), std::move(work)); }
   Timer call_at(TimePoint when, std::function<void()> work) override;
   void offload(std::function<void()> work) override;
 
-  Agenda::Key post_at(TimePoint when, std::function<void()> work);
+  EventQueue::Key post_at(TimePoint when, std::function<void()> work);
 
   void freeze() { frozen_ = true; }
   void thaw();
   void drop_held_work() { std::exchange(held_, {}); }
 
  private:
-  Agenda& agenda_;
+  EventQueue& event_queue_;
   bool frozen_ = false;
   /// What fell due while frozen. It is kept, since dropping a promise would tell its waiter.
   std::vector<std::function<void()>> held_;

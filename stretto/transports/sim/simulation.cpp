@@ -11,10 +11,10 @@ namespace stretto::detail {
 
 struct Simulation::Parts {
   Parts(std::uint64_t seed, const SimulationOptions& options)
-      : seed(seed), agenda(seed), network{agenda, options} {}
+      : seed(seed), event_queue(seed), network{event_queue, options} {}
 
   std::uint64_t seed;
-  Agenda agenda;
+  EventQueue event_queue;
   SimNetwork network;
   std::deque<SimLoop> loops;
   std::deque<SimFabric> fabrics;
@@ -27,7 +27,7 @@ Simulation::Simulation(std::uint64_t seed, int ranks, SimulationOptions options)
     throw UsageError("a simulation needs a rank, a range of latencies and a positive bandwidth");
   }
   for (Rank rank = 0; rank < ranks; ++rank) {
-    SimLoop& loop = parts_->loops.emplace_back(parts_->agenda);
+    SimLoop& loop = parts_->loops.emplace_back(parts_->event_queue);
     parts_->network.fabrics.push_back(&parts_->fabrics.emplace_back(parts_->network, loop, rank));
   }
 }
@@ -36,24 +36,24 @@ Simulation::~Simulation() {
   // Dropped promises call back, and their callbacks post, so the loops outlast all work.
   for (SimFabric& fabric : parts_->fabrics) fabric.drop_transfers();
   for (SimLoop& loop : parts_->loops) loop.drop_held_work();
-  parts_->agenda.clear();
+  parts_->event_queue.clear();
 }
 
 int Simulation::size() const { return static_cast<int>(parts_->loops.size()); }
-TimePoint Simulation::now() const { return parts_->agenda.now(); }
+TimePoint Simulation::now() const { return parts_->event_queue.now(); }
 Loop& Simulation::loop(Rank rank) { return parts_->loops.at(rank); }
 Fabric& Simulation::fabric(Rank rank) { return parts_->fabrics.at(rank); }
 
 void Simulation::run_while(const std::function<bool()>& waiting) {
   while (waiting()) {
-    if (!parts_->agenda.step()) {
+    if (!parts_->event_queue.step()) {
       throw Error(fmt::format("the simulation with seed {} is stuck: no event is left after {} s",
                               parts_->seed, to_seconds(now().time_since_epoch())));
     }
   }
 }
 
-void Simulation::run_for(Duration duration) { parts_->agenda.run_to(now() + duration); }
+void Simulation::run_for(Duration duration) { parts_->event_queue.run_to(now() + duration); }
 
 void Simulation::watch_transfers(std::function<void(Rank, Rank, std::size_t)> watcher) {
   parts_->network.watcher = std::move(watcher);

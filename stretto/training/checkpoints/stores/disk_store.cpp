@@ -36,7 +36,7 @@ DiskStore::DiskStore(const World& world, const fs::path& folder)
     : world_(world), folder_(fs::absolute(folder)) {
   const bool holds_claim = is_first_on_its_file_system();
   // After a restart, a host that was cut off may hold it until it notices.
-  const auto patience = WorldAccess::site(world)->node().restarts() > 0 ? 60s : 2s;
+  const auto patience = WorldAccess::rank_context(world)->runtime().restarts() > 0 ? 60s : 2s;
   refuse_on_every_rank(world, [&] {
     if (holds_claim) claim_.emplace(folder_, patience);
   });
@@ -63,7 +63,7 @@ void DiskStore::publish_rescued_parts() const {
 
 // Each host's first rank leaves a mark, and looks for those of the ranks before it.
 bool DiskStore::is_first_on_its_file_system() const {
-  const int host = WorldAccess::site(world_)->node().placement().host;
+  const int host = WorldAccess::rank_context(world_)->runtime().position().host;
   const auto ranks = gather_values(world_, std::pair(host, std::uint32_t{std::random_device()()}));
   auto mark_of = [&](Rank rank) {
     return fmt::format(".mark-{:x}-{}.partial", ranks.front().second, rank);
@@ -138,7 +138,7 @@ std::vector<DiskStore::Outcome> DiskStore::on_every_rank(
     problem.copy(own.problem.data(), own.problem.size() - 1);
     if (const auto* known = dynamic_cast<const FileError*>(&error)) own.cause = known->cause();
   }
-  WorldAccess::site(world_)
+  WorldAccess::rank_context(world_)
       ->submit([all, group = Group{WorldAccess::members(world_), Lane::checkpoint},
                 shard = all.slice(sizeof(Outcome) * world_.rank(), sizeof(Outcome))](
                    Collectives& collectives) {
@@ -149,7 +149,7 @@ std::vector<DiskStore::Outcome> DiskStore::on_every_rank(
   return {outcomes.begin(), outcomes.end()};
 }
 
-std::optional<FileError> DiskStore::save(Retention kept, Image& image) const {
+std::optional<FileError> DiskStore::save(Retention kept, StagedShard& image) const {
   Manifest manifest{.step = image.step()};
   std::optional<FileError> problem;
   auto note = [&](const Outcome& outcome) {

@@ -26,7 +26,7 @@ class DiskStore {
   void prune(Retention kept) const;
   /// For any thread, beside the program's own collectives. Returns why it failed, alike on every
   /// rank. It prunes once this one is whole on every host.
-  std::optional<FileError> save(Retention kept, Image& image) const;
+  std::optional<FileError> save(Retention kept, StagedShard& image) const;
 
  private:
   struct Outcome;

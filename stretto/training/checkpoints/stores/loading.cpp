@@ -127,8 +127,8 @@ class Loading {
       sends.push_back({members[rank], Buffer::copy_of(std::as_bytes(std::span(bytes)))});
     }
     if (sends.empty() && receives.empty()) return {};
-    Site& site = *WorldAccess::site(world_);
-    return site.wait(site.submit([=](Collectives& collectives) {
+    RankContext& rank_context = *WorldAccess::rank_context(world_);
+    return rank_context.wait(rank_context.submit([=](Collectives& collectives) {
       return collectives.exchange({members}, sends, receives, {.label = "saved state"});
     }));
   }

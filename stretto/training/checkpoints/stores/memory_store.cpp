@@ -14,7 +14,7 @@ constexpr std::size_t most_touched_bytes = 4 << 20;
 
 template <class Call>
 auto MemoryStore::on_loop(Call call) const {
-  return WorldAccess::site(world_)
+  return WorldAccess::rank_context(world_)
       ->submit(
           [call, snapshots = snapshots_](Collectives& /*collectives*/) { return call(*snapshots); })
       .get();
@@ -72,14 +72,14 @@ void MemoryStore::pin(const Buffer& file) {
     return;
   }
   std::erase_if(pinned_, overlaps);
-  if (pinned_.size() == shelves_per_rank) pinned_.pop_front();
+  if (pinned_.size() == regions_per_rank) pinned_.pop_front();
   try {
-    pinned_.push_back(WorldAccess::site(world_)->node().device().pin(pages));
+    pinned_.push_back(WorldAccess::rank_context(world_)->runtime().device().pin(pages));
   } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the copies are then only slower.
   }
 }
 
-std::optional<FileError> MemoryStore::save(Image& image) {
+std::optional<FileError> MemoryStore::save(StagedShard& image) {
   const std::optional<Buffer> memory =
       on_loop([bytes = image.bytes()](Snapshots& snapshots) { return snapshots.begin(bytes); });
   if (!memory)

@@ -20,7 +20,7 @@ class MemoryStore {
   /// As load_state.
   std::optional<std::string> load(const Snapshot& snapshot, const SavedState& state) const;
   /// For any thread, beside the program's own collectives. Returns why it failed, on every rank.
-  std::optional<FileError> save(Image& image);
+  std::optional<FileError> save(StagedShard& image);
   void forget_after(std::int64_t step) const;
 
  private:

@@ -47,7 +47,7 @@ bool is_dense(const at::Tensor& value) { return value.defined() && value.layout(
 
 std::uint64_t digest_of(const World& world, const at::Tensor& value) {
   if (world.size() == 1) return 0;
-  const at::Tensor flat = download(*WorldAccess::site(world), value.detach().contiguous());
+  const at::Tensor flat = download(*WorldAccess::rank_context(world), value.detach().contiguous());
   return hash_of(static_cast<int>(value.scalar_type()), value.sizes().vec(),
                  hash_bytes({static_cast<const char*>(flat.const_data_ptr()), flat.nbytes()}));
 }

@@ -90,7 +90,7 @@ struct CheckpointerAccess {
   /// For a run that has diverged: no later step is resumed from, nor one since its loss began to
   /// rise. Returns the last that may be. Every rank calls it.
   static std::int64_t discard_after(Checkpointer& checkpointer, std::int64_t step);
-  /// As Trend::last_calm.
+  /// As LossTrend::last_calm.
   static std::int64_t last_calm(const Checkpointer& checkpointer);
   /// Repeats `save` for a while, as Checkpointer::save() does, if it throws that the disk is full.
   /// It must throw alike on every rank.

@@ -27,14 +27,14 @@ std::vector<StoredPiece> pieces_of(const std::vector<StateTensor>& tensors) {
 
 }  // namespace
 
-Image::Image(const World& world, const SavedState& state, std::int64_t step)
-    : node_(WorldAccess::site(world)->node()),
+StagedShard::StagedShard(const World& world, const SavedState& state, std::int64_t step)
+    : runtime_(WorldAccess::rank_context(world)->runtime()),
       step_(step),
       tensors_(widest_first(state.to_save(read_->get_future().share()))),
       reader_(world.device()),
       writer_(pieces_of(tensors_)) {}
 
-void Image::stage_in(const Buffer& file) {
+void StagedShard::stage_in(const Buffer& file) {
   std::vector<std::pair<at::Tensor, at::Tensor>> copies;
   for (std::size_t index = 0; index < tensors_.size(); ++index) {
     StateTensor& tensor = tensors_[index];
@@ -48,7 +48,7 @@ void Image::stage_in(const Buffer& file) {
   read_.reset();
 }
 
-ShardSeal Image::write(FaultPoint point, const ShardWriter::Sink& sink) {
+ShardSeal StagedShard::write(FaultPoint point, const ShardWriter::Sink& sink) {
   const auto release = c10::make_scope_exit([this] { read_.reset(); });
   at::Tensor block;
   auto source = [&](std::size_t piece, std::uint64_t offset, std::size_t count) {
@@ -61,7 +61,7 @@ ShardSeal Image::write(FaultPoint point, const ShardWriter::Sink& sink) {
   return writer_.write(source, [&](std::uint64_t offset, std::string_view part) {
     const bool is_late = offset == 0 || offset >= bytes() / 2;
     if (is_late && !std::exchange(has_passed_halfway, true) &&
-        node_.reach(point, step_).disk_full) {
+        runtime_.reach(point, step_).disk_full) {
       throw Error("cannot write: No space left on device (an injected fault)");
     }
     sink(offset, part);

@@ -9,10 +9,10 @@
 
 namespace stretto::detail {
 
-class Image {
+class StagedShard {
  public:
   /// On the thread that drives the engines.
-  Image(const World& world, const SavedState& state, std::int64_t step);
+  StagedShard(const World& world, const SavedState& state, std::int64_t step);
 
   std::int64_t step() const { return step_; }
   std::uint64_t bytes() const { return writer_.bytes(); }
@@ -23,7 +23,7 @@ class Image {
   ShardSeal write(FaultPoint point, const ShardWriter::Sink& sink);
 
  private:
-  Node& node_;
+  RankRuntime& runtime_;
   const std::int64_t step_;
   /// The engines wait for as long as it lives.
   std::optional<std::promise<void>> read_{std::in_place};

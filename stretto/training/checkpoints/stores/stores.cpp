@@ -5,11 +5,11 @@
 namespace stretto::detail {
 
 Stores::Stores(const World& world, const CheckpointOptions& options, int turn) {
-  Node& node = WorldAccess::site(world)->node();
-  recovers_from_memory = node.may_restart();
+  RankRuntime& runtime = WorldAccess::rank_context(world)->runtime();
+  recovers_from_memory = runtime.may_restart();
   if (!options.folder.empty()) disk.emplace(world, options.folder);
   if (!disk && !recovers_from_memory) return;
-  if (auto snapshots = node.snapshots(WorldAccess::members(world)))
+  if (auto snapshots = runtime.snapshots(WorldAccess::members(world)))
     memory.emplace(world, std::move(snapshots),
                    disk ? disk->folder().native() : std::to_string(turn));
 }
