@@ -9,7 +9,7 @@
 #include "apps/cli/nearest.hpp"
 #include "stretto/runtime/error.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline apps {
 namespace {
 
 struct Subcommand {
@@ -76,7 +76,7 @@ int dispatch(int argc, char** argv) {
 }
 
 }  // namespace
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline apps
 
 int main(int argc, char** argv) {
   try {

@@ -10,7 +10,7 @@ foreach(source ${sources})
 endforeach()
 string(SHA256 digest "${digests}")
 string(SUBSTRING ${digest} 0 8 digest)
-file(WRITE ${OUTPUT} "namespace stretto::detail {
+file(WRITE ${OUTPUT} "namespace stretto::detail::inline launch {
 const char* stretto_build() { return \"${VERSION}+${digest}\"; }
 }
 ")

@@ -3,6 +3,6 @@
 function(stretto_command_source variable command)
   set(source ${CMAKE_BINARY_DIR}/stretto_command_path.cpp)
   file(CONFIGURE OUTPUT ${source} @ONLY CONTENT
-    "namespace stretto::detail {\nconst char* command_path() { return R\"path(@command@)path\"; }\n}\n")
+    "namespace stretto::detail::inline test_jobs {\nconst char* command_path() { return R\"path(@command@)path\"; }\n}\n")
   set(${variable} ${source} PARENT_SCOPE)
 endfunction()

@@ -18,7 +18,7 @@ NOT_CODE = re.compile(
     re.M | re.S | re.X,
 )
 TEMPLATE = r"(?:template ?<.*> ?(?:requires .* )?)?"
-NAMESPACE = re.compile(r"(?:inline )?namespace ?([\w:]*)|extern")
+NAMESPACE = re.compile(r"(?:inline )?namespace ?([\w: ]*)|extern")
 TYPE = re.compile(
     TEMPLATE + r"(?:class|struct|union|enum(?: class| struct)?) (?:alignas\(.*?\) )?"
     r"(\w+(?:::\w+)*)(?: final)?(?: ?:(?!:).*)?"

@@ -9,7 +9,7 @@
 #include "stretto/launch/hosts/resources.hpp"
 #include "stretto/launch/process/children.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline apps {
 namespace {
 
 struct Setting {
@@ -78,4 +78,4 @@ int become_rank(const ExternalRank& external_rank, const CLI::App& command,
   replace_process(job.command);
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline apps

@@ -7,7 +7,7 @@
 #include "apps/cli/launch_flags.hpp"
 #include "stretto/launch/rendezvous/external_rank.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline apps {
 
 /// Nothing if the command is to launch: no launcher started it, or one started it alone and its
 /// flags ask for more. Throws UsageError if a flag cannot be honoured by one rank among others.
@@ -18,4 +18,4 @@ std::optional<ExternalRank> external_rank_of(const CLI::App& command, const Laun
 int become_rank(const ExternalRank& external_rank, const CLI::App& command,
                 const LaunchFlags& flags, Program program);
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline apps

@@ -8,7 +8,7 @@ namespace CLI {
 class App;
 }
 
-namespace stretto::detail {
+namespace stretto::detail::inline apps {
 
 /// Returns the exit status. A UsageError becomes one line and status 2, and any other, status 1.
 using Action = std::function<int()>;
@@ -24,4 +24,4 @@ Action define_inspect(CLI::App& command);
 Action define_doctor(CLI::App& command);
 Action define_agent(CLI::App& command);
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline apps

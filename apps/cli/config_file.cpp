@@ -17,7 +17,7 @@
 #include "stretto/runtime/support/text.hpp"
 #include "stretto/training/formats/files.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline apps {
 namespace {
 
 constexpr std::size_t max_config_bytes = 1 << 18;
@@ -178,4 +178,4 @@ std::shared_ptr<Configs> add_config_flag(CLI::App& command) {
   return configs;
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline apps

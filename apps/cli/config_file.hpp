@@ -13,7 +13,7 @@ class App;
 class Option;
 }  // namespace CLI
 
-namespace stretto::detail {
+namespace stretto::detail::inline apps {
 
 class Configs {
  public:
@@ -34,4 +34,4 @@ class Configs {
 /// are passed over, so that one file serves every command.
 std::shared_ptr<Configs> add_config_flag(CLI::App& command);
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline apps

@@ -18,7 +18,7 @@
 #include "stretto/runtime/loop/descriptor.hpp"
 #include "stretto/training/formats/files.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline apps {
 namespace {
 
 namespace fs = std::filesystem;
@@ -119,4 +119,4 @@ void share_surroundings(Job& job) {
   }
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline apps

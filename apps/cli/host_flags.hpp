@@ -7,7 +7,7 @@
 
 #include "stretto/launch/job.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline apps {
 
 struct HostFlags {
   std::string hostfile;
@@ -30,4 +30,4 @@ Reach make_reach(const HostFlags& flags);
 /// Gives ranks on other hosts this working folder, and the variables that they need from here.
 void share_surroundings(Job& job);
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline apps

@@ -16,7 +16,7 @@
 #include "stretto/runtime/error.hpp"
 #include "stretto/transports/cuda/settings.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline apps {
 namespace {
 
 constexpr int max_threads = 4096;
@@ -189,7 +189,7 @@ Job make_job(const LaunchFlags& flags, Program program) {
   return job;
 }
 
-int launch(const LaunchFlags& flags, Program program) {
+int launch_job(const LaunchFlags& flags, Program program) {
   Job job = make_job(flags, std::move(program));
   if (!flags.dry_run) return run_job(std::move(job), {.arguments = {running_program(), "agent"}});
 
@@ -212,4 +212,4 @@ std::filesystem::path sibling_program(const std::string& name) {
   return path;
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline apps

@@ -12,7 +12,7 @@ namespace CLI {
 class App;
 }
 
-namespace stretto::detail {
+namespace stretto::detail::inline apps {
 
 /// Set to 1 for every rank if the launcher's standard output is a terminal, and else to 0. A rank's
 /// own output is always a pipe.
@@ -63,9 +63,9 @@ Job make_job(const LaunchFlags& flags, Program program);
 
 /// Runs the job to its end, or prints its layout under --dry-run. Returns the exit status, having
 /// printed the report of any failure.
-int launch(const LaunchFlags& flags, Program program);
+int launch_job(const LaunchFlags& flags, Program program);
 
 /// A program that is installed beside the running one. Throws if it is missing.
 std::filesystem::path sibling_program(const std::string& name);
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline apps

@@ -10,7 +10,7 @@
 
 #include "stretto/runtime/error.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline apps {
 namespace {
 
 constexpr std::size_t most_compared_bytes = 64;
@@ -163,4 +163,4 @@ void refuse_argument(const CLI::App& command, const std::string& argument) {
                                suggestion(typed, names, see)));
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline apps

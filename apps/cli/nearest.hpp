@@ -9,7 +9,7 @@ namespace CLI {
 class App;
 }
 
-namespace stretto::detail {
+namespace stretto::detail::inline apps {
 
 /// "did you mean NAME?" with the nearest of `names`, or `otherwise` if none is near. If `names`
 /// are those of a command that launches, a flag of torchrun's gets what to do instead.
@@ -19,4 +19,4 @@ std::string suggestion(std::string_view typed, const std::vector<std::string>& n
 /// Throws the UsageError for an argument that `command` has no place for.
 [[noreturn]] void refuse_argument(const CLI::App& command, const std::string& argument);
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline apps

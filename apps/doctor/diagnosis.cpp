@@ -9,7 +9,7 @@
 #include "stretto/launch/rank_info.hpp"
 #include "stretto/transports/versions.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline apps {
 namespace {
 
 using ProbedHosts = std::vector<ProbedHost>;
@@ -230,4 +230,4 @@ void diagnose_links(FindingTable& table, const ProbedHosts& ring, const std::str
   }
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline apps

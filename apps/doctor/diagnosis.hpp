@@ -8,7 +8,7 @@
 #include "apps/doctor/findings.hpp"
 #include "stretto/launch/job.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline apps {
 
 struct ProbedHost {
   Host host;
@@ -34,4 +34,4 @@ std::vector<Host> fit_to_link(const std::vector<ProbedHost>& probed_hosts);
 void diagnose_links(FindingTable& table, const std::vector<ProbedHost>& ring,
                     const std::string& failure);
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline apps

@@ -15,7 +15,7 @@
 #include "stretto/launch/exit_status.hpp"
 #include "stretto/runtime/loop/descriptor.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline apps {
 namespace {
 
 namespace fs = std::filesystem;
@@ -88,7 +88,7 @@ void examine_links(FindingTable& table, Job job, const std::vector<ProbedHost>& 
 
 int examine(const Flags& flags) {
   const Program probe{.arguments = {sibling_program("stretto-probe")}, .takes_gpus = false};
-  if (flags.launch.dry_run) return launch(flags.launch, probe);
+  if (flags.launch.dry_run) return launch_job(flags.launch, probe);
   Job job = make_job(flags.launch, probe);
   job.log_folder.clear();
   // A host without the working folder has more to tell than that.
@@ -123,4 +123,4 @@ Action define_doctor(CLI::App& command) {
   return [flags] { return examine(*flags); };
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline apps

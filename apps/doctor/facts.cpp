@@ -5,7 +5,7 @@
 
 #include <fmt/format.h>
 
-namespace stretto::detail {
+namespace stretto::detail::inline apps {
 
 void print_facts(const Facts& facts) {
   for (const auto& [name, value] : facts) fmt::print("{}={}\n", name, one_line(value));
@@ -31,4 +31,4 @@ std::string one_line(std::string_view text) {
   return line.erase(line.find_last_not_of(' ') + 1);
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline apps

@@ -6,7 +6,7 @@
 #include <string>
 #include <string_view>
 
-namespace stretto::detail {
+namespace stretto::detail::inline apps {
 
 using Facts = std::map<std::string, std::string>;
 
@@ -40,4 +40,4 @@ Facts read_facts(const std::string& text, std::string_view tag = "");
 /// Its first few hundred bytes, with nothing in them that could end a line or steer a terminal.
 std::string one_line(std::string_view text);
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline apps

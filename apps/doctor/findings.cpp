@@ -5,7 +5,7 @@
 
 #include <fmt/format.h>
 
-namespace stretto::detail {
+namespace stretto::detail::inline apps {
 namespace {
 
 constexpr std::size_t hosts_width = 32;
@@ -76,4 +76,4 @@ std::string FindingTable::text() const {
                      counted(count(Health::warning), "warning"));
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline apps

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-namespace stretto::detail {
+namespace stretto::detail::inline apps {
 
 /// A fault stops a job or breaks it. A warning may not.
 enum class Health { ok, warning, fault };
@@ -39,4 +39,4 @@ class FindingTable {
   std::vector<Row> rows_;
 };
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline apps

@@ -5,7 +5,7 @@
 
 #include "apps/doctor/facts.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline apps {
 
 /// `token` is a file that the doctor has just made on its own host.
 Facts probe_host(const std::filesystem::path& working_folder, const std::filesystem::path& token);
@@ -13,4 +13,4 @@ Facts probe_host(const std::filesystem::path& working_folder, const std::filesys
 /// Joins the job, and prints the facts of this rank's link to the next. Returns the exit status.
 int probe_links();
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline apps

@@ -13,7 +13,7 @@
 #include "stretto/launch/rank_info.hpp"
 #include "stretto/transports/versions.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline apps {
 namespace {
 
 namespace fs = std::filesystem;
@@ -117,4 +117,4 @@ Facts probe_host(const fs::path& working_folder, const fs::path& token) {
   return facts;
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline apps

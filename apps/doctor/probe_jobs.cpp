@@ -12,7 +12,7 @@
 #include "stretto/launch/process/children.hpp"
 #include "stretto/launch/process/signals.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline apps {
 namespace {
 
 using namespace std::chrono_literals;
@@ -105,4 +105,4 @@ std::vector<ProbeJob> run_probe_jobs(const std::vector<Job>& jobs) {
   return probe_jobs;
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline apps

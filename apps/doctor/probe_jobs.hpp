@@ -7,7 +7,7 @@
 
 #include "stretto/launch/job.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline apps {
 
 struct ProbeJob {
   /// The ranks' standard output, tagged.
@@ -24,4 +24,4 @@ struct Interrupted {
 /// ends the jobs and throws Interrupted. Throws UsageError if the fault is the launcher's own.
 std::vector<ProbeJob> run_probe_jobs(const std::vector<Job>& jobs);
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline apps

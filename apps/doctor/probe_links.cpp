@@ -10,7 +10,7 @@
 #include "stretto/actors/rank/rank_runtime.hpp"
 #include "stretto/transports/ucx/ucx_fabric.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline apps {
 namespace {
 
 using namespace std::chrono_literals;
@@ -148,4 +148,4 @@ int probe_links() {
   }
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline apps

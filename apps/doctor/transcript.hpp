@@ -8,7 +8,7 @@
 
 #include "stretto/runtime/loop/descriptor.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline apps {
 
 class Transcript {
  public:
@@ -26,4 +26,4 @@ class Transcript {
   Descriptor file_{memfd_create("stretto-doctor", MFD_CLOEXEC), "keep a program's output"};
 };
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline apps

@@ -17,7 +17,7 @@
 #include "stretto/runtime/system.hpp"
 #include "stretto/transports/tcp/find_hub.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline apps {
 using namespace control;
 namespace {
 
@@ -131,4 +131,4 @@ int run_agent(const Rescue& rescue) {
   return status;
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline apps

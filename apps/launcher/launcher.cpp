@@ -17,7 +17,7 @@
 #include "stretto/runtime/system.hpp"
 #include "stretto/transports/tcp/interfaces.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline apps {
 using namespace control;
 namespace {
 
@@ -135,4 +135,4 @@ int run_job(Job job, const Command& agent_command) {
   return status;
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline apps

@@ -5,7 +5,7 @@
 #include "stretto/actors/snapshots/rescue.hpp"
 #include "stretto/launch/job.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline apps {
 
 /// Runs the job and prints any report. Returns the exit status, once no process of it is left.
 /// `agent` is the command that calls run_agent().
@@ -14,4 +14,4 @@ int run_job(Job job, const Command& agent);
 /// Serves the coordinator whose agent config is on standard input.
 int run_agent(const Rescue& rescue);
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline apps

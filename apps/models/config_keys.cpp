@@ -6,7 +6,7 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
-namespace stretto::detail {
+namespace stretto::detail::inline apps {
 
 std::int64_t read_extent(const JsonObject& json, const std::string& key, std::int64_t fallback,
                          std::int64_t most) {
@@ -60,4 +60,4 @@ double read_initial_deviation(const JsonObject& json, double fallback) {
   return value;
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline apps

@@ -7,7 +7,7 @@
 
 #include "stretto/training/formats/json.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline apps {
 
 enum class Activation { gelu, gelu_tanh, quick_gelu, relu, silu };
 
@@ -27,4 +27,4 @@ bool read_truth(const JsonObject& json, const std::string& key, bool fallback);
 Activation read_activation(const JsonObject& json, const std::string& key, Activation fallback);
 double read_initial_deviation(const JsonObject& json, double fallback);
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline apps

@@ -9,7 +9,7 @@
 
 #include "apps/models/parts.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline apps {
 namespace {
 
 using torch::nn::Module;
@@ -127,4 +127,4 @@ Blueprint blueprint_of(const Gpt2Config& config) {
   return model;
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline apps

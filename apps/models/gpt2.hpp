@@ -5,9 +5,9 @@
 #include "apps/models/gpt2_config.hpp"
 #include "stretto/strategies/blueprint.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline apps {
 
 /// The embeddings, a block for each layer, and the head, initialised as GPT-2 was.
 Blueprint blueprint_of(const Gpt2Config& config);
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline apps

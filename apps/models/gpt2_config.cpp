@@ -4,7 +4,7 @@
 
 #include <fmt/format.h>
 
-namespace stretto::detail {
+namespace stretto::detail::inline apps {
 namespace {
 
 BlockOutline layer_outline(const Gpt2Config& config, std::int64_t index) {
@@ -101,4 +101,4 @@ ModelOutline outline_of(const Gpt2Config& config) {
   return outline;
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline apps

@@ -7,7 +7,7 @@
 #include "apps/models/config_keys.hpp"
 #include "apps/models/outline.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline apps {
 
 /// The defaults are those of transformers.
 struct Gpt2Config {
@@ -33,4 +33,4 @@ Gpt2Config read_gpt2_config(const JsonObject& json, std::optional<double> dropou
 
 ModelOutline outline_of(const Gpt2Config& config);
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline apps

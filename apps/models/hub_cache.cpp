@@ -10,7 +10,7 @@
 
 #include "stretto/training/formats/files.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline apps {
 namespace {
 
 namespace fs = std::filesystem;
@@ -64,4 +64,4 @@ std::optional<fs::path> cached_snapshot(const std::string& name_or_folder) {
   return repository / "snapshots" / commit;
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline apps

@@ -13,7 +13,7 @@
 #include "stretto/strategies/layers.hpp"
 #include "stretto/training/data/batches.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline apps {
 namespace {
 
 constexpr std::int64_t byte_values = 256;
@@ -97,4 +97,4 @@ std::string generate_text(Engine& engine, at::Device device, const TextRequest& 
   return text;
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline apps

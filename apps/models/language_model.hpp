@@ -8,7 +8,7 @@
 #include "stretto/strategies/engine.hpp"
 #include "stretto/training/data/samples.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline apps {
 
 /// Loads the source's weights one at a time as its blocks are built, if it has any. The blocks'
 /// costs are for samples of `seq_len` tokens.
@@ -39,4 +39,4 @@ struct TextRequest {
 /// the same.
 std::string generate_text(Engine& engine, at::Device device, const TextRequest& request);
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline apps

@@ -11,7 +11,7 @@
 #include "apps/models/parts.hpp"
 #include "apps/models/rotary.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline apps {
 namespace llama {
 namespace {
 
@@ -140,4 +140,4 @@ Blueprint blueprint_of(const LlamaConfig& config) {
   return model;
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline apps

@@ -5,9 +5,9 @@
 #include "apps/models/llama_config.hpp"
 #include "stretto/strategies/blueprint.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline apps {
 
 /// The embedding, a block for each layer, and the head, initialised as transformers does.
 Blueprint blueprint_of(const LlamaConfig& config);
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline apps

@@ -4,7 +4,7 @@
 
 #include <fmt/format.h>
 
-namespace stretto::detail {
+namespace stretto::detail::inline apps {
 namespace {
 
 double positive(const JsonObject& json, const std::string& key,
@@ -153,4 +153,4 @@ ModelOutline outline_of(const LlamaConfig& config) {
   return outline;
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline apps

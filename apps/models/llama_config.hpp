@@ -7,7 +7,7 @@
 #include "apps/models/config_keys.hpp"
 #include "apps/models/outline.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline apps {
 
 /// Llama 3 slows only the rotations that are slow already. One that makes fewer than `low` turns
 /// over the original positions is slowed in full, one that makes more than `high` not at all.
@@ -51,4 +51,4 @@ LlamaConfig read_llama_config(const JsonObject& json, std::optional<double> drop
 
 ModelOutline outline_of(const LlamaConfig& config);
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline apps

@@ -7,7 +7,7 @@
 
 #include "stretto/transports/host/half_floats.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline apps {
 namespace {
 
 namespace fs = std::filesystem;
@@ -76,4 +76,4 @@ void write_model_folder(const fs::path& folder, const WeightSource& weights, Jso
   staged.publish("model.safetensors");
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline apps

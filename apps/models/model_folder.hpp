@@ -7,7 +7,7 @@
 #include "apps/models/source.hpp"
 #include "stretto/strategies/modes.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline apps {
 
 struct WeightSource {
   std::vector<TensorLayout> layouts;
@@ -24,4 +24,4 @@ void write_weights(const std::filesystem::path& file, const WeightSource& weight
 void write_model_folder(const std::filesystem::path& folder, const WeightSource& weights,
                         JsonObject config, const Sidecars& sidecars);
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline apps

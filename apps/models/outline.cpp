@@ -4,7 +4,7 @@
 #include <numeric>
 #include <utility>
 
-namespace stretto::detail {
+namespace stretto::detail::inline apps {
 
 std::int64_t ParameterOutline::elements() const {
   return std::reduce(shape.begin(), shape.end(), std::int64_t{1}, std::multiplies());
@@ -53,4 +53,4 @@ void add_head(ModelOutline& outline, std::vector<ParameterOutline> norm, bool ti
   outline.blocks.push_back(std::move(head));
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline apps

@@ -9,7 +9,7 @@
 
 #include "stretto/strategies/optimizer_settings.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline apps {
 
 struct ParameterOutline {
   /// In full, with its block's prefix.
@@ -86,4 +86,4 @@ struct ModelOutline {
 /// If `tied`, that shares the model's first parameter.
 void add_head(ModelOutline& outline, std::vector<ParameterOutline> norm, bool tied);
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline apps

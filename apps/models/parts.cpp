@@ -6,7 +6,7 @@
 #include <torch/types.h>
 #include <torch/utils.h>
 
-namespace stretto::detail {
+namespace stretto::detail::inline apps {
 
 Linear blank_linear(std::int64_t inputs, std::int64_t outputs, LinearOptions options) {
   options.skip_init = true;
@@ -89,4 +89,4 @@ void initialise(const std::string& name, const at::Tensor& value, double deviati
   }
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline apps

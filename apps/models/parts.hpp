@@ -10,7 +10,7 @@
 #include "stretto/strategies/blueprint.hpp"
 #include "stretto/strategies/layers.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline apps {
 
 template <class Child, class... Arguments>
 std::shared_ptr<Child> add_child(torch::nn::Module& parent, const std::string& name,
@@ -72,4 +72,4 @@ class Head : public Block {
 /// Biases start at 0, the gains of norms at 1, and matrices as normal noise.
 void initialise(const std::string& name, const at::Tensor& value, double deviation);
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline apps

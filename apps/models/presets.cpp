@@ -7,7 +7,7 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
-namespace stretto::detail {
+namespace stretto::detail::inline apps {
 namespace {
 
 struct Gpt2Preset {
@@ -99,4 +99,4 @@ std::optional<std::string> preset_config(std::string_view name) {
   return std::nullopt;
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline apps

@@ -5,11 +5,11 @@
 #include <string>
 #include <string_view>
 
-namespace stretto::detail {
+namespace stretto::detail::inline apps {
 
 /// Each family from the smallest up, with commas between.
 std::string preset_names();
 
 std::optional<std::string> preset_config(std::string_view name);
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline apps

@@ -6,7 +6,7 @@
 
 #include "stretto/tensors/staging.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline apps {
 namespace {
 
 // In fp32, though fp64 would be truer: models were trained with these roundings, which a long
@@ -37,4 +37,4 @@ at::Tensor Rotary::turn(const at::Tensor& heads) {
   return (heads * cosines_) + (heads.roll(heads.size(-1) / 2, -1) * sines_);
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline apps

@@ -8,7 +8,7 @@
 
 #include "apps/models/llama_config.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline apps {
 
 /// A model's layers share one. It is no module, so a lower precision never rounds its frequencies.
 class Rotary {
@@ -25,4 +25,4 @@ class Rotary {
   at::Tensor sines_;
 };
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline apps

@@ -3,7 +3,7 @@
 #include "apps/models/model_folder.hpp"
 #include "stretto/tensors/gather_values.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline apps {
 
 void save_model(const World& world, Engine& engine, const ModelSource& source, Precision precision,
                 const std::filesystem::path& folder) {
@@ -30,4 +30,4 @@ void save_model(const World& world, Engine& engine, const ModelSource& source, P
     throw FileError(first->first, first->second);
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline apps

@@ -7,10 +7,10 @@
 #include "apps/models/source.hpp"
 #include "stretto/strategies/engine.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline apps {
 
 /// Every rank calls it, and rank 0 writes. If that fails, all throw a FileError.
 void save_model(const World& world, Engine& engine, const ModelSource& source, Precision precision,
                 const std::filesystem::path& folder);
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline apps

@@ -9,7 +9,7 @@
 #include "apps/models/presets.hpp"
 #include "apps/models/weights.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline apps {
 namespace {
 
 namespace fs = std::filesystem;
@@ -117,4 +117,4 @@ ModelSource open_model(const std::string& name, std::optional<double> dropout) {
   return from_folder(find_model_folder(name), dropout);
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline apps

@@ -14,7 +14,7 @@
 #include "stretto/training/formats/json.hpp"
 #include "stretto/training/formats/safetensors.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline apps {
 
 /// Each has an outline_of() and a blueprint_of().
 using Architecture = std::variant<Gpt2Config, LlamaConfig>;
@@ -49,4 +49,4 @@ Sidecars sidecars_in(const std::filesystem::path& folder);
 bool is_sidecar(std::string_view name);
 bool has_tokenizer(const Sidecars& files);
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline apps

@@ -11,7 +11,7 @@
 
 #include "stretto/training/formats/json.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline apps {
 namespace {
 
 namespace fs = std::filesystem;
@@ -120,4 +120,4 @@ StoredTensors find_weights(const fs::path& folder, const ModelOutline& outline) 
   return {};
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline apps

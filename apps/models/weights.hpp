@@ -7,10 +7,10 @@
 #include "apps/models/outline.hpp"
 #include "stretto/training/formats/safetensors.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline apps {
 
 /// By the outline's names, or empty. Reads model.safetensors, or the files that its index names.
 /// Throws a UsageError, also for weights that are there in a form that it cannot read.
 StoredTensors find_weights(const std::filesystem::path& folder, const ModelOutline& outline);
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline apps

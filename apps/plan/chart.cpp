@@ -10,7 +10,7 @@
 #include "apps/plan/flow.hpp"
 #include "stretto/training/formats/json.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline apps {
 namespace {
 
 constexpr std::int64_t most_drawn = 64;
@@ -81,4 +81,4 @@ std::string chart_json(const Chart& chart) {
                      json_number(chart.times.length), fmt::join(tasks, ",\n  "));
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline apps

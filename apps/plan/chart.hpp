@@ -7,7 +7,7 @@
 #include "apps/plan/request.hpp"
 #include "stretto/strategies/pipeline/timetable.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline apps {
 
 /// Time is counted in the forward passes of an average rank.
 struct Chart {
@@ -24,4 +24,4 @@ Chart chart_of(const PlanRequest& request, const Candidate& candidate);
 std::string chart_text(const Chart& chart);
 std::string chart_json(const Chart& chart);
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline apps

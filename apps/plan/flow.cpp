@@ -6,7 +6,7 @@
 #include "stretto/strategies/mesh/partition.hpp"
 #include "stretto/strategies/pipeline/timetable.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline apps {
 namespace {
 
 using Pass = Task::Pass;
@@ -79,4 +79,4 @@ Flow Flows::of(std::int64_t rounds, bool recompute) {
   return flow;
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline apps

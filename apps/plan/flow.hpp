@@ -9,7 +9,7 @@
 
 #include "apps/plan/request.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline apps {
 
 struct StageCost;
 
@@ -46,4 +46,4 @@ class Flows {
   std::map<std::pair<std::int64_t, bool>, Flow> played_;
 };
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline apps

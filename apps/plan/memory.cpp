@@ -7,7 +7,7 @@
 
 #include "stretto/strategies/tensor_parallel/loss_chunks.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline apps {
 namespace {
 
 constexpr double fp32_bytes = 4;
@@ -185,4 +185,4 @@ Memory memory_of(const PlanRequest& request, const Candidate& candidate,
   return most;
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline apps

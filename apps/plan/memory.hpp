@@ -7,7 +7,7 @@
 #include "apps/plan/model_parts.hpp"
 #include "apps/plan/request.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline apps {
 
 /// Bytes at the peak of a step. The total and the reports take every field, by its name.
 struct MemoryParts {
@@ -44,4 +44,4 @@ struct Memory {
 Memory memory_of(const PlanRequest& request, const Candidate& candidate,
                  const std::vector<ModelPart>& model_parts, const Flow& flow);
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline apps

@@ -5,7 +5,7 @@
 #include <ranges>
 #include <string>
 
-namespace stretto::detail {
+namespace stretto::detail::inline apps {
 namespace {
 
 /// By the original's name, so that a rank with several uses of a weight counts it once.
@@ -71,4 +71,4 @@ ModelOutline outline_of_count(std::int64_t parameters, int blocks) {
   return outline;
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline apps

@@ -7,7 +7,7 @@
 
 #include "apps/models/outline.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline apps {
 
 struct BlockPart {
   const BlockOutline* outline = nullptr;
@@ -45,4 +45,4 @@ std::vector<ModelPart> model_parts_of(const ModelOutline& model, std::int64_t se
 /// A model without shapes: that many parameters, in equal blocks.
 ModelOutline outline_of_count(std::int64_t parameters, int blocks);
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline apps

@@ -15,7 +15,7 @@
 #include "stretto/runtime/error.hpp"
 #include "stretto/training/formats/files.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline apps {
 namespace {
 
 constexpr int usual_ranks_per_host = 8;
@@ -161,4 +161,4 @@ Action define_plan(CLI::App& command) {
   };
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline apps

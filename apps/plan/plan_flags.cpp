@@ -10,7 +10,7 @@
 #include "stretto/runtime/error.hpp"
 #include "stretto/training/formats/files.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline apps {
 namespace {
 
 struct Quantity {
@@ -138,4 +138,4 @@ void add_plan_flags(CLI::App& command, PlanFlags& flags) {
   command.add_flag("--json", flags.json, "Print every layout, as JSON")->group(output);
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline apps

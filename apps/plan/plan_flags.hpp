@@ -6,7 +6,7 @@
 #include "apps/cli/launch_flags.hpp"
 #include "apps/settings/settings.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline apps {
 
 struct PlanFlags {
   LaunchFlags launch;
@@ -30,4 +30,4 @@ struct PlanFlags {
 /// `flags` must outlive the parse.
 void add_plan_flags(CLI::App& command, PlanFlags& flags);
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline apps

@@ -13,7 +13,7 @@
 #include "apps/settings/settings.hpp"
 #include "stretto/training/formats/json.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline apps {
 namespace {
 
 constexpr int json_version = 1;
@@ -147,4 +147,4 @@ std::string plan_json(const PlanRequest& request, const std::vector<Estimate>& e
       options.has_timeline ? chart_json(chart_of(request, first.candidate)) : "null");
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline apps

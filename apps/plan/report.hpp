@@ -8,7 +8,7 @@
 
 #include "apps/plan/search.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline apps {
 
 struct ReportOptions {
   /// The most layouts in the table. JSON has them all.
@@ -28,4 +28,4 @@ std::string plan_text(const PlanRequest& request, const std::vector<Estimate>& e
 std::string plan_json(const PlanRequest& request, const std::vector<Estimate>& estimates,
                       const ReportOptions& options);
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline apps

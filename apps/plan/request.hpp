@@ -9,7 +9,7 @@
 #include "apps/settings/layouts.hpp"
 #include "stretto/strategies/modes.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline apps {
 
 /// Each is what one rank achieves in a second.
 struct Speeds {
@@ -82,4 +82,4 @@ struct Candidate {
   }
 };
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline apps

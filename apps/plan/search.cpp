@@ -10,7 +10,7 @@
 #include "stretto/runtime/error.hpp"
 #include "stretto/strategies/mesh/partition.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline apps {
 namespace {
 
 /// Longer pipelines are planned only when asked for.
@@ -195,4 +195,4 @@ std::string flags_of(const Candidate& candidate, const PlanRequest& request) {
   return flags;
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline apps

@@ -8,7 +8,7 @@
 #include "apps/plan/memory.hpp"
 #include "apps/plan/traffic.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline apps {
 
 /// A schedule is played task by task, so its size is bounded.
 constexpr int most_planned_stages = 256;
@@ -32,4 +32,4 @@ std::optional<Memory> memory_of(const PlanRequest& request, const Candidate& can
 /// The flags that make `stretto train` run it.
 std::string flags_of(const Candidate& candidate, const PlanRequest& request);
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline apps

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
-namespace stretto::detail {
+namespace stretto::detail::inline apps {
 namespace {
 
 /// For each hop of a ring.
@@ -124,4 +124,4 @@ Traffic traffic_of(const PlanRequest& request, const Candidate& candidate,
   return traffic;
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline apps

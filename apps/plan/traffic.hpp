@@ -8,7 +8,7 @@
 #include "apps/plan/model_parts.hpp"
 #include "apps/plan/request.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline apps {
 
 /// Bytes, by the group of the mesh that they go to.
 struct SentParts {
@@ -29,4 +29,4 @@ struct Traffic {
 Traffic traffic_of(const PlanRequest& request, const Candidate& candidate,
                    const std::vector<ModelPart>& model_parts, const Flow& flow);
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline apps

@@ -11,7 +11,7 @@
 #include "stretto/runtime/error.hpp"
 #include "stretto/training/checkpoints/format/rescue.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline apps {
 
 Action define_run(CLI::App& command) {
   auto flags = std::make_shared<LaunchFlags>();
@@ -38,7 +38,7 @@ Action define_run(CLI::App& command) {
     for (const CLI::Option* spelling : {dashed, underscored}) {
       if (spelling->count() > 0) program.local_rank_flag = spelling->get_name();
     }
-    return launch(*flags, std::move(program));
+    return launch_job(*flags, std::move(program));
   };
 }
 
@@ -46,4 +46,4 @@ Action define_agent(CLI::App& /*command*/) {
   return [] { return run_agent(rescue_snapshot); };
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline apps

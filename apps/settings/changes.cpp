@@ -6,7 +6,7 @@
 #include <fmt/format.h>
 #include <nlohmann/json.hpp>
 
-namespace stretto::detail {
+namespace stretto::detail::inline apps {
 namespace {
 
 constexpr auto deciding_settings = std::to_array<std::string_view>(
@@ -45,4 +45,4 @@ std::vector<std::string> changed_config(std::string_view before, std::string_vie
   return changes(before, now, [](const std::string& /*key*/) { return true; });
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline apps

@@ -5,7 +5,7 @@
 #include <string_view>
 #include <vector>
 
-namespace stretto::detail {
+namespace stretto::detail::inline apps {
 
 // Both take two JSON objects, and give phrases such as `"seed" from 0 to 9`.
 
@@ -14,4 +14,4 @@ std::vector<std::string> changed_settings(std::string_view before, std::string_v
 /// Of a model's config.json.
 std::vector<std::string> changed_config(std::string_view before, std::string_view now);
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline apps

@@ -3,7 +3,7 @@
 #include <string>
 #include <utility>
 
-namespace stretto::detail {
+namespace stretto::detail::inline apps {
 
 PinnedReader demo_text() {
   std::string text =
@@ -18,4 +18,4 @@ PinnedReader demo_text() {
   return {"the demo's text", std::move(repeated)};
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline apps

@@ -3,8 +3,8 @@
 
 #include "stretto/training/data/pinned_file.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline apps {
 
 PinnedReader demo_text();
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline apps

@@ -12,7 +12,7 @@
 #include "stretto/runtime/error.hpp"
 #include "stretto/training/checkpoints/timing.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline apps {
 namespace {
 
 /// Reading all of a huge file would hold up the start. Ranks check the rest as they come to it.
@@ -114,4 +114,4 @@ RunLayout layout_of(const TrainSettings& settings, int ranks) {
           .shard_group = settings.shard_group.value_or(0)};
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline apps

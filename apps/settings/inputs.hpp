@@ -9,7 +9,7 @@
 #include "apps/settings/pins.hpp"
 #include "stretto/training/data/samples.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline apps {
 
 struct RunInputs {
   Pins pins;
@@ -32,4 +32,4 @@ TrainSettings checked(TrainSettings settings, int ranks);
 
 RunLayout layout_of(const TrainSettings& settings, int ranks);
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline apps

@@ -11,7 +11,7 @@
 #include "stretto/runtime/error.hpp"
 #include "stretto/strategies/mesh/partition.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline apps {
 namespace {
 
 using Fault = std::optional<std::string>;
@@ -168,4 +168,4 @@ std::string describe(const RunLayout& layout, const ModelOutline& model, std::in
   return text;
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline apps

@@ -9,7 +9,7 @@
 #include "apps/models/outline.hpp"
 #include "stretto/strategies/modes.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline apps {
 
 struct RunLayout {
   int ranks = 1;
@@ -40,4 +40,4 @@ std::string flags_of(const RunLayout& layout);
 /// works.
 std::string describe(const RunLayout& layout, const ModelOutline& model, std::int64_t seq_len);
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline apps

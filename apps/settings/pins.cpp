@@ -13,7 +13,7 @@
 #include "stretto/runtime/support/hash.hpp"
 #include "stretto/training/data/data_files.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline apps {
 namespace {
 
 namespace fs = std::filesystem;
@@ -346,4 +346,4 @@ void parse_pins(std::string_view bytes, const std::string& origin, Pins& pins) t
   refuse(origin, fmt::format("its list of inputs is damaged: {}", error.what()));
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline apps

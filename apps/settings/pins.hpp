@@ -10,7 +10,7 @@
 #include "apps/settings/settings.hpp"
 #include "stretto/training/data/pinned_file.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline apps {
 
 struct PinnedModel {
   /// Empty for a preset.
@@ -63,4 +63,4 @@ std::string format_pins(const Pins& pins);
 /// Fills in what format_pins() has. Throws a UsageError that names `origin`.
 void parse_pins(std::string_view bytes, const std::string& origin, Pins& pins);
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline apps

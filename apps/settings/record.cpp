@@ -13,7 +13,7 @@
 #include "stretto/training/checkpoints/format/rescue.hpp"
 #include "stretto/training/formats/json.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline apps {
 namespace {
 
 namespace fs = std::filesystem;
@@ -193,4 +193,4 @@ void RunRecord::event(std::string_view kind, std::string_view members) {
                           kind, unix_time(), members));
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline apps

@@ -11,7 +11,7 @@
 #include "apps/settings/settings.hpp"
 #include "stretto/training/formats/files.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline apps {
 
 struct StepMetrics {
   std::int64_t step = 0;
@@ -103,4 +103,4 @@ class RunRecord {
   Lines metrics_;
 };
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline apps

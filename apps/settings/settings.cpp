@@ -13,7 +13,7 @@
 #include "stretto/runtime/wire.hpp"
 #include "stretto/training/formats/json.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline apps {
 namespace {
 
 // Times max_batch it is the number of samples in a run, which fits 63 bits.
@@ -252,4 +252,4 @@ TrainSettings decode_settings(std::string_view argument) {
   }
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline apps

@@ -14,7 +14,7 @@
 #include "stretto/strategies/optimizer_settings.hpp"
 #include "stretto/training/data/tokens.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline apps {
 
 constexpr std::int64_t max_batch = 10'000'000;
 
@@ -146,4 +146,4 @@ std::string encode_settings(const TrainSettings& settings);
 /// Throws a UsageError for anything that encode_settings of this version did not make.
 TrainSettings decode_settings(std::string_view argument);
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline apps

@@ -6,7 +6,7 @@
 #include "stretto/runtime/error.hpp"
 #include "stretto/training/formats/files.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline apps {
 namespace {
 
 namespace fs = std::filesystem;
@@ -68,4 +68,4 @@ void save_settings_file(const TrainSettings& settings, int ranks) {
   }
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline apps

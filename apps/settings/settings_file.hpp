@@ -5,7 +5,7 @@
 
 #include "apps/settings/settings.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline apps {
 
 /// Nothing unless a run has written it.
 std::optional<std::filesystem::path> find_settings_file(const std::filesystem::path& run);
@@ -21,4 +21,4 @@ void save_settings_file(const TrainSettings& settings, int ranks);
 /// in.
 void check_not_moved(const std::filesystem::path& config, const std::filesystem::path& out);
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline apps

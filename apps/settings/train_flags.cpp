@@ -13,7 +13,7 @@
 #include "stretto/runtime/error.hpp"
 #include "stretto/training/formats/files.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline apps {
 namespace {
 
 template <class Enum>
@@ -215,4 +215,4 @@ CLI::Option* add_count_flag(CLI::App& command, const std::string& flag, std::int
   return command.add_option_function<std::string>(flag, store, help)->type_name("N")->take_last();
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline apps

@@ -10,7 +10,7 @@ class App;
 class Option;
 }  // namespace CLI
 
-namespace stretto::detail {
+namespace stretto::detail::inline apps {
 
 /// `settings` must outlive the parse. What it holds now are the defaults, and a count that is 0 or
 /// a model that is empty must be given.
@@ -24,4 +24,4 @@ void borrow_train_flags(CLI::App& command, TrainSettings& settings,
 CLI::Option* add_count_flag(CLI::App& command, const std::string& flag, std::int64_t& value,
                             std::int64_t most, const std::string& help);
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline apps

@@ -12,7 +12,7 @@
 #include "stretto/training/checkpoints/format/names.hpp"
 #include "stretto/training/checkpoints/format/stored_checkpoint.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline apps {
 namespace {
 
 namespace fs = std::filesystem;
@@ -106,4 +106,4 @@ Action define_export(CLI::App& command) {
   };
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline apps

@@ -6,7 +6,7 @@
 #include "stretto/runtime/error.hpp"
 #include "stretto/training/checkpoints/format/stored_checkpoint.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline apps {
 namespace {
 
 int inspect(const std::string& place) {
@@ -45,4 +45,4 @@ Action define_inspect(CLI::App& command) {
   return [place] { return inspect(*place); };
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline apps

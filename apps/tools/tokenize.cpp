@@ -13,7 +13,7 @@
 #include "stretto/runtime/loop/descriptor.hpp"
 #include "stretto/training/data/data_files.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline apps {
 namespace {
 
 namespace fs = std::filesystem;
@@ -79,4 +79,4 @@ Action define_tokenize(CLI::App& command) {
   return [flags] { return tokenize(*flags); };
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline apps

@@ -9,7 +9,7 @@
 #include "apps/plan/search.hpp"
 #include "apps/settings/inputs.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline apps {
 namespace {
 
 /// A CPU gains nothing from larger microbatches, and shares its memory with all else.
@@ -133,4 +133,4 @@ std::optional<Memory> planned_memory(const TrainSettings& settings, const ModelO
                              std::min(settings.micro_batch.value(), settings.global_batch)});
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline apps

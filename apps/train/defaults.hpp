@@ -9,7 +9,7 @@
 #include "apps/plan/memory.hpp"
 #include "apps/settings/settings.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline apps {
 
 /// What all ranks' GPUs have to offer.
 struct Gpus {
@@ -38,4 +38,4 @@ std::vector<std::string> choose_defaults(TrainSettings& settings, const ModelOut
 std::optional<Memory> planned_memory(const TrainSettings& settings, const ModelOutline& model,
                                      int ranks, bool on_gpus);
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline apps

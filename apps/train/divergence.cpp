@@ -5,7 +5,7 @@
 
 #include <fmt/format.h>
 
-namespace stretto::detail {
+namespace stretto::detail::inline apps {
 namespace {
 
 /// More than fp16 needs to halve its loss scale from the first value to the least.
@@ -53,4 +53,4 @@ std::int64_t Divergence::last_good(std::int64_t step) const {
   return std::max<std::int64_t>(step - std::max(skipped_in_a_row, unsound_in_a_row) - 1, 0);
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline apps

@@ -7,7 +7,7 @@
 
 #include "apps/settings/record.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline apps {
 
 /// A step is unsound if its loss is beyond the limit, or its gradient is not finite for another
 /// reason than fp16's loss scale. The weights that it began with are then in doubt too.
@@ -30,4 +30,4 @@ struct Divergence {
   double loss_limit = 0;
 };
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline apps

@@ -7,7 +7,7 @@
 #include "stretto/tensors/rank_context.hpp"
 #include "stretto/transports/profiling.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline apps {
 
 std::optional<Gpus> survey_gpus(const World& world) {
   RankRuntime& runtime = WorldAccess::rank_context(world)->runtime();
@@ -117,4 +117,4 @@ RunInputs agree_on_inputs(const World& world, const TrainSettings& settings,
   return std::move(inputs).value();
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline apps

@@ -7,7 +7,7 @@
 #include "apps/train/trainer_state.hpp"
 #include "stretto/training/checkpointer.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline apps {
 
 /// Every rank calls it before it allocates anything, and gets the same. Nothing on CPUs.
 std::optional<Gpus> survey_gpus(const World& world);
@@ -23,4 +23,4 @@ CheckpointOptions checkpoint_options_for(const TrainSettings& settings,
 RunInputs agree_on_inputs(const World& world, const TrainSettings& settings,
                           const std::optional<SavedRun>& saved);
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline apps

@@ -10,7 +10,7 @@
 #include "apps/settings/train_flags.hpp"
 #include "stretto/actors/rank_map.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline apps {
 namespace {
 
 constexpr std::int64_t longest_default_sample = 1024;
@@ -44,7 +44,7 @@ int evaluate(const CLI::App& command, Flags flags) {
       .takes_gpus = settings.device != DeviceChoice::cpu,
       .rank_multiple = settings.pipeline * settings.tensor * settings.shard_group.value_or(1)};
   return external_rank ? become_rank(*external_rank, command, flags.launch, program)
-                       : launch(flags.launch, program);
+                       : launch_job(flags.launch, program);
 }
 
 }  // namespace
@@ -71,4 +71,4 @@ Action define_eval(CLI::App& command) {
   return [flags, &command] { return evaluate(command, *flags); };
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline apps

@@ -9,7 +9,7 @@
 #include "apps/train/engine_setup.hpp"
 #include "stretto/tensors/rank_context.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline apps {
 
 void evaluate_model(const World& world, TrainSettings settings, bool prints_json) {
   const RunInputs inputs = agree_on_inputs(world, settings, std::nullopt);
@@ -39,4 +39,4 @@ void evaluate_model(const World& world, TrainSettings settings, bool prints_json
   }
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline apps

@@ -7,7 +7,7 @@
 #include "stretto/launch/console/console.hpp"
 #include "stretto/training/formats/json.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline apps {
 namespace {
 
 constexpr std::int64_t history_lines = 20;
@@ -94,4 +94,4 @@ std::string Progress::line_for(const StepMetrics& metrics) const {
   return line;
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline apps

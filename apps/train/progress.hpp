@@ -10,7 +10,7 @@
 #include "apps/settings/record.hpp"
 #include "apps/settings/settings.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline apps {
 
 /// "1:39" or "2:00:05".
 std::string clock_time(double seconds);
@@ -45,4 +45,4 @@ class Progress {
   bool last_was_skipped_ = false;
 };
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline apps

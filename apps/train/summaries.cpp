@@ -8,7 +8,7 @@
 #include "apps/plan/report.hpp"
 #include "apps/train/defaults.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline apps {
 namespace {
 
 /// Of one of UCX's transports.
@@ -47,4 +47,4 @@ std::optional<std::string> memory_line(const TrainSettings& settings, const Mode
                      parts_text(memory->parts));
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline apps

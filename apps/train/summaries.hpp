@@ -8,7 +8,7 @@
 #include "apps/models/outline.hpp"
 #include "apps/settings/settings.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline apps {
 
 /// What a rank knows of its own place.
 struct RankFacts {
@@ -25,4 +25,4 @@ std::string transport_line(const std::vector<RankFacts>& ranks, bool on_gpus);
 std::optional<std::string> memory_line(const TrainSettings& settings, const ModelOutline& model,
                                        int ranks, bool on_gpus);
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline apps

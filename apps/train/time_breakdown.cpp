@@ -6,7 +6,7 @@
 
 #include "apps/train/progress.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline apps {
 
 std::string_view name_of(Activity activity) {
   constexpr std::array names{
@@ -42,4 +42,4 @@ std::string time_text(Duration time) {
   return seconds < 60 ? fmt::format("{:.2f} s", seconds) : clock_time(seconds);
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline apps

@@ -8,7 +8,7 @@
 
 #include "stretto/runtime/types.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline apps {
 
 enum class Activity : std::uint8_t { starting, passes, update, waiting, evaluation, saving, other };
 
@@ -42,4 +42,4 @@ class TimeBreakdown {
 /// "0.25 s", "1:39" or "2:00:05".
 std::string time_text(Duration time);
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline apps

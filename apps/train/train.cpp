@@ -17,7 +17,7 @@
 #include "stretto/launch/hosts/slurm.hpp"
 #include "stretto/training/checkpoints/format/folder.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline apps {
 namespace {
 
 struct Flags {
@@ -106,7 +106,7 @@ Action define_training(CLI::App& command, Flags defaults) {
     const auto reserved = writes ? reserve_folder(*settings.out) : nullptr;
     // Another job may have come and gone since the checks.
     if (writes) check_run_folder(*settings.out, settings.resume);
-    return launch(flags->launch, program);
+    return launch_job(flags->launch, program);
   };
 }
 
@@ -144,4 +144,4 @@ Action define_demo(CLI::App& command) {
                                                 .temperature = 0.3}});
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline apps

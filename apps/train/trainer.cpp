@@ -25,7 +25,7 @@
 #include "stretto/training/data/batches.hpp"
 #include "stretto/transports/profiling.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline apps {
 namespace {
 
 using Clock = std::chrono::steady_clock;
@@ -386,4 +386,4 @@ void train(const World& world, const TrainSettings& settings, bool on_terminal) 
   Trainer(world, settings, on_terminal).run();
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline apps

@@ -7,7 +7,7 @@
 #include "apps/train/engine_setup.hpp"
 #include "stretto/training/checkpoints/stores/stores.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline apps {
 namespace {
 
 constexpr const char* settings_name = "settings";
@@ -87,4 +87,4 @@ std::int64_t TrainerState::restore(Checkpointer& checkpointer, const TrainSettin
   return done;
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline apps

@@ -6,7 +6,7 @@
 #include "apps/train/divergence.hpp"
 #include "stretto/training/checkpointer.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline apps {
 
 struct SavedRun {
   StoredChoices choices;
@@ -41,4 +41,4 @@ class TrainerState {
   std::string inputs_;
 };
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline apps

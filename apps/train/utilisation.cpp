@@ -5,7 +5,7 @@
 
 #include "stretto/transports/profiling.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline apps {
 namespace {
 
 struct Peak {
@@ -50,4 +50,4 @@ std::optional<double> utilisation(const ModelOutline& model, const TrainSettings
          (*peak * rank_seconds);
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline apps

@@ -8,7 +8,7 @@
 #include "apps/settings/settings.hpp"
 #include "stretto/runtime/device.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline apps {
 
 /// Operations a second on dense matrices, as NVIDIA states them, for a name that the driver gives.
 std::optional<double> peak_flops_of(std::string_view gpu, Precision precision, bool tf32 = false);
@@ -18,4 +18,4 @@ std::optional<double> peak_flops_of(std::string_view gpu, Precision precision, b
 std::optional<double> utilisation(const ModelOutline& model, const TrainSettings& settings,
                                   const Device& device, double rank_seconds);
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline apps

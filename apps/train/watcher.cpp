@@ -10,7 +10,7 @@
 #include "stretto/training/formats/json.hpp"
 #include "stretto/transports/ucx/ucx_fabric.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline apps {
 namespace {
 
 using Clock = std::chrono::steady_clock;
@@ -156,4 +156,4 @@ void Watcher::close() {
                   time_breakdown_.table()));
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline apps

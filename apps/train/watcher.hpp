@@ -13,7 +13,7 @@
 #include "stretto/training/summary_writer.hpp"
 #include "stretto/training/trace.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline apps {
 
 class Watcher {
  public:
@@ -53,4 +53,4 @@ class Watcher {
   double step_seconds_ = 0;
 };
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline apps

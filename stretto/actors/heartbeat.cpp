@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-namespace stretto::detail {
+namespace stretto::detail::inline actors {
 
 Duration beat_interval(Duration heartbeat_timeout) {
   constexpr int beats_per_timeout = 8;
@@ -39,4 +39,4 @@ std::vector<Rank> LivenessTracker::tick() {
   return overdue;
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline actors

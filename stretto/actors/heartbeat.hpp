@@ -8,7 +8,7 @@
 #include "stretto/actors/protocol.hpp"
 #include "stretto/runtime/actor.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline actors {
 
 Duration beat_interval(Duration heartbeat_timeout);
 
@@ -47,4 +47,4 @@ class LivenessTracker {
   std::set<Rank> forgotten_;
 };
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline actors

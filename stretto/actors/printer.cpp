@@ -4,7 +4,7 @@
 
 #include "stretto/launch/console/console.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline actors {
 using namespace control;
 namespace {
 
@@ -57,4 +57,4 @@ Future<> Printer::print_lines(Channel channel, std::string lines) {
   return console_.print(channel, std::move(lines));
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline actors

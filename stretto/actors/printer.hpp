@@ -9,7 +9,7 @@
 #include "stretto/launch/console/events.hpp"
 #include "stretto/runtime/actor.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline actors {
 
 class Printer : public Actor {
  public:
@@ -47,4 +47,4 @@ class Printer : public Actor {
   std::optional<Channel> open_line_;
 };
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline actors

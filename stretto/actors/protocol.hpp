@@ -14,7 +14,7 @@
 #include "stretto/launch/rank_info.hpp"
 #include "stretto/runtime/actor_ref.hpp"
 
-namespace stretto::detail::control {
+namespace stretto::detail::inline actors::control {
 
 constexpr Rank coordinator_node = 0;
 constexpr const char* coordinator_name = "coordinator";
@@ -197,4 +197,4 @@ using ToRank = Messages<Abort, Beat, Evict>;
 /// How long a rank has to unwind once its job has failed. All must be gone within a second.
 constexpr Duration failure_grace = std::chrono::milliseconds(400);
 
-}  // namespace stretto::detail::control
+}  // namespace stretto::detail::inline actors::control

@@ -4,7 +4,7 @@
 
 #include <fmt/format.h>
 
-namespace stretto::detail {
+namespace stretto::detail::inline actors {
 
 RankMap::RankMap(const std::vector<Host>& hosts)
     : RankMap({hosts, std::vector<int>(hosts.size())},
@@ -53,4 +53,4 @@ std::optional<Rank> RankMap::rank_at(Rank node) const {
   return rank >= 0 && rank < size() ? std::optional(rank) : std::nullopt;
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline actors

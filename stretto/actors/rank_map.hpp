@@ -10,7 +10,7 @@
 #include "stretto/launch/job.hpp"
 #include "stretto/launch/rank_info.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline actors {
 
 struct HostAssignment {
   /// With the ranks and slots that each is to use.
@@ -54,4 +54,4 @@ class RankMap {
   std::vector<Rank> first_rank_;
 };
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline actors

@@ -11,7 +11,7 @@
 #include "stretto/runtime/buffer.hpp"
 #include "stretto/runtime/future.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline actors {
 
 struct Snapshot {
   std::int64_t step = 0;
@@ -49,4 +49,4 @@ class Snapshots {
   virtual void let_go(const Buffer& /*file*/) const {}
 };
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline actors

@@ -6,7 +6,7 @@
 #include <string>
 #include <utility>
 
-namespace stretto::detail {
+namespace stretto::detail::inline launch {
 
 /// How a process ended: by a signal, or else with a status.
 struct Exit {
@@ -48,4 +48,4 @@ inline std::string describe(Exit exit) {
                           : "exited with status " + std::to_string(exit.status);
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline launch

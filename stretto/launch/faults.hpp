@@ -8,7 +8,7 @@
 
 #include "stretto/runtime/types.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline launch {
 
 enum class FaultPoint { step, checkpoint, snapshot };
 
@@ -41,4 +41,4 @@ struct Fault {
 
 constexpr std::size_t max_faults = 4096;
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline launch

@@ -11,7 +11,7 @@
 #include "stretto/launch/faults.hpp"
 #include "stretto/runtime/types.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline launch {
 
 /// It keeps an agent within the usual limit of 1,024 open files.
 constexpr int max_ranks_per_host = 256;
@@ -116,4 +116,4 @@ struct JobResult {
   bool operator==(const JobResult&) const = default;
 };
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline launch

@@ -7,7 +7,7 @@
 
 #include "stretto/runtime/types.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline launch {
 
 struct RankPosition {
   Rank rank = 0;
@@ -40,4 +40,4 @@ const char* stretto_build();
 /// that uses a GPU.
 Profile own_profile(Versions libraries, bool uses_gpu);
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline launch

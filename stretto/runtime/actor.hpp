@@ -33,7 +33,7 @@ struct Failure {
   std::exception_ptr cause;
 };
 
-namespace detail {
+namespace detail::inline runtime {
 
 class ActorCell;
 
@@ -80,7 +80,7 @@ ActorInstance instance(Args&&... arguments) {
           handlers_of<A>(typename A::Accepts{})};
 }
 
-}  // namespace detail
+}  // namespace detail::inline runtime
 
 /// The protected members work from on_start() on, not in the constructor.
 class Actor {

@@ -24,7 +24,7 @@ struct Messages {
   using Accepts = Messages;
 };
 
-namespace detail {
+namespace detail::inline runtime {
 
 template <class M, class... Ms>
 constexpr bool is_listed(Messages<Ms...> /*list*/) {
@@ -43,7 +43,7 @@ class Port {
   virtual Future<> send(Envelope envelope) = 0;
 };
 
-}  // namespace detail
+}  // namespace detail::inline runtime
 
 /// `A` is the actor's class, or just the `Messages<...>` that the holder may send it.
 template <class A>

@@ -9,7 +9,7 @@ namespace stretto {
 
 enum class MemoryKind { host, device };
 
-namespace detail {
+namespace detail::inline runtime {
 
 constexpr std::size_t page_bytes = 4096;
 
@@ -19,7 +19,7 @@ class Event {
   virtual ~Event() = default;
 };
 
-}  // namespace detail
+}  // namespace detail::inline runtime
 
 struct Buffer {
   std::byte* data = nullptr;

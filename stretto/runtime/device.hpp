@@ -14,7 +14,7 @@ enum class DeviceChoice { automatic, cpu, cuda };
 
 }  // namespace stretto
 
-namespace stretto::detail {
+namespace stretto::detail::inline runtime {
 
 /// The driver's own handle of a queue of work, so that LibTorch's streams can be named too.
 struct Stream {
@@ -49,4 +49,4 @@ class Device {
 
 std::unique_ptr<Device> make_host_device();
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline runtime

@@ -10,7 +10,7 @@
 #include "stretto/runtime/types.hpp"
 #include "stretto/runtime/wire.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline runtime {
 
 /// The same in every program built for this platform.
 std::uint64_t hash_type(const std::type_info& type);
@@ -76,4 +76,4 @@ Envelope make_envelope(M message, bool remote) {
           .payload = pack<M>(std::move(message), remote)};
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline runtime

@@ -37,9 +37,9 @@ class Refusal : public Error {
   using Error::Error;
 };
 
-namespace detail {
+namespace detail::inline runtime {
 
-std::string describe(const std::exception_ptr& error);
+std::string message_of(const std::exception_ptr& error);
 
 template <class E>
 bool is_a(const std::exception_ptr& error) {
@@ -56,5 +56,5 @@ bool is_a(const std::exception_ptr& error) {
 void invariant(bool holds, const char* what,
                std::source_location where = std::source_location::current());
 
-}  // namespace detail
+}  // namespace detail::inline runtime
 }  // namespace stretto

@@ -25,7 +25,7 @@ class Future;
 template <class T = void>
 class Promise;
 
-namespace detail {
+namespace detail::inline runtime {
 
 class Scope;
 
@@ -106,7 +106,7 @@ struct Unwrap<Future<T>> {
 template <class F, class... Args>
 using Yield = typename Unwrap<std::invoke_result_t<F, Args...>>::Type;
 
-}  // namespace detail
+}  // namespace detail::inline runtime
 
 /// Copies share one result. A default-constructed `Future<>` is ready.
 ///

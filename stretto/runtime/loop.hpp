@@ -22,7 +22,7 @@ class [[nodiscard]] Timer {
   std::shared_ptr<void> pending_;
 };
 
-namespace detail {
+namespace detail::inline runtime {
 
 class Loop {
  public:
@@ -40,5 +40,5 @@ class Loop {
   virtual void offload(std::function<void()> work) = 0;
 };
 
-}  // namespace detail
+}  // namespace detail::inline runtime
 }  // namespace stretto

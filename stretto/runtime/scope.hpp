@@ -10,7 +10,7 @@
 #include "stretto/runtime/future.hpp"
 #include "stretto/runtime/loop.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline runtime {
 
 /// Declare it last among its owner's members, so that it is destroyed first. Unless noted, use it
 /// on the loop's thread or after the loop has stopped.
@@ -86,4 +86,4 @@ class Scope {
   int entries_ = 0;
 };
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline runtime

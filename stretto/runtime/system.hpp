@@ -11,7 +11,7 @@ namespace stretto {
 
 class System;
 
-namespace detail {
+namespace detail::inline runtime {
 
 class Registry;
 class Transport;
@@ -28,7 +28,7 @@ struct SystemOptions {
 /// if that takes longer than `timeout`, or if messages wait for an actor that was never spawned.
 Future<> shut_down(System& system, Duration timeout);
 
-}  // namespace detail
+}  // namespace detail::inline runtime
 
 class System {
  public:

@@ -9,7 +9,7 @@
 #include "stretto/runtime/types.hpp"
 #include "stretto/runtime/wire.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline runtime {
 
 /// Carries packets, in order between each pair of ranks. It queues what it cannot yet send; the
 /// mailbox credits above it bound that queue.
@@ -46,4 +46,4 @@ class Fabric : public Transport {
   virtual Future<> receive(Rank from, Tag tag, Buffer buffer) = 0;
 };
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline runtime

@@ -13,7 +13,7 @@ using Duration = std::chrono::nanoseconds;
 /// A moment on a loop's clock, which is virtual in the simulator.
 using TimePoint = std::chrono::time_point<std::chrono::steady_clock, Duration>;
 
-namespace detail {
+namespace detail::inline runtime {
 
 constexpr double to_seconds(Duration duration) {
   return std::chrono::duration<double>(duration).count();
@@ -29,5 +29,5 @@ inline double unix_time() {
   return std::chrono::duration<double>(std::chrono::system_clock::now().time_since_epoch()).count();
 }
 
-}  // namespace detail
+}  // namespace detail::inline runtime
 }  // namespace stretto

@@ -24,14 +24,14 @@
 
 namespace stretto {
 
-namespace detail {
+namespace detail::inline runtime {
 
 struct Packet {
   std::string bytes;
   std::vector<Buffer> buffers;
 };
 
-}  // namespace detail
+}  // namespace detail::inline runtime
 
 namespace wire {
 

@@ -15,7 +15,7 @@
 
 namespace stretto {
 
-namespace detail {
+namespace detail::inline strategies {
 struct EngineAccess;
 }
 

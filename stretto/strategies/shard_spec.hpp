@@ -7,7 +7,7 @@
 
 #include <ATen/core/Tensor.h>
 
-namespace stretto::detail {
+namespace stretto::detail::inline strategies {
 
 struct Range {
   std::int64_t begin = 0;
@@ -45,4 +45,4 @@ struct ShardSpec {
   }
 };
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline strategies

@@ -20,7 +20,7 @@
 #include "stretto/strategies/unit_host.hpp"
 
 namespace stretto {
-namespace detail {
+namespace detail::inline strategies {
 
 /// An argument through which a forward may hand out tensors.
 template <class T>
@@ -113,7 +113,7 @@ concept TakesOneTensor = requires {
   static_cast<at::Tensor (Impl::*)(at::Tensor)>(&Impl::forward);
 } || requires { static_cast<at::Tensor (Impl::*)(const at::Tensor&)>(&Impl::forward); };
 
-}  // namespace detail
+}  // namespace detail::inline strategies
 
 template <class Impl>
 class UnitImpl : public detail::AnyUnit<Impl> {

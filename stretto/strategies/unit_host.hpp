@@ -17,7 +17,7 @@ namespace stretto {
 class World;
 }
 
-namespace stretto::detail {
+namespace stretto::detail::inline strategies {
 
 using TensorSlots = std::vector<at::Tensor*>;
 using TensorFunction = std::function<std::vector<at::Tensor>(const std::vector<at::Tensor>&)>;
@@ -120,4 +120,4 @@ TensorSlots tensors_in(T& value) {
 std::vector<at::Tensor> swap_tensors(const TensorSlots& slots,
                                      const std::vector<at::Tensor>& values = {});
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline strategies

@@ -4,7 +4,7 @@
 
 #include <ATen/ATen.h>
 
-namespace stretto::detail {
+namespace stretto::detail::inline tensors {
 
 std::vector<std::string> gather_bytes(const World& world, const std::string& own) {
   if (world.size() == 1) return {own};
@@ -50,4 +50,4 @@ void refuse_on_every_rank(const World& world, const std::function<void()>& work)
   if (const auto problem = first_error(world, work)) throw UsageError(*problem);
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline tensors

@@ -7,7 +7,7 @@
 #include "stretto/runtime/wire.hpp"
 #include "stretto/tensors/world.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline tensors {
 
 std::vector<std::string> gather_bytes(const World& world, const std::string& own);
 
@@ -34,4 +34,4 @@ std::optional<std::string> first_error(const World& world, const std::function<v
 /// The same, but every rank throws that message as a UsageError.
 void refuse_on_every_rank(const World& world, const std::function<void()>& work);
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline tensors

@@ -8,7 +8,7 @@
 #include "stretto/tensors/versions.hpp"
 #include "stretto/transports/cuda/nvrtc.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline tensors {
 namespace {
 
 /// A wait for what is there already takes less.
@@ -46,7 +46,7 @@ RankContext::~RankContext() {
   } catch (...) {
     const bool had_left = left_;
     if (!fail(std::current_exception()) && had_left) {
-      fmt::print(stderr, "stretto: {}\n", describe(std::current_exception()));
+      fmt::print(stderr, "stretto: {}\n", message_of(std::current_exception()));
     }
   }
 }
@@ -105,4 +105,4 @@ void RankContext::end_wait(TimePoint start) {
     runtime_.timeline().record({"waiting", "wait", start, end});
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline tensors

@@ -11,7 +11,7 @@
 #include "stretto/actors/rank/rank_runtime.hpp"
 #include "stretto/tensors/world.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline tensors {
 
 class RankContext {
  public:
@@ -94,4 +94,4 @@ struct WorldAccess {
   }
 };
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline tensors

@@ -10,7 +10,7 @@
 #include "stretto/tensors/rank_context.hpp"
 #include "stretto/tensors/tensor_buffer.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline tensors {
 namespace {
 
 c10::Stream callers_stream(at::Device device) {
@@ -86,4 +86,4 @@ void BackgroundReader::read_into(const std::vector<std::pair<at::Tensor, at::Ten
   if (stream_) stream_->synchronize();
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline tensors

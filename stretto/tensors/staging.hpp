@@ -9,7 +9,7 @@
 #include <ATen/core/Tensor.h>
 #include <c10/core/Event.h>
 
-namespace stretto::detail {
+namespace stretto::detail::inline tensors {
 
 class RankContext;
 
@@ -40,4 +40,4 @@ class BackgroundReader {
   std::optional<c10::Stream> stream_;
 };
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline tensors

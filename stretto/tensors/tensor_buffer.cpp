@@ -6,7 +6,7 @@
 #include "stretto/runtime/error.hpp"
 #include "stretto/runtime/loop/embedder.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline tensors {
 
 Buffer as_buffer(const at::Tensor& tensor) {
   invariant(tensor.is_contiguous(), "only a contiguous tensor becomes a buffer");
@@ -54,4 +54,4 @@ DType dtype_of(at::ScalarType type) {
   }
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline tensors

@@ -6,7 +6,7 @@
 #include "stretto/runtime/buffer.hpp"
 #include "stretto/transports/dtype.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline tensors {
 
 /// Of a contiguous tensor. It carries no event: RankContext::lend adds one.
 Buffer as_buffer(const at::Tensor& tensor);
@@ -16,4 +16,4 @@ at::Tensor as_tensor(const Buffer& buffer, const at::TensorOptions& options);
 /// Throws UsageError for a type that collectives cannot combine.
 DType dtype_of(at::ScalarType type);
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline tensors

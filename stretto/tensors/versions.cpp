@@ -4,7 +4,7 @@
 
 #include "stretto/transports/versions.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline tensors {
 
 Versions libtorch_versions() {
   const auto setting = [&settings = caffe2::GetBuildOptions()](const char* name) {
@@ -16,4 +16,4 @@ Versions libtorch_versions() {
           {"cuDNN", setting("CUDNN_VERSION")}};
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline tensors

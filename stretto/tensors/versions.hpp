@@ -3,9 +3,9 @@
 
 #include "stretto/launch/rank_info.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline tensors {
 
 /// Of LibTorch, and of the CUDA and cuDNN that it was built with.
 Versions libtorch_versions();
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline tensors

@@ -355,7 +355,7 @@ int run(const std::function<void(World&)>& body, const WorldOptions& options) {
   }
   const bool is_reported = world ? detail::WorldAccess::rank_context(*world)->fail(cause)
                                  : detail::is_a<detail::Reported>(cause);
-  if (!is_reported) fmt::print(stderr, "stretto: {}\n", detail::describe(cause));
+  if (!is_reported) fmt::print(stderr, "stretto: {}\n", detail::message_of(cause));
   return status;
 }
 

@@ -32,11 +32,14 @@ class [[nodiscard]] Pending {
   at::Tensor result_;
 };
 
-namespace detail {
-class RankContext;
+namespace detail::inline transports {
 enum class Lane;
+}
+
+namespace detail::inline tensors {
+class RankContext;
 struct WorldAccess;
-}  // namespace detail
+}  // namespace detail::inline tensors
 
 struct WorldOptions {
   DeviceChoice device = DeviceChoice::automatic;

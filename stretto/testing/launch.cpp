@@ -16,7 +16,7 @@
 #include "stretto/testing/reports.hpp"
 #include "stretto/testing/session.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline test_jobs {
 
 /// Each program that links stretto::testing compiles its own: see cmake/command_path.cmake.
 const char* command_path();
@@ -84,7 +84,7 @@ testing::Report launch_in(const fs::path& folder, const testing::Job& job, const
 }
 
 }  // namespace
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline test_jobs
 
 namespace stretto::testing {
 

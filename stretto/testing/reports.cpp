@@ -6,7 +6,7 @@
 #include <gtest/gtest.h>
 #include <nlohmann/json.hpp>
 
-namespace stretto::detail {
+namespace stretto::detail::inline test_jobs {
 namespace {
 
 // A job that was refused has no event, only this.
@@ -52,4 +52,4 @@ testing::Report make_report(const testing::Job& job, int status, std::string out
   return report;
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline test_jobs

@@ -7,7 +7,7 @@
 #include "stretto/launch/job.hpp"
 #include "stretto/testing.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline test_jobs {
 
 /// Throws UsageError.
 std::vector<Host> hosts_of(const testing::Job& job);
@@ -16,4 +16,4 @@ std::vector<Host> hosts_of(const testing::Job& job);
 testing::Report make_report(const testing::Job& job, int status, std::string output,
                             std::istream& events);
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline test_jobs

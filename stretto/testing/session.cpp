@@ -10,7 +10,7 @@
 #include "stretto/launch/console/events.hpp"
 #include "stretto/runtime/loop/descriptor.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline test_jobs {
 namespace {
 
 namespace fs = std::filesystem;
@@ -96,4 +96,4 @@ bool raise_failures(const fs::path& job) {
   return file.is_open();
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline test_jobs

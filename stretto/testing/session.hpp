@@ -6,7 +6,7 @@
 #include <optional>
 #include <string>
 
-namespace stretto::detail {
+namespace stretto::detail::inline test_jobs {
 
 /// In a rank, holds the folder of its job.
 constexpr const char* test_job_variable = "STRETTO_TEST_JOB";
@@ -40,4 +40,4 @@ void forward_failures(const std::filesystem::path& job);
 /// Fails the test with each of those. False if no rank has called forward_failures().
 bool raise_failures(const std::filesystem::path& job);
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline test_jobs

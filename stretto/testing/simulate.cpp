@@ -13,7 +13,7 @@
 #include "stretto/testing/reports.hpp"
 #include "stretto/testing/simulated_process.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline test_jobs {
 using namespace control;
 namespace {
 
@@ -96,7 +96,7 @@ int count_control_nodes(const testing::Job& job) {
 }
 
 }  // namespace
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline test_jobs
 
 namespace stretto::testing {
 

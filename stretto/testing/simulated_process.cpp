@@ -8,7 +8,7 @@
 #include "stretto/actors/heartbeat.hpp"
 #include "stretto/transports/sim/subnet.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline test_jobs {
 using namespace control;
 
 SimulatedControl::SimulatedControl(const SimulatedSetting& setting, Rank node)
@@ -102,4 +102,4 @@ void SimulatedProcess::cut_link() {
   setting_.simulation.freeze(data_node_);
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline test_jobs

@@ -8,7 +8,7 @@
 #include "stretto/testing.hpp"
 #include "stretto/transports/sim/simulation.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline test_jobs {
 
 /// The first `control_nodes` of its nodes carry control messages, and as many more carry data.
 struct SimulatedSetting {
@@ -63,4 +63,4 @@ class SimulatedProcess final : public testing::SimulatedRank {
   Scope own_;
 };
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline test_jobs

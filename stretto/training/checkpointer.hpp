@@ -22,7 +22,7 @@
 
 namespace stretto {
 
-namespace detail {
+namespace detail::inline training {
 struct CheckpointerAccess;
 }
 

@@ -12,7 +12,7 @@
 #include <thread>
 #include <vector>
 
-namespace stretto::detail {
+namespace stretto::detail::inline training {
 
 class Prefetcher {
  public:
@@ -45,4 +45,4 @@ class Prefetcher {
   std::vector<std::jthread> workers_;
 };
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline training

@@ -11,7 +11,7 @@
 #include "stretto/runtime/future.hpp"
 #include "stretto/runtime/types.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline transports {
 
 struct Entry {
   /// Completes "rank 2 ...", as in `called unit "blocks.1"`. Only this is compared.
@@ -37,4 +37,4 @@ class CallLog {
   virtual Future<> verified() = 0;
 };
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline transports

@@ -18,7 +18,7 @@
 #include "stretto/transports/dtype.hpp"
 #include "stretto/transports/flight_recorder.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline transports {
 
 /// Calls of one group in one lane complete in order; no lane queues behind another's transfers.
 enum class Lane { general, gather, reduce, tensor, pipeline, uneven_join, snapshot, checkpoint };
@@ -86,4 +86,4 @@ class Collectives {
   virtual Future<> close() = 0;
 };
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline transports

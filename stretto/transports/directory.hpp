@@ -7,7 +7,7 @@
 #include "stretto/runtime/future.hpp"
 #include "stretto/runtime/types.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline transports {
 
 /// Any thread may call it, and its futures settle on any thread.
 class Directory {
@@ -19,4 +19,4 @@ class Directory {
   virtual Future<std::string> lookup(Rank rank) = 0;
 };
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline transports

@@ -14,7 +14,7 @@
 #include "stretto/runtime/error.hpp"
 #include "stretto/runtime/types.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline transports {
 
 /// Other ranks have kept this one waiting for the stall timeout. The records can say which.
 class StallError : public TimeoutError {
@@ -74,4 +74,4 @@ class FlightRecorder {
   std::atomic<bool> is_waiting_ = false;
 };
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline transports

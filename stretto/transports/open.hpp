@@ -12,7 +12,7 @@
 #include "stretto/runtime/transport.hpp"
 #include "stretto/transports/collectives.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline transports {
 
 /// What is missing, as in "the NVIDIA driver finds no GPU". Nothing if a GPU can be used.
 std::optional<std::string> why_no_gpu();
@@ -47,4 +47,4 @@ struct CollectivesParts {
 /// when it does.
 std::unique_ptr<Collectives> make_collectives(const CollectivesParts& parts);
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline transports

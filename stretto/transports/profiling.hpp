@@ -8,7 +8,7 @@
 
 #include "stretto/runtime/device.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline transports {
 
 struct GpuFacts {
   /// As the driver has it: "NVIDIA H100 80GB HBM3".
@@ -37,4 +37,4 @@ class ProfiledRange {
   std::optional<std::uint64_t> id_;
 };
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline transports

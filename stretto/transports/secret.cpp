@@ -7,7 +7,7 @@
 
 #include "stretto/runtime/error.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline transports {
 
 Secret make_secret() {
   start_openssl();
@@ -40,4 +40,4 @@ void check_openssl(bool is_done, std::string_view action) {
   throw Error(fmt::format("OpenSSL could not {}: {}", action, reason ? reason : "no reason given"));
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline transports

@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <string_view>
 
-namespace stretto::detail {
+namespace stretto::detail::inline transports {
 
 using Secret = std::array<std::uint8_t, 32>;
 
@@ -20,4 +20,4 @@ void start_openssl();
 /// Throws with OpenSSL's reason unless `is_done`. `action` completes "OpenSSL could not ...".
 void check_openssl(bool is_done, std::string_view action);
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline transports

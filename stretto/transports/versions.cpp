@@ -4,7 +4,7 @@
 #include <fmt/format.h>
 #include <ucp/api/ucp.h>
 
-namespace stretto::detail {
+namespace stretto::detail::inline transports {
 
 std::string ucx_version() { return ucp_get_version_string(); }
 
@@ -19,4 +19,4 @@ std::string nccl_version() {
   return fmt::format("{}.{}.{}", code / major_unit, code % major_unit / 100, code % 100);
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline transports

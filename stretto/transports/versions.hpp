@@ -3,7 +3,7 @@
 
 #include <string>
 
-namespace stretto::detail {
+namespace stretto::detail::inline transports {
 
 /// The version of what is not installed.
 constexpr const char* no_version = "none";
@@ -12,4 +12,4 @@ std::string ucx_version();
 /// It loads the library, but touches no GPU. A copy that LibTorch has loaded is found first.
 std::string nccl_version();
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline transports

@@ -114,7 +114,7 @@ TEST(CutLink, IsFoundWithinTheTimeoutAndOneBeatAndNamesTheHost) {
       job.simulation.cut(control::coordinator_node, node);
     }
     job.simulation.run_for(10s + beat_interval(10s) + 20ms);
-    EXPECT_THAT(describe(job.ranks.at(0).membership->aborted().error()),
+    EXPECT_THAT(message_of(job.ranks.at(0).membership->aborted().error()),
                 testing::StartsWith("the agent on b has been silent for 10 s"));
   }
 }

@@ -64,7 +64,7 @@ TEST_P(JobTest, AKilledRankIsNamedAndSurvivorsAreTold) {
   job.end(2, {.signal = SIGKILL});
   expect_end(137, "rank 2 (b) was killed by SIGKILL");
   EXPECT_THROW(waiting.get(), PeerError);
-  EXPECT_EQ(describe(waiting.error()), "rank 2 (b) was killed by SIGKILL");
+  EXPECT_EQ(message_of(waiting.error()), "rank 2 (b) was killed by SIGKILL");
 }
 
 TEST_P(JobTest, HostsWaitForAProcessThatIsSlowToDieButNotForEver) {
@@ -178,7 +178,7 @@ TEST_P(JobTest, ARankThatLosesTheCoordinatorExitsByItself) {
   sim.freeze(RankMap::node_of_agent(0));
   sim.kill(control::coordinator_node);
   sim.run_for(1s);
-  EXPECT_THAT(describe(member(0).aborted().error()), HasSubstr("the launcher was lost"));
+  EXPECT_THAT(message_of(member(0).aborted().error()), HasSubstr("the launcher was lost"));
   EXPECT_TRUE(job.ranks.at(0).gave_up);
 }
 

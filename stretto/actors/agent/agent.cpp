@@ -4,7 +4,7 @@
 
 #include "stretto/actors/heartbeat.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline actors {
 using namespace control;
 using namespace std::chrono_literals;
 namespace {
@@ -130,4 +130,4 @@ void Agent::handle(Evict /*dismiss*/) {
   dismissed_.fulfil();
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline actors

@@ -9,7 +9,7 @@
 #include "stretto/actors/agent/machine.hpp"
 #include "stretto/runtime/actor.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline actors {
 
 class Agent : public Actor {
  public:
@@ -48,4 +48,4 @@ class Agent : public Actor {
   Timer deadline_;
 };
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline actors

@@ -10,7 +10,7 @@
 #include "stretto/launch/process/children.hpp"
 #include "stretto/transports/tcp/interfaces.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline actors {
 using namespace control;
 
 LocalMachine::LocalMachine(AsioLoop& loop, Credentials credentials, RegionFiles& regions)
@@ -107,4 +107,4 @@ void LocalMachine::collect() {
   }
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline actors

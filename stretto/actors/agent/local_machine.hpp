@@ -11,7 +11,7 @@
 #include "stretto/launch/process/signals.hpp"
 #include "stretto/launch/rendezvous/credentials.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline actors {
 
 class LocalMachine final : public Machine {
  public:
@@ -46,4 +46,4 @@ class LocalMachine final : public Machine {
   SignalWatch child_ended_;
 };
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline actors

@@ -5,7 +5,7 @@
 
 #include "stretto/actors/protocol.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline actors {
 
 class Machine {
  public:
@@ -30,4 +30,4 @@ class Machine {
   virtual bool is_empty() const { return true; }
 };
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline actors

@@ -7,7 +7,7 @@
 #include "stretto/actors/protocol.hpp"
 #include "stretto/runtime/actor.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline actors {
 
 class AddressBook : public Actor {
  public:
@@ -31,4 +31,4 @@ class AddressBook : public Actor {
   std::map<Rank, Promise<std::string>> addresses_;
 };
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline actors

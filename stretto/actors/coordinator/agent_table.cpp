@@ -5,7 +5,7 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
-namespace stretto::detail {
+namespace stretto::detail::inline actors {
 namespace {
 
 constexpr std::size_t max_said_bytes = 1000;
@@ -75,4 +75,4 @@ std::string AgentTable::report(int host, const std::string& what) const {
                      said);
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline actors

@@ -7,7 +7,7 @@
 
 #include "stretto/actors/protocol.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline actors {
 
 class AgentTable {
  public:
@@ -43,4 +43,4 @@ class AgentTable {
   std::vector<HostFacts> facts_;
 };
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline actors

@@ -9,7 +9,7 @@
 #include "stretto/launch/exit_status.hpp"
 #include "stretto/launch/hosts/selection.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline actors {
 using namespace control;
 using namespace std::chrono_literals;
 namespace {
@@ -407,4 +407,4 @@ Future<> Coordinator::finish(JobResult result) {
   done_.fulfil(result);
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline actors

@@ -20,7 +20,7 @@
 #include "stretto/actors/heartbeat.hpp"
 #include "stretto/actors/printer.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline actors {
 
 class Coordinator : public Actor {
  public:
@@ -106,4 +106,4 @@ class Coordinator : public Actor {
   Timer stop_deadline_;
 };
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline actors

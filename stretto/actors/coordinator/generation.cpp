@@ -1,6 +1,6 @@
 #include "stretto/actors/coordinator/generation.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline actors {
 using namespace control;
 namespace {
 
@@ -136,4 +136,4 @@ void Generation::close() {
   root_cause_.close();
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline actors

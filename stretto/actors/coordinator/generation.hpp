@@ -12,7 +12,7 @@
 #include "stretto/actors/rank_map.hpp"
 #include "stretto/launch/hosts/host_setup.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline actors {
 
 class Generation {
  public:
@@ -87,4 +87,4 @@ class Generation {
   bool closed_ = false;
 };
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline actors

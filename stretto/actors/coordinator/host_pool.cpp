@@ -6,7 +6,7 @@
 
 #include "stretto/launch/hosts/selection.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline actors {
 
 HostPool::HostPool(const Job& job)
     : pool_(job.pool()),
@@ -70,4 +70,4 @@ std::string HostPool::shortage() const {
                      free == 1 ? " is" : "s are", needed);
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline actors

@@ -9,7 +9,7 @@
 
 #include "stretto/actors/rank_map.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline actors {
 
 class HostPool {
  public:
@@ -39,4 +39,4 @@ class HostPool {
   std::deque<int> spares_;
 };
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline actors

@@ -5,7 +5,7 @@
 
 #include <fmt/ranges.h>
 
-namespace stretto::detail {
+namespace stretto::detail::inline actors {
 namespace {
 
 constexpr std::size_t hosts_named = 3;
@@ -79,4 +79,4 @@ std::optional<std::string> JoinCheck::outside_address() const {
   return std::nullopt;
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline actors

@@ -9,7 +9,7 @@
 
 #include "stretto/launch/rank_info.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline actors {
 
 /// The hosts that have each version of one thing.
 using Holders = std::map<std::string, std::vector<std::string>>;
@@ -32,4 +32,4 @@ class JoinCheck {
   std::map<Rank, Profile> profiles_;
 };
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline actors

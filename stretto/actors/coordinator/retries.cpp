@@ -2,7 +2,7 @@
 
 #include <fmt/format.h>
 
-namespace stretto::detail {
+namespace stretto::detail::inline actors {
 
 void Retries::committed(std::int64_t step) {
   if (safe_step_ && step <= *safe_step_) return;
@@ -23,4 +23,4 @@ JobResult Retries::give_up(const JobResult& last) const {
   return result;
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline actors

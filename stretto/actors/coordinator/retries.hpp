@@ -7,7 +7,7 @@
 
 #include "stretto/actors/coordinator/root_cause.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline actors {
 
 class Retries {
  public:
@@ -27,4 +27,4 @@ class Retries {
   std::optional<std::int64_t> safe_step_;
 };
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline actors

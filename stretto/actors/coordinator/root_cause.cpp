@@ -4,7 +4,7 @@
 
 #include "stretto/launch/exit_status.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline actors {
 using namespace control;
 
 bool RootCause::consider(Weight weight, std::optional<Rank> rank, JobResult result) {
@@ -60,4 +60,4 @@ JobResult RootCause::result() const {
   return result_;
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline actors

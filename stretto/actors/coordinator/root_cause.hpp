@@ -10,7 +10,7 @@
 #include "stretto/actors/protocol.hpp"
 #include "stretto/actors/rank_map.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline actors {
 
 class RootCause {
  public:
@@ -61,4 +61,4 @@ class RootCause {
   std::set<Rank> misusers_;
 };
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline actors

@@ -7,7 +7,7 @@
 #include "stretto/runtime/actor.hpp"
 #include "stretto/transports/flight_recorder.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline actors {
 
 class FlightRecordServer : public Actor {
  public:
@@ -30,4 +30,4 @@ class FlightRecordServer : public Actor {
   std::function<FlightRecord()> read_;
 };
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline actors

@@ -7,7 +7,7 @@
 
 #include "stretto/transports/collectives/describe_ranks.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline actors {
 namespace {
 
 constexpr std::size_t max_clauses = 3;
@@ -107,4 +107,4 @@ std::string StallAnalysis::waiting_for(Rank rank) const {
   return fmt::format("{} for it in {}", who_waits(found->second->present), found->second->what);
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline actors

@@ -10,7 +10,7 @@
 #include "stretto/actors/rank_map.hpp"
 #include "stretto/transports/flight_recorder.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline actors {
 
 /// A rank that has not answered has none.
 using FlightRecords = std::map<Rank, FlightRecord>;
@@ -46,4 +46,4 @@ class StallAnalysis {
   std::map<Rank, const Gathering*> awaited_;
 };
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline actors

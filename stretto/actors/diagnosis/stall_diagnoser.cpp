@@ -5,7 +5,7 @@
 #include "stretto/actors/diagnosis/flight_record_server.hpp"
 #include "stretto/actors/diagnosis/stall_analysis.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline actors {
 
 Future<std::string> StallDiagnoser::handle(Diagnose query) {
   std::map<Rank, Future<FlightRecord>> answers;
@@ -38,4 +38,4 @@ Future<std::string> StallDiagnoser::handle(Diagnose query) {
       "; every rank has reached it, so the network between them or a rank's actors are stuck";
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline actors

@@ -7,7 +7,7 @@
 #include "stretto/actors/rank_map.hpp"
 #include "stretto/runtime/actor.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline actors {
 
 class StallDiagnoser : public Actor {
  public:
@@ -34,4 +34,4 @@ class StallDiagnoser : public Actor {
   Duration stall_timeout_;
 };
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline actors

@@ -2,7 +2,7 @@
 
 #include <fmt/format.h>
 
-namespace stretto::detail {
+namespace stretto::detail::inline actors {
 namespace {
 
 // Anything less is what sharing a host does to equal ranks.
@@ -50,4 +50,4 @@ void StragglerDetector::judge(const Round& round) {
   }
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline actors

@@ -9,7 +9,7 @@
 #include "stretto/actors/printer.hpp"
 #include "stretto/actors/rank_map.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline actors {
 
 class StragglerDetector : public Actor {
  public:
@@ -33,4 +33,4 @@ class StragglerDetector : public Actor {
   std::set<std::string> named_;
 };
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline actors

@@ -8,7 +8,7 @@
 
 #include "stretto/runtime/types.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline actors {
 
 constexpr const char* straggler_detector_name = "pace watch";
 
@@ -53,4 +53,4 @@ class WorkTimer {
   std::int64_t microbatches_ = 0;
 };
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline actors

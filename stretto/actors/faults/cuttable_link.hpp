@@ -11,7 +11,7 @@
 #include "stretto/runtime/loop.hpp"
 #include "stretto/runtime/transport.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline actors {
 
 class CuttableLink final : public Transport {
  public:
@@ -45,4 +45,4 @@ class CuttableLink final : public Transport {
   std::optional<Timer> cut_;
 };
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline actors

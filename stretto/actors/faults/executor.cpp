@@ -5,7 +5,7 @@
 
 #include "stretto/actors/faults/relay.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline actors {
 
 FaultExecutor::FaultExecutor(System& control, Future<> aborted, std::function<void()> cut)
     : trigger_(control), aborted_(std::move(aborted)), cut_(std::move(cut)) {
@@ -48,4 +48,4 @@ void FaultExecutor::strike(const Fault& fault, FaultEffects& effects) {
   }
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline actors

@@ -6,7 +6,7 @@
 
 #include "stretto/actors/faults/trigger.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline actors {
 
 class FaultExecutor {
  public:
@@ -26,4 +26,4 @@ class FaultExecutor {
   control::Arm::Reply faults_;
 };
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline actors

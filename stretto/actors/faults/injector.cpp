@@ -4,7 +4,7 @@
 
 #include "stretto/actors/faults/relay.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline actors {
 using namespace control;
 
 Arm::Reply Injector::handle(Arm /*arm*/) {
@@ -52,4 +52,4 @@ void Injector::handle(Conclude /*conclude*/) {
   }
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline actors

@@ -7,7 +7,7 @@
 #include "stretto/actors/rank_map.hpp"
 #include "stretto/runtime/actor.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline actors {
 
 class Injector : public Actor {
  public:
@@ -35,4 +35,4 @@ class Injector : public Actor {
   std::map<std::uint32_t, Rank> fired_;
 };
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline actors

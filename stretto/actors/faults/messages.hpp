@@ -4,7 +4,7 @@
 #include "stretto/actors/protocol.hpp"
 #include "stretto/launch/faults.hpp"
 
-namespace stretto::detail::control {
+namespace stretto::detail::inline actors::control {
 
 constexpr const char* injector_name = "injector";
 constexpr const char* fault_relay_name = "victim";
@@ -28,4 +28,4 @@ struct CutLink {};
 /// To an agent.
 struct LoseHost {};
 
-}  // namespace stretto::detail::control
+}  // namespace stretto::detail::inline actors::control

@@ -12,7 +12,7 @@
 #include "stretto/launch/hosts/host_names.hpp"
 #include "stretto/runtime/error.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline actors {
 namespace {
 
 // In the order of FaultKind.
@@ -138,4 +138,4 @@ std::vector<Fault> parse_faults(const std::vector<std::string>& specs,
   return faults;
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline actors

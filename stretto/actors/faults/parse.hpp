@@ -6,10 +6,10 @@
 
 #include "stretto/launch/job.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline actors {
 
 /// For a job on those hosts. Throws UsageError.
 std::vector<Fault> parse_faults(const std::vector<std::string>& specs,
                                 const std::vector<Host>& hosts);
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline actors

@@ -6,7 +6,7 @@
 #include "stretto/actors/faults/messages.hpp"
 #include "stretto/runtime/actor.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline actors {
 
 class FaultRelay : public Actor {
  public:
@@ -24,4 +24,4 @@ class FaultRelay : public Actor {
   std::function<void()> die_;
 };
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline actors

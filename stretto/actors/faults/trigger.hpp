@@ -4,7 +4,7 @@
 #include "stretto/actors/faults/messages.hpp"
 #include "stretto/runtime/system.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline actors {
 
 class Trigger {
  public:
@@ -31,4 +31,4 @@ inline Error injected_error(const Fault& fault) {
   return Error("injected by --fault " + fault.spec);
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline actors

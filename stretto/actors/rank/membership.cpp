@@ -4,7 +4,7 @@
 
 #include "stretto/actors/heartbeat.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline actors {
 using namespace control;
 namespace {
 
@@ -131,7 +131,7 @@ Future<> Membership::barrier(JobBarrier barrier) {
 
 Future<> Membership::report(const std::exception_ptr& cause) {
   Future<> known = coordinator_.request(
-      Fail{blame_for(cause), describe(cause).substr(0, max_message_bytes)}, report_timeout);
+      Fail{blame_for(cause), message_of(cause).substr(0, max_message_bytes)}, report_timeout);
   if (!is_external_rank_ || left_.future().ready()) return known;
   const Promise<> reported;
   aborted().on_ready([reported] { reported.fulfil(); });
@@ -170,4 +170,4 @@ Future<> unless_failed(const Future<>& failure, const Future<>& work) {
   return result.future();
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline actors

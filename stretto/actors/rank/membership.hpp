@@ -13,7 +13,7 @@
 #include "stretto/runtime/system.hpp"
 #include "stretto/transports/directory.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline actors {
 
 /// What a rank does for itself when no agent watches it and no launcher of ours speaks for it.
 struct ExternalRankDuties {
@@ -82,4 +82,4 @@ Request::Reply Membership::ask_common_step(const Request& request) {
   return reply.get();
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline actors

@@ -18,7 +18,7 @@
 #include "stretto/transports/open.hpp"
 #include "stretto/transports/ucx/ucx_fabric.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline actors {
 namespace {
 
 // The control thread, and all that lives on it.
@@ -303,4 +303,4 @@ void RankRuntime::stopped(int status, const std::string& report) {
   }
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline actors

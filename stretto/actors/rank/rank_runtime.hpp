@@ -19,7 +19,7 @@
 #include "stretto/runtime/transport.hpp"
 #include "stretto/transports/collectives.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline actors {
 
 struct AgreedStep;
 struct DueSaves;
@@ -100,4 +100,4 @@ class RankRuntime {
   std::unique_ptr<Parts> parts_;
 };
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline actors

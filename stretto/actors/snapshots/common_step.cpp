@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-namespace stretto::detail {
+namespace stretto::detail::inline actors {
 
 CommonStep::PeerGroup& CommonStep::peer_group_of(const Saver& saver) {
   if (saver.restarts < restarts_) throw Refusal("the job has gone on without this rank");
@@ -122,4 +122,4 @@ DueSaves CommonStep::handle(const ReachStep& reach) {
   return due;
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline actors

@@ -12,7 +12,7 @@
 
 #include "stretto/runtime/actor.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline actors {
 
 constexpr const char* common_step_name = "common step";
 
@@ -125,4 +125,4 @@ class CommonStep : public Actor {
   std::map<int, std::set<Rank>> in_step_before_;
 };
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline actors

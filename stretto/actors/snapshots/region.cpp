@@ -4,7 +4,7 @@
 
 #include "stretto/runtime/error.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline actors {
 namespace {
 
 // The high half is the format's version, so a region of another counts as blank.
@@ -99,4 +99,4 @@ void Region::seal(const Label& label) {
 
 void Region::confirm() { head_of(memory_).state = State::confirmed; }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline actors

@@ -9,7 +9,7 @@
 
 #include "stretto/runtime/buffer.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline actors {
 
 struct Label {
   /// Tells apart the snapshots of different sets of ranks.
@@ -52,4 +52,4 @@ class Region {
   Buffer memory_;
 };
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline actors

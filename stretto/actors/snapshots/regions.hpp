@@ -6,7 +6,7 @@
 
 #include "stretto/runtime/buffer.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline actors {
 
 constexpr int regions_per_rank = 2;
 
@@ -27,4 +27,4 @@ class Regions {
   virtual void let_go(const Buffer& /*part*/) const {}
 };
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline actors

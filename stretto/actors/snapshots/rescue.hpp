@@ -9,7 +9,7 @@
 
 #include "stretto/actors/snapshots.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline actors {
 
 /// One host's part of a snapshot.
 struct HeldSnapshot {
@@ -30,4 +30,4 @@ struct Rescued {
 /// It may throw.
 using Rescue = std::function<std::optional<Rescued>(const HeldSnapshot& held, bool is_job_over)>;
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline actors

@@ -15,7 +15,7 @@
 #include "stretto/launch/hosts/resources.hpp"
 #include "stretto/runtime/support/hash.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline actors {
 namespace {
 
 class MappedRegions final : public Regions {
@@ -148,4 +148,4 @@ std::shared_ptr<Regions> inherited_regions() {
   return std::make_shared<MappedRegions>(location);
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline actors

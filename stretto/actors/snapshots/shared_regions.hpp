@@ -10,7 +10,7 @@
 #include "stretto/actors/snapshots/rescue.hpp"
 #include "stretto/runtime/loop/descriptor.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline actors {
 
 /// Tells a rank where its host's regions are.
 constexpr const char* regions_variable = "STRETTO_SHELVES";
@@ -41,4 +41,4 @@ class RegionFiles {
 /// Those of this process's agent. Throws UsageError if it was told of none.
 std::shared_ptr<Regions> inherited_regions();
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline actors

@@ -7,7 +7,7 @@
 #include "stretto/actors/snapshots/region.hpp"
 #include "stretto/runtime/support/hash.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline actors {
 namespace {
 
 using Numbers = std::vector<std::int64_t>;
@@ -261,4 +261,4 @@ std::shared_ptr<Snapshots> make_snapshots(Collectives& collectives,
                                          std::move(members), restarts);
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline actors

@@ -12,7 +12,7 @@
 #include "stretto/launch/rank_info.hpp"
 #include "stretto/transports/collectives.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline actors {
 
 /// `restarts` is the job's. `collectives` must outlast every call.
 std::shared_ptr<Snapshots> make_snapshots(Collectives& collectives,
@@ -20,4 +20,4 @@ std::shared_ptr<Snapshots> make_snapshots(Collectives& collectives,
                                           const RankPosition& position, std::vector<Rank> members,
                                           int restarts);
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline actors

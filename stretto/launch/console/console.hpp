@@ -8,7 +8,7 @@
 #include "stretto/launch/console/events.hpp"
 #include "stretto/runtime/future.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline launch {
 
 enum class Channel : std::uint8_t { out, err };
 
@@ -42,4 +42,4 @@ inline std::string lasting_text(std::string_view output) {
   return text.append(output);
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline launch

@@ -8,7 +8,7 @@
 
 #include "stretto/runtime/loop/descriptor.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline launch {
 
 namespace fs = std::filesystem;
 
@@ -71,4 +71,4 @@ bool append_to(const fs::path& file, const std::string& line) {
   return output.number() >= 0 && write_all(output.number(), line);
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline launch

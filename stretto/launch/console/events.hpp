@@ -7,7 +7,7 @@
 
 #include "stretto/launch/job.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline launch {
 
 struct JobEvent {
   std::string kind;
@@ -31,4 +31,4 @@ void check_events_file(const std::filesystem::path& file);
 /// In one write, so that other processes may append too. False if it cannot, with errno set.
 bool append_to(const std::filesystem::path& file, const std::string& line);
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline launch

@@ -12,7 +12,7 @@
 
 #include "stretto/runtime/loop/descriptor.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline launch {
 
 // Shared with the thread, which may be stuck in a write for longer than the console lives. The
 // queue is bounded by its callers: each channel of each rank has one piece in flight.
@@ -107,4 +107,4 @@ void StdioConsole::record(const JobEvent& event) {
   if (!writer_->events_file.empty()) writer_->add(Writer::to_events, event_line(event));
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline launch

@@ -7,7 +7,7 @@
 
 #include "stretto/launch/console/console.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline launch {
 
 class StdioConsole final : public Console {
  public:
@@ -26,4 +26,4 @@ class StdioConsole final : public Console {
   std::shared_ptr<Writer> writer_;
 };
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline launch

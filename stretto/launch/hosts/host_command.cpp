@@ -7,7 +7,7 @@
 #include "stretto/launch/hosts/slurm.hpp"
 #include "stretto/runtime/error.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline launch {
 namespace {
 
 // sh, csh and fish all read this form alike.
@@ -69,4 +69,4 @@ std::vector<std::string> command_on(const Host& host, const Reach& reach,
   return here;
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline launch

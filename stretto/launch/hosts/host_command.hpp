@@ -7,7 +7,7 @@
 
 #include "stretto/launch/job.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline launch {
 
 /// Splits at spaces, minding quotes and backslashes as a shell does, but expands nothing. Throws
 /// UsageError, starting with `origin`, if there is no word or a quote is left open.
@@ -18,4 +18,4 @@ std::vector<std::string> split_words(std::string_view text, std::string_view ori
 std::vector<std::string> command_on(const Host& host, const Reach& reach,
                                     const std::vector<std::string>& words);
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline launch

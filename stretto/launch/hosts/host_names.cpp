@@ -9,7 +9,7 @@
 #include "stretto/launch/job.hpp"
 #include "stretto/runtime/error.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline launch {
 namespace {
 
 constexpr std::size_t npos = std::string_view::npos;
@@ -130,4 +130,4 @@ std::vector<std::string> expand_names(std::string_view pattern) {
   return names;
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline launch

@@ -6,7 +6,7 @@
 #include <string_view>
 #include <vector>
 
-namespace stretto::detail {
+namespace stretto::detail::inline launch {
 
 /// Cuts at each separator that is outside brackets, and trims the pieces.
 std::vector<std::string_view> split_list(std::string_view text, char separator);
@@ -27,4 +27,4 @@ HostAndSuffix split_suffix(std::string_view text);
 /// max_hosts names before it makes them.
 std::vector<std::string> expand_names(std::string_view pattern);
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline launch

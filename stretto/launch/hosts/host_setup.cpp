@@ -11,7 +11,7 @@
 #include "stretto/transports/cuda/settings.hpp"
 #include "stretto/transports/tcp/socket.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline launch {
 namespace {
 
 using Variables = std::map<std::string, std::string>;
@@ -110,4 +110,4 @@ std::vector<std::string> device_entries(std::string_view value) {
   return entries;
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline launch

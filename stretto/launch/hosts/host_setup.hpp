@@ -8,7 +8,7 @@
 
 #include "stretto/launch/job.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline launch {
 
 constexpr const char* devices_variable = "CUDA_VISIBLE_DEVICES";
 constexpr const char* grace_variable = "UCX_MEM_BISTRO_GRACE_DURATION";
@@ -47,4 +47,4 @@ std::optional<std::string> choose_devices(const Job& job, const Host& host,
 /// The GPUs that a value of CUDA_VISIBLE_DEVICES names.
 std::vector<std::string> device_entries(std::string_view value);
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline launch

@@ -12,7 +12,7 @@
 #include "stretto/runtime/error.hpp"
 #include "stretto/runtime/support/text.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline launch {
 namespace {
 
 constexpr std::size_t npos = std::string_view::npos;
@@ -208,4 +208,4 @@ std::vector<Host> parse_host_list(std::string_view text, std::string_view origin
   return list.finish(origin);
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline launch

@@ -8,7 +8,7 @@
 
 #include "stretto/launch/job.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline launch {
 
 constexpr std::size_t max_hostfile_bytes = std::size_t{4} << 20;
 
@@ -18,4 +18,4 @@ std::vector<Host> parse_hostfile(std::string_view text, std::string_view origin)
 /// As in "a:2,b[01-04]:8". Errors start with `origin` and the text.
 std::vector<Host> parse_host_list(std::string_view text, std::string_view origin);
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline launch

@@ -2,7 +2,7 @@
 #include "stretto/launch/rank_info.hpp"
 #include "stretto/transports/versions.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline launch {
 
 Profile own_profile(Versions libraries, bool uses_gpu) {
   libraries["Stretto"] = stretto_build();
@@ -14,4 +14,4 @@ Profile own_profile(Versions libraries, bool uses_gpu) {
           .uses_gpu = uses_gpu};
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline launch

@@ -16,7 +16,7 @@
 #include "stretto/runtime/support/hash.hpp"
 #include "stretto/transports/cuda/settings.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline launch {
 namespace {
 
 namespace fs = std::filesystem;
@@ -153,4 +153,4 @@ std::uint64_t machine_identity() {
 
 fs::path running_program() { return fs::read_symlink("/proc/self/exe"); }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline launch

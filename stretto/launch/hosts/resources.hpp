@@ -6,7 +6,7 @@
 #include <map>
 #include <string>
 
-namespace stretto::detail {
+namespace stretto::detail::inline launch {
 
 /// Those that this process may run on, within its control group's quota.
 int usable_cores(const std::filesystem::path& root = "/");
@@ -31,4 +31,4 @@ std::uint64_t machine_identity();
 
 std::filesystem::path running_program();
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline launch

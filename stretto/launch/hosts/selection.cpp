@@ -9,7 +9,7 @@
 #include "stretto/launch/hosts/host_names.hpp"
 #include "stretto/runtime/error.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline launch {
 namespace {
 
 using SlotsByHost = std::map<std::string, std::set<int>>;
@@ -78,4 +78,4 @@ std::vector<Host> fill_hosts(const std::vector<Host>& offered, int ranks) {
   return filled;
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline launch

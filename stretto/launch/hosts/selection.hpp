@@ -7,7 +7,7 @@
 
 #include "stretto/launch/job.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline launch {
 
 /// Both are in DeepSpeed's grammar, where "a@b:0,2" is all of a, and slots 0 and 2 of b. Either may
 /// be empty. What is excluded is taken from what is included.
@@ -17,4 +17,4 @@ std::vector<Host> select_slots(const std::vector<Host>& offered, std::string_vie
 /// The first `ranks` slots.
 std::vector<Host> fill_hosts(const std::vector<Host>& offered, int ranks);
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline launch

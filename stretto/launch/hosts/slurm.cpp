@@ -12,7 +12,7 @@
 #include "stretto/launch/hosts/hostfile.hpp"
 #include "stretto/launch/process/children.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline launch {
 namespace {
 
 std::string_view variable(const char* name) {
@@ -129,4 +129,4 @@ std::vector<std::string> srun_words(const Host& host) {
   return words;
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline launch

@@ -8,7 +8,7 @@
 
 #include "stretto/launch/job.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline launch {
 
 /// Empty outside an allocation. A host has a slot for each task, or for each GPU if no more than
 /// one task a host was asked for. Throws UsageError if the variables cannot be read.
@@ -23,4 +23,4 @@ bool is_one_of_many_tasks();
 /// What runs the words after it on that host, once, with all that the allocation has there.
 std::vector<std::string> srun_words(const Host& host);
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline launch

@@ -7,7 +7,7 @@
 
 #include "stretto/launch/process/children.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline launch {
 using namespace std::chrono_literals;
 namespace {
 
@@ -143,4 +143,4 @@ void AgentProcesses::wait_while(const std::function<bool(const AgentProcess&)>& 
   }
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline launch

@@ -10,7 +10,7 @@
 #include "stretto/launch/rendezvous/agent_config.hpp"
 #include "stretto/runtime/scope.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline launch {
 
 class AgentProcesses {
  public:
@@ -65,4 +65,4 @@ class AgentProcesses {
   Scope scope_;
 };
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline launch

@@ -14,7 +14,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-namespace stretto::detail {
+namespace stretto::detail::inline launch {
 namespace {
 
 namespace fs = std::filesystem;
@@ -193,4 +193,4 @@ void kill_descendants(Duration patience) {
   remove_openmp_files();
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline launch

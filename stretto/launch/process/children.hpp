@@ -10,7 +10,7 @@
 #include "stretto/launch/job.hpp"
 #include "stretto/runtime/loop/descriptor.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline launch {
 
 struct Pipe {
   Descriptor read_end;
@@ -56,4 +56,4 @@ void adopt_orphans();
 /// stuck in a driver may never die, so it waits only so long.
 void kill_descendants(Duration patience = std::chrono::seconds(5));
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline launch

@@ -5,7 +5,7 @@
 
 #include "stretto/launch/console/events.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline launch {
 namespace {
 
 constexpr std::string_view report_opening = "stretto rescue ";
@@ -26,4 +26,4 @@ std::optional<RescueReport> RescueReport::parse(std::string_view line) try {
   return std::nullopt;
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline launch

@@ -7,7 +7,7 @@
 #include <string>
 #include <string_view>
 
-namespace stretto::detail {
+namespace stretto::detail::inline launch {
 
 struct RescueReport {
   enum class Kind : std::uint8_t { begun, whole, part, failed };
@@ -22,4 +22,4 @@ struct RescueReport {
   static std::optional<RescueReport> parse(std::string_view line);
 };
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline launch

@@ -3,7 +3,7 @@
 #include <sys/signalfd.h>
 #include <unistd.h>
 
-namespace stretto::detail {
+namespace stretto::detail::inline launch {
 namespace {
 
 Descriptor open_signals(const std::vector<int>& numbers) {
@@ -49,4 +49,4 @@ Future<> SignalWatch::watch() {
   }
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline launch

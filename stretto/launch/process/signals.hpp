@@ -8,7 +8,7 @@
 #include "stretto/runtime/loop/descriptor.hpp"
 #include "stretto/runtime/scope.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline launch {
 
 /// Those that ask a job to stop. SIGHUP and SIGPIPE are not among them where they are ignored, as
 /// the first is under nohup.
@@ -31,4 +31,4 @@ class SignalWatch {
   Scope scope_;
 };
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline launch

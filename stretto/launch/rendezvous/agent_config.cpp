@@ -4,7 +4,7 @@
 
 #include <unistd.h>
 
-namespace stretto::detail {
+namespace stretto::detail::inline launch {
 namespace {
 
 constexpr std::string_view heading = "stretto briefing 2\n";
@@ -31,4 +31,4 @@ AgentConfig read_agent_config(int descriptor) {
   return wire::Reader(packet).read<AgentConfig>();
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline launch

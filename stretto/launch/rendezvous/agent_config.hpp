@@ -9,7 +9,7 @@
 
 #include "stretto/launch/rendezvous/credentials.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline launch {
 
 /// Makes an agent kill its ranks and exit, at once and without a word to the coordinator.
 constexpr int eviction_signal = SIGHUP;
@@ -33,4 +33,4 @@ void write_agent_config(int descriptor, const AgentConfig& agent_config);
 /// Throws UsageError if something else is there.
 AgentConfig read_agent_config(int descriptor);
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline launch

@@ -9,7 +9,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-namespace stretto::detail {
+namespace stretto::detail::inline launch {
 namespace {
 
 constexpr std::string_view heading = "stretto ticket 1\n";
@@ -53,4 +53,4 @@ std::optional<Credentials> inherited_credentials() {
   return read_credentials(Descriptor(open(path, O_RDONLY | O_CLOEXEC), purpose).number());
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline launch

@@ -7,7 +7,7 @@
 
 #include "stretto/transports/tcp/star.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline launch {
 
 /// Holds the path of a rank's credentials.
 constexpr const char* credentials_variable = "STRETTO_TICKET";
@@ -24,4 +24,4 @@ Credentials read_credentials(int descriptor);
 /// Nothing unless an agent started this process.
 std::optional<Credentials> inherited_credentials();
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline launch

@@ -9,7 +9,7 @@
 #include "stretto/launch/job.hpp"
 #include "stretto/runtime/error.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline launch {
 namespace {
 
 struct Launcher {
@@ -164,4 +164,4 @@ Duration stall_timeout_of_external_ranks(const Environment& environment) {
   return Reader(environment).seconds(stall_timeout_variable, ExternalRank{}.stall_timeout);
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline launch

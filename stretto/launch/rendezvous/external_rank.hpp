@@ -10,7 +10,7 @@
 
 #include "stretto/runtime/types.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline launch {
 
 /// An external rank's settings, which `stretto run` takes as flags.
 constexpr const char* heartbeat_timeout_variable = "STRETTO_HEARTBEAT_TIMEOUT";
@@ -67,4 +67,4 @@ std::optional<ExternalRank> find_external_rank(const Environment& environment = 
 /// As an external rank would have it.
 Duration stall_timeout_of_external_ranks(const Environment& environment = &std::getenv);
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline launch

@@ -10,7 +10,7 @@
 #include "stretto/runtime/loop/descriptor.hpp"
 #include "stretto/runtime/wire.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline launch {
 namespace {
 
 constexpr std::string_view heading = "stretto notice 1\n";
@@ -58,4 +58,4 @@ RendezvousInfo read_rendezvous_file(const std::filesystem::path& path) {
   return wire::decode<RendezvousInfo>({.bytes = bytes.substr(heading.size())});
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline launch

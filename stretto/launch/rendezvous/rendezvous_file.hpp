@@ -9,7 +9,7 @@
 
 #include "stretto/transports/secret.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline launch {
 
 struct RendezvousInfo {
   /// Rank 0 is at one of these addresses and ports.
@@ -33,4 +33,4 @@ class RendezvousFile {
 /// Throws if there is none yet.
 RendezvousInfo read_rendezvous_file(const std::filesystem::path& path);
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline launch

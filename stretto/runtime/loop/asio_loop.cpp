@@ -18,7 +18,7 @@
 #include "stretto/runtime/loop/run_queue.hpp"
 #include "stretto/runtime/loop/short_time_slices.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline runtime {
 namespace asio = boost::asio;
 namespace {
 
@@ -238,4 +238,4 @@ void AsioLoop::offload(std::function<void()> work) {
   asio::post(*state_->workers, std::move(work));
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline runtime

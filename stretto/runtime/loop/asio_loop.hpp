@@ -11,7 +11,7 @@ namespace boost::asio {
 class io_context;
 }
 
-namespace stretto::detail {
+namespace stretto::detail::inline runtime {
 
 /// A transport that moves only while it is polled. The thread that runs the loop calls it.
 class Poller {
@@ -66,4 +66,4 @@ class AsioLoop final : public Loop {
   std::unique_ptr<State> state_;
 };
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline runtime

@@ -9,7 +9,7 @@
 #include <poll.h>
 #include <unistd.h>
 
-namespace stretto::detail {
+namespace stretto::detail::inline runtime {
 namespace asio = boost::asio;
 
 std::string last_system_error() { return std::generic_category().message(errno); }
@@ -85,4 +85,4 @@ void Watched::wake() {
 
 void Watched::close() { state_->descriptor.close(); }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline runtime

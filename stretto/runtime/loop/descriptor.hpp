@@ -9,7 +9,7 @@
 #include "stretto/runtime/future.hpp"
 #include "stretto/runtime/loop/asio_loop.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline runtime {
 
 /// What errno now means, in words.
 std::string last_system_error();
@@ -59,4 +59,4 @@ class Watched {
   std::unique_ptr<State> state_;
 };
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline runtime

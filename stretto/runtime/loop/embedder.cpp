@@ -1,6 +1,6 @@
 #include "stretto/runtime/loop/embedder.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline runtime {
 namespace {
 
 // Never destroyed: a World with static lifetime waits after main.
@@ -15,4 +15,4 @@ Embedder& embedder() { return *current(); }
 
 void embed_in(Embedder& interpreter) { current() = &interpreter; }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline runtime

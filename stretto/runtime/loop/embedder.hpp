@@ -5,7 +5,7 @@
 #include <exception>
 #include <memory>
 
-namespace stretto::detail {
+namespace stretto::detail::inline runtime {
 
 class Embedder {
  public:
@@ -36,4 +36,4 @@ auto under_autograd(const Work& work) {
   }
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline runtime

@@ -5,7 +5,7 @@
 #include "stretto/runtime/scope.hpp"
 
 namespace stretto {
-namespace detail {
+namespace detail::inline runtime {
 
 constexpr auto between_calls_to_embedder = std::chrono::milliseconds(100);
 
@@ -50,7 +50,7 @@ void Outcome::wait() {
   }
 }
 
-}  // namespace detail
+}  // namespace detail::inline runtime
 
 Future<> when_all(const std::vector<Future<>>& futures) {
   if (futures.empty()) return {};

@@ -4,7 +4,7 @@
 
 #include "stretto/runtime/loop/asio_loop.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline runtime {
 namespace {
 
 // How a future's wait finds the loop, of which it knows nothing.
@@ -35,4 +35,4 @@ void InlineProgress::serve_until(const std::function<bool()>& is_done) {
   own->loop_->stand_in(is_done);
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline runtime

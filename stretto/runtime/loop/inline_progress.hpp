@@ -7,7 +7,7 @@
 
 #include "stretto/runtime/loop.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline runtime {
 
 class AsioLoop;
 
@@ -30,4 +30,4 @@ class InlineProgress {
   bool has_posted_ = false;
 };
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline runtime

@@ -7,7 +7,7 @@
 
 #include "stretto/runtime/types.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline runtime {
 
 class PollBudget {
  public:
@@ -38,4 +38,4 @@ class PollBudget {
   int penalty_ = 1;
 };
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline runtime

@@ -8,7 +8,7 @@
 #include <utility>
 #include <vector>
 
-namespace stretto::detail {
+namespace stretto::detail::inline runtime {
 
 class RunQueue {
  public:
@@ -74,4 +74,4 @@ class RunQueue {
   std::size_t next_ = 0;
 };
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline runtime

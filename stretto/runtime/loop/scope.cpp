@@ -2,7 +2,7 @@
 
 #include <utility>
 
-namespace stretto::detail {
+namespace stretto::detail::inline runtime {
 namespace {
 
 // How a coroutine finds its owner: the language hands it nothing else when it starts.
@@ -106,4 +106,4 @@ Frame::~Frame() {
   outcome_->settle(scope_->cause_ ? scope_->cause_ : error_);
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline runtime

@@ -6,7 +6,7 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-namespace stretto::detail {
+namespace stretto::detail::inline runtime {
 namespace {
 
 // The first version of the kernel's struct, which glibc declares only from 2.41.
@@ -30,4 +30,4 @@ void take_short_turns() {
   syscall(SYS_sched_setattr, 0, &own, 0);
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline runtime

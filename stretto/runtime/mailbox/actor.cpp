@@ -7,7 +7,7 @@
 #include "stretto/runtime/support/hash.hpp"
 
 namespace stretto {
-namespace detail {
+namespace detail::inline runtime {
 
 // The mangled name is fixed by the platform's ABI, so GCC and Clang agree on it.
 std::uint64_t hash_type(const std::type_info& type) { return hash_bytes(type.name()); }
@@ -17,7 +17,7 @@ void throw_local_only(const std::type_info& type) {
                                boost::core::demangle(type.name())));
 }
 
-}  // namespace detail
+}  // namespace detail::inline runtime
 
 detail::ActorCell& Actor::cell() const {
   if (!cell_) throw UsageError("an actor has not started yet in its constructor: use on_start()");

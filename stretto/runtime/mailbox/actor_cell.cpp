@@ -6,14 +6,14 @@
 
 #include "stretto/runtime/mailbox/registry.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline runtime {
 namespace {
 
 // Stretto's own errors already say who; they also keep their type, which decides the exit status.
 std::exception_ptr with_name(const Failure& failure) {
   if (is_a<Error>(failure.cause)) return failure.cause;
   return std::make_exception_ptr(
-      Error(fmt::format("actor {:?} failed: {}", failure.actor.name, describe(failure.cause))));
+      Error(fmt::format("actor {:?} failed: {}", failure.actor.name, message_of(failure.cause))));
 }
 
 }  // namespace
@@ -198,4 +198,4 @@ void ActorCell::refuse_mailbox() {
   for (const auto& item : std::exchange(mailbox_, {})) finish(std::get<Delivery>(item), end_cause_);
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline runtime

@@ -9,7 +9,7 @@
 
 #include "stretto/runtime/actor.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline runtime {
 
 class Registry;
 
@@ -82,4 +82,4 @@ class ActorCell {
   std::optional<Scope> scope_;
 };
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline runtime

@@ -6,7 +6,7 @@
 
 #include "stretto/runtime/mailbox/registry.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline runtime {
 
 Outbox::Outbox(Registry& registry, Address to)
     : registry_(registry), to_(std::move(to)), remote_(to_.rank != registry.rank()) {}
@@ -122,4 +122,4 @@ void Outbox::close(const std::exception_ptr& cause) {
   }
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline runtime

@@ -9,7 +9,7 @@
 #include "stretto/runtime/actor_ref.hpp"
 #include "stretto/runtime/loop.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline runtime {
 
 class ActorCell;
 class Registry;
@@ -61,4 +61,4 @@ class Outbox final : public Port, public std::enable_shared_from_this<Outbox> {
   std::exception_ptr closed_;
 };
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline runtime

@@ -4,7 +4,7 @@
 
 #include <fmt/format.h>
 
-namespace stretto::detail {
+namespace stretto::detail::inline runtime {
 
 Registry::Registry(Loop& loop, Transport* transport, Rank rank, int size, SystemOptions options)
     : rank_(rank), size_(size), options_(options), router_(*this, transport), scope_(loop) {
@@ -143,4 +143,4 @@ void Registry::end(const std::exception_ptr& failure) {
   failure ? ended_.fail(failure) : ended_.fulfil();
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline runtime

@@ -11,7 +11,7 @@
 #include "stretto/runtime/mailbox/router.hpp"
 #include "stretto/runtime/system.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline runtime {
 
 class Registry {
  public:
@@ -67,4 +67,4 @@ class Registry {
   Scope scope_;
 };
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline runtime

@@ -6,7 +6,7 @@
 
 #include "stretto/runtime/mailbox/registry.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline runtime {
 
 // A packet is one of these heads, then the encoded message or reply.
 struct Router::EnvelopeHeader {
@@ -115,7 +115,7 @@ void Router::answer(Rank to, std::uint64_t request, const Future<Payload>& reply
     head.error = refusal.what();
     head.refused = true;
   } catch (...) {
-    head.error = describe(std::current_exception());
+    head.error = message_of(std::current_exception());
   }
   post(to, std::move(head), std::move(body));
 }
@@ -156,4 +156,4 @@ void Router::lose(Rank peer, const std::string& reason) {
   registry_.report_lost(peer, reason);
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline runtime

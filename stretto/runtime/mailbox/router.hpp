@@ -10,7 +10,7 @@
 #include "stretto/runtime/loop.hpp"
 #include "stretto/runtime/transport.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline runtime {
 
 class ActorCell;
 class Registry;
@@ -66,4 +66,4 @@ class Router final : public Transport::Receiver {
   std::unordered_map<Rank, std::exception_ptr> lost_;
 };
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline runtime

@@ -8,7 +8,7 @@
 
 #include <sys/mman.h>
 
-namespace stretto::detail {
+namespace stretto::detail::inline runtime {
 namespace {
 
 constexpr std::size_t huge_page_bytes = std::size_t{2} << 20;
@@ -108,4 +108,4 @@ std::size_t Arena::mapped_bytes() const {
   return mapped_bytes_;
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline runtime

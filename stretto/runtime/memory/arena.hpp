@@ -8,7 +8,7 @@
 #include <mutex>
 #include <set>
 
-namespace stretto::detail {
+namespace stretto::detail::inline runtime {
 
 class Arena {
  public:
@@ -49,4 +49,4 @@ class Arena {
   std::size_t mapped_bytes_ = 0;
 };
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline runtime

@@ -6,7 +6,7 @@
 #include "stretto/runtime/device.hpp"
 #include "stretto/runtime/error.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline runtime {
 namespace {
 
 class HostDevice final : public Device {
@@ -40,4 +40,4 @@ class HostDevice final : public Device {
 
 std::unique_ptr<Device> make_host_device() { return std::make_unique<HostDevice>(); }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline runtime

@@ -5,9 +5,9 @@
 
 #include <fmt/format.h>
 
-namespace stretto::detail {
+namespace stretto::detail::inline runtime {
 
-std::string describe(const std::exception_ptr& error) {
+std::string message_of(const std::exception_ptr& error) {
   try {
     std::rethrow_exception(error);
   } catch (const std::exception& exception) {
@@ -24,4 +24,4 @@ void invariant(bool holds, const char* what, std::source_location where) {
   std::abort();
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline runtime

@@ -7,7 +7,7 @@
 
 #include "stretto/runtime/wire.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline runtime {
 
 std::uint64_t hash_bytes(std::string_view bytes);
 
@@ -20,4 +20,4 @@ std::uint64_t hash_of(const Ts&... values) {
   return hash_bytes(packet.bytes);
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline runtime

@@ -7,7 +7,7 @@
 
 #include "stretto/runtime/error.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline runtime {
 
 std::string_view without_byte_order_mark(std::string_view bytes) {
   constexpr std::string_view mark = "\xef\xbb\xbf";
@@ -29,4 +29,4 @@ std::string_view utf8_text(std::string_view bytes, std::string_view origin) {
   return without_byte_order_mark(bytes);
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline runtime

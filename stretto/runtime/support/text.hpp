@@ -4,7 +4,7 @@
 
 #include <string_view>
 
-namespace stretto::detail {
+namespace stretto::detail::inline runtime {
 
 /// The text without its mark. A NUL or a byte that is not UTF-8 throws a UsageError that names
 /// `origin` and the line.
@@ -12,4 +12,4 @@ std::string_view utf8_text(std::string_view bytes, std::string_view origin);
 /// For bytes that are not to be decoded.
 std::string_view without_byte_order_mark(std::string_view bytes);
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline runtime

@@ -2,7 +2,7 @@
 
 #include <utility>
 
-namespace stretto::detail {
+namespace stretto::detail::inline runtime {
 
 std::deque<Span> Timeline::stop() {
   const std::scoped_lock lock(mutex_);
@@ -22,4 +22,4 @@ std::vector<Span> Timeline::spans() const {
   return {spans_.begin(), spans_.end()};
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline runtime

@@ -10,7 +10,7 @@
 
 #include "stretto/runtime/types.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline runtime {
 
 struct Span {
   /// "program", "compute", "waiting", or a lane of the collectives.
@@ -39,4 +39,4 @@ class Timeline {
   std::deque<Span> spans_;
 };
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline runtime

@@ -4,7 +4,7 @@
 
 #include <ATen/Context.h>
 
-namespace stretto::detail {
+namespace stretto::detail::inline strategies {
 
 RandomState::RandomState(at::Device device) {
   std::vector<at::Device> devices{at::kCPU};
@@ -31,4 +31,4 @@ void RandomState::reseed(std::uint64_t key) const {
   }
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline strategies

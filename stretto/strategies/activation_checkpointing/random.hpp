@@ -8,7 +8,7 @@
 #include <ATen/core/Generator.h>
 #include <ATen/core/Tensor.h>
 
-namespace stretto::detail {
+namespace stretto::detail::inline strategies {
 
 /// Of the CPU's generator and, if the device has one, the device's.
 class RandomState {
@@ -36,4 +36,4 @@ class RandomGuard {
   RandomState outer_;
 };
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline strategies

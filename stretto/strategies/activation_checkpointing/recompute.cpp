@@ -9,7 +9,7 @@
 #include "stretto/runtime/error.hpp"
 #include "stretto/strategies/activation_checkpointing/random.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline strategies {
 namespace {
 
 using TensorVector = std::vector<at::Tensor>;
@@ -163,4 +163,4 @@ std::vector<at::Tensor> swap_tensors(const TensorSlots& slots,
   return before;
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline strategies

@@ -6,7 +6,7 @@
 #include "stretto/strategies/activation_checkpointing/saved_tensors.hpp"
 #include "stretto/strategies/unit_host.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline strategies {
 
 /// Runs `forward`. `watch` may add to what backward does before it gets each tensor.
 void run_recomputed(const std::function<void()>& forward, Replay replay, at::Device device,
@@ -15,4 +15,4 @@ void run_recomputed(const std::function<void()>& forward, Replay replay, at::Dev
 /// Whether what autograd saves now will be computed again, so that only its shape matters.
 bool are_saved_tensors_dropped();
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline strategies

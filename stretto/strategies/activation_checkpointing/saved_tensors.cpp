@@ -5,7 +5,7 @@
 
 #include "stretto/runtime/error.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline strategies {
 namespace {
 
 using torch::autograd::edge_list;
@@ -82,4 +82,4 @@ at::Tensor SavedTensor::get() const {
                   data_.sizes().vec()));
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline strategies

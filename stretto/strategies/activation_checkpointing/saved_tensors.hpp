@@ -7,7 +7,7 @@
 
 #include <ATen/core/Tensor.h>
 
-namespace stretto::detail {
+namespace stretto::detail::inline strategies {
 
 using UnpackHook = std::function<at::Tensor()>;
 /// Takes a tensor that autograd would save, and returns what gives it back in backward.
@@ -41,4 +41,4 @@ class SavedTensor {
   std::int64_t version_;
 };
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline strategies

@@ -16,7 +16,7 @@
 #include "stretto/strategies/activation_checkpointing/random.hpp"
 #include "stretto/strategies/activation_checkpointing/recompute.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline strategies {
 
 using torch::autograd::variable_list;
 
@@ -426,4 +426,4 @@ void AutogradHooks::end_pass() {
   start_microbatch(microbatch_ + context_.layout.size());
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline strategies

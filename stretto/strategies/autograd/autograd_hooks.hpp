@@ -14,7 +14,7 @@
 #include "stretto/strategies/tensor_parallel/sequence_check.hpp"
 #include "stretto/transports/profiling.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline strategies {
 
 /// What a backward pass has left for later, in order: adding to gradients, and reducing them.
 using DeferredWeightGrad = std::vector<std::function<void()>>;
@@ -124,4 +124,4 @@ class AutogradHooks final : public UnitHost, public std::enable_shared_from_this
   std::map<std::pair<Index, Phase>, std::uint64_t> calls_in_microbatch_;
 };
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline strategies

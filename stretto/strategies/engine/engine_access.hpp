@@ -3,11 +3,11 @@
 
 #include "stretto/strategies/autograd/autograd_hooks.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline strategies {
 
 struct EngineAccess {
   static ShardedModel& model(Engine& engine);
   static AutogradHooks& hooks(Engine& engine);
 };
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline strategies

@@ -5,7 +5,7 @@
 
 #include "stretto/strategies/engine/engine_access.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline strategies {
 namespace {
 
 Slice share_of(const Parameter& parameter, TensorPlace place) {
@@ -150,4 +150,4 @@ void EngineState::load(const std::function<void()>& fill) const {
   weights.end_change();
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline strategies

@@ -12,7 +12,7 @@
 #include "stretto/strategies/model/slice.hpp"
 #include "stretto/strategies/shard_spec.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline strategies {
 
 class ShardedModel;
 
@@ -60,4 +60,4 @@ class EngineState {
   ShardedModel* model_;
 };
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline strategies

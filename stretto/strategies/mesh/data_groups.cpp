@@ -4,7 +4,7 @@
 
 #include "stretto/runtime/error.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline strategies {
 
 DataGroups::DataGroups(std::vector<Rank> members, int index, const EngineOptions& options)
     : everyone(std::move(members)), index(index) {
@@ -24,4 +24,4 @@ DataGroups::DataGroups(std::vector<Rank> members, int index, const EngineOptions
   cuts_parameters = width > 1 && options.sharding == Sharding::fsdp;
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline strategies

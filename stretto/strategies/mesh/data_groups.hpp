@@ -7,7 +7,7 @@
 #include "stretto/runtime/types.hpp"
 #include "stretto/strategies/engine_options.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline strategies {
 
 struct DataGroups {
   /// `members` are ranks of the job, and `index` is this one's place among them.
@@ -29,4 +29,4 @@ struct DataGroups {
   bool cuts_parameters = false;
 };
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline strategies

@@ -9,7 +9,7 @@
 
 #include "stretto/runtime/error.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline strategies {
 namespace {
 
 std::vector<int> balance(const std::vector<double>& costs, std::size_t stages) {
@@ -104,4 +104,4 @@ std::vector<int> split_into_stages(const std::vector<double>& costs,
   return given;
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline strategies

@@ -6,7 +6,7 @@
 #include "stretto/runtime/types.hpp"
 #include "stretto/strategies/modes.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline strategies {
 
 /// How many data-parallel ranks are left. Throws UsageError if the mesh does not fit.
 int count_data_ranks(int ranks, int pipeline, int tensor);
@@ -22,4 +22,4 @@ int count_stages(const PipelineOptions& pipeline);
 std::vector<int> split_into_stages(const std::vector<double>& costs,
                                    const PipelineOptions& pipeline);
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline strategies

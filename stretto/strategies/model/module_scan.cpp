@@ -7,7 +7,7 @@
 
 #include "stretto/runtime/support/hash.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline strategies {
 namespace {
 
 std::string join(const std::string& prefix, const std::string& name) {
@@ -139,4 +139,4 @@ void ModuleScan::add(ParameterTable& table, torch::nn::Module& module, const std
   }
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline strategies

@@ -11,7 +11,7 @@
 #include "stretto/strategies/model/parameter_table.hpp"
 #include "stretto/strategies/unit.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline strategies {
 
 struct ModuleScan {
   /// Adds a module whose names begin with `name`, inside the unit `enclosing`. `block` is its
@@ -32,4 +32,4 @@ struct ModuleScan {
   std::vector<std::pair<std::string, at::Tensor>> buffers;
 };
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline strategies

@@ -7,7 +7,7 @@
 
 #include "stretto/runtime/error.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline strategies {
 namespace {
 
 // The fused optimizers' last bits depend on where a tensor is cut, unless offsets and cuts are
@@ -158,4 +158,4 @@ Piece ParameterTable::piece(const Parameter& parameter) const {
   return {{begin - parameter.range.begin, count}, {begin - shard.begin, count}};
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline strategies

@@ -17,7 +17,7 @@
 #include "stretto/strategies/mesh/data_groups.hpp"
 #include "stretto/strategies/shard_spec.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline strategies {
 
 using Index = std::size_t;
 
@@ -122,4 +122,4 @@ at::ScalarType type_of(Precision precision);
 /// As Parameter::group has it.
 Index group_of(const ParameterInfo& info, const EngineOptions& options);
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline strategies

@@ -6,7 +6,7 @@
 #include <cstdint>
 #include <tuple>
 
-namespace stretto::detail {
+namespace stretto::detail::inline strategies {
 
 struct Slice {
   /// Runs of `run` elements begin at `offset`, and every `stride` after it.
@@ -61,4 +61,4 @@ void for_each_overlap(const Slice& one, const Slice& other, Visit visit) {
   }
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline strategies

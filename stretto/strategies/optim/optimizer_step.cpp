@@ -10,7 +10,7 @@
 #include "stretto/tensors/staging.hpp"
 #include "stretto/transports/profiling.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline strategies {
 namespace {
 
 // The loss is a sum, whose gradient is already larger than a mean's by the count. So the scale
@@ -215,4 +215,4 @@ void OptimizerStep::discard() {
   tally_ = {};
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline strategies

@@ -8,7 +8,7 @@
 #include "stretto/strategies/sharding/replicated_parameters.hpp"
 #include "stretto/strategies/sharding/weights.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline strategies {
 
 class OptimizerStep {
  public:
@@ -102,4 +102,4 @@ class OptimizerStep {
   WorkTimer work_time_;
 };
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline strategies

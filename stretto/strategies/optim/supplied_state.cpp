@@ -4,7 +4,7 @@
 
 #include "stretto/runtime/error.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline strategies {
 namespace {
 
 namespace optim = torch::optim;
@@ -77,4 +77,4 @@ NamedTensors supplied_state(optim::Optimizer& optimizer, const at::Tensor& param
       "RMSprop, or SGD without dampening");
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline strategies

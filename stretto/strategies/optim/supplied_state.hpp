@@ -5,11 +5,11 @@
 
 #include "stretto/strategies/optim/updater.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline strategies {
 
 /// Makes the state if the optimizer has not yet, and sets its count of steps. Throws UsageError
 /// for an optimizer of another class.
 NamedTensors supplied_state(torch::optim::Optimizer& optimizer, const at::Tensor& parameter,
                             std::int64_t steps);
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline strategies

@@ -6,7 +6,7 @@
 #include <ATen/ATen.h>
 #include <fmt/format.h>
 
-namespace stretto::detail {
+namespace stretto::detail::inline strategies {
 namespace {
 
 std::size_t count_moments(const Optimizer& optimizer) {
@@ -189,4 +189,4 @@ void TorchUpdater::apply(const TorchOptimizer& /*settings*/, const Batch& batch)
   for (const at::Tensor& value : batch.values) value.mutable_grad().reset();
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline strategies

@@ -7,7 +7,7 @@
 #include "stretto/strategies/optim/supplied_state.hpp"
 #include "stretto/strategies/sharding/weights.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline strategies {
 
 class TorchUpdater final : public Updater {
  public:
@@ -51,4 +51,4 @@ class TorchUpdater final : public Updater {
 /// Throws UsageError for settings that no optimizer can use.
 void validate(const Optimizer& optimizer, const EngineOptions& options);
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline strategies

@@ -10,7 +10,7 @@
 
 #include "stretto/strategies/model/parameter_table.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline strategies {
 
 using NamedTensors = std::vector<std::pair<std::string, at::Tensor>>;
 
@@ -44,4 +44,4 @@ class Updater {
   virtual void set_steps(Index parameter, std::int64_t steps) = 0;
 };
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline strategies

@@ -4,7 +4,7 @@
 #include <map>
 #include <ranges>
 
-namespace stretto::detail {
+namespace stretto::detail::inline strategies {
 
 std::vector<BackwardOp> plan_backward_order(const ParameterTable& table,
                                             const std::vector<UnitCall>& calls) {
@@ -32,4 +32,4 @@ std::vector<BackwardOp> plan_backward_order(const ParameterTable& table,
   return script;
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline strategies

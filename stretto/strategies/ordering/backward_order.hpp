@@ -12,7 +12,7 @@
 #include "stretto/strategies/model/parameter_table.hpp"
 #include "stretto/strategies/ordering/uneven_join.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline strategies {
 
 /// One forward of a unit. The times are a count of all beginnings and ends.
 struct UnitCall {
@@ -30,4 +30,4 @@ struct BackwardOp {
 std::vector<BackwardOp> plan_backward_order(const ParameterTable& table,
                                             const std::vector<UnitCall>& calls);
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline strategies

@@ -7,7 +7,7 @@
 #include "stretto/strategies/optim/torch_updater.hpp"
 #include "stretto/strategies/sharding/connect.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline strategies {
 namespace {
 
 std::string describe_tensor(const at::Tensor& tensor) {
@@ -277,4 +277,4 @@ void ShardedModel::write(const std::string& name, const at::Tensor& value) {
   if (const Index* index = context_.table.find(entry.info.name)) weights_.write(*index, agreed);
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline strategies

@@ -8,7 +8,7 @@
 #include "stretto/strategies/optim/optimizer_step.hpp"
 #include "stretto/strategies/ordering/uneven_join.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline strategies {
 
 class ShardedModel {
  public:
@@ -67,4 +67,4 @@ class ShardedModel {
   std::string actor_name_;
 };
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline strategies

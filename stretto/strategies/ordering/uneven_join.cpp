@@ -2,7 +2,7 @@
 
 #include <fmt/format.h>
 
-namespace stretto::detail {
+namespace stretto::detail::inline strategies {
 namespace {
 
 // Every rank records this as it leaves a join, so that one that has not yet heard of the
@@ -121,4 +121,4 @@ void UnevenJoin::follow(Entry entry, const std::string& where) {
   invariant(false, "the Journal reports entries that differ");
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline strategies

@@ -14,7 +14,7 @@
 #include "stretto/strategies/sharding/gather_cache.hpp"
 #include "stretto/tensors/rank_context.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline strategies {
 
 struct Op {
   enum class Kind { enter, leave, reduce, sum, read, discard, step };
@@ -65,4 +65,4 @@ class UnevenJoin {
   std::uint64_t enrolled_ = 0;
 };
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline strategies

@@ -7,7 +7,7 @@
 #include "stretto/strategies/mesh/partition.hpp"
 #include "stretto/tensors/staging.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline strategies {
 
 BlockSequence::BlockSequence(const Blueprint& blueprint, ShardedModel& model)
     : context_(model.context()), converts_inputs_(blueprint.converts_inputs) {
@@ -92,4 +92,4 @@ Tensors BlockSequence::forward(int stage, Tensors values, const std::optional<Te
   return values;
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline strategies

@@ -9,7 +9,7 @@
 #include "stretto/strategies/blueprint.hpp"
 #include "stretto/strategies/ordering/sharded_model.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline strategies {
 
 class BlockSequence : public torch::nn::Module {
  public:
@@ -37,4 +37,4 @@ class BlockSequence : public torch::nn::Module {
   std::deque<std::deque<Member>> stages_;
 };
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline strategies

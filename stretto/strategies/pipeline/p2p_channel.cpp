@@ -8,7 +8,7 @@
 #include <c10/core/impl/VirtualGuardImpl.h>
 #include <fmt/format.h>
 
-namespace stretto::detail {
+namespace stretto::detail::inline strategies {
 namespace {
 
 // Bounds what a rank that only runs forward piles up for a slower one.
@@ -107,4 +107,4 @@ P2pChannel::Arrival P2pChannel::receive(Rank peer, const std::string& label) {
   };
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline strategies

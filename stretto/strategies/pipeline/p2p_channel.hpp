@@ -8,7 +8,7 @@
 #include "stretto/strategies/pipeline/stage_actor.hpp"
 #include "stretto/strategies/sharding/engine_context.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline strategies {
 
 class P2pChannel {
  public:
@@ -36,4 +36,4 @@ class P2pChannel {
   std::deque<Future<>> sending_;
 };
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline strategies

@@ -5,7 +5,7 @@
 
 #include "stretto/tensors/staging.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline strategies {
 namespace {
 
 using Pass = Task::Pass;
@@ -192,4 +192,4 @@ Tensors Pipeline::forward(const Tensors& inputs) {
   return values;
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline strategies

@@ -13,7 +13,7 @@
 #include "stretto/strategies/pipeline/p2p_channel.hpp"
 #include "stretto/strategies/pipeline/timetable.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline strategies {
 
 class Pipeline {
  public:
@@ -66,4 +66,4 @@ class Pipeline {
   std::array<Plan, 2> plans_;
 };
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline strategies

@@ -7,7 +7,7 @@
 
 #include "stretto/strategies/mesh/partition.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline strategies {
 namespace {
 
 using Pass = Task::Pass;
@@ -102,4 +102,4 @@ std::string describe(const Task& task) {
                      task.microbatch, task.stage);
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline strategies

@@ -8,7 +8,7 @@
 
 #include "stretto/strategies/modes.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline strategies {
 
 struct Task {
   /// Where a schedule has `weights`, its `backward` leaves the weights' gradients to that.
@@ -39,4 +39,4 @@ std::int64_t most_in_flight(const TaskOrder& order, int rank);
 /// "the backward pass of microbatch 5 in stage 1"
 std::string describe(const Task& task);
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline strategies

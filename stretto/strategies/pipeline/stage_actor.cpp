@@ -1,6 +1,6 @@
 #include "stretto/strategies/pipeline/stage_actor.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline strategies {
 
 Future<std::vector<Buffer>> StageActor::move(Rank from, Rank to, const std::vector<Buffer>& buffers,
                                              const std::string& label) {
@@ -33,4 +33,4 @@ Future<std::vector<Buffer>> StageActor::handle(ReceiveTensors message) {
   co_return co_await contents;
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline strategies

@@ -12,7 +12,7 @@
 #include "stretto/runtime/actor.hpp"
 #include "stretto/transports/collectives.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline strategies {
 
 constexpr std::size_t message_header_bytes = 4096;
 
@@ -52,4 +52,4 @@ class StageActor : public Actor {
   std::map<Rank, Future<>> turns_;
 };
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline strategies

@@ -9,7 +9,7 @@
 
 #include "stretto/runtime/error.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline strategies {
 namespace {
 
 using Pass = Task::Pass;
@@ -118,4 +118,4 @@ void check_programs(const TaskOrder& order, const std::vector<StageProgram>& pro
   });
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline strategies

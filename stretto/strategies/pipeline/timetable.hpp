@@ -10,7 +10,7 @@
 
 #include "stretto/strategies/pipeline/schedules.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline strategies {
 
 /// A whole backward pass takes `backward + weights`.
 struct StageCost {
@@ -48,4 +48,4 @@ std::vector<StageProgram> write_programs(const TaskOrder& order);
 /// buffers nothing, with each task's input there before it starts.
 void check_programs(const TaskOrder& order, const std::vector<StageProgram>& programs);
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline strategies

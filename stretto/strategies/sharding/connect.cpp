@@ -8,7 +8,7 @@
 #include "stretto/tensors/tensor_buffer.hpp"
 #include "stretto/transports/collectives/call.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline strategies {
 namespace {
 
 // For calls whose sizes depend on the batch. NCCL picks its algorithm by a call's size and type.
@@ -107,4 +107,4 @@ void connect_communicators(const EngineContext& context, const ReplicatedParamet
   }
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline strategies

@@ -6,9 +6,9 @@
 
 #include "stretto/strategies/sharding/replicated_parameters.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline strategies {
 
 /// Every rank calls it, once the table is complete.
 void connect_communicators(const EngineContext& context, const ReplicatedParameters& copies);
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline strategies

@@ -5,7 +5,7 @@
 #include "stretto/strategies/mesh/partition.hpp"
 #include "stretto/tensors/staging.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline strategies {
 namespace {
 
 Mesh make_mesh(const World& world, const EngineOptions& options) {
@@ -64,4 +64,4 @@ void EngineContext::drain() const {
   download(rank_context, at::zeros({}, on_device(at::kByte)));
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline strategies

@@ -7,7 +7,7 @@
 #include "stretto/strategies/sharding/sharding_actor.hpp"
 #include "stretto/tensors/rank_context.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline strategies {
 
 struct EngineContext {
   EngineContext(const World& world, const EngineOptions& options);
@@ -65,4 +65,4 @@ struct EngineContext {
   mutable Stream last_stream_ = rank_context.current_stream();
 };
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline strategies

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-namespace stretto::detail {
+namespace stretto::detail::inline strategies {
 
 GatherCache::GatherCache(Collectives& collectives, Device& device, Group group,
                          std::vector<GatherPlan> units, bool prefetches)
@@ -87,4 +87,4 @@ Future<Buffer> GatherCache::clear() {
   return last_gather_;
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline strategies

@@ -11,7 +11,7 @@
 #include "stretto/runtime/device.hpp"
 #include "stretto/transports/collectives.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline strategies {
 
 enum class Phase { inference, forward, backward };
 
@@ -74,4 +74,4 @@ class GatherCache {
   std::map<Visit, std::optional<std::size_t>> successors_;
 };
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline strategies

@@ -7,7 +7,7 @@
 
 #include "stretto/tensors/tensor_buffer.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline strategies {
 namespace {
 
 Pool pool_of(const FlatParameter& flat) {
@@ -164,4 +164,4 @@ void Gradients::clear() {
   used_.assign(used_.size(), false);
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline strategies

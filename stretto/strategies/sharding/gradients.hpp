@@ -12,7 +12,7 @@
 #include "stretto/strategies/sharding/poisoned_grads.hpp"
 #include "stretto/strategies/unit_host.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline strategies {
 
 class Gradients {
  public:
@@ -64,4 +64,4 @@ class Gradients {
   std::vector<bool> written_;
 };
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline strategies

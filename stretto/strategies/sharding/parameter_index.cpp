@@ -6,7 +6,7 @@
 
 #include "stretto/tensors/gather_values.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline strategies {
 namespace {
 
 std::vector<IndexEntry> own_entries(const EngineContext& context, const ModuleScan& scan) {
@@ -110,4 +110,4 @@ const IndexEntry& ParameterIndex::at(const std::string& name) const {
                                name, entries_.front().info.name));
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline strategies

@@ -9,7 +9,7 @@
 #include "stretto/strategies/model/module_scan.hpp"
 #include "stretto/strategies/sharding/engine_context.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline strategies {
 
 struct IndexEntry {
   ParameterInfo info;
@@ -45,4 +45,4 @@ class ParameterIndex {
   std::map<std::string, Index> places_;
 };
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline strategies

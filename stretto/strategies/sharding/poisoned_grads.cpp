@@ -5,7 +5,7 @@
 
 #include "stretto/runtime/error.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline strategies {
 
 at::Tensor poisoned_grad_for(const at::Tensor& tensor, const std::string& message) {
   const at::Storage storage({}, tensor.nbytes(), at::DataPtr(nullptr, tensor.device()));
@@ -58,4 +58,4 @@ void PoisonedGrads::remove_all() {
   }
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline strategies

@@ -7,7 +7,7 @@
 
 #include "stretto/strategies/model/parameter_table.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline strategies {
 
 /// Has the tensor's shape, type and device, and throws the message when its values are touched.
 at::Tensor poisoned_grad_for(const at::Tensor& tensor, const std::string& message);
@@ -34,4 +34,4 @@ class PoisonedGrads {
   std::vector<bool> planted_;
 };
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline strategies

@@ -3,7 +3,7 @@
 #include <ATen/ATen.h>
 #include <fmt/format.h>
 
-namespace stretto::detail {
+namespace stretto::detail::inline strategies {
 
 ReplicatedParameters::ReplicatedParameters(const EngineContext& context,
                                            const ParameterIndex& parameter_index)
@@ -85,4 +85,4 @@ void ReplicatedParameters::expect_agreement(Index flat, const at::Tensor& own,
   }
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline strategies

@@ -9,7 +9,7 @@
 #include "stretto/strategies/sharding/parameter_index.hpp"
 #include "stretto/strategies/sharding/weights.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline strategies {
 
 class ReplicatedParameters {
  public:
@@ -40,4 +40,4 @@ class ReplicatedParameters {
   bool has_combined_ = false;
 };
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline strategies

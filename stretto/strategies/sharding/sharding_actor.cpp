@@ -1,6 +1,6 @@
 #include "stretto/strategies/sharding/sharding_actor.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline strategies {
 
 ShardingActor::ShardingActor(Collectives& collectives, Device& device, ShardingPlan plan)
     : collectives_(collectives),
@@ -70,4 +70,4 @@ Future<Buffer> ShardingActor::send_home(const Future<Buffer>& sum, const Buffer&
   });
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline strategies

@@ -11,7 +11,7 @@
 #include "stretto/runtime/actor.hpp"
 #include "stretto/strategies/sharding/gather_cache.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline strategies {
 
 /// Units' gradients and the root's buckets differ much in size, so each has its own buffers.
 enum class Pool { units, root };
@@ -118,4 +118,4 @@ class ShardingActor : public Actor {
   std::optional<Stream> homeward_;
 };
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline strategies

@@ -4,7 +4,7 @@
 #include <c10/core/StorageImpl.h>
 #include <torch/version.h>
 
-namespace stretto::detail {
+namespace stretto::detail::inline strategies {
 
 #if TORCH_VERSION_MAJOR > 2 || TORCH_VERSION_MINOR >= 14
 
@@ -26,4 +26,4 @@ inline void allow_access(c10::StorageImpl& storage) { access_mark(storage) = fal
 
 #endif
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline strategies

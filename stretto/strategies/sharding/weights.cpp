@@ -6,7 +6,7 @@
 
 #include "stretto/strategies/sharding/storage_access.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline strategies {
 
 Weights::~Weights() {
   for (Index unit = 0; unit < entries_.size(); ++unit) {
@@ -273,4 +273,4 @@ void Weights::check_handles() const {
   }
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline strategies

@@ -9,7 +9,7 @@
 
 #include "stretto/strategies/sharding/engine_context.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline strategies {
 
 class Weights {
  public:
@@ -89,4 +89,4 @@ class Weights {
   bool is_uploading_ = false;
 };
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline strategies

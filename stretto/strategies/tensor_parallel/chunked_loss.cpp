@@ -10,7 +10,7 @@
 #include "stretto/strategies/tensor_parallel/loss_chunks.hpp"
 #include "stretto/strategies/tensor_parallel/transfers.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline strategies {
 namespace {
 
 using torch::autograd::AutogradContext;
@@ -219,4 +219,4 @@ at::Tensor chunked_cross_entropy(const std::shared_ptr<UnitHost>& host, const at
   return CrossEntropy::apply(at::TensorList(operands), targets, setting);
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline strategies

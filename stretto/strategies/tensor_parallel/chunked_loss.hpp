@@ -5,7 +5,7 @@
 
 #include "stretto/strategies/tensor_parallel/product.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline strategies {
 
 /// Of a target that counts for nothing.
 constexpr std::int64_t ignored_target = -100;
@@ -16,4 +16,4 @@ at::Tensor chunked_cross_entropy(const std::shared_ptr<UnitHost>& host, const at
                                  const Factor& head, const at::Tensor& targets,
                                  std::int64_t classes, bool is_split);
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline strategies

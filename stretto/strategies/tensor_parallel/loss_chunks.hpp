@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <cstdint>
 
-namespace stretto::detail {
+namespace stretto::detail::inline strategies {
 
 /// The tokens whose logits exist at once, where a rank has `classes` of them for each. A chunk must
 /// be tall enough that its products are not bound by reading the weight, and on a GPU by launches.
@@ -21,4 +21,4 @@ constexpr bool keeps_logit_gradient(std::int64_t tokens, std::int64_t width,
   return tokens * number_bytes < width * 4;
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline strategies

@@ -6,7 +6,7 @@
 
 #include "stretto/strategies/tensor_parallel/transfers.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline strategies {
 namespace {
 
 using torch::autograd::AutogradContext;
@@ -112,4 +112,4 @@ std::vector<at::Tensor> multiply(const std::shared_ptr<UnitHost>& host, const at
                         c10::make_intrusive<Setting>(host, factors, gathers_input));
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline strategies

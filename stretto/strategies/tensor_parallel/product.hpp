@@ -7,7 +7,7 @@
 
 #include "stretto/strategies/unit_host.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline strategies {
 
 struct Factor {
   at::Tensor weight;
@@ -30,4 +30,4 @@ void add_product(at::Tensor sum, const at::Tensor& left, const at::Tensor& right
 std::vector<at::Tensor> multiply(const std::shared_ptr<UnitHost>& host, const at::Tensor& input,
                                  const std::vector<Factor>& factors, bool gathers_input);
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline strategies

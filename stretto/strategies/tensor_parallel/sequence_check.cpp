@@ -6,7 +6,7 @@
 #include "stretto/strategies/tensor_parallel/transfers.hpp"
 #include "stretto/tensors/gather_values.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline strategies {
 namespace {
 
 // Of the process, since split_sequence knows no engine and may run on a loader's thread.
@@ -55,4 +55,4 @@ void SequenceCheck::conclude() {
       "stretto::Embedding");
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline strategies

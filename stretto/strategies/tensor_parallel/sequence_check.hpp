@@ -8,7 +8,7 @@
 #include "stretto/strategies/mesh.hpp"
 #include "stretto/strategies/unit_host.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline strategies {
 
 class SequenceCheck {
  public:
@@ -32,4 +32,4 @@ class SequenceCheck {
   bool has_concluded_ = false;
 };
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline strategies

@@ -5,7 +5,7 @@
 
 #include "stretto/strategies/tensor_parallel/sequence_check.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline strategies {
 namespace {
 
 using torch::autograd::AutogradContext;
@@ -98,4 +98,4 @@ at::Tensor sum_gradients(const std::shared_ptr<UnitHost>& host, const at::Tensor
   return Transferred::apply(value, c10::make_intrusive<Way>(host, copy, sum));
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline strategies

@@ -7,7 +7,7 @@
 #include "stretto/strategies/unit_host.hpp"
 #include "stretto/tensors/world.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline strategies {
 
 /// With dimension -2 as two: the rank, and the position in its part.
 at::Tensor parts_of_sequence(const at::Tensor& whole, int ranks);
@@ -30,4 +30,4 @@ void expect_same_input(const UnitHost& host, const at::Tensor& input);
 /// A graph holds its host weakly. Throws if it has outlived it.
 std::shared_ptr<UnitHost> expect_alive(const std::weak_ptr<UnitHost>& host);
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline strategies

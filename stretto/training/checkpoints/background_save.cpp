@@ -1,6 +1,6 @@
 #include "stretto/training/checkpoints/background_save.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline training {
 
 void BackgroundSave::start(const World& world, const SavedState& state, std::int64_t step,
                            Save save) {
@@ -29,4 +29,4 @@ std::optional<SaveResult> BackgroundSave::collect(bool waits) {
   return result_.get();
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline training

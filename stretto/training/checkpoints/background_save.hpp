@@ -6,7 +6,7 @@
 #include "stretto/training/checkpoints/stores/staged_shard.hpp"
 #include "stretto/training/checkpoints/timing.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline training {
 
 struct SaveResult {
   std::int64_t step = 0;
@@ -30,4 +30,4 @@ class BackgroundSave {
   std::future<SaveResult> result_;
 };
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline training

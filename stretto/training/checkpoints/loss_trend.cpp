@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
-namespace stretto::detail {
+namespace stretto::detail::inline training {
 namespace {
 
 constexpr double weight_of_a_step = 0.1;
@@ -36,4 +36,4 @@ void LossTrend::stepped(std::int64_t step, double loss, double grad_norm, bool i
   if (is_sound && !has_loss_risen && !has_norm_risen) calm = static_cast<double>(step);
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline training

@@ -5,7 +5,7 @@
 #include <array>
 #include <cstdint>
 
-namespace stretto::detail {
+namespace stretto::detail::inline training {
 
 class LossTrend {
  public:
@@ -22,4 +22,4 @@ class LossTrend {
   static std::array<double, 5> initial();
 };
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline training

@@ -4,7 +4,7 @@
 
 #include <unistd.h>
 
-namespace stretto::detail {
+namespace stretto::detail::inline training {
 namespace {
 
 std::atomic<int> first_caught = 0;
@@ -48,4 +48,4 @@ StopSignals::~StopSignals() {
 
 int StopSignals::caught() { return first_caught; }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline training

@@ -5,7 +5,7 @@
 #include <array>
 #include <csignal>
 
-namespace stretto::detail {
+namespace stretto::detail::inline training {
 
 /// At most one may live at a time.
 class StopSignals {
@@ -23,4 +23,4 @@ class StopSignals {
   std::array<struct sigaction, numbers.size()> before_{};
 };
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline training

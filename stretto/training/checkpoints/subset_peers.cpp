@@ -6,7 +6,7 @@
 
 #include "stretto/tensors/gather_values.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline training {
 namespace {
 
 constexpr const char* peers_name = ".peers";
@@ -69,4 +69,4 @@ int SubsetPeers::checkpoints_needed() const {
                  saved_, [&](std::int64_t step) { return step >= last_.on_all_disks; }));
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline training

@@ -7,7 +7,7 @@
 #include "stretto/actors/snapshots/common_step.hpp"
 #include "stretto/training/checkpoints/stores/stores.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline training {
 
 class SubsetPeers {
  public:
@@ -32,4 +32,4 @@ class SubsetPeers {
   std::deque<std::int64_t> saved_;
 };
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline training

@@ -4,7 +4,7 @@
 #include <cstdlib>
 #include <utility>
 
-namespace stretto::detail {
+namespace stretto::detail::inline training {
 namespace {
 
 using namespace std::chrono_literals;
@@ -80,4 +80,4 @@ std::optional<SaveTiming::Clock::time_point> within_allocation(
   return std::min(deadline.value_or(end), end);
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline training

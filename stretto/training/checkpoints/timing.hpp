@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <optional>
 
-namespace stretto::detail {
+namespace stretto::detail::inline training {
 
 using Seconds = std::chrono::duration<double>;
 
@@ -55,4 +55,4 @@ class SaveTiming {
 std::optional<SaveTiming::Clock::time_point> within_allocation(
     std::optional<SaveTiming::Clock::time_point> deadline);
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline training

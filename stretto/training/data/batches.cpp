@@ -8,7 +8,7 @@
 #include "stretto/tensors/gather_values.hpp"
 #include "stretto/tensors/staging.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline training {
 
 Microbatches microbatches_of(const Samples& samples, std::vector<std::int64_t> chosen,
                              std::int64_t size, at::Device device,
@@ -47,4 +47,4 @@ void refuse_if_any(const World& world, const std::optional<std::string>& problem
   }
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline training

@@ -12,7 +12,7 @@
 #include "stretto/training/data/sample_order.hpp"
 #include "stretto/training/data/samples.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline training {
 
 /// Microbatch k is `size` of `chosen`, from place k * size; the last may be short. Its one input
 /// and its one target are [samples, seq_len]. One that cannot be read is zeros, so that the other
@@ -28,4 +28,4 @@ Microbatches preloaded(const Microbatches& microbatches, const Mesh& mesh);
 /// Every rank calls it, and all throw a UsageError if any has a problem.
 void refuse_if_any(const World& world, const std::optional<std::string>& problem);
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline training

@@ -13,7 +13,7 @@
 #include "stretto/training/data/tokens.hpp"
 #include "stretto/training/formats/files.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline training {
 namespace {
 
 namespace fs = std::filesystem;
@@ -167,4 +167,4 @@ Paths without_files(Paths files, const Paths& others) {
   return files;
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline training

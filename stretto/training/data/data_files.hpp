@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-namespace stretto::detail {
+namespace stretto::detail::inline training {
 
 enum class FileKind { text, tokens };
 
@@ -33,4 +33,4 @@ std::vector<std::filesystem::path> find_files(
 std::vector<std::filesystem::path> without_files(std::vector<std::filesystem::path> files,
                                                  const std::vector<std::filesystem::path>& others);
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline training

@@ -6,7 +6,7 @@
 #include <ATen/ops/from_blob.h>
 #include <ATen/ops/randperm.h>
 
-namespace stretto::detail {
+namespace stretto::detail::inline training {
 
 Indices epoch_order(std::int64_t count, std::optional<std::uint64_t> seed, std::int64_t epoch) {
   Indices order(count);
@@ -19,4 +19,4 @@ Indices epoch_order(std::int64_t count, std::optional<std::uint64_t> seed, std::
   return order;
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline training

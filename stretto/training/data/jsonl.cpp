@@ -8,7 +8,7 @@
 #include "stretto/runtime/error.hpp"
 #include "stretto/training/formats/files.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline training {
 namespace {
 
 constexpr std::uint64_t bytes_between_marks = 16 << 10;
@@ -93,4 +93,4 @@ std::string JsonlIndex::take_text(std::string_view& lines, std::int64_t number) 
   return text.empty() ? "" : text + '\n';
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline training

@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-namespace stretto::detail {
+namespace stretto::detail::inline training {
 
 /// Its calls throw a UsageError that names a line which has no text.
 class JsonlIndex {
@@ -36,4 +36,4 @@ class JsonlIndex {
   std::vector<Mark> marks_{Mark{}};
 };
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline training

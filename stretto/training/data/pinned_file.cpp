@@ -10,7 +10,7 @@
 #include "stretto/runtime/support/hash.hpp"
 #include "stretto/training/formats/files.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline training {
 namespace {
 
 namespace fs = std::filesystem;
@@ -139,4 +139,4 @@ std::string PinnedReader::read_unchecked(std::int64_t first, std::int64_t count)
   return index_->text(read, first, count);
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline training

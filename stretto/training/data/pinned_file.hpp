@@ -14,7 +14,7 @@
 #include "stretto/training/data/jsonl.hpp"
 #include "stretto/training/data/tokens.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline training {
 
 /// It is stored in checkpoints, by the names of its fields.
 struct PinnedFile {
@@ -68,4 +68,4 @@ class PinnedReader {
   std::optional<JsonlIndex> index_;
 };
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline training

@@ -7,7 +7,7 @@
 
 #include "stretto/runtime/error.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline training {
 
 Prefetcher::Prefetcher(std::size_t count, std::function<Result(std::size_t)> load, int workers,
                        int ahead)
@@ -58,4 +58,4 @@ void Prefetcher::work(const std::stop_token& stop) {
   }
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline training

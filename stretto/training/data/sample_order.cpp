@@ -5,7 +5,7 @@
 
 #include "stretto/training/data/epoch_order.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline training {
 namespace {
 
 /// Once one sample in this many is taken, shuffling them all costs no more than going on.
@@ -71,4 +71,4 @@ void SampleOrder::settle_next() {
   if (other != place) shuffle_.moved.emplace(other, take(place));
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline training

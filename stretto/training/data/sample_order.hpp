@@ -9,7 +9,7 @@
 
 #include "stretto/training/indices.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline training {
 
 /// Epoch after epoch of all samples, each in its epoch_order(). From `most_in_pytorch_order`
 /// samples on, an epoch has an order of Stretto's own.
@@ -43,4 +43,4 @@ class SampleOrder {
   Shuffle shuffle_;
 };
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline training

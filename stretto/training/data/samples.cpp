@@ -7,7 +7,7 @@
 
 #include "stretto/training/formats/files.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline training {
 namespace {
 
 constexpr std::int64_t tokens_checked_at_once = 1 << 18;
@@ -79,4 +79,4 @@ void Samples::read_tokens(const Part& part, std::int64_t first,
   }
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline training

@@ -13,7 +13,7 @@
 
 #include "stretto/training/data/pinned_file.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline training {
 
 class Samples {
  public:
@@ -52,4 +52,4 @@ class Samples {
   std::unique_ptr<std::mutex> reading_ = std::make_unique<std::mutex>();
 };
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline training

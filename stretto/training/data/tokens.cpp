@@ -10,7 +10,7 @@
 #include "stretto/training/formats/files.hpp"
 #include "stretto/training/formats/llm_c.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline training {
 namespace {
 
 namespace fs = std::filesystem;
@@ -103,4 +103,4 @@ std::string extension_of(const fs::path& path) {
   return extension;
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline training

@@ -8,7 +8,7 @@
 
 #include "stretto/training/formats/npy.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline training {
 
 enum class DataFormat { automatic, text, npy, llm_c, uint16, uint32, jsonl };
 
@@ -33,4 +33,4 @@ Tokens open_tokens(const std::filesystem::path& path, DataFormat format);
 /// In lower case.
 std::string extension_of(const std::filesystem::path& path);
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline training

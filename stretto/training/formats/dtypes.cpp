@@ -4,7 +4,7 @@
 
 #include "stretto/runtime/error.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline training {
 namespace {
 
 constexpr auto spellings = std::to_array<std::pair<at::ScalarType, std::string_view>>({
@@ -42,4 +42,4 @@ at::ScalarType torch_dtype(const std::string& dtype) {
   throw UsageError(fmt::format("LibTorch has no type {:?}", dtype));
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline training

@@ -16,7 +16,7 @@
 
 #include "stretto/runtime/error.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline training {
 namespace {
 
 namespace fs = std::filesystem;
@@ -258,4 +258,4 @@ void replace_file(const std::filesystem::path& path, std::string_view bytes) {
   }
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline training

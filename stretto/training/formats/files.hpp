@@ -10,7 +10,7 @@
 
 #include "stretto/runtime/error.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline training {
 
 /// A failure to write.
 class FileError : public Error {
@@ -144,4 +144,4 @@ class StagedFolder {
 /// is no regular file.
 void replace_file(const std::filesystem::path& path, std::string_view bytes);
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline training

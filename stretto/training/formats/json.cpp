@@ -10,7 +10,7 @@
 #include "stretto/runtime/support/text.hpp"
 #include "stretto/training/formats/files.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline training {
 namespace {
 
 using Json = nlohmann::json;
@@ -166,4 +166,4 @@ std::string valid_utf8(std::string_view text) {
   return Json::parse(std::string_view(json)).get<std::string>();
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline training

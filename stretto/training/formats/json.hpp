@@ -10,7 +10,7 @@
 #include <utility>
 #include <vector>
 
-namespace stretto::detail {
+namespace stretto::detail::inline training {
 
 /// A JSON object and the file it came from. Copies share the parsed text. A getter returns nothing
 /// for a key that is absent or null, and throws a UsageError for a value of another type.
@@ -55,4 +55,4 @@ std::string json_number(double value);
 /// With U+FFFD for bytes that are not UTF-8.
 std::string valid_utf8(std::string_view text);
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline training

@@ -6,7 +6,7 @@
 
 #include "stretto/training/formats/files.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline training {
 namespace {
 
 constexpr std::size_t header_bytes = 1024;
@@ -48,4 +48,4 @@ IntegerArray parse_llm_c(std::string_view file, const std::filesystem::path& ori
   return {file, kind->token_bytes};
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline training

@@ -4,11 +4,11 @@
 
 #include "stretto/training/formats/npy.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline training {
 
 bool is_llm_c(std::string_view file);
 
 /// Throws a UsageError that names `origin`.
 IntegerArray parse_llm_c(std::string_view file, const std::filesystem::path& origin);
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline training

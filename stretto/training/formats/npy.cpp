@@ -7,7 +7,7 @@
 
 #include "stretto/training/formats/files.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline training {
 namespace {
 
 constexpr std::string_view magic = "\x93NUMPY";
@@ -81,4 +81,4 @@ IntegerArray parse_npy(std::string_view file, const std::filesystem::path& origi
   return array;
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline training

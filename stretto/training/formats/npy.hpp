@@ -6,7 +6,7 @@
 #include <filesystem>
 #include <string_view>
 
-namespace stretto::detail {
+namespace stretto::detail::inline training {
 
 /// Integers of one width, side by side in memory that someone else owns.
 struct IntegerArray {
@@ -24,4 +24,4 @@ bool is_npy(std::string_view file);
 /// Throws a UsageError that names `origin` for damage, and for any array but a row of integers.
 IntegerArray parse_npy(std::string_view file, const std::filesystem::path& origin);
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline training

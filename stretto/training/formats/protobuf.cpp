@@ -1,6 +1,6 @@
 #include "stretto/training/formats/protobuf.hpp"
 
-namespace stretto::detail::protobuf {
+namespace stretto::detail::inline training::protobuf {
 namespace {
 
 constexpr unsigned type_bits = 3;
@@ -72,4 +72,4 @@ std::string_view Fields::bytes(int field) const {
   return found == values_.end() ? std::string_view() : found->second;
 }
 
-}  // namespace stretto::detail::protobuf
+}  // namespace stretto::detail::inline training::protobuf

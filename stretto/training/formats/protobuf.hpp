@@ -9,7 +9,7 @@
 #include <string>
 #include <string_view>
 
-namespace stretto::detail::protobuf {
+namespace stretto::detail::inline training::protobuf {
 
 static_assert(std::endian::native == std::endian::little);
 
@@ -67,4 +67,4 @@ class Fields {
   std::map<std::uint64_t, std::string_view> values_;
 };
 
-}  // namespace stretto::detail::protobuf
+}  // namespace stretto::detail::inline training::protobuf

@@ -12,7 +12,7 @@
 
 #include "stretto/runtime/error.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline training {
 namespace {
 
 namespace fs = std::filesystem;
@@ -178,4 +178,4 @@ void SafetensorsWriter::finish() {
   file_.sync();
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline training

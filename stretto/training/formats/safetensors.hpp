@@ -13,7 +13,7 @@
 #include "stretto/training/formats/files.hpp"
 #include "stretto/training/formats/json.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline training {
 
 struct TensorLayout {
   std::string name;
@@ -81,4 +81,4 @@ class SafetensorsWriter {
   std::size_t appended_ = 0;
 };
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline training

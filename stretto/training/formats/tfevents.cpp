@@ -9,7 +9,7 @@
 #include "stretto/training/formats/json.hpp"
 #include "stretto/training/formats/protobuf.hpp"
 
-namespace stretto::detail::tfevents {
+namespace stretto::detail::inline training::tfevents {
 namespace {
 
 using protobuf::Message;
@@ -127,4 +127,4 @@ void read(std::string_view file, const Visitor& visit) {
   }
 }
 
-}  // namespace stretto::detail::tfevents
+}  // namespace stretto::detail::inline training::tfevents

@@ -8,7 +8,7 @@
 #include <string_view>
 #include <vector>
 
-namespace stretto::detail::tfevents {
+namespace stretto::detail::inline training::tfevents {
 
 struct Moment {
   std::int64_t step = 0;
@@ -41,4 +41,4 @@ struct Visitor {
 /// Passes over all else, and stops at a record that is cut short or damaged, as TensorBoard does.
 void read(std::string_view file, const Visitor& visit);
 
-}  // namespace stretto::detail::tfevents
+}  // namespace stretto::detail::inline training::tfevents

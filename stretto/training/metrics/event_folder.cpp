@@ -16,7 +16,7 @@
 #include "stretto/training/formats/json.hpp"
 #include "stretto/training/formats/tfevents.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline training {
 namespace {
 
 namespace fs = std::filesystem;
@@ -151,4 +151,4 @@ std::string EventFolder::scalars_json() const {
                      fmt::join(series, ",\n"));
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline training

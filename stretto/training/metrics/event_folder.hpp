@@ -10,7 +10,7 @@
 
 #include "stretto/training/formats/files.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline training {
 
 class EventFolder {
  public:
@@ -41,4 +41,4 @@ class EventFolder {
   bool has_failed_ = false;
 };
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline training

@@ -12,7 +12,7 @@
 
 #include "stretto/training/formats/json.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline training {
 namespace {
 
 using Slice = RankTrace::Slice;
@@ -127,4 +127,4 @@ std::string trace_json(std::vector<RankTrace> ranks) {
   return fmt::format("{{\"traceEvents\":[\n{}\n]}}\n", fmt::join(events, ",\n"));
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline training

@@ -9,7 +9,7 @@
 
 #include "stretto/runtime/support/timeline.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline training {
 
 /// Of all ranks together. It bounds a file to some tens of megabytes.
 constexpr std::size_t most_traced_spans = 200'000;
@@ -42,4 +42,4 @@ RankTrace share_of(const std::deque<Span>& spans, int ranks);
 /// All on the first rank's clock, over the time for which no rank has dropped any.
 std::string trace_json(std::vector<RankTrace> ranks);
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline training

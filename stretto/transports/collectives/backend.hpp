@@ -8,7 +8,7 @@
 #include "stretto/transports/collectives/call.hpp"
 #include "stretto/transports/open.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline transports {
 
 struct Launch {
   /// The results may be touched after this.
@@ -34,4 +34,4 @@ std::unique_ptr<Backend> make_host_backend(const CollectivesParts& parts);
 /// Calls are in one order across all groups and lanes. The device is a CUDA one.
 std::unique_ptr<Backend> make_nccl_backend(const CollectivesParts& parts);
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline transports

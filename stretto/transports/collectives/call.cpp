@@ -6,7 +6,7 @@
 
 #include <fmt/format.h>
 
-namespace stretto::detail {
+namespace stretto::detail::inline transports {
 namespace {
 
 // Each in the order of its enum.
@@ -133,4 +133,4 @@ void check_call(const Call& call, Rank rank, int size) {
   check_peers(call, rank);
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline transports

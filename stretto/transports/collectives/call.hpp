@@ -10,7 +10,7 @@
 #include "stretto/transports/collectives.hpp"
 #include "stretto/transports/collectives/describe_ranks.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline transports {
 
 enum class Operation { all_gather, reduce_scatter, all_reduce, broadcast, barrier, exchange };
 
@@ -57,4 +57,4 @@ std::size_t index_of(const std::vector<Rank>& members, Rank rank);
 void check_members(const std::vector<Rank>& members, Rank rank, int size);
 void check_call(const Call& call, Rank rank, int size);
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline transports

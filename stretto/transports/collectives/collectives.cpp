@@ -9,7 +9,7 @@
 #include "stretto/transports/collectives/backend.hpp"
 #include "stretto/transports/collectives/ring_call_log.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline transports {
 namespace {
 
 constexpr std::size_t max_pending_calls = std::size_t{1} << 16;
@@ -278,4 +278,4 @@ std::unique_ptr<Collectives> make_collectives(const CollectivesParts& parts) {
   return std::make_unique<Front>(parts);
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline transports

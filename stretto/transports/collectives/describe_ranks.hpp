@@ -10,7 +10,7 @@
 
 #include "stretto/runtime/types.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline transports {
 
 /// As in "ranks 0, 1, 2". A long list is cut short.
 inline std::string describe_ranks(const std::vector<Rank>& ranks) {
@@ -22,4 +22,4 @@ inline std::string describe_ranks(const std::vector<Rank>& ranks) {
                      ranks.size() - shown);
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline transports

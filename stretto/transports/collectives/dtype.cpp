@@ -2,7 +2,7 @@
 
 #include <array>
 
-namespace stretto::detail {
+namespace stretto::detail::inline transports {
 namespace {
 
 struct Traits {
@@ -25,4 +25,4 @@ constexpr std::array<Traits, 8> traits{{{"uint8", 1},
 std::size_t size_of(DType dtype) { return traits.at(static_cast<std::size_t>(dtype)).bytes; }
 std::string_view name_of(DType dtype) { return traits.at(static_cast<std::size_t>(dtype)).name; }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline transports

@@ -1,6 +1,6 @@
 #include "stretto/transports/flight_recorder.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline transports {
 namespace {
 
 std::vector<RankRun> runs_of(const std::vector<Rank>& members) {
@@ -50,4 +50,4 @@ FlightRecord FlightRecorder::read() const {
   return record;
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline transports

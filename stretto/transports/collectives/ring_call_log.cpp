@@ -8,7 +8,7 @@
 
 #include "stretto/transports/collectives/call.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline transports {
 namespace {
 
 constexpr const char* postman_name = "stretto.journal";
@@ -251,4 +251,4 @@ std::exception_ptr RingCallLog::loss_of(Rank peer) const {
       PeerError(fmt::format("rank {} lost rank {}: {}", parts_.rank, peer, lost_.at(peer))));
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline transports

@@ -12,7 +12,7 @@
 
 #include "stretto/transports/collectives/watchdog.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline transports {
 
 /// One sequence of entries. Topic 0 is the members' own; others are for transfers between a pair.
 struct RingName {
@@ -103,4 +103,4 @@ class RingCallLog final : public CallLog {
   Scope scope_;
 };
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline transports

@@ -4,7 +4,7 @@
 
 #include <fmt/format.h>
 
-namespace stretto::detail {
+namespace stretto::detail::inline transports {
 
 Watchdog::Watch::Watch(Watchdog& watchdog, std::function<std::string()> describe)
     : watchdog_(watchdog),
@@ -31,4 +31,4 @@ void Watchdog::check() {
                              to_seconds(parts_.stall_timeout), waits_.front().describe()))));
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline transports

@@ -8,7 +8,7 @@
 
 #include "stretto/transports/open.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline transports {
 
 class Watchdog {
   struct Wait {
@@ -45,4 +45,4 @@ class Watchdog {
   bool is_armed_ = false;
 };
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline transports

@@ -2,7 +2,7 @@
 #include "stretto/transports/collectives/backend.hpp"
 #include "stretto/transports/profiling.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline transports {
 namespace {
 
 constexpr const char* reason = "this build of Stretto was made without CUDA and NCCL";
@@ -26,4 +26,4 @@ std::uint64_t free_gpu_bytes(const Device& /*device*/) { return 0; }
 ProfiledRange::ProfiledRange(const std::string& /*name*/) {}
 ProfiledRange::~ProfiledRange() = default;
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline transports

@@ -10,7 +10,7 @@
 #define STRETTO_SYMBOL(library, function) \
   (library).find<decltype(&(function))>(STRETTO_QUOTE(function))
 
-namespace stretto::detail {
+namespace stretto::detail::inline transports {
 namespace {
 
 class Library {
@@ -109,4 +109,4 @@ CudaApi load_cuda_api() {
   return api;
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline transports

@@ -8,7 +8,7 @@
 #include <cuda.h>
 #include <nccl.h>
 
-namespace stretto::detail {
+namespace stretto::detail::inline transports {
 
 struct CudaApi {
   decltype(&cuInit) init;
@@ -66,4 +66,4 @@ struct CudaApi {
 /// The installed libraries, which stay loaded. Throws UsageError, which says what is missing.
 CudaApi load_cuda_api();
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline transports

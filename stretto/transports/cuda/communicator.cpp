@@ -5,7 +5,7 @@
 #include <thread>
 #include <utility>
 
-namespace stretto::detail {
+namespace stretto::detail::inline transports {
 
 Future<> Pause::next() {
   const Duration longer = std::min<Duration>(2 * length_, std::chrono::milliseconds(1));
@@ -70,4 +70,4 @@ Future<> Communicator::settle() const {
   for (Pause pause; !poll();) co_await pause.next();
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline transports

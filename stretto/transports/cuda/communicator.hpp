@@ -7,7 +7,7 @@
 #include "stretto/transports/collectives/backend.hpp"
 #include "stretto/transports/cuda/cuda_device.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline transports {
 
 /// Waits between polls: briefly at first, and never for more than a millisecond.
 class Pause {
@@ -48,4 +48,4 @@ class Communicator {
   ncclComm_t handle_ = nullptr;
 };
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline transports

@@ -9,7 +9,7 @@
 
 #include "stretto/runtime/error.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline transports {
 namespace {
 
 struct CudaEvent final : Event {
@@ -156,4 +156,4 @@ Buffer CudaDevice::copy(const Buffer& from, Buffer to, Stream stream) {
   return to;
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline transports

@@ -11,7 +11,7 @@
 #include "stretto/runtime/device.hpp"
 #include "stretto/transports/cuda/api.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline transports {
 
 /// Held by memory, events and communicators, which may all outlive the device.
 class CudaContext {
@@ -89,4 +89,4 @@ class CudaDevice final : public Device {
 
 inline CUstream handle_of(Stream stream) { return static_cast<CUstream>(stream.handle); }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline transports

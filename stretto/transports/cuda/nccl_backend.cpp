@@ -11,7 +11,7 @@
 #include "stretto/transports/cuda/communicator.hpp"
 #include "stretto/transports/profiling.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline transports {
 namespace {
 
 constexpr Duration abort_timeout = std::chrono::seconds(5);
@@ -255,4 +255,4 @@ std::unique_ptr<Backend> make_nccl_backend(const CollectivesParts& parts) {
   return std::make_unique<NcclBackend>(parts);
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline transports

@@ -4,7 +4,7 @@
 
 #include <sched.h>
 
-namespace stretto::detail {
+namespace stretto::detail::inline transports {
 namespace {
 
 namespace fs = std::filesystem;
@@ -34,4 +34,4 @@ void bind_to_cores_near(const fs::path& device) {
   }
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline transports

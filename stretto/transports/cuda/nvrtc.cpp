@@ -5,7 +5,7 @@
 #include <dlfcn.h>
 #include <fmt/format.h>
 
-namespace stretto::detail {
+namespace stretto::detail::inline transports {
 namespace {
 
 namespace fs = std::filesystem;
@@ -55,4 +55,4 @@ std::optional<std::string> load_nvrtc() {
   return compiles(nvrtc) ? std::optional(version) : std::nullopt;
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline transports

@@ -7,10 +7,10 @@
 #include <optional>
 #include <string>
 
-namespace stretto::detail {
+namespace stretto::detail::inline transports {
 
 /// Loads the NVRTC that goes with this process's CUDA runtime. Returns its version, if it can then
 /// compile a kernel. It needs no GPU.
 std::optional<std::string> load_nvrtc();
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline transports

@@ -11,7 +11,7 @@
 #include "stretto/transports/cuda/numa.hpp"
 #include "stretto/transports/cuda/settings.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline transports {
 namespace {
 
 /// 2.26 can hang in the non-blocking mode, and those before it cannot order launches.
@@ -123,4 +123,4 @@ std::unique_ptr<Device> open_cuda_device(const GpuRequest& request) {
   return gpu;
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline transports

@@ -7,7 +7,7 @@
 #include <nvtx3/nvToolsExt.h>
 #endif
 
-namespace stretto::detail {
+namespace stretto::detail::inline transports {
 
 std::optional<GpuFacts> gpu_facts(const Device& device) {
   const auto* gpu = dynamic_cast<const CudaDevice*>(&device);
@@ -32,4 +32,4 @@ ProfiledRange::ProfiledRange(const std::string& /*name*/) {}
 ProfiledRange::~ProfiledRange() = default;
 #endif
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline transports

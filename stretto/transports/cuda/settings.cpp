@@ -6,7 +6,7 @@
 #include <pwd.h>
 #include <unistd.h>
 
-namespace stretto::detail {
+namespace stretto::detail::inline transports {
 namespace {
 
 std::string users_file() {
@@ -33,4 +33,4 @@ std::optional<std::string> nccl_setting(const std::string& name) {
   return nccl_setting_in("/etc/nccl.conf", name);
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline transports

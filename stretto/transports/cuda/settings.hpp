@@ -5,7 +5,7 @@
 #include <optional>
 #include <string>
 
-namespace stretto::detail {
+namespace stretto::detail::inline transports {
 
 /// From the environment, else from $NCCL_CONF_FILE or ~/.nccl.conf, else from /etc/nccl.conf.
 std::optional<std::string> nccl_setting(const std::string& name);
@@ -19,4 +19,4 @@ constexpr const char* share_gpus_variable = "STRETTO_SHARE_GPUS";
 /// A rank runs only on the cores of its GPU's NUMA node.
 constexpr const char* bind_numa_variable = "STRETTO_BIND_NUMA";
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline transports

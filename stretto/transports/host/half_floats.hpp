@@ -5,7 +5,7 @@
 #include <bit>
 #include <cstdint>
 
-namespace stretto::detail {
+namespace stretto::detail::inline transports {
 
 inline std::uint32_t bits_of(float value) { return std::bit_cast<std::uint32_t>(value); }
 inline float float_of(std::uint32_t bits) { return std::bit_cast<float>(bits); }
@@ -49,4 +49,4 @@ struct Float16 {
   }
 };
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline transports

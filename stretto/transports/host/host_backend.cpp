@@ -4,7 +4,7 @@
 
 #include "stretto/transports/host/team.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline transports {
 namespace {
 
 /// Whether fewer steps win over fewer bytes. A ring's steps grow with its members.
@@ -84,4 +84,4 @@ std::unique_ptr<Backend> make_host_backend(const CollectivesParts& parts) {
   return std::make_unique<HostBackend>(parts);
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline transports

@@ -13,7 +13,7 @@
 
 #include "stretto/transports/host/half_floats.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline transports {
 namespace {
 
 // A format says how elements are stored, and in what they are combined. None of them branches, so
@@ -121,4 +121,4 @@ Kernel kernel_for(DType dtype, Reduction reduction) {
   return all.at(static_cast<std::size_t>(dtype)).at(static_cast<std::size_t>(reduction))();
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline transports

@@ -6,7 +6,7 @@
 
 #include "stretto/transports/dtype.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline transports {
 
 /// `out` may be either input. No pointer need be aligned.
 using Kernel = void (*)(const std::byte* left, const std::byte* right, std::byte* out,
@@ -17,4 +17,4 @@ Kernel kernel_for(DType dtype, Reduction reduction);
 /// For a target that would leave the cache before it is read anyway. It is not fetched first.
 void copy_past_cache(const std::byte* from, std::byte* to, std::size_t bytes);
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline transports

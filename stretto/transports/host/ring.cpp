@@ -5,7 +5,7 @@
 
 #include "stretto/transports/host/team.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline transports {
 namespace {
 
 constexpr std::size_t columns_at_once = 4;
@@ -125,4 +125,4 @@ Future<> ring_broadcast(const Team& team) {
   });
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline transports

@@ -2,7 +2,7 @@
 
 #include <cstring>
 
-namespace stretto::detail {
+namespace stretto::detail::inline transports {
 
 ScratchChunk::ScratchChunk(HostResources& resources) : resources_(resources) {
   if (resources.spare_chunks.empty()) {
@@ -46,4 +46,4 @@ void copy(const Buffer& from, const Buffer& to) {
   if (from.data != to.data && from.bytes > 0) std::memcpy(to.data, from.data, from.bytes);
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline transports

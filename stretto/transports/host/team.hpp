@@ -8,7 +8,7 @@
 #include "stretto/transports/collectives/backend.hpp"
 #include "stretto/transports/host/kernels.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline transports {
 
 /// The most that one step sends, copies or combines, which bounds how long it holds the loop.
 constexpr std::size_t chunk_bytes = std::size_t{512} << 10;
@@ -67,4 +67,4 @@ Future<> tree_reduce_scatter(const Team& team);
 Future<> tree_all_reduce(const Team& team);
 Future<> tree_broadcast(const Team& team);
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline transports

@@ -8,7 +8,7 @@
 
 #include "stretto/transports/host/team.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline transports {
 namespace {
 
 /// Where the tree's second half begins.
@@ -81,4 +81,4 @@ Future<> tree_broadcast(const Team& team) {
   co_await when_all(sends);
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline transports

@@ -4,7 +4,7 @@
 
 #include <fmt/format.h>
 
-namespace stretto::detail {
+namespace stretto::detail::inline transports {
 namespace {
 
 constexpr std::size_t buffered_bytes = 8192;
@@ -131,4 +131,4 @@ void SimFabric::lose(Rank rank) {
   if (receiver_) receiver_->lose(rank, "it was killed");
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline transports

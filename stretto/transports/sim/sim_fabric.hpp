@@ -9,7 +9,7 @@
 #include "stretto/transports/sim/sim_loop.hpp"
 #include "stretto/transports/sim/simulation.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline transports {
 
 class SimFabric;
 
@@ -70,4 +70,4 @@ class SimFabric final : public Fabric {
   std::map<Key, Offer> offers_;
 };
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline transports

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <memory>
 
-namespace stretto::detail {
+namespace stretto::detail::inline transports {
 
 Duration EventQueue::draw(Duration least, Duration most) {
   // The standard's distributions differ between libraries, and a seed must replay anywhere.
@@ -79,4 +79,4 @@ void SimLoop::thaw() {
   });
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline transports

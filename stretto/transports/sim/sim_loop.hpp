@@ -11,7 +11,7 @@
 
 #include "stretto/runtime/loop.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline transports {
 
 class EventQueue {
  public:
@@ -59,4 +59,4 @@ class SimLoop final : public Loop {
   std::vector<std::function<void()>> held_;
 };
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline transports

@@ -7,7 +7,7 @@
 
 #include "stretto/transports/sim/sim_fabric.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline transports {
 
 struct Simulation::Parts {
   Parts(std::uint64_t seed, const SimulationOptions& options)
@@ -73,4 +73,4 @@ void Simulation::thaw(Rank rank) {
 
 void Simulation::cut(Rank one, Rank other) { parts_->network.cuts.insert(std::minmax(one, other)); }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline transports

@@ -9,7 +9,7 @@
 #include "stretto/runtime/loop.hpp"
 #include "stretto/runtime/transport.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline transports {
 
 struct SimulationOptions {
   /// Each packet and transfer takes a random time in this range, plus that of its bytes.
@@ -59,4 +59,4 @@ class Simulation {
   std::unique_ptr<Parts> parts_;
 };
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline transports

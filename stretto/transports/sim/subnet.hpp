@@ -3,7 +3,7 @@
 
 #include "stretto/runtime/transport.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline transports {
 
 class Subnet final : public Fabric, Transport::Receiver {
  public:
@@ -36,4 +36,4 @@ class Subnet final : public Fabric, Transport::Receiver {
   Transport::Receiver* receiver_ = nullptr;
 };
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline transports

@@ -8,7 +8,7 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
-namespace stretto::detail {
+namespace stretto::detail::inline transports {
 
 Future<std::size_t> Connection::secure(TlsSession::Side side, std::vector<Secret> secrets) {
   tls_.emplace(side, std::move(secrets));
@@ -115,4 +115,4 @@ void Connection::close(const std::string& reason) {
   socket_.close();
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline transports

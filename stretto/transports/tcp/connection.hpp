@@ -9,7 +9,7 @@
 #include "stretto/runtime/loop/descriptor.hpp"
 #include "stretto/transports/tcp/tls.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline transports {
 
 /// Hold it in a shared_ptr, and call it from a Scope.
 class Connection : public std::enable_shared_from_this<Connection> {
@@ -43,4 +43,4 @@ class Connection : public std::enable_shared_from_this<Connection> {
   std::string closed_because_;
 };
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline transports

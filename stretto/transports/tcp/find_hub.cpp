@@ -5,7 +5,7 @@
 
 #include "stretto/runtime/scope.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline transports {
 namespace {
 
 using namespace std::chrono_literals;
@@ -79,4 +79,4 @@ std::string find_hub(const Star& star, const std::vector<std::string>& addresses
   return Search(star, addresses, ringing_for).run();
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline transports

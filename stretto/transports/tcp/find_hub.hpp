@@ -7,7 +7,7 @@
 
 #include "stretto/transports/tcp/star.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline transports {
 
 /// Blocks for a few seconds at most. Earlier addresses get a head start. If none leads to the hub,
 /// it throws with what became of each. If `star` has the secret of a Doorbell, it may ring for a
@@ -15,4 +15,4 @@ namespace stretto::detail {
 std::string find_hub(const Star& star, const std::vector<std::string>& addresses,
                      Rank ringing_for = -1);
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline transports

@@ -4,7 +4,7 @@
 
 #include "stretto/runtime/wire.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline transports {
 namespace {
 
 constexpr std::uint32_t protocol_version = 2;
@@ -60,4 +60,4 @@ Future<> recognize(Connection& connection, Secret secret, Rank ringing_for) {
   co_await ask_for(connection, secret, ringing_for);
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline transports

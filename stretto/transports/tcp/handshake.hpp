@@ -10,7 +10,7 @@
 #include "stretto/transports/secret.hpp"
 #include "stretto/transports/tcp/connection.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline transports {
 
 /// The hub's side. Once the caller has proved one of the secrets, `claim` gets the index of that
 /// and the caller's number, and takes that place or refuses it. Fails if the caller is not let in.
@@ -24,4 +24,4 @@ Future<> introduce(Connection& connection, Secret secret, Rank node);
 /// hub's Doorbell.
 Future<> recognize(Connection& connection, Secret secret, Rank ringing_for = -1);
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline transports

@@ -10,7 +10,7 @@
 
 #include "stretto/runtime/error.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline transports {
 
 std::vector<Interface> list_interfaces() {
   ifaddrs* first = nullptr;
@@ -50,4 +50,4 @@ std::string numeric_address(const sockaddr& address) {
   return text.data();
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline transports

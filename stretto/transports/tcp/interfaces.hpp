@@ -6,7 +6,7 @@
 
 #include <sys/socket.h>
 
-namespace stretto::detail {
+namespace stretto::detail::inline transports {
 
 struct Interface {
   std::string address;
@@ -22,4 +22,4 @@ std::vector<std::string> addresses_of(const std::string& host);
 
 std::string numeric_address(const sockaddr& address);
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline transports

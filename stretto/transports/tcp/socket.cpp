@@ -10,7 +10,7 @@
 
 #include "stretto/transports/tcp/interfaces.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline transports {
 namespace {
 
 using Resolved = std::unique_ptr<addrinfo, decltype(&freeaddrinfo)>;
@@ -107,4 +107,4 @@ Duration unanswered_for(int socket) {
   return std::chrono::milliseconds(waiting ? state.tcpi_last_ack_recv : 0);
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline transports

@@ -7,7 +7,7 @@
 #include "stretto/runtime/loop/descriptor.hpp"
 #include "stretto/runtime/types.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline transports {
 
 constexpr const char* loopback_address = "127.0.0.1";
 
@@ -35,4 +35,4 @@ std::string address_towards(const std::string& address);
 /// suspended, so this grows only if the host or the link is gone.
 Duration unanswered_for(int socket);
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline transports

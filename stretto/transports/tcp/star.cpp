@@ -8,7 +8,7 @@
 
 #include "stretto/runtime/scope.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline transports {
 namespace {
 
 // Unproved connections that the hub keeps, beyond one for each node. The oldest makes way.
@@ -215,4 +215,4 @@ std::unique_ptr<Transport> make_spoke(AsioLoop& loop, const Star& star, Rank nod
   return spoke;
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline transports

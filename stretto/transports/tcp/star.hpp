@@ -11,7 +11,7 @@
 #include "stretto/transports/tcp/handshake.hpp"
 #include "stretto/transports/tcp/socket.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline transports {
 
 constexpr Rank hub_node = 0;
 /// A larger packet loses the connection.
@@ -46,4 +46,4 @@ std::unique_ptr<Transport> make_hub(AsioLoop& loop, const Star& star, Descriptor
 /// that an actor is there by then to hear of that.
 std::unique_ptr<Transport> make_spoke(AsioLoop& loop, const Star& star, Rank node);
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline transports

@@ -8,7 +8,7 @@
 
 #include "stretto/runtime/error.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline transports {
 namespace {
 
 constexpr std::size_t record_bytes = SSL3_RT_MAX_PLAIN_LENGTH;
@@ -134,4 +134,4 @@ std::string TlsSession::take_output() {
   return std::exchange(state_->output, {});
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline transports

@@ -12,7 +12,7 @@
 
 #include "stretto/transports/secret.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline transports {
 
 class TlsSession {
  public:
@@ -37,4 +37,4 @@ class TlsSession {
   std::unique_ptr<State> state_;
 };
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline transports

@@ -8,7 +8,7 @@
 #include <fmt/format.h>
 #include <ucs/debug/debug.h>
 
-namespace stretto::detail {
+namespace stretto::detail::inline transports {
 namespace {
 
 bool is_set(const std::string& setting) { return std::getenv(("UCX_" + setting).c_str()); }
@@ -99,4 +99,4 @@ UcxContext open_ucx_context(const UcxOptions& options) {
   return {context, &ucp_cleanup};
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline transports

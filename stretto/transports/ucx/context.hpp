@@ -8,7 +8,7 @@
 
 #include "stretto/transports/ucx/ucx_fabric.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline transports {
 
 using UcxContext = std::unique_ptr<ucp_context, void (*)(ucp_context_h)>;
 
@@ -19,4 +19,4 @@ bool may_open_port(const UcxOptions& options);
 /// Throws unless `status` is UCS_OK. `action` completes "UCX could not ...".
 void check_ucx(ucs_status_t status, std::string_view action);
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline transports

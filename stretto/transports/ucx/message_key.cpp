@@ -5,7 +5,7 @@
 
 #include <openssl/evp.h>
 
-namespace stretto::detail {
+namespace stretto::detail::inline transports {
 namespace {
 
 constexpr std::size_t most_bytes_per_call = std::size_t{1} << 30;
@@ -96,4 +96,4 @@ bool MessageKey::decrypt(const PartHeader& header, std::string& text) {
   return cipher_->run(Direction::open, Use::text, header, text.size(), text, mac);
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline transports

@@ -12,7 +12,7 @@
 #include "stretto/runtime/types.hpp"
 #include "stretto/transports/secret.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline transports {
 
 /// A packet travels as one active message for its bytes and one for each buffer. UCX keeps no order
 /// among them, so they are numbered.
@@ -48,4 +48,4 @@ class MessageKey {
   std::uint64_t tag_offset_ = 0;
 };
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline transports

@@ -14,7 +14,7 @@
 #include "stretto/transports/ucx/message_key.hpp"
 #include "stretto/transports/ucx/worker.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline transports {
 namespace {
 
 constexpr unsigned packet_message = 1;
@@ -368,4 +368,4 @@ Future<std::vector<std::string>> ucx_transports_to(Fabric& fabric, Rank peer) {
   return dynamic_cast<UcxFabric&>(fabric).transports_to(peer);
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline transports

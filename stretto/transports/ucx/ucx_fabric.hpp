@@ -13,7 +13,7 @@
 #include "stretto/runtime/transport.hpp"
 #include "stretto/transports/directory.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline transports {
 
 /// UCX_* variables in the environment win over these.
 struct UcxOptions {
@@ -35,4 +35,4 @@ std::unique_ptr<Fabric> make_ucx_fabric(AsioLoop& loop, Directory& directory,
 /// make_ucx_fabric. Loop thread only.
 Future<std::vector<std::string>> ucx_transports_to(Fabric& fabric, Rank peer);
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline transports

@@ -13,7 +13,7 @@
 #include <sys/shm.h>
 #include <sys/stat.h>
 
-namespace stretto::detail {
+namespace stretto::detail::inline transports {
 namespace {
 
 using namespace std::chrono_literals;
@@ -253,4 +253,4 @@ bool UcxWorker::arm() {
   return true;
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline transports

@@ -12,7 +12,7 @@
 
 #include "stretto/transports/ucx/context.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline transports {
 
 class UcxWorker final : public Poller {
  public:
@@ -87,4 +87,4 @@ class UcxWorker final : public Poller {
   Timer retry_;
 };
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline transports

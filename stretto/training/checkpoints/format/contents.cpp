@@ -4,7 +4,7 @@
 
 #include "stretto/runtime/support/hash.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline training {
 
 std::int64_t count_elements(const TensorLayout& layout) {
   return static_cast<std::int64_t>(*tensor_bytes({.dtype = "U8", .shape = layout.shape}));
@@ -79,4 +79,4 @@ void Contents::unpack(const std::string& name, const StoredBlock& block, std::st
                    });
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline training

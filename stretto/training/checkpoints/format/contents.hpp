@@ -6,7 +6,7 @@
 
 #include "stretto/training/checkpoints/format/shard.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline training {
 
 /// What is read and checked at once.
 struct StoredBlock {
@@ -48,4 +48,4 @@ class Contents {
 
 std::int64_t count_elements(const TensorLayout& layout);
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline training

@@ -12,7 +12,7 @@
 
 #include "stretto/runtime/error.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline training {
 namespace {
 
 namespace fs = std::filesystem;
@@ -183,4 +183,4 @@ void FolderClaim::set_aside_after(std::int64_t step, std::string_view suffix) co
   }
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline training

@@ -6,7 +6,7 @@
 
 #include "stretto/training/checkpoints/format/manifest.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline training {
 
 /// With those above it. Throws a UsageError.
 void make_folder(const std::filesystem::path& folder);
@@ -58,4 +58,4 @@ class FolderClaim {
   std::shared_ptr<void> lock_;
 };
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline training

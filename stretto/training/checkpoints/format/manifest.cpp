@@ -4,7 +4,7 @@
 
 #include "stretto/runtime/support/hash.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline training {
 namespace {
 
 constexpr const char* format_name = "stretto-checkpoint";
@@ -68,4 +68,4 @@ Manifest read_manifest(const std::filesystem::path& checkpoint) {
   return parse_manifest(MappedFile(path).bytes(), path);
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline training

@@ -3,7 +3,7 @@
 
 #include "stretto/training/checkpoints/format/shard.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline training {
 
 constexpr const char* manifest_name = "manifest.json";
 
@@ -19,4 +19,4 @@ std::string format_manifest(const Manifest& manifest);
 Manifest parse_manifest(std::string_view text, const std::filesystem::path& origin);
 Manifest read_manifest(const std::filesystem::path& checkpoint);
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline training

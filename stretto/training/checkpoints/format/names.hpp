@@ -3,7 +3,7 @@
 
 #include <string>
 
-namespace stretto::detail {
+namespace stretto::detail::inline training {
 
 /// The first engine has no name.
 inline std::string engine_prefix(const std::string& name) {
@@ -21,4 +21,4 @@ inline std::string per_rank_name(int rank, const std::string& name) {
   return "rank." + std::to_string(rank) + "/" + name;
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline training

@@ -8,7 +8,7 @@
 
 #include "stretto/training/checkpoints/format/folder.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline training {
 namespace {
 
 namespace fs = std::filesystem;
@@ -115,4 +115,4 @@ void remove_rescued_up_to(const fs::path& folder, std::int64_t step) {
   }
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline training

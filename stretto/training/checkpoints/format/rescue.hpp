@@ -8,7 +8,7 @@
 #include "stretto/actors/snapshots/rescue.hpp"
 #include "stretto/training/checkpoints/format/manifest.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline training {
 
 /// A Rescue.
 std::optional<Rescued> rescue_snapshot(const HeldSnapshot& held, bool is_job_over);
@@ -30,4 +30,4 @@ std::vector<RescuedShards> list_rescued(const std::filesystem::path& folder);
 void publish_rescued(const std::filesystem::path& folder, const RescuedShards& whole);
 void remove_rescued_up_to(const std::filesystem::path& folder, std::int64_t step);
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline training

@@ -6,7 +6,7 @@
 
 #include "stretto/runtime/support/hash.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline training {
 namespace {
 
 constexpr const char* metadata_key = "stretto";
@@ -148,4 +148,4 @@ ShardSeal ShardWriter::write(const Source& source, const Sink& sink) {
   return {bytes_, hash_bytes(bytes)};
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline training

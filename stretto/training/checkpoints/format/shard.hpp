@@ -12,7 +12,7 @@
 #include "stretto/strategies/model/slice.hpp"
 #include "stretto/training/formats/safetensors.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline training {
 
 /// Of shards and manifests alike.
 constexpr int checkpoint_version = 1;
@@ -89,4 +89,4 @@ std::vector<std::uint64_t> parse_checksums(const JsonObject& object, const std::
 /// Throws a UsageError for a version that this release cannot read.
 void check_version(const JsonObject& object);
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline training

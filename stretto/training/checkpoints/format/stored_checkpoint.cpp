@@ -2,7 +2,7 @@
 
 #include "stretto/training/checkpoints/format/folder.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline training {
 namespace {
 
 namespace fs = std::filesystem;
@@ -60,4 +60,4 @@ std::string StoredCheckpoint::read(const TensorLayout& tensor) const {
   return all;
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline training

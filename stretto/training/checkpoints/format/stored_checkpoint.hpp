@@ -4,7 +4,7 @@
 #include "stretto/training/checkpoints/format/contents.hpp"
 #include "stretto/training/checkpoints/format/manifest.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline training {
 
 /// Every call throws a UsageError that names the damage that it meets.
 class StoredCheckpoint {
@@ -26,4 +26,4 @@ class StoredCheckpoint {
   Contents contents_;
 };
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline training

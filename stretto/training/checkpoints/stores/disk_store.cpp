@@ -8,7 +8,7 @@
 #include "stretto/tensors/gather_values.hpp"
 #include "stretto/training/checkpoints/format/rescue.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline training {
 namespace {
 
 namespace fs = std::filesystem;
@@ -179,4 +179,4 @@ std::optional<FileError> DiskStore::save(Retention kept, StagedShard& image) con
   return problem;
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline training

@@ -7,7 +7,7 @@
 #include "stretto/training/checkpoints/stores/loading.hpp"
 #include "stretto/training/checkpoints/stores/staged_shard.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline training {
 
 class DiskStore {
  public:
@@ -39,4 +39,4 @@ class DiskStore {
   std::optional<FolderClaim> claim_;
 };
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline training

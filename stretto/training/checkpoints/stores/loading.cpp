@@ -9,7 +9,7 @@
 #include "stretto/tensors/rank_context.hpp"
 #include "stretto/training/checkpoints/format/manifest.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline training {
 namespace {
 
 SliceSink sink_into(const at::Tensor& values) {
@@ -163,4 +163,4 @@ std::optional<std::string> load_state(const World& world, const ShardSet& shards
   return std::nullopt;
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline training

@@ -4,7 +4,7 @@
 
 #include "stretto/training/checkpoints/stores/saved_state.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline training {
 
 /// A checkpoint or a snapshot, as this rank sees it.
 struct ShardSet {
@@ -20,4 +20,4 @@ struct ShardSet {
 std::optional<std::string> load_state(const World& world, const ShardSet& shards,
                                       const SavedState& state);
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline training

@@ -4,7 +4,7 @@
 
 #include "stretto/actors/snapshots/regions.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline training {
 namespace {
 
 // The memory is the agent's, and at most this much of it counts as the rank's at a time.
@@ -102,4 +102,4 @@ std::optional<FileError> MemoryStore::save(StagedShard& image) {
   return std::nullopt;
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline training

@@ -8,7 +8,7 @@
 #include "stretto/training/checkpoints/stores/loading.hpp"
 #include "stretto/training/checkpoints/stores/staged_shard.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline training {
 
 class MemoryStore {
  public:
@@ -34,4 +34,4 @@ class MemoryStore {
   std::deque<Buffer> pinned_;
 };
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline training

@@ -11,7 +11,7 @@
 #include "stretto/training/checkpoints/format/names.hpp"
 #include "stretto/training/formats/dtypes.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline training {
 namespace {
 
 // A program's own names cannot have a slash.
@@ -260,4 +260,4 @@ void SavedState::load(const std::function<void()>& fill) const {
   nested();
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline training

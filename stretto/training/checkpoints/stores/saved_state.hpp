@@ -11,7 +11,7 @@
 #include "stretto/training/checkpointer.hpp"
 #include "stretto/training/checkpoints/format/contents.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline training {
 
 class SavedState {
  public:
@@ -97,4 +97,4 @@ struct CheckpointerAccess {
   static void wait_for_room(Checkpointer& checkpointer, const std::function<void()>& save);
 };
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline training

@@ -5,7 +5,7 @@
 #include "stretto/tensors/tensor_buffer.hpp"
 #include "stretto/training/formats/dtypes.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline training {
 namespace {
 
 // So that every piece is aligned in the file.
@@ -68,4 +68,4 @@ ShardSeal StagedShard::write(FaultPoint point, const ShardWriter::Sink& sink) {
   });
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline training

@@ -7,7 +7,7 @@
 #include "stretto/tensors/staging.hpp"
 #include "stretto/training/checkpoints/stores/saved_state.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline training {
 
 class StagedShard {
  public:
@@ -33,4 +33,4 @@ class StagedShard {
   ShardWriter writer_;
 };
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline training

@@ -2,7 +2,7 @@
 
 #include <fmt/ranges.h>
 
-namespace stretto::detail {
+namespace stretto::detail::inline training {
 
 Stores::Stores(const World& world, const CheckpointOptions& options, int turn) {
   RankRuntime& runtime = WorldAccess::rank_context(world)->runtime();
@@ -50,4 +50,4 @@ std::optional<Loaded> Stores::load_newest(const SavedState& state, std::int64_t 
                   fmt::join(problems, "; ")));
 }
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline training

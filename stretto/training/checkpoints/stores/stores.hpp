@@ -5,7 +5,7 @@
 #include "stretto/training/checkpoints/stores/disk_store.hpp"
 #include "stretto/training/checkpoints/stores/memory_store.hpp"
 
-namespace stretto::detail {
+namespace stretto::detail::inline training {
 
 struct Loaded {
   std::int64_t step = 0;
@@ -34,4 +34,4 @@ struct Stores {
   std::optional<DiskStore> disk;
 };
 
-}  // namespace stretto::detail
+}  // namespace stretto::detail::inline training
