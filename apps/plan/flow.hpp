@@ -8,10 +8,9 @@
 #include <vector>
 
 #include "apps/plan/request.hpp"
+#include "stretto/strategies/pipeline/timetable.hpp"
 
 namespace stretto::detail::inline apps {
-
-struct StageCost;
 
 struct Flow {
   /// The length of a step, where the busiest rank takes 1 for a microbatch.

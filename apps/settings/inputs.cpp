@@ -10,6 +10,7 @@
 #include "apps/settings/record.hpp"
 #include "apps/settings/settings_file.hpp"
 #include "stretto/runtime/error.hpp"
+#include "stretto/runtime/types.hpp"
 #include "stretto/training/checkpoints/timing.hpp"
 
 namespace stretto::detail::inline apps {

@@ -9,6 +9,7 @@
 #include <fmt/format.h>
 #include <unistd.h>
 
+#include "stretto/runtime/types.hpp"
 #include "stretto/training/checkpoints/format/folder.hpp"
 #include "stretto/training/checkpoints/format/rescue.hpp"
 #include "stretto/training/formats/json.hpp"

@@ -207,7 +207,8 @@ class Trial final : public Console {
   }
 
   void judge_ending() {
-    if (const auto error = system_.ended().error()) return offend("it crashed: " + message_of(error));
+    if (const auto error = system_.ended().error())
+      return offend("it crashed: " + message_of(error));
     if (!done_.future().ready()) return offend("the job does not end");
     int sound_slots = 0;
     for (std::size_t host = 0; host < hosts_.size(); ++host) {

@@ -7,8 +7,6 @@
 namespace stretto::detail {
 namespace {
 
-using Channel;
-
 TEST(PrinterTest, KeepsLinesWholeAndLogsThemAsTheyCame) {
   RecordingConsole console;
   Printer printer(console, false);
