@@ -6,7 +6,7 @@
 #include <poll.h>
 #include <unistd.h>
 
-#include "stretto/actors/coordinator/coordinator.hpp"
+#include "stretto/actors/coordinator/managed_coordinator.hpp"
 #include "stretto/launch/console/stdio_console.hpp"
 #include "stretto/launch/hosts/host_command.hpp"
 #include "stretto/launch/hosts/resources.hpp"
@@ -120,7 +120,7 @@ int run_job(Job job, const Command& agent_command) {
                  {credentials, hub_socket.addresses, job.pool()[agent].ranks, hosts == 1, id});
   };
   const Promise<JobResult> done;
-  system.spawn<Coordinator>(coordinator_name, job, std::ref(console), done, start_agent);
+  system.spawn<ManagedCoordinator>(coordinator_name, job, std::ref(console), done, start_agent);
   const SignalWatch watch(loop, signals, [&](int number) {
     if (number == SIGCHLD) return agents.collect();
     coordinator.send(Interrupt{number});

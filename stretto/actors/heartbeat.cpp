@@ -16,24 +16,24 @@ void Heartbeat::beat() {
 }
 
 void LivenessTracker::expect(Rank node, Duration timeout) {
-  if (!forgotten_.contains(node)) patience_[node] = timeout + interval_;
+  if (!forgotten_.contains(node)) time_left_[node] = timeout + interval_;
 }
 
 void LivenessTracker::forget(Rank node) {
-  patience_.erase(node);
+  time_left_.erase(node);
   forgotten_.insert(node);
 }
 
-bool LivenessTracker::is_fading(Rank node) const {
-  const auto found = patience_.find(node);
-  return found == patience_.end() || found->second <= 3 * interval_;
+bool LivenessTracker::is_nearly_overdue(Rank node) const {
+  const auto found = time_left_.find(node);
+  return found == time_left_.end() || found->second <= 3 * interval_;
 }
 
 std::vector<Rank> LivenessTracker::tick() {
   std::vector<Rank> overdue;
-  for (auto& [node, patience] : patience_) {
-    patience -= interval_;
-    if (patience <= Duration::zero()) overdue.push_back(node);
+  for (auto& [node, time_left] : time_left_) {
+    time_left -= interval_;
+    if (time_left <= Duration::zero()) overdue.push_back(node);
   }
   for (const Rank node : overdue) forget(node);
   return overdue;

@@ -1,8 +1,10 @@
-// How the coordinator tells a node that is frozen or cut off from one that is merely busy.
+// Heartbeats, by which the coordinator notices a rank or host that is frozen or cut off. They come
+// from a thread of their own, so a rank that is merely busy goes on beating.
 #pragma once
 
 #include <map>
 #include <set>
+#include <tuple>
 #include <vector>
 
 #include "stretto/actors/protocol.hpp"
@@ -29,21 +31,28 @@ class Heartbeat : public Actor {
 /// suspended blames nobody when it wakes.
 class LivenessTracker {
  public:
+  LivenessTracker() = default;
   explicit LivenessTracker(Duration interval) : interval_(interval) {}
 
   Duration interval() const { return interval_; }
   /// The node must be heard from again within `timeout`.
   void expect(Rank node, Duration timeout);
-  /// For good: a rank's last beat may come after the news of its exit.
+  /// Stops watching the node for good, since a rank's last beat may come after the news of its
+  /// exit.
   void forget(Rank node);
   /// True if it is overdue, or will be within the few beats by which the nodes of one host differ.
-  bool is_fading(Rank node) const;
+  bool is_nearly_overdue(Rank node) const;
   /// Call it every interval. Returns the nodes that are now overdue, and forgets them.
   std::vector<Rank> tick();
 
+  auto wire_fields() {
+    auto& [interval, time_left, forgotten] = *this;
+    return std::tie(interval, time_left, forgotten);
+  }
+
  private:
-  Duration interval_;
-  std::map<Rank, Duration> patience_;
+  Duration interval_{};
+  std::map<Rank, Duration> time_left_;
   std::set<Rank> forgotten_;
 };
 

@@ -5,6 +5,7 @@
 #include <map>
 #include <optional>
 #include <string>
+#include <tuple>
 #include <vector>
 
 #include "stretto/launch/job.hpp"
@@ -12,21 +13,24 @@
 
 namespace stretto::detail::inline actors {
 
+/// The hosts that one generation runs on.
 struct HostAssignment {
   /// With the ranks and slots that each is to use.
   std::vector<Host> hosts;
-  /// Each one's place in the job's pool, which is the number of its agent.
+  /// Each host's place in the job's pool, which is the number of its agent.
   std::vector<int> agents;
 };
 
 class RankMap {
  public:
+  RankMap() = default;
   RankMap(HostAssignment assignment, Rank first_node);
-  /// The first of a job that has no spare host.
+  /// The map of a job's first generation, if it has no spare host.
   explicit RankMap(const std::vector<Host>& hosts);
 
   int size() const { return static_cast<int>(host_of_.size()); }
   int hosts() const { return static_cast<int>(hosts_.size()); }
+  const std::vector<Host>& host_list() const { return hosts_; }
   int host_of(Rank rank) const { return host_of_[rank]; }
   const std::string& name_of(int host) const { return hosts_[host].name; }
   void rename(int host, std::string name) { hosts_[host].name = std::move(name); }
@@ -36,9 +40,9 @@ class RankMap {
   /// What torchrun would set for this rank, but for the master's address and port.
   std::map<std::string, std::string> variables(Rank rank, int threads) const;
 
-  /// By host.
+  /// The number of each host's agent.
   const std::vector<int>& agents() const { return agents_; }
-  /// Those of earlier generations included.
+  /// How many node numbers the job has given out, those of earlier generations included.
   int nodes() const { return first_node_ + size(); }
   static Rank node_of_agent(int agent) { return 1 + agent; }
   Rank node_of_rank(Rank rank) const { return first_node_ + rank; }
@@ -46,10 +50,15 @@ class RankMap {
   std::optional<Rank> rank_at(Rank node) const;
   static int agent_at(Rank node) { return node - 1; }
 
+  auto wire_fields() {
+    auto& [hosts, agents, first_node, host_of, first_rank] = *this;
+    return std::tie(hosts, agents, first_node, host_of, first_rank);
+  }
+
  private:
   std::vector<Host> hosts_;
   std::vector<int> agents_;
-  Rank first_node_;
+  Rank first_node_ = 0;
   std::vector<int> host_of_;
   std::vector<Rank> first_rank_;
 };

@@ -77,9 +77,6 @@ struct Job {
   /// The program is Stretto's own. Rank 0's output then passes through untagged and at once, and
   /// a failed job has status 1 or 2, however its rank ended.
   bool built_in = false;
-  /// Another launcher has started the ranks, so there are no agents. Each has a host to itself in
-  /// `hosts`, whose name it gives as it joins.
-  bool external_ranks = false;
   Reach reach;
   /// Each rank takes one of the GPUs that CUDA_VISIBLE_DEVICES names, if it names any.
   bool takes_gpus = true;

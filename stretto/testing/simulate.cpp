@@ -7,7 +7,7 @@
 #include <gtest/gtest.h>
 
 #include "stretto/actors/agent/agent.hpp"
-#include "stretto/actors/coordinator/coordinator.hpp"
+#include "stretto/actors/coordinator/managed_coordinator.hpp"
 #include "stretto/actors/faults/parse.hpp"
 #include "stretto/actors/faults/relay.hpp"
 #include "stretto/testing/reports.hpp"
@@ -111,8 +111,8 @@ Report simulate(const Job& job, std::uint64_t seed,
   detail::KeptConsole console;
   const Promise<detail::JobResult> done;
   detail::SimulatedControl launcher(setting, detail::control::coordinator_node);
-  launcher.system.spawn<detail::Coordinator>(detail::control::coordinator_name, plan,
-                                             std::ref(console), done);
+  launcher.system.spawn<detail::ManagedCoordinator>(detail::control::coordinator_name, plan,
+                                                    std::ref(console), done);
   std::deque<detail::SimulatedHost> hosts;
   for (int host = 0; host < job.hosts; ++host) {
     hosts.emplace_back(setting, detail::RankMap::node_of_agent(host));

@@ -1,7 +1,7 @@
 stretto_tests(actors
   SOURCES
     diagnosis_test.cpp external_job_test.cpp external_rank_test.cpp
-    hosts_test.cpp job_test.cpp printer_test.cpp scale_test.cpp simulated_job.cpp
+    hosts_test.cpp job_state_test.cpp job_test.cpp printer_test.cpp scale_test.cpp simulated_job.cpp
     star_test.cpp
   LINK stretto_actors)
 

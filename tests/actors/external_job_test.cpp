@@ -24,7 +24,8 @@ class ExternalRankJobTest : public testing::TestWithParam<int> {
   }
 
   SimulatedJob job{static_cast<std::uint64_t>(GetParam()),
-                   {.hosts = std::vector<Host>(4), .external_ranks = true}};
+                   {.hosts = std::vector<Host>(4)},
+                   /*has_external_ranks=*/true};
   Simulation& sim = job.simulation;
 };
 

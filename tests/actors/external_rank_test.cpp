@@ -126,9 +126,9 @@ TEST(JoinCheckTest, OnlyWhatTwoRanksBothHaveMustAgree) {
   JoinCheck roll;
   roll.add(0, {.versions = {{"UCX", "1"}, {"LibTorch", "2"}}, .host = "a"});
   roll.add(1, {.versions = {{"UCX", "1"}}, .host = "b"});
-  EXPECT_EQ(roll.objection(), std::nullopt);
+  EXPECT_EQ(roll.incompatibility(), std::nullopt);
   roll.add(2, {.host = "c", .uses_gpu = true});
-  EXPECT_THAT(roll.objection().value(), HasSubstr("(a GPU on c; the CPU on a, b)"));
+  EXPECT_THAT(roll.incompatibility().value(), HasSubstr("(a GPU on c; the CPU on a, b)"));
 }
 
 }  // namespace

@@ -4,7 +4,7 @@
 
 #include <fmt/format.h>
 
-#include "stretto/actors/coordinator/coordinator.hpp"
+#include "stretto/actors/coordinator/managed_coordinator.hpp"
 #include "stretto/launch/hosts/selection.hpp"
 
 namespace stretto::detail {
@@ -65,7 +65,7 @@ class Trial final : public Console {
       });
       if (dice_.roll(0, 40) == 0) hosts_.back().regions->free = 0;
     }
-    coordinator_ = system_.spawn<Coordinator>(
+    coordinator_ = system_.spawn<ManagedCoordinator>(
         coordinator_name, job_, std::ref<Console>(*this), done_, [this](int host) {
           later(dice_.up_to(20ms), [=, this] { hosts_[host].start_agent(script_.beat_interval); });
         });
@@ -275,7 +275,7 @@ class Trial final : public Console {
   std::deque<PlayedRank> ranks_;
   std::deque<PlayedHost> hosts_;
   System system_;
-  ActorRef<Coordinator> coordinator_;
+  ActorRef<ManagedCoordinator> coordinator_;
   std::vector<Timer> timers_;
 
   /// The newest generation, and the last that restored and that finished.

@@ -14,9 +14,7 @@ using namespace std::chrono_literals;
 constexpr int ranks_per_host = 8;
 
 Job job_on(int hosts, bool external_ranks = false) {
-  if (external_ranks)
-    return {.hosts = std::vector<Host>(std::size_t{ranks_per_host} * hosts),
-            .external_ranks = true};
+  if (external_ranks) return {.hosts = std::vector<Host>(std::size_t{ranks_per_host} * hosts)};
   Job job;
   for (int host = 0; host < hosts; ++host) {
     job.hosts.push_back({fmt::format("node{:03}", host), ranks_per_host});
@@ -31,7 +29,7 @@ struct Cost {
 
 // Each rank joins, publishes its address and asks for those of its two neighbours.
 Cost measure(int hosts, bool external_ranks = false) {
-  SimulatedJob job(1, job_on(hosts, external_ranks));
+  SimulatedJob job(1, job_on(hosts, external_ranks), external_ranks);
   job.join_all();
   const int size = job.rank_map.size();
   std::vector<Future<>> lookups;

@@ -37,17 +37,19 @@ class SimulatedJob::PlayedMachine final : public Machine {
   std::vector<Rank> ranks_;
 };
 
-SimulatedJob::SimulatedJob(std::uint64_t seed, const Job& job)
+SimulatedJob::SimulatedJob(std::uint64_t seed, const Job& job, bool has_external_ranks)
     : rank_map(job.hosts),
       simulation(seed, rank_map.nodes(), {.max_latency = std::chrono::milliseconds(20)}),
       beat_interval_(beat_interval(job.heartbeat_timeout)) {
   systems_.push_back(make_system(coordinator_node));
-  coordinator_ = systems_[0]->spawn<Coordinator>(coordinator_name, job, std::ref(console), done_);
-  if (job.external_ranks) {
+  if (has_external_ranks) {
+    systems_[0]->spawn<ExternalCoordinator>(coordinator_name, job, std::ref(console), done_);
     external_rank_timeout_ = job.heartbeat_timeout;
     for (Rank rank = 0; rank < rank_map.size(); ++rank) ranks.try_emplace(rank);
     return;
   }
+  coordinator_ =
+      systems_[0]->spawn<ManagedCoordinator>(coordinator_name, job, std::ref(console), done_);
   for (int host = 0; host < rank_map.hosts(); ++host) {
     Machine& machine = *machines_.emplace_back(std::make_unique<PlayedMachine>(*this));
     systems_.push_back(make_system(RankMap::node_of_agent(host)));

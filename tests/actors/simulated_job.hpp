@@ -7,7 +7,8 @@
 #include <memory>
 #include <vector>
 
-#include "stretto/actors/coordinator/coordinator.hpp"
+#include "stretto/actors/coordinator/managed_coordinator.hpp"
+#include "stretto/actors/external/external_coordinator.hpp"
 #include "stretto/actors/rank/membership.hpp"
 #include "stretto/transports/sim/simulation.hpp"
 
@@ -63,7 +64,7 @@ class SimulatedJob {
   };
 
   /// Runs until every rank has been started.
-  SimulatedJob(std::uint64_t seed, const Job& job);
+  SimulatedJob(std::uint64_t seed, const Job& job, bool has_external_ranks = false);
   ~SimulatedJob();
 
   Future<control::JoinReply> join(Rank rank);
@@ -95,7 +96,7 @@ class SimulatedJob {
   Promise<JobResult> done_;
   std::vector<std::unique_ptr<PlayedMachine>> machines_;
   std::vector<std::unique_ptr<System>> systems_;
-  ActorRef<Coordinator> coordinator_;
+  ActorRef<ManagedCoordinator> coordinator_;
 };
 
 }  // namespace stretto::detail

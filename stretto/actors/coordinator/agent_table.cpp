@@ -8,7 +8,7 @@
 namespace stretto::detail::inline actors {
 namespace {
 
-constexpr std::size_t max_said_bytes = 1000;
+constexpr std::size_t max_stderr_bytes = 1000;
 constexpr std::size_t max_names = 16;
 
 // Another host wrote it, so none of it may steer the terminal.
@@ -29,36 +29,37 @@ std::string as_one_line(std::string_view text) {
 }  // namespace
 
 AgentTable::AgentTable(const std::vector<Host>& hosts) : facts_(hosts.size()) {
-  for (const Host& host : hosts) members_.push_back({host.name});
+  for (const Host& host : hosts) agents_.push_back({host.name});
 }
 
-bool AgentTable::call(int host) {
-  if (members_.at(host).state != State::spare) return false;
-  members_[host].state = State::called;
+bool AgentTable::mark_starting(int host) {
+  if (agents_.at(host).state != State::spare) return false;
+  agents_[host].state = State::starting;
   return true;
 }
 
-bool AgentTable::has_all(const std::vector<int>& hosts) const {
-  return std::ranges::all_of(hosts, [this](int host) { return has(host); });
+bool AgentTable::are_registered(const std::vector<int>& hosts) const {
+  return std::ranges::all_of(hosts, [this](int host) { return is_registered(host); });
 }
 
 void AgentTable::register_agent(int host, HostFacts facts) {
-  members_.at(host).state = State::registered;
-  members_[host].said.clear();  // Banners and warnings, which have stopped nothing.
+  agents_.at(host).state = State::registered;
+  agents_[host].stderr_tail.clear();  // Banners and warnings, which have stopped nothing.
   facts_[host] = std::move(facts);
 }
 
-void AgentTable::hear(int host, const std::string& bytes) {
-  std::string& said = members_.at(host).said;
-  said += bytes;
-  if (said.size() > max_said_bytes) said.erase(0, said.size() - max_said_bytes);
+void AgentTable::note_stderr(int host, const std::string& bytes) {
+  std::string& stderr_tail = agents_.at(host).stderr_tail;
+  stderr_tail += bytes;
+  if (stderr_tail.size() > max_stderr_bytes)
+    stderr_tail.erase(0, stderr_tail.size() - max_stderr_bytes);
 }
 
-std::string AgentTable::lateness(int host, Duration timeout) const {
+std::string AgentTable::describe_late_start(int host, Duration timeout) const {
   std::vector<std::string_view> others;
   for (int other = 0; other < size(); ++other) {
-    const Member& member = members_[other];
-    if (other != host && member.state == State::called) others.push_back(member.name);
+    const Entry& entry = agents_[other];
+    if (other != host && entry.state == State::starting) others.push_back(entry.name);
   }
   std::string text = fmt::format("did not start in {:g} s", to_seconds(timeout));
   const std::size_t named = std::min(others.size(), max_names);
@@ -70,9 +71,9 @@ std::string AgentTable::lateness(int host, Duration timeout) const {
 }
 
 std::string AgentTable::report(int host, const std::string& what) const {
-  const std::string said = as_one_line(members_[host].said);
-  return fmt::format("the agent on {} {}{}{}", members_[host].name, what, said.empty() ? "" : ": ",
-                     said);
+  const std::string stderr_tail = as_one_line(agents_[host].stderr_tail);
+  return fmt::format("the agent on {} {}{}{}", agents_[host].name, what,
+                     stderr_tail.empty() ? "" : ": ", stderr_tail);
 }
 
 }  // namespace stretto::detail::inline actors

@@ -1,8 +1,9 @@
-// Which agents have been called and have come, what they have found, and what to say of one that is
-// missing.
+// The agent of each host that a job may use: whether it has been started, has registered or is
+// lost, and what it has found on its host.
 #pragma once
 
 #include <string>
+#include <tuple>
 #include <vector>
 
 #include "stretto/actors/protocol.hpp"
@@ -11,35 +12,42 @@ namespace stretto::detail::inline actors {
 
 class AgentTable {
  public:
+  AgentTable() = default;
   explicit AgentTable(const std::vector<Host>& hosts);
 
-  int size() const { return static_cast<int>(members_.size()); }
-  /// False if it has been called before.
-  bool call(int host);
+  int size() const { return static_cast<int>(agents_.size()); }
+  /// False if that agent has been started before.
+  bool mark_starting(int host);
   void register_agent(int host, HostFacts facts);
-  void lose(int host) { members_.at(host).state = State::lost; }
-  bool has(int host) const { return members_[host].state == State::registered; }
-  bool has_all(const std::vector<int>& hosts) const;
-  bool is_lost(int host) const { return members_[host].state == State::lost; }
-  /// By host. Blank for those that have not come.
+  void lose(int host) { agents_.at(host).state = State::lost; }
+  bool is_registered(int host) const { return agents_[host].state == State::registered; }
+  bool are_registered(const std::vector<int>& hosts) const;
+  bool is_lost(int host) const { return agents_[host].state == State::lost; }
+  /// By host. Blank for those whose agent has not registered.
   const std::vector<HostFacts>& facts() const { return facts_; }
 
   /// Keeps the end of what ssh, or whatever starts that agent, writes to its standard error.
-  void hear(int host, const std::string& bytes);
-  /// What has befallen a host that is missing, naming any others.
-  std::string lateness(int host, Duration timeout) const;
-  /// One line. `what` completes "the agent on node1 ...", and what was heard follows it.
+  void note_stderr(int host, const std::string& bytes);
+  /// Completes "the agent on node1 ..." for one that has not registered in time. It names the
+  /// others that are late too.
+  std::string describe_late_start(int host, Duration timeout) const;
+  /// One line. `what` completes "the agent on node1 ...", and its standard error follows.
   std::string report(int host, const std::string& what) const;
 
+  auto wire_fields() {
+    auto& [agents, facts] = *this;
+    return std::tie(agents, facts);
+  }
+
  private:
-  enum class State { spare, called, registered, lost };
-  struct Member {
+  enum class State { spare, starting, registered, lost };
+  struct Entry {
     std::string name;
     State state = State::spare;
-    std::string said;
+    std::string stderr_tail;
   };
 
-  std::vector<Member> members_;
+  std::vector<Entry> agents_;
   std::vector<HostFacts> facts_;
 };
 

@@ -30,7 +30,7 @@ void HostPool::lose(int agent) {
     places_.erase(place);
   } else {
     place->agent = spares_.front();
-    spares_.pop_front();
+    spares_.erase(spares_.begin());
   }
 }
 

@@ -2,9 +2,9 @@
 // and the other hosts keep their ranks as far as they can, since that is where their state lies.
 #pragma once
 
-#include <deque>
 #include <optional>
 #include <string>
+#include <tuple>
 #include <vector>
 
 #include "stretto/actors/rank_map.hpp"
@@ -13,14 +13,20 @@ namespace stretto::detail::inline actors {
 
 class HostPool {
  public:
+  HostPool() = default;
   explicit HostPool(const Job& job);
 
-  /// For good. `agent` is a place in the job's pool.
+  /// Takes a host out for good. `agent` is its place in the job's pool.
   void lose(int agent);
   /// Nothing if too few slots are left.
   std::optional<HostAssignment> assignment() const;
-  /// Why there is no cast.
+  /// Why there is no assignment.
   std::string shortage() const;
+
+  auto wire_fields() {
+    auto& [pool, wanted, least, multiple, places, spares] = *this;
+    return std::tie(pool, wanted, least, multiple, places, spares);
+  }
 
  private:
   struct Place {
@@ -32,11 +38,11 @@ class HostPool {
   int slots() const;
 
   std::vector<Host> pool_;
-  int wanted_;
-  int least_;
-  int multiple_;
+  int wanted_ = 0;
+  int least_ = 0;
+  int multiple_ = 1;
   std::vector<Place> places_;
-  std::deque<int> spares_;
+  std::vector<int> spares_;
 };
 
 }  // namespace stretto::detail::inline actors

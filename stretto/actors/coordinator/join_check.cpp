@@ -25,7 +25,7 @@ std::string describe(const Holders& holders) {
   return fmt::to_string(fmt::join(parts, "; "));
 }
 
-std::optional<std::string> JoinCheck::objection() const {
+std::optional<std::string> JoinCheck::incompatibility() const {
   std::map<std::string, Holders> libraries;
   Holders devices;
   for (const auto& [rank, profile] : profiles_) {

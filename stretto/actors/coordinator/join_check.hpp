@@ -5,6 +5,7 @@
 #include <map>
 #include <optional>
 #include <string>
+#include <tuple>
 #include <vector>
 
 #include "stretto/launch/rank_info.hpp"
@@ -22,11 +23,16 @@ class JoinCheck {
   void add(Rank rank, Profile profile) { profiles_[rank] = std::move(profile); }
 
   /// Why the job must not start. This and the calls below need every rank.
-  std::optional<std::string> objection() const;
+  std::optional<std::string> incompatibility() const;
   /// For a job whose hosts only its ranks know. Hosts are numbered by their first rank.
   std::vector<RankPosition> positions() const;
   /// The coordinator's address as other hosts know it. Nothing if there is no other host.
   std::optional<std::string> outside_address() const;
+
+  auto wire_fields() {
+    auto& [profiles] = *this;
+    return std::tie(profiles);
+  }
 
  private:
   std::map<Rank, Profile> profiles_;

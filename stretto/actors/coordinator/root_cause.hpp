@@ -6,6 +6,7 @@
 #include <optional>
 #include <set>
 #include <string>
+#include <tuple>
 
 #include "stretto/actors/protocol.hpp"
 #include "stretto/actors/rank_map.hpp"
@@ -14,51 +15,63 @@ namespace stretto::detail::inline actors {
 
 class RootCause {
  public:
+  RootCause() = default;
   /// With `pass_on_status`, the job ends with the status of the rank that failed first.
-  RootCause(const RankMap& rank_map, bool pass_on_status)
-      : rank_map_(rank_map), pass_on_status_(pass_on_status) {}
+  RootCause(int ranks, bool pass_on_status) : ranks_(ranks), pass_on_status_(pass_on_status) {}
 
-  /// A cause that the coordinator has seen for itself.
+  /// Notes a cause that the coordinator has seen for itself.
   void blame(std::string report, int status = 1);
-  /// `what` completes "rank 2 (node1) ...". These two are true if that is now the cause.
-  bool blame(Rank rank, const std::string& what);
-  bool failed(Rank rank, const control::Fail& failure);
-  /// Its connection closed before it had left.
-  void dropped(Rank rank);
+  /// `what` completes "rank 2 (node1) ...". Returns true if that is now the cause.
+  bool blame(const RankMap& map, Rank rank, const std::string& what);
+  /// The rank has reported an exception. Returns true if that is now the cause.
+  bool failed(const RankMap& map, Rank rank, const control::Fail& failure);
+  /// The rank's connection closed before it had left the job.
+  void dropped(const RankMap& map, Rank rank);
   /// `expected` says whether status 0 is in order: the rank has left, or never joined.
-  void exited(const control::Exited& event, bool expected);
-  /// This status is now in order wherever 0 is.
-  void excuse(int status) { excused_ = status; }
+  void exited(const RankMap& map, const control::Exited& event, bool expected);
+  /// From now on, this exit status is in order wherever 0 is.
+  void accept_status(int status) { accepted_status_ = status; }
   /// Puts the same cause in better words.
   void reword(std::string report) { result_.report = std::move(report); }
   /// The ranks are being told to end, so what they do from now on proves nothing.
   void close() { closed_ = true; }
 
-  bool suspects() const { return weight_ != Weight::none; }
+  /// Whether there has been any sign of a failure.
+  bool is_suspected() const { return evidence_ != Evidence::none; }
   /// Whether waiting for more signs could not change the report.
-  bool is_settled() const { return weight_ == Weight::certain && (!misuse_ || all_misused()); }
-  /// For the surviving ranks.
-  const std::string& cause() const { return result_.report; }
+  bool is_settled() const {
+    return evidence_ == Evidence::certain && (!usage_error_ || all_have_usage_error());
+  }
+  /// What the surviving ranks are told.
+  const std::string& text() const { return result_.report; }
   JobResult result() const;
 
+  auto wire_fields() {
+    auto& [ranks, pass_on_status, closed, accepted, evidence, rank, result, secondary, error,
+           error_ranks] = *this;
+    return std::tie(ranks, pass_on_status, closed, accepted, evidence, rank, result, secondary,
+                    error, error_ranks);
+  }
+
  private:
-  enum class Weight { none, indirect, dropped, certain };
+  /// A sign replaces the cause only if it is stronger.
+  enum class Evidence { none, peer_error, dropped, certain };
 
-  bool consider(Weight weight, std::optional<Rank> rank, JobResult result);
-  bool all_misused() const { return std::ssize(misusers_) == rank_map_.size(); }
+  bool consider(Evidence evidence, std::optional<Rank> rank, JobResult result);
+  bool all_have_usage_error() const { return std::ssize(usage_error_ranks_) == ranks_; }
 
-  const RankMap& rank_map_;
-  bool pass_on_status_;
+  int ranks_ = 0;
+  bool pass_on_status_ = false;
   bool closed_ = false;
-  int excused_ = 0;
-  Weight weight_ = Weight::none;
+  int accepted_status_ = 0;
+  Evidence evidence_ = Evidence::none;
   std::optional<Rank> failed_rank_;
   JobResult result_;
-  /// Ranks that have failed with a PeerError.
+  /// Ranks that have failed with a PeerError, and so because of another rank.
   std::set<Rank> secondary_failures_;
   /// If the cause is a UsageError: its message, and the ranks that have had the same.
-  std::optional<std::string> misuse_;
-  std::set<Rank> misusers_;
+  std::optional<std::string> usage_error_;
+  std::set<Rank> usage_error_ranks_;
 };
 
 }  // namespace stretto::detail::inline actors

@@ -1,0 +1,109 @@
+#include "stretto/actors/coordinator/job_state.hpp"
+
+#include <array>
+#include <csignal>
+
+#include "stretto/launch/exit_status.hpp"
+#include "stretto/runtime/error.hpp"
+
+namespace stretto::detail::inline actors {
+namespace {
+
+using enum JobPhase;
+
+constexpr auto transitions = std::to_array<std::pair<JobPhase, JobPhase>>({{starting, running},
+                                                                           {starting, stopping},
+                                                                           {running, diagnosing},
+                                                                           {diagnosing, running},
+                                                                           {running, stopping},
+                                                                           {diagnosing, stopping},
+                                                                           {stopping, starting},
+                                                                           {stopping, finished}});
+
+Generation new_generation(const Job& job, HostAssignment hosts, Rank first_node, int restarts) {
+  RankMap rank_map(std::move(hosts), first_node);
+  const RootCause root_cause(rank_map.size(), /*pass_on_status=*/!job.built_in);
+  return {.rank_map = std::move(rank_map), .root_cause = root_cause, .restarts = restarts};
+}
+
+}  // namespace
+
+JobState JobState::initial(const Job& job) {
+  JobState state{.agents = AgentTable(job.pool()),
+                 .host_pool = HostPool(job),
+                 .retries = Retries(job.max_restarts),
+                 .liveness = LivenessTracker(beat_interval(job.heartbeat_timeout))};
+  state.generation = new_generation(job, state.host_pool.assignment().value(),
+                                    RankMap::node_of_agent(state.agents.size()), 0);
+  return state;
+}
+
+void JobState::enter(JobPhase next) {
+  invariant(std::ranges::count(transitions, std::pair(phase, next)) == 1,
+            "a job goes from phase to phase only as its table allows");
+  phase = next;
+  if (next == stopping) generation.root_cause.close();
+}
+
+void JobState::begin_stopping() {
+  if (!is_ending()) enter(stopping);
+}
+
+SignalResponse JobState::interrupt(int signal, Rank node) {
+  using enum SignalResponse;
+  const bool can_save = signal != SIGQUIT && generation.stops_gracefully && !is_ending();
+  // A scheduler signals all processes at once, so only a second signal to the launcher itself is a
+  // repeat. A closed terminal or pipe is often the consequence of a first signal, and never counts.
+  const bool counts = signal != SIGHUP && signal != SIGPIPE;
+  const bool is_repeat =
+      counts && !interrupted_nodes.insert(node).second && node == control::coordinator_node;
+
+  if (!interruption) {
+    interruption = {status_of_signal(signal), "stopped by " + signal_name(signal)};
+    if (can_save) return ask_ranks_to_save;
+    return is_ending() ? stop_now : stop_with_grace;
+  }
+  // Schedulers warn with one signal and then send another, so only the keyboard cuts a save short.
+  return is_repeat && (!can_save || signal == SIGINT) ? stop_now : ignore;
+}
+
+bool JobState::may_retry(const JobResult& failure) const {
+  // Hosts that fail before any rank has run are more likely a mistake than an accident.
+  if (!has_run || failure.is_misuse() || generation.is_incompatible) return false;
+  if (interruption || !generation.stopped_ranks.empty()) return false;
+  if (generation.rank_map.nodes() >= max_nodes - max_ranks) return false;
+  // A spare host that does not start costs no retry, since there are only so many of them.
+  return retries.allow(failure) || !generation.has_started();
+}
+
+Conclusion JobState::conclude(const Job& job) const {
+  if (const auto planned = generation.planned_stop()) {
+    return {.result = *planned, .is_stop = has_run};
+  }
+  const JobResult cause = generation.root_cause.result();
+  if (cause.status == 0) return {.result = cause};
+
+  Conclusion end{.result = cause, .is_stop = has_run && interruption};
+  if (cause == interruption) return end;
+  if (has_run && !cause.is_misuse()) end.failure = cause;
+  if (may_retry(cause)) {
+    end.restart_on = host_pool.assignment();
+    if (!end.restart_on) end.result.report += "; " + host_pool.shortage();
+  } else if (interruption && (job.max_restarts > 0 || generation.stops_gracefully)) {
+    // But for the signal the job would have gone on, or saved. It may also be what killed a rank.
+    end.result = {interruption->status, interruption->report + ", and " + cause.report};
+  } else {
+    end.result = retries.give_up(cause);
+  }
+  return end;
+}
+
+void JobState::restart(const Job& job, const JobResult& failure, HostAssignment hosts) {
+  enter(starting);
+  const bool counts = generation.has_started();
+  if (counts) retries.spend(failure);
+  generation = new_generation(job, std::move(hosts), generation.rank_map.nodes(),
+                              generation.restarts + (counts ? 1 : 0));
+}
+
+}  // namespace stretto::detail::inline actors

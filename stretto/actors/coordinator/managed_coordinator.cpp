@@ -1,0 +1,220 @@
+#include "stretto/actors/coordinator/managed_coordinator.hpp"
+
+#include <csignal>
+
+#include <fmt/format.h>
+
+namespace stretto::detail::inline actors {
+using namespace control;
+using namespace std::chrono_literals;
+namespace {
+
+constexpr Duration interrupt_grace = 5s;
+// After the grace of an interrupt, how long output that nobody reads may hold the launcher.
+constexpr Duration interrupt_drain = 3s;
+
+}  // namespace
+
+ActorRef<ToAgent> ManagedCoordinator::agent(int number) const {
+  return find<ToAgent>(RankMap::node_of_agent(number), agent_name);
+}
+
+bool ManagedCoordinator::is_from_busy_agent() const {
+  return state_.busy_agents.contains(agent_at(sender()).value());
+}
+
+// Starting a generation.
+
+void ManagedCoordinator::start_ranks() {
+  try {
+    for (const int number : rank_map().agents()) {
+      if (!state_.agents.mark_starting(number)) continue;
+      state_.liveness.expect(RankMap::node_of_agent(number), job_.reach.start_timeout);
+      if (start_agent_) start_agent_(number);
+    }
+  } catch (const Error& error) {
+    state_.begin_stopping();
+    // If nothing has been launched yet, the fault is the caller's to report.
+    if (!state_.has_run) return done_.fail(std::current_exception());
+    return supervise(finish({is_a<UsageError>(std::current_exception()) ? 2 : 1, error.what()}));
+  }
+  start_if_agents_are_ready();
+}
+
+void ManagedCoordinator::handle(RegisterAgent registration) {
+  const int number = agent_at(sender()).value();
+  if (state_.agents.is_lost(number)) return evict(sender());
+  state_.agents.register_agent(number, std::move(registration.host));
+  start_if_agents_are_ready();
+}
+
+void ManagedCoordinator::start_if_agents_are_ready() {
+  const std::vector<int>& needed = rank_map().agents();
+  if (state_.phase != JobPhase::starting || !state_.agents.are_registered(needed)) return;
+  std::vector<Start> starts;
+  try {
+    starts = generation().start(job_, state_.agents.facts());
+  } catch (const UsageError& error) {
+    root_cause().blame(error.what(), 2);
+    return review();
+  }
+  state_.enter(JobPhase::running);
+  state_.has_run = true;
+  state_.busy_agents.insert(needed.begin(), needed.end());
+  for (std::size_t host = 0; host < needed.size(); ++host) {
+    agent(needed[host]).send(std::move(starts[host]));
+  }
+  for (int number = 0; number < state_.agents.size(); ++number) {
+    if (state_.agents.is_registered(number) && !state_.busy_agents.contains(number)) {
+      agent(number).send(Standby{});
+    }
+  }
+}
+
+JoinReply ManagedCoordinator::join_reply(Rank rank) {
+  return {.position = rank_map().position(rank),
+          .stall_timeout = job_.stall_timeout,
+          .single_host = rank_map().hosts() == 1,
+          .interface = generation().interfaces.at(rank_map().host_of(rank)),
+          .restarts = generation().restarts,
+          .may_restart = job_.max_restarts > 0,
+          .snapshot_every = job_.snapshot_every};
+}
+
+// What agents and the launcher say.
+
+void ManagedCoordinator::handle(NotStarted failure) {
+  if (!is_from_busy_agent()) return;
+  const Host& host = job_.pool()[agent_at(sender()).value()];
+  if (host.access != Access::direct) failure.why = fmt::format("on {}: {}", host.name, failure.why);
+  root_cause().blame(std::move(failure.why), failure.usage ? 2 : 1);
+  review();
+}
+
+void ManagedCoordinator::handle(Exited event) {
+  if (!is_from_busy_agent()) return;
+  state_.liveness.forget(rank_map().node_of_rank(event.rank));
+  generation().exit(event);
+  review();
+}
+
+void ManagedCoordinator::handle(Frozen frozen) {
+  if (!is_from_busy_agent()) return;
+  generation().blame(frozen.rank, describe_silence());
+  review();
+}
+
+void ManagedCoordinator::handle(Idle /*idle*/) {
+  const bool was_busy = state_.busy_agents.erase(agent_at(sender()).value()) != 0;
+  if (was_busy && state_.busy_agents.empty()) restart_or_finish();
+}
+
+void ManagedCoordinator::handle(AgentExited event) {
+  // An agent that has registered closes its connection only after its ranks are gone, so it counts
+  // as lost only then.
+  if (state_.agents.is_registered(event.host)) return;
+  lose_agent(event.host, "did not start: its command " + describe(event.exit));
+}
+
+void ManagedCoordinator::handle(const AgentStderr& output) {
+  state_.agents.note_stderr(output.host, output.bytes);
+}
+
+// Noticing that a host is lost.
+
+void ManagedCoordinator::on_silence(Rank node, const std::string& what) {
+  if (const auto number = agent_at(node)) {
+    if (state_.agents.is_registered(*number)) return lose_agent(*number, what);
+    return lose_agent(*number,
+                      state_.agents.describe_late_start(*number, job_.reach.start_timeout));
+  }
+  // When a whole host falls silent, chance decides which of its nodes is overdue first.
+  if (const auto rank = rank_map().rank_at(node)) {
+    const int number = rank_map().agents()[rank_map().host_of(*rank)];
+    if (state_.liveness.is_nearly_overdue(RankMap::node_of_agent(number))) {
+      return lose_agent(number, what);
+    }
+  }
+  Coordinator::on_silence(node, what);
+}
+
+void ManagedCoordinator::on_disconnect(Rank node, const std::string& reason) {
+  if (const auto number = agent_at(node)) return lose_agent(*number, "was lost: " + reason);
+  Coordinator::on_disconnect(node, reason);
+}
+
+void ManagedCoordinator::lose_agent(int number, const std::string& what) {
+  if (state_.phase == JobPhase::finished || state_.agents.is_lost(number)) return;
+  // It may only be slow. Then neither it nor its ranks may work on beside their successors.
+  if (state_.agents.is_registered(number)) evict(RankMap::node_of_agent(number));
+  state_.agents.lose(number);
+  state_.host_pool.lose(number);
+  const bool was_busy = state_.busy_agents.erase(number) != 0;
+  const bool is_awaited =
+      !generation().has_started() && std::ranges::count(rank_map().agents(), number) != 0;
+  if (!was_busy && !is_awaited) return;
+
+  root_cause().blame(state_.agents.report(number, what));
+  for (Rank rank = 0; was_busy && rank < rank_map().size(); ++rank) {
+    if (rank_map().agents()[rank_map().host_of(rank)] == number) {
+      evict(rank_map().node_of_rank(rank));
+    }
+  }
+  state_.busy_agents.empty() ? restart_or_finish() : review();
+}
+
+// Ending a generation.
+
+void ManagedCoordinator::handle(Interrupt interrupt) {
+  const int signal = interrupt.signal;
+  const SignalResponse response = state_.interrupt(signal, sender());
+  if (response == SignalResponse::ignore) return;
+  if (response == SignalResponse::ask_ranks_to_save) {
+    ask_ranks_to_save(signal);
+    stop_deadline_ = after(job_.stall_timeout, [this] {
+      root_cause().blame(fmt::format("its ranks had not saved after {:g} s; see --stall-timeout",
+                                     to_seconds(job_.stall_timeout)));
+      review();
+    });
+    return;
+  }
+  const Duration grace = response == SignalResponse::stop_with_grace ? interrupt_grace : 0s;
+  stop_deadline_ = after(grace + interrupt_drain,
+                         [this] { done_.fulfil(state_.result.value_or(root_cause().result())); });
+  root_cause().blame(state_.interruption->report, state_.interruption->status);
+  stop_ranks({signal == SIGPIPE ? SIGTERM : signal, grace});
+}
+
+void ManagedCoordinator::abort_ranks() {
+  // Recovery is crash-only: ranks that will be replaced get no time to unwind.
+  if (state_.may_retry(root_cause().result())) return stop_ranks({SIGKILL, 0s});
+  const bool is_listening = generation().is_listening();
+  if (is_listening) send_abort();
+  stop_ranks({is_listening ? 0 : SIGTERM, failure_grace});
+}
+
+void ManagedCoordinator::stop_ranks(Stop stop) {
+  state_.begin_stopping();
+  for (const int number : state_.busy_agents) agent(number).send(stop);
+  if (state_.busy_agents.empty()) restart_or_finish();
+}
+
+void ManagedCoordinator::restart_or_finish() {
+  if (state_.phase == JobPhase::finished) return;
+  state_.begin_stopping();
+  Conclusion end = state_.conclude(job_);
+  if (end.failure) console_.record(failure_event(*end.failure));
+  if (!end.restart_on) {
+    if (end.is_stop) console_.record(stop_event(end.result));
+    return supervise(finish(end.result));
+  }
+  state_.restart(job_, end.result, std::move(*end.restart_on));
+  const int ranks = rank_map().size();
+  console_.record(restart_event(generation().restarts, rank_map().host_list()));
+  printer_.request(Printer::Report{fmt::format("{}; restarting on {} rank{}", end.result.report,
+                                               ranks, ranks == 1 ? "" : "s")},
+                   while_job_lasts);
+  begin_generation();
+}
+
+}  // namespace stretto::detail::inline actors

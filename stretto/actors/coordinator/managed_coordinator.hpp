@@ -1,0 +1,53 @@
+// The coordinator of a job that Stretto has launched. It has one agent on each host start a
+// generation of ranks, and hears from them how each rank ended. Once every agent is idle or lost,
+// it starts the next generation or reports. Agents last as long as the job.
+#pragma once
+
+#include <functional>
+
+#include "stretto/actors/coordinator/coordinator.hpp"
+
+namespace stretto::detail::inline actors {
+
+class ManagedCoordinator final : public Coordinator {
+ public:
+  using Accepts = control::ToCoordinator;
+  /// Starts the agent of that host of the job's pool, without waiting for it. It may throw Error.
+  using StartAgent = std::function<void(int agent)>;
+
+  /// Without `start_agent`, the agents must come by themselves.
+  ManagedCoordinator(Job job, Console& console, Promise<JobResult> done,
+                     StartAgent start_agent = {})
+      : Coordinator(std::move(job), console, std::move(done)),
+        start_agent_(std::move(start_agent)) {}
+
+  using Coordinator::handle;
+  void handle(control::Interrupt interrupt);
+  void handle(control::RegisterAgent registration);
+  void handle(control::NotStarted failure);
+  void handle(control::Exited event);
+  void handle(control::Frozen frozen);
+  void handle(control::Idle idle);
+  void handle(control::AgentExited event);
+  void handle(const control::AgentStderr& output);
+
+ private:
+  void start_ranks() override;
+  control::JoinReply join_reply(Rank rank) override;
+  void abort_ranks() override;
+  void on_silence(Rank node, const std::string& what) override;
+  void on_disconnect(Rank node, const std::string& reason) override;
+
+  ActorRef<control::ToAgent> agent(int number) const;
+  bool is_from_busy_agent() const;
+  void start_if_agents_are_ready();
+  /// `what` completes "the agent on node1 ...".
+  void lose_agent(int number, const std::string& what);
+  void stop_ranks(control::Stop stop);
+  void restart_or_finish();
+
+  StartAgent start_agent_;
+  Timer stop_deadline_;
+};
+
+}  // namespace stretto::detail::inline actors
