@@ -13,8 +13,8 @@ stretto_library(apps_plain
     models/config_keys.cpp models/gpt2_config.cpp models/hub_cache.cpp models/llama_config.cpp
     models/model_folder.cpp models/outline.cpp models/presets.cpp models/source.cpp
     models/weights.cpp
-    plan/chart.cpp plan/flow.cpp plan/memory.cpp plan/model_parts.cpp plan/plan.cpp
-    plan/plan_flags.cpp plan/report.cpp plan/search.cpp plan/traffic.cpp
+    plan/chart.cpp plan/memory.cpp plan/model_parts.cpp plan/plan.cpp
+    plan/plan_flags.cpp plan/report.cpp plan/schedule_stats.cpp plan/search.cpp plan/traffic.cpp
     run/run.cpp
     settings/changes.cpp settings/demo_text.cpp settings/inputs.cpp settings/layouts.cpp
     settings/pins.cpp settings/record.cpp settings/settings.cpp settings/settings_file.cpp

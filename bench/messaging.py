@@ -86,6 +86,8 @@ def reading(program: Program, figure: str, scale: float = 1) -> Iterator[Callabl
 
 @contextmanager
 def ucx_perftest() -> Iterator[Callable[[], float]]:
+    """Its server listens on every interface until its client connects."""
+
     def round_trip() -> float:
         port = free_port()
         words = f"ucx_perftest -t ucp_am_lat -s 8 -n 200000 -f -p {port}".split()

@@ -112,7 +112,10 @@ def contests(flags: list[str]) -> dict[str, Contest]:
     """`flags` are added to those of `stretto train`."""
 
     def alone(*more: str) -> Stretto:
-        """No peer saves anything while it is timed."""
+        """Snapshots are off, since no peer saves anything while it is timed.
+
+        They are also due by the clock, so the pauses between turns would put one into every turn.
+        """
         return Stretto(["--snapshot-every=off", *more, *flags])
 
     # Those whose ratios have the least room take their turns side by side.

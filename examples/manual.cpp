@@ -1,5 +1,5 @@
-// The manual's code, where no other example has it. It is a GoogleTest program, whose tests run it
-// on real ranks, so it also shows how to test a trainer.
+// Short uses of the API that no other example has, some of which the manual quotes. It is a
+// GoogleTest program, whose tests run on real ranks, so it also shows how to test a trainer.
 //
 //   manual
 #include <filesystem>

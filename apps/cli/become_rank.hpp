@@ -1,5 +1,5 @@
-// What a command that would launch a job does instead when it is itself a rank of another
-// launcher's.
+// When another launcher, such as torchrun or srun, has started a command as one of its ranks, the
+// command becomes that rank instead of launching a job.
 #pragma once
 
 #include <optional>

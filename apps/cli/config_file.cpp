@@ -64,7 +64,7 @@ CLI::Option* option_for(CLI::App& command, std::string key) {
   return nullptr;
 }
 
-/// As it would be typed after the flag.
+/// Returns the value as it would be typed after the flag.
 std::string text_of(const toml::node& value) {
   if (const auto* text = value.as_string()) {
     if (text->get().find('\0') != std::string::npos) throw UsageError("its text holds a NUL");
@@ -93,7 +93,8 @@ void give(CLI::Option& option, const toml::node& value) {
 
 class ConfigFile {
  public:
-  /// `settled` are the flags that something stronger than this file has given. It gains the file's.
+  /// `settled` has the flags that the command line or a file of higher precedence has given. This
+  /// file's flags are added to it.
   ConfigFile(CLI::App& command, const std::string& path, std::set<CLI::Option*>& settled,
              const std::set<std::string>& skipped_keys)
       : command_(command), path_(path), settled_(settled), skipped_keys_(skipped_keys) {}
@@ -104,7 +105,7 @@ class ConfigFile {
   }
 
  private:
-  // Tables are only headings.
+  // A TOML table is only a heading: its keys count as if they stood at the top level.
   void apply(const toml::table& table) {
     for (const auto& [key, value] : table) {
       if (const toml::table* inner = value.as_table()) {

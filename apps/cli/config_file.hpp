@@ -19,7 +19,7 @@ class Configs {
  public:
   explicit Configs(CLI::App& command) : command_(command) {}
 
-  /// Reads a file that is weaker than the flags, and than all files so far.
+  /// Reads a file. The flags, and all files that were read before, take precedence over it.
   void apply(const std::string& path, const std::set<std::string>& skipped_keys = {});
   /// Whether a flag or a file has given it.
   bool is_given(const std::string& flag) const;

@@ -47,7 +47,7 @@ std::vector<Host> offered_hosts(const HostFlags& flags, std::vector<Host> alloca
           "srun has started this launcher several times, and each would take the whole "
           "allocation; start it once, without srun, or give each --hosts localhost:N");
     }
-    // On one host -n is free, as it is outside Slurm.
+    // On one host, -n may exceed the allocation's slots, as it may outside Slurm.
     if (allocated.size() == 1 && ranks <= max_ranks_per_host) {
       allocated.front().ranks = std::max(allocated.front().ranks, ranks);
     }
@@ -69,7 +69,7 @@ bool is_shared(std::string_view variable) {
                              [&](const char* start) { return variable.starts_with(start); });
 }
 
-// The shell's name for it is likelier to hold on other hosts than one with its links resolved.
+// $PWD is likelier to be valid on other hosts than the path with its symbolic links resolved.
 std::string working_folder() {
   const char* named = std::getenv("PWD");
   std::error_code error;
@@ -104,7 +104,7 @@ Reach make_reach(const HostFlags& flags) {
   return reach;
 }
 
-void share_surroundings(Job& job) {
+void share_environment(Job& job) {
   Command& command = job.command;
   command.folder = working_folder();
   command.variables.try_emplace("PWD", command.folder);

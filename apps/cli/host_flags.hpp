@@ -21,13 +21,13 @@ struct HostFlags {
   std::optional<double> start_timeout_seconds;
 };
 
-/// Those of the flags, else of the Slurm allocation, else this one, with all the slots that
-/// the job may use. `ranks` is -n, or 0.
+/// The hosts that the flags name, else those of the Slurm allocation, else this host. Each has all
+/// the slots that the job may use. `ranks` is -n, or 0.
 std::vector<Host> choose_hosts(const HostFlags& flags, int ranks);
 
 Reach make_reach(const HostFlags& flags);
 
 /// Gives ranks on other hosts this working folder, and the variables that they need from here.
-void share_surroundings(Job& job);
+void share_environment(Job& job);
 
 }  // namespace stretto::detail::inline apps

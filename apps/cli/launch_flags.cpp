@@ -86,7 +86,7 @@ void plan_recovery(Job& job, const LaunchFlags& flags, std::vector<Host> offered
   if (!flags.events_file.empty()) job.events_file = flags.events_file;
 }
 
-// A dumb one, such as an editor's, cannot redraw a line.
+// A dumb terminal, such as an editor's, does not count, since it cannot redraw a line.
 bool prints_to_terminal() {
   const char* kind = std::getenv("TERM");
   return isatty(STDOUT_FILENO) != 0 && (kind == nullptr || std::string_view(kind) != "dumb");
@@ -184,7 +184,7 @@ Job make_job(const LaunchFlags& flags, Program program) {
     job.command.variables[name] = std::move(value);
   }
   job.faults = parse_faults(flags.faults, job.hosts);
-  if (!job.is_local()) share_surroundings(job);
+  if (!job.is_local()) share_environment(job);
   job.threads = flags.threads > 0 ? flags.threads : inherited_threads(job.command);
   return job;
 }

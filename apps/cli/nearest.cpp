@@ -24,7 +24,7 @@ std::string letters_of(std::string_view name) {
 }
 
 // What other trainers call the same thing, which no count of edits would find.
-std::string in_own_words(const std::string& letters) {
+std::string canonical_name(const std::string& letters) {
   const std::map<std::string, std::string> own{{"learningrate", "lr"},
                                                {"batchsize", "globalbatch"},
                                                {"batch", "globalbatch"},
@@ -98,7 +98,7 @@ std::optional<std::string> advice_for_torchrun(const std::string& letters, bool 
   return std::nullopt;
 }
 
-/// Letters added, dropped, changed, or swapped with the next.
+/// The edit distance: how many letters are added, dropped, changed, or swapped with the next.
 std::size_t edits_between(std::string_view from, std::string_view to) {
   std::vector edits(from.size() + 1, std::vector<std::size_t>(to.size() + 1));
   for (std::size_t i = 0; i <= from.size(); ++i) {
@@ -126,7 +126,7 @@ std::string suggestion(std::string_view typed, const std::vector<std::string>& n
     if (const auto advice = advice_for_torchrun(letters_of(typed), has("localrank")))
       return *advice;
   }
-  const std::string wanted = in_own_words(letters_of(typed));
+  const std::string wanted = canonical_name(letters_of(typed));
   const std::string* nearest = nullptr;
   std::size_t fewest = 0;
   for (const std::string& name : names) {

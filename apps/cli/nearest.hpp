@@ -11,8 +11,8 @@ class App;
 
 namespace stretto::detail::inline apps {
 
-/// "did you mean NAME?" with the nearest of `names`, or `otherwise` if none is near. If `names`
-/// are those of a command that launches, a flag of torchrun's gets what to do instead.
+/// "did you mean NAME?" with the nearest of `names`, or `otherwise` if none is near. If `names` are
+/// those of a command that launches, a flag of torchrun's gets advice on what to use instead.
 std::string suggestion(std::string_view typed, const std::vector<std::string>& names,
                        std::string_view otherwise);
 

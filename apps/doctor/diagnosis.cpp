@@ -16,7 +16,7 @@ using ProbedHosts = std::vector<ProbedHost>;
 
 struct Component {
   const char* name;
-  /// What it is for hosts to differ in it.
+  /// How serious it is if hosts have different versions of it.
   Health odd;
 };
 
@@ -39,7 +39,7 @@ std::int64_t number(const ProbedHost& probed, const char* name) {
   return parsed;
 }
 
-// The launcher's report says how far it got.
+// The text of the launcher's report shows at which stage reaching the host failed.
 void check_access(FindingTable& table, const ProbedHost& probed) {
   const auto& [host, facts, failure] = probed;
   const auto says = [&text = failure](const char* words) { return text.find(words) != text.npos; };
@@ -74,7 +74,7 @@ void check_access(FindingTable& table, const ProbedHost& probed) {
   }
 }
 
-// That of most hosts, or of the first among equals.
+// The version that most hosts have. In a tie, the one that got there first wins.
 std::string usual_version(const ProbedHosts& probed_hosts, const char* name) {
   std::map<std::string, int> votes;
   std::string usual;
@@ -85,7 +85,8 @@ std::string usual_version(const ProbedHosts& probed_hosts, const char* name) {
   return usual;
 }
 
-// The usual version is taken to be the right one, but Stretto's is that of this launcher.
+// The usual version is taken to be the right one, except that Stretto's must be that of this
+// launcher.
 void check_version(FindingTable& table, const ProbedHosts& probed_hosts,
                    const Component& component) {
   const bool is_own = component.name == std::string_view("Stretto");
@@ -125,7 +126,7 @@ Finding check_gpus(const ProbedHost& probed, bool any_has_gpus) {
   return {found};
 }
 
-// UCX manages without it, so for a job on the CPU it is no fault.
+// UCX works without /dev/shm, so too little room there is only a warning.
 Finding check_shm(const ProbedHost& probed) {
   const std::int64_t mebibytes = number(probed, fact::shm_free_bytes) >> 20;
   if (mebibytes >= 1024) return {fmt::format("{} GiB free", mebibytes >> 10)};
@@ -163,7 +164,7 @@ void diagnose_hosts(FindingTable& table, const ProbedHosts& probed_hosts, const 
   const bool any_has_gpus = std::ranges::any_of(
       seen, [](const ProbedHost& some) { return number(some, fact::gpus) > 0; });
   for (Component component : components) {
-    // A rank on the CPU never loads it.
+    // A rank on the CPU never loads NCCL.
     if (component.name == std::string_view("NCCL") && !any_has_gpus)
       component.odd = Health::warning;
     check_version(table, seen, component);

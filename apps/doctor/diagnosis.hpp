@@ -20,17 +20,18 @@ struct ProbedHost {
 struct Folders {
   std::string working;
   std::string shared;
-  /// The user has named it, and so needs it shared.
+  /// The user has named the folder with --folder, so it is a fault if it is not shared.
   bool must_be_shared = false;
 };
 
 void diagnose_hosts(FindingTable& table, const std::vector<ProbedHost>& probed_hosts,
                     const Folders& folders);
 
-/// Those that answered, less any whose builds would keep them from joining the others.
+/// The hosts that answered, without any whose builds would keep them from joining the others.
 std::vector<Host> fit_to_link(const std::vector<ProbedHost>& probed_hosts);
 
-/// `ring` has an entry for each rank of the job that measured the links, and `failure` is its.
+/// `ring` has an entry for each rank of the job that measured the links, and `failure` is why that
+/// job failed, or empty.
 void diagnose_links(FindingTable& table, const std::vector<ProbedHost>& ring,
                     const std::string& failure);
 

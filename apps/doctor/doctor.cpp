@@ -26,9 +26,9 @@ struct Flags {
 };
 
 // A file with a new name. A host that sees it shares the folder.
-class Token {
+class MarkerFile {
  public:
-  explicit Token(const Folders& folders) : path_(folders.shared + "/.stretto-doctor-XXXXXX") {
+  explicit MarkerFile(const Folders& folders) : path_(folders.shared + "/.stretto-doctor-XXXXXX") {
     if (Descriptor(mkostemp(path_.data(), O_CLOEXEC)).number() >= 0) return;
     if (folders.must_be_shared) {
       throw UsageError(
@@ -36,9 +36,9 @@ class Token {
     }
     path_.clear();
   }
-  Token(const Token&) = delete;
-  Token& operator=(const Token&) = delete;
-  ~Token() { unlink(path_.c_str()); }
+  MarkerFile(const MarkerFile&) = delete;
+  MarkerFile& operator=(const MarkerFile&) = delete;
+  ~MarkerFile() { unlink(path_.c_str()); }
 
   /// Empty if the folder cannot be written.
   const std::string& path() const { return path_; }
@@ -48,10 +48,10 @@ class Token {
 };
 
 std::vector<ProbedHost> examine_hosts(const Job& model, const Folders& folders) {
-  const Token token(folders);
+  const MarkerFile marker(folders);
   Job lone = model;
   lone.command.arguments.insert(lone.command.arguments.end(),
-                                {"host", folders.working, token.path()});
+                                {"host", folders.working, marker.path()});
   lone.hosts.clear();
   std::vector<Job> jobs(model.hosts.size(), lone);
   for (std::size_t host = 0; host < jobs.size(); ++host) {
@@ -91,7 +91,8 @@ int examine(const Flags& flags) {
   if (flags.launch.dry_run) return launch_job(flags.launch, probe);
   Job job = make_job(flags.launch, probe);
   job.log_folder.clear();
-  // A host without the working folder has more to tell than that.
+  // The probe does not start in the working folder, so that a host which lacks it can still be
+  // examined.
   Folders folders{.working = std::exchange(job.command.folder, ""),
                   .must_be_shared = flags.folder.has_value()};
   if (folders.working.empty()) folders.working = fs::current_path();

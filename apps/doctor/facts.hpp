@@ -10,7 +10,7 @@ namespace stretto::detail::inline apps {
 
 using Facts = std::map<std::string, std::string>;
 
-/// The names of those that are no library's version.
+/// The names of the facts that are not a library's version.
 namespace fact {
 /// Why `stretto-rank` does not start, in place of the versions that it would give.
 constexpr const char* rank_error = "rank error";
@@ -20,24 +20,25 @@ constexpr const char* gpu_model = "GPU model";
 constexpr const char* shm_free_bytes = "shm free";
 /// Absent if there is no limit.
 constexpr const char* lockable_bytes = "lockable";
-/// Its version, if it can compile.
+/// NVRTC's version, if it can compile.
 constexpr const char* nvrtc = "NVRTC";
 constexpr const char* working_folder = "working folder";
 constexpr const char* shared_folder = "shared folder";
 constexpr const char* interface = "interface";
-// These are of the link to the next rank.
+// These describe the link to the next rank.
 constexpr const char* transport = "transport";
 constexpr const char* latency = "latency";
 constexpr const char* bandwidth = "bandwidth";
 constexpr const char* link_error = "link error";
 }  // namespace fact
 
-/// To standard output, at once.
+/// Prints them to standard output, and flushes it.
 void print_facts(const Facts& facts);
-/// From the lines that start with `tag`.
+/// Parses the lines that start with `tag`.
 Facts read_facts(const std::string& text, std::string_view tag = "");
 
-/// Its first few hundred bytes, with nothing in them that could end a line or steer a terminal.
+/// The text's first few hundred bytes, with nothing in them that could end a line or steer a
+/// terminal.
 std::string one_line(std::string_view text);
 
 }  // namespace stretto::detail::inline apps

@@ -7,8 +7,9 @@
 
 namespace stretto::detail::inline apps {
 
-/// `token` is a file that the doctor has just made on its own host.
-Facts probe_host(const std::filesystem::path& working_folder, const std::filesystem::path& token);
+/// `marker` is a file that the doctor has just made on its own host. If it is visible here, its
+/// folder is shared.
+Facts probe_host(const std::filesystem::path& working_folder, const std::filesystem::path& marker);
 
 /// Joins the job, and prints the facts of this rank's link to the next. Returns the exit status.
 int probe_links();

@@ -46,7 +46,7 @@ std::string python_version() try {
   return no_version;
 }
 
-// It has no call for that, but its file is named for it.
+// libstdc++ has no function that gives its version, but its file is named for it.
 std::string libstdcxx_version() {
   std::string version = no_version;
   const auto visit = [](dl_phdr_info* library, std::size_t /*size*/, void* result) {
@@ -88,17 +88,17 @@ std::uintmax_t free_bytes_in(const fs::path& folder) {
   return absent ? 0 : space.available;
 }
 
-std::string look_at(const fs::path& folder, const fs::path& token = {}) {
+std::string look_at(const fs::path& folder, const fs::path& marker = {}) {
   std::error_code error;
-  // IndexEntry it makes NFS look again.
+  // Listing the folder makes NFS refresh its cache.
   const fs::directory_iterator listing(folder, error);
   if (error) return "missing";
-  return token.empty() || fs::exists(token, error) ? "yes" : "no";
+  return marker.empty() || fs::exists(marker, error) ? "yes" : "no";
 }
 
 }  // namespace
 
-Facts probe_host(const fs::path& working_folder, const fs::path& token) {
+Facts probe_host(const fs::path& working_folder, const fs::path& marker) {
   Facts facts = own_profile({}, false).versions;
   for (const auto& [name, version] : trainer_versions()) facts[name] = version;
   facts.insert({{fact::driver, driver_version()},
@@ -113,7 +113,7 @@ Facts probe_host(const fs::path& working_folder, const fs::path& token) {
       getrlimit(RLIMIT_MEMLOCK, &locked) == 0 && locked.rlim_cur != RLIM_INFINITY) {
     facts[fact::lockable_bytes] = std::to_string(locked.rlim_cur);
   }
-  if (!token.empty()) facts[fact::shared_folder] = look_at(token.parent_path(), token);
+  if (!marker.empty()) facts[fact::shared_folder] = look_at(marker.parent_path(), marker);
   return facts;
 }
 

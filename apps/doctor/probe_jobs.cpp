@@ -19,9 +19,10 @@ using namespace std::chrono_literals;
 using Clock = std::chrono::steady_clock;
 
 constexpr std::size_t most_at_once = 128;
-// Once its host has answered. A probe hangs where a driver or a file system does.
+// How long a probe may take beyond the start timeout. It hangs where a driver or a file system
+// does.
 constexpr Duration time_limit = 60s;
-// No probe exits with it.
+// The exit status of a launcher that could not start its job. No probe exits with it.
 constexpr int not_launched = 125;
 
 struct Running {
@@ -47,7 +48,7 @@ pid_t start(const Job& job, const Running& probe_job) {
   }
 }
 
-// The report is the last line, and goes first.
+// The launcher's report is the last line of the output, but comes first in the result.
 std::string failure_of(const Running& probe_job) {
   if (probe_job.is_overdue)
     return fmt::format("it did not finish in {:g} s", to_seconds(time_limit));

@@ -1,5 +1,6 @@
 // Runs jobs side by side, each under a launcher of its own, so that a host that is down hides
-// nothing about the others.
+// nothing about the others. Up to 128 run at a time, or only one if --port fixes the launcher's
+// port.
 #pragma once
 
 #include <string>

@@ -16,24 +16,24 @@ namespace {
 using namespace std::chrono_literals;
 using Clock = std::chrono::steady_clock;
 
-constexpr Duration patience = 4s;
+constexpr Duration timeout = 4s;
 constexpr Duration time_per_figure = 250ms;
 constexpr std::size_t most_pings = 500;
 constexpr std::int64_t least_bytes = std::int64_t{1} << 18;
 constexpr std::int64_t most_bytes = std::int64_t{1} << 25;
 constexpr std::int64_t no_more = -1;
 
-// A trip is a number of bytes, then that many if it is not 0, then a receipt.
+// In one round trip, the sender sends a size and then that many bytes, if any, and gets a receipt.
 enum Tag : Fabric::Tag { size_tag, load_tag, receipt_tag };
 
-class Links {
+class LinkProbe {
  public:
-  explicit Links(RankRuntime& node)
-      : fabric_(node.fabric()),
-        scope_(node.scope()),
-        rank_(node.position().rank),
-        next_((rank_ + 1) % node.position().size),
-        previous_((rank_ + node.position().size - 1) % node.position().size) {
+  explicit LinkProbe(RankRuntime& runtime)
+      : fabric_(runtime.fabric()),
+        scope_(runtime.scope()),
+        rank_(runtime.position().rank),
+        next_((rank_ + 1) % runtime.position().size),
+        previous_((rank_ + runtime.position().size - 1) % runtime.position().size) {
     for (const Buffer& load : {sent_, received_}) std::ranges::fill(load.as<char>(), 0);
   }
 
@@ -44,10 +44,10 @@ class Links {
       try {
         co_await in_time(served);
       } catch (const Error&) {
-        patience_ /= 2;  // That is the previous rank's to report, and this one's time is short.
+        timeout_ /= 2;  // The previous rank reports that failure. This rank has less time left.
       }
     }
-    co_await trip(0);  // It connects.
+    co_await trip(0);  // The first trip sets up the connection.
     Facts facts{{fact::latency, co_await latency()}};
     facts[fact::bandwidth] = co_await bandwidth();
     const std::vector<std::string> names = co_await ucx_transports_to(fabric_, next_);
@@ -70,9 +70,9 @@ class Links {
   Future<> in_time(Future<> work) {
     const Promise<> done;
     done.fulfil_with([&] { return work; });
-    const Timer deadline = scope_.after(patience_, [&] {
+    const Timer deadline = scope_.after(timeout_, [&] {
       done.fail(std::make_exception_ptr(
-          TimeoutError(fmt::format("no answer in {:g} s", to_seconds(patience_)))));
+          TimeoutError(fmt::format("no answer in {:g} s", to_seconds(timeout_)))));
     });
     co_await done.future();
   }
@@ -98,7 +98,8 @@ class Links {
     co_return fmt::format("{:.1f} us", to_seconds(trips[trips.size() / 2]) / 2 * 1e6);
   }
 
-  // The best of ever larger loads, so that a slow link is not kept waiting.
+  // The best rate of ever larger transfers, up to 32 MiB. They start small, so that a slow link
+  // does not take long to measure.
   Future<std::string> bandwidth() {
     double best = 0;
     Duration spent{};
@@ -116,7 +117,7 @@ class Links {
   Rank rank_;
   Rank next_;
   Rank previous_;
-  Duration patience_ = patience;
+  Duration timeout_ = timeout;
   Buffer size_ = Buffer::allocate(sizeof(std::int64_t));
   Buffer receipt_ = Buffer::allocate(sizeof(std::int64_t));
   Buffer sent_ = Buffer::allocate(most_bytes);
@@ -126,24 +127,25 @@ class Links {
 }  // namespace
 
 int probe_links() {
-  std::optional<Links> links;  // It serves the previous rank for as long as the node runs.
-  RankRuntime node(DeviceChoice::cpu);
-  print_facts({{fact::interface, node.interface()}});
-  links.emplace(node);
+  std::optional<LinkProbe> links;  // It serves the previous rank for as long as the runtime lives.
+  RankRuntime runtime(DeviceChoice::cpu);
+  print_facts({{fact::interface, runtime.interface()}});
+  links.emplace(runtime);
   const Clock::time_point start = Clock::now();
   try {
-    print_facts(node.scope().submit([&] { return links->measure(); }).get());
+    print_facts(runtime.scope().submit([&] { return links->measure(); }).get());
   } catch (const Error& error) {
     print_facts({{fact::link_error, error.what()}});
-    std::this_thread::sleep_until(start + (2 * patience));  // Failing ends the others' trials.
-    node.fail(std::current_exception());
+    // Wait first, since failing ends the other ranks' measurements.
+    std::this_thread::sleep_until(start + (2 * timeout));
+    runtime.fail(std::current_exception());
     return 1;
   }
   try {
-    node.leave();
+    runtime.leave();
     return 0;
   } catch (const Error&) {
-    node.fail(std::current_exception());
+    runtime.fail(std::current_exception());
     return 1;
   }
 }

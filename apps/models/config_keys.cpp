@@ -30,7 +30,7 @@ double read_fraction(const JsonObject& json, const std::string& key, double fall
   return value;
 }
 
-bool read_truth(const JsonObject& json, const std::string& key, bool fallback) {
+bool read_bool(const JsonObject& json, const std::string& key, bool fallback) {
   return json.contains(key) ? json.boolean(key).value_or(false) : fallback;
 }
 

@@ -22,8 +22,8 @@ std::int64_t read_heads(const JsonObject& json, const std::string& key, std::int
                         std::int64_t width);
 /// At least 0 and less than 1.
 double read_fraction(const JsonObject& json, const std::string& key, double fallback);
-/// Python takes null for false.
-bool read_truth(const JsonObject& json, const std::string& key, bool fallback);
+/// A null counts as false, as it does in Python.
+bool read_bool(const JsonObject& json, const std::string& key, bool fallback);
 Activation read_activation(const JsonObject& json, const std::string& key, Activation fallback);
 double read_initial_deviation(const JsonObject& json, double fallback);
 

@@ -71,7 +71,8 @@ struct Embeddings : Block {
   Tensors forward(const Tensors& inputs) override {
     const at::Tensor& ids = inputs.at(0);
     const at::Tensor x = tokens(ids);
-    // Looked up like tokens, so that both give a rank the same part of a split sequence.
+    // Positions are looked up like tokens, so that both give a rank the same part of a split
+    // sequence.
     const at::Tensor places = positions(at::arange(ids.size(1), ids.options()));
     return {at::dropout(x + places, dropout, is_training())};
   }

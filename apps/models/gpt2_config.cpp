@@ -15,9 +15,9 @@ BlockOutline layer_outline(const Gpt2Config& config, std::int64_t index) {
                       .split_per_token = (4 * width) + (2 * config.mlp_width),
                       // Dropout needs the scores, their mask and the product.
                       .split_per_pair = config.attention_dropout > 0 ? 3 * config.heads : 0},
-      // Two products with each key, of which the causal mask leaves half.
-      .products_per_pair = width,
-      .tensor_sums = 4};
+      // Two multiply-adds for each feature and key, of which the causal mask leaves half.
+      .multiply_adds_per_pair = width,
+      .tensor_all_reduces = 4};
   const auto norm = [&](const char* name) {
     layer.parameters.push_back({layer.name + name + ".weight", {width}});
     layer.parameters.push_back({layer.name + name + ".bias", {width}});
@@ -26,7 +26,7 @@ BlockOutline layer_outline(const Gpt2Config& config, std::int64_t index) {
                           bool by_columns) {
     layer.parameters.push_back({layer.name + name + ".weight", {inputs, outputs}, true});
     layer.parameters.push_back({layer.name + name + ".bias", {outputs}, by_columns});
-    layer.products_per_token += inputs * outputs;
+    layer.multiply_adds_per_token += inputs * outputs;
   };
   norm(".ln_1");
   linear(".attn.c_attn", width, 3 * width, true);
@@ -67,10 +67,9 @@ Gpt2Config read_gpt2_config(const JsonObject& json, std::optional<double> dropou
   config.embedding_dropout = rate("embd_pdrop", config.embedding_dropout);
   config.attention_dropout = rate("attn_pdrop", config.attention_dropout);
   config.residual_dropout = rate("resid_pdrop", config.residual_dropout);
-  config.scale_by_head_width = read_truth(json, "scale_attn_weights", config.scale_by_head_width);
-  config.scale_by_layer =
-      read_truth(json, "scale_attn_by_inverse_layer_idx", config.scale_by_layer);
-  config.tied = read_truth(json, "tie_word_embeddings", config.tied);
+  config.scale_by_head_width = read_bool(json, "scale_attn_weights", config.scale_by_head_width);
+  config.scale_by_layer = read_bool(json, "scale_attn_by_inverse_layer_idx", config.scale_by_layer);
+  config.tied = read_bool(json, "tie_word_embeddings", config.tied);
   return config;
 }
 
@@ -85,8 +84,8 @@ ModelOutline outline_of(const Gpt2Config& config) {
                   .parameters = {{"transformer.wte.weight", {config.vocabulary, width}, true},
                                  {"transformer.wpe.weight", {config.positions, width}, true}},
                   .activations = {.whole_per_token = config.embedding_dropout > 0 ? width : 0},
-                  .products_per_token = width,
-                  .tensor_sums = 1}},
+                  .multiply_adds_per_token = width,
+                  .tensor_all_reduces = 1}},
       .tensor_shares = {{"attention heads", config.heads, true},
                         {"MLP features", config.mlp_width},
                         {"tokens", config.vocabulary},

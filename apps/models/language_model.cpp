@@ -54,7 +54,7 @@ Loss next_token_loss(const Tensors& outputs, const Tensors& targets) {
 
 double mean_loss(const World& world, Engine& engine, const Samples& samples, std::int64_t count,
                  std::int64_t micro_batch) {
-  // An engine plans all the microbatches of one call ahead.
+  // An engine schedules all the microbatches of one call ahead, so their number is bounded.
   constexpr std::int64_t microbatches_per_call = 8192;
   SampleOrder in_turn(count, std::nullopt);
   double mean = 0;
@@ -81,7 +81,8 @@ std::string generate_text(Engine& engine, at::Device device, const TextRequest& 
     const std::int64_t seen = std::min(std::ssize(text), request.context);
     const at::Tensor window = at::from_blob(&text[text.size() - seen], {1, seen}, at::kByte);
     // No token attends to those after it, so padding at the end changes nothing.
-    const std::int64_t spare = (request.head_size - (seen % request.head_size)) % request.head_size;
+    const std::int64_t spare =
+        (request.length_multiple - (seen % request.length_multiple)) % request.length_multiple;
     const at::Tensor ids = at::constant_pad_nd(window, {0, spare}).to(device, at::kLong);
     const at::Tensor share = engine.forward({ids}).at(0)[0][seen - 1].to(at::kFloat);
     const at::Tensor logits = join_split(engine.mesh().tensor, share, 0)

@@ -17,8 +17,8 @@ Blueprint blueprint_of(const ModelSource& source, std::int64_t seq_len);
 /// The LossFunction of these models, whose head has already summed the cross-entropy.
 Loss next_token_loss(const Tensors& outputs, const Tensors& targets);
 
-/// That loss on the first `count` samples, without dropout. Every rank calls it, and gets the same.
-/// All throw a UsageError if a sample cannot be read.
+/// The mean of that loss over the first `count` samples, without dropout. Every rank calls it, and
+/// gets the same result. All throw a UsageError if a sample cannot be read.
 double mean_loss(const World& world, Engine& engine, const Samples& samples, std::int64_t count,
                  std::int64_t micro_batch);
 
@@ -29,7 +29,7 @@ struct TextRequest {
   /// How many of the latest bytes the model sees: a length that it can be trained on.
   std::int64_t context = 0;
   /// The model takes only lengths that are a multiple of this, as a split sequence must be.
-  std::int64_t head_size = 1;
+  std::int64_t length_multiple = 1;
   /// 0 always takes the likeliest byte.
   double temperature = 1;
   std::uint64_t seed = 0;

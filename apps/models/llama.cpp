@@ -21,7 +21,8 @@ NormOptions norm_of(const LlamaConfig& config) {
   return {NormOptions::Kind::root_mean_square, config.width, config.norm_epsilon};
 }
 
-/// To `heads` heads when split by columns, and back from them when split by rows.
+/// A projection onto `heads` heads if it is split by columns, and back from them if it is split by
+/// rows.
 Linear head_projection(const LlamaConfig& config, std::int64_t heads, Split split) {
   const std::int64_t features = heads * config.head_width;
   const LinearOptions options{
@@ -30,8 +31,8 @@ Linear head_projection(const LlamaConfig& config, std::int64_t heads, Split spli
                                  : blank_linear(features, config.width, options);
 }
 
-// Consecutive query heads share a key, so a rank's equal share of the one goes with its share of
-// the other.
+// Consecutive query heads share a key-value head, so when both are split evenly, each rank has the
+// keys and values that its queries need.
 struct Attention : Module {
   Attention(const LlamaConfig& config, std::shared_ptr<Rotary> rotary)
       : queries(register_module("q_proj", head_projection(config, config.heads, Split::columns))),
@@ -47,7 +48,7 @@ struct Attention : Module {
   at::Tensor forward(const at::Tensor& x) {
     Tensors parts = queries->forward_with({keys.get(), values.get()}, x);
     for (at::Tensor& part : parts) part = part.unflatten(2, {-1, head_width});
-    return out(attend({rotary->turn(parts[0]), rotary->turn(parts[1]), parts[2]},
+    return out(attend({rotary->rotate(parts[0]), rotary->rotate(parts[1]), parts[2]},
                       1 / std::sqrt(static_cast<double>(head_width)), is_training() ? dropout : 0,
                       *queries));
   }

@@ -1,5 +1,6 @@
-// Llama, with the parameter names and layouts of transformers. It takes [samples, tokens] and
-// gives logits, in whatever dtype its parameters have. It knows nothing of how it is spread.
+// Llama, with the parameter names and layouts of transformers. It takes [samples, tokens] and gives
+// logits, in whatever dtype its parameters have. It knows nothing of how it is sharded or split
+// across ranks.
 #pragma once
 
 #include "apps/models/llama_config.hpp"

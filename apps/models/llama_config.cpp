@@ -73,15 +73,15 @@ BlockOutline layer_outline(const LlamaConfig& config, std::int64_t index) {
                       // Dropout needs the scores, their mask and the product.
                       .split_per_pair = config.attention_dropout > 0 ? 3 * config.heads : 0,
                       .repeated_per_token = 2 * (queries - keys)},
-      // Two products with each key, of which the causal mask leaves half.
-      .products_per_pair = queries,
-      .tensor_sums = 4};
+      // Two multiply-adds for each feature and key, of which the causal mask leaves half.
+      .multiply_adds_per_pair = queries,
+      .tensor_all_reduces = 4};
   const auto linear = [&](const char* name, std::int64_t inputs, std::int64_t outputs, bool bias,
                           bool by_columns) {
     const std::string prefix = layer.name + name;
     layer.parameters.push_back({prefix + ".weight", {outputs, inputs}, true});
     if (bias) layer.parameters.push_back({prefix + ".bias", {outputs}, by_columns});
-    layer.products_per_token += inputs * outputs;
+    layer.multiply_adds_per_token += inputs * outputs;
   };
   linear(".self_attn.q_proj", width, queries, config.attention_bias, true);
   linear(".self_attn.k_proj", width, keys, config.attention_bias, true);
@@ -100,7 +100,7 @@ BlockOutline layer_outline(const LlamaConfig& config, std::int64_t index) {
 LlamaConfig read_llama_config(const JsonObject& json, std::optional<double> dropout) {
   LlamaConfig config;
   config.vocabulary = read_extent(json, "vocab_size", config.vocabulary);
-  // No table has a row for each, so there may be many.
+  // Rotary positions have no embedding table, so their number may be large.
   config.positions = read_extent(json, "max_position_embeddings", config.positions, INT32_MAX);
   config.width = read_extent(json, "hidden_size", config.width);
   config.layers = read_extent(json, "num_hidden_layers", config.layers, max_layers);
@@ -123,9 +123,9 @@ LlamaConfig read_llama_config(const JsonObject& json, std::optional<double> drop
   config.initial_deviation = read_initial_deviation(json, config.initial_deviation);
   config.attention_dropout = dropout ? *dropout : read_fraction(json, "attention_dropout", 0);
   config.padding = read_padding(json, config.vocabulary);
-  config.attention_bias = read_truth(json, "attention_bias", config.attention_bias);
-  config.mlp_bias = read_truth(json, "mlp_bias", config.mlp_bias);
-  config.tied = read_truth(json, "tie_word_embeddings", config.tied);
+  config.attention_bias = read_bool(json, "attention_bias", config.attention_bias);
+  config.mlp_bias = read_bool(json, "mlp_bias", config.mlp_bias);
+  config.tied = read_bool(json, "tie_word_embeddings", config.tied);
   return config;
 }
 
@@ -138,8 +138,8 @@ ModelOutline outline_of(const LlamaConfig& config) {
       .width = config.width,
       .blocks = {{.name = "model",
                   .parameters = {{embedding, {config.vocabulary, config.width}, true}},
-                  .products_per_token = config.width,
-                  .tensor_sums = 1}},
+                  .multiply_adds_per_token = config.width,
+                  .tensor_all_reduces = 1}},
       .tensor_shares = {{"attention heads", config.heads, true},
                         {"key-value heads", config.key_value_heads, true},
                         {"MLP features", config.mlp_width},

@@ -9,8 +9,9 @@
 
 namespace stretto::detail::inline apps {
 
-/// Llama 3 slows only the rotations that are slow already. One that makes fewer than `low` turns
-/// over the original positions is slowed in full, one that makes more than `high` not at all.
+/// Llama 3's RoPE scaling slows only the low frequencies. A rotation that makes fewer than `low`
+/// turns over the original positions is slowed in full, and one that makes more than `high` not at
+/// all.
 struct RotaryBand {
   double original_positions = 0;
   double low = 0;
@@ -19,7 +20,8 @@ struct RotaryBand {
 
 struct RotaryConfig {
   double base = 10'000;
-  /// What frequencies are divided by: all of them, if there is no band.
+  /// The RoPE scaling factor, by which frequencies are divided. Without a band, it applies to all
+  /// of them.
   double slowing = 1;
   std::optional<RotaryBand> band;
 };

@@ -20,7 +20,7 @@ struct WeightSource {
 /// Throws if there is a file of that name.
 void write_weights(const std::filesystem::path& file, const WeightSource& weights);
 
-/// A Hugging Face folder. In one that is there already, only the weights are written over.
+/// Writes a Hugging Face folder. If it exists already, only its weights are overwritten.
 void write_model_folder(const std::filesystem::path& folder, const WeightSource& weights,
                         JsonObject config, const Sidecars& sidecars);
 

@@ -11,7 +11,7 @@ std::int64_t ParameterOutline::elements() const {
 }
 
 double BlockOutline::cost(std::int64_t seq_len) const {
-  return static_cast<double>(products_per_token + (products_per_pair * seq_len));
+  return static_cast<double>(multiply_adds_per_token + (multiply_adds_per_pair * seq_len));
 }
 
 std::vector<ParameterInfo> ModelOutline::parameters() const {
@@ -47,8 +47,8 @@ void add_head(ModelOutline& outline, std::vector<ParameterOutline> norm, bool ti
   BlockOutline head{.parameters = std::move(norm),
                     // The loss's own memory does not grow with the tokens: see loss_chunks.hpp.
                     .activations = {.whole_per_token = 3 * outline.width},
-                    .products_per_token = outline.vocabulary * outline.width,
-                    .tensor_sums = 1};
+                    .multiply_adds_per_token = outline.vocabulary * outline.width,
+                    .tensor_all_reduces = 1};
   head.parameters.push_back({weight, {outline.vocabulary, outline.width}, true});
   outline.blocks.push_back(std::move(head));
 }

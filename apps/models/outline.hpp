@@ -27,29 +27,32 @@ struct Activations {
   std::int64_t whole_per_token = 0;
   /// Tensor ranks divide these.
   std::int64_t split_per_token = 0;
-  /// And these, for each pair of tokens in a sample, where attention has to keep its scores.
+  /// Tensor ranks divide these too. They are kept for each pair of tokens in a sample, where
+  /// attention has to keep its scores.
   std::int64_t split_per_pair = 0;
-  /// And these, where attention has to repeat grouped keys and values, as on a GPU in fp32.
+  /// Tensor ranks divide these too. They are kept only where attention has to repeat grouped keys
+  /// and values, as on a GPU in fp32.
   std::int64_t repeated_per_token = 0;
 };
 
 struct BlockOutline {
-  /// As its BlockFactory's.
+  /// The same as its BlockFactory's name.
   std::string name;
   /// In the block's order. A tied one is in every block that uses it, by its name there.
   std::vector<ParameterOutline> parameters;
   Activations activations;
-  /// The multiply-adds of a forward pass.
-  std::int64_t products_per_token = 0;
-  std::int64_t products_per_pair = 0;
-  /// How often tensor ranks add up `width` numbers a token, in forward and backward together.
-  int tensor_sums = 0;
+  /// The cost of a forward pass.
+  std::int64_t multiply_adds_per_token = 0;
+  std::int64_t multiply_adds_per_pair = 0;
+  /// How often the tensor-parallel ranks all-reduce `width` numbers for each token, in forward and
+  /// backward together.
+  int tensor_all_reduces = 0;
 
   /// The multiply-adds of a forward pass for each token, in samples of this length.
   double cost(std::int64_t seq_len) const;
 };
 
-/// Something that tensor ranks share out.
+/// A dimension that is divided among the tensor-parallel ranks.
 struct TensorShare {
   /// A plural: "attention heads".
   std::string what;
@@ -67,18 +70,18 @@ struct ModelOutline {
   std::int64_t width = 0;
   /// The embeddings, each layer, and the head.
   std::vector<BlockOutline> blocks;
-  /// As a Blueprint's.
+  /// The same as Blueprint::ties.
   std::map<std::string, std::string> ties;
   std::vector<TensorShare> tensor_shares;
   /// Files saved from the model without its head leave this off their names.
   std::string base_prefix;
-  /// How the names end of buffers that old files hold, and that are no longer used.
+  /// The name suffixes of buffers that old files hold, and that are no longer used.
   std::vector<std::string> obsolete_suffixes;
 
-  /// In the model's order, a tied one once.
+  /// All parameters in the model's order. A tied one is listed once.
   std::vector<ParameterInfo> parameters() const;
   std::int64_t parameter_count() const;
-  /// Each block's, as split_into_stages takes them.
+  /// Each block's cost, as split_into_stages takes them.
   std::vector<double> costs(std::int64_t seq_len) const;
 };
 

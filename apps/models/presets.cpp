@@ -54,7 +54,7 @@ constexpr auto llama_presets = std::to_array<LlamaPreset>({
 });
 
 std::string config_of(const Gpt2Preset& preset) {
-  // GPT-2's last token ends a text. No byte does.
+  // GPT-2's last token marks the end of a text. A vocabulary of bytes has no such token.
   const std::string end_of_text =
       preset.vocabulary == byte_values ? "null" : std::to_string(preset.vocabulary - 1);
   return fmt::format(

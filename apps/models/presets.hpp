@@ -1,4 +1,5 @@
-// Models that --model knows by name. Each is a config.json, and goes the way of a user's.
+// Models that --model knows by name. Each is a config.json, which is then read as a user's would
+// be.
 #pragma once
 
 #include <optional>
@@ -7,7 +8,7 @@
 
 namespace stretto::detail::inline apps {
 
-/// Each family from the smallest up, with commas between.
+/// The names, separated by commas. Each family is listed from its smallest model up.
 std::string preset_names();
 
 std::optional<std::string> preset_config(std::string_view name);

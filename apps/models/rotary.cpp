@@ -9,8 +9,8 @@
 namespace stretto::detail::inline apps {
 namespace {
 
-// In fp32, though fp64 would be truer: models were trained with these roundings, which a long
-// sequence magnifies.
+// They are computed in fp32, though fp64 would be more exact: models were trained with these
+// roundings, which a long sequence magnifies.
 at::Tensor frequencies_of(const RotaryConfig& config, std::int64_t head_width) {
   const at::Tensor plain =
       at::pow(config.base, at::arange(0, head_width, 2, at::kFloat) / head_width).reciprocal();
@@ -26,7 +26,7 @@ at::Tensor frequencies_of(const RotaryConfig& config, std::int64_t head_width) {
 Rotary::Rotary(const RotaryConfig& config, std::int64_t head_width)
     : frequencies_(frequencies_of(config, head_width)) {}
 
-at::Tensor Rotary::turn(const at::Tensor& heads) {
+at::Tensor Rotary::rotate(const at::Tensor& heads) {
   if (!cosines_.defined() || cosines_.size(0) != heads.size(1) ||
       cosines_.dtype() != heads.dtype() || cosines_.device() != heads.device()) {
     const at::Tensor angles =

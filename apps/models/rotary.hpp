@@ -1,5 +1,5 @@
-// Rotary positions. Feature i of a head turns together with feature i + width / 2, as in
-// transformers, by an angle that grows with the token's position.
+// Rotary position embeddings (RoPE). Feature i of a head rotates together with feature i + width /
+// 2, as in transformers, by an angle that grows with the token's position.
 #pragma once
 
 #include <cstdint>
@@ -16,11 +16,12 @@ class Rotary {
   Rotary(const RotaryConfig& config, std::int64_t head_width);
 
   /// `heads` is [samples, tokens, heads, head width], with every token from the first.
-  at::Tensor turn(const at::Tensor& heads);
+  at::Tensor rotate(const at::Tensor& heads);
 
  private:
   at::Tensor frequencies_;
-  /// For the length, dtype and device of the latest call. The first half of the sines is negated.
+  /// They are cached for the length, dtype and device of the latest call. The first half of the
+  /// sines is negated.
   at::Tensor cosines_;
   at::Tensor sines_;
 };

@@ -42,7 +42,7 @@ Architecture read_architecture(const JsonObject& config, std::optional<double> d
     config.refuse_key("quantization_config", "quantized models are not supported");
   }
   if (config.is_set("pruned_heads")) config.refuse_key("pruned_heads", "that is not supported");
-  if (!read_truth(config, "is_causal", true))
+  if (!read_bool(config, "is_causal", true))
     config.refuse_key("is_causal", "that is not supported");
   if (type == "llama") return read_llama_config(config, dropout);
   return read_gpt2_config(config, dropout);

@@ -36,7 +36,7 @@ struct ModelSource {
 /// A folder with a config.json wins over a preset of the same name. `dropout` overrides every rate
 /// of the architecture, and leaves `config` as it was. Throws a UsageError.
 ModelSource open_model(const std::string& name, std::optional<double> dropout);
-/// One without weights, from the text of its config.
+/// A model without weights, from the text of its config.
 ModelSource model_of_config(const std::string& config, std::optional<double> dropout);
 /// The folder of that name, or else of a model that Hugging Face's clients have downloaded under
 /// it. Throws a UsageError.
@@ -44,7 +44,7 @@ std::filesystem::path find_model_folder(const std::string& name);
 
 /// Its config, naming the class that loads the trained weights.
 JsonObject config_to_save(const ModelSource& source);
-/// Throws a UsageError for one that cannot be read.
+/// Reads the folder's sidecar files. Throws a UsageError if one cannot be read.
 Sidecars sidecars_in(const std::filesystem::path& folder);
 bool is_sidecar(std::string_view name);
 bool has_tokenizer(const Sidecars& files);

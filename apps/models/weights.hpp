@@ -9,8 +9,9 @@
 
 namespace stretto::detail::inline apps {
 
-/// By the outline's names, or empty. Reads model.safetensors, or the files that its index names.
-/// Throws a UsageError, also for weights that are there in a form that it cannot read.
+/// The weights by the outline's names, or none if the folder has none. Reads model.safetensors, or
+/// the files that its index names. Throws a UsageError, also for weights that are there in a form
+/// that it cannot read.
 StoredTensors find_weights(const std::filesystem::path& folder, const ModelOutline& outline);
 
 }  // namespace stretto::detail::inline apps

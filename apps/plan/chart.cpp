@@ -7,7 +7,7 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
-#include "apps/plan/flow.hpp"
+#include "apps/plan/schedule_stats.hpp"
 #include "stretto/training/formats/json.hpp"
 
 namespace stretto::detail::inline apps {
@@ -43,7 +43,8 @@ Chart chart_of(const PlanRequest& request, const Candidate& candidate) {
   Chart chart{.rounds = candidate.rounds(request.global_batch)};
   chart.drawn = std::min(chart.rounds, most_drawn);
   chart.order = order_tasks(pipeline, chart.drawn, /*trains=*/true);
-  chart.times = time_tasks(chart.order, Flows(request, pipeline).costs(candidate.recompute));
+  chart.times =
+      time_tasks(chart.order, ScheduleSimulator(request, pipeline).costs(candidate.recompute));
   return chart;
 }
 

@@ -11,7 +11,7 @@ namespace stretto::detail::inline apps {
 
 /// Time is counted in the forward passes of an average rank.
 struct Chart {
-  /// Of the step's `rounds` microbatches on a data rank, it has only the first `drawn`.
+  /// A data rank has `rounds` microbatches in a step, and the chart shows only the first `drawn`.
   std::int64_t rounds = 0;
   std::int64_t drawn = 0;
   TaskOrder order;

@@ -26,12 +26,12 @@ double total_of(const MemoryParts& parts) {
 
 /// Bytes for one microbatch.
 struct StageMemory {
-  /// From forward to backward.
+  /// Kept from forward to backward.
   double kept = 0;
-  /// From backward to a weight pass, beyond that.
-  double put_off = 0;
-  /// While the stage computes, beyond that.
-  double passing = 0;
+  /// Kept in addition, from backward to a deferred weight pass.
+  double deferred = 0;
+  /// Needed in addition, only while the stage computes.
+  double transient = 0;
 };
 
 StageMemory loss_of(const PlanRequest& request, const Candidate& candidate) {
@@ -45,12 +45,12 @@ StageMemory loss_of(const PlanRequest& request, const Candidate& candidate) {
   // A chunk's logits and log-probabilities. In 16 bits, the logits in fp32 too, or else a product
   // on its way into the weight's gradient.
   const double converted = std::max(chunk * fp32_bytes, weight * (bytes + fp32_bytes));
-  const double passing = (chunk * (bytes + fp32_bytes)) + (bytes < fp32_bytes ? converted : 0);
+  const double transient = (chunk * (bytes + fp32_bytes)) + (bytes < fp32_bytes ? converted : 0);
   if (!keeps_logit_gradient(tokens, width, static_cast<std::int64_t>(bytes))) {
-    return {.kept = weight * fp32_bytes, .passing = passing};
+    return {.kept = weight * fp32_bytes, .transient = transient};
   }
   return {.kept = static_cast<double>(tokens * classes) * bytes,
-          .passing = passing - (chunk * bytes)};
+          .transient = transient - (chunk * bytes)};
 }
 
 StageMemory activations_of(const StagePart& stage, const PlanRequest& request,
@@ -78,35 +78,36 @@ StageMemory activations_of(const StagePart& stage, const PlanRequest& request,
         (split * static_cast<double>(pairs) * pair_bytes) + loss.kept;
     // A gradient of another type is converted as it is added.
     const double gradient = largest * (bytes < fp32_bytes ? bytes + fp32_bytes : fp32_bytes);
-    peak = std::max(peak, kept + own + (loss.kept > 0 ? loss.passing : gradient));
+    peak = std::max(peak, kept + own + (loss.kept > 0 ? loss.transient : gradient));
     kept += candidate.recompute ? input : own;
     full += own;
   }
   // A stage also holds what it received and what it sent.
   const double edges = candidate.layout.pipeline.ranks > 1 ? 2 * input : 0;
-  return {.kept = kept + edges, .put_off = full - kept, .passing = std::max(peak - kept, 0.)};
+  return {.kept = kept + edges, .deferred = full - kept, .transient = std::max(peak - kept, 0.)};
 }
 
-// A rank's stages are not all full at once, so its microbatches are put where they weigh most.
+// A rank's stages are not all full at once, so its microbatches in flight are counted in the stages
+// where they take the most memory.
 double activations_of(const ModelPart& model_part, const PlanRequest& request,
-                      const Candidate& candidate, const Flow& flow) {
+                      const Candidate& candidate, const ScheduleStats& stats) {
   std::vector<std::pair<double, int>> stages;
   double bytes = 0;
-  double passing = 0;
+  double transient = 0;
   for (const StagePart& stage : model_part.stages) {
     const StageMemory memory = activations_of(stage, request, candidate);
     stages.emplace_back(memory.kept, stage.stage);
-    bytes += memory.put_off * flow.deferred_by_stage[stage.stage];
-    passing = std::max(passing, memory.passing);
+    bytes += memory.deferred * stats.deferred_by_stage[stage.stage];
+    transient = std::max(transient, memory.transient);
   }
   std::ranges::sort(stages, std::greater());
-  double left = flow.held_by_rank[model_part.stages.front().stage];
+  double left = stats.in_flight_by_rank[model_part.stages.front().stage];
   for (const auto& [kept, stage] : stages) {
-    const double held = std::min(left, flow.held_by_stage[stage]);
+    const double held = std::min(left, stats.in_flight_by_stage[stage]);
     bytes += held * kept;
     left -= held;
   }
-  return bytes + passing;
+  return bytes + transient;
 }
 
 MemoryParts state_of(const ModelPart& model_part, const PlanRequest& request,
@@ -126,7 +127,8 @@ double buffers_of(const ModelPart& model_part, const PlanRequest& request,
   const double two_units = std::min(model_part.units, 2.) * model_part.largest_unit;
   double bytes = 0;
   if (candidate.cuts_gradients()) {
-    // Under tensor ranks a unit has two flats open at once, and a third buffer is being reduced.
+    // Under tensor ranks a unit has two flat parameters open at once, and a third buffer is being
+    // reduced.
     const double third = candidate.layout.tensor.ranks > 1 ? model_part.largest_unit : 0;
     bytes += (two_units + third + model_part.tied) * request.gradient_bytes;
   }
@@ -135,7 +137,7 @@ double buffers_of(const ModelPart& model_part, const PlanRequest& request,
 }
 
 Memory memory_of(const ModelPart& model_part, const PlanRequest& request,
-                 const Candidate& candidate, const Flow& flow) {
+                 const Candidate& candidate, const ScheduleStats& stats) {
   MemoryParts parts = state_of(model_part, request, candidate);
   double offloaded = 0;
   if (request.offloads) {
@@ -148,7 +150,7 @@ Memory memory_of(const ModelPart& model_part, const PlanRequest& request,
   double saving = 0;
   if (request.has_shapes()) {
     parts.buffers = buffers_of(model_part, request, candidate);
-    parts.activations = activations_of(model_part, request, candidate, flow);
+    parts.activations = activations_of(model_part, request, candidate, stats);
     // In a step of one pass, shards of the gradient take the room that activations leave.
     if (candidate.cuts_gradients() && candidate.rounds(request.global_batch) == 1) {
       parts.reused = -std::min(parts.gradients, parts.activations);
@@ -163,7 +165,7 @@ Memory memory_of(const ModelPart& model_part, const PlanRequest& request,
   }
   const double step = total_of(parts);
   const double training = std::max(step, building);
-  // Two of its own share, and with several hosts two of another rank's.
+  // A rank holds two snapshots of its own share and, with several hosts, two of another rank's.
   const int copies = request.cluster.ranks > request.cluster.ranks_per_host ? 4 : 2;
   const double saved = model_part.parameters() * (1 + request.moments) * fp32_bytes;
   return {parts, training, std::max(training, step - parts.activations - parts.reused + saving),
@@ -173,11 +175,11 @@ Memory memory_of(const ModelPart& model_part, const PlanRequest& request,
 }  // namespace
 
 Memory memory_of(const PlanRequest& request, const Candidate& candidate,
-                 const std::vector<ModelPart>& model_parts, const Flow& flow) {
+                 const std::vector<ModelPart>& model_parts, const ScheduleStats& stats) {
   Memory most;
   double training = 0;
   for (const ModelPart& model_part : model_parts) {
-    const Memory memory = memory_of(model_part, request, candidate, flow);
+    const Memory memory = memory_of(model_part, request, candidate, stats);
     training = std::max(training, memory.training_bytes);
     if (memory.peak_bytes > most.peak_bytes) most = memory;
   }

@@ -1,24 +1,25 @@
-// What a rank holds. It mirrors the engine, and bench/plan_memory.py compares the two.
+// Estimates a rank's memory. It mirrors the engine, and bench/plan_memory.py compares the two.
 #pragma once
 
 #include <vector>
 
-#include "apps/plan/flow.hpp"
 #include "apps/plan/model_parts.hpp"
 #include "apps/plan/request.hpp"
+#include "apps/plan/schedule_stats.hpp"
 
 namespace stretto::detail::inline apps {
 
-/// Bytes at the peak of a step. The total and the reports take every field, by its name.
+/// Bytes at the peak of a step. The total and the reports take every field, and the reports show
+/// its name.
 struct MemoryParts {
   /// In the type that is computed with.
   double weights = 0;
   double gradients = 0;
-  /// Its moments and, unless the weights are fp32, their masters.
+  /// The optimizer's moments, and fp32 master weights unless the weights are fp32 themselves.
   double optimizer = 0;
   /// For gathering and reducing.
   double buffers = 0;
-  /// With the gradients that pass through autograd.
+  /// This includes the gradients that pass through autograd.
   double activations = 0;
   /// Code, threads, and the workspace of libraries.
   double process = 0;
@@ -32,16 +33,17 @@ struct Memory {
   MemoryParts parts;
   /// The most until the last step has ended, which `peak_rss_bytes` measures.
   double training_bytes = 0;
-  /// The same, with saving the model.
+  /// The peak if saving the model is included.
   double peak_bytes = 0;
-  /// In host memory, beside these. Without room for them, a run goes on without.
+  /// Host memory for snapshots, in addition to the parts. A run that has no room for them goes on
+  /// without.
   double snapshot_bytes = 0;
-  /// In host memory, beside a GPU's. On a CPU they are among the parts.
+  /// Offloaded state in host memory. On a CPU it is counted among the parts instead.
   double offloaded_bytes = 0;
 };
 
-/// Of the rank that needs most.
+/// The memory of the rank that needs most.
 Memory memory_of(const PlanRequest& request, const Candidate& candidate,
-                 const std::vector<ModelPart>& model_parts, const Flow& flow);
+                 const std::vector<ModelPart>& model_parts, const ScheduleStats& stats);
 
 }  // namespace stretto::detail::inline apps

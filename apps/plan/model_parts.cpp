@@ -53,7 +53,7 @@ std::vector<ModelPart> model_parts_of(const ModelOutline& model, std::int64_t se
       model_part.stages.back().blocks.push_back(
           add_parameters(model_part, tied[rank], *block, model, tensor_ranks));
       model_part.cost += block->cost(seq_len);
-      model_part.tensor_sums += block->tensor_sums;
+      model_part.tensor_all_reduces += block->tensor_all_reduces;
     }
   }
   for (int rank = 0; rank < pipeline_ranks; ++rank) {
@@ -66,7 +66,7 @@ ModelOutline outline_of_count(std::int64_t parameters, int blocks) {
   ModelOutline outline;
   for (int block = 0; block < blocks; ++block) {
     const std::int64_t share = (parameters + block) / blocks;
-    outline.blocks.push_back({.parameters = {{"", {share}, true}}, .products_per_token = 1});
+    outline.blocks.push_back({.parameters = {{"", {share}, true}}, .multiply_adds_per_token = 1});
   }
   return outline;
 }

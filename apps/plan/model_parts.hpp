@@ -27,12 +27,13 @@ struct ModelPart {
   double tied = 0;
   double units = 0;
   double largest_unit = 0;
-  /// A block is built whole, and a parameter is saved whole, whatever the tensor ranks.
+  /// The largest block and the largest parameter before they are split. Blocks are built whole and
+  /// parameters are saved whole, however many tensor ranks there are.
   double largest_built = 0;
   double largest_whole = 0;
   /// As in BlockOutline, summed.
   double cost = 0;
-  double tensor_sums = 0;
+  double tensor_all_reduces = 0;
 
   double parameters() const { return in_units + tied; }
 };

@@ -88,7 +88,7 @@ Choices choices_of(const CLI::App& command, const PlanFlags& flags) {
   return choices;
 }
 
-/// With a value for all that `train` requires and a plan does not.
+/// Checks the settings, after filling in those that `train` requires and a plan does not.
 TrainSettings checked_settings(const CLI::App& command, const PlanFlags& flags, int ranks) {
   TrainSettings settings = flags.training;
   settings.steps = 1;
@@ -122,7 +122,7 @@ ModelOutline model_of(const PlanFlags& flags, const Choices& choices) {
   return model;
 }
 
-PlanRequest question_of(const CLI::App& command, PlanFlags flags) {
+PlanRequest request_of(const CLI::App& command, PlanFlags flags) {
   PlanRequest request{.cluster = cluster_of(command, flags)};
   const TrainSettings& settings = flags.training =
       checked_settings(command, flags, request.cluster.ranks);
@@ -152,7 +152,7 @@ Action define_plan(CLI::App& command) {
       "Example: stretto plan --model llama-8b --seq-len 4096 --global-batch 256 -n 64 "
       "--device cuda --memory 80GB");
   return [flags, &command] {
-    const PlanRequest request = question_of(command, *flags);
+    const PlanRequest request = request_of(command, *flags);
     const std::vector<Estimate> estimates = plan(request);
     ReportOptions options{.has_timeline = flags->timeline};
     if (flags->top) options.rows = static_cast<std::size_t>(*flags->top);

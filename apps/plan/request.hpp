@@ -23,7 +23,7 @@ struct Hardware {
   /// A run of this many ranks lies on one host, if it starts at a multiple of it.
   int ranks_per_host = 1;
   bool has_gpus = false;
-  /// Of one rank.
+  /// The memory of one rank.
   std::optional<double> memory_bytes;
   Speeds speeds;
 };
@@ -50,13 +50,14 @@ struct PlanRequest {
   std::int64_t global_batch = 1;
   Precision precision = Precision::fp32;
   bool tf32 = false;
-  /// The engine's gradients always have 4. Other trainers' may have 2.
+  /// The bytes of a gradient's element. The engine always uses 4, and other trainers may use 2.
   double gradient_bytes = 4;
   /// How many numbers the optimizer keeps for each parameter.
   int moments = 2;
   bool offloads = false;
 
-  /// Of a model that is only a count of parameters, nothing but the state can be known.
+  /// False for a model that is only a count of parameters. Only its weights, gradients and
+  /// optimizer state can then be estimated.
   bool has_shapes() const { return model.width > 0; }
   double number_bytes() const { return precision == Precision::fp32 ? 4 : 2; }
 };

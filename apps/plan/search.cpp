@@ -15,7 +15,7 @@ namespace {
 
 /// Longer pipelines are planned only when asked for.
 constexpr int most_tried_pipeline_ranks = 32;
-/// Balancing stages takes time by the square of the blocks.
+/// Balancing stages takes time that is quadratic in the number of blocks.
 constexpr std::size_t most_blocks = 1024;
 
 template <class T>
@@ -79,7 +79,7 @@ std::vector<std::int64_t> micro_batches_for(const PlanRequest& request, int data
   return either(request.choices.micro_batch, sizes);
 }
 
-/// All data ranks, and those of about 1, 4, 16 or more hosts.
+/// The shard groups to try: all data ranks, and those of about 1, 4, 16 or more hosts.
 std::vector<int> shard_groups_for(const PlanRequest& request, const RunLayout& layout) {
   std::vector<int> groups{0};
   int least = std::max(request.cluster.ranks_per_host / layout.tensor.ranks, 2);
@@ -108,10 +108,11 @@ std::vector<Candidate> batchings_of(const PlanRequest& request, RunLayout layout
 }
 
 /// The best of one mesh and schedule in each sharding mode.
-std::vector<Estimate> plan_mesh(const PlanRequest& request, const RunLayout& layout, Flows& flows) {
+std::vector<Estimate> plan_mesh(const PlanRequest& request, const RunLayout& layout,
+                                ScheduleSimulator& simulator) {
   using enum Sharding;
   const std::vector<ModelPart> model_parts =
-      model_parts_of(request.model, request.seq_len, flows.blocks_per_stage(),
+      model_parts_of(request.model, request.seq_len, simulator.blocks_per_stage(),
                      layout.pipeline.ranks, layout.tensor.ranks);
   // With one data rank, the modes are all the same.
   const std::vector modes =
@@ -120,14 +121,15 @@ std::vector<Estimate> plan_mesh(const PlanRequest& request, const RunLayout& lay
   const std::vector<int> groups = shard_groups_for(request, layout);
   std::vector<Estimate> best;
   for (Candidate& candidate : batchings_of(request, layout)) {
-    const Flow flow = flows.of(candidate.rounds(request.global_batch), candidate.recompute);
+    const ScheduleStats stats =
+        simulator.of(candidate.rounds(request.global_batch), candidate.recompute);
     for (std::size_t mode = 0; mode < modes.size(); ++mode) {
       candidate.sharding = modes[mode];
       for (const int group : groups) {
         candidate.layout.shard_group = group;
-        const Memory memory = memory_of(request, candidate, model_parts, flow);
+        const Memory memory = memory_of(request, candidate, model_parts, stats);
         const Estimate estimate{
-            candidate, memory, traffic_of(request, candidate, model_parts, flow), flow.bubble,
+            candidate, memory, traffic_of(request, candidate, model_parts, stats), stats.bubble,
             memory.peak_bytes <= request.cluster.memory_bytes.value_or(memory.peak_bytes)};
         if (mode == best.size()) best.push_back(estimate);
         if (is_better(estimate, best[mode])) best[mode] = estimate;
@@ -155,15 +157,16 @@ std::vector<Estimate> plan(const PlanRequest& request) {
   RunLayout layout = chosen_layout(request);
   for (const PipelineOptions& pipeline : pipelines_for(request)) {
     layout.pipeline = pipeline;
-    std::optional<Flows> flows;
+    std::optional<ScheduleSimulator> simulator;
     for (const int tensor : tensors) {
       layout.tensor.ranks = tensor;
       if (fault_of(layout, model, request.seq_len)) continue;
-      if (!flows) flows.emplace(request, pipeline);
-      std::ranges::move(plan_mesh(request, layout, *flows), std::back_inserter(estimates));
+      if (!simulator) simulator.emplace(request, pipeline);
+      std::ranges::move(plan_mesh(request, layout, *simulator), std::back_inserter(estimates));
     }
   }
-  // The chosen layout was among those tried, so then it has a fault.
+  // The user's own layout was among those tried, so with no estimate it is invalid, and this throws
+  // the reason.
   if (estimates.empty()) check_layout(chosen_layout(request), model, request.seq_len);
   std::ranges::stable_sort(estimates, is_better);
   return estimates;
@@ -175,11 +178,11 @@ std::optional<Memory> memory_of(const PlanRequest& request, const Candidate& can
       count_stages(layout.pipeline) > most_planned_stages) {
     return std::nullopt;
   }
-  Flows flows(request, layout.pipeline);
+  ScheduleSimulator simulator(request, layout.pipeline);
   return memory_of(request, candidate,
-                   model_parts_of(request.model, request.seq_len, flows.blocks_per_stage(),
+                   model_parts_of(request.model, request.seq_len, simulator.blocks_per_stage(),
                                   layout.pipeline.ranks, layout.tensor.ranks),
-                   flows.of(candidate.rounds(request.global_batch), candidate.recompute));
+                   simulator.of(candidate.rounds(request.global_batch), candidate.recompute));
 }
 
 std::string flags_of(const Candidate& candidate, const PlanRequest& request) {

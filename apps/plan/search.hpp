@@ -1,4 +1,4 @@
-// Tries the choices that a question leaves open, and puts the layouts in order.
+// Tries the choices that a request leaves open, and puts the layouts in order.
 #pragma once
 
 #include <optional>
@@ -10,7 +10,7 @@
 
 namespace stretto::detail::inline apps {
 
-/// A schedule is played task by task, so its size is bounded.
+/// A schedule is simulated task by task, so its size is bounded.
 constexpr int most_planned_stages = 256;
 
 struct Estimate {
@@ -26,7 +26,7 @@ struct Estimate {
 /// throws a UsageError if no layout can work.
 std::vector<Estimate> plan(const PlanRequest& request);
 
-/// Of a candidate that can work. Nothing if it is too large to plan.
+/// The memory of one valid candidate. Nothing if it is too large to plan.
 std::optional<Memory> memory_of(const PlanRequest& request, const Candidate& candidate);
 
 /// The flags that make `stretto train` run it.

@@ -9,7 +9,8 @@ namespace {
 /// For each hop of a ring.
 constexpr double host_latency_seconds = 2e-6;
 constexpr double network_latency_seconds = 10e-6;
-/// A pass reads every weight however few its tokens are, which takes as long as this many more.
+/// A pass reads every weight however few its tokens are, which takes as long as this many more
+/// tokens would.
 constexpr double overhead_tokens = 128;
 
 struct Cost {
@@ -20,7 +21,7 @@ struct Cost {
   Cost operator*(double times) const { return {bytes * times, seconds * times}; }
 };
 
-/// Groups of `size` ranks that lie `stride` apart. The slowest of them sets the pace.
+/// Groups of `size` ranks that lie `stride` apart. The slowest of them decides the time.
 class Link {
  public:
   Link(const Hardware& cluster, int stride, int size) : size_(size) {
@@ -50,11 +51,11 @@ class Link {
 };
 
 struct DataTraffic {
-  /// For each microbatch, beside its passes.
+  /// For each microbatch. It overlaps with that microbatch's passes.
   Cost each_round;
-  /// Beside the last backward pass.
+  /// It overlaps with the last backward pass.
   Cost last_round;
-  /// With the update, beside nothing.
+  /// It comes with the update, and overlaps with nothing.
   Cost update;
 };
 
@@ -74,7 +75,7 @@ DataTraffic data_traffic(const ModelPart& model_part, const PlanRequest& request
 }  // namespace
 
 Traffic traffic_of(const PlanRequest& request, const Candidate& candidate,
-                   const std::vector<ModelPart>& model_parts, const Flow& flow) {
+                   const std::vector<ModelPart>& model_parts, const ScheduleStats& stats) {
   const RunLayout& layout = candidate.layout;
   const int tensor = layout.tensor.ranks;
   const int shards = candidate.shards();
@@ -88,8 +89,9 @@ Traffic traffic_of(const PlanRequest& request, const Candidate& candidate,
   const double activation =
       tokens * static_cast<double>(request.model.width) * request.number_bytes();
   const Cost hop = stage_link.direct(activation / candidate.sequence_parts());
-  const int last_stage = static_cast<int>(flow.held_by_stage.size()) - 1;
-  // Half of the sums are in forward. With the sequence split, backward gathers its inputs again.
+  const int last_stage = static_cast<int>(stats.in_flight_by_stage.size()) - 1;
+  // Half of the all-reduces are in forward. With the sequence split, backward gathers its inputs
+  // again.
   const Cost sum = tensor_link.ring(activation, 1) *
                    (2 + (candidate.recompute ? 1 : 0) + (layout.tensor.splits_sequence ? 0.5 : 0));
   const double passes = candidate.recompute ? 4 : 3;
@@ -99,7 +101,7 @@ Traffic traffic_of(const PlanRequest& request, const Candidate& candidate,
   double end_seconds = 0;
   for (const ModelPart& model_part : model_parts) {
     const DataTraffic data = data_traffic(model_part, request, candidate, group, replicas);
-    const Cost sums = sum * model_part.tensor_sums;
+    const Cost sums = sum * model_part.tensor_all_reduces;
     const Cost tie = stage_link.direct(model_part.tied / shards * request.gradient_bytes);
     Cost hops;
     for (const StagePart& each : model_part.stages) {
@@ -119,7 +121,7 @@ Traffic traffic_of(const PlanRequest& request, const Candidate& candidate,
   }
   if (request.has_shapes()) {
     traffic.step_seconds =
-        (flow.length * round_seconds) + (2 * last_stage * hop.seconds) + end_seconds;
+        (stats.length * round_seconds) + (2 * last_stage * hop.seconds) + end_seconds;
   }
   return traffic;
 }

@@ -4,9 +4,9 @@
 
 #include <vector>
 
-#include "apps/plan/flow.hpp"
 #include "apps/plan/model_parts.hpp"
 #include "apps/plan/request.hpp"
+#include "apps/plan/schedule_stats.hpp"
 
 namespace stretto::detail::inline apps {
 
@@ -20,13 +20,13 @@ struct SentParts {
 };
 
 struct Traffic {
-  /// By the rank that sends most.
+  /// What the busiest sender sends.
   SentParts sent;
   /// 0 for a model without shapes.
   double step_seconds = 0;
 };
 
 Traffic traffic_of(const PlanRequest& request, const Candidate& candidate,
-                   const std::vector<ModelPart>& model_parts, const Flow& flow);
+                   const std::vector<ModelPart>& model_parts, const ScheduleStats& stats);
 
 }  // namespace stretto::detail::inline apps

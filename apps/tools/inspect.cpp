@@ -13,7 +13,7 @@ int inspect(const std::string& place) {
   const StoredCheckpoint checkpoint(place);
   const auto& [step, shards] = checkpoint.manifest();
   std::uint64_t bytes = 0;
-  for (const ShardSeal& shard : shards) bytes += shard.bytes;
+  for (const ShardDigest& shard : shards) bytes += shard.bytes;
   fmt::print("{}: step {}, format version {}, {} bytes in {} shard{}\n",
              shown(checkpoint.path().native()), step, checkpoint_version, fmt::group_digits(bytes),
              shards.size(), shards.size() == 1 ? "" : "s");

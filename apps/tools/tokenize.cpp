@@ -51,7 +51,7 @@ int tokenize(const Flags& flags) {
   std::vector<std::string> remarks;
   const std::string list =
       std::to_string(list_of(find_files(flags.text, {.preferred = FileKind::text}, remarks)));
-  // Or a file of the user's in this folder could stand in for a module.
+  // Without this, a file in the working folder could shadow a Python module.
   setenv("PYTHONSAFEPATH", "1", 1);  // NOLINT(concurrency-mt-unsafe): there is one thread.
   const char* python = flags.python.c_str();
   execlp(python, python, "-c", script, model.c_str(), flags.out.c_str(), list.c_str(), nullptr);

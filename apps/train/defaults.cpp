@@ -12,12 +12,13 @@
 namespace stretto::detail::inline apps {
 namespace {
 
-/// A CPU gains nothing from larger microbatches, and shares its memory with all else.
+/// The most by which a larger microbatch may grow a CPU rank's activations. A CPU gains nothing
+/// from more, and shares its memory with all else.
 constexpr double cpu_activation_bytes = 0x1p31;
 /// The rest is for what the plan misjudges.
 constexpr double usable_share_of_gpu = 0.9;
-/// With this many for each of its ranks, a pipeline of equal stages idles under a fifth of the
-/// time.
+/// With this many microbatches for each of its ranks, a pipeline of equal stages idles under a
+/// fifth of the time.
 constexpr std::int64_t microbatches_per_pipeline_rank = 4;
 constexpr const char* as_stored = "as the run has stored it";
 
@@ -75,8 +76,9 @@ Choice<std::int64_t> choose_micro_batch(TrainSettings settings, const ModelOutli
   return {1, fmt::format("and even that may not fit {}: see --recompute and `stretto plan`", room)};
 }
 
-// Fewer ranks, smaller GPUs or a wider type may leave no room for the stored size. It may take all
-// that is free, so that it does not give way to a little less than there was.
+// Fewer ranks, smaller GPUs or a wider type may leave no room for the stored size. The stored size
+// may take all the free memory, with no margin, so that it does not change just because a little
+// less is free than before.
 Choice<std::int64_t> resume_micro_batch(std::int64_t stored, TrainSettings settings,
                                         const ModelOutline& model, int ranks,
                                         const std::optional<Gpus>& gpus) {

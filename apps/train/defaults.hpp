@@ -13,7 +13,7 @@ namespace stretto::detail::inline apps {
 
 /// What all ranks' GPUs have to offer.
 struct Gpus {
-  /// Of one that lacks bf16, if any does.
+  /// The name of a GPU that lacks bf16, if any does.
   std::string name;
   bool has_bf16 = false;
   /// The least that any rank has.

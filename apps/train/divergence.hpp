@@ -19,14 +19,16 @@ struct Divergence {
   std::optional<std::string> midway(std::int64_t step) const;
   /// Why a run that ends here has failed, if it has. `loss` is that of its final weights.
   std::optional<std::string> at_end(std::int64_t step, double loss) const;
-  /// Once either has given a reason: the last step whose weights are not in doubt.
+  /// The last step whose weights are not in doubt. Call it once midway() or at_end() has given a
+  /// reason.
   std::int64_t last_good(std::int64_t step) const;
 
   // These are saved with the run.
 
   std::int64_t skipped_in_a_row = 0;
   std::int64_t unsound_in_a_row = 0;
-  /// Ten times the first loss, or that of a uniform guess if that is more. 0 before any.
+  /// Ten times the first loss, or that of a uniform guess if that is more. 0 until a loss has been
+  /// finite.
   double loss_limit = 0;
 };
 

@@ -9,11 +9,12 @@
 
 namespace stretto::detail::inline apps {
 
-std::optional<Gpus> survey_gpus(const World& world) {
+std::optional<Gpus> gather_gpu_facts(const World& world) {
   RankRuntime& runtime = WorldAccess::rank_context(world)->runtime();
   const std::optional<GpuFacts> own = gpu_facts(runtime.device());
   if (!own) return std::nullopt;
-  // Ranks may share a GPU. Once this returns, each has opened its own, and so has its context.
+  // Ranks may share a GPU. Once this gather returns, every rank has opened its device, so the free
+  // memory allows for all their CUDA contexts.
   const std::pair place(runtime.position().host, own->address);
   const auto sharers = static_cast<double>(std::ranges::count(gather_values(world, place), place));
   const auto free = static_cast<double>(free_gpu_bytes(runtime.device()));
@@ -79,7 +80,7 @@ RunInputs agree_on_inputs(const World& world, const TrainSettings& settings,
   refuse_on_every_rank(world, [&] {
     if (!saved) model = open_model(settings.model, settings.dropout);
     if (world.rank() != 0) return;
-    // The command has made its remarks on a new run.
+    // For a new run, the command has already printed these remarks.
     std::vector<std::string> made;
     pins = is_restart ? saved->inputs.pins
            : saved    ? pins_for_resume(settings, saved->inputs, remarks)
@@ -100,7 +101,8 @@ RunInputs agree_on_inputs(const World& world, const TrainSettings& settings,
       refuse(settings.model, "is not the same on every host");
     }
     inputs = open_inputs(settings, std::move(pins), std::move(*model));
-    // A restart finds a change as it reads, and so saves before it stops.
+    // A restart skips these checks. It finds a changed file when it reads it, and can then save
+    // before it stops.
     if (is_restart) return;
     if (saved) check_inputs(settings, *inputs, world.size());
     if (world.rank() == 0 || WorldAccess::rank_context(world)->runtime().position().local_rank != 0)

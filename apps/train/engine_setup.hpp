@@ -9,8 +9,9 @@
 
 namespace stretto::detail::inline apps {
 
-/// Every rank calls it before it allocates anything, and gets the same. Nothing on CPUs.
-std::optional<Gpus> survey_gpus(const World& world);
+/// What the GPUs of all ranks offer, or nothing on CPUs. Every rank calls it before it allocates
+/// anything, and gets the same result.
+std::optional<Gpus> gather_gpu_facts(const World& world);
 
 Optimizer optimizer_for(const TrainSettings& settings);
 /// The settings have been through choose_defaults().

@@ -15,7 +15,7 @@ void evaluate_model(const World& world, TrainSettings settings, bool prints_json
   const RunInputs inputs = agree_on_inputs(world, settings, std::nullopt);
   const std::int64_t samples = std::min(settings.global_batch, inputs.training.count());
   settings.global_batch = samples;
-  choose_defaults(settings, inputs.model.outline, world.size(), survey_gpus(world));
+  choose_defaults(settings, inputs.model.outline, world.size(), gather_gpu_facts(world));
   // SGD without momentum keeps no state.
   Engine engine(world, blueprint_of(inputs.model, settings.seq_len), Sgd{},
                 options_for(settings, layout_of(settings, world.size())));

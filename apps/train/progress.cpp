@@ -14,7 +14,7 @@ constexpr std::int64_t history_lines = 20;
 constexpr double longest_silence_seconds = 30;
 constexpr double redraw_seconds = 0.1;
 constexpr std::int64_t bar_cells = 16;
-/// The pace is a moving mean over about so many.
+/// The speed is a moving mean over about this many steps.
 constexpr std::int64_t smoothed_steps = 50;
 
 }  // namespace
@@ -34,7 +34,7 @@ Progress::Progress(const TrainSettings& settings, std::FILE* output, bool on_ter
 void Progress::stepped(const StepMetrics& metrics) {
   // The first step is slow, so the second takes its place.
   const auto weight = std::clamp<std::int64_t>(steps_seen_++, 1, smoothed_steps);
-  work_time_ += (metrics.step_seconds - work_time_) / static_cast<double>(weight);
+  step_seconds_ += (metrics.step_seconds - step_seconds_) / static_cast<double>(weight);
   recent_seconds_ += metrics.step_seconds;
   seconds_since_drawn_ += metrics.step_seconds;
   const std::int64_t interval = std::max<std::int64_t>(steps_ / history_lines, 1);
@@ -74,21 +74,21 @@ std::string Progress::count_for(const StepMetrics& metrics) const {
   return fmt::format("{:>{}}/{}", metrics.step, fmt::formatted_size("{}", steps_), steps_);
 }
 
-std::string Progress::pace_for(const StepMetrics& metrics) const {
+std::string Progress::speed_for(const StepMetrics& metrics) const {
   return fmt::format("{:.0f} tokens/s  {} left",
-                     static_cast<double>(tokens_per_step_) / std::max(work_time_, 1e-9),
-                     clock_time(work_time_ * static_cast<double>(steps_ - metrics.step)));
+                     static_cast<double>(tokens_per_step_) / std::max(step_seconds_, 1e-9),
+                     clock_time(step_seconds_ * static_cast<double>(steps_ - metrics.step)));
 }
 
 std::string Progress::bar_for(const StepMetrics& metrics) const {
   const std::string done(bar_cells * metrics.step / steps_, '=');
   return fmt::format("[{:<{}}] {}  loss {:.4f}  {}", done + '>', bar_cells, count_for(metrics),
-                     metrics.loss, pace_for(metrics));
+                     metrics.loss, speed_for(metrics));
 }
 
 std::string Progress::line_for(const StepMetrics& metrics) const {
   std::string line = fmt::format("step {}  loss {:.4f}  lr {:.2e}  {}", count_for(metrics),
-                                 metrics.loss, metrics.lr, pace_for(metrics));
+                                 metrics.loss, metrics.lr, speed_for(metrics));
   if (metrics.val_loss) line += fmt::format("  val_loss {:.4f}", *metrics.val_loss);
   if (metrics.skipped) line += "  skipped: the gradient is not finite";
   return line;

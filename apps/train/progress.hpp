@@ -20,15 +20,15 @@ class Progress {
   Progress(const TrainSettings& settings, std::FILE* output, bool on_terminal);
 
   void stepped(const StepMetrics& metrics);
-  /// A line that stays.
+  /// Prints a line that stays above the bar.
   void say(std::string_view line);
-  /// Bytes from a model, less any that could drive the terminal.
+  /// Prints bytes from a model, without any that could control the terminal.
   void quote(std::string_view bytes);
 
  private:
   void write(const std::string& text);
   std::string count_for(const StepMetrics& metrics) const;
-  std::string pace_for(const StepMetrics& metrics) const;
+  std::string speed_for(const StepMetrics& metrics) const;
   std::string bar_for(const StepMetrics& metrics) const;
   std::string line_for(const StepMetrics& metrics) const;
 
@@ -37,9 +37,9 @@ class Progress {
   std::int64_t steps_;
   std::int64_t tokens_per_step_;
   std::int64_t steps_seen_ = 0;
-  /// Seconds for a step.
-  double work_time_ = 0;
-  /// Since the last line that stayed.
+  /// A moving mean of the time of a step.
+  double step_seconds_ = 0;
+  /// The time since the last line that stayed.
   double recent_seconds_ = 0;
   double seconds_since_drawn_ = 0;
   bool last_was_skipped_ = false;

@@ -11,7 +11,7 @@
 namespace stretto::detail::inline apps {
 namespace {
 
-/// Of one of UCX's transports.
+/// What kind of link a UCX transport of this name is.
 std::string_view kind_of(std::string_view name) {
   const std::set<std::string_view> shared{"cma", "knem", "posix", "sysv", "xpmem"};
   if (shared.contains(name)) return "shared memory";
@@ -31,10 +31,10 @@ std::string transport_line(const std::vector<RankFacts>& ranks, bool on_gpus) {
     threads.insert(rank.threads);
     for (const std::string& name : rank.transports) kinds.insert(kind_of(name));
   }
-  const std::string carriers =
+  const std::string description =
       fmt::format("{}UCX over {}", on_gpus ? "NCCL, and " : "", fmt::join(kinds, " and "));
   return fmt::format("transport: {}; {} host{}, {} compute thread{} a rank",
-                     ranks.size() == 1 ? "none" : carriers, hosts.size(),
+                     ranks.size() == 1 ? "none" : description, hosts.size(),
                      hosts.size() == 1 ? "" : "s", fmt::join(threads, " or "),
                      *threads.rbegin() == 1 ? "" : "s");
 }

@@ -24,7 +24,8 @@ class TimeBreakdown {
 
   explicit TimeBreakdown(TimePoint start) : last_{start} {}
 
-  /// Ends the activity before. Of a step's own activities, the waits are counted apart.
+  /// Ends the previous activity. Time that the passes or the update spent waiting for other ranks
+  /// is counted as `waiting`.
   void enter(Activity activity, Reading now);
 
   Duration total() const;

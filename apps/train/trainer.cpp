@@ -84,14 +84,16 @@ class Trainer {
                settings_.no_shuffle ? std::nullopt : std::optional<std::uint64_t>(settings_.seed)),
         engine_(make_engine()),
         checkpointer_(engine_,
-                      checkpoint_options_for(settings_, std::bind_front(&Trainer::hear, this))) {}
+                      checkpoint_options_for(
+                          settings_, std::bind_front(&Trainer::on_checkpoint_event, this))) {}
 
   void run() {
-    std::int64_t step = trainer_state_.restore(checkpointer_, settings_, inputs_.pins,
-                                               std::bind_front(&Trainer::hear, this));
+    std::int64_t step =
+        trainer_state_.restore(checkpointer_, settings_, inputs_.pins,
+                               std::bind_front(&Trainer::on_checkpoint_event, this));
     if (saved_ && step == 0) throw Error("the run's checkpoints went away while it was starting");
-    look_back(step);
-    announce(step);
+    check_earlier_starts(step);
+    print_opening(step);
     if (world_.rank() == 0) save_settings_file(settings_, world_.size());
     watcher_.open(inputs_.model.outline, step);
     const std::int64_t last = settings_.stop_at.value_or(settings_.steps);
@@ -103,7 +105,8 @@ class Trainer {
         watcher_.enter(Activity::evaluation);
         metrics.val_loss = evaluate(*inputs_.validation, inputs_.validation->count());
       }
-      // Before the step can be saved, so that no recovery ever leaves it out.
+      // Record the step before it can be saved, so that no recovery ever leaves it out of the
+      // record.
       if (record_) record_->stepped(metrics);
       if (progress_) progress_->stepped(metrics);
       watcher_.stepped(metrics, engine_);
@@ -115,24 +118,26 @@ class Trainer {
       CheckpointerAccess::set_sound(checkpointer_, divergence.is_sound());
       if (!checkpointer_.step()) return watcher_.close();
     }
-    conclude(step);
+    finish_run(step);
   }
 
  private:
   RankRuntime& runtime() const { return WorldAccess::rank_context(world_)->runtime(); }
 
-  /// Completes the settings, too. Weights that are about to be restored are neither drawn nor read.
+  /// It also fills in the settings' defaults. Weights that are about to be restored are neither
+  /// drawn nor read.
   Engine make_engine() {
     settings_.data_samples = inputs_.training.count();
-    choices_ = choose_defaults(settings_, inputs_.model.outline, world_.size(), survey_gpus(world_),
-                               saved_ ? std::optional(saved_->choices) : std::nullopt);
+    choices_ =
+        choose_defaults(settings_, inputs_.model.outline, world_.size(), gather_gpu_facts(world_),
+                        saved_ ? std::optional(saved_->choices) : std::nullopt);
     if (settings_.tf32 == true) at::globalContext().setAllowTF32CuBLAS(true);
     Blueprint model = blueprint_of(inputs_.model, settings_.seq_len);
     if (saved_) model.initialisation = Initialisation::none;
     return {world_, model, optimizer_for(settings_), options_for(settings_, layout_)};
   }
 
-  void hear(const CheckpointEvent& event) {
+  void on_checkpoint_event(const CheckpointEvent& event) {
     if (!progress_) return early_events_.push_back(event);
     const auto& [kind, step, text] = event;
     if (kind == CheckpointEvent::Kind::saving) return record_->sync();
@@ -152,8 +157,9 @@ class Trainer {
     }
   }
 
-  /// At what earlier starts have left in the run's folder.
-  void look_back(std::int64_t done) {
+  /// Checks what earlier starts have left in the run's folder, and whether the model has been
+  /// exported already.
+  void check_earlier_starts(std::int64_t done) {
     if (!settings_.out || (!settings_.resume && runtime().restarts() == 0)) return;
     refuse_on_every_rank(world_, [&] {
       if (world_.rank() != 0) return;
@@ -168,9 +174,9 @@ class Trainer {
     is_exported_ = from_first_rank(world_, is_exported_);
   }
 
-  void conclude(std::int64_t step) {
+  void finish_run(std::int64_t step) {
     watcher_.enter(Activity::other);
-    // No step has seen the weights that the last one left.
+    // No step has computed a loss with the final weights, so check them on one batch.
     const std::int64_t probed =
         std::min(inputs_.training.count(), *settings_.micro_batch * layout_.data_ranks());
     const auto loss = bad_data_ ? std::nullopt : evaluate(inputs_.training, probed);
@@ -184,7 +190,8 @@ class Trainer {
     const bool is_finished = step == settings_.steps;
     const Cadence cadence = settings_.checkpoint_every.value_or(Cadence{});
     const bool is_never = cadence.steps == 0 && cadence.seconds == 0;
-    // The model first: on a disk with room for one, it is the smaller and the more wanted.
+    // The model is saved before the checkpoint: if the disk has room for only one, the model is the
+    // smaller and the more wanted.
     std::optional<std::string> problem;
     if (is_finished && settings_.out && !is_exported_) {
       problem = attempt([&] { save(model_folder(*settings_.out)); });
@@ -194,11 +201,11 @@ class Trainer {
       if (!problem) problem = second;
     }
     if (problem) return stop(*problem);
-    if (const auto calm = CheckpointerAccess::last_calm(checkpointer_);
-        progress_ && calm + 1 < step) {
+    if (const auto stable_step = CheckpointerAccess::last_stable_step(checkpointer_);
+        progress_ && stable_step + 1 < step) {
       progress_->say(fmt::format(
           "the loss or its gradient has been far above its best since step {}; see --lr",
-          calm + 1));
+          stable_step + 1));
     }
     watcher_.close();
     if (is_finished && settings_.generate > 0) generate();
@@ -256,7 +263,7 @@ class Trainer {
     }
   }
 
-  void announce(std::int64_t done) {
+  void print_opening(std::int64_t done) {
     if (world_.rank() != 0) return;
     progress_.emplace(settings_, stdout, on_terminal_);
     if (settings_.out) record_.emplace(*settings_.out, done);
@@ -280,7 +287,7 @@ class Trainer {
             fmt::format("checkpoints: {}, keeping {}", cadence_text(*cadence), settings_.keep));
       }
     }
-    for (const CheckpointEvent& event : early_events_) hear(event);
+    for (const CheckpointEvent& event : early_events_) on_checkpoint_event(event);
     if (done == 0 && (settings_.resume || runtime().restarts() > 0)) {
       progress_->say("nothing is saved, so it starts at step 1");
     }
@@ -296,7 +303,7 @@ class Trainer {
     trainer_state_.samples += settings_.global_batch;
     if (step < last) load_batch();
 
-    // Not the result's own figure, which would include the last evaluation.
+    // The wait time in `result` is not used, since it would include the last evaluation.
     const Duration waited = WorldAccess::rank_context(world_)->waited() - waited_before;
     const at::Tensor greatest =
         at::tensor({to_seconds(waited), peak_rss_bytes(), peak_gpu_bytes(runtime().device()),
@@ -339,14 +346,15 @@ class Trainer {
     if (progress_) progress_->say("saved the model to " + shown(folder.native()));
   }
 
-  // Every rank writes it, so that none waits for a time that depends on its length.
+  // Every rank takes part in generating, so that none sits in a wait that grows with the text's
+  // length.
   void generate() {
     const std::string text =
         generate_text(engine_, world_.device(),
                       {.prompt = settings_.prompt,
                        .bytes = settings_.generate,
                        .context = settings_.seq_len,
-                       .head_size = settings_.sequence_parallel ? settings_.tensor : 1,
+                       .length_multiple = settings_.sequence_parallel ? settings_.tensor : 1,
                        .temperature = settings_.temperature,
                        .seed = static_cast<std::uint64_t>(settings_.seed)});
     watcher_.generated(text);
@@ -360,7 +368,7 @@ class Trainer {
   bool on_terminal_;
   Watcher watcher_;
   RunLayout layout_;
-  /// With it, the engine has no weights until they are restored.
+  /// If there is a saved run, the engine has no weights until they are restored.
   std::optional<SavedRun> saved_;
   RunInputs inputs_;
   SampleOrder order_;
@@ -369,7 +377,7 @@ class Trainer {
   Engine engine_;
   std::optional<Progress> progress_;
   std::optional<RunRecord> record_;
-  /// Those from before there was a record to put them in.
+  /// The events that came before there was a record to put them in.
   std::vector<CheckpointEvent> early_events_;
   Microbatches next_batch_;
   /// Why some rank cannot read a sample.

@@ -34,7 +34,7 @@ std::optional<SavedRun> saved_run(const World& world, const TrainSettings& setti
   values.add(start_time_name, number_at(start_time));
   values.add(saved_config_name, text_at(inputs.pins.model.config));
   values.add(saved_source_name, text_at(inputs.pins.model.folder));
-  values.add(saved_inputs_name, if_there(text_at(pins)));
+  values.add(saved_inputs_name, optional_value(text_at(pins)));
   const std::optional<Loaded> loaded =
       Stores(world, checkpoint_options_for(settings, {})).load_newest(values);
   if (!loaded) return std::nullopt;
@@ -60,10 +60,11 @@ std::int64_t TrainerState::restore(Checkpointer& checkpointer, const TrainSettin
   checkpointer.add(settings_name, settings_);
   checkpointer.add(saved_config_name, config_);
   checkpointer.add(saved_source_name, source_);
-  CheckpointerAccess::add(checkpointer, saved_inputs_name, if_there(text_at(inputs_)));
+  CheckpointerAccess::add(checkpointer, saved_inputs_name, optional_value(text_at(inputs_)));
   CheckpointerAccess::add(checkpointer, "unsound_in_a_row",
-                          if_there(number_at(divergence.unsound_in_a_row)));
-  CheckpointerAccess::add(checkpointer, "loss_limit", if_there(number_at(divergence.loss_limit)));
+                          optional_value(number_at(divergence.unsound_in_a_row)));
+  CheckpointerAccess::add(checkpointer, "loss_limit",
+                          optional_value(number_at(divergence.loss_limit)));
   const std::int64_t done = checkpointer.restore();
 
   if (done > 0) expect_own_or_resumed(start_time_, settings);

@@ -11,22 +11,23 @@ namespace stretto::detail::inline apps {
 struct SavedRun {
   StoredChoices choices;
   SavedInputs inputs;
-  /// This job has saved it, and has since been restarted.
+  /// True if this same job saved it, before a restart.
   bool is_own = false;
 };
 
-/// Of the state that a Checkpointer would restore. It reads no weights, so it can come before the
-/// engine. Every rank calls it. Throws a UsageError if that is not this run's to go on from.
+/// Describes the state that a Checkpointer would restore. It reads no weights, so it can be called
+/// before the engine is made. Every rank calls it. Throws a UsageError if the state belongs to
+/// another run, and --resume was not given.
 std::optional<SavedRun> saved_run(const World& world, const TrainSettings& settings);
 
 class TrainerState {
  public:
-  /// Adds itself, and restores. Returns the steps that are done. Throws a UsageError if they are
-  /// not this run's to go on from.
+  /// Adds this state to the checkpointer, and restores. Returns the number of steps that are done.
+  /// Throws a UsageError if this run may not resume from them.
   std::int64_t restore(Checkpointer& checkpointer, const TrainSettings& settings, const Pins& pins,
                        const std::function<void(const CheckpointEvent&)>& report);
 
-  /// Of all steps so far, which need not have had one batch size.
+  /// The samples of all steps so far, which need not have had the same batch size.
   std::int64_t samples = 0;
   Divergence divergence;
 

@@ -13,8 +13,8 @@ namespace stretto::detail::inline apps {
 /// Operations a second on dense matrices, as NVIDIA states them, for a name that the driver gives.
 std::optional<double> peak_flops_of(std::string_view gpu, Precision precision, bool tf32 = false);
 
-/// Of a step that took these seconds, summed over its ranks. Recomputation does not count. Nothing
-/// if the device's peak is unknown.
+/// The MFU of a step that took `rank_seconds`, summed over its ranks. Recomputation does not count.
+/// Nothing if the device's peak is unknown.
 std::optional<double> utilisation(const ModelOutline& model, const TrainSettings& settings,
                                   const Device& device, double rank_seconds);
 

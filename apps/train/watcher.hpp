@@ -22,13 +22,13 @@ class Watcher {
   /// The settings must outlive it. Only the first rank's `say` is called.
   Watcher(const World& world, const TrainSettings& settings, Say say);
 
-  /// Once `done` steps are restored, and the microbatch size is known.
+  /// Call it once `done` steps are restored, and the microbatch size is known.
   void open(const ModelOutline& model, std::int64_t done);
   void enter(Activity activity);
-  /// Before the step can be saved, so that no recovery leaves it out.
+  /// Call it before the step can be saved, so that no recovery leaves the step out.
   void stepped(const StepMetrics& metrics, Engine& engine);
   void generated(const std::string& text);
-  /// However the run ends, unless by a failure.
+  /// Call it however the run ends, except after a failure.
   void close();
 
  private:
@@ -36,7 +36,7 @@ class Watcher {
   void chart(const StepMetrics& metrics);
   bool has_histograms_at(std::int64_t step) const;
   void save_trace();
-  /// For a file that the run can do without.
+  /// Writes a file that the run can do without, so that a failure does not stop it.
   void attempt(const std::function<void()>& write) const;
 
   World world_;

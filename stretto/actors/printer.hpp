@@ -16,8 +16,8 @@ class Printer : public Actor {
   /// A longer line is broken.
   static constexpr std::size_t max_line_bytes = std::size_t{1} << 20;
 
-  /// A line of the launcher's own, if not empty, once no rank is left. Answered once all before it
-  /// is written.
+  /// The launcher's last line, sent once no rank is left. It may be empty. The reply comes once all
+  /// earlier output is written.
   struct Report {
     std::string text;
     using Reply = void;
@@ -43,7 +43,7 @@ class Printer : public Actor {
   Console& console_;
   bool pass_rank_zero_;
   std::map<std::pair<Rank, Channel>, std::string> unfinished_;
-  /// Where rank 0 has left a line open, as a progress line does.
+  /// The channel on which rank 0 has left a line unfinished, as a progress bar does.
   std::optional<Channel> open_line_;
 };
 

@@ -24,7 +24,7 @@ const char* command_path();
 namespace {
 
 namespace fs = std::filesystem;
-using Words = std::vector<std::string>;
+using Arguments = std::vector<std::string>;
 
 // Called as `CMD HOST COMMAND`, it runs the command here.
 constexpr const char* local_shell = R"(sh -c 'exec sh -c "exec $1"')";
@@ -35,13 +35,13 @@ std::string read_whole(const fs::path& file) {
   return text.str();
 }
 
-Words launch_words(const testing::Job& job, const fs::path& events) {
-  Words hosts;
+Arguments launch_arguments(const testing::Job& job, const fs::path& events) {
+  Arguments hosts;
   for (const Host& host : hosts_of(job))
     hosts.push_back(fmt::format("{}:{}", host.name, host.ranks));
-  Words words{command_path(), "run"};
+  Arguments arguments{command_path(), "run"};
   const auto add = [&](const char* flag, const auto& value) {
-    words.insert(words.end(), {flag, fmt::to_string(value)});
+    arguments.insert(arguments.end(), {flag, fmt::to_string(value)});
   };
   add("--hosts", fmt::join(hosts, ","));
   add("--rsh", local_shell);
@@ -51,16 +51,17 @@ Words launch_words(const testing::Job& job, const fs::path& events) {
   add("--heartbeat-timeout", to_seconds(job.heartbeat_timeout));
   if (job.min_ranks != 0) add("--min-ranks", job.min_ranks);
   for (const std::string& spec : job.faults) add("--fault", spec);
-  words.insert(words.end(), job.flags.begin(), job.flags.end());
-  return words;
+  arguments.insert(arguments.end(), job.flags.begin(), job.flags.end());
+  return arguments;
 }
 
 // If the test's process dies, the job ends with it.
-int execute(const Words& words, const fs::path& output) {
+int execute(const Arguments& arguments, const fs::path& output) {
   const Descriptor null = open_null();
   const Descriptor file(open(output.c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0600),
                         "keep the job's output");
-  const pid_t process = spawn({words}, {{null.number(), file.number(), file.number()}, SIGKILL});
+  const pid_t process =
+      spawn({arguments}, {{null.number(), file.number(), file.number()}, SIGKILL});
   int status = 0;
   if (TEMP_FAILURE_RETRY(waitpid(process, &status, 0)) < 0) {
     throw Error("cannot wait for the job: " + last_system_error());
@@ -68,15 +69,16 @@ int execute(const Words& words, const fs::path& output) {
   return WIFSIGNALED(status) ? status_of_signal(WTERMSIG(status)) : WEXITSTATUS(status);
 }
 
-testing::Report launch_in(const fs::path& folder, const testing::Job& job, const Words& command) {
+testing::Report launch_in(const fs::path& folder, const testing::Job& job,
+                          const Arguments& command) {
   if (TestSession::current().own_job()) {
     return wire::decode<testing::Report>({.bytes = read_whole(folder / "report")});
   }
   fs::create_directory(folder);
-  Words words = launch_words(job, folder / "events.jsonl");
-  words.emplace_back("--");
-  words.insert(words.end(), command.begin(), command.end());
-  const int status = execute(words, folder / "output");
+  Arguments arguments = launch_arguments(job, folder / "events.jsonl");
+  arguments.emplace_back("--");
+  arguments.insert(arguments.end(), command.begin(), command.end());
+  const int status = execute(arguments, folder / "output");
   std::ifstream events(folder / "events.jsonl");
   testing::Report report = make_report(job, status, read_whole(folder / "output"), events);
   std::ofstream(folder / "report", std::ios::binary) << wire::encode(report).bytes;

@@ -9,14 +9,15 @@
 namespace stretto::detail::inline test_jobs {
 namespace {
 
-// A job that was refused has no event, only this.
-std::string last_word(const std::string& output) {
+// A job that was refused before it started records no event, so its cause is taken from the
+// launcher's last report.
+std::string last_report(const std::string& output) {
   const std::string prefix = "\nstretto: ";
   const std::string text = "\n" + output;
   const std::size_t at = text.rfind(prefix);
   if (at == std::string::npos) return "";
-  const std::string word = text.substr(at + prefix.size());
-  return word.substr(0, word.find_last_not_of('\n') + 1);
+  const std::string report = text.substr(at + prefix.size());
+  return report.substr(0, report.find_last_not_of('\n') + 1);
 }
 
 }  // namespace
@@ -45,7 +46,7 @@ testing::Report make_report(const testing::Job& job, int status, std::string out
     if (kind == "restart") report.restarts = event.at("restarts");
     if (kind == "fault") unfired.extract(report.faults.emplace_back(event.at("fault")));
   }
-  if (status != 0 && report.cause.empty()) report.cause = last_word(report.output);
+  if (status != 0 && report.cause.empty()) report.cause = last_report(report.output);
   for (const std::string& spec : unfired) {
     ADD_FAILURE() << "the fault " << spec << " never fired; the job printed:\n" << report.output;
   }

@@ -26,7 +26,7 @@ Listener& listen_with(std::unique_ptr<Listener> listener) {
   return kept;
 }
 
-struct SessionKeeper : ::testing::EmptyTestEventListener {
+struct SessionOwner : ::testing::EmptyTestEventListener {
   void OnTestEnd(const ::testing::TestInfo& /*test*/) override { session.reset(); }
 
   std::unique_ptr<TestSession> session;
@@ -54,12 +54,12 @@ class Forwarder : public ::testing::EmptyTestEventListener {
 TestSession& TestSession::current() {
   const ::testing::TestInfo* test = ::testing::UnitTest::GetInstance()->current_test_info();
   if (test == nullptr) throw UsageError("stretto::testing works only inside a GoogleTest test");
-  static SessionKeeper& keeper = listen_with(std::make_unique<SessionKeeper>());
-  if (!keeper.session) {
-    keeper.session.reset(
+  static SessionOwner& owner = listen_with(std::make_unique<SessionOwner>());
+  if (!owner.session) {
+    owner.session.reset(
         new TestSession(fmt::format("{}.{}", test->test_suite_name(), test->name())));
   }
-  return *keeper.session;
+  return *owner.session;
 }
 
 TestSession::TestSession(std::string test_name) : test_name_(std::move(test_name)) {

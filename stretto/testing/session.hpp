@@ -19,7 +19,7 @@ class TestSession {
 
   /// As --gtest_filter takes it.
   const std::string& test_name() const { return test_name_; }
-  /// Only in a rank.
+  /// The folder of the job that this process is a rank of. Nothing in the test's own process.
   const std::optional<std::filesystem::path>& own_job() const { return own_job_; }
   std::filesystem::path user_folder() const { return root_ / "files"; }
   /// The folder of the test's next job, which may not exist yet.
@@ -37,7 +37,8 @@ class TestSession {
 /// In a rank: from now on its failed expectations are noted in the job's folder, at once, since the
 /// rank may be killed at any time.
 void forward_failures(const std::filesystem::path& job);
-/// Fails the test with each of those. False if no rank has called forward_failures().
+/// Fails the test with each failure that the ranks have noted. Returns false if no rank has called
+/// forward_failures().
 bool raise_failures(const std::filesystem::path& job);
 
 }  // namespace stretto::detail::inline test_jobs

@@ -83,11 +83,11 @@ Future<> SimulatedProcess::step(std::int64_t number) {
   const Arm::Reply faults = co_await trigger_.armed();
   for (const auto& [index, fault] : faults) {
     if (!fault.is_due(FaultPoint::step, number)) continue;
-    if (co_await trigger_.fire(index, number)) co_await strike(fault);
+    if (co_await trigger_.fire(index, number)) co_await inject(fault);
   }
 }
 
-Future<> SimulatedProcess::strike(Fault fault) {
+Future<> SimulatedProcess::inject(Fault fault) {
   if (fault.kind == FaultKind::exception) throw injected_error(fault);
   if (fault.kind == FaultKind::slow) co_return co_await sleep(fault.delay);
   if (fault.kind == FaultKind::kill) end({.signal = SIGKILL});

@@ -1,5 +1,5 @@
 // One rank's process in a simulated job. As a real one has two threads, it has two of the
-// simulator's nodes: one for its tie to the coordinator, and one for the user's actors.
+// simulator's nodes: one for its connection to the coordinator, and one for the user's actors.
 #pragma once
 
 #include "stretto/actors/faults/cuttable_link.hpp"
@@ -10,7 +10,8 @@
 
 namespace stretto::detail::inline test_jobs {
 
-/// The first `control_nodes` of its nodes carry control messages, and as many more carry data.
+/// The first `control_nodes` of the simulation's nodes carry control messages, and as many more
+/// carry data.
 struct SimulatedSetting {
   Simulation& simulation;
   int control_nodes = 0;
@@ -44,7 +45,7 @@ class SimulatedProcess final : public testing::SimulatedRank {
  private:
   Future<> live();
   Future<> work();
-  Future<> strike(Fault fault);
+  Future<> inject(Fault fault);
   void cut_link();
   void expect_progress(Duration delay = {});
 

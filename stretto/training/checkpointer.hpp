@@ -35,9 +35,10 @@ struct CheckpointEvent {
   std::string text;
 };
 
-/// Every rank gives the same.
+/// Every rank must give the same options.
 struct CheckpointOptions {
-  /// Hosts need not share it. Without one, there are only snapshots.
+  /// Where checkpoints are written. Hosts need not share it. Without a folder, there are only
+  /// in-memory snapshots.
   std::filesystem::path folder;
   /// A checkpoint is due by either of these. 0 is never. With a folder and neither, one is due
   /// every 20 minutes.
@@ -55,7 +56,8 @@ struct CheckpointOptions {
 /// SIGHUP and SIGPIPE where they would kill the process.
 class Checkpointer {
  public:
-  /// Makes this rank's value from those of all the ranks that saved, which were more or fewer.
+  /// Makes this rank's value from the values of all the ranks that saved, when their number differs
+  /// from the present one.
   using Regroup = std::function<at::Tensor(const Tensors& saved)>;
 
   /// Throws UsageError if another job writes to the folder.
@@ -65,7 +67,8 @@ class Checkpointer {
   Checkpointer(const Checkpointer&) = delete;
   Checkpointer& operator=(const Checkpointer&) = delete;
 
-  // More to save. Add it before restore(). It must outlive the checkpointer.
+  // These register more state to save. Call them before restore(). What is added must outlive the
+  // checkpointer.
 
   void add(const std::string& name, Engine& engine);
   /// Each rank gets its own value back, and a new rank that of rank 0. A tensor may change shape.
@@ -77,7 +80,9 @@ class Checkpointer {
   void add_per_rank(const std::string& name, at::Tensor& value, Regroup regroup = {});
 
   /// Loads the newest whole snapshot or checkpoint, and returns how often step() had been called by
-  /// then: 0 if there is none. Throws UsageError if there are checkpoints and none can be used.
+  /// then: 0 if there is none. Throws UsageError if there are checkpoints and none can be used. On
+  /// a subset of the job's ranks, it waits up to 60 s for the checkpointers that it has saved
+  /// beside.
   std::int64_t restore();
   /// Counts a step, and starts whatever save is due. A save waits for a step whose gradient was
   /// finite. False if the job must stop, for a signal or the deadline: the step is then on disk,

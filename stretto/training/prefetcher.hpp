@@ -35,13 +35,13 @@ class Prefetcher {
   const std::size_t count_;
   const std::function<Result(std::size_t)> load_;
   std::size_t queued_ = 0;
-  /// The consumer's own: the results of all that is queued and not yet taken.
+  /// The results of all that is queued and not yet taken. Only the consumer's thread uses it.
   std::deque<std::future<Result>> results_;
 
   std::mutex mutex_;
   std::condition_variable_any has_task_;
   std::deque<std::packaged_task<Result()>> tasks_;
-  /// Last, so that they are joined before anything that they use goes.
+  /// They are declared last, so that they are joined before anything that they use is destroyed.
   std::vector<std::jthread> workers_;
 };
 

@@ -10,7 +10,7 @@
 
 namespace stretto {
 
-/// Every rank gives the same.
+/// Every rank must give the same options.
 struct SamplerOptions {
   /// The samples of one step, on all ranks together. An epoch's last step may have fewer.
   std::int64_t global_batch = 0;

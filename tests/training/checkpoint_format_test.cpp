@@ -48,7 +48,7 @@ TEST(Slices, OverlapsAreExactlyTheSharedElements) {
 }
 
 /// A matrix of 2 x 6 letters, in two shards that have three columns each.
-void stage(const fs::path& folder, std::int64_t step, const FolderClaim& claim) {
+void stage(const fs::path& folder, std::int64_t step, const FolderLock& claim) {
   Manifest manifest{.step = step};
   fs::create_directories(staging_path(folder, step));
   for (const std::string_view letters : {"abcghi", "defjkl"}) {
@@ -69,7 +69,7 @@ std::string read_all(const fs::path& place) {
 
 TEST(CheckpointFormat, NoFlippedBitGoesUnnamed) {
   const Scratch scratch;
-  stage(scratch.path(), 7, FolderClaim(scratch.path(), 0s));
+  stage(scratch.path(), 7, FolderLock(scratch.path(), 0s));
   EXPECT_EQ(read_all(scratch.path()), "abcdefghijkl");
   for (const std::string& name : {std::string(manifest_name), shard_name(1)}) {
     const std::string path = "step-7/" + name;
@@ -86,19 +86,19 @@ TEST(CheckpointFormat, NoFlippedBitGoesUnnamed) {
 
 TEST(CheckpointFormat, AMissingShardAndALaterVersionAreNamed) {
   const Scratch scratch;
-  stage(scratch.path(), 7, FolderClaim(scratch.path(), 0s));
+  stage(scratch.path(), 7, FolderLock(scratch.path(), 0s));
   fs::remove(scratch.path() / "step-7" / shard_name(1));
   EXPECT_THAT([&] { read_all(scratch.path()); }, refuses("shard-00001.safetensors: is missing"));
   scratch.put("step-7/manifest.json", R"({"format": "stretto-checkpoint", "version": 2})");
   EXPECT_THAT([&] { read_all(scratch.path()); }, refuses("reads version 1"));
 }
 
-TEST(FolderClaim, KeepsTheNewestAndTouchesNothingElse) {
+TEST(FolderLock, KeepsTheNewestAndTouchesNothingElse) {
   const Scratch scratch;
   for (const char* name : {"step-007", "step-3.mine", ".step-10.partial"})
     fs::create_directory(scratch.path() / name);
   scratch.put(".step-10.partial/" + shard_name(0), "left by a kill");
-  const FolderClaim claim(scratch.path(), 0s);
+  const FolderLock claim(scratch.path(), 0s);
   for (const int step : {2, 9, 10, 11}) stage(scratch.path(), step, claim);
   claim.set_aside_after(10);
   claim.prune({2});
@@ -107,12 +107,12 @@ TEST(FolderClaim, KeepsTheNewestAndTouchesNothingElse) {
     EXPECT_TRUE(is_taken(scratch.path() / name));
 }
 
-TEST(FolderClaim, RemovesNoFileThatItDidNotWrite) {
+TEST(FolderLock, RemovesNoFileThatItDidNotWrite) {
   const Scratch scratch;
   const fs::path& top = scratch.path();
   for (const char* name : {"step-1", ".mine.partial", "archive"}) fs::create_directory(top / name);
-  const FolderClaim claim(top, 0s);
-  stage(top / "archive", 2, FolderClaim(top / "archive", 0s));
+  const FolderLock claim(top, 0s);
+  stage(top / "archive", 2, FolderLock(top / "archive", 0s));
   fs::create_directory_symlink(top / "archive/step-2", top / "step-2");
   for (const int step : {3, 4, 5}) stage(top, step, claim);
   for (const char* name : {"step-1/model.pt", "step-3/notes.txt"}) scratch.put(name, "mine");
@@ -128,7 +128,7 @@ TEST(Rescue, IsPublishedByTheHostThatCompletesItAndOnlyIfItIsNews) {
   const Scratch scratch;
   const fs::path folder = scratch.path() / "checkpoints";
   fs::create_directory(folder);
-  stage(folder, 3, FolderClaim(folder, 0s));
+  stage(folder, 3, FolderLock(folder, 0s));
   const auto rescue = [&](std::int64_t step, int shard, std::uint64_t id) {
     const MappedFile file(folder / "step-3" / shard_name(shard));
     const Buffer memory = Buffer::copy_of(std::as_bytes(std::span(file.bytes())));
@@ -136,7 +136,7 @@ TEST(Rescue, IsPublishedByTheHostThatCompletesItAndOnlyIfItIsNews) {
   };
   EXPECT_FALSE(rescue(3, 0, 1));
   {
-    const FolderClaim living_job(folder, 0s);
+    const FolderLock living_job(folder, 0s);
     EXPECT_FALSE(rescue(7, 0, 1));
   }
   EXPECT_FALSE(rescue(7, 0, 1).value().is_whole);
@@ -164,21 +164,21 @@ TEST(LossTrend, ARiseLastsUntilTheMeanIsDownAgain) {
   std::int64_t step = 0;
   const auto take = [&](double loss, double norm = 1) { trend.stepped(++step, loss, norm, true); };
   for (const double loss : {5, 4, 3, 9, 3}) take(loss);
-  EXPECT_EQ(trend.last_calm(), 5);
+  EXPECT_EQ(trend.last_stable_step(), 5);
   for (const double loss : {200., 1e30, 90., 3.}) take(loss);
-  EXPECT_EQ(trend.last_calm(), 5);
+  EXPECT_EQ(trend.last_stable_step(), 5);
   for (int count = 0; count < 30; ++count) take(3);
-  EXPECT_EQ(trend.last_calm(), step);
+  EXPECT_EQ(trend.last_stable_step(), step);
   take(NAN, 1e4);
-  EXPECT_EQ(trend.last_calm(), step - 1);
+  EXPECT_EQ(trend.last_stable_step(), step - 1);
 }
 
-TEST(FolderClaim, HasOneHolderAtATime) {
+TEST(FolderLock, HasOneHolderAtATime) {
   const Scratch scratch;
-  std::optional<FolderClaim> first(std::in_place, scratch.path(), 0s);
-  EXPECT_THAT([&] { FolderClaim(scratch.path(), 0s); }, refuses("another job is writing there"));
+  std::optional<FolderLock> first(std::in_place, scratch.path(), 0s);
+  EXPECT_THAT([&] { FolderLock(scratch.path(), 0s); }, refuses("another job is writing there"));
   first.reset();
-  EXPECT_NO_THROW(FolderClaim(scratch.path(), 0s));
+  EXPECT_NO_THROW(FolderLock(scratch.path(), 0s));
 }
 
 TEST(SaveTiming, SnapshotsTakeAtMostATwentiethOfTheTime) {

@@ -9,7 +9,7 @@ using namespace control;
 using namespace std::chrono_literals;
 namespace {
 
-// For a rank's child that is still passing on its last output, as tee would be.
+// How long a rank's child, such as tee, may go on passing on its last output.
 constexpr Duration linger = 100ms;
 constexpr Duration kill_timeout = 10s;
 // A killed process may take long to give back a GPU's memory. One that is stuck there never dies.
@@ -26,8 +26,8 @@ void Agent::on_start() {
 
 void Agent::handle(Start start) {
   signals_sent_.clear();
-  probe_jobs_.clear();
-  stopping_ = winding_up_ = false;
+  rank_waits_.clear();
+  stopping_ = cleaning_up_ = false;
   deadline_ = {};
   supervise(start_ranks(std::move(start)));
 }
@@ -45,29 +45,30 @@ Future<> Agent::start_ranks(Start start) {
                                     assigned.variables.at("LOCAL_RANK"));
       }
       const Future<Exit> exit = machine_.start(assigned.rank, assigned.node, command);
-      supervise(probe_jobs_.emplace_back(watch(assigned.rank, exit)));
+      supervise(rank_waits_.emplace_back(watch(assigned.rank, exit)));
       if (start.freeze_timeout) {
         supervise(watch_for_freeze(assigned.rank, exit, *start.freeze_timeout));
       }
       for (const Channel channel : {Channel::out, Channel::err}) {
-        probe_jobs_.push_back(forward(assigned.rank, channel));
+        rank_waits_.push_back(forward(assigned.rank, channel));
       }
       co_await sleep({});  // Heartbeats go on while many ranks start.
     }
   } catch (const Error& error) {
     coordinator_.send(NotStarted{error.what(), dynamic_cast<const UsageError*>(&error) != nullptr});
   }
-  if (--running_ == 0) supervise(wind_up());
+  if (--running_ == 0) supervise(clean_up());
 }
 
 Future<> Agent::watch(Rank rank, Future<Exit> exit) {
   ++running_;
   const Exit how = co_await exit;
   coordinator_.send(Exited{rank, how, signals_sent_.contains(how.signal)});
-  if (--running_ == 0) supervise(wind_up());
+  if (--running_ == 0) supervise(clean_up());
 }
 
-// It counts beats, not time, so that a host that was suspended as a whole blames nobody.
+// It counts heartbeat intervals and not wall time, so that no rank is blamed when the whole host
+// was suspended.
 Future<> Agent::watch_for_freeze(Rank rank, Future<Exit> exit, Duration timeout) {
   for (Duration frozen{}; frozen <= timeout;) {
     co_await sleep(beat_interval_);
@@ -89,11 +90,11 @@ Future<> Agent::forward(Rank rank, Channel channel) {
 
 void Agent::handle(Stop stop) {
   stopping_ = true;
-  if (running_ == 0) supervise(wind_up());
+  if (running_ == 0) supervise(clean_up());
   if (stop.signal != 0) signal(stop.signal);
   deadline_ = after(stop.grace, [this] {
     signal(SIGKILL);
-    deadline_ = after(kill_timeout, [this] { supervise(wind_up()); });
+    deadline_ = after(kill_timeout, [this] { supervise(clean_up()); });
   });
 }
 
@@ -102,17 +103,17 @@ void Agent::signal(int number) {
   machine_.signal(number);
 }
 
-Future<> Agent::wind_up() {
-  if (std::exchange(winding_up_, true)) co_return;
+Future<> Agent::clean_up() {
+  if (std::exchange(cleaning_up_, true)) co_return;
   const Timer lingering = after(linger, [this] { machine_.sweep(); });
   try {
-    co_await when_all(probe_jobs_);
+    co_await when_all(rank_waits_);
   } catch (const PeerError&) {
     co_return;
   }
   machine_.sweep();
   bool is_late = false;
-  const Timer patience = after(exit_timeout, [&is_late] { is_late = true; });
+  const Timer exit_timer = after(exit_timeout, [&is_late] { is_late = true; });
   while (!machine_.is_empty() && !is_late) {
     co_await sleep(exit_poll);
     machine_.sweep();
@@ -124,10 +125,10 @@ void Agent::on_peer_lost(Rank peer, const std::string& /*reason*/) {
   if (peer == coordinator_node) handle(Evict{});
 }
 
-void Agent::handle(Evict /*dismiss*/) {
+void Agent::handle(Evict /*evict*/) {
   stopping_ = true;
   machine_.sweep();
-  dismissed_.fulfil();
+  evicted_.fulfil();
 }
 
 }  // namespace stretto::detail::inline actors

@@ -1,6 +1,6 @@
 // The actor that runs one host's ranks: it starts and stops them, forwards their output and reports
-// how they end. It decides nothing, and when it says that it is idle, no process of theirs is left.
-// It says so once for each Start, and may then be given the next.
+// how they end. All decisions are the coordinator's. The agent sends Idle once for each Start, when
+// no process of those ranks is left, and may then be given the next Start.
 #pragma once
 
 #include <set>
@@ -15,13 +15,13 @@ class Agent : public Actor {
  public:
   using Accepts = control::ToAgent;
 
-  /// Once the coordinator has gone, it sweeps the machine and fulfils `dismissed`.
-  Agent(Machine& machine, Duration beat_interval, Promise<> dismissed)
-      : machine_(machine), beat_interval_(beat_interval), dismissed_(std::move(dismissed)) {}
+  /// When it is evicted or loses the coordinator, it kills the ranks and fulfils `evicted`.
+  Agent(Machine& machine, Duration beat_interval, Promise<> evicted)
+      : machine_(machine), beat_interval_(beat_interval), evicted_(std::move(evicted)) {}
 
   void handle(control::Start start);
   void handle(control::Stop stop);
-  void handle(control::Standby /*rest*/) { machine_.keep_snapshots(0); }
+  void handle(control::Standby /*standby*/) { machine_.keep_snapshots(0); }
   void handle(control::Evict evict);
 
  private:
@@ -33,18 +33,18 @@ class Agent : public Actor {
   Future<> watch_for_freeze(Rank rank, Future<Exit> exit, Duration timeout);
   Future<> forward(Rank rank, Channel channel);
   void signal(int number);
-  Future<> wind_up();
+  Future<> clean_up();
 
   Machine& machine_;
   Duration beat_interval_;
-  Promise<> dismissed_;
+  Promise<> evicted_;
   ActorRef<control::ToCoordinator> coordinator_;
   int running_ = 0;
   std::set<int> signals_sent_;
   /// The waits for this generation's output and exits.
-  std::vector<Future<>> probe_jobs_;
+  std::vector<Future<>> rank_waits_;
   bool stopping_ = false;
-  bool winding_up_ = false;
+  bool cleaning_up_ = false;
   Timer deadline_;
 };
 

@@ -42,18 +42,18 @@ Future<Exit> LocalMachine::start(Rank rank, Rank node, const Command& command) {
       .rank = rank,
       .credentials = store_credentials({credentials_.star, node, credentials_.beat_interval})};
   // Unlike an inherited descriptor, this path survives a wrapper that closes them all.
-  Command ticketed = command;
-  ticketed.variables[credentials_variable] =
+  Command with_credentials = command;
+  with_credentials.variables[credentials_variable] =
       fmt::format("/proc/{}/fd/{}", getpid(), process.credentials.number());
   if (std::string regions = regions_.location(); !regions.empty()) {
-    ticketed.variables[regions_variable] = std::move(regions);
+    with_credentials.variables[regions_variable] = std::move(regions);
   }
 
   const Descriptor null = open_null();
   Pipe out = make_pipe();
   Pipe err = make_pipe();
-  const pid_t id =
-      spawn(ticketed, {{null.number(), out.write_end.number(), err.write_end.number()}, SIGKILL});
+  const pid_t id = spawn(
+      with_credentials, {{null.number(), out.write_end.number(), err.write_end.number()}, SIGKILL});
   pipes_.try_emplace({rank, Channel::out}, loop_, std::move(out.read_end));
   pipes_.try_emplace({rank, Channel::err}, loop_, std::move(err.read_end));
   swept_ = false;

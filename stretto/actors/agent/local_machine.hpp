@@ -1,5 +1,5 @@
-// The real processes of this host. It collects every child of this process, so there is one at
-// most.
+// The real processes of this host. It reaps every child of this process, so a process may have only
+// one LocalMachine.
 #pragma once
 
 #include <map>
@@ -15,7 +15,7 @@ namespace stretto::detail::inline actors {
 
 class LocalMachine final : public Machine {
  public:
-  /// Each rank gets the agent's credentials, with its own number.
+  /// Each rank gets the agent's credentials, with its own node number in them.
   LocalMachine(AsioLoop& loop, Credentials credentials, RegionFiles& regions);
   ~LocalMachine() override;
 

@@ -13,7 +13,7 @@ class FlightRecordServer : public Actor {
  public:
   static constexpr const char* name = "witness";
 
-  /// From its own rank, once that has collectives.
+  /// The rank sends this to its own server, once its collectives exist.
   struct Observe {
     static constexpr bool local_only = true;
     std::function<FlightRecord()> read;

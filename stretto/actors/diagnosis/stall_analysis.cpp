@@ -39,7 +39,7 @@ std::string who_waits(const std::vector<Rank>& ranks) {
 StallAnalysis::StallAnalysis(FlightRecords records) : records_(std::move(records)) {
   for (const auto& [rank, record] : records_) {
     for (const FlightRecord::OpenCall& open : record.open) {
-      Gathering& call = calls_[{open.sequence, open.number}];
+      UnfinishedCall& call = calls_[{open.sequence, open.number}];
       if (call.present.empty()) {
         call = {
             .what = open.what, .is_logged = open.is_logged, .absent = absent_from(open, records_)};
@@ -47,19 +47,20 @@ StallAnalysis::StallAnalysis(FlightRecords records) : records_(std::move(records
       call.present.push_back(rank);
     }
   }
-  const auto weight = [](const Gathering& call) {
+  const auto weight = [](const UnfinishedCall& call) {
     return std::pair(call.is_logged, call.present.size());
   };
   for (const auto& [place, call] : calls_) {
     for (const Rank rank : call.absent) {
-      const Gathering*& best = awaited_[rank];
+      const UnfinishedCall*& best = awaited_[rank];
       if (best == nullptr || weight(call) > weight(*best)) best = &call;
     }
   }
 }
 
-// An open call alone is a weak excuse: a rank that computes has prefetches and receives under way.
-int StallAnalysis::excuse_of(Rank rank) const {
+// An open call counts for less than a thread that waits, since a rank that computes also has
+// prefetches and receives under way.
+int StallAnalysis::blocked_score_of(Rank rank) const {
   const auto found = records_.find(rank);
   if (found == records_.end()) return -1;
   const FlightRecord& record = found->second;
@@ -71,23 +72,24 @@ int StallAnalysis::excuse_of(Rank rank) const {
 
 std::string StallAnalysis::laggards(const RankMap& rank_map) const {
   if (awaited_.empty()) return "";
-  std::map<int, std::vector<Rank>> by_excuse;
-  for (const auto& [rank, call] : awaited_) by_excuse[excuse_of(rank)].push_back(rank);
+  std::map<int, std::vector<Rank>> by_score;
+  for (const auto& [rank, call] : awaited_) by_score[blocked_score_of(rank)].push_back(rank);
 
-  std::vector<const Gathering*> calls;
-  std::map<const Gathering*, std::vector<Rank>> absent;
-  for (const Rank rank : by_excuse.begin()->second) {
-    const Gathering* call = awaited_.at(rank);
+  std::vector<const UnfinishedCall*> calls;
+  std::map<const UnfinishedCall*, std::vector<Rank>> absent;
+  for (const Rank rank : by_score.begin()->second) {
+    const UnfinishedCall* call = awaited_.at(rank);
     if (absent[call].empty() && calls.size() < max_clauses) calls.push_back(call);
     absent[call].push_back(rank);
   }
   std::vector<std::string> clauses;
   clauses.reserve(calls.size());
-  for (const Gathering* call : calls) clauses.push_back(describe(*call, absent[call], rank_map));
+  for (const UnfinishedCall* call : calls)
+    clauses.push_back(describe(*call, absent[call], rank_map));
   return fmt::to_string(fmt::join(clauses, "; "));
 }
 
-std::string StallAnalysis::describe(const Gathering& call, const std::vector<Rank>& absent,
+std::string StallAnalysis::describe(const UnfinishedCall& call, const std::vector<Rank>& absent,
                                     const RankMap& rank_map) const {
   const bool is_one = absent.size() == 1;
   const std::string who = is_one ? rank_map.describe(absent.front()) : describe_ranks(absent);

@@ -12,7 +12,7 @@
 
 namespace stretto::detail::inline actors {
 
-/// A rank that has not answered has none.
+/// A rank that did not answer has no entry.
 using FlightRecords = std::map<Rank, FlightRecord>;
 
 class StallAnalysis {
@@ -27,23 +27,25 @@ class StallAnalysis {
   bool has_open_calls() const { return !calls_.empty(); }
 
  private:
-  struct Gathering {
+  struct UnfinishedCall {
     std::string what;
     bool is_logged = true;
     std::vector<Rank> present;
     std::vector<Rank> absent;
   };
 
-  /// The lowest is the likeliest cause.
-  int excuse_of(Rank rank) const;
-  std::string describe(const Gathering& call, const std::vector<Rank>& absent,
+  /// How clearly the rank is itself blocked by others. The rank with the lowest score is the
+  /// likeliest cause of the stall.
+  int blocked_score_of(Rank rank) const;
+  std::string describe(const UnfinishedCall& call, const std::vector<Rank>& absent,
                        const RankMap& rank_map) const;
 
   FlightRecords records_;
-  /// By sequence and number.
-  std::map<std::pair<std::uint64_t, std::uint64_t>, Gathering> calls_;
-  /// For each rank that is awaited, the call that tells the most.
-  std::map<Rank, const Gathering*> awaited_;
+  /// Keyed by the call's sequence, and its number within that.
+  std::map<std::pair<std::uint64_t, std::uint64_t>, UnfinishedCall> calls_;
+  /// For each rank that others wait for, the call to name in a report: a logged one if there is
+  /// any, and then the one in which most ranks wait.
+  std::map<Rank, const UnfinishedCall*> awaited_;
 };
 
 }  // namespace stretto::detail::inline actors

@@ -20,20 +20,20 @@ Future<std::string> StallDiagnoser::handle(Diagnose query) {
     try {
       records.emplace(rank, co_await answer);
     } catch (const Error&) {
-      continue;  // The scene shows that it has not answered.
+      continue;  // The analysis shows that it has not answered.
     }
   }
 
-  const StallAnalysis scene(std::move(records));
+  const StallAnalysis analysis(std::move(records));
   if (query.silent) {
-    const std::string waiting = scene.waiting_for(*query.silent);
+    const std::string waiting = analysis.waiting_for(*query.silent);
     co_return waiting.empty() ? query.report : query.report + "; " + waiting;
   }
-  if (const std::string laggards = scene.laggards(query.rank_map); !laggards.empty()) {
+  if (const std::string laggards = analysis.laggards(query.rank_map); !laggards.empty()) {
     co_return fmt::format("the job has stalled for {:g} s: {}; see --stall-timeout",
                           to_seconds(stall_timeout_), laggards);
   }
-  if (!scene.has_open_calls()) co_return query.report;
+  if (!analysis.has_open_calls()) co_return query.report;
   co_return query.report +
       "; every rank has reached it, so the network between them or a rank's actors are stuck";
 }

@@ -1,4 +1,5 @@
-// Explains a stall or a silence from the flight records of all ranks. Ask it before they are ended.
+// Explains a stall, or a silent rank, from the flight records of all ranks. It must be asked before
+// the ranks are stopped.
 #pragma once
 
 #include <optional>
@@ -11,10 +12,11 @@ namespace stretto::detail::inline actors {
 
 class StallDiagnoser : public Actor {
  public:
-  /// Only a rank that has frozen, and is not yet suspected of it, makes an inquiry take this long.
+  /// How long to wait for a flight record. Only a rank that has frozen, and that the coordinator
+  /// does not suspect yet, takes this long.
   static constexpr Duration patience = std::chrono::seconds(3);
 
-  /// Answered with a better report.
+  /// The reply is `report`, improved by what the flight records show.
   struct Diagnose {
     static constexpr bool local_only = true;
     RankMap rank_map;

@@ -5,7 +5,7 @@
 namespace stretto::detail::inline actors {
 namespace {
 
-// Anything less is what sharing a host does to equal ranks.
+// Equal ranks can differ by up to this much just because they share a host.
 constexpr double least_ratio = 1.25;
 constexpr Duration least_excess = std::chrono::milliseconds(50);
 

@@ -1,5 +1,5 @@
-// Warns, once for each, of ranks that are always slow. A rank is held only against those of its
-// peer group that had at least as many microbatches, and its quickest step against their usual one.
+// Warns once of each rank that is consistently slow. It compares the rank's quickest step with the
+// median step of those ranks in its peer group that had at least as many microbatches.
 #pragma once
 
 #include <map>
@@ -15,7 +15,7 @@ class StragglerDetector : public Actor {
  public:
   using Accepts = Messages<WorkTime>;
 
-  /// `rank map` is the coordinator's.
+  /// `rank_map` is the coordinator's, and must outlive this actor.
   StragglerDetector(const RankMap& rank_map, ActorRef<Printer> printer)
       : rank_map_(rank_map), printer_(std::move(printer)) {}
 

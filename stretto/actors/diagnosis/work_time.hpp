@@ -18,7 +18,7 @@ struct PeerGroup {
   int size = 1;
 };
 
-/// Over the `steps` steps that end with `last_step`.
+/// A summary of the `steps` steps that end with `last_step`.
 struct WorkTime {
   static constexpr std::int64_t steps = 20;
 
@@ -33,7 +33,8 @@ class WorkTimer {
  public:
   explicit WorkTimer(PeerGroup peer_group) : peer_group_(peer_group) {}
 
-  /// Gives a pace after the same steps on every rank.
+  /// Returns a summary whenever a whole window of steps is complete. Windows end at the same steps
+  /// on every rank, so that they can be compared.
   std::optional<WorkTime> add(std::int64_t step, Duration work, std::int64_t microbatches) {
     work_.push_back(work);
     microbatches_ += microbatches;

@@ -16,12 +16,12 @@ FaultEffects FaultExecutor::reach(FaultPoint point, std::int64_t step) {
   std::call_once(has_faults_, [this] { faults_ = trigger_.armed().get(); });
   FaultEffects effects;
   for (const auto& [index, fault] : faults_) {
-    if (fault.is_due(point, step) && trigger_.fire(index, step).get()) strike(fault, effects);
+    if (fault.is_due(point, step) && trigger_.fire(index, step).get()) inject(fault, effects);
   }
   return effects;
 }
 
-void FaultExecutor::strike(const Fault& fault, FaultEffects& effects) {
+void FaultExecutor::inject(const Fault& fault, FaultEffects& effects) {
   switch (fault.kind) {
     case FaultKind::kill:
       std::raise(SIGKILL);

@@ -1,4 +1,4 @@
-// Does to a rank's real process what its faults say.
+// Carries out the injected faults (--fault) of a real rank's process.
 #pragma once
 
 #include <functional>
@@ -17,7 +17,7 @@ class FaultExecutor {
   FaultEffects reach(FaultPoint point, std::int64_t step);
 
  private:
-  void strike(const Fault& fault, FaultEffects& effects);
+  void inject(const Fault& fault, FaultEffects& effects);
 
   Trigger trigger_;
   Future<> aborted_;

@@ -28,12 +28,13 @@ bool Injector::handle(Fire fire) {
   printer_.send(Printer::Notice{fmt::format("--fault {} fires on {} at step {}", fault.spec,
                                             rank_map_.describe(*rank), fire.step),
                                 fault_event(fault, *rank, fire.step)});
-  spread(fault.kind, *rank);
+  relay_to_host(fault.kind, *rank);
   return true;
 }
 
-// The source cuts its own link, once it has the reply.
-void Injector::spread(FaultKind kind, Rank source) {
+// Passes a fault that affects a whole host to that host's other processes. The rank that fired it
+// cuts its own link, once it has the reply.
+void Injector::relay_to_host(FaultKind kind, Rank source) {
   const int host = rank_map_.host_of(source);
   const Rank agent = RankMap::node_of_agent(rank_map_.agents()[host]);
   if (kind == FaultKind::lose_host) find<FaultRelay>(agent, fault_relay_name).send(LoseHost{});

@@ -11,13 +11,13 @@ namespace stretto::detail::inline actors {
 
 class Injector : public Actor {
  public:
-  /// Has it name the faults that never fired.
+  /// Makes the injector report the faults that never fired.
   struct Conclude {
     using Reply = void;
   };
   using Accepts = Messages<control::Arm, control::Fire, Conclude>;
 
-  /// `rank map` is the coordinator's, and says where the ranks are now.
+  /// `rank_map` is the coordinator's, and says where the ranks are now.
   Injector(std::vector<Fault> faults, const RankMap& rank_map, ActorRef<Printer> printer)
       : faults_(std::move(faults)), rank_map_(rank_map), printer_(std::move(printer)) {}
 
@@ -26,12 +26,12 @@ class Injector : public Actor {
   void handle(Conclude conclude);
 
  private:
-  void spread(FaultKind kind, Rank source);
+  void relay_to_host(FaultKind kind, Rank source);
 
   std::vector<Fault> faults_;
   const RankMap& rank_map_;
   ActorRef<Printer> printer_;
-  /// The node that fired each.
+  /// For each fault that has fired, by its index, the node that fired it.
   std::map<std::uint32_t, Rank> fired_;
 };
 

@@ -1,4 +1,4 @@
-// What ranks and agents say to the injector, which lives on the coordinator's node, and it to them.
+// The messages between ranks, agents and the fault injector, which runs beside the coordinator.
 #pragma once
 
 #include "stretto/actors/protocol.hpp"
@@ -22,10 +22,10 @@ struct Fire {
   using Reply = bool;
 };
 
-/// To the other processes of a host whose link is cut.
+/// Sent to the other processes of a host whose link is cut.
 struct CutLink {};
 
-/// To an agent.
+/// Makes an agent die, and its ranks with it.
 struct LoseHost {};
 
 }  // namespace stretto::detail::inline actors::control

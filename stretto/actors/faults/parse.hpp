@@ -8,7 +8,7 @@
 
 namespace stretto::detail::inline actors {
 
-/// For a job on those hosts. Throws UsageError.
+/// Checks the ranks and hosts that they name against `hosts`. Throws UsageError.
 std::vector<Fault> parse_faults(const std::vector<std::string>& specs,
                                 const std::vector<Host>& hosts);
 

@@ -1,4 +1,4 @@
-// A rank's side of its dealings with the injector. Any thread may call it.
+// A rank's client of the fault injector. Any thread may call it.
 #pragma once
 
 #include "stretto/actors/faults/messages.hpp"

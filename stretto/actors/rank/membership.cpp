@@ -15,7 +15,7 @@ class RankActor : public Actor {
  public:
   using Accepts = ToRank;
 
-  struct Ties {
+  struct Bindings {
     Promise<JoinReply> join_reply;
     Promise<> aborted;
     Future<> left;
@@ -23,61 +23,62 @@ class RankActor : public Actor {
     std::optional<ExternalRankDuties> external_rank;
   };
 
-  RankActor(Ties ties, Duration beat_interval)
-      : ties_(std::move(ties)), liveness_tracker_(beat_interval) {}
+  RankActor(Bindings bindings, Duration beat_interval)
+      : bindings_(std::move(bindings)), liveness_tracker_(beat_interval) {}
 
   void handle(const Abort& abort) {
-    if (ties_.external_rank) leave_soon();
+    if (bindings_.external_rank) leave_soon();
     const auto cause = std::make_exception_ptr(PeerError(abort.cause));
-    ties_.aborted.fail(cause);
-    ties_.join_reply.fail(cause);
+    bindings_.aborted.fail(cause);
+    bindings_.join_reply.fail(cause);
   }
 
-  void handle(Evict /*dismiss*/) { ties_.exit(); }
+  void handle(Evict /*evict*/) { bindings_.exit(); }
 
   void handle(Beat /*beat*/) {
-    liveness_tracker_.expect(coordinator_node, ties_.external_rank->heartbeat_timeout);
+    liveness_tracker_.expect(coordinator_node, bindings_.external_rank->heartbeat_timeout);
   }
 
  private:
   void on_start() override {
-    if (!ties_.external_rank) return;
+    if (!bindings_.external_rank) return;
     handle(Beat{});
     tick();
   }
 
   void tick() {
     if (!liveness_tracker_.tick().empty()) {
-      lose_embedded_coordinator(fmt::format("has been silent for {:g} s; see --heartbeat-timeout",
-                                            to_seconds(ties_.external_rank->heartbeat_timeout)));
+      lose_embedded_coordinator(
+          fmt::format("has been silent for {:g} s; see --heartbeat-timeout",
+                      to_seconds(bindings_.external_rank->heartbeat_timeout)));
     }
     tick_ = after(liveness_tracker_.interval(), [this] { tick(); });
   }
 
   void on_peer_lost(Rank peer, const std::string& reason) override {
     if (peer != coordinator_node) return;
-    if (ties_.external_rank) return lose_embedded_coordinator("was lost: " + reason);
-    if (!ties_.join_reply.future().ready() || ties_.join_reply.future().error()) {
-      ties_.join_reply.fail(std::make_exception_ptr(Error("cannot join the job: " + reason)));
+    if (bindings_.external_rank) return lose_embedded_coordinator("was lost: " + reason);
+    if (!bindings_.join_reply.future().ready() || bindings_.join_reply.future().error()) {
+      bindings_.join_reply.fail(std::make_exception_ptr(Error("cannot join the job: " + reason)));
       return;
     }
     handle(Abort{"the launcher was lost: " + reason});
     leave_soon();
   }
 
-  // Rank 0 is free to go once all have left, or have been told to.
+  // Losing rank 0 is no failure once all ranks have left, or have been told to abort.
   void lose_embedded_coordinator(const std::string& what) {
-    if (ties_.left.ready() || ties_.aborted.future().ready()) return;
+    if (bindings_.left.ready() || bindings_.aborted.future().ready()) return;
     const std::string cause = "rank 0, which coordinates the job, " + what;
-    ties_.external_rank->report(cause);
+    bindings_.external_rank->report(cause);
     handle(Abort{cause});
   }
 
   void leave_soon() {
-    if (!grace_) grace_ = after(failure_grace, ties_.exit);
+    if (!grace_) grace_ = after(failure_grace, bindings_.exit);
   }
 
-  Ties ties_;
+  Bindings bindings_;
   LivenessTracker liveness_tracker_;
   Timer tick_;
   std::optional<Timer> grace_;
@@ -110,17 +111,18 @@ Membership::Membership(System& control, Duration beat_interval, std::function<vo
       flight_record_server_(control.spawn<FlightRecordServer>(FlightRecordServer::name)),
       is_external_rank_(external_rank.has_value()) {
   control.spawn<RankActor>(rank_name,
-                           RankActor::Ties{welcome_, aborted_, left_.future(), std::move(exit),
-                                           std::move(external_rank)},
+                           RankActor::Bindings{join_reply_, aborted_, left_.future(),
+                                               std::move(exit), std::move(external_rank)},
                            beat_interval);
   control.spawn<Heartbeat>("heartbeat", beat_interval);
 }
 
 Future<JoinReply> Membership::join(Profile profile) {
-  // If the request fails, the coordinator is lost, and the actor has the better words for that.
+  // If the request fails, the coordinator is lost, and RankActor reports that with a better
+  // message.
   coordinator_.request(Join{std::move(profile)}, while_job_lasts)
-      .then([promise = welcome_](const JoinReply& join_reply) { promise.fulfil(join_reply); });
-  return welcome_.future();
+      .then([promise = join_reply_](const JoinReply& join_reply) { promise.fulfil(join_reply); });
+  return join_reply_.future();
 }
 
 Future<> Membership::barrier(JobBarrier barrier) {
@@ -155,9 +157,9 @@ void Membership::observe(std::function<FlightRecord()> read) {
 
 void Membership::publish(std::string address) { address_book_.send(Publish{std::move(address)}); }
 
-// The nodes of one generation are numbered as its ranks are.
+// The ranks of one generation have consecutive node numbers on the control network.
 Future<std::string> Membership::lookup(Rank rank) {
-  const JoinReply job = welcome_.future().get();
+  const JoinReply job = join_reply_.future().get();
   return address_book_.request(Lookup{node_ - job.position.rank + rank}, job.stall_timeout);
 }
 

@@ -1,6 +1,5 @@
-// A rank's side of its dealings with the coordinator. It lives on a System of its own, so that
-// heartbeats and the news of a failure never wait for the rank's other work. Any thread may call
-// it.
+// A rank's client of the coordinator. It lives on a System of its own, so that heartbeats and the
+// news of a failure never wait for the rank's other work. Any thread may call it.
 #pragma once
 
 #include <functional>
@@ -15,29 +14,30 @@
 
 namespace stretto::detail::inline actors {
 
-/// What a rank does for itself when no agent watches it and no launcher of ours speaks for it.
+/// What an externally launched rank must do for itself, since no agent watches it and no launcher
+/// of Stretto's reports for it.
 struct ExternalRankDuties {
   /// Silence after which the coordinator counts as lost.
   Duration heartbeat_timeout{};
-  /// Prints the report, if the coordinator is no longer there to.
+  /// Prints the report, if the coordinator is no longer there to print it.
   std::function<void(const std::string& cause)> report;
 };
 
 class Membership final : public Directory {
  public:
-  /// If the coordinator is lost after the rank has joined, `exit` is called after a short grace.
-  /// If it dismisses the rank, that is at once.
-  /// For an external rank, that follows any failure of the job.
+  /// `exit` is called at once if the coordinator evicts the rank, and after a short grace period if
+  /// the coordinator is lost once the rank has joined. An external rank also calls it, after the
+  /// grace period, on any failure of the job.
   Membership(System& control, Duration beat_interval, std::function<void()> exit,
              std::optional<ExternalRankDuties> external_rank = {});
 
-  /// Ready once every rank has joined. The calls below need that. If the job fails first, it fails
-  /// as aborted() does.
+  /// Ready once every rank has joined. The calls below may be made only after that. If the job
+  /// fails first, it fails as aborted() does.
   Future<control::JoinReply> join(Profile profile);
-  /// Ready once every rank has come as far. Fails as aborted() does.
+  /// Ready once every rank has reached the same barrier. Fails as aborted() does.
   Future<> barrier(control::JobBarrier barrier);
-  /// Ready once the coordinator knows. For an external rank, once the report is out, so that it may
-  /// exit.
+  /// Reports this rank's failure. Ready once the coordinator knows of it. For an external rank, it
+  /// is ready only once the report has been printed, so that the process may exit.
   Future<> report(const std::exception_ptr& cause);
   /// Fails with a PeerError that holds the first cause, if the job fails. It never succeeds.
   Future<> aborted() const { return aborted_.future(); }
@@ -66,7 +66,7 @@ class Membership final : public Directory {
   ActorRef<Messages<WorkTime>> straggler_detector_;
   ActorRef<CommonStep> common_step_;
   ActorRef<FlightRecordServer> flight_record_server_;
-  Promise<control::JoinReply> welcome_;
+  Promise<control::JoinReply> join_reply_;
   Promise<> aborted_;
   Promise<> left_;
   bool is_external_rank_;

@@ -22,8 +22,8 @@ namespace stretto::detail::inline actors {
 namespace {
 
 // The control thread, and all that lives on it.
-struct Control {
-  Control(const Credentials& credentials, std::optional<ExternalRankDuties> external_rank)
+struct ControlThread {
+  ControlThread(const Credentials& credentials, std::optional<ExternalRankDuties> external_rank)
       : link(loop, make_spoke(loop, credentials.star, credentials.node),
              credentials.star.link_timeout),
         system(loop, &link, credentials.node, credentials.star.nodes),
@@ -31,7 +31,7 @@ struct Control {
             system, credentials.beat_interval, [] { std::_Exit(1); }, std::move(external_rank)) {
     loop.start("stretto-control");
   }
-  ~Control() { loop.stop(); }
+  ~ControlThread() { loop.stop(); }
 
   AsioLoop loop;
   CuttableLink link;
@@ -39,7 +39,7 @@ struct Control {
   Membership membership;
 };
 
-class LoneDirectory final : public Directory {
+class SingleRankDirectory final : public Directory {
  public:
   void publish(std::string address) override { address_.fulfil(std::move(address)); }
   Future<std::string> lookup(Rank /*rank*/) override { return address_.future(); }
@@ -58,8 +58,8 @@ GpuRequest gpu_for(const control::JoinReply& job,
 }
 
 // The loop thread, and all that lives on it.
-struct Work {
-  Work(std::unique_ptr<Device> opened, const control::JoinReply& job, Directory& directory)
+struct LoopThread {
+  LoopThread(std::unique_ptr<Device> opened, const control::JoinReply& job, Directory& directory)
       : device(std::move(opened)),
         fabric(make_ucx_fabric(
             loop, directory,
@@ -67,7 +67,7 @@ struct Work {
         system(loop, fabric.get(), job.position.rank, job.position.size),
         collectives(make_collectives({loop, system, *fabric, *device, timeline, job.position.rank,
                                       job.position.size, job.stall_timeout})) {}
-  ~Work() { loop.stop(); }
+  ~LoopThread() { loop.stop(); }
 
   AsioLoop loop;
   Timeline timeline;
@@ -75,7 +75,7 @@ struct Work {
   std::unique_ptr<Fabric> fabric;
   System system;
   std::unique_ptr<Collectives> collectives;
-  /// A scope cannot cancel itself, so this one does it for the users'.
+  /// A scope cannot cancel itself, so `users` is cancelled from within this one.
   Scope own{loop};
   Scope users{loop};
 };
@@ -112,15 +112,16 @@ struct RankRuntime::Parts {
     };
     join(rendezvous.emplace(external_rank).credentials(), std::move(profile),
          ExternalRankDuties{external_rank.heartbeat_timeout, report});
-    job = rendezvous->conclude(job);
+    job = rendezvous->complete_join(job);
   }
 
   Directory& directory() {
     if (control) return control->membership;
-    return lone_directory;
+    return single_rank_directory;
   }
 
-  // A failure on either side becomes one on the other.
+  // A failure of this rank's actors is reported to the coordinator, and a failure of the job fails
+  // this rank's actors.
   void connect_failures() {
     const Future<> ended = work->system.ended();
     ended.on_ready(work->own.bind([this, ended] {
@@ -157,15 +158,15 @@ struct RankRuntime::Parts {
     return control ? control->membership.barrier(barrier) : Future<>();
   }
 
-  // First, as the control thread reads them.
-  std::atomic<bool> heeding = false;
+  // These are declared first, so that they outlive the control thread, which reads them.
+  std::atomic<bool> stops_gracefully = false;
   std::atomic<int> stop_request = 0;
   std::atomic<int> exit_status = 0;
   std::optional<Rendezvous> rendezvous;
-  std::optional<Control> control;
-  LoneDirectory lone_directory;
+  std::optional<ControlThread> control;
+  SingleRankDirectory single_rank_directory;
   control::JoinReply job;
-  std::optional<Work> work;
+  std::optional<LoopThread> work;
   std::optional<FaultExecutor> fault_executor;
   bool left = false;
   std::mutex snapshots_mutex;
@@ -177,8 +178,9 @@ RankRuntime::RankRuntime(DeviceChoice device, const std::optional<std::string>& 
     : parts_(std::make_unique<Parts>()) {
   const bool uses_gpu = device == DeviceChoice::cuda ||
                         (device == DeviceChoice::automatic && !gpu_obstacle && !why_no_gpu());
-  // An agent sets torchrun's variables too, so its credentials comes first. But ranks that the
-  // program has spawned are a job of their own, and the credentials is their parent's.
+  // An agent sets torchrun's variables too, so its credentials are looked for first. But ranks that
+  // the program itself has spawned are a job of their own, and must ignore the credentials that
+  // they inherit.
   const std::optional<Credentials> credentials =
       std::getenv(process_group_variable) != nullptr ? std::nullopt : inherited_credentials();
   const std::optional<ExternalRank> external_rank =
@@ -210,7 +212,7 @@ RankRuntime::RankRuntime(DeviceChoice device, const std::optional<std::string>& 
 }
 
 RankRuntime::~RankRuntime() {
-  // The coordinator would take a failure that has not reached it yet for dropping out.
+  // Report a failure now, or the coordinator would think that this rank had just dropped out.
   if (const std::exception_ptr cause = system().ended().error()) parts_->report(cause);
 }
 
@@ -249,7 +251,7 @@ void RankRuntime::leave() {
   // A rank's last messages can leave only while its peers still drive their transports.
   parts_->barrier({.last = true}).get();
   parts_->left = true;
-  if (parts_->rendezvous) parts_->rendezvous->take_leave(parts_->control->system);
+  if (parts_->rendezvous) parts_->rendezvous->disconnect(parts_->control->system);
 }
 
 int RankRuntime::restarts() const { return parts_->job.restarts; }
@@ -264,10 +266,12 @@ void RankRuntime::committed(std::int64_t step) {
 
 std::shared_ptr<Snapshots> RankRuntime::snapshots(const std::vector<Rank>& members) {
   if (!parts_->job.snapshot_every) return nullptr;
-  // A wrapper may hide the agent's memory, which only a job that restarts cannot do without.
+  // A wrapper script may have dropped the variable that locates the agent's memory. That is an
+  // error only in a job that can restart.
   if (!may_restart() && std::getenv(regions_variable) == nullptr) return nullptr;
   const std::scoped_lock lock(parts_->snapshots_mutex);
-  // It is made anew, since other members may have had other sets in between.
+  // The store is made anew each time, since its other members may have kept snapshots with other
+  // ranks in the meantime.
   if (parts_->snapshots.use_count() > 1) {
     throw UsageError("a rank keeps snapshots with one set of ranks at a time");
   }
@@ -286,7 +290,7 @@ DueSaves RankRuntime::reach(const ReachStep& reach) {
 // The signal comes by way of the coordinator, not the agent, so that it reaches this process alone:
 // a wrapper around it, or a child of it, would die of it.
 void RankRuntime::handle_stop_signals() {
-  if (!parts_->control || parts_->heeding.exchange(true)) return;
+  if (!parts_->control || parts_->stops_gracefully.exchange(true)) return;
   parts_->control->membership.await_stop_signal().then([&parts = *parts_](int signal) {
     parts.stop_request = signal;
     if (parts.exit_status != 0) return;

@@ -1,6 +1,6 @@
 // One rank of a job, below LibTorch: its loop thread, transport, actors, device and collectives,
-// and its tie to the coordinator. A failure here reaches every rank, and one elsewhere fails the
-// actors here with a PeerError that gives the first cause.
+// and its connection to the coordinator. A failure here reaches every rank, and one elsewhere fails
+// the actors here with a PeerError that gives the first cause.
 #pragma once
 
 #include <memory>
@@ -26,8 +26,9 @@ struct DueSaves;
 struct OfferSteps;
 struct ReachStep;
 
-/// Marks an exception that the coordinator reports, so that whoever catches it should not. Node's
-/// constructor throws such, since there is then no RankRuntime whose fail() could say so.
+/// Marks an exception that the coordinator reports, so that whoever catches it should not print it
+/// again. RankRuntime's constructor throws these, since there is then no object whose fail() could
+/// tell the caller so.
 struct Reported {};
 
 class RankRuntime {
@@ -44,7 +45,7 @@ class RankRuntime {
 
   const RankPosition& position() const;
   Duration stall_timeout() const;
-  /// The one that leads to the other hosts. Empty if there are none, or it is unknown.
+  /// The network interface that leads to the other hosts. Empty on one host, or if it is unknown.
   const std::string& interface() const;
 
   System& system();
@@ -59,7 +60,7 @@ class RankRuntime {
   /// Fires the faults that are due here: it may kill, freeze or delay the process, or throw. Any
   /// thread but the loop's. A fault inside a save is due in the first one at or after its step.
   FaultEffects reach(FaultPoint point, std::int64_t step);
-  /// Any thread. The coordinator compares it with those of the peer group.
+  /// Sends this rank's work time to the straggler detector. Any thread may call it.
   void paced(const WorkTime& work_time);
 
   /// Fails this rank, and so the job. Returns once the coordinator knows. True if the coordinator
@@ -72,10 +73,11 @@ class RankRuntime {
   /// How often the job's ranks have been started again.
   int restarts() const;
   bool may_restart() const;
-  /// Any thread. The state up to this step is safe. A higher step than ever before is progress,
-  /// after which the job may be restarted as often as at its start.
+  /// Tells the coordinator that the state up to this step is saved. A higher step than ever before
+  /// counts as progress, which resets the limit on restarts. Any thread may call it.
   void committed(std::int64_t step);
-  /// Any thread. Null if they are off. A rank keeps snapshots with one set of members at a time.
+  /// Null if snapshots are off. A rank keeps snapshots with one set of members at a time. Any
+  /// thread may call it.
   std::shared_ptr<Snapshots> snapshots(const std::vector<Rank>& members);
   /// These ask CommonStep, in a job of several ranks.
   AgreedStep offer(const OfferSteps& offer);
@@ -83,11 +85,11 @@ class RankRuntime {
   /// Steps between snapshots. 0 leaves that to the caller.
   std::int64_t snapshot_every() const;
 
-  /// This process now catches SIGINT, SIGTERM and SIGUSR1, and will save and leave by itself. It
-  /// gets such a signal when any part of the job does, and the stall timeout to act on it. For a
-  /// terminal or pipe of the launcher's that has closed, it gets SIGTERM.
+  /// Declares that this process catches SIGINT, SIGTERM and SIGUSR1, and will save and leave by
+  /// itself. From now on it is sent such a signal whenever any part of the job gets one, and has
+  /// the stall timeout to act on it. It is sent SIGTERM if the launcher's terminal or pipe closes.
   void handle_stop_signals();
-  /// The signal with which the coordinator has asked for that, or 0.
+  /// The signal with which the coordinator has asked this rank to save and stop, or 0.
   int stop_request() const;
   /// The job stops early and on purpose: it ends with this status and this line, and is not
   /// restarted. Call it on every rank, before leave().

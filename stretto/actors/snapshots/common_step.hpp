@@ -1,7 +1,8 @@
 // Engines on subsets of a job's ranks may depend on each other, as those of local SGD do, so their
-// checkpointers must go back to one step. This actor, on the coordinator's node, has them save at
-// the same steps and keep one that all have. None ever waits for another to step, since they may
-// just as well be independent: one that falls too far behind is no longer waited for.
+// checkpointers must resume from the same step. This actor, which runs beside the coordinator, has
+// them save at the same steps and keep a checkpoint that all of them have. The engines may also be
+// independent, so no checkpointer ever waits for another to take a step, and one that falls too far
+// behind is left out.
 #pragma once
 
 #include <map>
@@ -16,35 +17,36 @@ namespace stretto::detail::inline actors {
 
 constexpr const char* common_step_name = "common step";
 
-/// One checkpointer, for which the first of its ranks speaks.
-struct Saver {
+/// Identifies a checkpointer. Its first rank sends all its messages.
+struct CheckpointerId {
   int restarts = 0;
-  /// How many that process has had before.
-  int turn = 0;
+  /// How many checkpointers that process has had before this one.
+  int ordinal = 0;
   Rank rank = 0;
 };
 
 struct AgreedStep {
-  /// Nothing if it is to go on from its own newest.
+  /// Nothing if the checkpointer is to resume from its own newest step.
   std::optional<std::int64_t> step;
-  /// For the user, if it is not empty.
-  std::string remark;
+  /// Shown to the user, unless it is empty.
+  std::string warning;
 };
 
-/// Answered once its peers have made theirs, or have taken too long.
+/// Sent when a checkpointer restores. It is answered once its peers have made their offers too, or
+/// have timed out.
 struct OfferSteps {
-  Saver saver;
-  /// That it could go on from.
+  CheckpointerId checkpointer;
+  /// The steps that it could resume from.
   std::vector<std::int64_t> steps;
-  /// Those that it has saved beside in an earlier job.
+  /// The checkpointers that it has saved beside in an earlier job.
   std::vector<Rank> peers;
-  /// As DueSaves::on_all_disks was then.
+  /// The value of DueSaves::on_all_disks at that save.
   std::int64_t was_on_all_disks = 0;
   std::int64_t every_steps = 0;
   using Reply = AgreedStep;
 };
 
-/// What one would like to do after a step, or is to do.
+/// The saves that a checkpointer asks for after a step, or is told to make.
 struct Saves {
   bool snapshot = false;
   bool checkpoint = false;
@@ -54,20 +56,20 @@ struct Saves {
 
 struct DueSaves {
   Saves saves;
-  /// All the others that have a folder.
+  /// All the other checkpointers that have a folder.
   std::vector<Rank> peers;
-  /// The slowest has nothing later on disk.
+  /// The step of the newest checkpoint of the checkpointer that is furthest behind.
   std::int64_t on_all_disks = 0;
 };
 
-/// Answered at once.
+/// Sent after every step, and answered at once.
 struct ReachStep {
-  Saver saver;
+  CheckpointerId checkpointer;
   std::int64_t step = 0;
   Saves wanted;
-  /// Of its last snapshot that has ended. Nothing if it takes none.
+  /// The step of its last finished snapshot. Nothing if it takes none.
   std::optional<std::int64_t> in_memory;
-  /// Nothing if it has no folder.
+  /// The step of its last checkpoint. Nothing if it has no folder.
   std::optional<std::int64_t> on_disk;
   using Reply = DueSaves;
 };
@@ -76,8 +78,8 @@ class CommonStep : public Actor {
  public:
   using Accepts = Messages<OfferSteps, ReachStep>;
 
-  /// `patience` is how long one is waited for.
-  explicit CommonStep(Duration patience) : patience_(patience) {}
+  /// `timeout` is how long a checkpointer is waited for.
+  explicit CommonStep(Duration timeout) : timeout_(timeout) {}
 
   Future<AgreedStep> handle(OfferSteps offer);
   DueSaves handle(const ReachStep& reach);
@@ -87,42 +89,43 @@ class CommonStep : public Actor {
     std::set<std::int64_t> offered;
     std::int64_t every_steps = 0;
     ReachStep last;
-    /// It has not been waited for since it last spoke.
+    /// It has missed a planned save, and is left out of plans until its next message.
     bool is_absent = false;
   };
 
-  /// A save that all are to make after one step.
-  struct Plan {
+  /// A save that all checkpointers are to make after the same step.
+  struct PlannedSave {
     std::int64_t step = 0;
     TimePoint made;
     int status = 0;
     std::set<Rank> told;
   };
 
-  /// The checkpointers of one turn.
-  struct PeerGroup {
+  /// The checkpointers that have the same ordinal.
+  struct CheckpointerGroup {
     std::map<Rank, Member> members;
     std::map<Rank, Promise<>> offers;
-    std::optional<Plan> snapshot;
-    std::optional<Plan> checkpoint;
-    std::optional<Plan> stop;
-    /// All have one interval, and no plan has had to give up on anyone.
-    bool is_in_step = true;
+    std::optional<PlannedSave> snapshot;
+    std::optional<PlannedSave> checkpoint;
+    std::optional<PlannedSave> stop;
+    /// All have the same interval, and none has missed a planned save.
+    bool is_aligned = true;
   };
 
-  /// Refuses one of an earlier generation.
-  PeerGroup& peer_group_of(const Saver& saver);
-  /// Whether the plan is due now. Once `has_done` holds for all, or it is late, the next may be
-  /// made.
-  bool follow(PeerGroup& peer_group, std::optional<Plan>& plan, const ReachStep& reach,
-              bool is_wanted, Duration patience,
-              const std::function<bool(const Member&, const Plan&)>& has_done);
+  /// Throws Refusal for a checkpointer from before the last restart.
+  CheckpointerGroup& group_of(const CheckpointerId& checkpointer);
+  /// Returns whether the sender is to make the planned save now. A new plan is made if `is_wanted`,
+  /// once `has_done` holds for all members or the last plan has timed out.
+  bool advance_plan(CheckpointerGroup& group, std::optional<PlannedSave>& plan,
+                    const ReachStep& reach, bool is_wanted, Duration timeout,
+                    const std::function<bool(const Member&, const PlannedSave&)>& has_done);
 
-  Duration patience_;
+  Duration timeout_;
   int restarts_ = 0;
-  std::map<int, PeerGroup> peer_groups_;
-  /// Of earlier generations: by turn, who they were, if they kept in step.
-  std::map<int, std::set<Rank>> in_step_before_;
+  std::map<int, CheckpointerGroup> groups_;
+  /// For each ordinal, the members of its group before a restart, provided that they stayed
+  /// aligned.
+  std::map<int, std::set<Rank>> aligned_before_;
 };
 
 }  // namespace stretto::detail::inline actors

@@ -7,13 +7,13 @@
 namespace stretto::detail::inline actors {
 namespace {
 
-// The high half is the format's version, so a region of another counts as blank.
+// The high half is the format's version, so a region of another version counts as blank.
 enum class State : std::uint64_t { blank = 0, sealed = 0x2'0000'0001, confirmed = 0x2'0000'0002 };
 
 // The entries follow it, and then the folder's name.
-struct Head {
+struct RegionHeader {
   std::atomic<State> state;
-  Label label;
+  SnapshotInfo info;
   std::size_t entries;
   std::size_t folder_bytes;
 };
@@ -28,21 +28,23 @@ std::size_t in_pages(std::size_t bytes) {
   return (bytes + page_bytes - 1) / page_bytes * page_bytes;
 }
 
-std::size_t end_of_entries(std::size_t entries) { return sizeof(Head) + (entries * sizeof(Entry)); }
+std::size_t end_of_entries(std::size_t entries) {
+  return sizeof(RegionHeader) + (entries * sizeof(Entry));
+}
 
-Head& head_of(const Buffer& memory) { return memory.as<Head>().front(); }
+RegionHeader& header_of(const Buffer& memory) { return memory.as<RegionHeader>().front(); }
 
 State state_of(const Buffer& memory) {
-  return memory.bytes < sizeof(Head) ? State::blank : head_of(memory).state.load();
+  return memory.bytes < sizeof(RegionHeader) ? State::blank : header_of(memory).state.load();
 }
 
 std::span<Entry> entries_of(const Buffer& memory) {
-  return memory.slice(sizeof(Head), head_of(memory).entries * sizeof(Entry)).as<Entry>();
+  return memory.slice(sizeof(RegionHeader), header_of(memory).entries * sizeof(Entry)).as<Entry>();
 }
 
 std::span<char> folder_of(const Buffer& memory) {
-  const Head& head = head_of(memory);
-  return memory.slice(end_of_entries(head.entries), head.folder_bytes).as<char>();
+  const RegionHeader& header = header_of(memory);
+  return memory.slice(end_of_entries(header.entries), header.folder_bytes).as<char>();
 }
 
 }  // namespace
@@ -53,10 +55,10 @@ std::size_t Region::bytes_for(const FileSizes& sizes, std::string_view folder) {
   return total;
 }
 
-std::optional<Label> Region::label() const {
+std::optional<SnapshotInfo> Region::info() const {
   const State state = state_of(memory_);
   if (state != State::sealed && state != State::confirmed) return std::nullopt;
-  return head_of(memory_).label;
+  return header_of(memory_).info;
 }
 
 bool Region::is_confirmed() const { return state_of(memory_) == State::confirmed; }
@@ -75,14 +77,14 @@ std::string_view Region::folder() const {
 }
 
 void Region::clear() {
-  if (state_of(memory_) != State::blank) head_of(memory_).state = State::blank;
+  if (state_of(memory_) != State::blank) header_of(memory_).state = State::blank;
 }
 
 void Region::arrange(const FileSizes& sizes, std::string_view folder) {
-  invariant(!label() && memory_.bytes >= bytes_for(sizes, folder),
+  invariant(!info() && memory_.bytes >= bytes_for(sizes, folder),
             "a shelf is blank, and large enough");
-  head_of(memory_).entries = sizes.size();
-  head_of(memory_).folder_bytes = folder.size();
+  header_of(memory_).entries = sizes.size();
+  header_of(memory_).folder_bytes = folder.size();
   folder.copy(folder_of(memory_).data(), folder.size());
   auto entry = entries_of(memory_).begin();
   std::size_t offset = in_pages(end_of_entries(sizes.size()) + folder.size());
@@ -92,11 +94,11 @@ void Region::arrange(const FileSizes& sizes, std::string_view folder) {
   }
 }
 
-void Region::seal(const Label& label) {
-  head_of(memory_).label = label;
-  head_of(memory_).state = State::sealed;
+void Region::seal(const SnapshotInfo& info) {
+  header_of(memory_).info = info;
+  header_of(memory_).state = State::sealed;
 }
 
-void Region::confirm() { head_of(memory_).state = State::confirmed; }
+void Region::confirm() { header_of(memory_).state = State::confirmed; }
 
 }  // namespace stretto::detail::inline actors

@@ -1,5 +1,6 @@
-// What a region holds: a label, then some files of one snapshot. Its writer may be killed at any
-// instant, so one word says whether the rest means anything, and that word is written last.
+// A region is a piece of an agent's memory that holds a header and some files of one snapshot. Its
+// writer may be killed at any instant, so one word of the header says whether the rest is valid,
+// and that word is written last.
 #pragma once
 
 #include <cstdint>
@@ -11,13 +12,13 @@
 
 namespace stretto::detail::inline actors {
 
-struct Label {
+struct SnapshotInfo {
   /// Tells apart the snapshots of different sets of ranks.
   std::uint64_t series = 0;
   /// Rises with each snapshot of the job, and is never used twice.
   std::int64_t serial = 0;
   std::int64_t step = 0;
-  /// In the whole snapshot.
+  /// The number of files in the whole snapshot.
   std::int64_t files = 0;
 };
 
@@ -31,21 +32,21 @@ class Region {
   explicit Region(Buffer memory) : memory_(std::move(memory)) {}
 
   std::size_t bytes() const { return memory_.bytes; }
-  /// Nothing unless it is sealed.
-  std::optional<Label> label() const;
+  /// Nothing until seal() has been called.
+  std::optional<SnapshotInfo> info() const;
   bool is_confirmed() const;
-  /// Each starts on a page. Valid once arranged.
+  /// Each file starts on a page boundary. Valid after arrange().
   std::map<int, Buffer> files() const;
-  /// As Snapshots::use_folder. Valid once arranged.
+  /// The folder that was given to Snapshots::use_folder. Valid after arrange().
   std::string_view folder() const;
 
-  /// These come in this order. First it holds nothing,
+  /// Marks the region as empty. A writer calls this and the next three functions in order.
   void clear();
-  /// then room for these files,
+  /// Lays out room for these files, which the caller then fills.
   void arrange(const FileSizes& sizes, std::string_view folder);
-  /// then the files,
-  void seal(const Label& label);
-  /// and at last the knowledge that all other regions of the snapshot were sealed too.
+  /// Marks the files as completely written.
+  void seal(const SnapshotInfo& info);
+  /// Records that all other regions of the snapshot have been sealed too.
   void confirm();
 
  private:

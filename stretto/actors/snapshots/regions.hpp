@@ -1,5 +1,6 @@
-// The memory of a host that outlives its ranks, as a rank sees it. Local rank i writes regions 2i
-// and 2i+1, and any rank of the host may read any. Loop thread only.
+// A rank's view of the memory that its host's agent holds for snapshots, and that outlives the
+// ranks. Local rank i writes regions 2i and 2i+1, and any rank of the host may read any. Loop
+// thread only.
 #pragma once
 
 #include <cstddef>
@@ -16,15 +17,15 @@ class Regions {
 
   /// There may be more than the host's ranks write, if it once had more ranks.
   virtual int count() const = 0;
-  /// All of the region. It may be empty.
+  /// Returns the whole region, which may be empty.
   virtual Buffer open(int region) = 0;
-  /// What it holds stays, as far as it fits, and what it gains is zero. Throws Error.
+  /// Keeps the contents as far as they fit, and fills new room with zeros. Throws Error.
   virtual Buffer resize(int region, std::size_t bytes) = 0;
   /// How much more memory the host's processes may take.
   virtual std::size_t free_bytes() const = 0;
   virtual std::size_t max_region_bytes() const = 0;
-  /// As Snapshots::let_go, for a part of a region that starts on a page.
-  virtual void let_go(const Buffer& /*part*/) const {}
+  /// As Snapshots::release_pages, for a part of a region that starts on a page.
+  virtual void release_pages(const Buffer& /*part*/) const {}
 };
 
 }  // namespace stretto::detail::inline actors

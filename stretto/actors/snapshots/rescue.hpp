@@ -16,7 +16,7 @@ struct HeldSnapshot {
   Snapshot snapshot;
   /// Where its ranks keep their checkpoints.
   std::string folder;
-  /// The same on every host, and another for every other snapshot of any job.
+  /// Identifies the snapshot. It is the same on every host, and unique across jobs.
   std::uint64_t id = 0;
 };
 
@@ -26,8 +26,8 @@ struct Rescued {
   bool is_whole = false;
 };
 
-/// Nothing if there is no need. Unless `is_job_over`, the job may be going on without this host.
-/// It may throw.
+/// Writes the snapshot to disk, or returns nothing if that is not needed. Unless `is_job_over`, the
+/// job may be going on without this host. It may throw.
 using Rescue = std::function<std::optional<Rescued>(const HeldSnapshot& held, bool is_job_over)>;
 
 }  // namespace stretto::detail::inline actors

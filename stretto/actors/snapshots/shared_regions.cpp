@@ -20,7 +20,7 @@ namespace {
 
 class MappedRegions final : public Regions {
  public:
-  // As in "/proc/12/fd,7,8".
+  // `location` is a folder and some descriptors, as in "/proc/12/fd,7,8".
   explicit MappedRegions(std::string_view location) {
     const auto parts = split_list(location, ',');
     for (const std::string_view number : std::span(parts).subspan(1)) {
@@ -31,7 +31,7 @@ class MappedRegions final : public Regions {
 
   int count() const override { return static_cast<int>(paths_.size()); }
 
-  // A mapping is kept while it fits.
+  // A mapping is reused until the file's size changes.
   Buffer open(int region) override {
     const Descriptor file = open_file(region);
     const auto bytes = static_cast<std::size_t>(lseek(file.number(), 0, SEEK_END));
@@ -64,7 +64,9 @@ class MappedRegions final : public Regions {
     return size.rlim_cur;
   }
 
-  void let_go(const Buffer& part) const override { madvise(part.data, part.bytes, MADV_DONTNEED); }
+  void release_pages(const Buffer& part) const override {
+    madvise(part.data, part.bytes, MADV_DONTNEED);
+  }
 
  private:
   Descriptor open_file(int region) const {
@@ -78,7 +80,7 @@ class MappedRegions final : public Regions {
 }  // namespace
 
 RegionFiles::RegionFiles(int slots) {
-  // A rank also takes two pipes and a credentials.
+  // Each rank also takes three descriptors: two pipes and its credentials.
   constexpr int others = 64;
   allow_open_files((slots * (regions_per_rank + 3)) + others);
   while (std::ssize(files_) < std::ptrdiff_t{slots} * regions_per_rank) {
@@ -107,29 +109,30 @@ std::string RegionFiles::location_of(std::size_t regions) const {
   return text;
 }
 
-// One that is sealed here may be confirmed on another host, which then has given up the one before.
+// Unconfirmed snapshots count too. One that is only sealed here may be confirmed on another host,
+// which may then have overwritten the one before.
 std::vector<HeldSnapshot> RegionFiles::newest(std::uint64_t job) const {
   MappedRegions regions(location_of(files_.size()));
   std::map<std::pair<std::int64_t, std::uint64_t>, HeldSnapshot, std::greater<>> by_serial;
   std::map<std::string, std::int64_t> confirmed;
   for (int index = 0; index < regions.count(); ++index) {
     const Region region(regions.open(index));
-    const std::optional<Label> label = region.label();
-    if (!label || !region.folder().starts_with('/')) continue;
-    HeldSnapshot& held = by_serial[{label->serial, label->series}];
+    const std::optional<SnapshotInfo> info = region.info();
+    if (!info || !region.folder().starts_with('/')) continue;
+    HeldSnapshot& held = by_serial[{info->serial, info->series}];
     held.folder = region.folder();
-    held.id = hash_of(job, label->series, label->serial);
-    held.snapshot.step = label->step;
-    held.snapshot.files = static_cast<int>(label->files);
+    held.id = hash_of(job, info->series, info->serial);
+    held.snapshot.step = info->step;
+    held.snapshot.files = static_cast<int>(info->files);
     held.snapshot.here.merge(region.files());
     if (region.is_confirmed())
-      confirmed[held.folder] = std::max(confirmed[held.folder], label->serial);
+      confirmed[held.folder] = std::max(confirmed[held.folder], info->serial);
   }
   std::vector<HeldSnapshot> all;
   for (auto& [key, held] : by_serial) {
     const auto [serial, series] = key;
-    // Of a subset's two, the older may be the one that other subsets have. It goes first, or the
-    // newer would make it seem needless.
+    // A subset of the ranks may have two snapshots, and the older may be the one that other subsets
+    // have too. It is written first, since it would be skipped once a newer step is on disk.
     if (series != 0)
       all.insert(all.begin(), std::move(held));
     else if (serial >= confirmed[held.folder])

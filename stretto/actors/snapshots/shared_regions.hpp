@@ -18,17 +18,17 @@ constexpr const char* regions_variable = "STRETTO_SHELVES";
 /// The agent's side. Make it before the agent forks, so that both of its processes hold them.
 class RegionFiles {
  public:
-  /// For the most ranks that the host may come to run. An empty region takes no memory.
+  /// `slots` is the most ranks that the host may come to run. An empty region takes no memory.
   explicit RegionFiles(int slots);
 
-  /// From now on, location() has enough for that many ranks.
+  /// From now on, location() lists enough regions for that many ranks.
   void provide(int ranks);
-  /// Empties all.
+  /// Empties every region.
   void drop();
   /// The value of regions_variable. Empty if there are none.
   std::string location() const;
-  /// Those with a folder that the next job may need, in the order to write them. No rank may be
-  /// left.
+  /// The snapshots that have a folder and that the next job may need, in the order in which to
+  /// write them. Call it only when no rank is left.
   std::vector<HeldSnapshot> newest(std::uint64_t job) const;
 
  private:
@@ -38,7 +38,7 @@ class RegionFiles {
   std::size_t provided_ = 0;
 };
 
-/// Those of this process's agent. Throws UsageError if it was told of none.
+/// The regions of this process's agent. Throws UsageError if regions_variable is not set.
 std::shared_ptr<Regions> inherited_regions();
 
 }  // namespace stretto::detail::inline actors

@@ -1,7 +1,8 @@
 // The snapshot protocol. Each rank has two regions: one holds the snapshot that must stay, and the
-// next is written on the other, beside copies of files from the host before. A commit seals the
-// regions, and confirms them once all are sealed. Only a snapshot that is confirmed somewhere is
-// ever recovered, so none is given up for one that lacks a copy.
+// next is written to the other, beside copies of files from the previous host. A commit has two
+// phases: every rank seals its region, and confirms it once all are sealed. Only a snapshot that is
+// confirmed on some host is ever recovered, so a complete one is never given up for one that lacks
+// a copy.
 #pragma once
 
 #include <memory>
@@ -14,7 +15,7 @@
 
 namespace stretto::detail::inline actors {
 
-/// `restarts` is the job's. `collectives` must outlast every call.
+/// `restarts` is how often the job has been restarted. `collectives` must outlast every call.
 std::shared_ptr<Snapshots> make_snapshots(Collectives& collectives,
                                           std::shared_ptr<Regions> regions,
                                           const RankPosition& position, std::vector<Rank> members,

@@ -10,8 +10,8 @@ namespace stretto::detail::inline strategies {
 /// be tall enough that its products are not bound by reading the weight, and on a GPU by launches.
 constexpr std::int64_t tokens_per_chunk(std::int64_t classes, bool on_gpu) {
   const std::int64_t logits = std::int64_t{1} << (on_gpu ? 27 : 23);
-  const std::int64_t head_size = on_gpu ? 1024 : 256;
-  return std::max<std::int64_t>(logits / classes / head_size, 1) * head_size;
+  const std::int64_t multiple = on_gpu ? 1024 : 256;
+  return std::max<std::int64_t>(logits / classes / multiple, 1) * multiple;
 }
 
 /// Forward leaves for backward either the weight's gradient in fp32, or the logits' gradient, from

@@ -6,16 +6,17 @@ void BackgroundSave::start(const World& world, const SavedState& state, std::int
                            Save save) {
   const TimePoint began = std::chrono::steady_clock::now();
   auto work = [&rank_context = *WorldAccess::rank_context(world), began,
-               save = std::move(save)](std::unique_ptr<StagedShard> image) {
+               save = std::move(save)](std::unique_ptr<StagedShard> staged_shard) {
     RankRuntime& runtime = rank_context.runtime();
     try {
       rank_context.adopt_thread();
-      SaveResult result{.step = image->step(), .problem = save(*image)};
+      SaveResult result{.step = staged_shard->step(), .problem = save(*staged_shard)};
       if (!result.problem) runtime.committed(result.step);
       result.took = std::chrono::steady_clock::now() - began;
       return result;
     } catch (...) {
-      // Other ranks wait for this one, whose own thread may not look here for long.
+      // Fail the job now: other ranks wait for this one, and its training thread may not collect
+      // the result for a long time.
       runtime.fail(std::current_exception());
       throw;
     }

@@ -14,16 +14,17 @@ struct SaveResult {
   Seconds took{};
 };
 
-/// Its destructor waits. That ends, because the job's failure fails every collective.
+/// The destructor waits for the save. That cannot hang, because a failure of the job fails every
+/// collective.
 class BackgroundSave {
  public:
   using Save = std::function<std::optional<FileError>(StagedShard&)>;
 
-  /// The last must have been collected. If `save` throws, the job fails.
+  /// The previous save must have been collected. If `save` throws, the job fails.
   void start(const World& world, const SavedState& state, std::int64_t step, Save save);
   /// Nothing if none was started, or it is still running and `waits` is false.
   std::optional<SaveResult> collect(bool waits);
-  /// From its start until it is collected.
+  /// True from the start of a save until it is collected.
   bool is_under_way() const { return result_.valid(); }
 
  private:

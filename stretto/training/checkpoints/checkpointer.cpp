@@ -23,23 +23,23 @@ using SaveClock = detail::SaveTiming::Clock;
 constexpr int status_at_deadline = 75;
 constexpr detail::Seconds least_wait_for_room = 20s;
 
-/// Holds the process's one place for a checkpointer.
-class Only {
+/// Ensures that a process has only one checkpointer at a time.
+class SingleInstanceGuard {
  public:
-  Only() {
+  SingleInstanceGuard() {
     if (is_taken.exchange(true))
       throw UsageError(
           "this process has a Checkpointer already: add() further engines to that one");
   }
-  ~Only() { is_taken = false; }
-  Only(const Only&) = delete;
-  Only& operator=(const Only&) = delete;
+  ~SingleInstanceGuard() { is_taken = false; }
+  SingleInstanceGuard(const SingleInstanceGuard&) = delete;
+  SingleInstanceGuard& operator=(const SingleInstanceGuard&) = delete;
 
  private:
   static inline std::atomic<bool> is_taken = false;
 };
 
-/// The ranks take the greatest of each.
+/// Each field is all-reduced with max, so that all ranks decide alike.
 struct Votes {
   int signal;
   bool must_stop;
@@ -70,10 +70,10 @@ detail::SavedState::Value trend_at(detail::LossTrend& trend) {
           .is_optional = true};
 }
 
-/// How many without a folder these ranks have had before.
-int take_turn(const World& world) {
-  static std::map<std::vector<Rank>, int> turns;
-  return turns[detail::WorldAccess::members(world)]++;
+/// How many checkpointers without a folder this set of ranks has had before.
+int next_ordinal(const World& world) {
+  static std::map<std::vector<Rank>, int> counts;
+  return counts[detail::WorldAccess::members(world)]++;
 }
 
 }  // namespace
@@ -106,8 +106,8 @@ struct Checkpointer::Parts {
     const std::optional<detail::Loaded> loaded =
         stores->load_newest(state, agreed.step.value_or(INT64_MAX));
     step = in_memory = loaded ? loaded->step : 0;
-    // The checkpoint may be older than trends.
-    if (std::isnan(trend.numbers.front()) && trend.last_calm() == 0)
+    // A checkpoint from an older release has no loss trend, so its step counts as stable.
+    if (std::isnan(trend.numbers.front()) && trend.last_stable_step() == 0)
       trend.numbers.back() = static_cast<double>(step);
     if (stores->memory) stores->memory->forget_after(step);
     if (stores->disk) stores->disk->set_aside_after(step, ".unusable");
@@ -117,7 +117,7 @@ struct Checkpointer::Parts {
           "started again, they take an earlier one",
           *agreed.step));
     }
-    if (!agreed.remark.empty()) report(Kind::warning, step, agreed.remark);
+    if (!agreed.warning.empty()) report(Kind::warning, step, agreed.warning);
     if (!loaded) return;
     for (const std::string& problem : loaded->problems) {
       report(Kind::warning, step,
@@ -166,19 +166,19 @@ struct Checkpointer::Parts {
   void start_checkpoint(bool is_last) {
     check_on_checkpoint(/*waits=*/true);
     if (on_disk == step) return is_last ? drop_spare() : void();
-    // Only the next step shows whether an update has ruined the weights, so the checkpoint before
+    // Only the next step shows whether an update has ruined the weights, so the previous checkpoint
     // stays until then, and for as long as the loss is high.
-    keeps_spare = !is_last || trend.last_calm() < step;
+    keeps_spare = !is_last || trend.last_stable_step() < step;
     report(Kind::saving, step, stores->disk->path_of(step));
     timing->began_checkpoint();
     checkpoint.start(
         world, state, step,
         std::bind_front(&detail::DiskStore::save, &*stores->disk,
-                        detail::Retention{kept(), keeps_spare ? trend.last_calm() : 0}));
+                        detail::Retention{kept(), keeps_spare ? trend.last_stable_step() : 0}));
   }
 
   void drop_spare() {
-    if (trend.last_calm() == step && !checkpoint.is_under_way() &&
+    if (trend.last_stable_step() == step && !checkpoint.is_under_way() &&
         std::exchange(keeps_spare, false))
       stores->disk->prune({kept()});
   }
@@ -186,26 +186,27 @@ struct Checkpointer::Parts {
   int kept() const { return std::max(options.keep, peers ? peers->checkpoints_needed() : 1); }
   bool is_sound() const { return are_engines_sound && is_program_sound; }
 
-  // It is never worth waiting for much longer than it would take to do the work again.
+  // Retries `save` while the disk is full. The wait is bounded by the unsaved work, since it is
+  // never worth waiting much longer than it would take to do that work again.
   void wait_for_room(const std::function<void()>& save) const {
-    const detail::Seconds patience = std::min<detail::Seconds>(
+    const detail::Seconds timeout = std::min<detail::Seconds>(
         std::max(timing->unsaved(), least_wait_for_room), runtime.stall_timeout() / 2);
     const auto began = std::chrono::steady_clock::now();
     for (bool is_first = true;; is_first = false) {
       try {
         return save();
       } catch (const detail::FileError& error) {
-        const bool is_late = std::chrono::steady_clock::now() - began > patience;
+        const bool is_late = std::chrono::steady_clock::now() - began > timeout;
         const at::Tensor gives_up =
             at::tensor({!error.is_disk_full() || is_late ? 1 : 0}, at::kInt);
         world.all_reduce(gives_up, Reduction::max);
         if (gives_up.item<int>() != 0) throw;
         if (is_first) {
           report(Kind::warning, step,
-                 fmt::format("{}; trying again for {:.0f} s", error.what(), patience.count()));
+                 fmt::format("{}; trying again for {:.0f} s", error.what(), timeout.count()));
         }
       }
-      std::this_thread::sleep_for(patience / 20);
+      std::this_thread::sleep_for(timeout / 20);
     }
   }
 
@@ -234,7 +235,7 @@ struct Checkpointer::Parts {
 
   bool falls_on(std::int64_t interval) const { return interval > 0 && step % interval == 0; }
 
-  /// Alike on every rank.
+  /// Decides what to save after this step. Every rank gets the same answer.
   detail::Saves due_saves() {
     const detail::SavedState::Steps steps = state.take_steps();
     const Votes votes = vote(steps.are_sound);
@@ -248,7 +249,8 @@ struct Checkpointer::Parts {
                         .stop = votes.signal != 0 ? detail::status_of_signal(votes.signal)
                                                   : (votes.must_stop ? status_at_deadline : 0)};
     if (peers) {
-      // At a given interval, waiting for the last keeps the others from missing this one.
+      // Finish the previous snapshot first. CommonStep plans a new one only once all peers have the
+      // last, so at a fixed interval they would otherwise miss this one.
       if (saves.snapshot) check_on_snapshot(/*waits=*/true);
       const bool is_timed = options.every_steps == 0 || options.every;
       saves = peers->reach(
@@ -274,7 +276,7 @@ struct Checkpointer::Parts {
     runtime.stopped(status, line);
   }
 
-  const Only only;
+  const SingleInstanceGuard single_instance;
   const World world;
   detail::RankRuntime& runtime;
   const CheckpointOptions options;
@@ -287,16 +289,16 @@ struct Checkpointer::Parts {
   std::optional<detail::SaveTiming> timing;
   std::int64_t step = 0;
   std::optional<std::int64_t> on_disk;
-  /// Of the last snapshot that has ended.
+  /// The step of the last finished snapshot.
   std::int64_t in_memory = 0;
   bool has_warned_of_snapshots = false;
   bool are_engines_sound = true;
   bool is_program_sound = true;
-  /// One has fallen due, and waits for a sound step.
+  /// A checkpoint has fallen due, and waits for a step that has not diverged.
   bool owes_checkpoint = false;
-  /// The disk may have one more than `keep`, once the last save has ended.
+  /// The disk may have one more checkpoint than `keep`, once the last save has ended.
   bool keeps_spare = false;
-  // Last, because their threads use the rest.
+  // These are declared last, because their threads use the other members.
   detail::BackgroundSave checkpoint;
   detail::BackgroundSave snapshot;
 };
@@ -314,7 +316,8 @@ Checkpointer::Checkpointer(Engine& engine, const CheckpointOptions& options)
   Parts& parts = *parts_;
   parts.state.add("", engine);
   parts.state.add(".trend", trend_at(parts.trend));
-  parts.stores.emplace(parts.world, options, options.folder.empty() ? take_turn(parts.world) : 0);
+  parts.stores.emplace(parts.world, options,
+                       options.folder.empty() ? next_ordinal(parts.world) : 0);
   if (detail::SubsetPeers::are_possible(parts.world) &&
       (parts.stores->disk || parts.stores->memory))
     parts.peers.emplace(parts.world, parts.state);
@@ -334,14 +337,14 @@ void detail::CheckpointerAccess::set_sound(Checkpointer& checkpointer, bool is_s
   checkpointer.parts_->is_program_sound = is_sound;
 }
 
-std::int64_t detail::CheckpointerAccess::last_calm(const Checkpointer& checkpointer) {
-  return checkpointer.parts_->trend.last_calm();
+std::int64_t detail::CheckpointerAccess::last_stable_step(const Checkpointer& checkpointer) {
+  return checkpointer.parts_->trend.last_stable_step();
 }
 
 std::int64_t detail::CheckpointerAccess::discard_after(Checkpointer& checkpointer,
                                                        std::int64_t step) {
   Checkpointer::Parts& parts = *checkpointer.parts_;
-  step = std::clamp<std::int64_t>(parts.trend.last_calm() - 1, 0, step);
+  step = std::clamp<std::int64_t>(parts.trend.last_stable_step() - 1, 0, step);
   parts.check_on_checkpoint(/*waits=*/true);
   parts.check_on_snapshot(/*waits=*/true);
   parts.world.barrier();

@@ -12,10 +12,10 @@ class LossTrend {
   /// `loss` is NaN where the engine has not seen it.
   void stepped(std::int64_t step, double loss, double grad_norm, bool is_sound);
   /// The last step before the present rise, or the last of all if there is none.
-  std::int64_t last_calm() const { return static_cast<std::int64_t>(numbers.back()); }
+  std::int64_t last_stable_step() const { return static_cast<std::int64_t>(numbers.back()); }
 
-  /// As a checkpoint has them: the moving mean of the loss and its least, the same of the
-  /// gradient's norm, and last_calm(). NaN is not known yet.
+  /// The state, as a checkpoint stores it: the moving mean of the loss and its minimum, the same
+  /// two for the gradient norm, and last_stable_step(). NaN means not known yet.
   std::array<double, 5> numbers = initial();
 
  private:

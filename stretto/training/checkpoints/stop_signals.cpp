@@ -39,7 +39,8 @@ StopSignals::StopSignals() {
   }
 }
 
-// Once one has come, the program is on its way out, and a late twin must not kill it there.
+// Once a signal has been caught, the handlers stay: the program is exiting, and a late duplicate of
+// the signal must not kill it.
 StopSignals::~StopSignals() {
   if (caught() != 0) return;
   for (std::size_t index = 0; index < numbers.size(); ++index)

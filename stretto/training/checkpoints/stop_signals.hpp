@@ -1,5 +1,5 @@
-// Catches the signals that ask a job to save and stop, and gives them back when it is destroyed.
-// SIGHUP and SIGPIPE are among them only where they would kill the process.
+// Catches the signals that ask a job to save and stop, and restores their handlers when it is
+// destroyed. SIGHUP and SIGPIPE are among them only where they would kill the process.
 #pragma once
 
 #include <array>
@@ -15,7 +15,7 @@ class StopSignals {
   StopSignals(const StopSignals&) = delete;
   StopSignals& operator=(const StopSignals&) = delete;
 
-  /// The first that has come, or 0.
+  /// The first signal that was caught, or 0.
   static int caught();
 
  private:

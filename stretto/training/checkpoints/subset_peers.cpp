@@ -11,7 +11,7 @@ namespace {
 
 constexpr const char* peers_name = ".peers";
 constexpr const char* common_name = ".on_all_disks";
-/// It bounds the disk that one which is far ahead can take.
+/// This bounds the disk space of a checkpointer that is far ahead of its peers.
 constexpr std::size_t most_kept_for_peers = 16;
 
 SavedState::Value ranks_at(std::vector<Rank>& ranks) {
@@ -24,37 +24,39 @@ SavedState::Value ranks_at(std::vector<Rank>& ranks) {
           .is_optional = true};
 }
 
-RankRuntime& node_of(const World& world) { return WorldAccess::rank_context(world)->runtime(); }
+RankRuntime& runtime_of(const World& world) { return WorldAccess::rank_context(world)->runtime(); }
 
 }  // namespace
 
 bool SubsetPeers::are_possible(const World& world) {
-  return world.size() < node_of(world).position().size;
+  return world.size() < runtime_of(world).position().size;
 }
 
 SubsetPeers::SubsetPeers(const World& world, SavedState& state) : world_(world) {
-  static std::atomic<int> turns = 0;
-  saver_ = {node_of(world).restarts(), turns++, node_of(world).position().rank};
+  static std::atomic<int> next_ordinal = 0;
+  id_ = {runtime_of(world).restarts(), next_ordinal++, runtime_of(world).position().rank};
   state.add(peers_name, ranks_at(last_.peers));
-  state.add(common_name, if_there(number_at(last_.on_all_disks)));
+  state.add(common_name, optional_value(number_at(last_.on_all_disks)));
 }
 
 AgreedStep SubsetPeers::agree(const Stores& stores, std::int64_t every_steps) {
-  OfferSteps offer{.saver = saver_, .every_steps = every_steps};
+  OfferSteps offer{.checkpointer = id_, .every_steps = every_steps};
   SavedState values(world_, /*has_generators=*/false);
   values.add(peers_name, ranks_at(offer.peers));
-  values.add(common_name, if_there(number_at(offer.was_on_all_disks)));
+  values.add(common_name, optional_value(number_at(offer.was_on_all_disks)));
   const std::optional<Loaded> newest = stores.load_newest(values);
-  std::erase_if(offer.peers, [&](Rank peer) { return peer >= node_of(world_).position().size; });
+  std::erase_if(offer.peers, [&](Rank peer) { return peer >= runtime_of(world_).position().size; });
   offer.steps = stores.steps();
-  // Any that is later is damaged.
+  // A step after the newest that could be loaded is damaged.
   std::erase_if(offer.steps, [&](std::int64_t step) { return !newest || step > newest->step; });
-  return from_first_rank(world_, world_.rank() == 0 ? node_of(world_).offer(offer) : AgreedStep{});
+  return from_first_rank(world_,
+                         world_.rank() == 0 ? runtime_of(world_).offer(offer) : AgreedStep{});
 }
 
 Saves SubsetPeers::reach(ReachStep reach) {
-  reach.saver = saver_;
-  last_ = from_first_rank(world_, world_.rank() == 0 ? node_of(world_).reach(reach) : DueSaves{});
+  reach.checkpointer = id_;
+  last_ =
+      from_first_rank(world_, world_.rank() == 0 ? runtime_of(world_).reach(reach) : DueSaves{});
   return last_.saves;
 }
 

@@ -1,5 +1,5 @@
-// A checkpointer's dealings with the others of its job, where its engines have only some of the
-// ranks. CommonStep has the rules. Every call is collective over those ranks.
+// Keeps a checkpointer whose engines have only some of the job's ranks aligned with the job's other
+// checkpointers. CommonStep has the rules. Every call is collective over those ranks.
 #pragma once
 
 #include <deque>
@@ -11,23 +11,24 @@ namespace stretto::detail::inline training {
 
 class SubsetPeers {
  public:
-  /// Whether a checkpointer on this World may have any.
+  /// Whether a checkpointer on this World may have any peers.
   static bool are_possible(const World& world);
 
   /// It adds itself to `state`, so that a later job knows whom to wait for.
   SubsetPeers(const World& world, SavedState& state);
 
   AgreedStep agree(const Stores& stores, std::int64_t every_steps);
-  /// Its `saver` is filled in here.
+  /// The message's `checkpointer` is filled in here.
   Saves reach(ReachStep reach);
 
   void saved(std::int64_t step);
-  /// How many of the newest to keep, a new one included, so that one stays that all others have.
+  /// How many of the newest checkpoints to keep, a new one included, so that one remains which all
+  /// peers have too.
   int checkpoints_needed() const;
 
  private:
   World world_;
-  Saver saver_;
+  CheckpointerId id_;
   DueSaves last_;
   std::deque<std::int64_t> saved_;
 };

@@ -22,15 +22,16 @@ class SaveTiming {
   void stepped(Clock::time_point now);
   void began_checkpoint();
   void ended_checkpoint(Seconds took);
-  /// The next that is due by the clock then comes within a minute.
+  /// After a failure, a checkpoint that goes by the clock is due again within a minute.
   void failed_checkpoint();
   void began_snapshot();
   void ended_snapshot(Seconds took, bool was_kept);
 
-  /// How much work the disk lacks.
+  /// The training time since the last checkpoint that succeeded.
   Seconds unsaved() const { return now_ - last_saved_; }
   bool is_checkpoint_due() const;
-  /// Whether the last one's whole time, background included, is now at most 5% of all.
+  /// Whether the last snapshot's duration, background work included, is at most 5% of the time
+  /// since it began.
   bool is_snapshot_affordable() const;
   /// Whether another step and a save after it might pass the deadline.
   bool must_stop() const;
@@ -47,7 +48,7 @@ class SaveTiming {
   bool has_failed_ = false;
   Seconds longest_step_{};
   std::optional<Seconds> checkpoint_took_;
-  /// Unknown while one is under way.
+  /// The least time from the last snapshot to the next. Unknown while a snapshot is under way.
   std::optional<Seconds> snapshot_pause_ = Seconds{};
 };
 

@@ -14,10 +14,10 @@
 
 namespace stretto::detail::inline training {
 
-/// Microbatch k is `size` of `chosen`, from place k * size; the last may be short. Its one input
-/// and its one target are [samples, seq_len]. One that cannot be read is zeros, so that the other
-/// ranks are not left waiting, and `problem` then says why. Both references must outlive the
-/// result.
+/// Microbatch k has the `size` samples of `chosen` from index k * size, and the last may be short.
+/// Its one input and its one target are [samples, seq_len]. A microbatch that cannot be read is all
+/// zeros, so that the other ranks are not left waiting, and `problem` then says why. `samples` and
+/// `problem` must outlive the result.
 Microbatches microbatches_of(const Samples& samples, std::vector<std::int64_t> chosen,
                              std::int64_t size, at::Device device,
                              std::optional<std::string>& problem);

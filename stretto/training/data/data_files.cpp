@@ -32,7 +32,7 @@ struct stat status_of(const fs::path& path) {
 
 Identity identity_of(const struct stat& status) { return {status.st_dev, status.st_ino}; }
 
-// The leading folders that exist stand for themselves, whatever is in their names.
+// Leading folders that exist are taken literally, even if their names have wildcards.
 Paths matches_of(const fs::path& pattern) {
   fs::path walked;
   fs::path escaped;
@@ -110,7 +110,7 @@ bool holds_tokens(const fs::path& file) {
 
 void keep_one_kind(const fs::path& folder, Paths& files, const FileSearch& search,
                    std::vector<std::string>& remarks) {
-  // Those of a usual tokenizer take about half the bytes of their text.
+  // The tokens of a usual tokenizer take about half the bytes of their text.
   const off_t most_text_per_byte_of_tokens = search.vocabulary <= 256 ? 1 : 4;
   const std::optional<FileKind>& preferred = search.preferred;
   const auto with_tokens = std::ranges::count_if(files, holds_tokens);

@@ -29,7 +29,7 @@ class JsonlIndex {
     std::int64_t line = 1;
   };
 
-  /// Of the line that `lines` starts with, which it removes from them.
+  /// Removes the first line from `lines`, and returns its "text".
   std::string take_text(std::string_view& lines, std::int64_t number) const;
 
   std::string path_;

@@ -15,11 +15,12 @@ namespace {
 
 namespace fs = std::filesystem;
 
-/// Reading all of a huge corpus would hold up the start. Its files share this by their sizes.
+/// Reading all of a huge corpus would hold up the start. So the fingerprints cover this many bytes
+/// in all, divided among the files by their sizes.
 constexpr double probed_bytes_in_all = 64 << 20;
 constexpr std::uint64_t least_probed_bytes = 16 << 10;
 
-// Stored fingerprints depend on all of this function.
+// Checkpoints store these fingerprints, so any change to this function's result breaks resuming.
 std::uint64_t fingerprint_of(const PinnedFile& pinned) {
   constexpr std::uint64_t hashed_at_once = 1 << 20;
   const ReadFile file(pinned.path);
@@ -119,7 +120,7 @@ void PinnedReader::verify() {
   if (fingerprint_of(file_) != file_.fingerprint)
     refuse(file_.path, "has changed: its bytes are not those that the run began with");
   verified_ = stamp;
-  // A writer that never stops appending takes a twentieth of the time at most.
+  // Even for a file that never stops growing, the checks take at most a twentieth of the time.
   next_check_ = began + ((std::chrono::steady_clock::now() - began) * (has_grown ? 20 : 0));
 }
 

@@ -29,7 +29,8 @@ struct PinnedFile {
   bool are_bytes = false;
   bool is_jsonl = false;
   std::int64_t tokens = 0;
-  /// The fingerprint covers so many of the bytes, in pieces that are spread evenly.
+  /// The fingerprint covers this many of the bytes, in evenly spread pieces: at least 16 KiB, or
+  /// all of a smaller file.
   std::uint64_t probed_bytes = 0;
   std::uint64_t fingerprint = 0;
 
@@ -45,7 +46,7 @@ std::vector<PinnedFile> pin_files(const std::vector<std::filesystem::path>& path
 class PinnedReader {
  public:
   explicit PinnedReader(PinnedFile file) : file_(std::move(file)) {}
-  /// Of text that is in memory.
+  /// Reads from text that is in memory.
   PinnedReader(std::string name, std::string text);
 
   const PinnedFile& file() const { return file_; }
@@ -63,7 +64,7 @@ class PinnedReader {
   std::optional<std::string> text_;
   /// The file's inode, size and times when it was last verified.
   std::optional<std::array<std::int64_t, 6>> verified_;
-  /// While it only goes on growing, it is trusted until then.
+  /// A file that only grows is not checked again before this time.
   std::chrono::steady_clock::time_point next_check_;
   std::optional<JsonlIndex> index_;
 };

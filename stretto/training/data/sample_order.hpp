@@ -1,5 +1,6 @@
 // Which samples a step trains on. That depends on the seed and the step alone, never on the ranks.
-// Its time and memory follow the samples that have been taken, and not those that there are.
+// Its time and memory grow with the samples that have been taken, not with the size of the data
+// set.
 #pragma once
 
 #include <cstdint>
@@ -15,7 +16,7 @@ namespace stretto::detail::inline training {
 /// samples on, an epoch has an order of Stretto's own.
 class SampleOrder {
  public:
-  /// Beyond it, PyTorch shuffles in a way that gives no sample before it has placed them all.
+  /// Beyond this count, PyTorch's shuffle must place all samples before it can give the first.
   static constexpr std::int64_t most_in_pytorch_order = (UINT32_MAX / 20) - 1;
 
   /// Without a seed, every epoch is in the order of the files.
@@ -31,7 +32,7 @@ class SampleOrder {
     std::mt19937 draws;
     /// The samples at the first places.
     Indices settled;
-    /// Those at later places that are not the place's own.
+    /// The samples at later places, where a swap has changed them.
     std::unordered_map<std::int64_t, std::int64_t> moved;
   };
 

@@ -68,7 +68,7 @@ void Samples::read_tokens(const Part& part, std::int64_t first,
   const PinnedFile& file = part.reader.file();
   const std::string bytes = part.reader.read(first, std::ssize(tokens));
   const IntegerArray values{bytes, file.element_bytes, file.is_signed, file.big_endian};
-  // In text, an editor counts the byte order mark too.
+  // For text, report the offset as an editor counts it, which includes the byte order mark.
   const auto start = static_cast<std::int64_t>(file.are_bytes ? file.offset_bytes : 0) + first;
   for (std::int64_t index = 0; index < std::ssize(tokens); ++index) {
     const std::int64_t value = tokens[index] = values[index];

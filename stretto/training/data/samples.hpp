@@ -23,7 +23,7 @@ class Samples {
   std::int64_t count() const { return count_; }
   std::int64_t seq_len() const { return seq_len_; }
   bool are_bytes() const { return parts_.front().reader.file().are_bytes; }
-  /// Of files that are too short to give any.
+  /// A warning for the user, if some files are too short to give a sample.
   const std::optional<std::string>& remark() const { return remark_; }
 
   /// Fills `row`, which has seq_len() + 1 places. Throws a UsageError for a token outside the

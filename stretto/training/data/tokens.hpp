@@ -18,7 +18,7 @@ struct Tokens {
   std::shared_ptr<const void> owner;
   /// For messages.
   std::filesystem::path origin;
-  /// Each is a byte of text, and not the work of a tokenizer.
+  /// Each token is a byte of text, and does not come from a tokenizer.
   bool are_bytes = false;
   /// `values` are lines of JSON, whose text is yet to be taken out.
   bool is_jsonl = false;

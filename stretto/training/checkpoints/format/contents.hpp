@@ -8,7 +8,7 @@
 
 namespace stretto::detail::inline training {
 
-/// What is read and checked at once.
+/// The unit that is read at once, and that has a checksum of its own.
 struct StoredBlock {
   std::size_t shard = 0;
   std::uint64_t offset_bytes = 0;
@@ -17,7 +17,7 @@ struct StoredBlock {
   Slice slice;
 };
 
-/// Takes some bytes of a slice's elements, at an offset among those.
+/// Receives some of a slice's bytes, with their offset within the slice.
 using SliceSink = std::function<void(std::uint64_t offset_bytes, std::string_view bytes)>;
 
 class Contents {
@@ -25,11 +25,11 @@ class Contents {
   /// Throws a UsageError unless the pieces make up whole tensors.
   explicit Contents(std::vector<ShardIndex> shards);
 
-  /// By name.
+  /// Sorted by name.
   std::vector<TensorLayout> tensors() const;
   /// Null if there is none.
   const TensorLayout* find(const std::string& name) const;
-  /// Those that hold some of the slice.
+  /// The blocks that hold some part of the slice.
   std::vector<StoredBlock> blocks_of(const std::string& name, const Slice& wanted) const;
   /// Gives `sink` the block's part of the slice. Throws a UsageError if its checksum is wrong.
   void unpack(const std::string& name, const StoredBlock& block, std::string_view bytes,
@@ -38,7 +38,7 @@ class Contents {
  private:
   struct Tensor {
     TensorLayout layout;
-    /// Each with its shard.
+    /// Each piece, with the index of its shard.
     std::vector<std::pair<std::size_t, StoredPiece>> pieces;
   };
 

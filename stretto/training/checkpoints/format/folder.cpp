@@ -27,8 +27,8 @@ std::shared_ptr<std::FILE> open_lock(const fs::path& folder, const char* mode) {
 }
 
 // A file system without locks, as Lustre can be mounted, must not keep a job from saving.
-bool try_lock(int file, int kind, std::chrono::seconds patience) {
-  const auto deadline = std::chrono::steady_clock::now() + patience;
+bool try_lock(int file, int kind, std::chrono::seconds timeout) {
+  const auto deadline = std::chrono::steady_clock::now() + timeout;
   while (::flock(file, kind | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
     if (std::chrono::steady_clock::now() > deadline) return false;
     std::this_thread::sleep_for(10ms);
@@ -36,8 +36,8 @@ bool try_lock(int file, int kind, std::chrono::seconds patience) {
   return true;
 }
 
-void take_lock(int file, const fs::path& folder, std::chrono::seconds patience) {
-  if (!try_lock(file, LOCK_EX, patience))
+void take_lock(int file, const fs::path& folder, std::chrono::seconds timeout) {
+  if (!try_lock(file, LOCK_EX, timeout))
     refuse(folder, "another job is writing there; stop it, or choose another folder");
 }
 
@@ -101,11 +101,11 @@ void remove_saved_files(const fs::path& checkpoint) {
   ::rmdir(checkpoint.c_str());
 }
 
-bool has_been_claimed(const fs::path& folder) { return is_taken(folder / lock_name); }
+bool has_lock_file(const fs::path& folder) { return is_taken(folder / lock_name); }
 
-std::shared_ptr<void> share_folder(const fs::path& folder, std::chrono::seconds patience) {
+std::shared_ptr<void> share_folder(const fs::path& folder, std::chrono::seconds timeout) {
   const auto lock = open_lock(folder, "re");
-  return lock && try_lock(fileno(lock.get()), LOCK_SH, patience) ? lock : nullptr;
+  return lock && try_lock(fileno(lock.get()), LOCK_SH, timeout) ? lock : nullptr;
 }
 
 // The ranks of a job that was just killed take up to a second to go.
@@ -122,11 +122,10 @@ std::shared_ptr<void> reserve_folder(const fs::path& folder) {
   return held;
 }
 
-FolderClaim::FolderClaim(fs::path folder, std::chrono::seconds patience)
-    : folder_(std::move(folder)) {
+FolderLock::FolderLock(fs::path folder, std::chrono::seconds timeout) : folder_(std::move(folder)) {
   const auto lock = open_lock(folder_, "ae");
   if (!lock) fail_to("create", folder_ / lock_name);
-  take_lock(fileno(lock.get()), folder_, patience);
+  take_lock(fileno(lock.get()), folder_, timeout);
   lock_ = lock;
   for (const fs::path& path : fs::directory_iterator(folder_)) {
     if (path.extension() != ".partial") continue;
@@ -136,12 +135,12 @@ FolderClaim::FolderClaim(fs::path folder, std::chrono::seconds patience)
   }
 }
 
-void FolderClaim::publish(const Manifest& manifest) const {
+void FolderLock::publish(const Manifest& manifest) const {
   const fs::path staged = staging_path(folder_, manifest.step);
   try {
     write_file(staged / manifest_name, format_manifest(manifest));
     sync_folder(staged);
-    // One that is there already failed on another host.
+    // If this step is there already, an earlier attempt to save it failed on another host.
     set_aside_after(manifest.step - 1);
     move(staged, checkpoint_path(folder_, manifest.step));
   } catch (const Error&) {
@@ -151,7 +150,7 @@ void FolderClaim::publish(const Manifest& manifest) const {
   sync_folder(folder_);
 }
 
-void FolderClaim::abandon(std::int64_t step) const {
+void FolderLock::abandon(std::int64_t step) const {
   const fs::path staged = staging_path(folder_, step);
   remove_saved_files(staged);
   try {
@@ -161,8 +160,8 @@ void FolderClaim::abandon(std::int64_t step) const {
   }
 }
 
-// Each loses its name first, so that a kill leaves no half of one.
-void FolderClaim::prune(Retention kept) const {
+// A checkpoint is renamed before it is removed, so that a kill never leaves half of one visible.
+void FolderLock::prune(Retention kept) const {
   for (const std::int64_t step : list_checkpoints(folder_)) {
     const fs::path path = checkpoint_path(folder_, step);
     std::error_code error;
@@ -175,7 +174,7 @@ void FolderClaim::prune(Retention kept) const {
   }
 }
 
-void FolderClaim::set_aside_after(std::int64_t step, std::string_view suffix) const {
+void FolderLock::set_aside_after(std::int64_t step, std::string_view suffix) const {
   for (const std::int64_t later : list_checkpoints(folder_)) {
     if (later <= step) return;
     const fs::path path = checkpoint_path(folder_, later);

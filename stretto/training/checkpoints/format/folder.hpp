@@ -8,49 +8,53 @@
 
 namespace stretto::detail::inline training {
 
-/// With those above it. Throws a UsageError.
+/// Creates the folder and its parents. Throws a UsageError.
 void make_folder(const std::filesystem::path& folder);
 
-/// Newest first. None if the folder is not there.
+/// The steps of its checkpoints, newest first. None if the folder is not there.
 std::vector<std::int64_t> list_checkpoints(const std::filesystem::path& folder);
 std::filesystem::path checkpoint_path(const std::filesystem::path& folder, std::int64_t step);
 std::filesystem::path staging_path(const std::filesystem::path& folder, std::int64_t step);
-/// For one file, which no claim's holder leaves lying.
+/// A temporary name for one file. The next FolderLock removes any such file that is left.
 std::filesystem::path draft_path(const std::filesystem::path& folder, std::uint32_t number);
-/// Removes the shards and the manifest from a checkpoint's folder, and that if it has nothing else.
+/// Removes the shards and the manifest from a checkpoint's folder, and the folder too if it is then
+/// empty.
 void remove_saved_files(const std::filesystem::path& checkpoint);
 
-bool has_been_claimed(const std::filesystem::path& folder);
-/// Keeps claims out, but not other callers, until the result is dropped. Null if a job holds the
-/// folder for longer than `patience`.
+bool has_lock_file(const std::filesystem::path& folder);
+/// Takes a shared lock, which keeps every FolderLock out until the result is dropped. Null if a job
+/// holds the folder for longer than `timeout`.
 std::shared_ptr<void> share_folder(const std::filesystem::path& folder,
-                                   std::chrono::seconds patience);
+                                   std::chrono::seconds timeout);
 /// Throws a UsageError if a living job holds the folder. It writes nothing.
 void expect_unclaimed(const std::filesystem::path& folder);
 
 /// Creates a folder if need be, and keeps other callers out until the result is dropped. It covers
-/// the gaps between a job's restarts, in which no rank has a claim. Throws a UsageError.
+/// the gaps between a job's restarts, in which no rank has a FolderLock. Throws a UsageError.
 std::shared_ptr<void> reserve_folder(const std::filesystem::path& folder);
 
 struct Retention {
   int newest = 1;
-  /// The newest before this step stays too.
+  /// The newest checkpoint before this step is kept too.
   std::int64_t one_before = 0;
 };
 
-/// The right to change the folder. The system takes it back when its process ends, however it does.
-class FolderClaim {
+/// The exclusive right to change the folder. The kernel releases it when the process ends, however
+/// that happens.
+class FolderLock {
  public:
   /// Clears away what a killed job left half done. Throws a UsageError if another job holds the
-  /// folder for longer than `patience`.
-  FolderClaim(std::filesystem::path folder, std::chrono::seconds patience);
+  /// folder for longer than `timeout`.
+  FolderLock(std::filesystem::path folder, std::chrono::seconds timeout);
 
-  /// The shards that this file system is to hold must be synced.
+  /// Makes the staged checkpoint visible. The shards that this file system is to hold must have
+  /// been synced.
   void publish(const Manifest& manifest) const;
   void abandon(std::int64_t step) const;
-  /// Files that others have put into an older one stay, in `step-N.pruned`.
+  /// Removes old checkpoints. Files that others have put into one stay, in `step-N.pruned`.
   void prune(Retention kept) const;
-  /// Adds `suffix` to the names of those after `step`. Nothing ever removes them then.
+  /// Adds `suffix` to the names of the checkpoints after `step`. They are then never loaded or
+  /// removed.
   void set_aside_after(std::int64_t step, std::string_view suffix = ".unusable") const;
 
  private:

@@ -1,4 +1,5 @@
-// The file that makes a folder a checkpoint. It is written after every shard, and pins each one.
+// The file that makes a folder a checkpoint. It is written after every shard, and has each one's
+// size and checksum.
 #pragma once
 
 #include "stretto/training/checkpoints/format/shard.hpp"
@@ -9,8 +10,8 @@ constexpr const char* manifest_name = "manifest.json";
 
 struct Manifest {
   std::int64_t step = 0;
-  /// By the rank that wrote each.
-  std::vector<ShardSeal> shards;
+  /// Indexed by the rank that wrote the shard.
+  std::vector<ShardDigest> shards;
 };
 
 std::string shard_name(std::size_t index);

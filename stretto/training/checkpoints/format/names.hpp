@@ -10,7 +10,8 @@ inline std::string engine_prefix(const std::string& name) {
   return name.empty() ? "engine/" : "engine." + name + "/";
 }
 
-/// Of engines on different subsets that have one name. The first, number 0, keeps its prefix.
+/// Tells apart engines on different subsets that have the same name. The first, number 0, keeps its
+/// prefix.
 inline std::string subset_prefix(std::string prefix, int number) {
   return number == 0 ? prefix : prefix.insert(prefix.size() - 1, "#" + std::to_string(number));
 }

@@ -29,16 +29,17 @@ void put_whole(const fs::path& parts, const std::string& name, std::string_view 
   fs::remove(draft, ignored);
 }
 
-void find_seals(const fs::path& folder, RescuedShards& shards) {
+void find_digests(const fs::path& folder, RescuedShards& shards) {
   for (int shard = 0; shard < shards.count; ++shard) {
     try {
-      shards.seals[shard] = seal_of(ShardFile::on_disk(folder / shards.name / shard_name(shard)));
+      shards.digests[shard] =
+          shard_digest_of(ShardFile::on_disk(folder / shards.name / shard_name(shard)));
     } catch (const UsageError&) {  // NOLINT(bugprone-empty-catch): another host may have it.
     }
   }
 }
 
-// Without their seals.
+// Lists them without reading their digests.
 std::vector<RescuedShards> rescued_in(const fs::path& folder) {
   const std::regex form(R"(\.step-(\d{1,18})\.of-(\d{1,5})\.[0-9a-f]{16}\.rescued)");
   std::vector<RescuedShards> all;
@@ -60,7 +61,7 @@ std::optional<Rescued> rescue_snapshot(const HeldSnapshot& held, bool is_job_ove
     const std::vector<std::int64_t> saved = list_checkpoints(folder);
     return !saved.empty() && saved.front() >= step;
   };
-  if (!has_been_claimed(folder) || is_needless()) return std::nullopt;
+  if (!has_lock_file(folder) || is_needless()) return std::nullopt;
   // Ranks on other hosts may take some seconds to go. A job that goes on must not be kept waiting.
   std::shared_ptr<void> lock = share_folder(folder, is_job_over ? 10s : 0s);
   if (!lock && is_job_over) refuse(folder, "another job is writing there");
@@ -77,13 +78,13 @@ std::optional<Rescued> rescue_snapshot(const HeldSnapshot& held, bool is_job_ove
         put_whole(parts, shard_name(shard), {memory.as<char>().data(), memory.bytes});
     }
   } catch (const Error&) {
-    // With no other host to complete them, they would only take the next save's room.
+    // No other host will complete these shards, so they would only take up the next save's room.
     if (std::ssize(here) == count) remove_saved_files(parts);
     throw;
   }
   sync_folder(parts);
   sync_folder(folder);
-  find_seals(folder, shards);
+  find_digests(folder, shards);
   if (!lock) lock = share_folder(folder, 0s);
   if (!lock || !shards.is_whole()) return Rescued{parts, false};
   publish_rescued(folder, shards);
@@ -93,15 +94,15 @@ std::optional<Rescued> rescue_snapshot(const HeldSnapshot& held, bool is_job_ove
 
 std::vector<RescuedShards> list_rescued(const fs::path& folder) {
   std::vector<RescuedShards> all = rescued_in(folder);
-  for (RescuedShards& shards : all) find_seals(folder, shards);
+  for (RescuedShards& shards : all) find_digests(folder, shards);
   return all;
 }
 
 void publish_rescued(const fs::path& folder, const RescuedShards& whole) {
   const fs::path parts = folder / whole.name;
   if (!is_taken(parts)) return;
-  const auto seals = std::views::values(whole.seals);
-  put_whole(parts, manifest_name, format_manifest({whole.step, {seals.begin(), seals.end()}}));
+  const auto digests = std::views::values(whole.digests);
+  put_whole(parts, manifest_name, format_manifest({whole.step, {digests.begin(), digests.end()}}));
   sync_folder(parts);
   const fs::path published = checkpoint_path(folder, whole.step);
   if (std::rename(parts.c_str(), published.c_str()) != 0 && !is_taken(published))

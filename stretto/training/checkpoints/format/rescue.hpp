@@ -10,23 +10,24 @@
 
 namespace stretto::detail::inline training {
 
-/// A Rescue.
+/// The Rescue that the `stretto` command gives its agents.
 std::optional<Rescued> rescue_snapshot(const HeldSnapshot& held, bool is_job_over);
 
 /// What one file system has of a snapshot that is not published yet.
 struct RescuedShards {
-  /// Of its folder.
+  /// The name of its hidden folder.
   std::string name;
   std::int64_t step = 0;
-  /// In the whole snapshot.
+  /// The number of shards in the whole snapshot.
   int count = 0;
-  std::map<int, ShardSeal> seals;
+  std::map<int, ShardDigest> digests;
 
-  bool is_whole() const { return std::ssize(seals) == count; }
+  bool is_whole() const { return std::ssize(digests) == count; }
 };
 
 std::vector<RescuedShards> list_rescued(const std::filesystem::path& folder);
-/// `whole` has the seals of all hosts. It does nothing where none of its shards are.
+/// `whole` has the digests from all hosts. It does nothing on a file system that has none of the
+/// shards.
 void publish_rescued(const std::filesystem::path& folder, const RescuedShards& whole);
 void remove_rescued_up_to(const std::filesystem::path& folder, std::int64_t step);
 

@@ -80,14 +80,16 @@ ShardFile ShardFile::on_disk(const std::filesystem::path& path) {
   return {path, file.size(), std::bind_front(&ReadFile::read, file)};
 }
 
-ShardSeal seal_of(const ShardFile& file) { return {file.bytes, hash_bytes(header_of(file))}; }
+ShardDigest shard_digest_of(const ShardFile& file) {
+  return {file.bytes, hash_bytes(header_of(file))};
+}
 
-void check_seal(const ShardFile& file, const ShardSeal& seal) {
-  if (file.bytes != seal.bytes) {
+void check_digest(const ShardFile& file, const ShardDigest& digest) {
+  if (file.bytes != digest.bytes) {
     refuse(file.name,
-           fmt::format("has {} bytes, and the manifest says {}", file.bytes, seal.bytes));
+           fmt::format("has {} bytes, and the manifest says {}", file.bytes, digest.bytes));
   }
-  if (seal_of(file) != seal) {
+  if (shard_digest_of(file) != digest) {
     refuse(file.name, "its header does not match the manifest's checksum");
   }
 }
@@ -132,7 +134,7 @@ std::string ShardWriter::header() const {
                                                    checkpoint_version, fmt::join(places, ","))}});
 }
 
-ShardSeal ShardWriter::write(const Source& source, const Sink& sink) {
+ShardDigest ShardWriter::write(const Source& source, const Sink& sink) {
   for (std::size_t index = 0; index < pieces_.size(); ++index) {
     StoredPiece& piece = pieces_[index];
     for (std::size_t block = 0; block < piece.checksums.size(); ++block) {

@@ -14,7 +14,7 @@
 
 namespace stretto::detail::inline training {
 
-/// Of shards and manifests alike.
+/// The format version of both shards and manifests.
 constexpr int checkpoint_version = 1;
 constexpr std::uint64_t checksum_block_bytes = 1 << 20;
 
@@ -29,15 +29,16 @@ struct StoredPiece {
   std::uint64_t bytes() const { return slice.count * element_bytes(); }
 };
 
-/// What a manifest knows of a shard.
-struct ShardSeal {
+/// What a manifest records of a shard. The header has the checksums of the data, so this covers the
+/// whole file.
+struct ShardDigest {
   std::uint64_t bytes = 0;
   std::uint64_t header_checksum = 0;
 
-  bool operator==(const ShardSeal&) const = default;
+  bool operator==(const ShardDigest&) const = default;
 };
 
-/// On disk or in memory.
+/// A shard to read from, on disk or in memory.
 struct ShardFile {
   /// For messages.
   std::string name;
@@ -53,9 +54,9 @@ struct ShardIndex {
 };
 
 /// Throws a UsageError if it has no header.
-ShardSeal seal_of(const ShardFile& file);
-/// Throws a UsageError if the file is not the one that has this seal.
-void check_seal(const ShardFile& file, const ShardSeal& seal);
+ShardDigest shard_digest_of(const ShardFile& file);
+/// Throws a UsageError if the file is not the one that has this digest.
+void check_digest(const ShardFile& file, const ShardDigest& digest);
 /// Throws a UsageError that names the damage.
 ShardIndex read_shard_index(const ShardFile& file);
 
@@ -66,13 +67,13 @@ class ShardWriter {
       std::function<std::string_view(std::size_t piece, std::uint64_t offset, std::size_t count)>;
   using Sink = std::function<void(std::uint64_t offset, std::string_view bytes)>;
 
-  /// Takes each piece's `whole` and `slice`.
+  /// Only each piece's `whole` and `slice` need be set.
   explicit ShardWriter(std::vector<StoredPiece> pieces);
 
   std::uint64_t bytes() const { return bytes_; }
   const std::vector<StoredPiece>& pieces() const { return pieces_; }
-  /// The header comes last.
-  ShardSeal write(const Source& source, const Sink& sink);
+  /// The header is written last, since it holds the checksums.
+  ShardDigest write(const Source& source, const Sink& sink);
 
  private:
   std::string header() const;

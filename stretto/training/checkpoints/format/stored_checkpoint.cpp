@@ -22,10 +22,10 @@ fs::path locate(const fs::path& place) {
 
 std::vector<ShardFile> open_shards(const fs::path& checkpoint, const Manifest& manifest) {
   std::vector<ShardFile> files;
-  for (const ShardSeal& seal : manifest.shards) {
+  for (const ShardDigest& digest : manifest.shards) {
     const fs::path path = checkpoint / shard_name(files.size());
     if (!is_taken(path)) refuse(path, "is missing; if another host saved it, copy it here");
-    check_seal(files.emplace_back(ShardFile::on_disk(path)), seal);
+    check_digest(files.emplace_back(ShardFile::on_disk(path)), digest);
   }
   return files;
 }

@@ -9,7 +9,8 @@ namespace stretto::detail::inline training {
 /// Every call throws a UsageError that names the damage that it meets.
 class StoredCheckpoint {
  public:
-  /// A checkpoint, or else the newest in a folder of them or in a run's folder. Reads the headers.
+  /// `place` is a checkpoint, a folder of checkpoints, or a run's folder. Of several checkpoints,
+  /// the newest is taken. Only the headers are read.
   explicit StoredCheckpoint(const std::filesystem::path& place);
 
   const std::filesystem::path& path() const { return path_; }

@@ -24,9 +24,9 @@ std::set<std::string> names_in(const fs::path& folder) {
 
 }  // namespace
 
-/// Of one size, so that it takes one all-gather.
+/// One rank's result. It has a fixed size, so that one all-gather collects all.
 struct DiskStore::Outcome {
-  ShardSeal seal;
+  ShardDigest digest;
   /// Empty, or ended by a zero.
   std::array<char, 492> problem{};
   int cause = 0;
@@ -34,11 +34,11 @@ struct DiskStore::Outcome {
 
 DiskStore::DiskStore(const World& world, const fs::path& folder)
     : world_(world), folder_(fs::absolute(folder)) {
-  const bool holds_claim = is_first_on_its_file_system();
-  // After a restart, a host that was cut off may hold it until it notices.
-  const auto patience = WorldAccess::rank_context(world)->runtime().restarts() > 0 ? 60s : 2s;
+  const bool holds_lock = is_first_on_its_file_system();
+  // After a restart, a host that was cut off may hold the lock until it notices.
+  const auto timeout = WorldAccess::rank_context(world)->runtime().restarts() > 0 ? 60s : 2s;
   refuse_on_every_rank(world, [&] {
-    if (holds_claim) claim_.emplace(folder_, patience);
+    if (holds_lock) lock_.emplace(folder_, timeout);
   });
   publish_rescued_parts();
 }
@@ -46,9 +46,9 @@ DiskStore::DiskStore(const World& world, const fs::path& folder)
 void DiskStore::publish_rescued_parts() const {
   std::map<std::string, RescuedShards> by_name;
   for (auto& of_rank :
-       gather_values(world_, claim_ ? list_rescued(folder_) : std::vector<RescuedShards>{})) {
+       gather_values(world_, lock_ ? list_rescued(folder_) : std::vector<RescuedShards>{})) {
     for (RescuedShards& shards : of_rank)
-      by_name.try_emplace(shards.name, shards).first->second.seals.merge(shards.seals);
+      by_name.try_emplace(shards.name, shards).first->second.digests.merge(shards.digests);
   }
   if (by_name.empty()) return;
   const std::vector<std::int64_t> saved = steps();
@@ -57,11 +57,12 @@ void DiskStore::publish_rescued_parts() const {
     if (shards.is_whole() && shards.step > newest.step) newest = shards;
   }
   refuse_on_every_rank(world_, [&] {
-    if (claim_ && !newest.name.empty()) publish_rescued(folder_, newest);
+    if (lock_ && !newest.name.empty()) publish_rescued(folder_, newest);
   });
 }
 
-// Each host's first rank leaves a mark, and looks for those of the ranks before it.
+// Each host's first rank creates a marker file. It is first on its file system if it sees no marker
+// of a lower rank.
 bool DiskStore::is_first_on_its_file_system() const {
   const int host = WorldAccess::rank_context(world_)->runtime().position().host;
   const auto ranks = gather_values(world_, std::pair(host, std::uint32_t{std::random_device()()}));
@@ -87,7 +88,7 @@ bool DiskStore::is_first_on_its_file_system() const {
 std::vector<std::int64_t> DiskStore::steps() const {
   std::set<std::int64_t, std::greater<>> all;
   for (const auto& steps :
-       gather_values(world_, claim_ ? list_checkpoints(folder_) : std::vector<std::int64_t>{})) {
+       gather_values(world_, lock_ ? list_checkpoints(folder_) : std::vector<std::int64_t>{})) {
     all.insert(steps.begin(), steps.end());
   }
   return {all.begin(), all.end()};
@@ -97,18 +98,18 @@ std::optional<std::string> DiskStore::load(std::int64_t step, const SavedState& 
   const fs::path path = path_of(step);
   std::optional<Manifest> own;
   auto problem = first_error(world_, [&] {
-    if (claim_ && is_taken(path)) own = read_manifest(path);
+    if (lock_ && is_taken(path)) own = read_manifest(path);
     if (own && own->step != step) refuse(path, fmt::format("holds step {}", own->step));
   });
   if (problem) return problem;
   const auto manifests = gather_values(world_, own);
   const auto found = std::ranges::find_if(manifests, [](auto& each) { return each.has_value(); });
   if (found == manifests.end()) return shown(path.native()) + ": has gone";
-  const std::vector<ShardSeal>& seals = (*found)->shards;
+  const std::vector<ShardDigest>& digests = (*found)->shards;
 
-  ShardSet shards{.name = path, .count = static_cast<int>(seals.size()), .open = [&](int shard) {
+  ShardSet shards{.name = path, .count = static_cast<int>(digests.size()), .open = [&](int shard) {
                     ShardFile file = ShardFile::on_disk(path / shard_name(shard));
-                    check_seal(file, seals[shard]);
+                    check_digest(file, digests[shard]);
                     return file;
                   }};
   const std::set<std::string> names = names_in(path);
@@ -119,20 +120,20 @@ std::optional<std::string> DiskStore::load(std::int64_t step, const SavedState& 
 }
 
 void DiskStore::set_aside_after(std::int64_t step, std::string_view suffix) const {
-  if (claim_) claim_->set_aside_after(step, suffix);
+  if (lock_) lock_->set_aside_after(step, suffix);
 }
 
 void DiskStore::prune(Retention kept) const {
-  if (claim_) claim_->prune(kept);
+  if (lock_) lock_->prune(kept);
 }
 
 std::vector<DiskStore::Outcome> DiskStore::on_every_rank(
-    const std::function<ShardSeal()>& work) const {
+    const std::function<ShardDigest()>& work) const {
   const Buffer all = Buffer::allocate(sizeof(Outcome) * world_.size());
   const std::span outcomes = all.as<Outcome>();
   Outcome& own = outcomes[world_.rank()] = {};
   try {
-    own.seal = work();
+    own.digest = work();
   } catch (const Error& error) {
     const std::string problem = fmt::format("rank {}: {}", world_.rank(), error.what());
     problem.copy(own.problem.data(), own.problem.size() - 1);
@@ -149,8 +150,8 @@ std::vector<DiskStore::Outcome> DiskStore::on_every_rank(
   return {outcomes.begin(), outcomes.end()};
 }
 
-std::optional<FileError> DiskStore::save(Retention kept, StagedShard& image) const {
-  Manifest manifest{.step = image.step()};
+std::optional<FileError> DiskStore::save(Retention kept, StagedShard& staged_shard) const {
+  Manifest manifest{.step = staged_shard.step()};
   std::optional<FileError> problem;
   auto note = [&](const Outcome& outcome) {
     if (!problem && outcome.problem.front() != 0)
@@ -160,21 +161,21 @@ std::optional<FileError> DiskStore::save(Retention kept, StagedShard& image) con
     const fs::path staged = staging_path(folder_, manifest.step);
     create_folder(staged);
     NewFile file(staged / shard_name(world_.rank()));
-    const ShardSeal seal =
-        image.write(FaultPoint::checkpoint, std::bind_front(&NewFile::write_at, &file));
+    const ShardDigest digest =
+        staged_shard.write(FaultPoint::checkpoint, std::bind_front(&NewFile::write_at, &file));
     file.sync();
-    return seal;
+    return digest;
   });
   for (const Outcome& outcome : written) {
     note(outcome);
-    manifest.shards.push_back(outcome.seal);
+    manifest.shards.push_back(outcome.digest);
   }
   const std::vector<Outcome> published = on_every_rank([&] {
-    if (claim_) problem ? claim_->abandon(manifest.step) : claim_->publish(manifest);
-    return ShardSeal{};
+    if (lock_) problem ? lock_->abandon(manifest.step) : lock_->publish(manifest);
+    return ShardDigest{};
   });
   std::ranges::for_each(published, note);
-  if (claim_ && !problem) remove_rescued_up_to(folder_, manifest.step);
+  if (lock_ && !problem) remove_rescued_up_to(folder_, manifest.step);
   if (!problem) prune(kept);
   return problem;
 }

@@ -24,13 +24,13 @@ SliceSink sink_into(const at::Tensor& values) {
   };
 }
 
-class Loading {
+class StateLoader {
  public:
-  Loading(const World& world, const ShardSet& shards)
-      : world_(world), shards_(shards), viewers_(shards.count) {
+  StateLoader(const World& world, const ShardSet& shards)
+      : world_(world), shards_(shards), holders_(shards.count) {
     const std::vector<std::vector<int>> seen = gather_values(world, shards.here);
     for (Rank rank = 0; rank < world.size(); ++rank) {
-      for (const int shard : seen[rank]) viewers_.at(shard).push_back(rank);
+      for (const int shard : seen[rank]) holders_.at(shard).push_back(rank);
     }
   }
 
@@ -39,8 +39,8 @@ class Loading {
     std::vector<std::pair<int, ShardIndex>> own;
     auto problem = first_error(world_, [&] {
       for (int shard = 0; shard < shards_.count; ++shard) {
-        if (viewers_[shard].empty()) refuse(shards_.name + "/" + shard_name(shard), "is missing");
-        if (viewer_of(shard, shard) == world_.rank())
+        if (holders_[shard].empty()) refuse(shards_.name + "/" + shard_name(shard), "is missing");
+        if (holder_of(shard, shard) == world_.rank())
           own.emplace_back(shard, read_shard_index(file(shard)));
       }
     });
@@ -59,7 +59,7 @@ class Loading {
     std::vector<StoredBlock> remote;
     for (const StateTensor& tensor : wanted) {
       for (const StoredBlock& block : contents_->blocks_of(tensor.name, tensor.slice)) {
-        if (std::ranges::binary_search(viewers_[block.shard], world_.rank())) {
+        if (std::ranges::binary_search(holders_[block.shard], world_.rank())) {
           attempt([&] { unpack(tensor, block, read(block)); });
         } else {
           targets.push_back(&tensor);
@@ -83,8 +83,8 @@ class Loading {
   }
 
  private:
-  Rank viewer_of(std::size_t shard, std::size_t turn) const {
-    return viewers_[shard][turn % viewers_[shard].size()];
+  Rank holder_of(std::size_t shard, std::size_t turn) const {
+    return holders_[shard][turn % holders_[shard].size()];
   }
 
   const ShardFile& file(std::size_t shard) {
@@ -117,11 +117,12 @@ class Loading {
     for (Rank rank = 0; rank < world_.size(); ++rank) {
       if (round >= asked[rank].size()) continue;
       const StoredBlock& block = asked[rank][round];
-      const Rank server = viewer_of(block.shard, rank);
+      const Rank server = holder_of(block.shard, rank);
       if (rank == world_.rank())
         receives.push_back({members[server], Buffer::allocate(block.bytes)});
       if (server != world_.rank()) continue;
-      // The receiver names the shard if what comes does not match its checksum.
+      // If the read fails, zeros are sent, and the receiver reports the shard for its wrong
+      // checksum.
       std::string bytes(block.bytes, '\0');
       attempt([&] { bytes = read(block); });
       sends.push_back({members[rank], Buffer::copy_of(std::as_bytes(std::span(bytes)))});
@@ -135,8 +136,8 @@ class Loading {
 
   const World& world_;
   const ShardSet& shards_;
-  /// By shard, in rising order.
-  std::vector<std::vector<Rank>> viewers_;
+  /// For each shard, the ranks that can read it, in rising order.
+  std::vector<std::vector<Rank>> holders_;
   std::map<std::size_t, ShardFile> files_;
   std::optional<Contents> contents_;
   std::exception_ptr failure_;
@@ -146,16 +147,16 @@ class Loading {
 
 std::optional<std::string> load_state(const World& world, const ShardSet& shards,
                                       const SavedState& state) {
-  Loading loading(world, shards);
-  std::optional<std::string> problem = loading.read_headers();
+  StateLoader loader(world, shards);
+  std::optional<std::string> problem = loader.read_headers();
   if (problem) return problem;
   std::vector<StateTensor> wanted;
   try {
-    wanted = state.to_load(loading.contents(), shards.count);
+    wanted = state.to_load(loader.contents(), shards.count);
   } catch (const UsageError& misfit) {
     refuse(shards.name, fmt::format("cannot be loaded: {}", misfit.what()));
   }
-  state.load([&] { problem = loading.fill(wanted); });
+  state.load([&] { problem = loader.fill(wanted); });
   if (problem) return problem;
   for (const StateTensor& tensor : wanted) {
     if (tensor.assign) tensor.assign(tensor.values.view(tensor.shape));

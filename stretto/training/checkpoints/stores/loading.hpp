@@ -11,12 +11,13 @@ struct ShardSet {
   std::string name;
   int count = 0;
   std::vector<int> here;
-  /// Of those. Throws a UsageError.
+  /// Opens one of the shards in `here`. Throws a UsageError.
   std::function<ShardFile(int shard)> open;
 };
 
-/// Every rank calls it. If the shards are missing or damaged, it says so on all, and the engines
-/// hold a mix until another load succeeds. Throws a UsageError if they do not fit this program.
+/// Every rank calls it. If shards are missing or damaged, it returns the problem on all ranks, and
+/// the engines hold a mix of old and loaded state until another load succeeds. Throws a UsageError
+/// if the shards do not fit this program.
 std::optional<std::string> load_state(const World& world, const ShardSet& shards,
                                       const SavedState& state);
 

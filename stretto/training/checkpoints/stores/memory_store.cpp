@@ -50,7 +50,7 @@ std::optional<std::string> MemoryStore::load(const Snapshot& snapshot,
     return ShardFile{fmt::format("shard {} of {}", shard, shards.name), bytes.size(),
                      [this, bytes, memory](std::uint64_t offset, std::size_t count) {
                        std::string part(bytes.substr(offset, count));
-                       if (bytes.size() > most_touched_bytes) snapshots_->let_go(memory);
+                       if (bytes.size() > most_touched_bytes) snapshots_->release_pages(memory);
                        return part;
                      }};
   };
@@ -79,26 +79,26 @@ void MemoryStore::pin(const Buffer& file) {
   }
 }
 
-std::optional<FileError> MemoryStore::save(StagedShard& image) {
-  const std::optional<Buffer> memory =
-      on_loop([bytes = image.bytes()](Snapshots& snapshots) { return snapshots.begin(bytes); });
+std::optional<FileError> MemoryStore::save(StagedShard& staged_shard) {
+  const std::optional<Buffer> memory = on_loop(
+      [bytes = staged_shard.bytes()](Snapshots& snapshots) { return snapshots.begin(bytes); });
   if (!memory)
     return FileError("some host has too little memory to spare, or too low a `ulimit -f`", ENOMEM);
   // A GPU can copy all at once, so that the next update need not wait for the checksums.
   if (!world_.device().is_cpu()) {
     pin(*memory);
-    image.stage_in(*memory);
+    staged_shard.stage_in(*memory);
   }
   std::size_t touched = 0;
-  image.write(FaultPoint::snapshot, [&](std::uint64_t offset, std::string_view bytes) {
+  staged_shard.write(FaultPoint::snapshot, [&](std::uint64_t offset, std::string_view bytes) {
     char* const place = memory->as<char>().data() + offset;
     if (bytes.data() != place) bytes.copy(place, bytes.size());
     touched += bytes.size();
     if (touched < most_touched_bytes) return;
-    snapshots_->let_go(*memory);
+    snapshots_->release_pages(*memory);
     touched = 0;
   });
-  on_loop([step = image.step()](Snapshots& snapshots) { return snapshots.commit(step); });
+  on_loop([step = staged_shard.step()](Snapshots& snapshots) { return snapshots.commit(step); });
   return std::nullopt;
 }
 

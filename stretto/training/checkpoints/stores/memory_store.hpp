@@ -15,12 +15,13 @@ class MemoryStore {
   /// If the job ends badly, its agents write the newest to `folder`, if that is an absolute path.
   MemoryStore(World world, std::shared_ptr<Snapshots> snapshots, const std::string& folder);
 
-  /// The newest that is whole, and of no later step.
+  /// The newest complete snapshot that is not of a later step.
   std::optional<Snapshot> recover_up_to(std::int64_t step) const;
   /// As load_state.
   std::optional<std::string> load(const Snapshot& snapshot, const SavedState& state) const;
-  /// For any thread, beside the program's own collectives. Returns why it failed, on every rank.
-  std::optional<FileError> save(StagedShard& image);
+  /// Any thread may call it, while the program runs its own collectives. Returns why it failed, the
+  /// same on every rank.
+  std::optional<FileError> save(StagedShard& staged_shard);
   void forget_after(std::int64_t step) const;
 
  private:
@@ -30,7 +31,8 @@ class MemoryStore {
 
   World world_;
   std::shared_ptr<Snapshots> snapshots_;
-  /// The pages of this rank's last files, oldest first. Pinning takes longer than a copy does.
+  /// The page-locked memory of this rank's last files, oldest first. It is kept because pinning
+  /// takes longer than a copy does.
   std::deque<Buffer> pinned_;
 };
 

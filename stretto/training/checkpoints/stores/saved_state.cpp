@@ -14,7 +14,7 @@
 namespace stretto::detail::inline training {
 namespace {
 
-// A program's own names cannot have a slash.
+// It cannot collide with a program's own names, since those have no slash.
 std::string generator_name(Rank rank, const at::Generator& generator) {
   return per_rank_name(rank, "generator/" + c10::DeviceTypeName(generator.device().type(), true));
 }
@@ -221,7 +221,8 @@ std::vector<StateTensor> SavedState::to_load(const Contents& contents, int ranks
   expect_no_other(contents, prefixes, wanted);
   if (!has_generators_) return wanted;
 
-  // On other ranks, devices or versions of LibTorch, no draw could be the same anyway.
+  // Generators are not restored on another number of ranks, device type or version of LibTorch,
+  // where the draws could not be the same anyway.
   for (auto [generator, state] : RandomState(world_.device()).states()) {
     const TensorLayout* layout = contents.find(generator_name(world_.rank(), generator));
     if (ranks != world_.size() || !layout || layout->shape != state.sizes().vec()) continue;

@@ -20,7 +20,7 @@ class SavedState {
     std::function<void(const at::Tensor&)> set;
     bool is_per_rank = false;
     Checkpointer::Regroup regroup;
-    /// Where it was not saved, it stays as it is.
+    /// If the checkpoint lacks it, it keeps its present value.
     bool is_optional = false;
   };
 
@@ -39,14 +39,14 @@ class SavedState {
   };
   /// What the engines have done since the last call.
   Steps take_steps() const;
-  /// About what this rank saves.
+  /// Roughly how many bytes this rank saves.
   std::uint64_t bytes() const;
   /// What this rank saves. Every rank calls it. The engines' next updates wait for `read`.
   std::vector<StateTensor> to_save(const std::shared_future<void>& read) const;
-  /// What this rank loads of what `ranks` ranks saved. Every rank calls it, and all throw a
-  /// UsageError if the contents do not fit this program.
+  /// The tensors that this rank loads from a state that `ranks` ranks saved. Every rank calls it,
+  /// and all throw a UsageError if the contents do not fit this program.
   std::vector<StateTensor> to_load(const Contents& contents, int ranks) const;
-  /// Lets `fill` write to those tensors.
+  /// Calls `fill` while the engines allow writes to the tensors of to_load().
   void load(const std::function<void()>& fill) const;
 
  private:
@@ -76,22 +76,23 @@ SavedState::Value number_at(Number& value) {
 }
 SavedState::Value text_at(std::string& value);
 
-/// For what older checkpoints lack.
-inline SavedState::Value if_there(SavedState::Value value) {
+/// Marks a value that older checkpoints may lack.
+inline SavedState::Value optional_value(SavedState::Value value) {
   value.is_optional = true;
   return value;
 }
 
 struct CheckpointerAccess {
-  /// For a value that has no place of its own to refer to.
+  /// Adds a value by its getter and setter, where there is no variable to refer to.
   static void add(Checkpointer& checkpointer, const std::string& name, SavedState::Value value);
-  /// The program's own view of the last step, beside that of the engines. Alike on every rank.
+  /// Says whether the program itself finds the last step free of divergence. The engines' view
+  /// counts too. Every rank must give the same.
   static void set_sound(Checkpointer& checkpointer, bool is_sound);
-  /// For a run that has diverged: no later step is resumed from, nor one since its loss began to
-  /// rise. Returns the last that may be. Every rank calls it.
+  /// For a run that has diverged: discards the saves after `step`, and those since the loss began
+  /// to rise. Returns the last step that may be resumed from. Every rank calls it.
   static std::int64_t discard_after(Checkpointer& checkpointer, std::int64_t step);
-  /// As LossTrend::last_calm.
-  static std::int64_t last_calm(const Checkpointer& checkpointer);
+  /// As LossTrend::last_stable_step.
+  static std::int64_t last_stable_step(const Checkpointer& checkpointer);
   /// Repeats `save` for a while, as Checkpointer::save() does, if it throws that the disk is full.
   /// It must throw alike on every rank.
   static void wait_for_room(Checkpointer& checkpointer, const std::function<void()>& save);

@@ -8,7 +8,7 @@
 namespace stretto::detail::inline training {
 namespace {
 
-// So that every piece is aligned in the file.
+// Putting the widest element types first keeps every piece aligned in the file.
 std::vector<StateTensor> widest_first(std::vector<StateTensor> tensors) {
   std::ranges::stable_sort(tensors, std::greater{},
                            [](auto& tensor) { return tensor.values.element_size(); });
@@ -48,7 +48,7 @@ void StagedShard::stage_in(const Buffer& file) {
   read_.reset();
 }
 
-ShardSeal StagedShard::write(FaultPoint point, const ShardWriter::Sink& sink) {
+ShardDigest StagedShard::write(FaultPoint point, const ShardWriter::Sink& sink) {
   const auto release = c10::make_scope_exit([this] { read_.reset(); });
   at::Tensor block;
   auto source = [&](std::size_t piece, std::uint64_t offset, std::size_t count) {

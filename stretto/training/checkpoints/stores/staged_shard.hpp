@@ -11,7 +11,7 @@ namespace stretto::detail::inline training {
 
 class StagedShard {
  public:
-  /// On the thread that drives the engines.
+  /// Construct it on the thread that drives the engines.
   StagedShard(const World& world, const SavedState& state, std::int64_t step);
 
   std::int64_t step() const { return step_; }
@@ -20,15 +20,15 @@ class StagedShard {
   /// takes them from there.
   void stage_in(const Buffer& file);
   /// Call it at most once. It lets the engines go on, as destroying it does.
-  ShardSeal write(FaultPoint point, const ShardWriter::Sink& sink);
+  ShardDigest write(FaultPoint point, const ShardWriter::Sink& sink);
 
  private:
   RankRuntime& runtime_;
   const std::int64_t step_;
-  /// The engines wait for as long as it lives.
+  /// The engines' next updates wait for as long as this promise lives.
   std::optional<std::promise<void>> read_{std::in_place};
   std::vector<StateTensor> tensors_;
-  /// After the tensors, since some of them are copies that are still being made.
+  /// It is constructed after `tensors_`, since some of those are copies that are still being made.
   BackgroundReader reader_;
   ShardWriter writer_;
 };

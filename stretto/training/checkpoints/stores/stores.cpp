@@ -4,14 +4,14 @@
 
 namespace stretto::detail::inline training {
 
-Stores::Stores(const World& world, const CheckpointOptions& options, int turn) {
+Stores::Stores(const World& world, const CheckpointOptions& options, int ordinal) {
   RankRuntime& runtime = WorldAccess::rank_context(world)->runtime();
   recovers_from_memory = runtime.may_restart();
   if (!options.folder.empty()) disk.emplace(world, options.folder);
   if (!disk && !recovers_from_memory) return;
   if (auto snapshots = runtime.snapshots(WorldAccess::members(world)))
     memory.emplace(world, std::move(snapshots),
-                   disk ? disk->folder().native() : std::to_string(turn));
+                   disk ? disk->folder().native() : std::to_string(ordinal));
 }
 
 std::vector<std::int64_t> Stores::steps() const {

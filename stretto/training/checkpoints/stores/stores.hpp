@@ -12,25 +12,26 @@ struct Loaded {
   /// A checkpoint's path, or "memory".
   std::string source;
   bool is_on_disk = false;
-  /// What is wrong with each newer one.
+  /// What is wrong with each newer save that was passed over.
   std::vector<std::string> problems;
 };
 
 struct Stores {
-  /// `turn` tells the snapshots of checkpointers without a folder apart.
-  Stores(const World& world, const CheckpointOptions& options, int turn = 0);
+  /// `ordinal` tells apart the snapshots of checkpointers that have no folder.
+  Stores(const World& world, const CheckpointOptions& options, int ordinal = 0);
 
-  /// Nothing if nothing is saved. Throws a UsageError if nothing that is saved
-  /// can be used.
+  /// Loads the newest usable save, and returns nothing if there is no save at all. Throws a
+  /// UsageError if there are saves and none can be used.
   std::optional<Loaded> load_newest(const SavedState& state, std::int64_t up_to = INT64_MAX) const;
-  /// All that could be loaded, unless they are damaged.
+  /// The steps that could be loaded, unless they are damaged.
   std::vector<std::int64_t> steps() const;
 
-  /// Without restarts, snapshots are only for a rescue.
+  /// False in a job without restarts, whose snapshots serve only to be written to disk after a
+  /// failure.
   bool recovers_from_memory = false;
-  /// Unless the job keeps no snapshots, or nothing would ever read one.
+  /// Empty if the job keeps no snapshots, or nothing would ever read one.
   std::optional<MemoryStore> memory;
-  /// Unless there is no folder.
+  /// Empty if there is no folder.
   std::optional<DiskStore> disk;
 };
 

@@ -1,4 +1,4 @@
-#include "apps/plan/flow.hpp"
+#include "apps/plan/schedule_stats.hpp"
 
 #include <algorithm>
 #include <numeric>
@@ -11,7 +11,7 @@ namespace {
 
 using Pass = Task::Pass;
 
-/// For each stage, the most microbatches that have had the one pass and not yet the other.
+/// For each stage, the most microbatches that have had the `first` pass and not yet the `last`.
 std::vector<double> most_between(const TaskOrder& order, Pass first, Pass last) {
   std::vector<double> now(order.stages);
   std::vector<double> most(order.stages);
@@ -24,7 +24,8 @@ std::vector<double> most_between(const TaskOrder& order, Pass first, Pass last) 
 
 }  // namespace
 
-Flows::Flows(const PlanRequest& request, const PipelineOptions& pipeline) : pipeline_(pipeline) {
+ScheduleSimulator::ScheduleSimulator(const PlanRequest& request, const PipelineOptions& pipeline)
+    : pipeline_(pipeline) {
   const std::vector<double> costs = request.model.costs(request.seq_len);
   pipeline_.blocks_per_stage = split_into_stages(costs, pipeline);
   const double mean = std::reduce(costs.begin(), costs.end()) / pipeline.ranks;
@@ -39,44 +40,45 @@ Flows::Flows(const PlanRequest& request, const PipelineOptions& pipeline) : pipe
   busiest_ = std::ranges::max(by_rank);
 }
 
-std::vector<StageCost> Flows::costs(bool recompute) const {
+std::vector<StageCost> ScheduleSimulator::costs(bool recompute) const {
   std::vector<StageCost> costs;
   costs.reserve(forward_.size());
   for (const double cost : forward_) costs.push_back({cost, recompute ? 2 * cost : cost, cost});
   return costs;
 }
 
-Flow Flows::play(std::int64_t rounds, bool recompute) const {
+ScheduleStats ScheduleSimulator::simulate(std::int64_t rounds, bool recompute) const {
   const TaskOrder order = order_tasks(pipeline_, rounds, /*trains=*/true);
   const double passes = recompute ? 4 : 3;
-  Flow flow{.length = time_tasks(order, costs(recompute)).length / (passes * busiest_),
-            .held_by_stage = most_between(order, Pass::forward,
-                                          order.splits_backward ? Pass::weights : Pass::backward),
-            .deferred_by_stage = order.splits_backward
-                                     ? most_between(order, Pass::backward, Pass::weights)
-                                     : std::vector<double>(order.stages)};
+  ScheduleStats stats{
+      .length = time_tasks(order, costs(recompute)).length / (passes * busiest_),
+      .in_flight_by_stage = most_between(order, Pass::forward,
+                                         order.splits_backward ? Pass::weights : Pass::backward),
+      .deferred_by_stage = order.splits_backward
+                               ? most_between(order, Pass::backward, Pass::weights)
+                               : std::vector<double>(order.stages)};
   for (int rank = 0; rank < pipeline_.ranks; ++rank) {
-    flow.held_by_rank.push_back(static_cast<double>(most_in_flight(order, rank)));
+    stats.in_flight_by_rank.push_back(static_cast<double>(most_in_flight(order, rank)));
   }
-  return flow;
+  return stats;
 }
 
 // Once a pipeline is full, each further microbatch takes the busiest rank's time.
-Flow Flows::of(std::int64_t rounds, bool recompute) {
+ScheduleStats ScheduleSimulator::of(std::int64_t rounds, bool recompute) {
   const std::int64_t ranks = pipeline_.ranks;
-  const std::int64_t played = std::min(rounds, (2 * ranks) + (rounds % ranks));
-  const auto [known, is_new] = played_.try_emplace({played, recompute});
-  if (is_new) known->second = play(played, recompute);
+  const std::int64_t simulated = std::min(rounds, (2 * ranks) + (rounds % ranks));
+  const auto [known, is_new] = simulated_.try_emplace({simulated, recompute});
+  if (is_new) known->second = simulate(simulated, recompute);
 
-  Flow flow = known->second;
-  const auto further = static_cast<double>(rounds - played);
-  flow.length += further;
-  flow.bubble = std::max(0., 1 - (static_cast<double>(rounds) / (flow.length * busiest_)));
+  ScheduleStats stats = known->second;
+  const auto further = static_cast<double>(rounds - simulated);
+  stats.length += further;
+  stats.bubble = std::max(0., 1 - (static_cast<double>(rounds) / (stats.length * busiest_)));
   if (ranks > 1 && pipeline_.schedule == PipelineSchedule::gpipe) {
-    for (double& held : flow.held_by_stage) held += further;
-    for (double& held : flow.held_by_rank) held += further;
+    for (double& held : stats.in_flight_by_stage) held += further;
+    for (double& held : stats.in_flight_by_rank) held += further;
   }
-  return flow;
+  return stats;
 }
 
 }  // namespace stretto::detail::inline apps
