@@ -50,9 +50,11 @@ def definitions(source: str) -> Iterator[tuple[str, int]]:
             continue
         if prefix is not None and (space := NAMESPACE.fullmatch(head)):
             if space[1] != "":
-                inner = f"{prefix}{space[1]}::" if space[1] else prefix
-        elif prefix is not None and (name := name_in(head, mark == "{")):
-            yield prefix + name, code.count("\n", 0, statement.end()) + 1
+                # Layers see each other's names through their inline namespaces, so these clash too.
+                name = re.sub(r"::inline \w+", "", space[1] or "")
+                inner = f"{prefix}{name}::" if name else prefix
+        elif prefix is not None and (defined := name_in(head, mark == "{")):
+            yield prefix + defined, code.count("\n", 0, statement.end()) + 1
         if mark == "{":
             scopes.append(inner)
 
