@@ -23,7 +23,7 @@ void train(stretto::World& world) {
     const stretto::StepResult result = engine.step();
     if (world.rank() == 0 && result.step % 50 == 0) std::cout << "loss " << result.loss << '\n';
   }
-  engine.finish();  // Serves the ranks that have more batches.
+  engine.finish();  // Ranks may have unequal numbers of batches.
 }
 
 int main() { return stretto::run(train); }

@@ -152,7 +152,7 @@ TEST(Manual, Data) {
       for (auto& batch : stretto::Loader(sampler.batches({.epoch = epoch}), load, {.workers = 2})) {
         train_on(batch);
       }
-      engine.finish();  // Serves the ranks that have one batch more.
+      engine.finish();  // Ranks may have unequal numbers of batches.
     }
     EXPECT_EQ(seen, epochs * samples / 2);
 

@@ -84,7 +84,7 @@ void train(stretto::World& world, const Arguments& arguments) {
       engine.step();
       sums[0] += loss.detach();
     }
-    engine.finish();  // Serves the ranks that have one batch more.
+    engine.finish();  // Ranks may have unequal numbers of batches.
 
     for (const Images& batch : batches(world, test, 0)) {
       const torch::NoGradGuard no_grad;

@@ -22,7 +22,7 @@ for x, y in DataLoader(data, batch_sampler=stretto.Sampler(data, global_batch=32
     loss.backward()
     optimizer.step()
     optimizer.zero_grad()
-engine.finish()  # Serves the ranks that have more batches.
+engine.finish()  # Ranks may have unequal numbers of batches.
 
 state = engine.state_dict(rank=0)
 if world.rank == 0:
