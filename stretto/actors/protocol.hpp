@@ -23,12 +23,12 @@ constexpr const char* printer_name = "printer";
 constexpr const char* agent_name = "agent";
 constexpr const char* rank_name = "rank";
 
-/// For a request that the coordinator ends, by its reply, by ending the job or by going away.
+/// The timeout of a request that needs none: the coordinator replies, ends the job or is lost.
 constexpr Duration while_job_lasts = Duration::max();
 
 // To the coordinator, from anyone.
 
-/// The coordinator returns an external rank's, since no launcher of ours watches rank 0.
+/// A heartbeat.
 struct Beat {};
 
 /// A signal has asked the job to stop.
@@ -38,23 +38,27 @@ struct Interrupt {
 
 // To the coordinator, from an agent.
 
+/// An agent's first message.
 struct RegisterAgent {
   HostFacts host;
 };
 
+/// The program of the ranks could not be run.
 struct NotStarted {
   std::string why;
+  /// The user's command is at fault.
   bool usage = false;
 };
 
 struct Exited {
   Rank rank = 0;
   Exit exit;
-  /// It ended by a signal from its agent, which makes that a consequence.
+  /// Its agent ended it, so its exit is a consequence of a failure and not the cause.
   bool stopped = false;
 };
 
-/// Its process has been suspended for too long. Heartbeats tell that only from joining to leaving.
+/// A rank's process has been suspended for too long. Heartbeats would miss that before the rank has
+/// joined and after it has left.
 struct Frozen {
   Rank rank = 0;
 };
@@ -68,7 +72,7 @@ struct JoinReply {
   RankPosition position;
   Duration stall_timeout = std::chrono::minutes(10);
   bool single_host = true;
-  /// The one that leads to the other hosts. Empty if unknown.
+  /// The network interface that leads to the other hosts. Empty if unknown.
   std::string interface;
   int restarts = 0;
   bool may_restart = false;
@@ -84,21 +88,23 @@ struct Join {
   using Reply = JoinReply;
 };
 
-/// Answered once every rank has sent it. After the last, a rank is free to go.
+/// Answered once every rank has sent it. After the last barrier, a rank is free to exit.
 struct JobBarrier {
   bool last = false;
   using Reply = void;
 };
 
+/// Where a rank thinks that its failure comes from.
 enum class Blame : std::uint8_t { own, usage, peer, stall };
 
+/// An exception has ended a rank's work. Answered once the rank may exit.
 struct Fail {
   Blame blame = Blame::own;
   std::string message;
   using Reply = void;
 };
 
-/// The state up to this step is safe.
+/// A snapshot or a checkpoint holds this step, which counts as progress.
 struct Committed {
   std::int64_t step = 0;
 };
@@ -117,7 +123,7 @@ struct Stopped {
 
 // To the coordinator, from the launcher.
 
-/// The process that was to be or to start this host's agent has ended.
+/// The process that runs this host's agent (ssh, srun or the agent itself) has ended.
 struct AgentExited {
   int host = 0;
   Exit exit;
@@ -184,7 +190,7 @@ struct Abort {
 
 // To an agent or a rank.
 
-/// It has been given up on, and must end at once.
+/// The job has given up on this process, which must end at once.
 struct Evict {};
 
 using ToCoordinator =

@@ -11,7 +11,7 @@ namespace stretto::detail::inline actors {
 
 class FlightRecordServer : public Actor {
  public:
-  static constexpr const char* name = "witness";
+  static constexpr const char* name = "flight records";
 
   /// The rank sends this to its own server, once its collectives exist.
   struct Observe {

@@ -10,7 +10,7 @@
 
 namespace stretto::detail::inline actors {
 
-constexpr const char* straggler_detector_name = "pace watch";
+constexpr const char* straggler_detector_name = "straggler detector";
 
 /// Ranks that do the same work for a microbatch: those of one stage of one engine.
 struct PeerGroup {

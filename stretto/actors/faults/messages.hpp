@@ -7,7 +7,7 @@
 namespace stretto::detail::inline actors::control {
 
 constexpr const char* injector_name = "injector";
-constexpr const char* fault_relay_name = "victim";
+constexpr const char* fault_relay_name = "fault relay";
 
 /// Asks for the sender's faults that have not fired, by their place on the command line.
 struct Arm {

@@ -82,7 +82,7 @@ void Region::clear() {
 
 void Region::arrange(const FileSizes& sizes, std::string_view folder) {
   invariant(!info() && memory_.bytes >= bytes_for(sizes, folder),
-            "a shelf is blank, and large enough");
+            "a region is blank, and large enough");
   header_of(memory_).entries = sizes.size();
   header_of(memory_).folder_bytes = folder.size();
   folder.copy(folder_of(memory_).data(), folder.size());
