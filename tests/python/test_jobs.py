@@ -10,7 +10,6 @@ from pathlib import Path
 import pytest
 
 HERE = Path(__file__).parent
-CASES = ["models", "training", "pipelines", "habits", "saving", "collectives", "precision", "meta"]
 
 
 @pytest.fixture(scope="module")
@@ -21,19 +20,6 @@ def run(stretto):
         return subprocess.run(words, capture_output=True, text=True, timeout=900, cwd=HERE)
 
     return run
-
-
-@pytest.mark.parametrize("ranks", [2, 3])
-def test_the_cases_pass_on_every_rank(run, ranks, tmp_path):
-    files = [f"ranks/{name}.py" for name in CASES]
-    # Compiling is slow, and has nothing to do with the number of ranks.
-    chosen = "" if ranks == 2 else "not compiled"
-    flags = ["-xs", "-p", "no:cacheprovider", "--confcutdir=ranks", "-k", chosen]
-    variables = [f"-xSTRETTO_TEST_FOLDER={tmp_path}", "-xGLOO_SOCKET_IFNAME=lo"]
-    result = run(ranks, "-m", "pytest", *flags, *files, flags=variables)
-    assert result.returncode == 0, result.stdout + result.stderr
-    assert len(re.findall(r"\d+ passed", result.stdout)) == ranks
-    print(result.stdout)
 
 
 def said(result, word):

@@ -1,4 +1,4 @@
-"""These cases run on every rank of a job at once. test_jobs.py starts the job."""
+"""These cases run on every rank of a job at once. test_ranks.py starts the job."""
 
 import os
 from pathlib import Path
@@ -6,6 +6,8 @@ from pathlib import Path
 import pytest
 
 import stretto
+
+pytest_plugins = ["verdicts"]
 
 
 @pytest.fixture
