@@ -1,10 +1,8 @@
 """Runs of `stretto train` that are stopped, broken and resumed, and the unbroken one to equal."""
 
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
 
-import pytest
 from train_support import Setting, call, make_model, make_text, read_lines
 
 STEPS = 12
@@ -55,26 +53,3 @@ class Run:
 
     def checkpoints(self):
         return {path.name for path in (self.folder / "checkpoints").iterdir()} - {".lock"}
-
-
-@pytest.fixture(scope="session")
-def setting(tmp_path_factory):
-    return make_setting(tmp_path_factory.mktemp("inputs"))
-
-
-@pytest.fixture(scope="session")
-def unbroken(stretto, setting, tmp_path_factory):
-    """Gives the finished run that has these flags."""
-
-    @cache
-    def finished(*flags):
-        run = Run(stretto, setting, tmp_path_factory.mktemp("unbroken"))
-        run.train(*flags)
-        return run
-
-    return finished
-
-
-@pytest.fixture
-def job(stretto, setting, tmp_path):
-    return Run(stretto, setting, tmp_path / "a run")

@@ -1,5 +1,6 @@
 """After a fault, `stretto train` ends on the bits of an unbroken run."""
 
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -46,7 +47,22 @@ def test_a_step_that_always_fails_ends_the_job_with_its_cause(job):
     assert "rank 1 (localhost) was killed by SIGKILL" in result.stderr
 
 
-def test_a_short_soak():
+@pytest.fixture
+def own_shared_memory():
+    """Words to put before a command, so that the only shared memory that it sees is its own."""
+    words = ["unshare", "--ipc", "--mount", *(["--map-root-user"] if os.geteuid() else [])]
+    words += ["sh", "-c", 'mount -t tmpfs tmpfs /dev/shm && exec "$@"', "sh"]
+    if subprocess.run(["env", *words, "true"], capture_output=True, check=False).returncode == 0:
+        return words
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        give_up = pytest.fail if os.environ.get("STRETTO_REQUIRE_HOSTS") else pytest.skip
+        give_up("beside other tests it needs namespaces: ./dev test cli -k soak runs it alone")
+    return []
+
+
+def test_a_short_soak(own_shared_memory):
+    """It takes all shared memory that appears while it runs for a leak."""
     soak = Path(__file__).parents[2] / "tools/soak.py"
-    output = subprocess.check_output([sys.executable, soak, "--kills", "9"], text=True)
+    words = [*own_shared_memory, sys.executable, soak, "--kills", "9"]
+    output = subprocess.check_output(words, text=True)
     assert "(3 kills inside saves)" in output
