@@ -58,8 +58,8 @@ def test_a_project_builds_the_readmes_example_and_its_tests_on_the_conda_package
         (prefix / "lib" / library.name).symlink_to(library)
     (prefix / "lib/ucx").symlink_to(Path(sys.prefix, "lib/ucx"))
 
-    build = configure(tmp_path, f"-Dstretto_ROOT={prefix}")
-    succeed("cmake", "--build", build)
+    build = configure(tmp_path, f"-Dstretto_ROOT={prefix}", "-DCMAKE_CXX_COMPILER_LAUNCHER=ccache")
+    succeed("cmake", "--build", build, env=os.environ | {"CCACHE_BASEDIR": str(tmp_path)})
     output = succeed(prefix / "bin/stretto", "run", "-n2", "--", build / "readme")
     assert float(re.findall(r"loss (\S+)", output)[-1]) < 0.05
     assert "[  PASSED  ] 1 test." in succeed(build / "trainer_test")
