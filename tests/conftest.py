@@ -18,17 +18,20 @@ RANKS_BUILD = Path(os.environ.get("STRETTO_RANKS_BUILD_DIR", BUILD))
 # the short ones fill the gaps at the end.
 LONGEST_FILES = [
     "install/test_install.py",
+    "cli/test_train_endings.py",
     "python/test_ranks.py",
     "python/test_jobs.py",
-    "cluster/test_launch.py",
-    "cli/test_real_models.py",
-    "cli/test_train_run.py",
     "python/test_spawned.py",
-    "examples/test_python_examples.py",
+    "cli/test_real_models.py",
     "cluster/test_other_launchers.py",
+    "cluster/test_launch.py",
+    "cli/test_train_run.py",
+    "examples/test_python_examples.py",
     "cli/test_train_recovery.py",
     "cluster/test_saving.py",
     "cluster/test_doctor.py",
+    "cli/test_train_parity.py",
+    "cli/test_train_safety.py",
     "gpu/test_train_on_gpus.py",
 ]
 

@@ -111,7 +111,8 @@ def findings(request, stretto, tmp_path_factory):
         if ranks not in known:
             # If the job times out, the next test does not wait for another.
             known[ranks] = Findings(others=["The job did not end."])
-            left_out = [name for name in FUNCTIONS if (ranks, name) not in chosen]
+            wanted = chosen if any(n == ranks for n, _ in chosen) else TESTS
+            left_out = [name for name in FUNCTIONS if (ranks, name) not in wanted]
             folder = tmp_path_factory.mktemp("ranks")
             known[ranks] = run_cases(stretto, ranks, RANKS, left_out, folder)
         return known[ranks]
