@@ -23,8 +23,7 @@ stretto_library(apps_plain
     train/defaults.cpp train/divergence.cpp train/eval.cpp train/progress.cpp train/summaries.cpp
     train/time_breakdown.cpp train/train.cpp
   LINK stretto_training_plain)
-target_link_libraries(stretto_apps_plain PRIVATE
-  nlohmann_json::nlohmann_json stretto_cli11 tomlplusplus::tomlplusplus)
+target_link_libraries(stretto_apps_plain PRIVATE stretto_cli11 tomlplusplus::tomlplusplus)
 
 # Gives the sources a file's text as a string literal, in NAME.inc.
 function(embed_text file)

@@ -78,7 +78,7 @@ void report_rescue(const Job& job, const std::vector<RescueReport>& reports) {
     say_last(is_progress ? STDOUT_FILENO : STDERR_FILENO,
              fmt::format("{}{}\n", is_progress ? "" : "stretto: ", line));
     if (kind == Kind::whole && !job.events_file.empty())
-      append_to(job.events_file, event_line(save_event(step, text)));
+      append_to(job.events_file, save_event(step, text).line);
   }
 }
 

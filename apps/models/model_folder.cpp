@@ -4,7 +4,9 @@
 #include <cstring>
 
 #include <fmt/format.h>
+#include <nlohmann/json.hpp>
 
+#include "stretto/runtime/support/json_text.hpp"
 #include "stretto/transports/host/half_floats.hpp"
 
 namespace stretto::detail::inline apps {
@@ -67,7 +69,7 @@ void write_model_folder(const fs::path& folder, const WeightSource& weights, Jso
                         const Sidecars& sidecars) {
   StagedFolder staged(folder);
   write_in_place(staged.path() / "model.safetensors", weights);
-  const std::string dtype = json_string(format_of(weights.precision).config);
+  const Json dtype = format_of(weights.precision).config;
   config = config.with("dtype", dtype);
   // The name that older versions of transformers read.
   if (config.contains("torch_dtype")) config = config.with("torch_dtype", dtype);

@@ -6,6 +6,9 @@
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
+#include <nlohmann/json.hpp>
+
+#include "stretto/runtime/support/json_text.hpp"
 
 namespace stretto::detail::inline apps {
 namespace {
@@ -55,32 +58,43 @@ constexpr auto llama_presets = std::to_array<LlamaPreset>({
 
 std::string config_of(const Gpt2Preset& preset) {
   // GPT-2's last token marks the end of a text. A vocabulary of bytes has no such token.
-  const std::string end_of_text =
-      preset.vocabulary == byte_values ? "null" : std::to_string(preset.vocabulary - 1);
-  return fmt::format(
-      R"({{"model_type": "gpt2", "activation_function": "gelu_new", "vocab_size": {0},
-           "n_positions": {1}, "n_layer": {2}, "n_head": {3}, "n_embd": {4},
-           "embd_pdrop": {5:.1f}, "attn_pdrop": {5:.1f}, "resid_pdrop": {5:.1f},
-           "bos_token_id": {6}, "eos_token_id": {6}}})",
-      preset.vocabulary, preset.positions, preset.layers, preset.heads, preset.width,
-      preset.dropout, end_of_text);
+  const Json end_of_text = preset.vocabulary == byte_values ? Json() : Json(preset.vocabulary - 1);
+  return json_compact({{"model_type", "gpt2"},
+                       {"activation_function", "gelu_new"},
+                       {"vocab_size", preset.vocabulary},
+                       {"n_positions", preset.positions},
+                       {"n_layer", preset.layers},
+                       {"n_head", preset.heads},
+                       {"n_embd", preset.width},
+                       {"embd_pdrop", preset.dropout},
+                       {"attn_pdrop", preset.dropout},
+                       {"resid_pdrop", preset.dropout},
+                       {"bos_token_id", end_of_text},
+                       {"eos_token_id", end_of_text}});
 }
 
 std::string config_of(const LlamaPreset& preset) {
-  const std::string scaling = fmt::format(
-      R"({{"rope_type": "llama3", "factor": {}.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0,
-           "original_max_position_embeddings": 8192}})",
-      preset.slowing);
+  const Json scaling{{"rope_type", "llama3"},
+                     {"factor", static_cast<double>(preset.slowing)},
+                     {"low_freq_factor", 1.0},
+                     {"high_freq_factor", 4.0},
+                     {"original_max_position_embeddings", 8192}};
   const bool has_bytes = preset.vocabulary == byte_values;
-  return fmt::format(
-      R"({{"model_type": "llama", "hidden_act": "silu", "rms_norm_eps": 1e-5, "vocab_size": {},
-           "max_position_embeddings": {}, "num_hidden_layers": {}, "num_attention_heads": {},
-           "num_key_value_heads": {}, "hidden_size": {}, "intermediate_size": {},
-           "tie_word_embeddings": {}, "rope_theta": 500000.0, "rope_scaling": {},
-           "bos_token_id": {}, "eos_token_id": {}}})",
-      preset.vocabulary, preset.positions, preset.layers, preset.heads, preset.key_value_heads,
-      preset.width, preset.mlp_width, preset.tied, preset.slowing == 1 ? "null" : scaling,
-      has_bytes ? "null" : "128000", has_bytes ? "null" : "128001");
+  return json_compact({{"model_type", "llama"},
+                       {"hidden_act", "silu"},
+                       {"rms_norm_eps", 1e-5},
+                       {"vocab_size", preset.vocabulary},
+                       {"max_position_embeddings", preset.positions},
+                       {"num_hidden_layers", preset.layers},
+                       {"num_attention_heads", preset.heads},
+                       {"num_key_value_heads", preset.key_value_heads},
+                       {"hidden_size", preset.width},
+                       {"intermediate_size", preset.mlp_width},
+                       {"tie_word_embeddings", preset.tied},
+                       {"rope_theta", 500000.0},
+                       {"rope_scaling", preset.slowing == 1 ? Json() : scaling},
+                       {"bos_token_id", has_bytes ? Json() : Json(128000)},
+                       {"eos_token_id", has_bytes ? Json() : Json(128001)}});
 }
 
 }  // namespace

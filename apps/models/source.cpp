@@ -5,9 +5,12 @@
 #include <string_view>
 #include <system_error>
 
+#include <nlohmann/json.hpp>
+
 #include "apps/models/hub_cache.hpp"
 #include "apps/models/presets.hpp"
 #include "apps/models/weights.hpp"
+#include "stretto/runtime/support/json_text.hpp"
 
 namespace stretto::detail::inline apps {
 namespace {
@@ -66,7 +69,7 @@ ModelSource from_folder(const fs::path& folder, std::optional<double> dropout) {
 }  // namespace
 
 JsonObject config_to_save(const ModelSource& source) {
-  return source.config.with("architectures", "[" + json_string(source.outline.class_name) + "]");
+  return source.config.with("architectures", Json::array({source.outline.class_name}));
 }
 
 Sidecars sidecars_in(const fs::path& folder) {

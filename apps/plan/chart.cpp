@@ -5,10 +5,9 @@
 #include <cmath>
 
 #include <fmt/format.h>
-#include <fmt/ranges.h>
+#include <nlohmann/json.hpp>
 
 #include "apps/plan/schedule_stats.hpp"
-#include "stretto/training/formats/json.hpp"
 
 namespace stretto::detail::inline apps {
 namespace {
@@ -68,18 +67,20 @@ std::string chart_text(const Chart& chart) {
                             chart.times.length);
 }
 
-std::string chart_json(const Chart& chart) {
+Json chart_json(const Chart& chart) {
   constexpr std::array passes{"forward", "backward", "weights"};
-  std::vector<std::string> tasks;
+  Json tasks = Json::array();
   for (const Task& task : chart.order.by_rank | std::views::join) {
     const auto [begin, end] = chart.times.tasks.at(task);
-    tasks.push_back(fmt::format(
-        R"({{"rank": {}, "stage": {}, "microbatch": {}, "pass": "{}", "begin": {}, "end": {}}})",
-        chart.order.rank_of(task.stage), task.stage, task.microbatch,
-        passes[static_cast<int>(task.pass)], json_number(begin), json_number(end)));
+    tasks.push_back({{"rank", chart.order.rank_of(task.stage)},
+                     {"stage", task.stage},
+                     {"microbatch", task.microbatch},
+                     {"pass", passes[static_cast<int>(task.pass)]},
+                     {"begin", begin},
+                     {"end", end}});
   }
-  return fmt::format("{{\"microbatches\": {}, \"length\": {}, \"tasks\": [\n  {}]}}", chart.drawn,
-                     json_number(chart.times.length), fmt::join(tasks, ",\n  "));
+  return {
+      {"microbatches", chart.drawn}, {"length", chart.times.length}, {"tasks", std::move(tasks)}};
 }
 
 }  // namespace stretto::detail::inline apps

@@ -5,6 +5,7 @@
 #include <string>
 
 #include "apps/plan/request.hpp"
+#include "stretto/runtime/support/json_text.hpp"
 #include "stretto/strategies/pipeline/timetable.hpp"
 
 namespace stretto::detail::inline apps {
@@ -22,6 +23,6 @@ Chart chart_of(const PlanRequest& request, const Candidate& candidate);
 
 /// A line for each pipeline rank, folded to fit a terminal.
 std::string chart_text(const Chart& chart);
-std::string chart_json(const Chart& chart);
+Json chart_json(const Chart& chart);
 
 }  // namespace stretto::detail::inline apps

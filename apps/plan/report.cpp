@@ -8,34 +8,42 @@
 #include <boost/pfr/core_name.hpp>
 #include <fmt/format.h>
 #include <fmt/ranges.h>
+#include <nlohmann/json.hpp>
 
 #include "apps/plan/chart.hpp"
 #include "apps/settings/settings.hpp"
-#include "stretto/training/formats/json.hpp"
+#include "stretto/runtime/support/json_text.hpp"
 
 namespace stretto::detail::inline apps {
 namespace {
 
 constexpr int json_version = 1;
 
-/// What `show` makes of each field's name and value, with commas between. It may leave one out.
-template <class Parts, class Show>
-std::string list_fields(const Parts& parts, Show show) {
-  std::vector<std::string> items;
-  boost::pfr::for_each_field(parts, [&](double bytes, std::size_t index) {
-    items.push_back(show(boost::pfr::names_as_array<Parts>().at(index), bytes));
-  });
-  std::erase(items, "");
-  return fmt::to_string(fmt::join(items, ", "));
-}
-
 std::string named_amount(std::string_view name, double bytes) {
   if (bytes < 0) return fmt::format("less {} {}", amount(-bytes), name);
   return bytes > 0 ? fmt::format("{} {}", name, amount(bytes)) : "";
 }
 
-std::string json_member(std::string_view name, double bytes) {
-  return fmt::format("\"{}\": {:.0f}", name, bytes);
+/// The name and amount of each field that is not 0, with commas between.
+template <class Parts>
+std::string list_fields(const Parts& parts) {
+  std::vector<std::string> items;
+  boost::pfr::for_each_field(parts, [&](double bytes, std::size_t index) {
+    items.push_back(named_amount(boost::pfr::names_as_array<Parts>().at(index), bytes));
+  });
+  std::erase(items, "");
+  return fmt::to_string(fmt::join(items, ", "));
+}
+
+Json whole_bytes(double bytes) { return bytes < 0x1p63 ? Json(std::llrint(bytes)) : Json(bytes); }
+
+template <class Parts>
+Json fields_json(const Parts& parts) {
+  Json fields;
+  boost::pfr::for_each_field(parts, [&](double bytes, std::size_t index) {
+    fields[boost::pfr::names_as_array<Parts>().at(index)] = whole_bytes(bytes);
+  });
+  return fields;
 }
 
 std::string heading(const PlanRequest& request) {
@@ -77,7 +85,7 @@ std::string table(const PlanRequest& request, const std::vector<Estimate>& estim
   return text;
 }
 
-std::string root_cause(const PlanRequest& request, const Estimate& first) {
+std::string summary(const PlanRequest& request, const Estimate& first) {
   std::string text =
       fmt::format("{}: {}\nA rank holds: {}\n", first.fits ? "Best" : "Nothing fits. The smallest",
                   flags_of(first.candidate, request), parts_text(first.memory.parts));
@@ -87,28 +95,34 @@ std::string root_cause(const PlanRequest& request, const Estimate& first) {
   text += fmt::format("Its host keeps for it, if there is room: {}\n",
                       named_amount("snapshots", first.memory.snapshot_bytes));
   if (first.traffic.sent.total() > 0) {
-    text +=
-        fmt::format("A rank sends in a step: {}\n", list_fields(first.traffic.sent, named_amount));
+    text += fmt::format("A rank sends in a step: {}\n", list_fields(first.traffic.sent));
   }
   return text;
 }
 
-std::string layout_json(const PlanRequest& request, const Estimate& estimate) {
+Json layout_json(const PlanRequest& request, const Estimate& estimate) {
   const auto& [candidate, memory, traffic, bubble, fits] = estimate;
   const RunLayout& layout = candidate.layout;
-  return fmt::format(
-      R"({{"flags": {}, "fits": {}, "data": {}, "pipeline": {}, "tensor": {}, "schedule": {}, )"
-      R"("sharding": "{}", "shard_group": {}, "sequence_parallel": {}, "recompute": {}, )"
-      R"("micro_batch": {}, "peak_bytes": {:.0f}, "training_bytes": {:.0f}, "snapshot_bytes": {:.0f}, )"
-      R"("offloaded_bytes": {:.0f}, "memory_bytes": {{{}}}, "sent_bytes": {{{}}}, "bubble": {}, "step_seconds": {}}})",
-      json_string(flags_of(candidate, request)), fits, layout.data_ranks(), layout.pipeline.ranks,
-      layout.tensor.ranks,
-      layout.pipeline.ranks > 1 ? json_string(word_for(layout.pipeline.schedule)) : "null",
-      word_for(candidate.sharding), candidate.shards(), layout.tensor.splits_sequence,
-      candidate.recompute, candidate.micro_batch, memory.peak_bytes, memory.training_bytes,
-      memory.snapshot_bytes, memory.offloaded_bytes, list_fields(memory.parts, json_member),
-      list_fields(traffic.sent, json_member), json_number(bubble),
-      json_number(request.has_shapes() ? traffic.step_seconds : NAN));
+  return {
+      {"flags", flags_of(candidate, request)},
+      {"fits", fits},
+      {"data", layout.data_ranks()},
+      {"pipeline", layout.pipeline.ranks},
+      {"tensor", layout.tensor.ranks},
+      {"schedule", layout.pipeline.ranks > 1 ? Json(word_for(layout.pipeline.schedule)) : Json()},
+      {"sharding", word_for(candidate.sharding)},
+      {"shard_group", candidate.shards()},
+      {"sequence_parallel", layout.tensor.splits_sequence},
+      {"recompute", candidate.recompute},
+      {"micro_batch", candidate.micro_batch},
+      {"peak_bytes", whole_bytes(memory.peak_bytes)},
+      {"training_bytes", whole_bytes(memory.training_bytes)},
+      {"snapshot_bytes", whole_bytes(memory.snapshot_bytes)},
+      {"offloaded_bytes", whole_bytes(memory.offloaded_bytes)},
+      {"memory_bytes", fields_json(memory.parts)},
+      {"sent_bytes", fields_json(traffic.sent)},
+      {"bubble", bubble},
+      {"step_seconds", request.has_shapes() ? Json(traffic.step_seconds) : Json()}};
 }
 
 }  // namespace
@@ -120,14 +134,13 @@ std::string amount(double value, std::string_view unit) {
   return value == 0 ? "0" : fmt::format("{:.1f} {}{}", value, prefixes[prefix], unit);
 }
 
-std::string parts_text(const MemoryParts& parts) { return list_fields(parts, named_amount); }
+std::string parts_text(const MemoryParts& parts) { return list_fields(parts); }
 
 std::string plan_text(const PlanRequest& request, const std::vector<Estimate>& estimates,
                       const ReportOptions& options) {
   const Estimate& first = estimates.front();
-  std::string text =
-      fmt::format("{}\n{}\n{}", heading(request), table(request, estimates, options.rows),
-                  root_cause(request, first));
+  std::string text = fmt::format("{}\n{}\n{}", heading(request),
+                                 table(request, estimates, options.rows), summary(request, first));
   if (options.has_timeline) text += '\n' + chart_text(chart_of(request, first.candidate));
   return text;
 }
@@ -135,16 +148,16 @@ std::string plan_text(const PlanRequest& request, const std::vector<Estimate>& e
 std::string plan_json(const PlanRequest& request, const std::vector<Estimate>& estimates,
                       const ReportOptions& options) {
   const Estimate& first = estimates.front();
-  std::vector<std::string> layouts;
-  layouts.reserve(estimates.size());
+  Json layouts = Json::array();
   for (const Estimate& estimate : estimates) layouts.push_back(layout_json(request, estimate));
-  return fmt::format(
-      "{{\"version\": {}, \"parameters\": {}, \"ranks\": {}, \"best\": {}, \"layouts\": [\n  {}],\n"
-      "\"timeline\": {}}}\n",
-      json_version, request.model.parameter_count(), request.cluster.ranks,
-      first.fits ? json_string(flags_of(first.candidate, request)) : "null",
-      fmt::join(layouts, ",\n  "),
-      options.has_timeline ? chart_json(chart_of(request, first.candidate)) : "null");
+  return json_indented(
+      {{"version", json_version},
+       {"parameters", request.model.parameter_count()},
+       {"ranks", request.cluster.ranks},
+       {"best", first.fits ? Json(flags_of(first.candidate, request)) : Json()},
+       {"layouts", std::move(layouts)},
+       {"timeline",
+        options.has_timeline ? chart_json(chart_of(request, first.candidate)) : Json()}});
 }
 
 }  // namespace stretto::detail::inline apps

@@ -7,9 +7,11 @@
 #include <system_error>
 
 #include <fmt/format.h>
+#include <nlohmann/json.hpp>
 #include <unistd.h>
 
-#include "stretto/runtime/types.hpp"
+#include "stretto/launch/console/events.hpp"
+#include "stretto/runtime/support/json_text.hpp"
 #include "stretto/training/checkpoints/format/folder.hpp"
 #include "stretto/training/checkpoints/format/rescue.hpp"
 #include "stretto/training/formats/json.hpp"
@@ -145,53 +147,50 @@ RunRecord::RunRecord(const fs::path& folder, std::int64_t done)
 }
 
 void RunRecord::started(const TrainSettings& settings, int ranks, std::int64_t parameters) {
-  event("start",
-        fmt::format(R"("format_version": {}, "ranks": {}, "parameters": {}, "settings": {})",
-                    format_version, ranks, parameters, settings_json(settings)));
+  event("start", {{"format_version", format_version},
+                  {"ranks", ranks},
+                  {"parameters", parameters},
+                  {"settings", settings_values(settings)}});
 }
 
 void RunRecord::stepped(const StepMetrics& metrics) {
-  std::string line =
-      fmt::format(R"({{"step": {}, "loss": {}, "grad_norm": {}, "lr": {}, "step_seconds": {}, )"
-                  R"("comm_wait_seconds": {}, "peak_rss_bytes": {})",
-                  metrics.step, json_number(metrics.loss), json_number(metrics.grad_norm),
-                  json_number(metrics.lr), json_number(metrics.step_seconds),
-                  json_number(metrics.comm_wait_seconds), metrics.peak_rss_bytes);
-  if (metrics.peak_gpu_bytes > 0)
-    line += fmt::format(R"(, "peak_gpu_bytes": {})", metrics.peak_gpu_bytes);
-  if (metrics.mfu) line += R"(, "mfu": )" + json_number(*metrics.mfu);
-  if (metrics.skipped) line += R"(, "skipped": true)";
-  if (metrics.val_loss) line += R"(, "val_loss": )" + json_number(*metrics.val_loss);
-  metrics_.add(line + "}\n");
+  Json line{{"step", metrics.step},
+            {"loss", metrics.loss},
+            {"grad_norm", metrics.grad_norm},
+            {"lr", metrics.lr},
+            {"step_seconds", metrics.step_seconds},
+            {"comm_wait_seconds", metrics.comm_wait_seconds},
+            {"peak_rss_bytes", metrics.peak_rss_bytes}};
+  if (metrics.peak_gpu_bytes > 0) line["peak_gpu_bytes"] = metrics.peak_gpu_bytes;
+  if (metrics.mfu) line["mfu"] = *metrics.mfu;
+  if (metrics.skipped) line["skipped"] = true;
+  if (metrics.val_loss) line["val_loss"] = *metrics.val_loss;
+  metrics_.add(json_line(line) + '\n');
 }
 
 void RunRecord::restored(std::int64_t step, std::string_view source) {
-  event("restore", fmt::format(R"("step": {}, "from": {})", step, json_string(source)));
+  event("restore", {{"step", step}, {"from", source}});
 }
 
 void RunRecord::warned(std::int64_t step, std::string_view warning) {
-  event("warning", fmt::format(R"("step": {}, "text": {})", step, json_string(warning)));
+  event("warning", {{"step", step}, {"text", warning}});
 }
 
 void RunRecord::saved(std::int64_t step, std::string_view path) {
-  event("save", fmt::format(R"("step": {}, "path": {})", step, json_string(path)));
+  event("save", {{"step", step}, {"path", path}});
 }
 
-void RunRecord::diverged(std::int64_t last_good) {
-  event("diverge", fmt::format(R"("step": {})", last_good));
-}
+void RunRecord::diverged(std::int64_t last_good) { event("diverge", {{"step", last_good}}); }
 
 void RunRecord::ended(std::int64_t step) {
   metrics_.sync();
-  event("end", fmt::format(R"("step": {})", step));
+  event("end", {{"step", step}});
   events_.sync();
   if (!metrics_.backlog.empty()) warn("the last lines of metrics.jsonl could not be written");
 }
 
-void RunRecord::event(std::string_view kind, std::string_view members) {
-  events_.add(fmt::format(R"({{"event": "{}", "time": {:.3f}, {}}})"
-                          "\n",
-                          kind, unix_time(), members));
+void RunRecord::event(std::string_view kind, const Json& fields) {
+  events_.add(make_event(kind, fields).line);
 }
 
 }  // namespace stretto::detail::inline apps

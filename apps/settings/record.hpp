@@ -97,7 +97,7 @@ class RunRecord {
     bool has_warned = false;
   };
 
-  void event(std::string_view kind, std::string_view members);
+  void event(std::string_view kind, const Json& fields);
 
   Lines events_;
   Lines metrics_;

@@ -2,16 +2,14 @@
 
 #include <charconv>
 #include <cmath>
-#include <ranges>
 #include <type_traits>
 
+#include <boost/pfr/core.hpp>
 #include <boost/pfr/core_name.hpp>
 #include <fmt/format.h>
-#include <fmt/ranges.h>
+#include <nlohmann/json.hpp>
 
 #include "stretto/runtime/error.hpp"
-#include "stretto/runtime/wire.hpp"
-#include "stretto/training/formats/json.hpp"
 
 namespace stretto::detail::inline apps {
 namespace {
@@ -24,9 +22,6 @@ constexpr std::int64_t max_generated_bytes = 1'000'000;
 constexpr std::size_t max_prompt_bytes = 10'000;
 /// The settings reach a rank as one argument, and Linux limits that to 128 KiB.
 constexpr std::size_t max_listed_bytes = 24'000;
-
-/// Changes whenever TrainSettings does.
-constexpr std::string_view encoding_version = "train-9:";
 
 void check_count(std::string_view flag, std::int64_t value, std::int64_t least, std::int64_t most) {
   if (value < least || value > most) {
@@ -65,27 +60,87 @@ void check_paths(std::string_view flag, const std::vector<std::string>& paths) {
 }
 
 template <class T>
-std::string to_json(const T& value) {
+concept Optional = std::is_same_v<T, std::optional<typename T::value_type>>;
+
+/// Calls `visit` with the name of each field of a struct, and the field.
+template <class Struct, class Visit>
+void for_each_named_field(Struct& fields, Visit visit) {
+  constexpr auto names = boost::pfr::names_as_array<std::remove_const_t<Struct>>();
+  boost::pfr::for_each_field(
+      fields, [&](auto& field, std::size_t index) { visit(names.at(index), field); });
+}
+
+/// A setting as a user would write it.
+template <class T>
+Json readable(const T& value) {
   if constexpr (std::is_enum_v<T>) {
-    return json_string(word_for(value));
-  } else if constexpr (std::is_integral_v<T>) {
-    return fmt::to_string(value);
-  } else if constexpr (std::is_floating_point_v<T>) {
-    return json_number(value);
-  } else if constexpr (std::is_same_v<T, std::string>) {
-    return json_string(value);
-  } else if constexpr (std::is_same_v<T, std::vector<int>>) {
-    return fmt::format("{}", value);
+    return word_for(value);
   } else if constexpr (std::is_same_v<T, std::vector<std::string>>) {
-    if (value.size() < 2) return value.empty() ? "null" : json_string(value.front());
-    return fmt::format("[{}]", fmt::join(std::views::transform(value, json_string), ", "));
+    if (value.empty()) return nullptr;
+    return value.size() == 1 ? Json(value.front()) : Json(value);
   } else if constexpr (std::is_same_v<T, TimeSpan>) {
-    return json_string(fmt::format("{}s", value.seconds));
+    return fmt::format("{}s", value.seconds);
   } else if constexpr (std::is_same_v<T, Cadence>) {
-    if (value.steps > 0) return to_json(value.steps);
-    return value.seconds > 0 ? to_json(TimeSpan{value.seconds}) : json_string("never");
+    if (value.steps > 0) return value.steps;
+    return value.seconds > 0 ? readable(TimeSpan{value.seconds}) : Json("never");
+  } else if constexpr (Optional<T>) {
+    return value ? readable(*value) : Json();
   } else {
-    return value ? to_json(*value) : "null";
+    return value;
+  }
+}
+
+// A JSON string is UTF-8, but a path or a prompt may hold any bytes. So each byte that is not
+// printable ASCII travels as the letter U+0100 + byte. No byte then takes more than two.
+std::string escape_bytes(std::string_view bytes) {
+  std::string text;
+  for (const unsigned char byte : bytes) {
+    const bool is_plain = byte >= 0x20 && byte < 0x80;
+    if (!is_plain) text += static_cast<char>(0xc4 | byte >> 6);
+    text += static_cast<char>(is_plain ? byte : 0x80 | (byte & 0x3f));
+  }
+  return text;
+}
+
+std::string unescape_bytes(const std::string& text) {
+  std::string bytes;
+  for (std::size_t at = 0; at < text.size(); ++at) {
+    const auto lead = static_cast<unsigned char>(text[at]);
+    bytes += static_cast<char>(lead < 0x80 ? lead : lead << 6 | (text[++at] & 0x3f));
+  }
+  return bytes;
+}
+
+/// A setting in a form that decode() reads back exactly.
+template <class T>
+Json encode(const T& value) {
+  Json json;
+  if constexpr (std::is_same_v<T, std::string>) {
+    json = escape_bytes(value);
+  } else if constexpr (std::is_same_v<T, std::vector<std::string>>) {
+    for (const std::string& each : value) json.push_back(encode(each));
+  } else if constexpr (Optional<T>) {
+    if (value) json = encode(*value);
+  } else if constexpr (std::is_aggregate_v<T>) {
+    for_each_named_field(value, [&](auto name, auto& field) { json[name] = encode(field); });
+  } else {
+    json = value;
+  }
+  return json;
+}
+
+template <class T>
+void decode(const Json& json, T& value) {
+  if constexpr (std::is_same_v<T, std::string>) {
+    value = unescape_bytes(json.get<std::string>());
+  } else if constexpr (std::is_same_v<T, std::vector<std::string>>) {
+    for (const Json& each : json) decode(each, value.emplace_back());
+  } else if constexpr (Optional<T>) {
+    if (!json.is_null()) decode(json, value.emplace());
+  } else if constexpr (std::is_aggregate_v<T>) {
+    for_each_named_field(value, [&](auto name, auto& field) { decode(json.at(name), field); });
+  } else {
+    json.get_to(value);
   }
 }
 
@@ -206,48 +261,30 @@ void check_values(const TrainSettings& settings) {
   }
 }
 
-std::vector<std::pair<std::string_view, std::string>> settings_values(
-    const TrainSettings& settings) {
-  constexpr auto names = boost::pfr::names_as_array<TrainSettings>();
-  std::vector<std::pair<std::string_view, std::string>> values;
-  boost::pfr::for_each_field(settings, [&](const auto& field, std::size_t index) {
-    values.emplace_back(names.at(index), to_json(field));
-  });
+Json settings_values(const TrainSettings& settings) {
+  Json values;
+  for_each_named_field(settings, [&](auto name, auto& field) { values[name] = readable(field); });
   return values;
 }
 
 std::string settings_json(const TrainSettings& settings) {
-  std::vector<std::string> members;
-  for (const auto& [name, json] : settings_values(settings)) {
-    members.push_back(fmt::format("\"{}\": {}", name, json));
-  }
-  return fmt::format("{{{}}}", fmt::join(members, ", "));
+  return json_line(settings_values(settings));
 }
 
 std::string encode_settings(const TrainSettings& settings) {
-  const Packet packet = wire::encode(settings);
-  std::string argument(encoding_version);
-  for (const char byte : packet.bytes) {
-    argument += fmt::format("{:02x}", static_cast<unsigned char>(byte));
-  }
-  return argument;
+  return json_compact(encode(settings));
 }
 
 TrainSettings decode_settings(std::string_view argument) {
-  const UsageError foreign(
-      "the rank program takes its settings from `stretto train` of the same version");
-  if (!argument.starts_with(encoding_version)) throw UsageError(foreign);
-  argument.remove_prefix(encoding_version.size());
-  Packet packet;
-  for (; argument.size() >= 2; argument.remove_prefix(2)) {
-    unsigned char byte = 0;
-    const char* digits = &argument.front();
-    if (std::from_chars(digits, digits + 2, byte, 16).ptr != digits + 2) throw UsageError(foreign);
-    packet.bytes.push_back(static_cast<char>(byte));
-  }
+  constexpr const char* foreign =
+      "the rank program takes its settings from `stretto train` of the same version";
   try {
-    return wire::decode<TrainSettings>(packet);
-  } catch (const Error&) {
+    TrainSettings settings;
+    decode(Json::parse(argument), settings);
+    // Another version may have settings that this one would ignore.
+    if (encode_settings(settings) != argument) throw UsageError(foreign);
+    return settings;
+  } catch (const Json::exception&) {
     throw UsageError(foreign);
   }
 }

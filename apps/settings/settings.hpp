@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "stretto/runtime/device.hpp"
+#include "stretto/runtime/support/json_text.hpp"
 #include "stretto/strategies/modes.hpp"
 #include "stretto/strategies/optimizer_settings.hpp"
 #include "stretto/training/data/tokens.hpp"
@@ -135,13 +136,12 @@ std::optional<TimeSpan> parse_time_span(std::string_view text);
 /// Throws a UsageError for a value that no run could have. It looks at no file.
 void check_values(const TrainSettings& settings);
 
-/// Each field's name, and its value as JSON.
-std::vector<std::pair<std::string_view, std::string>> settings_values(
-    const TrainSettings& settings);
-/// The settings as one JSON object, for the record.
+/// An object with each field's value in the form that --config reads.
+Json settings_values(const TrainSettings& settings);
+/// The same as text, for the record.
 std::string settings_json(const TrainSettings& settings);
 
-/// As one argument for the rank program, in which paths and numbers stay exact.
+/// As one argument of JSON for the rank program, in which paths and numbers stay exact.
 std::string encode_settings(const TrainSettings& settings);
 /// Throws a UsageError for anything that encode_settings of this version did not make.
 TrainSettings decode_settings(std::string_view argument);

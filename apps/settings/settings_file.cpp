@@ -1,9 +1,11 @@
 #include "apps/settings/settings_file.hpp"
 
 #include <fmt/format.h>
+#include <nlohmann/json.hpp>
 
 #include "apps/settings/record.hpp"
 #include "stretto/runtime/error.hpp"
+#include "stretto/runtime/support/json_text.hpp"
 #include "stretto/training/formats/files.hpp"
 
 namespace stretto::detail::inline apps {
@@ -21,10 +23,11 @@ bool is_passing(std::string_view name) {
          name == "data_samples";
 }
 
-// What settings_values() gives is TOML already, but for one character that JSON leaves bare.
-std::string as_toml(std::string_view json) {
+// A JSON value that is no object is valid TOML, but for one character that JSON leaves unescaped.
+std::string as_toml(const Json& value) {
   std::string toml;
-  for (const char letter : json) toml += letter == '\x7f' ? "\\u007f" : std::string(1, letter);
+  for (const char letter : json_line(value))
+    toml += letter == '\x7f' ? "\\u007f" : std::string(1, letter);
   return toml;
 }
 
@@ -57,9 +60,9 @@ void check_not_moved(const fs::path& config, const fs::path& out) {
 void save_settings_file(const TrainSettings& settings, int ranks) {
   if (!settings.out) return;
   std::string text = fmt::format("{}\nranks = {}\n", heading, ranks);
-  for (const auto& [name, json] : settings_values(settings)) {
-    if (is_passing(name) || json == "null" || json == "[]") continue;
-    text += fmt::format("{} = {}\n", name, as_toml(json));
+  const Json values = settings_values(settings);
+  for (const auto& [name, value] : values.items()) {
+    if (!is_passing(name) && !value.empty()) text += fmt::format("{} = {}\n", name, as_toml(value));
   }
   try {
     replace_file(fs::path(*settings.out) / file_name, text);

@@ -3,10 +3,12 @@
 #include <cmath>
 
 #include <fmt/format.h>
+#include <nlohmann/json.hpp>
 
 #include "apps/models/language_model.hpp"
 #include "apps/settings/inputs.hpp"
 #include "apps/train/engine_setup.hpp"
+#include "stretto/runtime/support/json_text.hpp"
 #include "stretto/tensors/rank_context.hpp"
 
 namespace stretto::detail::inline apps {
@@ -30,9 +32,11 @@ void evaluate_model(const World& world, TrainSettings settings, bool prints_json
 
   const std::int64_t tokens = samples * settings.seq_len;
   if (prints_json) {
-    fmt::print(R"({{"loss": {}, "perplexity": {}, "tokens": {}, "samples": {}, "seq_len": {}}})"
-               "\n",
-               json_number(loss), json_number(std::exp(loss)), tokens, samples, settings.seq_len);
+    fmt::print("{}\n", json_line({{"loss", loss},
+                                  {"perplexity", std::exp(loss)},
+                                  {"tokens", tokens},
+                                  {"samples", samples},
+                                  {"seq_len", settings.seq_len}}));
   } else {
     fmt::print("loss {:.6f}  perplexity {:.4f}  on {} tokens, in samples of {}\n", loss,
                std::exp(loss), fmt::group_digits(tokens), settings.seq_len);

@@ -16,7 +16,6 @@ stretto_library(launch
     rendezvous/agent_config.cpp rendezvous/credentials.cpp rendezvous/external_rank.cpp
     rendezvous/rendezvous_file.cpp
   LINK stretto_transports)
-target_link_libraries(stretto_launch PRIVATE nlohmann_json::nlohmann_json)
 
 # UCX warns of a variable that it does not know.
 set_source_files_properties(hosts/host_setup.cpp PROPERTIES COMPILE_DEFINITIONS

@@ -4,7 +4,6 @@ set_target_properties(stretto_testing PROPERTIES EXPORT_NAME testing OPTIMIZE_DE
 stretto_configure(stretto_testing PUBLIC TORCH
   SOURCES launch.cpp reports.cpp session.cpp simulate.cpp simulated_process.cpp
   LINK stretto_tensors GTest::gtest $<INSTALL_INTERFACE:stretto::stretto>)
-target_link_libraries(stretto_testing PRIVATE nlohmann_json::nlohmann_json)
 install(TARGETS stretto_testing EXPORT stretto-testing)
 add_dependencies(programs stretto_testing)
 

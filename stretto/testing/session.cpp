@@ -9,6 +9,7 @@
 
 #include "stretto/launch/console/events.hpp"
 #include "stretto/runtime/loop/descriptor.hpp"
+#include "stretto/runtime/support/json_text.hpp"
 
 namespace stretto::detail::inline test_jobs {
 namespace {
@@ -41,9 +42,8 @@ class Forwarder : public ::testing::EmptyTestEventListener {
     if (!result.failed()) return;
     const char* rank = std::getenv("RANK");
     const std::string message = fmt::format("on rank {}: {}", rank ? rank : "?", result.message());
-    append_to(file_, fmt::format("[{}, {}, {}]\n",
-                                 json_quoted(result.file_name() ? result.file_name() : ""),
-                                 result.line_number(), json_quoted(message)));
+    const char* source = result.file_name() ? result.file_name() : "";
+    append_to(file_, json_line({source, result.line_number(), message}) + '\n');
   }
 
   fs::path file_;
@@ -90,7 +90,7 @@ bool raise_failures(const fs::path& job) {
   std::string line;
   for (int count = 0; count < max_failures_raised && std::getline(file, line); ++count) {
     const auto [source, number, message] =
-        nlohmann::json::parse(line).get<std::tuple<std::string, int, std::string>>();
+        Json::parse(line).get<std::tuple<std::string, int, std::string>>();
     ADD_FAILURE_AT(source.c_str(), number) << message;
   }
   return file.is_open();

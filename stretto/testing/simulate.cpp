@@ -25,7 +25,7 @@ struct KeptConsole final : Console {
     return {};
   }
   void log(Rank /*rank*/, std::string /*bytes*/) override {}
-  void record(const JobEvent& event) override { events << event_line(event); }
+  void record(const JobEvent& event) override { events << event.line; }
 
   std::string output;
   std::stringstream events;

@@ -9,7 +9,6 @@ stretto_library(training_plain
     formats/safetensors.cpp formats/tfevents.cpp
     metrics/event_folder.cpp metrics/trace_file.cpp
   LINK stretto_actors stretto_strategies_plain)
-target_link_libraries(stretto_training_plain PRIVATE nlohmann_json::nlohmann_json)
 
 stretto_library(training TORCH
   SOURCES

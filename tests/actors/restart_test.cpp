@@ -61,8 +61,8 @@ TEST(RetriesTest, OnlyAHigherStepIsProgress) {
 }
 
 TEST(EventsTest, ACauseStaysOneValidString) {
-  EXPECT_EQ(failure_event({1, "a \"b\"\n\xff"}).members,
-            "\"cause\": \"a \\\"b\\\"\\n\xef\xbf\xbd\"");
+  EXPECT_THAT(failure_event({1, "a \"b\"\n\xff"}).line,
+              testing::EndsWith(", \"cause\": \"a \\\"b\\\"\\n\xef\xbf\xbd\"}\n"));
 }
 
 TEST(ResourcesTest, TheTightestLimitCountsAndCachedFilesMakeWay) {

@@ -2,6 +2,8 @@
 #include <cstdio>
 #include <limits>
 
+#include <nlohmann/json.hpp>
+
 #include "apps/settings/inputs.hpp"
 #include "apps/settings/record.hpp"
 #include "apps/train/defaults.hpp"
@@ -25,6 +27,23 @@ TEST(Settings, ReachARankExactly) {
   EXPECT_EQ(settings_json(received), settings_json(sent));
   EXPECT_THROW(decode_settings("--help"), UsageError);
   EXPECT_THROW(decode_settings(argument.substr(0, argument.size() - 2)), UsageError);
+  EXPECT_THROW(decode_settings(R"({"unknown":1,)" + argument.substr(1)), UsageError);
+}
+
+TEST(Settings, FitOneArgumentWhateverTheirBytes) {
+  constexpr std::size_t max_argument_bytes = std::size_t{128} << 10;
+  for (int byte = 0; byte < 256; ++byte) {
+    const auto text = [&](std::size_t size) { return std::string(size, static_cast<char>(byte)); };
+    const TrainSettings sent{.model = text(1000),
+                             .data = {text(24'000)},
+                             .val_data = {text(24'000)},
+                             .out = text(1000),
+                             .prompt = text(10'000)};
+    const std::string argument = encode_settings(sent);
+    EXPECT_LT(argument.size(), max_argument_bytes) << byte;
+    EXPECT_EQ(argument.find('\0'), argument.npos);
+    EXPECT_TRUE(decode_settings(argument).data == sent.data) << byte;
+  }
 }
 
 class Resume : public testing::Test {
@@ -88,7 +107,7 @@ TEST_F(Resume, TakesOtherInputsOnlyWhenAsked) {
   expect_refusal("--val-data names files that this run trains on");
   scratch.put("model/tokenizer.model", "another");
   expect_refusal("differs in tokenizer.model");
-  scratch.put("model/config.json", open_model("gpt2-tiny", {}).config.with("n_head", "2").dump());
+  scratch.put("model/config.json", open_model("gpt2-tiny", {}).config.with("n_head", 2).dump());
   expect_refusal("n_head");
 }
 

@@ -99,10 +99,10 @@ TEST(TraceFile, PutsAnotherHostOnTheFirstClockAndCrossingSpansOnTwoRows) {
                          .barriers = {{8000, 8100}, {9300, 9900}}};
   EXPECT_THAT(
       trace_json({first, ahead, beside}),
-      AllOf(HasSubstr(R"("outer","pid":1,"tid":4,"ts":0.000,"dur":4.000)"),
+      AllOf(HasSubstr(R"("outer","pid":1,"tid":4,"ts":0.0,"dur":4.0})"),
             HasSubstr(R"("inner","pid":1,"tid":4,)"), HasSubstr(R"("crossing","pid":1,"tid":5,)"),
-            HasSubstr(R"("far","pid":2,"tid":6,"ts":2.000,)"),
-            HasSubstr(R"("near","pid":3,"tid":7,"ts":1.000,)")));
+            HasSubstr(R"("far","pid":2,"tid":6,"ts":2.0,)"),
+            HasSubstr(R"("near","pid":3,"tid":7,"ts":1.0,)")));
 }
 
 TEST(TraceFile, KeepsTheTimeThatFitsForAllRanks) {

@@ -1,8 +1,9 @@
 #include "stretto/launch/console/events.hpp"
 
+#include <cmath>
+
 #include <fcntl.h>
 #include <fmt/format.h>
-#include <fmt/ranges.h>
 #include <nlohmann/json.hpp>
 #include <unistd.h>
 
@@ -12,42 +13,34 @@ namespace stretto::detail::inline launch {
 
 namespace fs = std::filesystem;
 
+JobEvent make_event(std::string_view kind, const Json& fields) {
+  Json event{{"event", kind}, {"time", std::round(unix_time() * 1000) / 1000}};
+  event.update(fields);
+  return {json_line(event) + '\n'};
+}
+
 JobEvent fault_event(const Fault& fault, Rank rank, std::int64_t step) {
-  return {"fault", fmt::format(R"("fault": {}, "rank": {}, "step": {})", json_quoted(fault.spec),
-                               rank, step)};
+  return make_event("fault", {{"fault", fault.spec}, {"rank", rank}, {"step", step}});
 }
 
 JobEvent failure_event(const JobResult& failure) {
-  return {"failure", R"("cause": )" + json_quoted(failure.report)};
+  return make_event("failure", {{"cause", failure.report}});
 }
 
 JobEvent restart_event(int restarts, const std::vector<Host>& hosts) {
-  std::vector<std::string> names;
-  names.reserve(hosts.size());
-  for (const Host& host : hosts) names.push_back(json_quoted(host.name));
-  return {"restart", fmt::format(R"("restarts": {}, "ranks": {}, "hosts": [{}])", restarts,
-                                 count_ranks(hosts), fmt::join(names, ", "))};
+  Json names = Json::array();
+  for (const Host& host : hosts) names.push_back(host.name);
+  return make_event("restart",
+                    {{"restarts", restarts}, {"ranks", count_ranks(hosts)}, {"hosts", names}});
 }
 
 JobEvent stop_event(const JobResult& result) {
-  return {"stop",
-          fmt::format(R"("status": {}, "cause": {})", result.status, json_quoted(result.report))};
+  return make_event("stop", {{"status", result.status}, {"cause", result.report}});
 }
 
 JobEvent save_event(std::int64_t step, const fs::path& checkpoint) {
   const fs::path within_run = checkpoint.parent_path().filename() / checkpoint.filename();
-  return {"save", fmt::format(R"("step": {}, "path": {})", step, json_quoted(within_run))};
-}
-
-std::string json_quoted(const std::string& text) {
-  return nlohmann::json(text).dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
-}
-
-std::string event_line(const JobEvent& event) {
-  const std::chrono::duration<double> now = std::chrono::system_clock::now().time_since_epoch();
-  return fmt::format(R"({{"event": "{}", "time": {:.3f}, {}}})", event.kind, now.count(),
-                     event.members) +
-         "\n";
+  return make_event("save", {{"step", step}, {"path", within_run.native()}});
 }
 
 void check_events_file(const fs::path& file) {

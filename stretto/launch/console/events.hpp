@@ -1,4 +1,4 @@
-// What the launcher notes of a job's course, as lines of JSON.
+// The lines of a job's events file: one JSON object for each fault, failure, restart, save or stop.
 #pragma once
 
 #include <filesystem>
@@ -6,14 +6,17 @@
 #include <vector>
 
 #include "stretto/launch/job.hpp"
+#include "stretto/runtime/support/json_text.hpp"
 
 namespace stretto::detail::inline launch {
 
 struct JobEvent {
-  std::string kind;
-  /// JSON, as in `"ranks": 2, "step": 7`.
-  std::string members;
+  /// Has the keys "event" and "time", then the event's own, and ends with a newline.
+  std::string line;
 };
+
+/// An event that happens now. `fields` is an object.
+JobEvent make_event(std::string_view kind, const Json& fields);
 
 JobEvent fault_event(const Fault& fault, Rank rank, std::int64_t step);
 JobEvent failure_event(const JobResult& failure);
@@ -21,14 +24,10 @@ JobEvent restart_event(int restarts, const std::vector<Host>& hosts);
 JobEvent stop_event(const JobResult& result);
 JobEvent save_event(std::int64_t step, const std::filesystem::path& checkpoint);
 
-/// Any bytes as a JSON string, with its quotes.
-std::string json_quoted(const std::string& text);
-/// The event's line, with the present time.
-std::string event_line(const JobEvent& event);
-
 /// Throws UsageError unless the file could be appended to. It creates nothing.
 void check_events_file(const std::filesystem::path& file);
-/// In one write, so that other processes may append too. False if it cannot, with errno set.
+/// Uses one write, so that other processes may append too. Returns false on failure, with errno
+/// set.
 bool append_to(const std::filesystem::path& file, const std::string& line);
 
 }  // namespace stretto::detail::inline launch

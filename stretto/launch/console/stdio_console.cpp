@@ -104,7 +104,7 @@ void StdioConsole::log(Rank rank, std::string bytes) {
 }
 
 void StdioConsole::record(const JobEvent& event) {
-  if (!writer_->events_file.empty()) writer_->add(Writer::to_events, event_line(event));
+  if (!writer_->events_file.empty()) writer_->add(Writer::to_events, event.line);
 }
 
 }  // namespace stretto::detail::inline launch

@@ -6,6 +6,7 @@
 #include <nlohmann/json.hpp>
 
 #include "stretto/runtime/error.hpp"
+#include "stretto/runtime/support/json_text.hpp"
 #include "stretto/training/formats/files.hpp"
 
 namespace stretto::detail::inline training {
@@ -82,9 +83,7 @@ std::string JsonlIndex::take_text(std::string_view& lines, std::int64_t number) 
   try {
     row = nlohmann::json::parse(with_only_finite_numbers(line));
   } catch (const nlohmann::json::exception& error) {
-    // The library's message opens with its own code, in brackets.
-    const std::string_view what = error.what();
-    refuse_line(shown(what.substr(what.find("] ") + 2, 200)));
+    refuse_line(shown(json_error_text(error).substr(0, 200)));
   }
   const auto found = row.find("text");
   if (found == row.end()) refuse_line("it has no such key");

@@ -13,7 +13,8 @@
 namespace stretto::detail::inline training {
 namespace {
 
-using Json = nlohmann::json;
+/// It finds a key faster than Json does, which matters in a header with thousands of tensors.
+using SortedJson = nlohmann::json;
 
 /// Copying and printing a value recurse.
 constexpr int max_depth = 64;
@@ -26,42 +27,40 @@ std::string shortened(std::string text) {
   return valid_utf8(text) + "...";
 }
 
-bool is_integer(const Json& value) {
+bool is_integer(const SortedJson& value) {
   return value.is_number_unsigned()
              ? value.get<std::uint64_t>() <= std::numeric_limits<std::int64_t>::max()
              : value.is_number_integer();
 }
 
-Json parse_strictly(std::string_view text, const std::filesystem::path& origin) {
+SortedJson parse_strictly(std::string_view text, const std::filesystem::path& origin) {
   std::vector<std::set<std::string>> open_objects;
-  const auto watch = [&](int depth, Json::parse_event_t event, const Json& value) {
+  const auto watch = [&](int depth, SortedJson::parse_event_t event, const SortedJson& value) {
     if (depth > max_depth) refuse(origin, fmt::format("JSON nested more than {} deep", max_depth));
-    if (event == Json::parse_event_t::object_start) open_objects.emplace_back();
-    if (event == Json::parse_event_t::object_end) open_objects.pop_back();
-    if (event == Json::parse_event_t::key &&
+    if (event == SortedJson::parse_event_t::object_start) open_objects.emplace_back();
+    if (event == SortedJson::parse_event_t::object_end) open_objects.pop_back();
+    if (event == SortedJson::parse_event_t::key &&
         !open_objects.back().insert(value.get<std::string>()).second) {
       refuse(origin, fmt::format("the key {} comes twice", shortened(value.dump())));
     }
     return true;
   };
   try {
-    return Json::parse(text, watch);
-  } catch (const Json::exception& error) {
-    // The library's message opens with its own code, in brackets.
-    const std::string_view what = error.what();
-    refuse(origin, "not valid JSON: " + shortened(valid_utf8(what.substr(what.find("] ") + 2))));
+    return SortedJson::parse(text, watch);
+  } catch (const SortedJson::exception& error) {
+    refuse(origin, "not valid JSON: " + shortened(valid_utf8(json_error_text(error))));
   }
 }
 
 }  // namespace
 
 struct JsonObject::Node {
-  Json value;
+  SortedJson value;
   std::filesystem::path origin;
   /// The keys that lead here, for messages.
   std::string trail;
 
-  const Json* find(const std::string& key) const {
+  const SortedJson* find(const std::string& key) const {
     const auto found = value.find(key);
     return found == value.end() || found->is_null() ? nullptr : &*found;
   }
@@ -69,7 +68,7 @@ struct JsonObject::Node {
 
 JsonObject JsonObject::parse(std::string_view text, const std::filesystem::path& origin) {
   if (text.size() > max_bytes) refuse(origin, "JSON longer than 100 MB");
-  Json value = parse_strictly(text, origin);
+  SortedJson value = parse_strictly(text, origin);
   if (!value.is_object()) {
     refuse(origin, fmt::format("holds a JSON {}, where an object is needed", value.type_name()));
   }
@@ -90,42 +89,42 @@ std::vector<std::string> JsonObject::keys() const {
 }
 
 bool JsonObject::is_set(const std::string& key) const {
-  const Json* value = node_->find(key);
-  return value != nullptr && *value != Json(value->type());
+  const SortedJson* value = node_->find(key);
+  return value != nullptr && *value != SortedJson(value->type());
 }
 
 bool JsonObject::contains(const std::string& key) const { return node_->value.contains(key); }
 
 std::optional<bool> JsonObject::boolean(const std::string& key) const {
-  const Json* value = node_->find(key);
+  const SortedJson* value = node_->find(key);
   if (value == nullptr) return std::nullopt;
   if (!value->is_boolean()) refuse_key(key, "it must be true or false");
   return value->get<bool>();
 }
 
 std::optional<std::int64_t> JsonObject::integer(const std::string& key) const {
-  const Json* value = node_->find(key);
+  const SortedJson* value = node_->find(key);
   if (value == nullptr) return std::nullopt;
   if (!is_integer(*value)) refuse_key(key, "it must be a whole number");
   return value->get<std::int64_t>();
 }
 
 std::optional<double> JsonObject::number(const std::string& key) const {
-  const Json* value = node_->find(key);
+  const SortedJson* value = node_->find(key);
   if (value == nullptr) return std::nullopt;
   if (!value->is_number()) refuse_key(key, "it must be a number");
   return value->get<double>();
 }
 
 std::optional<std::string> JsonObject::string(const std::string& key) const {
-  const Json* value = node_->find(key);
+  const SortedJson* value = node_->find(key);
   if (value == nullptr) return std::nullopt;
   if (!value->is_string()) refuse_key(key, "it must be a string");
   return value->get<std::string>();
 }
 
 std::optional<std::vector<std::int64_t>> JsonObject::integers(const std::string& key) const {
-  const Json* value = node_->find(key);
+  const SortedJson* value = node_->find(key);
   if (value == nullptr) return std::nullopt;
   if (!value->is_array() || !std::ranges::all_of(*value, is_integer)) {
     refuse_key(key, "it must be a list of whole numbers");
@@ -134,16 +133,16 @@ std::optional<std::vector<std::int64_t>> JsonObject::integers(const std::string&
 }
 
 std::optional<JsonObject> JsonObject::object(const std::string& key) const {
-  const Json* value = node_->find(key);
+  const SortedJson* value = node_->find(key);
   if (value == nullptr) return std::nullopt;
   if (!value->is_object()) refuse_key(key, "it must be an object");
-  const std::string trail = fmt::format("{}{}: ", node_->trail, shortened(json_string(key)));
+  const std::string trail = fmt::format("{}{}: ", node_->trail, shortened(json_compact(key)));
   return JsonObject(std::make_shared<Node>(Node{*value, node_->origin, trail}));
 }
 
-JsonObject JsonObject::with(const std::string& key, std::string_view json) const {
+JsonObject JsonObject::with(const std::string& key, const Json& value) const {
   auto copy = std::make_shared<Node>(*node_);
-  copy->value[key] = parse_strictly(json, node_->origin);
+  copy->value[key] = parse_strictly(json_compact(value), node_->origin);
   return JsonObject(std::move(copy));
 }
 
@@ -152,18 +151,12 @@ std::string JsonObject::dump() const { return node_->value.dump(2) + "\n"; }
 void JsonObject::refuse_key(const std::string& key, std::string_view why) const {
   const std::string value = contains(key) ? shortened(node_->value.at(key).dump()) : "missing";
   refuse(node_->origin,
-         fmt::format("{}{} is {}: {}", node_->trail, shortened(json_string(key)), value, why));
+         fmt::format("{}{} is {}: {}", node_->trail, shortened(json_compact(key)), value, why));
 }
-
-std::string json_string(std::string_view text) {
-  return Json(text).dump(-1, ' ', false, Json::error_handler_t::replace);
-}
-
-std::string json_number(double value) { return Json(value).dump(); }
 
 std::string valid_utf8(std::string_view text) {
-  const std::string json = json_string(text);
-  return Json::parse(std::string_view(json)).get<std::string>();
+  const std::string json = json_compact(text);
+  return SortedJson::parse(std::string_view(json)).get<std::string>();
 }
 
 }  // namespace stretto::detail::inline training

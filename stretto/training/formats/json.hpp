@@ -10,6 +10,8 @@
 #include <utility>
 #include <vector>
 
+#include "stretto/runtime/support/json_text.hpp"
+
 namespace stretto::detail::inline training {
 
 /// A JSON object and the file it came from. Copies share the parsed text. A getter returns nothing
@@ -33,8 +35,8 @@ class JsonObject {
   std::optional<std::vector<std::int64_t>> integers(const std::string& key) const;
   std::optional<JsonObject> object(const std::string& key) const;
 
-  /// A copy in which `key` has the value that `json` spells.
-  JsonObject with(const std::string& key, std::string_view json) const;
+  /// A copy in which `key` has that value.
+  JsonObject with(const std::string& key, const Json& value) const;
   /// Indented, with a final newline.
   std::string dump() const;
 
@@ -48,10 +50,6 @@ class JsonObject {
   std::shared_ptr<const Node> node_;
 };
 
-/// As a JSON string, with U+FFFD for bytes that are not UTF-8.
-std::string json_string(std::string_view text);
-/// With the digits needed to read it back exactly, or null if it is not finite.
-std::string json_number(double value);
 /// With U+FFFD for bytes that are not UTF-8.
 std::string valid_utf8(std::string_view text);
 

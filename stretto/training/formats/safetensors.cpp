@@ -9,8 +9,10 @@
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
+#include <nlohmann/json.hpp>
 
 #include "stretto/runtime/error.hpp"
+#include "stretto/runtime/support/json_text.hpp"
 
 namespace stretto::detail::inline training {
 namespace {
@@ -125,21 +127,22 @@ SafetensorsHeader parse_header(std::string_view bytes, std::uint64_t file_bytes,
 std::string format_header(const std::vector<TensorLayout>& tensors,
                           const std::map<std::string, std::string>& metadata) {
   // transformers reads "format" to learn which framework's layouts these are.
-  std::string header = R"({"__metadata__":{"format":"pt")";
-  for (const auto& [key, value] : metadata) {
-    header += fmt::format(",{}:{}", json_string(key), json_string(value));
-  }
-  header += '}';
+  Json described{{"format", "pt"}};
+  for (const auto& [key, value] : metadata) described[key] = value;
+  // Members are appended, because an ordered object searches all its keys on each insertion.
+  Json::object_t members;
+  members.reserve(tensors.size() + 1);
+  members.emplace_back("__metadata__", std::move(described));
   std::uint64_t offset = 0;
   for (const TensorLayout& tensor : tensors) {
     const auto bytes = tensor_bytes(tensor);
     invariant(bytes.has_value(), "a tensor to be written has a dtype and a shape");
-    header += fmt::format(R"(,{}:{{"dtype":"{}","shape":[{}],"data_offsets":[{},{}]}})",
-                          json_string(tensor.name), tensor.dtype, fmt::join(tensor.shape, ","),
-                          offset, offset + *bytes);
+    members.emplace_back(tensor.name, Json{{"dtype", tensor.dtype},
+                                           {"shape", tensor.shape},
+                                           {"data_offsets", {offset, offset + *bytes}}});
     offset += *bytes;
   }
-  header += '}';
+  std::string header = json_compact(std::move(members));
   // Readers that map the file want its tensors aligned.
   header.append((header_length_bytes - header.size() % header_length_bytes) % header_length_bytes,
                 ' ');

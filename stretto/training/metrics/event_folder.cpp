@@ -3,17 +3,18 @@
 #include <algorithm>
 #include <charconv>
 #include <climits>
+#include <cmath>
 #include <ranges>
 #include <set>
 #include <vector>
 
 #include <fmt/format.h>
-#include <fmt/ranges.h>
+#include <nlohmann/json.hpp>
 
 #include "stretto/runtime/error.hpp"
+#include "stretto/runtime/support/json_text.hpp"
 #include "stretto/runtime/types.hpp"
 #include "stretto/training/checkpoints/format/folder.hpp"
-#include "stretto/training/formats/json.hpp"
 #include "stretto/training/formats/tfevents.hpp"
 
 namespace stretto::detail::inline training {
@@ -77,17 +78,15 @@ std::map<std::string, std::vector<Point>> scalars_in(const fs::path& folder) {
   return by_tag;
 }
 
-std::string series_json(const std::string& tag, const std::string& curve,
-                        const std::vector<Point>& points) {
-  const auto list = [&](auto show) {
-    return fmt::to_string(fmt::join(std::views::transform(points, show), ", "));
-  };
-  return fmt::format(
-      R"({{"tag": {}, "curve": {}, "steps": [{}], "values": [{}], "times": [{}]}})",
-      json_string(tag), curve.empty() ? "null" : json_string(curve),
-      list([](const Point& point) { return point.moment.step; }),
-      list([](const Point& point) { return json_number(point.value); }),
-      list([](const Point& point) { return fmt::format("{:.3f}", point.moment.time); }));
+Json series_json(const std::string& tag, const std::string& curve,
+                 const std::vector<Point>& points) {
+  Json series{{"tag", tag}, {"curve", curve.empty() ? Json() : Json(curve)}};
+  for (const auto& [moment, value] : points) {
+    series["steps"].push_back(moment.step);
+    series["values"].push_back(value);
+    series["times"].push_back(std::round(moment.time * 1000) / 1000);
+  }
+  return series;
 }
 
 }  // namespace
@@ -141,14 +140,13 @@ void EventFolder::give_up(const Error& error) {
 }
 
 std::string EventFolder::scalars_json() const {
-  std::vector<std::string> series;
+  Json series = Json::array();
   for (const std::string& curve : files_ | std::views::keys) {
     for (const auto& [tag, points] : scalars_in(folder_ / curve)) {
       if (!points.empty()) series.push_back(series_json(tag, curve, points));
     }
   }
-  return fmt::format("{{\"format_version\": {}, \"scalars\": [\n{}\n]}}\n", json_version,
-                     fmt::join(series, ",\n"));
+  return json_line({{"format_version", json_version}, {"scalars", std::move(series)}}) + '\n';
 }
 
 }  // namespace stretto::detail::inline training

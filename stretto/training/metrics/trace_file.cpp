@@ -9,8 +9,9 @@
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
+#include <nlohmann/json.hpp>
 
-#include "stretto/training/formats/json.hpp"
+#include "stretto/runtime/support/json_text.hpp"
 
 namespace stretto::detail::inline training {
 namespace {
@@ -86,8 +87,8 @@ std::vector<Row> rows_of(std::vector<Slice>& slices) {
 
 std::string label(const char* kind, std::size_t process, std::size_t thread,
                   std::string_view name) {
-  return fmt::format(R"({{"ph":"M","name":"{}_name","pid":{},"tid":{},"args":{{"name":{}}}}})",
-                     kind, process, thread, json_string(name));
+  return json_compact(
+      {{"ph", "M"}, {"name", kind}, {"pid", process}, {"tid", thread}, {"args", {{"name", name}}}});
 }
 
 double microseconds(std::int64_t nanoseconds) { return static_cast<double>(nanoseconds) / 1000; }
@@ -108,19 +109,23 @@ RankTrace share_of(const std::deque<Span>& spans, int ranks) {
 // Perfetto takes an id of 0 for the idle task, and a thread with its process's id for the main one.
 std::string trace_json(std::vector<RankTrace> ranks) {
   const std::int64_t origin = align(ranks);
+  // Each becomes text at once, since the whole trace as one value would take far more memory.
   std::vector<std::string> events;
   std::size_t thread = ranks.size();
   for (std::size_t rank = 0; rank < ranks.size(); ++rank) {
     const std::size_t process = rank + 1;
     events.push_back(
-        label("process", process, 0, fmt::format("rank {} ({})", rank, ranks[rank].host)));
+        label("process_name", process, 0, fmt::format("rank {} ({})", rank, ranks[rank].host)));
     for (const Row& row : rows_of(ranks[rank].slices)) {
-      events.push_back(label("thread", process, ++thread, row.slices.front()->track));
+      events.push_back(label("thread_name", process, ++thread, row.slices.front()->track));
       for (const Slice* slice : row.slices) {
-        events.push_back(fmt::format(
-            R"({{"ph":"X","cat":"{}","name":{},"pid":{},"tid":{},"ts":{:.3f},"dur":{:.3f}}})",
-            slice->track, json_string(slice->name), process, thread,
-            microseconds(slice->begin - origin), microseconds(slice->end - slice->begin)));
+        events.push_back(json_compact({{"ph", "X"},
+                                       {"cat", slice->track},
+                                       {"name", slice->name},
+                                       {"pid", process},
+                                       {"tid", thread},
+                                       {"ts", microseconds(slice->begin - origin)},
+                                       {"dur", microseconds(slice->end - slice->begin)}}));
       }
     }
   }

@@ -1,8 +1,10 @@
 #include "stretto/training/checkpoints/format/manifest.hpp"
 
-#include <fmt/ranges.h>
+#include <fmt/format.h>
+#include <nlohmann/json.hpp>
 
 #include "stretto/runtime/support/hash.hpp"
+#include "stretto/runtime/support/json_text.hpp"
 
 namespace stretto::detail::inline training {
 namespace {
@@ -21,24 +23,17 @@ std::uint64_t checksum_of(const Manifest& manifest) {
 std::string shard_name(std::size_t index) { return fmt::format("shard-{:05}.safetensors", index); }
 
 std::string format_manifest(const Manifest& manifest) {
-  std::vector<std::string> shards;
+  Json::object_t shards;
   shards.reserve(manifest.shards.size());
   for (const auto& [bytes, header] : manifest.shards) {
-    shards.push_back(fmt::format(R"(    "{}": {{"bytes": {}, "header_xxh3": "{:016x}"}})",
-                                 shard_name(shards.size()), bytes, header));
+    shards.emplace_back(shard_name(shards.size()),
+                        Json{{"bytes", bytes}, {"header_xxh3", format_checksums({header})}});
   }
-  return fmt::format(R"({{
-  "format": "{}",
-  "version": {},
-  "step": {},
-  "shards": {{
-{}
-  }},
-  "xxh3": "{:016x}"
-}}
-)",
-                     format_name, checkpoint_version, manifest.step, fmt::join(shards, ",\n"),
-                     checksum_of(manifest));
+  return json_indented({{"format", format_name},
+                        {"version", checkpoint_version},
+                        {"step", manifest.step},
+                        {"shards", std::move(shards)},
+                        {"xxh3", format_checksums({checksum_of(manifest)})}});
 }
 
 Manifest parse_manifest(std::string_view text, const std::filesystem::path& origin) {

@@ -3,8 +3,10 @@
 #include <charconv>
 
 #include <fmt/ranges.h>
+#include <nlohmann/json.hpp>
 
 #include "stretto/runtime/support/hash.hpp"
+#include "stretto/runtime/support/json_text.hpp"
 
 namespace stretto::detail::inline training {
 namespace {
@@ -121,17 +123,17 @@ ShardWriter::ShardWriter(std::vector<StoredPiece> pieces) : pieces_(std::move(pi
 
 std::string ShardWriter::header() const {
   std::vector<TensorLayout> layouts;
-  std::vector<std::string> places;
+  Json::object_t places;
+  places.reserve(pieces_.size());
   for (const auto& [whole, slice, offset_bytes, checksums] : pieces_) {
     layouts.push_back({whole.name, whole.dtype, {slice.count}});
-    places.push_back(fmt::format(R"({}:{{"shape":[{}],"slice":[{},{},{},{}],"xxh3":"{}"}})",
-                                 json_string(whole.name), fmt::join(whole.shape, ","), slice.offset,
-                                 slice.run, slice.stride, slice.first,
-                                 format_checksums(checksums)));
+    places.emplace_back(whole.name,
+                        Json{{"shape", whole.shape},
+                             {"slice", {slice.offset, slice.run, slice.stride, slice.first}},
+                             {"xxh3", format_checksums(checksums)}});
   }
-  return format_header(layouts,
-                       {{metadata_key, fmt::format(R"({{"version":{},"pieces":{{{}}}}})",
-                                                   checkpoint_version, fmt::join(places, ","))}});
+  const Json description{{"version", checkpoint_version}, {"pieces", std::move(places)}};
+  return format_header(layouts, {{metadata_key, json_compact(description)}});
 }
 
 ShardDigest ShardWriter::write(const Source& source, const Sink& sink) {
