@@ -3,6 +3,7 @@
 #include <array>
 #include <thread>
 
+#include <fcntl.h>
 #include <gmock/gmock.h>
 #include <netinet/in.h>
 #include <poll.h>
@@ -60,6 +61,13 @@ class End : public Transport::Receiver {
   int taken_ = 0;
   Scope scope_{loop_};
 };
+
+Descriptor connect_to(const Endpoint& on_loopback) {
+  Descriptor caller(socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0), "open a socket");
+  const sockaddr_in place{AF_INET, htons(on_loopback.port), {htonl(INADDR_LOOPBACK)}};
+  EXPECT_EQ(connect(caller.number(), reinterpret_cast<const sockaddr*>(&place), sizeof place), 0);
+  return caller;
+}
 
 // The network between one caller and the hub. It ends when either of them hangs up.
 class Relay {
@@ -149,6 +157,21 @@ TEST_F(StarTest, CarriesPacketsOfAnySizeInOrderBothWays) {
     EXPECT_TRUE(member.next().packet.bytes == std::string(size, 'h')) << size;
     EXPECT_TRUE(hub->next().packet.bytes == std::string(size, 's')) << size;
   }
+}
+
+TEST_F(StarTest, AProgramThatStartsInheritsNoSocket) {
+  const auto count_inheritable = [] {
+    int count = 0;
+    for (int number = 0; number < 1024; ++number) count += fcntl(number, F_GETFD) == 0 ? 1 : 0;
+    return count;
+  };
+  EXPECT_EQ(fcntl(listener.number(), F_GETFD), FD_CLOEXEC);
+  const int before = count_inheritable();
+  open_hub();
+  End member = spoke(star, 1);
+  member.post(hub_node, {"hello"});
+  hub->next();
+  EXPECT_EQ(count_inheritable(), before);
 }
 
 TEST_F(StarTest, CarriesBuffers) {

@@ -57,12 +57,6 @@ std::string read_up_to(int descriptor, std::size_t bytes) {
 
 struct Watched::State {
   asio::posix::basic_stream_descriptor<asio::io_context::executor_type> descriptor;
-
-  Future<> wait(asio::posix::descriptor_base::wait_type kind) {
-    const Promise<> ready;
-    descriptor.async_wait(kind, [ready](const boost::system::error_code&) { ready.fulfil(); });
-    return ready.future();
-  }
 };
 
 Watched::Watched(AsioLoop& loop, Descriptor descriptor)
@@ -75,14 +69,13 @@ Watched::~Watched() = default;
 
 int Watched::number() const { return state_->descriptor.native_handle(); }
 
-Future<> Watched::readable() { return state_->wait(asio::posix::descriptor_base::wait_read); }
-
-Future<> Watched::writable() { return state_->wait(asio::posix::descriptor_base::wait_write); }
-
-void Watched::wake() {
-  if (state_->descriptor.is_open()) state_->descriptor.cancel();
+Future<> Watched::readable() {
+  const Promise<> ready;
+  state_->descriptor.async_wait(asio::posix::descriptor_base::wait_read,
+                                [ready](const boost::system::error_code&) { ready.fulfil(); });
+  return ready.future();
 }
 
-void Watched::close() { state_->descriptor.close(); }
+void Watched::wake() { state_->descriptor.cancel(); }
 
 }  // namespace stretto::detail::inline runtime

@@ -47,12 +47,10 @@ class Watched {
   ~Watched();
 
   int number() const;
-  /// These may be ready early, so try the call and wait again.
+  /// It may be ready early, so try to read, and wait again if there is nothing.
   Future<> readable();
-  Future<> writable();
   /// Ends every wait.
   void wake();
-  void close();
 
  private:
   struct State;

@@ -1,32 +1,68 @@
 #include "stretto/transports/tcp/connection.hpp"
 
 #include <array>
-#include <cerrno>
 #include <cstring>
 
 #include <fmt/format.h>
-#include <sys/socket.h>
-#include <unistd.h>
+#include <netinet/tcp.h>
+
+#include "stretto/transports/tcp/asio_socket.hpp"
 
 namespace stretto::detail::inline transports {
+namespace asio = boost::asio;
+using asio::ip::tcp;
+using boost::system::error_code;
+
+struct Connection::Socket : tcp::socket {
+  explicit Socket(AsioLoop& loop) : tcp::socket(loop.context()) {}
+
+  Future<> ready(wait_type kind) {
+    const Promise<> done;
+    async_wait(kind, [done](const error_code&) { done.fulfil(); });
+    return done.future();
+  }
+};
+
+Connection::Connection(AsioLoop& loop, Descriptor socket)
+    : socket_(std::make_unique<Socket>(loop)) {
+  socket_->assign(tcp::v6(), socket.number());  // The family does not matter once it is connected.
+  socket.release();
+  socket_->non_blocking(true);
+}
+
+Connection::Connection(AsioLoop& loop, const Endpoint& peer)
+    : socket_(std::make_unique<Socket>(loop)) {
+  const tcp::endpoint place = to_asio(loop.context(), peer);
+  open_close_on_exec(*socket_, place.protocol());
+  socket_->set_option(tcp::no_delay(true));
+  socket_->non_blocking(true);
+  const Promise<> done;
+  connected_ = done.future();
+  socket_->async_connect(place, [done, peer](const error_code& error) {
+    if (!error || error == asio::error::operation_aborted) return done.fulfil();
+    done.fail(std::make_exception_ptr(Error(fmt::format(
+        "cannot connect to {} port {}: {}", peer.address, peer.port, error.message()))));
+  });
+}
+
+Connection::~Connection() = default;
 
 Future<std::size_t> Connection::secure(TlsSession::Side side, std::vector<Secret> secrets) {
   tls_.emplace(side, std::move(secrets));
-  is_shaking_hands_ = true;
   std::optional<std::size_t> secret;
   try {
+    co_await connected_;
     while (true) {
       secret = tls_->shake_hands();
       enqueue(tls_->take_output());
       if (secret) break;
-      if (!feed_tls()) co_await socket_.readable();
+      if (!feed_tls()) co_await socket_->ready(Socket::wait_read);
     }
   } catch (const Error& error) {
-    enqueue(tls_->take_output());  // The alert, which tells the peer.
+    enqueue(tls_->take_output());  // This is the TLS alert that tells the peer why.
     close(error.what());
     throw;
   }
-  is_shaking_hands_ = false;
   co_return *secret;
 }
 
@@ -48,7 +84,7 @@ Future<std::string> Connection::read(std::size_t bytes) {
       if (!closed_because_.empty()) throw Error(closed_because_);
       const std::size_t got = tls_ ? tls_->read(rest) : read_socket(rest);
       rest = rest.subspan(got);
-      if (got == 0 && !(tls_ && feed_tls())) co_await socket_.readable();
+      if (got == 0 && !(tls_ && feed_tls())) co_await socket_->ready(Socket::wait_read);
     }
   } catch (const Error& error) {
     close(error.what());
@@ -59,11 +95,11 @@ Future<std::string> Connection::read(std::size_t bytes) {
 
 std::size_t Connection::read_socket(std::span<char> into) {
   if (!closed_because_.empty()) throw Error(closed_because_);
-  const ssize_t got = TEMP_FAILURE_RETRY(recv(socket_.number(), into.data(), into.size(), 0));
-  if (got > 0) return got;
-  if (got == 0 || errno == ECONNRESET) throw Error("the connection closed");
-  if (errno != EAGAIN) throw Error(last_system_error());
-  return 0;
+  error_code error;
+  const std::size_t got = socket_->read_some(asio::buffer(into.data(), into.size()), error);
+  if (!error || error == asio::error::would_block) return got;
+  const bool has_ended = error == asio::error::eof || error == asio::error::connection_reset;
+  throw Error(has_ended ? "the connection closed" : error.message());
 }
 
 bool Connection::feed_tls() {
@@ -87,32 +123,39 @@ void Connection::enqueue(std::string bytes) {
   if (writing_.ready()) writing_ = write_queue();
 }
 
-// A frame that cannot be written closes nothing: the reader still takes what the peer sent before
-// it went.
+// Unlike async_write, this sends frames that fit in the socket's buffer without waiting for a turn
+// of the loop, so a process that dies next has still sent them. A failure does not close the
+// connection, because the reader must still get what the peer sent before it went.
 Future<> Connection::write_queue() {
   const auto alive = shared_from_this();
   for (; !queue_.empty(); queue_.pop_front()) {
-    for (std::string_view left = queue_.front(); !left.empty() && closed_because_.empty();) {
-      const ssize_t sent = ::send(socket_.number(), left.data(), left.size(), MSG_NOSIGNAL);
-      if (sent >= 0) {
-        left.remove_prefix(sent);
-      } else if (errno == EAGAIN) {
-        co_await socket_.writable();
-      } else if (errno != EINTR && is_shaking_hands_) {
-        close(
-            last_system_error());  // Only the first call on a socket learns why it did not connect.
-      } else if (errno != EINTR) {
-        shutdown(socket_.number(), SHUT_WR);  // Nothing may follow half a frame.
+    for (auto left = asio::buffer(queue_.front()); left.size() > 0 && closed_because_.empty();) {
+      error_code error;
+      left += socket_->write_some(left, error);
+      if (error == asio::error::would_block) {
+        co_await socket_->ready(Socket::wait_write);
+      } else if (error) {
+        // Nothing may follow half a frame.
+        socket_->shutdown(Socket::shutdown_send, error);  // NOLINT(bugprone-unused-return-value)
         break;
       }
     }
   }
 }
 
+// Asio has no option for TCP_INFO.
+Duration Connection::unanswered_for() const {
+  tcp_info state{};
+  socklen_t size = sizeof state;
+  getsockopt(socket_->native_handle(), IPPROTO_TCP, TCP_INFO, &state, &size);
+  const bool waiting = state.tcpi_retransmits > 0 || state.tcpi_probes > 1;
+  return std::chrono::milliseconds(waiting ? state.tcpi_last_ack_recv : 0);
+}
+
 void Connection::close(const std::string& reason) {
   if (!closed_because_.empty()) return;
   closed_because_ = reason;
-  socket_.close();
+  socket_->close();
 }
 
 }  // namespace stretto::detail::inline transports

@@ -51,7 +51,7 @@ class Search {
   Future<> attempt(std::string address) {
     try {
       const auto connection =
-          std::make_shared<Connection>(loop_, connect_to({address, star_.hub.port}));
+          std::make_shared<Connection>(loop_, Endpoint{address, star_.hub.port});
       const Timer deadline = scope_.after(answer_timeout, [&] { connection->close("no answer"); });
       co_await recognize(*connection, star_.secret, ringing_for_);
       found_.fulfil(address);

@@ -1,8 +1,10 @@
-// TCP sockets by numeric address, IPv4 or IPv6. Programs that this process starts inherit none.
+// Addresses and listening sockets, IPv4 or IPv6. A program that this process starts inherits no
+// socket.
 #pragma once
 
 #include <cstdint>
 #include <string>
+#include <vector>
 
 #include "stretto/runtime/loop/descriptor.hpp"
 #include "stretto/runtime/types.hpp"
@@ -13,26 +15,22 @@ constexpr const char* loopback_address = "127.0.0.1";
 
 struct Endpoint {
   std::string address;
-  /// To listen on 0 is to take any free port.
+  /// A listener on port 0 takes any free port.
   std::uint16_t port = 0;
 };
 
-/// To listen on it is to listen on all, IPv6 too if this host has that.
+/// Resolves a host's name or address. It may block, and throws if the host has no address.
+std::vector<std::string> addresses_of(const std::string& host);
+
+/// The wildcard address. It covers IPv6 too, if this host supports that.
 std::string any_address();
 
 Descriptor listen_on(const Endpoint& endpoint);
 std::uint16_t port_of(int socket);
-/// One that was free on every address just now.
+/// A port that was free on every address just now.
 std::uint16_t free_port();
 
-/// Does not wait: a failure shows when the socket is first used.
-Descriptor connect_to(const Endpoint& endpoint);
-
-/// This host's end of its route to that address. It sends nothing.
+/// The local address from which this host would reach `address`. Nothing is sent.
 std::string address_towards(const std::string& address);
-
-/// For how long the peer's host has left data unacknowledged. It answers even for a process that is
-/// suspended, so this grows only if the host or the link is gone.
-Duration unanswered_for(int socket);
 
 }  // namespace stretto::detail::inline transports

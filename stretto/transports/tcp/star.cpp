@@ -81,6 +81,8 @@ class StarTransport final : public Transport {
     Promise<> backlog_sent;
   };
 
+  // Asio's accept does not set close-on-exec, so a program that another thread starts could
+  // inherit the socket.
   Future<> accept() {
     while (true) {
       const int socket = accept4(listener_->number(), nullptr, nullptr, SOCK_CLOEXEC);
@@ -125,7 +127,7 @@ class StarTransport final : public Transport {
 
   Future<> visit_hub(Rank node) {
     try {
-      const auto connection = std::make_shared<Connection>(loop_, connect_to(star_.hub));
+      const auto connection = std::make_shared<Connection>(loop_, star_.hub);
       co_await in_time(*connection, introduce(*connection, star_.secret, node));
       watch_link(connection, serve(hub_node, connection));
     } catch (const std::exception& error) {
@@ -136,7 +138,7 @@ class StarTransport final : public Transport {
   // TCP alone would try for a quarter of an hour.
   Future<> watch_link(std::shared_ptr<Connection> connection, Future<> served) {
     while (!served.ready()) {
-      if (unanswered_for(connection->socket()) > star_.link_timeout) {
+      if (connection->unanswered_for() > star_.link_timeout) {
         connection->close(fmt::format("no answer in {:g} s", to_seconds(star_.link_timeout)));
       }
       co_await scope_.sleep(link_check_interval);
