@@ -1,9 +1,9 @@
 // An agent is two processes, so that whichever of them is killed, the other is there to adopt and
 // kill what the ranks have started, and to rescue their snapshot. The child does the work; the
 // parent, its warden, only waits.
+#include <fcntl.h>
 #include <poll.h>
 #include <sys/prctl.h>
-#include <sys/signalfd.h>
 #include <unistd.h>
 
 #include "apps/launcher/launcher.hpp"
@@ -13,6 +13,7 @@
 #include "stretto/actors/faults/relay.hpp"
 #include "stretto/launch/process/children.hpp"
 #include "stretto/launch/process/rescue_report.hpp"
+#include "stretto/launch/process/signals.hpp"
 #include "stretto/launch/rendezvous/agent_config.hpp"
 #include "stretto/runtime/system.hpp"
 #include "stretto/transports/tcp/find_hub.hpp"
@@ -21,19 +22,26 @@ namespace stretto::detail::inline apps {
 using namespace control;
 namespace {
 
-// The end of standard input dismisses it, as the signal does.
-int guard(pid_t agent, const sigset_t& signals) {
-  const Descriptor caught(signalfd(-1, &signals, SFD_CLOEXEC), "watch for signals");
-  std::array<pollfd, 2> events{{{caught.number(), POLLIN}, {STDIN_FILENO, POLLIN}}};
+// Passes signals on to the agent until it exits. Gives nothing if standard input ends or the
+// eviction signal comes first.
+std::optional<Exit> wait_for(pid_t agent, const std::vector<int>& signals) {
+  AsioLoop loop;
+  Watched input(loop, {fcntl(STDIN_FILENO, F_DUPFD_CLOEXEC, 0), "watch standard input"});
+  const Scope scope(loop);
+  input.readable().on_ready(scope.bind([&loop] { loop.stop(); }));
   std::optional<Exit> exit;
-  while (!exit && TEMP_FAILURE_RETRY(poll(events.data(), events.size(), -1)) > 0) {
-    signalfd_siginfo signal{};
-    if (events[0].revents == 0 || read(caught.number(), &signal, sizeof signal) <= 0) break;
-    const int number = static_cast<int>(signal.ssi_signo);
-    if (number == eviction_signal) break;
+  const SignalWatch watch(loop, signals, [&](int number) {
+    if (number == eviction_signal) return loop.stop();
     if (number != SIGCHLD) kill(agent, number);
     if (const std::optional<Reaped> ended = reap(agent)) exit = ended->exit;
-  }
+    if (exit) loop.stop();
+  });
+  loop.run();
+  return exit;
+}
+
+int guard(pid_t agent, const std::vector<int>& signals) {
+  const std::optional<Exit> exit = wait_for(agent, signals);
   kill_descendants();
   return exit && (exit->status != 0 || exit->signal != 0) ? 1 : 0;
 }
@@ -113,14 +121,14 @@ int run_agent(const Rescue& rescue) {
   const std::vector<int> requests{eviction_signal, SIGINT, SIGTERM, SIGUSR1};
   std::vector<int> all = requests;
   all.push_back(SIGCHLD);
-  const sigset_t blocked = block_signals(all);
+  block_signals(all);
 
   adopt_orphans();
   const pid_t warden = getpid();
   const pid_t agent = fork();
   if (agent < 0) throw Error("cannot start the agent: " + last_system_error());
   if (agent > 0) {
-    const int status = guard(agent, blocked);
+    const int status = guard(agent, all);
     rescue_snapshots(regions, agent_config, rescue);
     return status;
   }

@@ -121,15 +121,18 @@ int run_job(Job job, const Command& agent_command) {
   };
   const Promise<JobResult> done;
   system.spawn<ManagedCoordinator>(coordinator_name, job, std::ref(console), done, start_agent);
-  const SignalWatch watch(loop, signals, [&](int number) {
-    if (number == SIGCHLD) return agents.collect();
-    coordinator.send(Interrupt{number});
-  });
   system.ended().on_ready([done, ended = system.ended()] {
     if (ended.error()) done.fail(ended.error());
   });
   done.future().on_ready([&loop] { loop.stop(); });
-  loop.run();
+  {
+    // After this block, Ctrl-C stays pending, which is how the wait for the agents notices it.
+    const SignalWatch watch(loop, signals, [&](int number) {
+      if (number == SIGCHLD) return agents.collect();
+      coordinator.send(Interrupt{number});
+    });
+    loop.run();
+  }
   const int status = done.future().get().status;
   report_rescue(job, agents.dismiss(status == 0, job.stall_timeout));
   return status;

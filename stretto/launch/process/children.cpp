@@ -140,7 +140,13 @@ pid_t spawn(const Command& command, const SpawnOptions& options) {
   Pipe failure = make_pipe();  // A successful exec closes it with nothing written.
 
   const pid_t parent = getpid();
+  // A signal handler that ran in the child would tell this process's loop of the signal.
+  sigset_t all;
+  sigset_t before;
+  sigfillset(&all);
+  pthread_sigmask(SIG_BLOCK, &all, &before);
   const pid_t child = fork();
+  if (child != 0) pthread_sigmask(SIG_SETMASK, &before, nullptr);
   if (child < 0) throw Error("cannot start a process: " + last_system_error());
   if (child == 0) {
     become(argv.data(), envp.data(), folder.number(), options, parent);

@@ -1,14 +1,33 @@
 #include "stretto/launch/process/signals.hpp"
 
-#include <sys/signalfd.h>
-#include <unistd.h>
+#include <boost/asio/io_context.hpp>
+#include <boost/asio/signal_set.hpp>
+#include <boost/scope/scope_exit.hpp>
 
 namespace stretto::detail::inline launch {
 namespace {
 
-Descriptor open_signals(const std::vector<int>& numbers) {
-  const sigset_t set = block_signals(numbers);
-  return {signalfd(-1, &set, SFD_CLOEXEC), "watch for signals"};
+sigset_t change_mask(int how, const std::vector<int>& numbers) {
+  sigset_t set;
+  sigemptyset(&set);
+  for (const int number : numbers) sigaddset(&set, number);
+  pthread_sigmask(how, &set, nullptr);
+  return set;
+}
+
+Future<> watch(AsioLoop& loop, std::vector<int> numbers, std::function<void(int)> handler) {
+  boost::asio::signal_set signals(loop.context());
+  for (const int number : numbers) signals.add(number, boost::asio::signal_set::flags::restart);
+  // Asio leaves the mask alone, and restores the default actions when the set is destroyed.
+  change_mask(SIG_UNBLOCK, numbers);
+  const boost::scope::scope_exit block_again([&] { change_mask(SIG_BLOCK, numbers); });
+  while (true) {
+    const Promise<int> caught;
+    signals.async_wait([caught](const boost::system::error_code& error, int number) {
+      if (!error) caught.fulfil(number);
+    });
+    handler(co_await caught.future());
+  }
 }
 
 }  // namespace
@@ -24,29 +43,17 @@ std::vector<int> stop_signals() {
 }
 
 sigset_t block_signals(const std::vector<int>& numbers) {
-  sigset_t set;
-  sigemptyset(&set);
-  for (const int number : numbers) sigaddset(&set, number);
-  pthread_sigmask(SIG_BLOCK, &set, nullptr);
-  // If this process inherited it as ignored, children would vanish without a status.
+  const sigset_t set = change_mask(SIG_BLOCK, numbers);
+  // If SIGCHLD was inherited as ignored, children would vanish without leaving a status.
   if (sigismember(&set, SIGCHLD) == 1) std::signal(SIGCHLD, SIG_DFL);
   return set;
 }
 
-SignalWatch::SignalWatch(AsioLoop& loop, const std::vector<int>& numbers,
-                         std::function<void(int)> handler)
-    : signals_(loop, open_signals(numbers)), handler_(std::move(handler)), scope_(loop) {
-  scope_.post([this] { watch(); });
-}
-
-Future<> SignalWatch::watch() {
-  while (true) {
-    signalfd_siginfo caught{};
-    while (read(signals_.number(), &caught, sizeof caught) > 0) {
-      handler_(static_cast<int>(caught.ssi_signo));
-    }
-    co_await signals_.readable();
-  }
+SignalWatch::SignalWatch(AsioLoop& loop, std::vector<int> numbers, std::function<void(int)> handler)
+    : scope_(loop) {
+  scope_.post([&loop, numbers = std::move(numbers), handler = std::move(handler)] {
+    watch(loop, numbers, handler);
+  });
 }
 
 }  // namespace stretto::detail::inline launch

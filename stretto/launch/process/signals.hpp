@@ -1,33 +1,33 @@
-// Signals as events on a loop. For the launcher and the agent only: a rank leaves signals alone.
+// Signals as events on a loop. Only the launcher and the agent use this: a rank leaves signals to
+// its program.
 #pragma once
 
 #include <csignal>
 #include <functional>
 #include <vector>
 
-#include "stretto/runtime/loop/descriptor.hpp"
+#include "stretto/runtime/loop/asio_loop.hpp"
 #include "stretto/runtime/scope.hpp"
 
 namespace stretto::detail::inline launch {
 
-/// Those that ask a job to stop. SIGHUP and SIGPIPE are not among them where they are ignored, as
-/// the first is under nohup.
+/// The signals that ask a job to stop. SIGHUP and SIGPIPE are left out if they are ignored, as
+/// SIGHUP is under nohup.
 std::vector<int> stop_signals();
 
-/// Blocks them in this thread, and so in those that it goes on to start. Returns their set.
+/// Blocks the signals in this thread, and so in the threads that it starts later. Returns their
+/// set.
 sigset_t block_signals(const std::vector<int>& numbers);
 
-/// Build it before any thread. The signals stay blocked after it, so that a late one cannot cut
-/// short the cleaning up.
+/// Calls `handler` for each signal that arrives. Call block_signals() before any thread starts, and
+/// run the loop on the thread that owns this object. The signals are unblocked only in that thread,
+/// and only while they are watched, so an early one waits and a late one cannot cut the clean-up
+/// short.
 class SignalWatch {
  public:
-  SignalWatch(AsioLoop& loop, const std::vector<int>& numbers, std::function<void(int)> handler);
+  SignalWatch(AsioLoop& loop, std::vector<int> numbers, std::function<void(int)> handler);
 
  private:
-  Future<> watch();
-
-  Watched signals_;
-  std::function<void(int)> handler_;
   Scope scope_;
 };
 
