@@ -27,7 +27,7 @@ constexpr int format_version = 1;
 constexpr std::size_t max_backlog_bytes = std::size_t{64} << 20;
 
 fs::path created(const fs::path& folder) {
-  make_folder(folder);
+  create_folder_or_refuse(folder);
   return folder;
 }
 

@@ -6,6 +6,7 @@
 #include <optional>
 #include <set>
 
+#include <boost/algorithm/string/case_conv.hpp>
 #include <fmt/format.h>
 
 #include "stretto/launch/hosts/host_names.hpp"
@@ -22,12 +23,6 @@ constexpr std::size_t max_user_bytes = 255;
 std::string excerpt(std::string_view text) {
   return fmt::format("{:?}{}", text.substr(0, max_shown_bytes),
                      text.size() > max_shown_bytes ? "..." : "");
-}
-
-std::string in_lower_case(std::string_view text) {
-  std::string lowered(text);
-  for (char& letter : lowered) letter = std::tolower(letter, std::locale::classic());
-  return lowered;
 }
 
 // Leaves one space between words, and none beside what binds them.
@@ -72,7 +67,7 @@ struct Settings {
 
   void read(std::string_view word) {
     const std::string_view typed = word.substr(0, word.find('='));
-    const std::string key = in_lower_case(typed);
+    const std::string key = boost::to_lower_copy(std::string(typed), std::locale::classic());
     if (typed == word) {
       throw UsageError(excerpt(word) + " is not KEY=VALUE; write HOST slots=N, a host to a line");
     }

@@ -1,6 +1,5 @@
 #include "stretto/launch/rendezvous/credentials.hpp"
 
-#include <cerrno>
 #include <cstdlib>
 
 #include <fcntl.h>
@@ -31,14 +30,8 @@ Descriptor store_credentials(const Credentials& credentials) {
 }
 
 Credentials read_credentials(int descriptor) {
-  Packet packet{.bytes = std::string(credentials_bytes, '\0')};
-  std::size_t filled = 0;
-  while (filled < credentials_bytes) {
-    const ssize_t got = read(descriptor, packet.bytes.data() + filled, credentials_bytes - filled);
-    if (got == 0 || (got < 0 && errno != EINTR)) break;
-    if (got > 0) filled += got;
-  }
-  if (filled < credentials_bytes || !packet.bytes.starts_with(heading)) {
+  Packet packet{.bytes = read_up_to(descriptor, credentials_bytes)};
+  if (packet.bytes.size() < credentials_bytes || !packet.bytes.starts_with(heading)) {
     throw UsageError("got no ticket from this version of `stretto run`; start the job with that");
   }
   packet.bytes.erase(0, heading.size());

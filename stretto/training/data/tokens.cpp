@@ -1,9 +1,10 @@
 #include "stretto/training/data/tokens.hpp"
 
 #include <algorithm>
-#include <cctype>
+#include <locale>
 #include <utility>
 
+#include <boost/algorithm/string/case_conv.hpp>
 #include <fmt/format.h>
 
 #include "stretto/runtime/support/text.hpp"
@@ -97,10 +98,7 @@ Tokens open_tokens(const fs::path& path, DataFormat format) {
 }
 
 std::string extension_of(const fs::path& path) {
-  std::string extension = path.extension();
-  for (char& letter : extension)
-    letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
-  return extension;
+  return boost::to_lower_copy(path.extension().string(), std::locale::classic());
 }
 
 }  // namespace stretto::detail::inline training

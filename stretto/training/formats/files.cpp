@@ -15,29 +15,21 @@
 #include <unistd.h>
 
 #include "stretto/runtime/error.hpp"
+#include "stretto/runtime/loop/descriptor.hpp"
 
 namespace stretto::detail::inline training {
 namespace {
 
 namespace fs = std::filesystem;
 
-std::string last_error() { return std::generic_category().message(errno); }
-
-struct OpenFile {
-  int descriptor;
-  ~OpenFile() {
-    if (descriptor >= 0) ::close(descriptor);
-  }
-};
-
 // Without O_NONBLOCK, opening a pipe waits for a writer.
 int open_to_read(const fs::path& path) {
   return ::open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
 }
 
-std::size_t size_of(const OpenFile& file, const fs::path& path) {
+std::size_t size_of(const Descriptor& file, const fs::path& path) {
   struct stat status{};
-  if (file.descriptor < 0 || ::fstat(file.descriptor, &status) != 0) refuse(path, last_error());
+  if (file.number() < 0 || ::fstat(file.number(), &status) != 0) refuse(path, last_system_error());
   if (S_ISDIR(status.st_mode)) refuse(path, "is a folder, where a file is needed");
   if (!S_ISREG(status.st_mode)) refuse(path, "is a pipe or a device; save it to a file first");
   return static_cast<std::size_t>(status.st_size);
@@ -76,8 +68,8 @@ void warn(std::string_view text) { std::fputs(fmt::format("stretto: {}\n", text)
 
 // Some network file systems cannot sync a folder, which is no reason to lose a model.
 void sync_folder(const fs::path& folder) {
-  const OpenFile file{::open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC)};
-  if (file.descriptor >= 0) ::fsync(file.descriptor);
+  const Descriptor file{::open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC)};
+  if (file.number() >= 0) ::fsync(file.number());
 }
 
 std::string shown(std::string_view text) {
@@ -108,12 +100,18 @@ void create_folder(const fs::path& folder) {
   if (error) fail_to("create", folder);
 }
 
+void create_folder_or_refuse(const fs::path& folder) try {
+  create_folder(folder);
+} catch (const FileError& error) {
+  refuse(folder, "cannot be created: " + std::generic_category().message(error.cause()));
+}
+
 MappedFile::MappedFile(const fs::path& path) {
-  const OpenFile file{open_to_read(path)};
+  const Descriptor file{open_to_read(path)};
   const std::size_t size = size_of(file, path);
   if (size == 0) return;
-  void* start = ::mmap(nullptr, size, PROT_READ, MAP_PRIVATE, file.descriptor, 0);
-  if (start == MAP_FAILED) refuse(path, "cannot be mapped into memory: " + last_error());
+  void* start = ::mmap(nullptr, size, PROT_READ, MAP_PRIVATE, file.number(), 0);
+  if (start == MAP_FAILED) refuse(path, "cannot be mapped into memory: " + last_system_error());
   mapping_.reset(start, [size](void* address) { ::munmap(address, size); });
   bytes_ = {static_cast<const char*>(start), size};
 }
@@ -172,17 +170,17 @@ void LogFile::cut_to(std::uint64_t bytes) const {
 }
 
 ReadFile::ReadFile(fs::path path)
-    : path_(std::move(path)), size_(size_of({open_to_read(path_)}, path_)) {}
+    : path_(std::move(path)), size_(size_of(Descriptor(open_to_read(path_)), path_)) {}
 
 // It holds no descriptor, because a checkpoint may have more files than a process may open.
 std::string ReadFile::read(std::uint64_t offset, std::size_t count) const {
-  const OpenFile file{open_to_read(path_)};
-  if (file.descriptor < 0) refuse(path_, last_error());
+  const Descriptor file{open_to_read(path_)};
+  if (file.number() < 0) refuse(path_, last_system_error());
   std::string bytes(count, '\0');
   for (std::size_t done = 0; done < count;) {
     const ssize_t got = TEMP_FAILURE_RETRY(
-        ::pread(file.descriptor, &bytes[done], count - done, static_cast<off_t>(offset + done)));
-    if (got <= 0) refuse(path_, got == 0 ? "was cut short while it was read" : last_error());
+        ::pread(file.number(), &bytes[done], count - done, static_cast<off_t>(offset + done)));
+    if (got <= 0) refuse(path_, got == 0 ? "was cut short while it was read" : last_system_error());
     done += got;
   }
   return bytes;
@@ -239,7 +237,6 @@ void StagedFolder::remove_leftovers(const fs::path& destination) {
 }
 
 void replace_file(const std::filesystem::path& path, std::string_view bytes) {
-  namespace fs = std::filesystem;
   fs::path staging;
   try {
     const fs::path target = fs::weakly_canonical(fs::absolute(path));

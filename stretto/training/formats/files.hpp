@@ -40,8 +40,10 @@ bool is_taken(const std::filesystem::path& path);
 /// Renames it to `name`, with `suffix` added as often as it takes to overwrite nothing.
 std::filesystem::path move_aside(const std::filesystem::path& path, std::filesystem::path name,
                                  std::string_view suffix);
-/// With those above it. Throws a FileError.
+/// Creates the folders above it too. Throws a FileError.
 void create_folder(const std::filesystem::path& folder);
+/// The same for a folder that the user has named, so it throws a UsageError.
+void create_folder_or_refuse(const std::filesystem::path& folder);
 
 /// A regular file, read through the page cache, so it may be larger than memory. Copies share the
 /// mapping.

@@ -14,7 +14,6 @@
 #include "stretto/runtime/error.hpp"
 #include "stretto/runtime/support/json_text.hpp"
 #include "stretto/runtime/types.hpp"
-#include "stretto/training/checkpoints/format/folder.hpp"
 #include "stretto/training/formats/tfevents.hpp"
 
 namespace stretto::detail::inline training {
@@ -93,7 +92,7 @@ Json series_json(const std::string& tag, const std::string& curve,
 
 EventFolder::EventFolder(fs::path folder, std::int64_t first_step)
     : folder_(std::move(folder)), first_step_(first_step) {
-  make_folder(folder_);
+  create_folder_or_refuse(folder_);
   try {
     // A curve may get no more points, and must still lose those that no longer count.
     for (const std::string& curve : curves_in(folder_)) file_of(curve);
@@ -121,7 +120,7 @@ void EventFolder::add_to_curve(const std::string& curve, std::string_view record
 
 const NewFile& EventFolder::file_of(const std::string& curve) {
   if (files_.contains(curve)) return files_.at(curve);
-  make_folder(folder_ / curve);
+  create_folder_or_refuse(folder_ / curve);
   const NewFile& file = files_.try_emplace(curve, next_file(folder_ / curve)).first->second;
   file.write(tfevents::opening({first_step_, unix_time()}));
   return file;

@@ -58,12 +58,6 @@ bool has_manifest(const fs::path& checkpoint) try {
 
 }  // namespace
 
-void make_folder(const fs::path& folder) {
-  std::error_code error;
-  fs::create_directories(folder, error);
-  if (error) refuse(folder, "cannot be created: " + error.message());
-}
-
 fs::path checkpoint_path(const fs::path& folder, std::int64_t step) {
   return folder / fmt::format("{}{}", step_prefix, step);
 }
@@ -114,7 +108,7 @@ void expect_unclaimed(const fs::path& folder) {
 }
 
 std::shared_ptr<void> reserve_folder(const fs::path& folder) {
-  make_folder(folder);
+  create_folder_or_refuse(folder);
   DIR* opened = ::opendir(folder.c_str());
   if (opened == nullptr) fail_to("open", folder);
   std::shared_ptr<void> held(opened, [](void* each) { ::closedir(static_cast<DIR*>(each)); });

@@ -8,9 +8,6 @@
 
 namespace stretto::detail::inline training {
 
-/// Creates the folder and its parents. Throws a UsageError.
-void make_folder(const std::filesystem::path& folder);
-
 /// The steps of its checkpoints, newest first. None if the folder is not there.
 std::vector<std::int64_t> list_checkpoints(const std::filesystem::path& folder);
 std::filesystem::path checkpoint_path(const std::filesystem::path& folder, std::int64_t step);

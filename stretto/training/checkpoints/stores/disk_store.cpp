@@ -74,7 +74,7 @@ bool DiskStore::is_first_on_its_file_system() const {
       world_.rank();
   refuse_on_every_rank(world_, [&] {
     if (!leads) return;
-    make_folder(folder_);
+    create_folder_or_refuse(folder_);
     NewFile(folder_ / mark_of(world_.rank())).write("");
   });
   const std::set<std::string> names = leads ? names_in(folder_) : std::set<std::string>{};
