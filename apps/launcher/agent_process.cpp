@@ -1,6 +1,6 @@
 // An agent is two processes, so that whichever of them is killed, the other is there to adopt and
-// kill what the ranks have started, and to rescue their snapshot. The child does the work; the
-// parent, its warden, only waits.
+// kill what the ranks have started, and to rescue their snapshot. The child does the work, and the
+// parent only supervises it.
 #include <fcntl.h>
 #include <poll.h>
 #include <sys/prctl.h>
@@ -40,13 +40,13 @@ std::optional<Exit> wait_for(pid_t agent, const std::vector<int>& signals) {
   return exit;
 }
 
-int guard(pid_t agent, const std::vector<int>& signals) {
+int supervise(pid_t agent, const std::vector<int>& signals) {
   const std::optional<Exit> exit = wait_for(agent, signals);
   kill_descendants();
   return exit && (exit->status != 0 || exit->signal != 0) ? 1 : 0;
 }
 
-// The network that ssh came by is the one that the user has named.
+// Tries first the address that ssh came from, since that is on the network that the user has named.
 Credentials find_coordinator(AgentConfig agent_config) {
   const char* connection = std::getenv("SSH_CONNECTION");
   const std::string_view words = connection != nullptr ? connection : "";
@@ -60,32 +60,33 @@ Credentials find_coordinator(AgentConfig agent_config) {
 
 int serve(const Credentials& credentials, const std::vector<int>& signals, RegionFiles& regions) {
   AsioLoop loop;
-  // It closes last, so that a coordinator that has lost this agent finds the ranks gone.
+  // The link closes last, so that a coordinator that has lost this agent finds the ranks gone.
   CuttableLink link(loop, make_spoke(loop, credentials.star, credentials.node),
                     credentials.star.link_timeout);
   LocalMachine machine(loop, credentials, regions);
   System system(loop, &link, credentials.node, credentials.star.nodes);
 
-  const Promise<> dismissed;
-  system.spawn<Agent>(agent_name, std::ref(machine), credentials.beat_interval, dismissed);
+  const Promise<> evicted;
+  system.spawn<Agent>(agent_name, std::ref(machine), credentials.beat_interval, evicted);
   system.spawn<FaultRelay>(fault_relay_name, [&link] { link.cut(); }, [] { std::raise(SIGKILL); });
   const SignalWatch watch(loop, signals, [&](int number) {
     if (number == eviction_signal) {
-      dismissed.fulfil();
+      evicted.fulfil();
     } else {
       system.find<ToCoordinator>(coordinator_node, coordinator_name).send(Interrupt{number});
     }
   });
-  system.ended().on_ready([dismissed, ended = system.ended()] {
-    if (ended.error()) dismissed.fail(ended.error());
+  system.ended().on_ready([evicted, ended = system.ended()] {
+    if (ended.error()) evicted.fail(ended.error());
   });
-  dismissed.future().on_ready([&loop] { loop.stop(); });
+  evicted.future().on_ready([&loop] { loop.stop(); });
   loop.run();
-  dismissed.future().get();
+  evicted.future().get();
   return 0;
 }
 
-// A launcher that says nothing has either given up on this host, or been cut off from it.
+// The launcher ends standard input when the job is over, after one more byte if it has succeeded.
+// If the input stays open, the launcher has given up on this host or been cut off from it.
 void rescue_snapshots(const RegionFiles& regions, const AgentConfig& agent_config,
                       const Rescue& rescue) {
   using Kind = RescueReport::Kind;
@@ -115,7 +116,7 @@ void rescue_snapshots(const RegionFiles& regions, const AgentConfig& agent_confi
 
 int run_agent(const Rescue& rescue) {
   const AgentConfig agent_config = read_agent_config(STDIN_FILENO);
-  // Its standard error may have no reader left.
+  // Standard error may have no reader left.
   std::signal(SIGPIPE, SIG_IGN);
   RegionFiles regions(agent_config.slots);
   const std::vector<int> requests{eviction_signal, SIGINT, SIGTERM, SIGUSR1};
@@ -124,18 +125,18 @@ int run_agent(const Rescue& rescue) {
   block_signals(all);
 
   adopt_orphans();
-  const pid_t warden = getpid();
+  const pid_t supervisor = getpid();
   const pid_t agent = fork();
   if (agent < 0) throw Error("cannot start the agent: " + last_system_error());
   if (agent > 0) {
-    const int status = guard(agent, all);
+    const int status = supervise(agent, all);
     rescue_snapshots(regions, agent_config, rescue);
     return status;
   }
   prctl(PR_SET_PDEATHSIG, eviction_signal);
-  if (getppid() != warden) return 1;
+  if (getppid() != supervisor) return 1;
   const int status = serve(find_coordinator(agent_config), requests, regions);
-  if (getppid() != warden) rescue_snapshots(regions, agent_config, rescue);
+  if (getppid() != supervisor) rescue_snapshots(regions, agent_config, rescue);
   return status;
 }
 

@@ -43,21 +43,24 @@ HubSocket open_hub_socket(const Job& job) try {
   throw UsageError(fmt::format("{}; see --address and --port", error.what()));
 }
 
-// A node may have a stranger beside it at the door, a rank has a log, and a host two pipes.
+// Each node has a connection, and perhaps a second that is not authenticated yet. Each rank has a
+// log, and each host two pipes.
 void allow_enough_files(int hosts, int ranks) {
   constexpr int others = 128;
   allow_open_files((2 * (1 + hosts + ranks)) + ranks + (2 * hosts) + others);
 }
 
-// Otherwise a socket would take the number of a closed stream, and get what is printed.
+// Opens /dev/null for each closed standard stream. Otherwise a socket would take its number, and
+// receive what is printed.
 void fill_closed_streams() {
   for (Descriptor null = open_null(); null.number() <= STDERR_FILENO; null = open_null()) {
     null.release();
   }
 }
 
-// The console's thread has gone by now, and a reader that has stalled must not hold the launcher.
-void say_last(int descriptor, const std::string& line) {
+// Writes directly, since the loop has stopped. It drops the line rather than wait for a
+// reader that has stalled.
+void write_unless_stalled(int descriptor, const std::string& line) {
   pollfd output{descriptor, POLLOUT};
   if (poll(&output, 1, 0) > 0) write_all(descriptor, line);
 }
@@ -75,8 +78,8 @@ void report_rescue(const Job& job, const std::vector<RescueReport>& reports) {
                               : fmt::format("saved step {} from memory, a part on each host", step);
     if (!lines.insert(line).second) continue;
     const bool is_progress = job.built_in && kind != Kind::failed;
-    say_last(is_progress ? STDOUT_FILENO : STDERR_FILENO,
-             fmt::format("{}{}\n", is_progress ? "" : "stretto: ", line));
+    write_unless_stalled(is_progress ? STDOUT_FILENO : STDERR_FILENO,
+                         fmt::format("{}{}\n", is_progress ? "" : "stretto: ", line));
     if (kind == Kind::whole && !job.events_file.empty())
       append_to(job.events_file, save_event(step, text).line);
   }
@@ -102,7 +105,7 @@ int run_job(Job job, const Command& agent_command) {
                   .secret = make_secret(),
                   .nodes = max_nodes,
                   .link_timeout = job.heartbeat_timeout + link_margin,
-                  .crowd = 1 + hosts + ranks};
+                  .max_live_nodes = 1 + hosts + ranks};
   const auto hub = make_hub(loop, star, std::move(hub_socket.listener));
   System system(loop, hub.get(), coordinator_node, star.nodes);
 
@@ -134,7 +137,7 @@ int run_job(Job job, const Command& agent_command) {
     loop.run();
   }
   const int status = done.future().get().status;
-  report_rescue(job, agents.dismiss(status == 0, job.stall_timeout));
+  report_rescue(job, agents.shut_down(status == 0, job.stall_timeout));
   return status;
 }
 

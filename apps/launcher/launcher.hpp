@@ -11,7 +11,7 @@ namespace stretto::detail::inline apps {
 /// `agent` is the command that calls run_agent().
 int run_job(Job job, const Command& agent);
 
-/// Serves the coordinator whose agent config is on standard input.
+/// Reads an AgentConfig from standard input, and serves the coordinator that it names.
 int run_agent(const Rescue& rescue);
 
 }  // namespace stretto::detail::inline apps

@@ -1,4 +1,5 @@
-// Where a launcher writes what its job prints, and how a line there is replaced by the next.
+// Where a launcher writes what its job prints. A passing line, such as a progress bar, is one that
+// the next output overwrites.
 #pragma once
 
 #include <cstdint>
@@ -22,15 +23,15 @@ class Console {
   virtual void record(const JobEvent& /*event*/) {}
 };
 
-/// Comes first in whatever may follow a passing line.
+/// Output that may follow a passing line must start with this.
 constexpr std::string_view erase_line = "\x1b[K";
 
-/// The terminal cuts it off at its edge, so that it takes one row at any width.
+/// Line wrapping is off for it, so that it takes one row at any width of the terminal.
 inline std::string passing_line(std::string_view text) {
   return std::string(erase_line).append("\x1b[?7l").append(text).append("\x1b[?7h\r");
 }
 
-/// What is left of some output once its passing lines are replaced.
+/// The output without its passing lines, as a log should keep it.
 inline std::string lasting_text(std::string_view output) {
   std::string text;
   for (std::size_t start = 0; (start = output.find(erase_line)) != output.npos;) {

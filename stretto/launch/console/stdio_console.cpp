@@ -17,7 +17,7 @@ namespace stretto::detail::inline launch {
 // Shared with the thread, which may be stuck in a write for longer than the console lives. The
 // queue is bounded by its callers: each channel of each rank has one piece in flight.
 struct StdioConsole::Writer {
-  /// In place of a descriptor.
+  /// Stands for the events file, which is opened for each write.
   static constexpr int to_events = -1;
 
   struct Piece {
@@ -51,7 +51,8 @@ struct StdioConsole::Writer {
     const bool written = piece.descriptor == to_events ? append_to(events_file, piece.bytes)
                                                        : write_all(piece.descriptor, piece.bytes);
     if (written) return;
-    // The system has signalled this thread alone, where the launcher's loop does not look.
+    // The kernel sent SIGPIPE to this thread only, where it is blocked, so pass it on to the
+    // process.
     if (errno == EPIPE && !std::exchange(lost_reader, true)) kill(getpid(), SIGPIPE);
     if (errno == EPIPE || std::exchange(warned, true)) return;
     write_all(STDERR_FILENO,
@@ -90,7 +91,7 @@ StdioConsole::StdioConsole(const std::filesystem::path& log_folder, int ranks,
 StdioConsole::~StdioConsole() {
   const std::scoped_lock lock(writer_->mutex);
   writer_->closed = true;
-  // Here, and not on the thread, since whoever waits for them may be gone by then.
+  // Settle the promises now: by the time the thread gets to them, their waiters may be gone.
   for (const Writer::Piece& piece : writer_->queue) piece.written.fulfil();
   writer_->changed.notify_one();
 }

@@ -14,7 +14,7 @@ class StdioConsole final : public Console {
   /// Keeps no logs or events where the path is empty. Throws UsageError if it cannot write them.
   StdioConsole(const std::filesystem::path& log_folder, int ranks,
                const std::filesystem::path& events_file);
-  /// Does not wait for what is still unwritten.
+  /// Does not wait for output that is still unwritten.
   ~StdioConsole() override;
 
   Future<> print(Channel channel, std::string text) override;

@@ -10,7 +10,7 @@
 namespace stretto::detail::inline launch {
 namespace {
 
-// sh, csh and fish all read this form alike.
+// Quotes the words in a form that sh, csh and fish all read alike.
 std::string for_a_shell(const std::vector<std::string>& words) {
   std::string line;
   for (const std::string& word : words) {

@@ -13,8 +13,8 @@ namespace stretto::detail::inline launch {
 /// UsageError, starting with `origin`, if there is no word or a quote is left open.
 std::vector<std::string> split_words(std::string_view text, std::string_view origin);
 
-/// What to run here so that `words` run there, behind the job's prefix, with the same standard
-/// streams.
+/// The local command that runs `words` on that host, after the job's --command-prefix, with the
+/// same standard streams.
 std::vector<std::string> command_on(const Host& host, const Reach& reach,
                                     const std::vector<std::string>& words);
 

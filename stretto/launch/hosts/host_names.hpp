@@ -1,5 +1,6 @@
-// Host names as people and schedulers write them. A name that passes holds nothing that a shell or
-// ssh could take for anything else. Each function throws UsageError with the bare cause.
+// Host names as people and schedulers write them. A name that is accepted has no character that is
+// special to a shell or to ssh. Each function throws UsageError with the cause alone, and its
+// caller adds the file and line.
 #pragma once
 
 #include <string>
@@ -23,8 +24,8 @@ struct HostAndSuffix {
 /// Takes "a:4" apart. An IPv6 address needs brackets to have a suffix.
 HostAndSuffix split_suffix(std::string_view text);
 
-/// A name, an IP address, or a Slurm pattern such as "gpu[01-04,07]". It refuses more than
-/// max_hosts names before it makes them.
+/// A name, an IP address, or a Slurm pattern such as "gpu[01-04,07]". It refuses a pattern of more
+/// than max_hosts names without expanding it.
 std::vector<std::string> expand_names(std::string_view pattern);
 
 }  // namespace stretto::detail::inline launch

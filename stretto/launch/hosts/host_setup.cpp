@@ -21,8 +21,8 @@ std::optional<std::string> look_up(const Variables& variables, const std::string
   return found != variables.end() ? std::optional(found->second) : std::nullopt;
 }
 
-// The coordinator's own host has a route to it through any interface, so it takes the one by which
-// the others came.
+// The coordinator's own host can reach the coordinator through any interface. So it uses the
+// address at which the other hosts reached it.
 std::string address_in_job(const HostFacts& host, const std::vector<HostFacts>& all) {
   const auto is_apart = [](const HostFacts& some) { return some.address != some.hub_address; };
   if (all.size() == 1) return loopback_address;
@@ -57,7 +57,7 @@ HostSetup set_up(const Job& job, int host, const std::vector<HostFacts>& all) {
     }
   };
   prefer("GLOO_SOCKET_IFNAME", setup.interface);
-  // An agent has not looked in a file that only its ranks are told of.
+  // The agent has not read an NCCL_CONF_FILE that is set only for its ranks.
   const auto conf = variables.find("NCCL_CONF_FILE");
   if (conf == variables.end() || !nccl_setting_in(conf->second, nccl_interface_variable)) {
     prefer(nccl_interface_variable, "=" + setup.interface);

@@ -13,7 +13,7 @@ namespace stretto::detail::inline launch {
 constexpr const char* devices_variable = "CUDA_VISIBLE_DEVICES";
 constexpr const char* grace_variable = "UCX_MEM_BISTRO_GRACE_DURATION";
 constexpr const char* nccl_interface_variable = "NCCL_SOCKET_IFNAME";
-/// Those whose values on the host itself an agent reports.
+/// An agent reports the values that these variables have on its host.
 constexpr std::array host_variables{devices_variable, "GLOO_SOCKET_IFNAME", grace_variable};
 
 /// What an agent has found on its host.
@@ -22,10 +22,10 @@ struct HostFacts {
   /// The two ends of its route to the coordinator. They are equal on the coordinator's own host.
   std::string address;
   std::string hub_address;
-  /// Their names, by address.
+  /// The name of each network interface, by its address.
   std::map<std::string, std::string> interfaces;
   std::uint16_t free_port = 0;
-  /// Those of host_variables that are set there.
+  /// The host_variables that are set there.
   std::map<std::string, std::string> variables;
 };
 
@@ -39,8 +39,8 @@ struct HostSetup {
 /// `facts` has an entry for each of the job's hosts. Throws UsageError if one lacks GPUs.
 std::vector<HostSetup> set_up_hosts(const Job& job, const std::vector<HostFacts>& facts);
 
-/// What CUDA_VISIBLE_DEVICES becomes on a host that has these variables of its own. Nothing leaves
-/// it unset. Throws UsageError if it names too few GPUs.
+/// What CUDA_VISIBLE_DEVICES becomes on a host that has these variables of its own. An empty
+/// optional means that it stays unset. Throws UsageError if it names too few GPUs.
 std::optional<std::string> choose_devices(const Job& job, const Host& host,
                                           const std::map<std::string, std::string>& own);
 

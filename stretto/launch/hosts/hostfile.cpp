@@ -25,7 +25,7 @@ std::string excerpt(std::string_view text) {
                      text.size() > max_shown_bytes ? "..." : "");
 }
 
-// Leaves one space between words, and none beside what binds them.
+// Leaves one space between words, and none beside "=" or ",".
 std::string squeeze(std::string_view line) {
   const auto binds = [](char letter) { return letter == '=' || letter == ','; };
   std::string squeezed;
@@ -41,7 +41,7 @@ std::string squeeze(std::string_view line) {
   return squeezed;
 }
 
-// ssh may put it in a ProxyCommand, which a shell reads.
+// The rule is strict because ssh may put the name in a ProxyCommand, which a shell reads.
 std::string parse_user(std::string_view text) {
   const auto is_odd = [](char letter) {
     return letter <= ' ' || letter > '~' || std::string_view("'`\"$;&<>|(){}").find(letter) != npos;
@@ -101,7 +101,7 @@ struct Settings {
   std::optional<std::string> user;
 };
 
-// Every mention adds a slot or more, so max_ranks bounds the work too.
+// Each mention of a host adds at least one slot, so max_ranks also bounds the time to parse.
 class HostList {
  public:
   void read(std::string_view line) {
@@ -128,7 +128,7 @@ class HostList {
     const auto [pattern, suffix] = split_suffix(mention);
     if (!suffix.empty()) settings.set_slots(suffix.substr(1));
     for (const std::string& name : expand_names(pattern)) {
-      // DeepSpeed and Open MPI refuse this too: it is how a mistyped name looks.
+      // DeepSpeed and Open MPI refuse this too, since it usually means that a name is mistyped.
       if (is_total && !totalled_.insert(name).second) {
         throw UsageError(fmt::format("the slots of {} have been given already", name));
       }

@@ -22,7 +22,7 @@ namespace {
 namespace fs = std::filesystem;
 
 // The folders of this process's control group and of those above it. Version 1 has a hierarchy for
-// each controller; version 2 has one, which names none.
+// each controller; version 2 has only one, whose controller is the empty string.
 std::vector<fs::path> control_groups(const fs::path& root, const std::string& controller) {
   std::vector<fs::path> folders;
   std::ifstream groups(root / "proc/self/cgroup");
@@ -87,7 +87,7 @@ std::size_t free_memory_bytes(const fs::path& root) {
     const std::optional<std::size_t> most = number_in(limit);
     if (!most) return;
     std::size_t used = number_in(group / usage).value_or(0);
-    // Cached files make way.
+    // The page cache counts as free, since the kernel reclaims it.
     for (const char* cache : {"active_file", "inactive_file"}) {
       used -= std::min(used, number_in(group / "memory.stat", prefix + cache).value_or(0));
     }

@@ -8,20 +8,21 @@
 
 namespace stretto::detail::inline launch {
 
-/// Those that this process may run on, within its control group's quota.
+/// The number of cores that this process may run on, within its control group's quota.
 int usable_cores(const std::filesystem::path& root = "/");
 
 /// What can be allocated without swapping, within the limits of this process's control groups.
 /// `root` is where /proc and /sys are.
 std::size_t free_memory_bytes(const std::filesystem::path& root = "/");
 
-/// NVIDIA devices, less those that CUDA_VISIBLE_DEVICES hides.
+/// The number of NVIDIA devices, less those that CUDA_VISIBLE_DEVICES hides.
 int visible_gpus();
 
-/// Those of host_variables that are set, which for NCCL's may be in its configuration files.
+/// The host_variables that are set here, and NCCL_SOCKET_IFNAME, which may also come from NCCL's
+/// configuration files.
 std::map<std::string, std::string> own_host_variables();
 
-/// Raises this process's limit if it is lower. Throws UsageError if it cannot.
+/// Raises this process's limit on open files if it is lower. Throws UsageError if it cannot.
 void allow_open_files(std::size_t needed);
 
 std::string host_name();

@@ -9,8 +9,8 @@
 
 namespace stretto::detail::inline launch {
 
-/// Both are in DeepSpeed's grammar, where "a@b:0,2" is all of a, and slots 0 and 2 of b. Either may
-/// be empty. What is excluded is taken from what is included.
+/// `include` and `exclude` are in DeepSpeed's grammar, where "a@b:0,2" is all of a, and slots 0 and
+/// 2 of b. Either may be empty. What is excluded is taken from what is included.
 std::vector<Host> select_slots(const std::vector<Host>& offered, std::string_view include,
                                std::string_view exclude);
 

@@ -28,8 +28,8 @@ std::string_view between(std::string_view text, std::string_view start, char end
   return text.substr(0, text.find(end));
 }
 
-// No variable gives each host's GPUs. Without an answer, steps take what Slurm gives by default.
-// scontrol has a timeout of its own.
+// Asks scontrol, since no variable gives each host's GPUs. If it cannot be run, job steps get the
+// GPUs that Slurm gives by default. scontrol has a timeout of its own.
 std::string describe_job() try {
   constexpr std::size_t max_bytes = std::size_t{4} << 20;
   const Command command{

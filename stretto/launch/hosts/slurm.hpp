@@ -20,7 +20,8 @@ std::map<std::string, int> parse_gpus_by_host(std::string_view job);
 /// Whether srun has started this process as one of several.
 bool is_one_of_many_tasks();
 
-/// What runs the words after it on that host, once, with all that the allocation has there.
+/// The start of an srun command that runs one task on that host, with all the resources that the
+/// allocation has there.
 std::vector<std::string> srun_words(const Host& host);
 
 }  // namespace stretto::detail::inline launch

@@ -11,19 +11,19 @@ namespace stretto::detail::inline launch {
 using namespace std::chrono_literals;
 namespace {
 
-// As much as a pipe holds.
+// This is as much as a pipe holds.
 constexpr std::size_t piece_bytes = std::size_t{64} << 10;
 // A flood on standard error must not starve the loop, nor fill a mailbox.
 constexpr Duration relay_pause = 10ms;
-// Then ssh is taken to be stuck on a host that does not answer.
+// After this long, ssh is assumed to be stuck on a host that does not answer.
 constexpr Duration eviction_grace = 1s;
-// More than an agent takes to give up on a process that will not die.
+// This is longer than an agent takes to give up on a process that will not die.
 constexpr Duration signal_grace = 6s;
-// A request to stop that is sent to every process must not end ssh, and with it ranks that are
-// saving. An agent still reads them.
+// A scheduler may send these signals to every process. They must not kill ssh, which would take
+// down ranks that are saving. An agent unblocks them again.
 constexpr std::array stop_requests{SIGINT, SIGTERM, SIGUSR1};
 // A host has two snapshots for each of its ranks at most.
-constexpr std::size_t most_notices = std::size_t{2} * max_ranks;
+constexpr std::size_t max_reports = std::size_t{2} * max_ranks;
 
 bool is_interrupted() {
   sigset_t pending;
@@ -33,7 +33,7 @@ bool is_interrupted() {
 
 }  // namespace
 
-std::vector<RescueReport> AgentProcesses::dismiss(bool has_succeeded, Duration patience) {
+std::vector<RescueReport> AgentProcesses::shut_down(bool has_succeeded, Duration patience) {
   for (AgentProcess& agent : processes_) {
     if (has_succeeded) write_all(agent.input.number(), "!");
     agent.input = {};
@@ -46,7 +46,7 @@ std::vector<RescueReport> AgentProcesses::dismiss(bool has_succeeded, Duration p
              eviction_grace);
   signal(eviction_signal);
   wait_while(is_leaving, signal_grace);
-  // Ctrl-C ends the wait for a rescue, and not the rescue.
+  // Ctrl-C ends the wait for a rescue, but the rescue itself goes on.
   wait_while(
       [](const AgentProcess& each) {
         return each.is_running() && each.is_rescuing && !is_interrupted();
@@ -65,7 +65,7 @@ void AgentProcesses::start(int host, const Command& command, const AgentConfig& 
   Pipe input = make_pipe();
   Pipe errors = make_pipe();
   write_agent_config(input.write_end.number(), agent_config);
-  // Its output is dropped: login scripts chat there, and a terminal would echo the secret.
+  // Standard output is dropped: login scripts print there, and a terminal would echo the secret.
   const Descriptor null = open_null();
   const pid_t process =
       spawn(command, {{input.read_end.number(), null.number(), errors.write_end.number()},
@@ -73,7 +73,7 @@ void AgentProcesses::start(int host, const Command& command, const AgentConfig& 
                       stop_requests});
   AgentProcess& agent = processes_.emplace_back(loop_, host, process, std::move(input.write_end),
                                                 std::move(errors.read_end));
-  scope_.post([this, &agent] { listen(agent); });
+  scope_.post([this, &agent] { watch_stderr(agent); });
 }
 
 void AgentProcesses::collect() {
@@ -82,20 +82,20 @@ void AgentProcesses::collect() {
     if (!ended) continue;
     agent.process = 0;
     agent.has_survivor = ended->exit.signal != 0;
-    relay(agent);  // Its last words come before the news.
+    forward_stderr(agent);  // Its last output must come before its exit is reported.
     observer_.on_exit(agent.host, ended->exit);
   }
 }
 
-Future<> AgentProcesses::listen(AgentProcess& agent) {
+Future<> AgentProcesses::watch_stderr(AgentProcess& agent) {
   while (true) {
-    const ssize_t got = relay(agent);
+    const ssize_t got = forward_stderr(agent);
     if (got == 0 || (got < 0 && errno != EAGAIN)) co_return;
     co_await (got > 0 ? scope_.sleep(relay_pause) : agent.errors.readable());
   }
 }
 
-ssize_t AgentProcesses::hear(AgentProcess& agent, std::string& rest) {
+ssize_t AgentProcesses::read_stderr(AgentProcess& agent, std::string& rest) {
   std::string piece(piece_bytes, '\0');
   const ssize_t got = read(agent.errors.number(), piece.data(), piece.size());
   if (got == 0) agent.has_survivor = false;
@@ -108,21 +108,21 @@ ssize_t AgentProcesses::hear(AgentProcess& agent, std::string& rest) {
       rest += line;
     } else if (report->kind == RescueReport::Kind::begun) {
       agent.is_rescuing = true;
-    } else if (reports_.size() < most_notices) {
+    } else if (reports_.size() < max_reports) {
       reports_.push_back(*report);
     }
   }
   return got;
 }
 
-ssize_t AgentProcesses::relay(AgentProcess& agent) {
+ssize_t AgentProcesses::forward_stderr(AgentProcess& agent) {
   std::string rest;
-  const ssize_t got = hear(agent, rest);
+  const ssize_t got = read_stderr(agent, rest);
   if (!rest.empty()) observer_.on_stderr(agent.host, std::move(rest));
   return got;
 }
 
-// To its whole group, as a remote shell may be a script.
+// The signal goes to the whole process group, since the remote shell may be a script.
 void AgentProcesses::signal(int number, bool spares_rescuers) {
   for (const AgentProcess& agent : processes_) {
     if (agent.process != 0 && !(spares_rescuers && agent.is_rescuing)) kill(-agent.process, number);
@@ -136,7 +136,7 @@ void AgentProcesses::wait_while(const std::function<bool(const AgentProcess&)>& 
     while (agent.is_running()) {
       if (agent.process != 0 && reap(agent.process)) agent.process = 0;
       std::string ignored;
-      hear(agent, ignored);
+      read_stderr(agent, ignored);
       if (!is_awaited(agent) || std::chrono::steady_clock::now() >= deadline) break;
       std::this_thread::sleep_for(1ms);
     }

@@ -1,5 +1,6 @@
-// The launcher's children: for each host, the process that carries its agent. That is ssh, srun or
-// the agent itself. None outlives this object, nor this process, but to finish a rescue.
+// The launcher's children: for each host, the process that runs its agent, which is ssh, srun or
+// the agent itself. None outlives this object or this process, except to finish a rescue, which
+// saves a snapshot from memory to disk.
 #pragma once
 
 #include <list>
@@ -22,15 +23,15 @@ class AgentProcesses {
 
   AgentProcesses(AsioLoop& loop, Observer observer)
       : loop_(loop), observer_(std::move(observer)), scope_(loop) {}
-  ~AgentProcesses() { dismiss(false, {}); }
+  ~AgentProcesses() { shut_down(false, {}); }
 
   /// Does not wait for the agent. Throws UsageError if the command cannot be run.
   void start(int host, const Command& command, const AgentConfig& agent_config);
   /// Call it on SIGCHLD.
   void collect();
-  /// Dismisses the agents, and waits for them. Unless the job has succeeded, they first rescue its
-  /// snapshot, for which they get `patience`. Returns what they have said of that.
-  std::vector<RescueReport> dismiss(bool has_succeeded, Duration patience);
+  /// Tells the agents to exit, and waits for them. Unless the job has succeeded, they first rescue
+  /// its snapshot, which may take up to `patience`. Returns their reports of the rescue.
+  std::vector<RescueReport> shut_down(bool has_succeeded, Duration patience);
 
  private:
   struct AgentProcess {
@@ -38,23 +39,24 @@ class AgentProcesses {
         : host(host), process(process), input(std::move(input)), errors(loop, std::move(errors)) {}
 
     int host;
-    /// 0 once collected.
+    /// It is 0 once the process has been reaped.
     pid_t process;
     Descriptor input;
     Watched errors;
-    /// It was killed, and its agent's other process may still write to `errors`.
+    /// An agent is two processes. This one was killed, and the other may still write to `errors`.
     bool has_survivor = false;
     bool is_rescuing = false;
 
     bool is_running() const { return process != 0 || has_survivor; }
   };
 
-  Future<> listen(AgentProcess& agent);
-  /// Takes one piece, keeps its notices, and returns what read() did. `rest` gains all else.
-  ssize_t hear(AgentProcess& agent, std::string& rest);
-  /// The same, but passes the rest on.
-  ssize_t relay(AgentProcess& agent);
-  /// To all but those that are rescuing, unless `spares_rescuers` is false.
+  Future<> watch_stderr(AgentProcess& agent);
+  /// Reads once from standard error, and returns what read() did. It keeps the rescue reports, and
+  /// appends all other lines to `rest`.
+  ssize_t read_stderr(AgentProcess& agent, std::string& rest);
+  /// The same, but gives the other lines to the observer.
+  ssize_t forward_stderr(AgentProcess& agent);
+  /// Signals every agent. Those that are rescuing are left out if `spares_rescuers` is true.
   void signal(int number, bool spares_rescuers = true);
   void wait_while(const std::function<bool(const AgentProcess&)>& is_awaited, Duration patience);
 

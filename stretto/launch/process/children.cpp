@@ -51,11 +51,13 @@ Descriptor open_folder(const std::string& path) {
 }
 
 // Runs between fork and exec, so it allocates nothing. Returns only if it fails.
-void become(char** arguments, char** variables, int folder, SpawnOptions options, pid_t parent) {
+void exec_in_child(char** arguments, char** variables, int folder, SpawnOptions options,
+                   pid_t parent) {
   setsid();
   prctl(PR_SET_PDEATHSIG, options.orphan_signal);
   if (getppid() != parent || (folder >= 0 && fchdir(folder) != 0)) return;
-  // Out of the way first: if a standard stream was closed, one of these may have its number.
+  // Move the streams above 2 first. If a standard stream was closed, one of them may have its
+  // number.
   for (int& stream : options.streams) stream = fcntl(stream, F_DUPFD_CLOEXEC, STDERR_FILENO + 1);
   for (int target = 0; target <= STDERR_FILENO; ++target) dup2(options.streams[target], target);
   for (int number = 1; number < NSIG; ++number) std::signal(number, SIG_DFL);
@@ -85,7 +87,7 @@ void for_each_process_file(const fs::path& folder, std::string_view prefix, std:
   }
 }
 
-// Not every kernel has /proc/PID/task/TID/children.
+// This scans all of /proc, since not every kernel has /proc/PID/task/TID/children.
 void kill_children() {
   for_each_process_file("/proc", "", "", [](const fs::path& folder, pid_t process) {
     std::ostringstream file;
@@ -149,7 +151,7 @@ pid_t spawn(const Command& command, const SpawnOptions& options) {
   if (child != 0) pthread_sigmask(SIG_SETMASK, &before, nullptr);
   if (child < 0) throw Error("cannot start a process: " + last_system_error());
   if (child == 0) {
-    become(argv.data(), envp.data(), folder.number(), options, parent);
+    exec_in_child(argv.data(), envp.data(), folder.number(), options, parent);
     const int cause = errno;
     write_all(failure.write_end.number(), {reinterpret_cast<const char*>(&cause), sizeof cause});
     _exit(1);
@@ -185,8 +187,8 @@ bool has_children() {
 
 void adopt_orphans() { prctl(PR_SET_CHILD_SUBREAPER, 1); }
 
-// A child's id cannot be reused before it is collected, so this never hits a stranger. Each round
-// orphans the next generation.
+// A child's id cannot be reused before it is reaped, so this never kills an unrelated process. Each
+// round orphans the children of those that it kills, and the next round kills them.
 void kill_descendants(Duration patience) {
   const auto deadline = std::chrono::steady_clock::now() + patience;
   for (Duration pause = 1ms; has_children() && std::chrono::steady_clock::now() < deadline;

@@ -21,11 +21,11 @@ Pipe make_pipe();
 Descriptor open_null();
 
 struct SpawnOptions {
-  /// Become its standard input, output and error.
+  /// These become the child's standard input, output and error.
   std::array<int, 3> streams{};
-  /// What it gets if the calling thread ends first.
+  /// The child gets this signal if the calling thread ends first.
   int orphan_signal = 0;
-  /// It starts with these signals ignored and blocked.
+  /// The child starts with these signals ignored and blocked.
   std::span<const int> muted;
 };
 
@@ -41,19 +41,19 @@ struct Reaped {
   Exit exit;
 };
 
-/// Collects that child, or any if `process` is -1, provided that it has ended. If it was killed,
+/// Reaps that child, or any if `process` is -1, provided that it has ended. If it was killed,
 /// the private System V segments that it made and nobody uses go with it.
 std::optional<Reaped> reap(pid_t process);
 
-/// Those that have ended and are not collected count too.
+/// Children that have ended but have not been reaped count too.
 bool has_children();
 
 /// From now on, descendants whose parent dies become this process's children, where
-/// kill_descendants() finds them. Only a process that has no children of its own yet may ask.
+/// kill_descendants() finds them. Call it before this process has any children.
 void adopt_orphans();
 
-/// Kills and collects every descendant, and removes what they leave in /dev/shm. A process that is
-/// stuck in a driver may never die, so it waits only so long.
+/// Kills and reaps every descendant, and removes what they leave in /dev/shm. A process that is
+/// stuck in a driver may never die, so it gives up after `patience`.
 void kill_descendants(Duration patience = std::chrono::seconds(5));
 
 }  // namespace stretto::detail::inline launch

@@ -1,5 +1,6 @@
-// What an agent tells its launcher of a rescue. Their connection is gone by then, so it is a line
-// on standard error, which ssh and srun both carry.
+// An agent's report of a rescue, in which it saves a snapshot from memory to disk as a job fails.
+// Its connection to the launcher is gone by then, so the report is a line on standard error, which
+// ssh and srun both forward.
 #pragma once
 
 #include <cstdint>
@@ -13,12 +14,12 @@ struct RescueReport {
   enum class Kind : std::uint8_t { begun, whole, part, failed };
   Kind kind = Kind::begun;
   std::int64_t step = 0;
-  /// A path, or why it has failed.
+  /// The checkpoint's path, or why the rescue has failed.
   std::string text;
 
-  /// With its newline.
+  /// The line includes its newline.
   std::string line() const;
-  /// Nothing for any other line.
+  /// Gives nothing for a line that is no report.
   static std::optional<RescueReport> parse(std::string_view line);
 };
 

@@ -8,14 +8,14 @@ namespace stretto::detail::inline launch {
 namespace {
 
 constexpr std::string_view heading = "stretto briefing 2\n";
-// Every agent config is padded to this, so that its reader needs no end of file.
+// Every agent config is padded to this size, so that its reader needs no end of file.
 constexpr std::size_t agent_config_bytes = PIPE_BUF;
 
 }  // namespace
 
 void write_agent_config(int descriptor, const AgentConfig& agent_config) {
   std::string bytes = std::string(heading) + wire::encode(agent_config).bytes;
-  invariant(bytes.size() <= agent_config_bytes, "a briefing fits its size");
+  invariant(bytes.size() <= agent_config_bytes, "an agent config fits its size");
   bytes.resize(agent_config_bytes);
   if (!write_all(descriptor, bytes)) throw Error("cannot brief an agent: " + last_system_error());
 }

@@ -1,6 +1,6 @@
-// What an agent reads on its standard input. The input then stays open, and its end dismisses the
-// agent, so that holds through ssh, srun or a container alike. One more byte before the end says
-// that the job has succeeded.
+// What an agent reads on its standard input. The input then stays open, and the agent exits when it
+// ends. That works through ssh, srun and containers alike. One more byte before the end means that
+// the job has succeeded.
 #pragma once
 
 #include <csignal>
@@ -11,11 +11,11 @@
 
 namespace stretto::detail::inline launch {
 
-/// Makes an agent kill its ranks and exit, at once and without a word to the coordinator.
+/// Makes an agent kill its ranks and exit, at once and without telling the coordinator.
 constexpr int eviction_signal = SIGHUP;
 
 struct AgentConfig {
-  /// It lacks the hub's address.
+  /// The hub's address is empty, until the agent has found it among `hub_addresses`.
   Credentials credentials;
   /// Where the hub may be found, the best first.
   std::vector<std::string> hub_addresses;
@@ -26,7 +26,7 @@ struct AgentConfig {
   std::uint64_t job = 0;
 };
 
-/// With no more than this many, an agent config fits any pipe, so that writing it never waits.
+/// With no more addresses than this, an agent config fits any pipe, so that writing it never waits.
 constexpr std::size_t max_hub_addresses = 64;
 
 void write_agent_config(int descriptor, const AgentConfig& agent_config);

@@ -12,14 +12,14 @@ namespace stretto::detail::inline launch {
 namespace {
 
 constexpr std::string_view heading = "stretto ticket 1\n";
-// Every credentials is padded to this, so that its reader needs no end of file.
+// Credentials are padded to this size, so that their reader needs no end of file.
 constexpr std::size_t credentials_bytes = 256;
 
 }  // namespace
 
 Descriptor store_credentials(const Credentials& credentials) {
   std::string bytes = std::string(heading) + wire::encode(credentials).bytes;
-  invariant(bytes.size() <= credentials_bytes, "a ticket fits its size");
+  invariant(bytes.size() <= credentials_bytes, "credentials fit their size");
   bytes.resize(credentials_bytes);
   Descriptor file(memfd_create("stretto-ticket", MFD_CLOEXEC), "make a ticket");
   if (fchmod(file.number(), S_IRUSR) != 0 || !write_all(file.number(), bytes) ||

@@ -1,6 +1,6 @@
-// What a process needs to reach its coordinator. It holds the job's secret, so it never travels in
-// an argument or a variable: an agent reads it from its standard input, and a rank from a file that
-// exists only in its agent's memory.
+// The credentials that a process needs to reach its coordinator. They hold the job's secret, so
+// they never travel in an argument or a variable: an agent reads them from its standard input, and
+// a rank from a file that exists only in its agent's memory.
 #pragma once
 
 #include <optional>
@@ -18,10 +18,10 @@ struct Credentials {
   Duration beat_interval{};
 };
 
-/// A file without a name, to be read from its start.
+/// Writes them to a file in memory that has no name, and rewinds it.
 Descriptor store_credentials(const Credentials& credentials);
 Credentials read_credentials(int descriptor);
-/// Nothing unless an agent started this process.
+/// Gives nothing unless an agent started this process.
 std::optional<Credentials> inherited_credentials();
 
 }  // namespace stretto::detail::inline launch

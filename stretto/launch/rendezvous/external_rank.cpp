@@ -18,11 +18,11 @@ struct Launcher {
   const char* size;
   const char* local_rank;
   const char* local_size;
-  /// Together these tell its jobs apart.
+  /// Together, these variables tell one of its jobs from another.
   std::array<const char*, 3> job_name;
 };
 
-// Open MPI draws it from /dev/urandom for each job, and gives it to the ranks alone.
+// Open MPI draws this key from /dev/urandom for each job, and gives it to the ranks alone.
 constexpr const char* open_mpi_key = "OMPI_MCA_orte_precondition_transports";
 
 constexpr Launcher process_group{"torch.distributed",        process_group_variable,
@@ -107,7 +107,8 @@ std::string name_job(const Reader& read, const Launcher& launcher,
   return fmt::format("{}\n{}", external_rank.size, name.empty() ? std::to_string(getppid()) : name);
 }
 
-// An mpirun that is confined to this host has another key than those of the other hosts.
+// Open MPI's key serves only if one mpirun spans the job. With an mpirun on each host, the keys
+// differ.
 std::string given_secret(const Reader& read, const Launcher& launcher) {
   const bool spans_job =
       &launcher == &open_mpi || read.text(open_mpi.size) != read.text(open_mpi.local_size);
@@ -136,8 +137,8 @@ std::optional<ExternalRank> find_external_rank(const Environment& environment) {
   external_rank.local_rank = read.number(launcher->local_rank, 0,
                                          external_rank.local_size.value_or(external_rank.size) - 1);
 
-  // torchrun shows all its ranks the same GPUs. The others can bind some to each. Not
-  // SLURM_GPUS_PER_TASK, which is set even where --gpu-bind=none has undone that.
+  // torchrun shows all its ranks the same GPUs. The other launchers can bind GPUs to each rank.
+  // SLURM_GPUS_PER_TASK does not show that, since it is set even with --gpu-bind=none.
   const std::string gpus = read.text("CUDA_VISIBLE_DEVICES");
   const std::string binding = read.text("SLURMD_TRES_BIND") + read.text("SLURM_TRES_BIND");
   external_rank.has_own_gpu =
@@ -150,7 +151,7 @@ std::optional<ExternalRank> find_external_rank(const Environment& environment) {
   external_rank.secret = given_secret(read, *launcher);
   external_rank.shared_folder = read.text(folder_variable);
   if (external_rank.shared_folder.empty()) {
-    // Not TMPDIR, which a launcher may set differently for each rank.
+    // TMPDIR would not do, since a launcher may set it differently for each rank.
     external_rank.shared_folder = external_rank.is_on_one_host() ? "/tmp" : read.text("HOME");
     if (!external_rank.is_on_one_host()) external_rank.local_folder = "/tmp";
   }

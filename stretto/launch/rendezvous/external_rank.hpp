@@ -18,7 +18,8 @@ constexpr const char* stall_timeout_variable = "STRETTO_STALL_TIMEOUT";
 constexpr const char* port_variable = "STRETTO_PORT";
 constexpr const char* secret_variable = "STRETTO_SECRET";
 constexpr const char* folder_variable = "STRETTO_RENDEZVOUS";
-/// The Python package sets it, and others of its row, while it joins for a live process group.
+/// The Python package sets this and the other STRETTO_GROUP_ variables while it joins with the
+/// ranks of a torch.distributed process group.
 constexpr const char* process_group_variable = "STRETTO_GROUP_RANK";
 constexpr std::size_t min_secret_bytes = 16;
 
@@ -30,9 +31,9 @@ struct ExternalRank {
   /// Not every launcher gives these.
   std::optional<int> local_rank;
   std::optional<int> local_size;
-  /// On average, if the launcher does not say.
+  /// This is the average if the launcher does not give `local_size`.
   int ranks_per_host = 1;
-  /// Those that the launcher has set aside for each rank.
+  /// The number of cores that the launcher has set aside for each rank.
   std::optional<int> cores;
   /// The launcher shows this rank only GPUs of its own, so it takes the first.
   bool has_own_gpu = false;
@@ -44,27 +45,28 @@ struct ExternalRank {
   std::uint16_t port = 0;
   /// What the user or the launcher has given every rank, and nobody else.
   std::string secret;
-  /// Those that all its ranks, and those that the ranks of its host, are likely to see. Either may
-  /// be empty.
+  /// Folders for the rendezvous file. All ranks are likely to see the first, and the ranks of one
+  /// host the second. Either may be empty.
   std::string shared_folder;
   std::string local_folder;
   Duration heartbeat_timeout = std::chrono::seconds(10);
   Duration stall_timeout = std::chrono::minutes(10);
 
-  /// Whether the launcher says so. Ranks may turn out to share a host even if it does not.
+  /// Whether the launcher says that all ranks share a host. They may do so even if it does not say.
   bool is_on_one_host() const { return local_size == size; }
-  /// Whether `secret` is long enough to be random, so that the job's may follow from it alone.
+  /// Whether `secret` is long enough to be random, so that the job's secret may be derived from it
+  /// alone.
   bool has_secret() const { return secret.size() >= min_secret_bytes; }
 };
 
 /// Gives a variable's value, or null.
 using Environment = std::function<const char*(const char* name)>;
 
-/// Nothing if no such launcher started this process. Of launchers inside one another, the innermost
+/// Gives nothing if no such launcher started this process. If launchers are nested, the innermost
 /// counts. Throws UsageError if its variables make no sense.
 std::optional<ExternalRank> find_external_rank(const Environment& environment = &std::getenv);
 
-/// As an external rank would have it.
+/// The stall timeout that an external rank would have, from STRETTO_STALL_TIMEOUT.
 Duration stall_timeout_of_external_ranks(const Environment& environment = &std::getenv);
 
 }  // namespace stretto::detail::inline launch

@@ -43,7 +43,8 @@ RendezvousFile::RendezvousFile(std::filesystem::path path, const RendezvousInfo&
 RendezvousFile::~RendezvousFile() { unlink(path_.c_str()); }
 
 RendezvousInfo read_rendezvous_file(const std::filesystem::path& path) {
-  // Opening the folder makes NFS look again. Otherwise it remembers for a minute what was missing.
+  // Opening the folder makes NFS look again. Otherwise it remembers for a minute that the file was
+  // missing.
   const Descriptor folder(open(path.parent_path().c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
   const Descriptor file(open(path.c_str(), O_RDONLY | O_NOFOLLOW | O_NONBLOCK | O_CLOEXEC),
                         fmt::format("read {:?}", path.string()));

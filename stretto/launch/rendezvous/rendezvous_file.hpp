@@ -1,6 +1,6 @@
 // A file in which rank 0 tells the other external ranks where it listens, and the job's secret.
-// Only its owner can read it, and a reader trusts no other user's. One that a killed job has left
-// behind leads nowhere, and the next job of that name replaces it.
+// Only its owner can read it, and a reader refuses a file of another user. A file that a killed job
+// has left behind does no harm, and the next job of that name replaces it.
 #pragma once
 
 #include <filesystem>
@@ -18,7 +18,7 @@ struct RendezvousInfo {
   Secret secret{};
 };
 
-/// The file is there, whole, for as long as this lives.
+/// The file appears atomically, and is removed when this object is destroyed.
 class RendezvousFile {
  public:
   RendezvousFile(std::filesystem::path path, const RendezvousInfo& info);
@@ -30,7 +30,7 @@ class RendezvousFile {
   std::filesystem::path path_;
 };
 
-/// Throws if there is none yet.
+/// Throws if the file does not exist yet.
 RendezvousInfo read_rendezvous_file(const std::filesystem::path& path);
 
 }  // namespace stretto::detail::inline launch

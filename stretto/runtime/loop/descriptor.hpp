@@ -37,10 +37,10 @@ class Descriptor {
 /// Blocks until all is written. False if it cannot be, with errno set.
 bool write_all(int descriptor, std::string_view bytes);
 
-/// Blocks until it has that many, or the input ends or fails.
+/// Blocks until it has that many bytes, or the input ends or fails.
 std::string read_up_to(int descriptor, std::size_t bytes);
 
-/// A descriptor in a loop, made non-blocking. Loop thread only.
+/// A descriptor that a loop watches. It is made non-blocking. Use it only on the loop's thread.
 class Watched {
  public:
   Watched(AsioLoop& loop, Descriptor descriptor);

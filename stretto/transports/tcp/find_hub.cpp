@@ -10,16 +10,18 @@ namespace {
 
 using namespace std::chrono_literals;
 
-// The first covers a lost packet, so that hosts agree on the network.
+// The first head start is long enough to resend a lost packet, so that all hosts choose the same
+// network.
 constexpr Duration first_head_start = 1500ms;
 constexpr Duration later_head_starts = 2s;
-// With the head starts it ends before the launcher gives up, which would lose the causes.
+// Even with the head starts, the search must end before the launcher gives up, or the reasons would
+// never be reported.
 constexpr Duration answer_timeout = 6s;
 
 class Search {
  public:
-  Search(const Star& star, const std::vector<std::string>& addresses, Rank ringing_for)
-      : star_(star), addresses_(addresses), ringing_for_(ringing_for) {}
+  Search(const Star& star, const std::vector<std::string>& addresses, Rank announced_node)
+      : star_(star), addresses_(addresses), announced_node_(announced_node) {}
 
   std::string run() {
     found_.future().on_ready([this] { loop_.stop(); });
@@ -38,7 +40,7 @@ class Search {
       const Promise<> next;
       attempts.push_back(attempt(address));
       attempts.back().on_ready([next] { next.fulfil(); });
-      const Timer impatience = scope_.after(head_start, [next] { next.fulfil(); });
+      const Timer start_next = scope_.after(head_start, [next] { next.fulfil(); });
       co_await next.future();
       if (found_.future().ready()) co_return;
     }
@@ -53,7 +55,7 @@ class Search {
       const auto connection =
           std::make_shared<Connection>(loop_, Endpoint{address, star_.hub.port});
       const Timer deadline = scope_.after(answer_timeout, [&] { connection->close("no answer"); });
-      co_await recognize(*connection, star_.secret, ringing_for_);
+      co_await probe_hub(*connection, star_.secret, announced_node_);
       found_.fulfil(address);
     } catch (const Error& error) {
       const std::string_view cause = error.what();
@@ -65,7 +67,7 @@ class Search {
 
   const Star& star_;
   const std::vector<std::string>& addresses_;
-  Rank ringing_for_;
+  Rank announced_node_;
   AsioLoop loop_;
   Promise<std::string> found_;
   std::vector<std::string> failures_;
@@ -75,8 +77,8 @@ class Search {
 }  // namespace
 
 std::string find_hub(const Star& star, const std::vector<std::string>& addresses,
-                     Rank ringing_for) {
-  return Search(star, addresses, ringing_for).run();
+                     Rank announced_node) {
+  return Search(star, addresses, announced_node).run();
 }
 
 }  // namespace stretto::detail::inline transports

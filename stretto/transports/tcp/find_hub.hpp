@@ -1,5 +1,6 @@
-// Finds a hub among its host's addresses. Some lead nowhere from here, and some, such as loopback
-// or a Docker bridge, lead to another host, so only a proof of the secret counts.
+// Finds which of its host's addresses leads to a hub. Some cannot be reached from here, and some,
+// such as loopback or a Docker bridge, lead to another host. So an address counts only if the peer
+// there proves that it holds the secret.
 #pragma once
 
 #include <string>
@@ -10,9 +11,9 @@
 namespace stretto::detail::inline transports {
 
 /// Blocks for a few seconds at most. Earlier addresses get a head start. If none leads to the hub,
-/// it throws with what became of each. If `star` has the secret of a Doorbell, it may ring for a
-/// node.
+/// it throws with the reason for each. If `star` has a Doorbell's secret, `announced_node` tells
+/// the hub which node lacks the real one.
 std::string find_hub(const Star& star, const std::vector<std::string>& addresses,
-                     Rank ringing_for = -1);
+                     Rank announced_node = -1);
 
 }  // namespace stretto::detail::inline transports

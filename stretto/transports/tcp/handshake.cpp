@@ -25,8 +25,8 @@ Future<T> receive(Connection& connection) {
   co_return wire::decode<T>({.bytes = co_await connection.receive(handshake_bytes)});
 }
 
-// Whether the hub, once it has proved itself, gives that place.
-Future<bool> ask_for(Connection& connection, Secret secret, Rank node) {
+// Authenticates the hub, and returns whether it admits this client as that node.
+Future<bool> request_admission(Connection& connection, Secret secret, Rank node) {
   std::vector<Secret> secrets(1, secret);
   co_await connection.secure(TlsSession::Side::client, std::move(secrets));
   connection.send(wire::encode(Request{protocol_version, node}).bytes);
@@ -51,13 +51,13 @@ Future<> admit(Connection& connection, std::vector<Secret> secrets,
   if (!decision.admitted) throw Error("its place is taken");
 }
 
-Future<> introduce(Connection& connection, Secret secret, Rank node) {
-  const bool admitted = co_await ask_for(connection, secret, node);
+Future<> join_hub(Connection& connection, Secret secret, Rank node) {
+  const bool admitted = co_await request_admission(connection, secret, node);
   if (!admitted) throw Error("this place in the job has been taken already");
 }
 
-Future<> recognize(Connection& connection, Secret secret, Rank ringing_for) {
-  co_await ask_for(connection, secret, ringing_for);
+Future<> probe_hub(Connection& connection, Secret secret, Rank announced_node) {
+  co_await request_admission(connection, secret, announced_node);
 }
 
 }  // namespace stretto::detail::inline transports

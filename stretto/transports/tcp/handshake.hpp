@@ -1,6 +1,5 @@
-// How a new connection becomes a node's. TLS comes first, in which each end proves that it holds
-// the job's secret; all that follows is encrypted and authenticated. Then the caller asks for its
-// place.
+// The handshake on a new connection. In TLS, each end proves that it holds the job's secret, and
+// all that follows is encrypted and authenticated. Then the client asks to join as a given node.
 #pragma once
 
 #include <functional>
@@ -12,16 +11,17 @@
 
 namespace stretto::detail::inline transports {
 
-/// The hub's side. Once the caller has proved one of the secrets, `claim` gets the index of that
-/// and the caller's number, and takes that place or refuses it. Fails if the caller is not let in.
+/// The hub's side. Once the client has proved one of the secrets, `claim` gets the index of that
+/// secret and the client's node number, and returns whether to admit it. Fails if the client is not
+/// admitted.
 Future<> admit(Connection& connection, std::vector<Secret> secrets,
                std::function<bool(std::size_t secret, Rank node)> claim);
 
-/// The caller's side. Fails if it is refused, or if the hub does not hold the secret.
-Future<> introduce(Connection& connection, Secret secret, Rank node);
+/// The client's side. Fails if it is refused, or if the hub does not hold the secret.
+Future<> join_hub(Connection& connection, Secret secret, Rank node);
 
-/// Fails unless the other end is a hub that holds the secret. It names a node only to ring the
-/// hub's Doorbell.
-Future<> recognize(Connection& connection, Secret secret, Rank ringing_for = -1);
+/// Fails unless the other end is a hub that holds the secret. It does not join. `announced_node`
+/// matters only to a hub with a Doorbell.
+Future<> probe_hub(Connection& connection, Secret secret, Rank announced_node = -1);
 
 }  // namespace stretto::detail::inline transports

@@ -11,8 +11,9 @@
 namespace stretto::detail::inline transports {
 namespace {
 
-// Unproved connections that the hub keeps, beyond one for each node. The oldest makes way.
-constexpr std::size_t max_strangers = 64;
+// The hub keeps this many unauthenticated connections, plus one for each node. Beyond that, it
+// closes the oldest.
+constexpr std::size_t max_unauthenticated = 64;
 constexpr Duration accept_retry = std::chrono::milliseconds(50);
 constexpr Duration link_check_interval = std::chrono::seconds(1);
 
@@ -49,12 +50,13 @@ class StarTransport final : public Transport {
     scope_.post([this] { accept(); });
   }
 
-  void call_as(Rank node) { caller_ = node; }
+  void connect_as(Rank node) { connect_as_ = node; }
 
   void attach(Receiver* receiver) override { receiver_ = receiver; }
 
   void post(Rank to, Packet packet) override {
-    if (caller_) scope_.post([this, node = *std::exchange(caller_, {})] { visit_hub(node); });
+    if (connect_as_)
+      scope_.post([this, node = *std::exchange(connect_as_, {})] { connect_to_hub(node); });
     Peer& peer = peers_[to];
     if (peer.lost) return;
     peer.backlog.push_back(to_frame(std::move(packet)));
@@ -73,7 +75,7 @@ class StarTransport final : public Transport {
  private:
   struct Peer {
     bool claimed = false;
-    bool has_rung = false;
+    bool is_announced = false;
     bool lost = false;
     /// Null until the handshake is over, and again once lost.
     std::shared_ptr<Connection> connection;
@@ -87,8 +89,8 @@ class StarTransport final : public Transport {
     while (true) {
       const int socket = accept4(listener_->number(), nullptr, nullptr, SOCK_CLOEXEC);
       if (socket >= 0) {
-        greet(Descriptor(socket));
-        co_await scope_.sleep({});  // A flood of callers must not starve the loop.
+        authenticate(Descriptor(socket));
+        co_await scope_.sleep({});  // A flood of connections must not starve the loop.
       } else if (errno == EAGAIN) {
         co_await listener_->readable();
       } else {
@@ -97,12 +99,13 @@ class StarTransport final : public Transport {
     }
   }
 
-  Future<> greet(Descriptor socket) {
+  Future<> authenticate(Descriptor socket) {
     const auto connection = std::make_shared<Connection>(loop_, std::move(socket));
     const std::uint64_t arrival = ++arrivals_;
-    strangers_[arrival] = connection;
-    if (strangers_.size() > max_strangers + std::min(star_.nodes, star_.crowd)) {
-      strangers_.extract(strangers_.begin()).mapped()->close("too many callers");
+    unauthenticated_[arrival] = connection;
+    if (unauthenticated_.size() >
+        max_unauthenticated + std::min(star_.nodes, star_.max_live_nodes)) {
+      unauthenticated_.extract(unauthenticated_.begin()).mapped()->close("too many callers");
     }
     Rank node = hub_node;
     std::vector<Secret> secrets(1, star_.secret);
@@ -111,31 +114,31 @@ class StarTransport final : public Transport {
       node = claimed;
       if (node <= hub_node || node >= star_.nodes) return false;
       if (secret == 0) return !std::exchange(peers_[node].claimed, true);
-      if (!std::exchange(peers_[node].has_rung, true)) answer_doorbell(node);
+      if (!std::exchange(peers_[node].is_announced, true)) lose_after_grace(node);
       return false;
     };
     const Future<> admitted = admit(*connection, std::move(secrets), claim);
-    admitted.on_ready(scope_.bind([this, arrival] { strangers_.erase(arrival); }));
-    co_await in_time(*connection, admitted);
+    admitted.on_ready(scope_.bind([this, arrival] { unauthenticated_.erase(arrival); }));
+    co_await with_deadline(*connection, admitted);
     serve(node, connection);
   }
 
-  Future<> answer_doorbell(Rank node) {
+  Future<> lose_after_grace(Rank node) {
     co_await scope_.sleep(doorbell_->grace);
     if (!std::exchange(peers_[node].claimed, true)) lose(node, doorbell_->reason);
   }
 
-  Future<> visit_hub(Rank node) {
+  Future<> connect_to_hub(Rank node) {
     try {
       const auto connection = std::make_shared<Connection>(loop_, star_.hub);
-      co_await in_time(*connection, introduce(*connection, star_.secret, node));
+      co_await with_deadline(*connection, join_hub(*connection, star_.secret, node));
       watch_link(connection, serve(hub_node, connection));
     } catch (const std::exception& error) {
       lose(hub_node, error.what());
     }
   }
 
-  // TCP alone would try for a quarter of an hour.
+  // Without this, TCP would retransmit to a dead host for a quarter of an hour.
   Future<> watch_link(std::shared_ptr<Connection> connection, Future<> served) {
     while (!served.ready()) {
       if (connection->unanswered_for() > star_.link_timeout) {
@@ -145,7 +148,7 @@ class StarTransport final : public Transport {
     }
   }
 
-  Future<> in_time(Connection& connection, Future<> handshake) {
+  Future<> with_deadline(Connection& connection, Future<> handshake) {
     const Timer deadline = scope_.after(star_.handshake_timeout, [&] {
       connection.close(fmt::format("no answer in {:g} s", to_seconds(star_.handshake_timeout)));
     });
@@ -194,10 +197,10 @@ class StarTransport final : public Transport {
   Receiver* receiver_ = nullptr;
   std::optional<Watched> listener_;
   std::optional<Doorbell> doorbell_;
-  /// A spoke's own number, until it has called the hub.
-  std::optional<Rank> caller_;
+  /// A spoke's own node number, until it has connected to the hub.
+  std::optional<Rank> connect_as_;
   std::map<Rank, Peer> peers_;
-  std::map<std::uint64_t, std::shared_ptr<Connection>> strangers_;
+  std::map<std::uint64_t, std::shared_ptr<Connection>> unauthenticated_;
   std::uint64_t arrivals_ = 0;
   Scope scope_;
 };
@@ -213,7 +216,7 @@ std::unique_ptr<Transport> make_hub(AsioLoop& loop, const Star& star, Descriptor
 
 std::unique_ptr<Transport> make_spoke(AsioLoop& loop, const Star& star, Rank node) {
   auto spoke = std::make_unique<StarTransport>(loop, star);
-  spoke->call_as(node);
+  spoke->connect_as(node);
   return spoke;
 }
 

@@ -1,6 +1,7 @@
-// The transport of a job's control messages: TCP in a star, apart from the data path that may be
-// the thing that broke. Node 0 is the hub, and every other node talks to it alone. Only a holder of
-// the secret gets in, and each number only once, and all that they say is in TLS.
+// The transport of a job's control messages: TCP in a star. It is separate from the data path, so
+// that it still works when that has failed. Node 0 is the hub, and every other node talks to it
+// alone. Only a holder of the secret is admitted, each node number only once, and all traffic is in
+// TLS.
 #pragma once
 
 #include <limits>
@@ -14,24 +15,25 @@
 namespace stretto::detail::inline transports {
 
 constexpr Rank hub_node = 0;
-/// A larger packet loses the connection.
+/// A larger packet closes the connection.
 constexpr std::size_t max_frame_bytes = std::size_t{16} << 20;
 
 struct Star {
   Endpoint hub;
   Secret secret{};
-  /// The hub included.
+  /// The number of nodes, counting the hub.
   int nodes = 1;
   Duration handshake_timeout = std::chrono::seconds(30);
   /// A spoke loses a hub whose host has acknowledged nothing for this long.
   Duration link_timeout = std::chrono::minutes(1);
-  /// The most nodes that there are at any one time, if that is fewer.
-  int crowd = std::numeric_limits<int>::max();
+  /// The most nodes that are alive at once. It may be below `nodes`, since a restarted rank gets a
+  /// new number.
+  int max_live_nodes = std::numeric_limits<int>::max();
 };
 
-/// For a node that finds the hub and has no way to learn the secret. It proves one that is no
-/// secret, which lets nobody in. Unless the node comes after all, the hub then stops waiting for
-/// it.
+/// Lets a node that has found the hub, but cannot learn the secret, say so. It uses this well-known
+/// secret, which admits nobody. Unless the node then joins within `grace`, the hub reports it as
+/// lost.
 struct Doorbell {
   Secret secret{};
   Duration grace{};
@@ -42,8 +44,8 @@ struct Doorbell {
 /// Build and destroy both kinds on the loop's thread, or while the loop does not run.
 std::unique_ptr<Transport> make_hub(AsioLoop& loop, const Star& star, Descriptor listener,
                                     std::optional<Doorbell> doorbell = {});
-/// If it cannot get in, it loses the hub, with the reason. It calls only with its first packet, so
-/// that an actor is there by then to hear of that.
+/// A spoke that cannot join reports the hub as lost, with the reason. It connects only when it has
+/// its first packet to send, so that an actor exists by then to receive that report.
 std::unique_ptr<Transport> make_spoke(AsioLoop& loop, const Star& star, Rank node);
 
 }  // namespace stretto::detail::inline transports

@@ -52,7 +52,8 @@ struct TlsSession::State {
     return sizeof(Secret);
   }
 
-  // It leaves no error behind, for the thread's other users of OpenSSL to find.
+  // It clears OpenSSL's error queue, which the thread's other users of OpenSSL would otherwise
+  // find.
   bool needs_input(int result) const {
     const bool needs = SSL_get_error(ssl.get(), result) == SSL_ERROR_WANT_READ;
     ERR_clear_error();
@@ -99,7 +100,7 @@ std::optional<std::size_t> TlsSession::shake_hands() {
   throw Error("it does not hold this job's secret");
 }
 
-// A record at a time, since OpenSSL's buffer never shrinks.
+// It encrypts one record at a time, since OpenSSL's buffer never shrinks.
 void TlsSession::write(std::string_view plaintext) {
   for (std::size_t written = 0; !plaintext.empty(); plaintext.remove_prefix(written)) {
     check_openssl(SSL_write_ex(state_->ssl.get(), plaintext.data(),

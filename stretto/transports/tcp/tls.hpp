@@ -1,6 +1,6 @@
 // One end of a TLS 1.3 session, by OpenSSL. There are no certificates: both ends prove a pre-shared
-// key, and agree on fresh keys besides, so a secret that leaks later opens no recording.
-// It does no input or output. Its owner feeds it what arrives, and sends what it puts out.
+// key, and agree on fresh keys besides, so a secret that leaks later cannot decrypt recorded
+// traffic. It does no input or output. Its owner feeds it what arrives, and sends what it puts out.
 #pragma once
 
 #include <memory>
@@ -26,7 +26,8 @@ class TlsSession {
   /// share none.
   std::optional<std::size_t> shake_hands();
   void write(std::string_view plaintext);
-  /// How many bytes it gave, which is 0 if it needs more input. Throws if the input was altered.
+  /// Returns how many bytes it has decrypted, which is 0 if it needs more input. Throws if the
+  /// input was altered.
   std::size_t read(std::span<char> plaintext);
 
   void feed(std::string_view ciphertext);
