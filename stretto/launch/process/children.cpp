@@ -133,6 +133,9 @@ Pipe make_pipe() {
 
 Descriptor open_null() { return {open("/dev/null", O_RDWR | O_CLOEXEC), "open /dev/null"}; }
 
+// Boost.Process does not fit here. Its launcher closes every descriptor that the user has passed
+// on, and its exec neither runs a script that lacks "#!" nor searches PATH as execvp does. A hook
+// would have to do all of exec_in_child(), and conda-forge's build of it also loads 40 MB of ICU.
 pid_t spawn(const Command& command, const SpawnOptions& options) {
   std::vector<std::string> arguments = command.arguments;
   std::vector<std::string> variables = environment_for(command);
