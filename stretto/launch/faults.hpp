@@ -12,7 +12,7 @@ namespace stretto::detail::inline launch {
 
 enum class FaultPoint { step, checkpoint, snapshot };
 
-/// What the code at a point has to do itself.
+/// The effects of a fault that the code at the fault point must bring about itself.
 struct FaultEffects {
   bool nan_gradient = false;
   bool disk_full = false;
@@ -24,7 +24,7 @@ struct Fault {
   /// As the user wrote it.
   std::string spec;
   FaultKind kind = FaultKind::kill;
-  /// Without one, the fault is for the first rank of `host` to reach the point.
+  /// Without a rank, the fault is for the first rank of `host` to reach the point.
   std::optional<Rank> rank;
   std::string host;
   FaultPoint point = FaultPoint::step;
@@ -33,7 +33,8 @@ struct Fault {
   Duration delay = std::chrono::seconds(1);
   std::int64_t steps = 1;
 
-  /// Saves need not fall on any given step, so a fault inside one takes the first from its step on.
+  /// A save need not fall on the given step, so a fault inside a save fires in the first save at or
+  /// after that step.
   bool is_due(FaultPoint reached, std::int64_t at) const {
     return reached == point && at >= step && (point != FaultPoint::step || at - step < steps);
   }

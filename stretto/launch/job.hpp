@@ -13,18 +13,18 @@
 
 namespace stretto::detail::inline launch {
 
-/// It keeps an agent within the usual limit of 1,024 open files.
+/// This limit keeps an agent within the usual limit of 1,024 open files.
 constexpr int max_ranks_per_host = 256;
 constexpr int max_hosts = 4096;
 constexpr int max_ranks = 65536;
-/// Processes over a job's whole life, restarts included.
+/// The most processes over a job's whole life, restarts included.
 constexpr int max_nodes = 1 << 30;
 
 /// A program with its arguments, and the variables to add to those that it inherits.
 struct Command {
   std::vector<std::string> arguments;
   std::map<std::string, std::string> variables;
-  /// Where it runs. Empty is where its parent does.
+  /// The working folder. Empty means that of the parent.
   std::string folder;
   /// If given, as "--local-rank", each rank gets a last argument such as "--local-rank=2".
   std::string local_rank_flag;
@@ -39,7 +39,7 @@ struct Host {
   /// Each rank's slot, which picks its GPU, in rising order. Empty means the first ones.
   std::vector<int> slots;
   Access access = Access::direct;
-  /// For the remote shell. Empty and 0 leave them to it.
+  /// The user and port for the remote shell. Empty and 0 mean its defaults.
   std::string user;
   int port = 0;
   /// For srun: how many GPUs the allocation has here.
@@ -52,14 +52,14 @@ inline int count_ranks(const std::vector<Host>& hosts) {
   return ranks;
 }
 
-/// How the launcher reaches the hosts, and they it.
+/// How the launcher reaches the hosts, and how they connect back to it.
 struct Reach {
   std::vector<std::string> remote_shell{"ssh"};
   /// Comes before the agent's command on every host.
   std::vector<std::string> prefix;
-  /// The only address to listen on. Empty is all of them, or loopback if every host is this one.
+  /// The only address to listen on. Empty means all of them, or loopback if every host is this one.
   std::string address;
-  /// 0 is any.
+  /// 0 means any free port.
   std::uint16_t port = 0;
   Duration start_timeout = std::chrono::seconds(12);
 };
@@ -72,7 +72,7 @@ struct Job {
   int threads = 0;
   Duration heartbeat_timeout = std::chrono::seconds(10);
   Duration stall_timeout = std::chrono::minutes(10);
-  /// Where each rank's output is kept too. Empty keeps none.
+  /// The folder for a log of each rank's output. Empty means no logs.
   std::filesystem::path log_folder;
   /// The program is Stretto's own. Rank 0's output then passes through untagged and at once, and
   /// a failed job has status 1 or 2, however its rank ended.
@@ -84,17 +84,17 @@ struct Job {
   std::optional<std::string> default_devices;
   std::vector<Fault> faults;
 
-  /// In a row without progress.
+  /// The most restarts in a row that make no progress.
   int max_restarts = 0;
   /// The fewest ranks to go on with. 0 means all.
   int min_ranks = 0;
-  /// A job that goes on with fewer ranks has a multiple of this.
+  /// A job that goes on with fewer ranks keeps a multiple of this many.
   int rank_multiple = 1;
   /// `hosts` with all their slots, then the spare hosts. Empty if there is nothing to spare.
   std::vector<Host> offered;
-  /// Steps between snapshots in memory. 0 is automatic, and nothing is off.
+  /// Steps between snapshots in memory. 0 chooses automatically, and no value turns them off.
   std::optional<std::int64_t> snapshot_every = 0;
-  /// Where failures, restarts and stops are noted. Empty notes none.
+  /// The file that records failures, restarts and stops. Empty means none.
   std::filesystem::path events_file;
 
   /// Every host that may come to run ranks.

@@ -15,7 +15,7 @@ struct RankPosition {
   int local_rank = 0;
   int local_size = 1;
   /// Its host's place among the job's hosts. A host's ranks are consecutive, unless another
-  /// launcher has dealt them otherwise.
+  /// launcher has placed them otherwise.
   int host = 0;
 };
 
@@ -23,7 +23,7 @@ struct RankPosition {
 using Versions = std::map<std::string, std::string>;
 
 struct Profile {
-  /// Of what must be the same on every rank that has it.
+  /// The versions of libraries that must be the same on every rank that uses them.
   Versions versions;
   std::string host;
   /// Equal for ranks that can share memory.
@@ -36,8 +36,8 @@ struct Profile {
 /// Stretto's version and a digest of its sources, as in "0.1.0+3fa94c01".
 const char* stretto_build();
 
-/// That of this process. `libraries` are those of the layers above. NCCL counts only for a rank
-/// that uses a GPU.
+/// The profile of this process. `libraries` has the versions of what the layers above link. NCCL
+/// counts only for a rank that uses a GPU.
 Profile own_profile(Versions libraries, bool uses_gpu);
 
 }  // namespace stretto::detail::inline launch
