@@ -13,7 +13,7 @@ stretto_library(strategies TORCH
     mesh/data_groups.cpp
     model/module_scan.cpp model/parameter_table.cpp
     optim/optimizer_step.cpp optim/optimizers.cpp optim/supplied_state.cpp optim/torch_updater.cpp
-    ordering/backward_order.cpp ordering/sharded_model.cpp ordering/uneven_join.cpp
+    ordering/backward_order.cpp ordering/ops.cpp ordering/sharded_model.cpp ordering/uneven_join.cpp
     pipeline/block_sequence.cpp pipeline/p2p_channel.cpp pipeline/pipeline.cpp
     pipeline/stage_actor.cpp
     sharding/connect.cpp sharding/engine_context.cpp sharding/gather_cache.cpp

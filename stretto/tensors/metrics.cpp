@@ -19,7 +19,7 @@ PendingMetrics sum_metrics_async(const World& world, Metrics own) {
   const auto& rank_context = detail::WorldAccess::rank_context(world);
   at::Tensor values = at::empty({std::ssize(own)}, at::kDouble);
   std::ranges::copy(own | std::views::values, values.data_ptr<double>());
-  // The label is part of the call's fingerprint, so the names are compared at no further cost.
+  // The label is part of the call's signature, so the names are compared at no further cost.
   const Future<Buffer> call =
       rank_context->submit([group = detail::Group{detail::WorldAccess::members(world)},
                             buffer = rank_context->lend(values),

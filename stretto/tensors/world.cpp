@@ -31,7 +31,7 @@ at::Tensor packed(const at::Tensor& tensor) {
   return tensor.detach().contiguous();
 }
 
-// The label is part of a call's fingerprint, so ranks whose tensors differ only in shape or type
+// The label is part of a call's signature, so ranks whose tensors differ only in shape or type
 // are told so.
 CallOptions labelled(const at::Tensor& tensor, std::string_view purpose) {
   return {.label = fmt::format("{}{}{}", purpose, c10::toString(tensor.scalar_type()),

@@ -13,6 +13,7 @@
 
 #include "stretto/runtime/error.hpp"
 #include "stretto/runtime/types.hpp"
+#include "stretto/transports/call_log.hpp"
 
 namespace stretto::detail::inline transports {
 
@@ -52,9 +53,14 @@ struct FlightRecord {
 
 class FlightRecorder {
  public:
+  /// `describe` puts the values given to begin() into words, when the record is read.
+  explicit FlightRecorder(Describer describe) : describe_(std::move(describe)) {}
+  /// For values that are words already.
+  FlightRecorder() = default;
+
   /// `sequence` is equal on all members. Its calls end in the order in which they began.
   void begin(std::uint64_t sequence, const std::vector<Rank>& members, bool is_logged,
-             const std::string& what);
+             const std::string& value);
   void end(std::uint64_t sequence);
   void set_waiting(bool is_waiting) { is_waiting_ = is_waiting; }
 
@@ -68,6 +74,7 @@ class FlightRecorder {
     std::deque<std::string> open;
   };
 
+  Describer describe_ = [](const std::string& words) { return words; };
   mutable std::mutex mutex_;
   std::map<std::uint64_t, Sequence> sequences_;
   std::string last_;

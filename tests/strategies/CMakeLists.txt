@@ -5,7 +5,8 @@ stretto_library(test_models TORCH
 stretto_tests(strategies TORCH SHARDS 2
   SOURCES
     batch_norm_test.cpp blueprint_test.cpp chunked_loss_test.cpp footprint_test.cpp hangs_test.cpp
-    misuse_test.cpp numbers_test.cpp overlap_test.cpp pipeline_test.cpp precision_test.cpp property_test.cpp
-    published_test.cpp schedules_test.cpp side_loss_test.cpp tensor_test.cpp
+    misuse_test.cpp numbers_test.cpp ops_test.cpp overlap_test.cpp pipeline_test.cpp
+    precision_test.cpp property_test.cpp published_test.cpp schedules_test.cpp side_loss_test.cpp
+    tensor_test.cpp
   LINK stretto_test_models)
 add_dependencies(strategies_tests stretto)

@@ -1,4 +1,6 @@
 // Ranks that differ, leave or stall get an error that says so; ranks without work can follow.
+#include <atomic>
+
 #include "tests/transports/cluster.hpp"
 
 namespace stretto::detail {
@@ -15,6 +17,10 @@ Future<> sum_floats(Member& self, const Group& group, std::size_t count, std::st
       .done();
 }
 
+LogEntry entry_of(std::string value, Rank origin) {
+  return {.value = std::move(value), .origin = origin};
+}
+
 class CallLogContract : public testing::TestWithParam<Network> {};
 
 TEST_P(CallLogContract, DifferentCallsNameBothRanks) {
@@ -24,6 +30,41 @@ TEST_P(CallLogContract, DifferentCallsNameBothRanks) {
   }),
               Each("ranks diverged: rank 1 called all_reduce of 8 float32 where rank 0 called "
                    "barrier"));
+}
+
+TEST_P(CallLogContract, EntriesAreDescribedOnlyOnceTheyDiffer) {
+  std::atomic<int> descriptions = 0;
+  Cluster cluster(GetParam(), 2);
+  cluster.run([&](Member& self) -> Future<> {
+    // The ranks word their entries differently, which must make no difference.
+    self.call_log().set_describer([&descriptions, rank = self.rank](const std::string& value) {
+      ++descriptions;
+      return (rank == 0 ? "took step " : "made step ") + value;
+    });
+    for (int step = 0; step < 10; ++step) {
+      self.call_log().record({0, 1}, entry_of(std::to_string(step), self.rank));
+      co_await sum_floats(self, self.everyone(), 8);
+    }
+    co_await self.call_log().verified();
+  });
+  EXPECT_EQ(descriptions, 0);
+
+  EXPECT_THAT(
+      cluster.attempt([](Member& self) {
+        self.call_log().record({0, 1}, entry_of(std::to_string(10 + self.rank), self.rank));
+        return self.call_log().verified();
+      }),
+      testing::ElementsAre("ranks diverged: rank 1 took step 11 where rank 0 took step 10",
+                           "ranks diverged: rank 1 made step 11 where rank 0 made step 10"));
+}
+
+TEST_P(CallLogContract, ARankWithoutADescriberReportsTheWordsThatCameWithTheEntry) {
+  EXPECT_THAT(Cluster(GetParam(), 2).attempt([](Member& self) {
+    if (self.rank == 0) return self.collectives->barrier(self.everyone(), {});
+    self.call_log().record({0, 1}, {.origin = 1, .fallback_description = "made an engine"});
+    return self.call_log().verified();
+  }),
+              Each("ranks diverged: rank 1 made an engine where rank 0 called barrier"));
 }
 
 TEST_P(CallLogContract, CallsThatDifferOnlyInLabelExchangeNoBytes) {
@@ -76,13 +117,13 @@ TEST_P(CallLogContract, ACallAfterAnyMemberLeftFailsWhateverTheOthersDo) {
   }
 }
 
-TEST_P(CallLogContract, MeetingsStandOutsideIt) {
+TEST_P(CallLogContract, JoinsStandOutsideIt) {
   Cluster(GetParam(), 3).run([](Member& self) -> Future<> {
-    Future<> meeting;
-    if (self.rank == 0) meeting = sum_floats(self, self.everyone(Lane::uneven_join), 1);
+    Future<> join;
+    if (self.rank == 0) join = sum_floats(self, self.everyone(Lane::uneven_join), 1);
     co_await self.collectives->barrier(self.everyone(), {});
-    if (self.rank != 0) meeting = sum_floats(self, self.everyone(Lane::uneven_join), 1);
-    co_await meeting;
+    if (self.rank != 0) join = sum_floats(self, self.everyone(Lane::uneven_join), 1);
+    co_await join;
     EXPECT_EQ(self.call_log().position(self.everyone().members), 1);
     co_await self.collectives->close();
     EXPECT_THROW(self.collectives->barrier(self.everyone(), {}), UsageError);
@@ -94,15 +135,15 @@ TEST_P(CallLogContract, IdleRanksFollowAWorkingOneUntilItLeaves) {
   Cluster(GetParam(), 4).run([](Member& self) -> Future<> {
     const Group all = self.everyone(Lane::gather);
     for (std::size_t count = 1; count <= 5; ++count) {
-      Entry entry{"called a unit", std::to_string(count), 2};
+      LogEntry entry = entry_of(std::to_string(count), 2);
       if (self.rank != 2) entry = co_await self.call_log().peek(all.members);
       EXPECT_EQ(entry.origin, 2);
       self.call_log().record(all.members, entry);
-      co_await sum_floats(self, all, std::stoul(entry.replay));
+      co_await sum_floats(self, all, std::stoul(entry.value));
     }
     if (self.rank != 2) {
-      const Entry last = co_await self.call_log().peek(all.members);
-      EXPECT_EQ(last.what, "left the job");
+      const LogEntry last = co_await self.call_log().peek(all.members);
+      EXPECT_EQ(last.kind, LogEntry::Kind::departure);
       EXPECT_EQ(last.origin, 2);
     }
     co_await self.collectives->close();
@@ -142,24 +183,27 @@ TEST(Stall, SaysWhatTheNeighbourLastDid) {
   Cluster cluster(Network::simulated, 2, {.stall_timeout = 10s});
   cluster.run([](Member& self) { return self.collectives->barrier(self.everyone(), {}); });
   cluster.simulation().freeze(0);
-  EXPECT_EQ(cluster.wait(cluster.start(1,
-                                       [](Member& self) {
-                                         self.call_log().record({0, 1}, {"took a step", "", 1});
-                                         return self.call_log().verified();
-                                       })),
-            "rank 1 waited 10 s for rank 0 after it took a step; rank 0 is behind, and last called "
-            "barrier");
+  EXPECT_EQ(
+      cluster.wait(cluster.start(1,
+                                 [](Member& self) {
+                                   self.call_log().set_describer(
+                                       [](const std::string& value) { return "took a " + value; });
+                                   self.call_log().record({0, 1}, entry_of("step", 1));
+                                   return self.call_log().verified();
+                                 })),
+      "rank 1 waited 10 s for rank 0 after it took a step; rank 0 is behind, and last called "
+      "barrier");
 }
 
 TEST(Stall, IsNotOneWhileOtherCallsComplete) {
   Cluster(Network::simulated, 2, {.stall_timeout = 10s}).run([](Member& self) -> Future<> {
-    const Group meeting = self.everyone(Lane::uneven_join);
-    const Future<> met = self.rank == 0 ? self.collectives->barrier(meeting, {}) : Future<>();
+    const Group join = self.everyone(Lane::uneven_join);
+    const Future<> met = self.rank == 0 ? self.collectives->barrier(join, {}) : Future<>();
     for (int step = 0; step < 5; ++step) {
       co_await self.scope.sleep(9s);
       co_await self.collectives->barrier(self.everyone(), {});
     }
-    co_await (self.rank == 0 ? met : self.collectives->barrier(meeting, {}));
+    co_await (self.rank == 0 ? met : self.collectives->barrier(join, {}));
   });
 }
 
@@ -169,6 +213,19 @@ TEST(Loss, FailsTheCallThatWaitsForThatRank) {
       cluster.start(0, [](Member& self) { return sum_floats(self, self.everyone(), 100'000); });
   cluster.kill(1);
   EXPECT_EQ(cluster.wait(call), "rank 0 lost rank 1: it was killed");
+}
+
+TEST(FlightRecorder, DescribesCallsOnlyWhenItIsRead) {
+  int descriptions = 0;
+  FlightRecorder recorder([&](const std::string& value) {
+    ++descriptions;
+    return "call " + value;
+  });
+  recorder.begin(0, {0, 1}, true, "a");
+  recorder.end(0);
+  recorder.begin(0, {0, 1}, true, "b");
+  EXPECT_EQ(descriptions, 0);
+  EXPECT_EQ(recorder.read().open.at(0).what, "call b");
 }
 
 TEST(CallLog, IsBounded) {

@@ -136,12 +136,12 @@ void AutogradHooks::call(Index unit, bool is_training,
   const Phase phase = at::GradMode::is_enabled() ? Phase::forward : Phase::inference;
   const bool gathers = model_.weights().gathers(unit);
   context_.follow_last_stream();
-  gathers ? model_.make({Op::Kind::enter, unit, phase}) : model_.weights().await_all_gather(unit);
+  gathers ? model_.execute(ops::Unshard{unit, phase}) : model_.weights().await_all_gather(unit);
   const auto tracked = phase == Phase::forward ? std::make_shared<TrackedCall>() : nullptr;
   auto leave = [&, outer = std::exchange(running_, tracked)] {
     running_ = outer;
     --depth_;
-    if (gathers) model_.make({Op::Kind::leave, unit, phase});
+    if (gathers) model_.execute(ops::Reshard{unit});
   };
 
   ++depth_;
@@ -200,8 +200,8 @@ at::Tensor AutogradHooks::sum(Index stats_module, const at::Tensor& values) {
   if (torch::autograd::get_current_graph_task_id() < 0) return model_.sum(values, stats_module);
   begin_pass(nullptr);
   std::vector<int> awaited;
-  for (Index line = pass_->next; is_reduce(line); ++line) {
-    awaited.push_back(pass_->awaited[pass_->script[line].op.subject]);
+  for (Index place = pass_->next; reduce_at(place); ++place) {
+    awaited.push_back(pass_->awaited[reduce_at(place)->flat]);
   }
   at::Tensor totals = model_.sum(values, stats_module, Phase::backward);
   if (awaited.empty()) return totals;
@@ -213,8 +213,9 @@ at::Tensor AutogradHooks::sum(Index stats_module, const at::Tensor& values) {
   return totals;
 }
 
-bool AutogradHooks::is_reduce(Index line) const {
-  return line < pass_->script.size() && pass_->script[line].op.kind == Op::Kind::reduce;
+const ops::ReduceGrad* AutogradHooks::reduce_at(Index place) const {
+  if (place >= pass_->script.size()) return nullptr;
+  return std::get_if<ops::ReduceGrad>(&pass_->script[place].op);
 }
 
 void AutogradHooks::track(const std::shared_ptr<TrackedCall>& tracked, const TensorSlots& outputs,
@@ -394,29 +395,27 @@ void AutogradHooks::on_gradient(Index index, const at::Tensor& gradient) {
 
   // The root's buckets have no call to say when they are complete.
   if (has_stats_modules()) return;
-  while (is_reduce(pass_->next) && pass_->awaited[pass_->script[pass_->next].op.subject] == 0) {
+  while (reduce_at(pass_->next) && pass_->awaited[reduce_at(pass_->next)->flat] == 0) {
     play_next();
   }
 }
 
 void AutogradHooks::play_next() {
   const Op op = pass_->script[pass_->next++].op;
-  if (op.kind == Op::Kind::leave) {
-    --pass_->entered[op.subject];
-    record_span("backward", op.subject, pass_->began.back());
+  if (const auto* unshard = std::get_if<ops::Unshard>(&op)) {
+    if (reduces()) model_.execute(op);
+    ++pass_->entered[unshard->unit];
+    pass_->ranges.emplace_back("backward " + context_.table.units[unshard->unit].name);
+    pass_->began.push_back(std::chrono::steady_clock::now());
+  } else if (const auto* reshard = std::get_if<ops::Reshard>(&op)) {
+    --pass_->entered[reshard->unit];
+    record_span("backward", reshard->unit, pass_->began.back());
     pass_->began.pop_back();
     pass_->ranges.pop_back();
-  }
-  if (reduces()) {
-    const auto make = [this, op] { model_.make(op); };
-    op.kind == Op::Kind::reduce ? now_or_later(make) : make();
-  }
-  if (op.kind == Op::Kind::enter) {
-    ++pass_->entered[op.subject];
-    pass_->ranges.emplace_back("backward " + context_.table.units[op.subject].name);
-    pass_->began.push_back(std::chrono::steady_clock::now());
-  } else if (op.kind == Op::Kind::reduce) {
-    pass_->awaited[op.subject] = -1;
+    if (reduces()) model_.execute(op);
+  } else {
+    if (reduces()) now_or_later([this, op] { model_.execute(op); });
+    pass_->awaited[std::get<ops::ReduceGrad>(op).flat] = -1;
   }
 }
 

@@ -85,7 +85,8 @@ class AutogradHooks final : public UnitHost, public std::enable_shared_from_this
 
   bool trains(Index unit) const { return context_.table.units[unit].trains; }
   bool has_stats_modules() const { return !model_.scan().stats_modules.empty(); }
-  bool is_reduce(Index line) const;
+  /// The op at that place in the pass's order if it is a ReduceGrad, or else null.
+  const ops::ReduceGrad* reduce_at(Index place) const;
   bool reduces() const;
   void track(const std::shared_ptr<TrackedCall>& tracked, const TensorSlots& outputs,
              std::uint64_t first_node);

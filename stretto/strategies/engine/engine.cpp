@@ -107,7 +107,7 @@ void Engine::accumulate(const at::Tensor& loss_sum, std::int64_t count) {
 
 void Engine::zero_grad() {
   parts_->hooks->expect_idle("Engine::zero_grad");
-  parts_->model.make({detail::Op::Kind::discard});
+  parts_->model.execute(detail::ops::ZeroGrad{});
 }
 
 StepResult Engine::step() {

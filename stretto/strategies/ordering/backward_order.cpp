@@ -11,8 +11,8 @@ std::vector<BackwardOp> plan_backward_order(const ParameterTable& table,
   std::vector<BackwardOp> script;
   std::map<Index, std::uint64_t> first_use{{root_unit, 0}};
   for (const UnitCall& call : calls) {
-    script.push_back({{Op::Kind::enter, call.unit, Phase::backward}, call.ended});
-    script.push_back({{Op::Kind::leave, call.unit, Phase::backward}, call.began});
+    script.push_back({ops::Unshard{call.unit, Phase::backward}, call.ended});
+    script.push_back({ops::Reshard{call.unit}, call.began});
     auto& first = first_use.try_emplace(call.unit, call.began).first->second;
     first = std::min(first, call.began);
   }
@@ -25,7 +25,7 @@ std::vector<BackwardOp> plan_backward_order(const ParameterTable& table,
   };
   for (const auto& [unit, time] : first_use) {
     for (const Index flat : table.units[unit].flats | std::views::reverse) {
-      if (is_due(table.flats[flat])) script.push_back({{Op::Kind::reduce, flat}, time});
+      if (is_due(table.flats[flat])) script.push_back({ops::ReduceGrad{flat}, time});
     }
   }
   std::ranges::stable_sort(script, std::greater{}, &BackwardOp::time);

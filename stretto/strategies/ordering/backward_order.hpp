@@ -10,7 +10,7 @@
 #include <vector>
 
 #include "stretto/strategies/model/parameter_table.hpp"
-#include "stretto/strategies/ordering/uneven_join.hpp"
+#include "stretto/strategies/ordering/ops.hpp"
 
 namespace stretto::detail::inline strategies {
 

@@ -14,33 +14,38 @@ std::string describe_tensor(const at::Tensor& tensor) {
   return fmt::format("{}{}", c10::toString(tensor.scalar_type()), tensor.sizes().vec());
 }
 
-std::string describe_settings(const Optimizer& optimizer, const EngineOptions& options) {
-  constexpr std::array modes{"ddp", "zero1", "zero2", "fsdp"};
-  const std::string settings = std::visit(
-      []<class Settings>(const Settings& all) {
+checks::EngineSettings settings_of(const Optimizer& optimizer, const EngineOptions& options) {
+  checks::EngineSettings settings{.optimizer = optimizer.index(),
+                                  .sharding = options.sharding,
+                                  .shard_group = options.shard_group,
+                                  .pipeline = options.pipeline,
+                                  .tensor = options.tensor,
+                                  .dtype = type_of(options.precision),
+                                  .clip = options.clip,
+                                  .seed = options.seed,
+                                  .overlap = options.overlap,
+                                  .offload = options.offload};
+  auto& fields = settings.optimizer_fields;
+  std::visit(
+      [&]<class Settings>(const Settings& all) {
         if constexpr (std::is_same_v<Settings, TorchOptimizer>) {
-          return fmt::format("{}", std::pair(all.lr.value_or(NAN), all.weight_decay));
+          fields = {all.lr.value_or(NAN), all.weight_decay};
         } else {
-          return fmt::format("{}", boost::pfr::structure_to_tuple(all));
+          boost::pfr::for_each_field(all, [&](auto field) { fields.emplace_back(field); });
         }
       },
       optimizer);
-  constexpr std::array optimizers{"AdamW", "Adam", "Sgd", "TorchOptimizer"};
-  std::vector<std::pair<double, double>> groups;
-  groups.reserve(options.groups.size());
+  settings.groups.reserve(options.groups.size());
   for (const ParameterGroup& group : options.groups) {
-    groups.emplace_back(group.lr_scale, group.weight_decay.value_or(NAN));
+    settings.groups.emplace_back(group.lr_scale, group.weight_decay.value_or(NAN));
   }
-  const auto& [stages, schedule, chunks, blocks_per_stage] = options.pipeline;
-  return fmt::format(
-      "made an engine with {}{}, groups {}, {}, shard_group {}, pipeline {}, tensor {}, {}, clip "
-      "{}, seed {}, overlap {} and offload {}",
-      optimizers[optimizer.index()], settings, groups, modes[static_cast<int>(options.sharding)],
-      options.shard_group, std::tuple(stages, static_cast<int>(schedule), chunks, blocks_per_stage),
-      boost::pfr::structure_to_tuple(options.tensor), c10::toString(type_of(options.precision)),
-      options.clip, options.seed ? std::to_string(*options.seed) : "unset", options.overlap,
-      options.offload);
+  return settings;
 }
+
+template <class... Cases>
+struct ForEachOp : Cases... {
+  using Cases::operator()...;
+};
 
 }  // namespace
 
@@ -52,12 +57,12 @@ ShardedModel::ShardedModel(const World& world, const Optimizer& optimizer,
       uneven_join_(UnevenJoin::of(context_.mesh.data)),
       weights_(context_) {
   validate(optimizer, options);
-  everyone_.announce(describe_settings(optimizer, options));
-  number_ = uneven_join_.enrol([this](const Op& op) { follow(op); });
+  everyone_.log(settings_of(optimizer, options));
+  number_ = uneven_join_.add_engine([this](const Op& op) { apply(op); });
 }
 
 ShardedModel::~ShardedModel() {
-  uneven_join_.withdraw(number_);
+  uneven_join_.remove_engine(number_);
   if (!actor_name_.empty()) context_.rank_context.runtime().system().stop(actor_name_);
 }
 
@@ -66,13 +71,12 @@ void ShardedModel::adopt_new() {
   for (; checked_parameters_ < table.parameters.size(); ++checked_parameters_) {
     const Parameter& parameter = table.parameters[checked_parameters_];
     const at::Tensor& handle = parameter.handles.front();
-    uneven_join_.announce(fmt::format(
-        "built a model with {} parameter {:?}, {}, in {}",
-        handle.requires_grad() ? "the" : "the frozen", parameter.info.name, describe_tensor(handle),
-        parameter.unit == root_unit ? "no unit"
-                                    : fmt::format("unit {:?}", table.units[parameter.unit].name)));
+    uneven_join_.log(checks::HasParameter{
+        parameter.info.name, handle.scalar_type(), handle.sizes().vec(), handle.requires_grad(),
+        parameter.unit == root_unit ? std::nullopt
+                                    : std::optional(table.units[parameter.unit].name)});
   }
-  uneven_join_.announce("built a model with no further parameter there");
+  uneven_join_.log(checks::EndOfParameters{});
   everyone_.verify();
   weights_.adopt_new();
 }
@@ -80,11 +84,10 @@ void ShardedModel::adopt_new() {
 void ShardedModel::seal() {
   parameter_index_.emplace(context_, scan_);
   for (const auto& [name, buffer] : scan_.buffers) {
-    uneven_join_.announce(
-        fmt::format("built a model with the buffer {:?}, {}", name, describe_tensor(buffer)));
+    uneven_join_.log(checks::HasBuffer{name, buffer.scalar_type(), buffer.sizes().vec()});
     buffer.set_data(buffer.to(context_.rank_context.device()));
   }
-  uneven_join_.announce("built a model with no further buffer");
+  uneven_join_.log(checks::EndOfBuffers{});
   agree_on_buffers(0);
 
   weights_.seal();
@@ -106,72 +109,53 @@ std::string ShardedModel::actor_name(std::string_view kind) const {
   return fmt::format("stretto.{}.{:x}", kind, hash_of(context_.layout.everyone, number_));
 }
 
-std::string ShardedModel::describe(const Op& op) const {
+std::string ShardedModel::subject_of(const Op& op) const {
   const ParameterTable& table = context_.table;
-  switch (op.kind) {
-    case Op::Kind::enter: {
-      constexpr std::array phases{"called unit {:?} without gradients", "called unit {:?}",
-                                  "went back through a call of unit {:?}"};
-      return fmt::format(fmt::runtime(phases[static_cast<int>(op.phase)]),
-                         table.units[op.subject].name);
-    }
-    case Op::Kind::leave:
-      return fmt::format("came to the end of unit {:?}", table.units[op.subject].name);
-    case Op::Kind::reduce:
-      return fmt::format("had the whole gradient of {:?}", table.flats[op.subject].label);
-    case Op::Kind::sum:
-      if (!op.stats_module) return fmt::format("summed {} numbers", op.subject);
-      return fmt::format("{} {:?}", op.phase == Phase::forward ? "called" : "went back through",
-                         scan_.stats_modules[*op.stats_module].first);
-    case Op::Kind::read:
-      return fmt::format("read parameter {:?}", table.parameters[op.subject].info.name);
-    case Op::Kind::discard:
-      return "called Engine::zero_grad";
-    case Op::Kind::step:
-      break;
-  }
-  return fmt::format("called Engine::step with lr {}", op.lr);
+  return std::visit(
+      ForEachOp{
+          [&](const ops::Unshard& unshard) { return table.units[unshard.unit].name; },
+          [&](const ops::Reshard& reshard) { return table.units[reshard.unit].name; },
+          [&](const ops::ReduceGrad& reduce) { return table.flats[reduce.flat].label; },
+          [&](const ops::AllReduce& sum) {
+            return sum.stats_module ? scan_.stats_modules[*sum.stats_module].first : std::string();
+          },
+          [&](const ops::ReadParameter& get) { return table.parameters[get.parameter].info.name; },
+          [](const auto& /*other*/) { return std::string(); }},
+      op);
 }
 
-void ShardedModel::announce(Op op) {
-  op.engine = number_;
-  if (!uneven_join_.is_alone()) uneven_join_.announce(op, describe(op));
+void ShardedModel::log(const Op& op) {
+  if (!uneven_join_.is_alone()) uneven_join_.log(LoggedOp{number_, op, subject_of(op)});
 }
 
-void ShardedModel::make(Op op) {
-  announce(op);
-  follow(op);
+void ShardedModel::execute(const Op& op) {
+  log(op);
+  apply(op);
 }
 
-void ShardedModel::follow(const Op& op) {
+void ShardedModel::apply(const Op& op) {
   const at::NoGradGuard no_grad;
   context_.follow_last_stream();
-  switch (op.kind) {
-    case Op::Kind::enter:
-      return weights_.enter(op.subject, op.phase);
-    case Op::Kind::leave:
-      return weights_.leave(op.subject);
-    case Op::Kind::reduce:
-      return gradients_->reduce(op.subject);
-    case Op::Kind::sum:
-      add_up(op, at::zeros({static_cast<std::int64_t>(op.subject)},
-                           op.is_on_host ? at::kDouble : context_.on_device(at::kDouble)));
-      return;
-    case Op::Kind::read:
-      weights_.read(op.subject);
-      return;
-    case Op::Kind::discard:
-      return optimizer_step_->discard();
-    case Op::Kind::step:
-      take_step(op.lr);
-  }
+  std::visit(
+      ForEachOp{[&](const ops::Unshard& unshard) { weights_.enter(unshard.unit, unshard.phase); },
+                [&](const ops::Reshard& reshard) { weights_.leave(reshard.unit); },
+                [&](const ops::ReduceGrad& reduce) { gradients_->reduce(reduce.flat); },
+                [&](const ops::AllReduce& sum) {
+                  add_up(sum,
+                         at::zeros({sum.count},
+                                   sum.is_on_host ? at::kDouble : context_.on_device(at::kDouble)));
+                },
+                [&](const ops::ReadParameter& get) { weights_.read(get.parameter); },
+                [&](const ops::ZeroGrad& /*zero*/) { optimizer_step_->discard(); },
+                [&](const ops::Step& update) { take_step(update.lr); }},
+      op);
 }
 
 StepResult ShardedModel::step(double lr) {
   weights_.check_handles();
   gradients_->check_handles();
   uneven_join_.join("Engine::step");
-  announce({.kind = Op::Kind::step, .lr = lr});
+  log(ops::Step{lr});
   return take_step(lr);
 }
 
@@ -213,7 +197,7 @@ void ShardedModel::agree_on_buffers(Rank source) {
   }
 }
 
-at::Tensor ShardedModel::add_up(const Op& op, at::Tensor values) {
+at::Tensor ShardedModel::add_up(const ops::AllReduce& op, at::Tensor values) {
   context_.mesh.data.all_reduce(values);
   if (op.stats_module && op.phase == Phase::forward) {
     scan_.stats_modules[*op.stats_module].second->on_sum(values);
@@ -223,12 +207,8 @@ at::Tensor ShardedModel::add_up(const Op& op, at::Tensor values) {
 
 at::Tensor ShardedModel::sum(const at::Tensor& values, std::optional<Index> stats_module,
                              Phase phase) {
-  const Op op{.kind = Op::Kind::sum,
-              .subject = static_cast<std::uint64_t>(values.numel()),
-              .phase = phase,
-              .stats_module = stats_module,
-              .is_on_host = values.is_cpu()};
-  announce(op);
+  const ops::AllReduce op{values.numel(), values.is_cpu(), stats_module, phase};
+  log(op);
   return add_up(op, values.detach().clone());
 }
 
@@ -251,7 +231,7 @@ at::Tensor ShardedModel::read(const std::string& name) {
     value = buffer_named(name)->detach().clone(at::MemoryFormat::Contiguous);
   } else {
     const Index index = *context_.table.find(entry.info.name);
-    announce({Op::Kind::read, index});
+    log(ops::ReadParameter{index});
     value = weights_.read(index);
   }
   if (stages.size() > 1) stages.broadcast(value, holder);
@@ -265,7 +245,7 @@ void ShardedModel::write(const std::string& name, const at::Tensor& value) {
                                  entry.info.shape,
                                  value.defined() ? describe_tensor(value) : "an undefined tensor"));
   }
-  everyone_.announce(fmt::format("set {:?}", name));
+  everyone_.log(checks::SetParameter{name});
   at::Tensor agreed = value.detach();
   // Weights::write takes the value of its stage's first rank.
   const World& ranks = entry.is_buffer ? context_.everyone : context_.mesh.pipeline;

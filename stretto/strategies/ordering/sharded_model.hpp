@@ -34,8 +34,8 @@ class ShardedModel {
   const ReplicatedParameters& copies() const { return *replicated_; }
   OptimizerStep& optimizer_step() { return *optimizer_step_; }
 
-  /// Announces an op and makes it.
-  void make(Op op);
+  /// Enters an op in the call log, and carries it out.
+  void execute(const Op& op);
   StepResult step(double lr);
   at::Tensor sum(const at::Tensor& values, std::optional<Index> stats_module = {},
                  Phase phase = Phase::forward);
@@ -43,11 +43,12 @@ class ShardedModel {
   void write(const std::string& name, const at::Tensor& value);
 
  private:
-  void announce(Op op);
-  std::string describe(const Op& op) const;
-  void follow(const Op& op);
+  void log(const Op& op);
+  std::string subject_of(const Op& op) const;
+  /// Carries out an op, whether this rank's program or a peer's has asked for it.
+  void apply(const Op& op);
   StepResult take_step(double lr);
-  at::Tensor add_up(const Op& op, at::Tensor values);
+  at::Tensor add_up(const ops::AllReduce& op, at::Tensor values);
   /// Null if another stage has it.
   const at::Tensor* buffer_named(const std::string& name) const;
   void agree_on_buffers(Rank source);

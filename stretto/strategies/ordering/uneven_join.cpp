@@ -1,16 +1,16 @@
 #include "stretto/strategies/ordering/uneven_join.hpp"
 
-#include <fmt/format.h>
+#include <optional>
 
 namespace stretto::detail::inline strategies {
 namespace {
 
-// Every rank records this as it leaves a join, so that one that has not yet heard of the
-// join's end never follows a peer beyond it.
-constexpr std::string_view joined = "went on after all ranks had met";
+bool is_joined(const LogEntry& entry) {
+  return entry.kind == LogEntry::Kind::strategy && entry.value == encode_logged(checks::Joined{});
+}
 
-// One all-reduce, which a rank joins when it runs out of work. So it completes when the last one
-// does, and its maximum is the position at which that rank stopped. Loop thread only.
+// One rank's part in one join: the all-reduce that finds the position P at which the last rank
+// arrives. It lives on the loop. The header has the argument for why this is right.
 class JoinRound {
  public:
   struct Outcome {
@@ -27,17 +27,23 @@ class JoinRound {
     result_.on_ready([wake = wake_] { Promise<>(*wake).fulfil(); });
   }
 
-  /// What to follow next, or nothing once this rank has caught up with the join.
-  Future<std::optional<Entry>> next() {
-    const Future<Entry> ahead = call_log_.peek(members_);
+  /// The entry to follow next, or nothing once this rank has reached P.
+  Future<std::optional<LogEntry>> next() {
+    // Wait for whichever comes first: the neighbour's entry at this position, or P. Neither alone
+    // will do. P cannot come while a peer needs this rank in a collective call, and at P no entry
+    // comes until some rank has left.
+    const Future<LogEntry> ahead = call_log_.peek(members_);
     if (!result_.ready()) {
       *wake_ = {};
       ahead.on_ready([wake = *wake_] { wake.fulfil(); });
       co_await wake_->future();
     }
-    if (ahead.ready() && ahead.get().what != joined) co_return ahead.get();
+    // The entry at P is Joined, so any other lies below P, whether or not P is known yet.
+    if (ahead.ready() && !is_joined(ahead.get())) co_return ahead.get();
+    // Either P has come, or the neighbour has left. It knew P then, so this wait needs no more ops.
     co_await result_;
     if (position() >= outcome().position) co_return std::nullopt;
+    // All ranks have arrived, but the entries below P are still on their way round the ring.
     co_return co_await ahead;
   }
 
@@ -49,6 +55,7 @@ class JoinRound {
   CallLog& call_log_;
   const std::vector<Rank> members_;
   Future<Buffer> result_ = make_ready_future(Buffer{});
+  // Each wait in next() has a promise of its own, and the all-reduce fulfils the current one.
   std::shared_ptr<Promise<>> wake_ = std::make_shared<Promise<>>();
 };
 
@@ -62,25 +69,27 @@ UnevenJoin& UnevenJoin::of(const World& world) {
   return *static_cast<UnevenJoin*>(shared.get());
 }
 
-std::uint64_t UnevenJoin::enrol(std::function<void(const Op&)> follow) {
-  engines_.emplace(enrolled_, std::move(follow));
-  return enrolled_++;
+std::uint64_t UnevenJoin::add_engine(std::function<void(const Op&)> apply) {
+  engines_.emplace(engines_added_, std::move(apply));
+  return engines_added_++;
 }
 
-void UnevenJoin::record(Entry entry) {
+void UnevenJoin::log(const LoggedValue& value) {
   if (is_alone()) return;
+  LogEntry entry{.value = encode_logged(value), .origin = rank_context_.runtime().position().rank};
+  if (!std::exchange(has_logged_, true)) {
+    rank_context_.submit(
+        [](Collectives& collectives) { collectives.call_log().set_describer(describe_logged); });
+    // A peer that has made no engine has no describer. Its log differs at this entry at the latest.
+    entry.fallback_description = describe_logged(entry.value);
+  }
+  record(std::move(entry));
+}
+
+void UnevenJoin::record(LogEntry entry) {
   rank_context_.submit([members = members_, entry = std::move(entry)](Collectives& collectives) {
     collectives.call_log().record(members, entry);
   });
-}
-
-void UnevenJoin::announce(const Op& op, std::string what) {
-  if (op.engine != 0) what += fmt::format(" in engine {}", op.engine + 1);
-  record({std::move(what), wire::encode(op).bytes, rank_context_.runtime().position().rank});
-}
-
-void UnevenJoin::announce(std::string what) {
-  record({std::move(what), "", rank_context_.runtime().position().rank});
 }
 
 void UnevenJoin::verify() {
@@ -90,35 +99,38 @@ void UnevenJoin::verify() {
 }
 
 void UnevenJoin::finish() {
-  while (join_and_follow("Engine::finish", false)) {
+  while (join_once("Engine::finish", /*has_more_work=*/false)) {
   }
 }
 
-bool UnevenJoin::join_and_follow(const std::string& where, bool has_more_work) {
+bool UnevenJoin::join_once(const std::string& method, bool has_more_work) {
   if (is_alone()) return has_more_work;
-  auto join = std::make_shared<std::optional<JoinRound>>();
-  auto next = [=, members = members_](Collectives& collectives) {
-    if (!*join) join->emplace(collectives, members, has_more_work);
-    return (*join)->next();
+  const auto round = std::make_shared<std::optional<JoinRound>>();
+  const auto next = [=, members = members_](Collectives& collectives) {
+    if (!*round) round->emplace(collectives, members, has_more_work);
+    return (*round)->next();
   };
-  while (auto entry = rank_context_.wait(rank_context_.submit(next)))
-    follow(std::move(*entry), where);
-  announce(std::string(joined));
-  return (*join)->outcome().has_more_work != 0;
+  // What follow() logs is submitted before the next request, so the loop sees the new position.
+  while (auto entry = rank_context_.wait(rank_context_.submit(next))) {
+    follow(std::move(*entry), method);
+  }
+  log(checks::Joined{});
+  return (*round)->outcome().has_more_work != 0;
 }
 
-void UnevenJoin::follow(Entry entry, const std::string& where) {
-  if (!entry.replay.empty()) {
-    const auto op = wire::decode<Op>({.bytes = entry.replay});
-    if (const auto engine = engines_.find(op.engine); engine != engines_.end()) {
+void UnevenJoin::follow(LogEntry entry, const std::string& method) {
+  if (entry.kind == LogEntry::Kind::strategy) {
+    const LoggedValue value = decode_logged(entry.value);
+    const auto* logged = std::get_if<LoggedOp>(&value);
+    if (logged && engines_.contains(logged->engine)) {
       record(std::move(entry));
-      return engine->second(op);
+      return engines_.at(logged->engine)(logged->op);
     }
   }
-  // The peer's program does what this rank's does not. The CallLog reports it, naming both.
-  announce(fmt::format("was out of work and waiting in {}", where));
+  // The peer's program does something that this rank's does not. The call log reports both.
+  log(checks::CannotFollow{method});
   verify();
-  invariant(false, "the Journal reports entries that differ");
+  invariant(false, "the call log reports entries that differ");
 }
 
 }  // namespace stretto::detail::inline strategies

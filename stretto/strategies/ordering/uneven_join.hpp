@@ -1,68 +1,81 @@
-// Keeps ranks with unequal work in step. Whatever an engine does that needs the other ranks is a
-// Move, announced in the CallLog before it is made. A rank that is out of work waits in a join,
-// and meanwhile makes the ops that it reads from a working peer, with zeros for its own share.
+// Lets ranks have uneven inputs: fewer microbatches in a step than their peers, or fewer steps.
+//
+// Whatever an engine does that needs the other data ranks is an Op, and is entered in the call log
+// before it is carried out. A rank that is out of work waits in a join. Meanwhile it follows its
+// peers: it reads each op from the previous member's log and carries it out too, with zeros for
+// its own share. So every rank makes the same collective calls, and none waits for one in vain.
 //
 // The engines of one set of ranks share an UnevenJoin, so a rank that waits in one serves them all.
+//
+// Why it is right. Take one join. A position is an index into the members' common log. Rank r
+// arrives at position p(r), and starts an all-reduce for the maximum P of all p(r). That call is in
+// a lane outside the log, so it takes no position and holds up no other call. Three things hold:
+//
+//   1. All members' logs are prefixes of one sequence. Otherwise the call log fails the job.
+//   2. A rank's position grows only by what its own thread does, and following an op adds the same
+//      entries as doing it first hand: the op, and the collective calls that it makes.
+//   3. A rank logs `Joined` as it leaves, and leaves only once it knows P and has reached it.
+//
+// No rank follows past the join. An entry at position P or later is first written by a rank that is
+// not following. That rank arrived no later than P, so it has left the join, and by 3 the entry at
+// P is `Joined`. A rank reads only the entry at its own position and never follows `Joined`, so it
+// cannot pass P. That holds even if its own all-reduce has not completed yet, while a faster
+// neighbour is already in the next step. Nor does a rank leave too early, by 3. So all leave at P.
+//
+// It ends. The last rank to arrive is not following, and so writes every entry below P from its own
+// program. Each entry travels round the ring of members: a rank that is still working writes it
+// itself, and one that has arrived copies it from the previous member. So each collective call
+// below P gets all its members, the last rank arrives, the all-reduce completes, and every rank
+// can read its way up to P. An entry below P that a waiting rank cannot follow, such as a call on
+// the World, becomes a mismatch that names both ranks. A peer that is lost or stalls fails the
+// all-reduce, which has the deadline of any collective call.
 #pragma once
 
 #include <functional>
 #include <map>
-#include <optional>
 #include <string>
 #include <vector>
 
-#include "stretto/strategies/sharding/gather_cache.hpp"
+#include "stretto/strategies/ordering/ops.hpp"
 #include "stretto/tensors/rank_context.hpp"
 
 namespace stretto::detail::inline strategies {
 
-struct Op {
-  enum class Kind { enter, leave, reduce, sum, read, discard, step };
-  Kind kind = Kind::step;
-  /// A unit, flat or parameter; for `sum`, the number of elements.
-  std::uint64_t subject = 0;
-  Phase phase = Phase::forward;
-  double lr = 0;
-  std::uint64_t engine = 0;
-  /// For `sum`, the module that asks, if any does.
-  std::optional<std::uint64_t> stats_module;
-  /// For `sum`, where the numbers are.
-  bool is_on_host = false;
-};
-
 class UnevenJoin {
  public:
+  /// The one that belongs to this set of ranks. It is made on first use.
   static UnevenJoin& of(const World& world);
   UnevenJoin(RankContext& rank_context, std::vector<Rank> members)
       : rank_context_(rank_context), members_(std::move(members)) {}
 
-  /// Returns the engine's number, which is the same on every rank.
-  std::uint64_t enrol(std::function<void(const Op&)> follow);
-  void withdraw(std::uint64_t engine) { engines_.erase(engine); }
+  /// `apply` carries out an op that a peer has logged for this engine. Returns the engine's number,
+  /// which is the same on every rank.
+  std::uint64_t add_engine(std::function<void(const Op&)> apply);
+  void remove_engine(std::uint64_t engine) { engines_.erase(engine); }
 
   bool is_alone() const { return members_.size() == 1; }
-  /// `what` completes "rank 2 ...", and must be the same on every rank.
-  void announce(const Op& op, std::string what);
-  /// For what every rank must do itself.
-  void announce(std::string what);
-  /// Returns once all that this rank has announced has matched.
+  /// Enters the value in the call log of these ranks. It does not wait for the comparison.
+  void log(const LoggedValue& value);
+  /// Returns once all that this rank has logged, in any group, has matched.
   void verify();
 
-  /// Follows until every rank has come to a join. `where` is the call that this rank waits in.
-  void join(const std::string& where) { join_and_follow(where, true); }
-  /// Follows until every rank is here.
+  /// Follows the working ranks until every rank has come to a join. `method` is the method of
+  /// Engine that this rank waits in, for reports.
+  void join(const std::string& method) { join_once(method, /*has_more_work=*/true); }
+  /// Takes part in one join after another, until every rank has called finish().
   void finish();
 
  private:
-  /// True if some rank has more work after it.
-  bool join_and_follow(const std::string& where, bool has_more_work);
-  void follow(Entry entry, const std::string& where);
-  void record(Entry entry);
+  /// Returns whether any rank has more work after this join.
+  bool join_once(const std::string& method, bool has_more_work);
+  void follow(LogEntry entry, const std::string& method);
+  void record(LogEntry entry);
 
   RankContext& rank_context_;
   const std::vector<Rank> members_;
   std::map<std::uint64_t, std::function<void(const Op&)>> engines_;
-  std::uint64_t enrolled_ = 0;
+  std::uint64_t engines_added_ = 0;
+  bool has_logged_ = false;
 };
 
 }  // namespace stretto::detail::inline strategies

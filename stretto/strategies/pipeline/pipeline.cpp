@@ -56,8 +56,7 @@ void Pipeline::take(ScheduleRun& schedule_run, const char* call) {
   if (count < 0 || !schedule_run.microbatches.load || !schedule_run.loss) {
     throw UsageError(fmt::format("{} takes a count of 0 or more, a `load` and a loss", call));
   }
-  UnevenJoin::of(context_.mesh.pipeline)
-      .announce(fmt::format("gave {} {} microbatches", call, count));
+  UnevenJoin::of(context_.mesh.pipeline).log(checks::RunMicrobatches{call, count});
   const World& data = context_.mesh.data;
   if (count / data.size() > most_rounds) {
     throw UsageError(fmt::format("{} takes at most {} microbatches for each data rank, not {}",
@@ -174,7 +173,7 @@ Tensors Pipeline::forward(const Tensors& inputs) {
   const at::NoGradGuard no_grad;
   const std::string label = "Engine::forward";
   const World& ranks = context_.mesh.pipeline;
-  UnevenJoin::of(ranks).announce("called " + label);
+  UnevenJoin::of(ranks).log(checks::PipelineForward{});
   const int last_rank = ranks.size() - 1;
   Tensors values = inputs;
   for (int stage = ranks.rank(); stage < blocks_.stages(); stage += ranks.size()) {

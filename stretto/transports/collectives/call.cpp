@@ -52,6 +52,27 @@ void check_peers(const Call& call, Rank rank) {
   }
 }
 
+std::string describe_call(const CollectiveSignature& call) {
+  std::string text(name_of(call.operation));
+  if (call.operation != Operation::barrier && call.operation != Operation::exchange) {
+    text += fmt::format(" of {} {}", call.bytes / size_of(call.dtype), name_of(call.dtype));
+  }
+  if (call.reduction != Reduction::sum) {
+    text += fmt::format(" ({})", reduction_names.at(static_cast<std::size_t>(call.reduction)));
+  }
+  if (call.operation == Operation::broadcast) text += fmt::format(" from rank {}", call.root);
+  if (!call.label.empty()) text += fmt::format(" for {:?}", call.label);
+  if (call.memory == MemoryKind::device) text += " on the GPU";
+  if (call.lane != Lane::general) text += fmt::format(" in the {} lane", name_of(call.lane));
+  return text;
+}
+
+std::string describe_call(const TransferSignature& transfer) {
+  return fmt::format("exchange of {} bytes from rank {} to rank {}{}", transfer.bytes,
+                     transfer.from, transfer.to,
+                     transfer.memory == MemoryKind::device ? " on the GPU" : "");
+}
+
 }  // namespace
 
 std::vector<const Buffer*> Call::buffers() const {
@@ -65,6 +86,7 @@ std::vector<const Buffer*> Call::buffers() const {
 }
 
 MemoryKind Call::memory() const {
+  if (operation != Operation::exchange) return whole.kind;
   const std::vector<const Buffer*> all = buffers();
   return all.empty() ? MemoryKind::host : all.front()->kind;
 }
@@ -73,20 +95,28 @@ std::string Call::name() const {
   return fmt::format("{}{}{}", name_of(operation), options.label.empty() ? "" : " ", options.label);
 }
 
-std::string Call::fingerprint() const {
-  std::string text(name_of(operation));
-  if (operation != Operation::barrier && operation != Operation::exchange) {
-    const Buffer& input = operation == Operation::all_gather ? shard : whole;
-    text += fmt::format(" of {} {}", input.bytes / size_of(dtype), name_of(dtype));
-  }
-  if (reduction != Reduction::sum) {
-    text += fmt::format(" ({})", reduction_names.at(static_cast<std::size_t>(reduction)));
-  }
-  if (operation == Operation::broadcast) text += fmt::format(" from rank {}", root);
-  if (!options.label.empty()) text += fmt::format(" for {:?}", options.label);
-  if (memory() == MemoryKind::device) text += " on the GPU";
-  if (group.lane != Lane::general) text += fmt::format(" in the {} lane", name_of(group.lane));
-  return text;
+CollectiveSignature Call::signature() const {
+  return {.operation = operation,
+          .lane = group.lane,
+          .memory = memory(),
+          .bytes = (operation == Operation::all_gather ? shard : whole).bytes,
+          .dtype = dtype,
+          .reduction = reduction,
+          .root = root,
+          .label = options.label};
+}
+
+std::string encode_signature(const CallSignature& signature) {
+  constexpr std::size_t usual_bytes = 96;
+  Packet packet;
+  packet.bytes.reserve(usual_bytes);
+  wire::Writer(&packet).write(signature);
+  return std::move(packet.bytes);
+}
+
+std::string describe_signature(const std::string& encoded) {
+  return std::visit([](const auto& signature) { return describe_call(signature); },
+                    wire::decode<CallSignature>({.bytes = encoded}));
 }
 
 std::string_view name_of(Lane lane) { return lane_names.at(static_cast<std::size_t>(lane)); }

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <string>
 #include <string_view>
+#include <variant>
 #include <vector>
 
 #include "stretto/runtime/transport.hpp"
@@ -18,6 +19,34 @@ struct TaggedTransfer : Transfer {
   Fabric::Tag tag = 0;
 };
 
+/// All that must be equal on the members of a collective call.
+struct CollectiveSignature {
+  Operation operation = Operation::barrier;
+  Lane lane = Lane::general;
+  MemoryKind memory = MemoryKind::host;
+  /// The size of one member's input.
+  std::uint64_t bytes = 0;
+  DType dtype = DType::uint8;
+  Reduction reduction = Reduction::sum;
+  Rank root = 0;
+  std::string label;
+};
+
+/// All that must be equal on the two ranks of one transfer in an exchange.
+struct TransferSignature {
+  Rank from = 0;
+  Rank to = 0;
+  MemoryKind memory = MemoryKind::host;
+  std::uint64_t bytes = 0;
+};
+
+/// Its encoding is what the call log compares, the flight recorder keeps, and tags are hashed from.
+using CallSignature = std::variant<CollectiveSignature, TransferSignature>;
+
+std::string encode_signature(const CallSignature& signature);
+/// Puts an encoded CallSignature into words, as in "all_reduce of 8 float32".
+std::string describe_signature(const std::string& encoded);
+
 struct Call {
   Operation operation = Operation::barrier;
   Group group;
@@ -31,7 +60,7 @@ struct Call {
   /// Only in exchange.
   std::vector<TaggedTransfer> sends;
   std::vector<TaggedTransfer> receives;
-  /// A hash of the group, the call's place in its order, and its fingerprint, so calls that differ
+  /// A hash of the group, the call's place in its order, and its signature, so calls that differ
   /// never exchange a byte. The call's transfers count up from it.
   Fabric::Tag tag = 0;
   /// Those of the flight recorder that it has a place in.
@@ -44,8 +73,7 @@ struct Call {
   MemoryKind memory() const;
   /// The operation and the label.
   std::string name() const;
-  /// All that must be equal on every member, as in "all_reduce of 8 float32".
-  std::string fingerprint() const;
+  CollectiveSignature signature() const;
 };
 
 std::string_view name_of(Lane lane);

@@ -137,8 +137,8 @@ class Front final : public Collectives {
 
     const Lane lane = call.group.lane;
     Channel& channel = channel_of(call.group);
-    const Future<> matched = call.operation == Operation::exchange ? enter_exchange(call, channel)
-                                                                   : enter(call, channel);
+    const Future<> matched = call.operation == Operation::exchange ? log_exchange(call, channel)
+                                                                   : log_call(call, channel);
     const Future<> turn =
         std::exchange(on_device ? last_on_device_ : channel.last_on_host, launched.future().done());
     return scope_.run([&] {
@@ -159,34 +159,35 @@ class Front final : public Collectives {
     return place->second;
   }
 
-  Future<> enter(Call& call, Channel& channel) {
-    const std::string fingerprint = call.fingerprint();
-    const std::string what = "called " + fingerprint;
+  /// Gives the call its tag, and enters it in the flight recorder and the call log. The future is
+  /// ready once the neighbour's entry has matched.
+  Future<> log_call(Call& call, Channel& channel) {
+    std::string signature = encode_signature(call.signature());
     recorder_.begin(call.sequences.emplace_back(channel.id), call.group.members,
-                    is_logged(call.group.lane), fingerprint);
-    call.tag = hash_of(channel.id, channel.calls++, what);
+                    is_logged(call.group.lane), signature);
+    call.tag = hash_of(channel.id, channel.calls++, hash_bytes(signature));
     if (!is_logged(call.group.lane)) return {};
-    return call_log_.enter({call.group.members}, {.what = what, .origin = parts_.rank});
+    return call_log_.append({call.group.members},
+                            {LogEntry::Kind::collective, std::move(signature), parts_.rank});
   }
 
   /// Only the peers named take part, so each direction of each pair has a sequence of its own.
-  Future<> enter_exchange(Call& call, Channel& channel) {
-    const bool on_device = call.memory() == MemoryKind::device;
+  Future<> log_exchange(Call& call, Channel& channel) {
+    const MemoryKind memory = call.memory();
     std::vector<Future<>> matches;
-    const auto enter_transfer = [&](TaggedTransfer& transfer, const std::vector<Rank>& pair) {
-      const std::string fingerprint =
-          fmt::format("exchange of {} bytes from rank {} to rank {}{}", transfer.buffer.bytes,
-                      pair[0], pair[1], on_device ? " on the GPU" : "");
-      const std::string what = "called " + fingerprint;
+    const auto log_transfer = [&](TaggedTransfer& transfer, const std::vector<Rank>& pair) {
+      std::string signature =
+          encode_signature(TransferSignature{pair[0], pair[1], memory, transfer.buffer.bytes});
       recorder_.begin(call.sequences.emplace_back(hash_of(channel.id, pair)), pair,
-                      is_logged(call.group.lane), fingerprint);
-      transfer.tag = hash_of(channel.id, channel.transfers[pair]++, what);
+                      is_logged(call.group.lane), signature);
+      transfer.tag = hash_of(channel.id, channel.transfers[pair]++, hash_bytes(signature));
       if (!is_logged(call.group.lane)) return;
-      matches.push_back(call_log_.enter({pair, channel.id}, {.what = what, .origin = parts_.rank}));
+      matches.push_back(call_log_.append(
+          {pair, channel.id}, {LogEntry::Kind::collective, std::move(signature), parts_.rank}));
     };
-    for (TaggedTransfer& send : call.sends) enter_transfer(send, {parts_.rank, send.peer});
+    for (TaggedTransfer& send : call.sends) log_transfer(send, {parts_.rank, send.peer});
     for (TaggedTransfer& receive : call.receives) {
-      enter_transfer(receive, {receive.peer, parts_.rank});
+      log_transfer(receive, {receive.peer, parts_.rank});
     }
     return when_all(matches);
   }
@@ -235,12 +236,13 @@ class Front final : public Collectives {
                std::ranges::count(call.receives, peer, &Transfer::peer) == 0;
       });
     }
+    const std::string what = describe_signature(encode_signature(call.signature()));
     if (peers.empty() || (call.options.after && !call.options.after->ready())) {
-      return fmt::format("to start {}", call.fingerprint());
+      return fmt::format("to start {}", what);
     }
-    std::string text = fmt::format("in {} with {}", call.fingerprint(), describe_ranks(peers));
+    std::string text = fmt::format("in {} with {}", what, describe_ranks(peers));
     if (call.operation != Operation::exchange && is_logged(call.group.lane)) {
-      text += "; " + call_log_.last_heard({call.group.members});
+      text += "; " + call_log_.describe_neighbour({call.group.members});
     }
     return text;
   }
@@ -258,7 +260,7 @@ class Front final : public Collectives {
   CollectivesParts parts_;
   Watchdog watchdog_;
   RingCallLog call_log_;
-  FlightRecorder recorder_;
+  FlightRecorder recorder_{describe_signature};
   std::unique_ptr<Backend> host_;
   std::unique_ptr<Backend> device_;
   std::map<std::pair<std::vector<Rank>, Lane>, Channel> channels_;

@@ -22,15 +22,15 @@ std::vector<RankRun> runs_of(const std::vector<Rank>& members) {
 }  // namespace
 
 void FlightRecorder::begin(std::uint64_t sequence, const std::vector<Rank>& members, bool is_logged,
-                           const std::string& what) {
+                           const std::string& value) {
   const std::scoped_lock lock(mutex_);
   Sequence& calls = sequences_[sequence];
   if (calls.made++ == 0) {
     calls.members = runs_of(members);
     calls.is_logged = is_logged;
   }
-  calls.open.push_back(what);
-  if (is_logged) last_ = what;
+  calls.open.push_back(value);
+  if (is_logged) last_ = value;
 }
 
 void FlightRecorder::end(std::uint64_t sequence) {
@@ -40,11 +40,11 @@ void FlightRecorder::end(std::uint64_t sequence) {
 
 FlightRecord FlightRecorder::read() const {
   const std::scoped_lock lock(mutex_);
-  FlightRecord record{.last = last_, .is_waiting = is_waiting_};
+  FlightRecord record{.last = last_.empty() ? "" : describe_(last_), .is_waiting = is_waiting_};
   for (const auto& [sequence, calls] : sequences_) {
     record.made[sequence] = calls.made;
     if (calls.open.empty()) continue;
-    record.open.push_back({sequence, calls.made - calls.open.size(), calls.open.front(),
+    record.open.push_back({sequence, calls.made - calls.open.size(), describe_(calls.open.front()),
                            calls.members, calls.is_logged});
   }
   return record;

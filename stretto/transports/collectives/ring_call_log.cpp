@@ -11,9 +11,9 @@
 namespace stretto::detail::inline transports {
 namespace {
 
-constexpr const char* postman_name = "stretto.journal";
+constexpr const char* log_actor_name = "stretto.journal";
 
-Entry leaving(Rank rank) { return {.what = "left the job", .origin = rank}; }
+LogEntry departure_of(Rank rank) { return {.kind = LogEntry::Kind::departure, .origin = rank}; }
 
 }  // namespace
 
@@ -24,12 +24,12 @@ class RingCallLog::CallLogActor final : public Actor {
   explicit CallLogActor(std::weak_ptr<RingCallLog*> call_log) : call_log_(std::move(call_log)) {}
 
   void handle(Batch batch) {
-    if (const auto call_log = call_log_.lock()) (*call_log)->hear(std::move(batch));
+    if (const auto call_log = call_log_.lock()) (*call_log)->on_batch(std::move(batch));
   }
 
  protected:
   void on_peer_lost(Rank peer, const std::string& reason) override {
-    if (const auto call_log = call_log_.lock()) (*call_log)->lose(peer, reason);
+    if (const auto call_log = call_log_.lock()) (*call_log)->on_peer_lost(peer, reason);
   }
 
  private:
@@ -38,22 +38,24 @@ class RingCallLog::CallLogActor final : public Actor {
 
 RingCallLog::RingCallLog(const CollectivesParts& parts, Watchdog& watchdog)
     : parts_(parts), watchdog_(watchdog), scope_(parts.loop) {
-  parts.system.spawn<CallLogActor>(postman_name, self_);
+  parts.system.spawn<CallLogActor>(log_actor_name, self_);
 }
 
-void RingCallLog::record(const std::vector<Rank>& members, Entry entry) {
-  enter({members}, std::move(entry));
+void RingCallLog::set_describer(Describer describer) { describe_strategy_ = std::move(describer); }
+
+void RingCallLog::record(const std::vector<Rank>& members, LogEntry entry) {
+  append({members}, std::move(entry));
 }
 
 std::uint64_t RingCallLog::position(const std::vector<Rank>& members) {
   return ring_of({members}).recorded;
 }
 
-Future<Entry> RingCallLog::peek(const std::vector<Rank>& members) {
+Future<LogEntry> RingCallLog::peek(const std::vector<Rank>& members) {
   Ring& ring = ring_of({members});
   if (!ring.theirs.empty() && !cause_) return make_ready_future(ring.theirs.front());
-  Future<Entry> entry = ring.peeks[ring.recorded].future();
-  answer_peeks(ring);
+  Future<LogEntry> entry = ring.peeks[ring.recorded].future();
+  settle_hopeless_peeks(ring);
   return entry;
 }
 
@@ -73,17 +75,18 @@ Future<> RingCallLog::await_matches() {
   const Watchdog::Watch watch(watchdog_, [this] {
     for (const auto& [name, ring] : rings_) {
       if (ring.mine.empty()) continue;
-      return fmt::format("for rank {} after it {}; {}", ring.previous, ring.mine.front().entry.what,
-                         last_heard(name));
+      return fmt::format("for rank {} after it {}; {}", ring.previous,
+                         describe_entry(ring.mine.front().entry), describe_neighbour(name));
     }
     return std::string("for its peers to do as it did");
   });
   co_await when_all(matches);
 }
 
-Future<> RingCallLog::enter(const RingName& name, Entry entry) {
+Future<> RingCallLog::append(const RingName& name, LogEntry entry) {
   if (has_left_) {
-    throw UsageError(fmt::format("rank {} {} after it left the job", parts_.rank, entry.what));
+    throw UsageError(
+        fmt::format("rank {} {} after it left the job", parts_.rank, describe_entry(entry)));
   }
   Ring& ring = ring_of(name);
   ++ring.recorded;
@@ -102,11 +105,12 @@ Future<> RingCallLog::enter(const RingName& name, Entry entry) {
   return matched.future();
 }
 
-std::string RingCallLog::last_heard(const RingName& name) {
+std::string RingCallLog::describe_neighbour(const RingName& name) {
   const Ring& ring = ring_of(name);
-  if (ring.heard == 0) return fmt::format("rank {} has not done anything there", ring.previous);
+  if (ring.received == 0) return fmt::format("rank {} has not done anything there", ring.previous);
   return fmt::format("rank {} {}last {}", ring.previous,
-                     ring.heard < ring.recorded ? "is behind, and " : "", ring.last_heard.what);
+                     ring.received < ring.recorded ? "is behind, and " : "",
+                     describe_entry(ring.last_received));
 }
 
 void RingCallLog::leave() {
@@ -114,7 +118,7 @@ void RingCallLog::leave() {
   std::iota(everyone.begin(), everyone.end(), 0);
   ring_of({std::move(everyone)});
   has_left_ = true;
-  for (auto& [name, ring] : rings_) note_farewell(ring, {parts_.rank, ring.recorded});
+  for (auto& [name, ring] : rings_) note_departure(ring, {parts_.rank, ring.recorded});
   send_batches();
 }
 
@@ -124,7 +128,7 @@ void RingCallLog::end(const std::exception_ptr& cause) {
   scope_.cancel(cause);
   for (auto& [name, ring] : rings_) {
     for (const Unmatched& own : std::exchange(ring.mine, {})) own.matched.fail(cause);
-    answer_peeks(ring);
+    settle_hopeless_peeks(ring);
   }
 }
 
@@ -137,7 +141,7 @@ RingCallLog::Ring& RingCallLog::ring_of(const RingName& name) {
   ring.name = &key;
   ring.previous = members[(index + members.size() - 1) % members.size()];
   ring.next = members[(index + 1) % members.size()];
-  if (has_left_) note_farewell(ring, {parts_.rank, 0});
+  if (has_left_) note_departure(ring, {parts_.rank, 0});
   return ring;
 }
 
@@ -150,7 +154,7 @@ void RingCallLog::send_batches() {
   try {
     for (auto& [name, batch] : std::exchange(batches_, {})) {
       batch.name = name;
-      const Future<> sent = parts_.system.find<CallLogActor>(rings_.at(name).next, postman_name)
+      const Future<> sent = parts_.system.find<CallLogActor>(rings_.at(name).next, log_actor_name)
                                 .send(std::move(batch));
       if (sent.ready()) continue;
       sent.on_ready(scope_.bind([this, sent] {
@@ -162,42 +166,42 @@ void RingCallLog::send_batches() {
   }
 }
 
-void RingCallLog::hear(Batch batch) {
+void RingCallLog::on_batch(Batch batch) {
   Ring& ring = ring_of(batch.name);
-  if (!batch.entries.empty()) ring.last_heard = batch.entries.back();
-  std::vector<std::pair<Promise<Entry>, Entry>> answers;
-  for (Entry& entry : batch.entries) {
-    if (const auto peek = ring.peeks.extract(ring.heard++)) {
+  if (!batch.entries.empty()) ring.last_received = batch.entries.back();
+  std::vector<std::pair<Promise<LogEntry>, LogEntry>> answers;
+  for (LogEntry& entry : batch.entries) {
+    if (const auto peek = ring.peeks.extract(ring.received++)) {
       answers.emplace_back(peek.mapped(), entry);
     }
     ring.theirs.push_back(std::move(entry));
   }
   compare(ring);
   for (const auto& [peek, entry] : answers) peek.fulfil(entry);
-  if (batch.farewell) note_farewell(ring, *batch.farewell);
+  if (batch.departure) note_departure(ring, *batch.departure);
 }
 
-void RingCallLog::note_farewell(Ring& ring, Farewell farewell) {
+void RingCallLog::note_departure(Ring& ring, Departure departure) {
   if (ring.next == parts_.rank) return;
-  if (ring.farewell && ring.farewell->position <= farewell.position) return;
-  ring.farewell = farewell;
-  batch_for(ring).farewell = farewell;
+  if (ring.departure && ring.departure->position <= departure.position) return;
+  ring.departure = departure;
+  batch_for(ring).departure = departure;
   compare(ring);
-  answer_peeks(ring);
+  settle_hopeless_peeks(ring);
 }
 
-void RingCallLog::lose(Rank peer, const std::string& reason) {
+void RingCallLog::on_peer_lost(Rank peer, const std::string& reason) {
   lost_.emplace(peer, reason);
   for (auto& [name, ring] : rings_) {
     compare(ring);
-    answer_peeks(ring);
+    settle_hopeless_peeks(ring);
   }
 }
 
 void RingCallLog::compare(Ring& ring) {
   while (!has_failed_ && !ring.mine.empty() && !ring.theirs.empty()) {
-    if (ring.mine.front().entry.what != ring.theirs.front().what) {
-      return diverge(ring.mine.front().entry, ring.theirs.front());
+    if (!ring.mine.front().entry.matches(ring.theirs.front())) {
+      return report_mismatch(ring.mine.front().entry, ring.theirs.front());
     }
     const Promise<> matched = ring.mine.front().matched;
     ring.mine.pop_front();
@@ -205,11 +209,11 @@ void RingCallLog::compare(Ring& ring) {
     matched.fulfil();
   }
   if (has_failed_) return;
-  if (ring.farewell && ring.farewell->position < ring.recorded) {
-    const std::uint64_t beyond = ring.recorded - ring.farewell->position;
-    diverge(beyond <= ring.mine.size() ? ring.mine[ring.mine.size() - beyond].entry
-                                       : ring.last_recorded,
-            leaving(ring.farewell->rank));
+  if (ring.departure && ring.departure->position < ring.recorded) {
+    const std::uint64_t beyond = ring.recorded - ring.departure->position;
+    report_mismatch(beyond <= ring.mine.size() ? ring.mine[ring.mine.size() - beyond].entry
+                                               : ring.last_recorded,
+                    departure_of(ring.departure->rank));
   } else if (!ring.mine.empty() && lost_.contains(ring.previous)) {
     fail(loss_of(ring.previous));
   } else if (ring.mine.size() + ring.theirs.size() > max_unmatched) {
@@ -220,24 +224,32 @@ void RingCallLog::compare(Ring& ring) {
 }
 
 // Answers those that no entry ever will.
-void RingCallLog::answer_peeks(Ring& ring) {
-  if (cause_ || (!ring.farewell && lost_.contains(ring.previous))) {
+void RingCallLog::settle_hopeless_peeks(Ring& ring) {
+  if (cause_ || (!ring.departure && lost_.contains(ring.previous))) {
     const std::exception_ptr error = cause_ ? cause_ : loss_of(ring.previous);
     for (const auto& [position, peek] : std::exchange(ring.peeks, {})) peek.fail(error);
-  } else if (ring.farewell) {
-    if (const auto peek = ring.peeks.extract(ring.farewell->position)) {
-      peek.mapped().fulfil(leaving(ring.farewell->rank));
+  } else if (ring.departure) {
+    if (const auto peek = ring.peeks.extract(ring.departure->position)) {
+      peek.mapped().fulfil(departure_of(ring.departure->rank));
     }
   }
 }
 
-void RingCallLog::diverge(const Entry& one, const Entry& other) {
+std::string RingCallLog::describe_entry(const LogEntry& entry) const {
+  if (entry.kind == LogEntry::Kind::collective) return "called " + describe_signature(entry.value);
+  if (entry.kind == LogEntry::Kind::departure) return "left the job";
+  if (describe_strategy_) return describe_strategy_(entry.value);
+  return entry.fallback_description.empty() ? "used an engine" : entry.fallback_description;
+}
+
+void RingCallLog::report_mismatch(const LogEntry& one, const LogEntry& other) {
   // Both ranks may find the difference, and should tell it in the same words.
   const auto& [lower, higher] = std::minmax(
-      other, one, [](const Entry& left, const Entry& right) { return left.origin < right.origin; });
+      other, one,
+      [](const LogEntry& left, const LogEntry& right) { return left.origin < right.origin; });
   fail(std::make_exception_ptr(
-      Error(fmt::format("ranks diverged: rank {} {} where rank {} {}", higher.origin, higher.what,
-                        lower.origin, lower.what))));
+      Error(fmt::format("ranks diverged: rank {} {} where rank {} {}", higher.origin,
+                        describe_entry(higher), lower.origin, describe_entry(lower)))));
 }
 
 void RingCallLog::fail(std::exception_ptr cause) {

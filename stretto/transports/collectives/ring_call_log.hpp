@@ -29,15 +29,16 @@ class RingCallLog final : public CallLog {
 
   RingCallLog(const CollectivesParts& parts, Watchdog& watchdog);
 
-  void record(const std::vector<Rank>& members, Entry entry) override;
+  void set_describer(Describer describer) override;
+  void record(const std::vector<Rank>& members, LogEntry entry) override;
   std::uint64_t position(const std::vector<Rank>& members) override;
-  Future<Entry> peek(const std::vector<Rank>& members) override;
+  Future<LogEntry> peek(const std::vector<Rank>& members) override;
   Future<> verified() override;
 
   /// Records the entry. Ready once it has matched.
-  Future<> enter(const RingName& name, Entry entry);
+  Future<> append(const RingName& name, LogEntry entry);
   /// What the previous member last did, for the report of a stall.
-  std::string last_heard(const RingName& name);
+  std::string describe_neighbour(const RingName& name);
   /// This rank records nothing more.
   void leave();
   /// Fails every wait, now and later.
@@ -45,18 +46,18 @@ class RingCallLog final : public CallLog {
 
  private:
   class CallLogActor;
-  struct Farewell {
+  struct Departure {
     Rank rank = 0;
     /// How many entries it had recorded.
     std::uint64_t position = 0;
   };
   struct Batch {
     RingName name;
-    std::vector<Entry> entries;
-    std::optional<Farewell> farewell;
+    std::vector<LogEntry> entries;
+    std::optional<Departure> departure;
   };
   struct Unmatched {
-    Entry entry;
+    LogEntry entry;
     Promise<> matched;
   };
   struct Ring {
@@ -64,33 +65,35 @@ class RingCallLog final : public CallLog {
     Rank previous = 0;
     Rank next = 0;
     std::uint64_t recorded = 0;
-    std::uint64_t heard = 0;
-    Entry last_recorded;
-    Entry last_heard;
+    std::uint64_t received = 0;
+    LogEntry last_recorded;
+    LogEntry last_received;
     /// At most one of these two holds anything.
     std::deque<Unmatched> mine;
-    std::deque<Entry> theirs;
+    std::deque<LogEntry> theirs;
     /// The one at the lowest position.
-    std::optional<Farewell> farewell;
+    std::optional<Departure> departure;
     /// By position.
-    std::map<std::uint64_t, Promise<Entry>> peeks;
+    std::map<std::uint64_t, Promise<LogEntry>> peeks;
   };
 
   Ring& ring_of(const RingName& name);
   Batch& batch_for(const Ring& ring);
   void send_batches();
-  void hear(Batch batch);
-  void note_farewell(Ring& ring, Farewell farewell);
-  void lose(Rank peer, const std::string& reason);
+  void on_batch(Batch batch);
+  void note_departure(Ring& ring, Departure departure);
+  void on_peer_lost(Rank peer, const std::string& reason);
   void compare(Ring& ring);
-  void answer_peeks(Ring& ring);
-  void diverge(const Entry& one, const Entry& other);
+  void settle_hopeless_peeks(Ring& ring);
+  std::string describe_entry(const LogEntry& entry) const;
+  void report_mismatch(const LogEntry& one, const LogEntry& other);
   void fail(std::exception_ptr cause);
   std::exception_ptr loss_of(Rank peer) const;
   Future<> await_matches();
 
   CollectivesParts parts_;
   Watchdog& watchdog_;
+  Describer describe_strategy_;
   std::map<RingName, Ring> rings_;
   std::map<RingName, Batch> batches_;
   std::map<Rank, std::string> lost_;
