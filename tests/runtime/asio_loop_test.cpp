@@ -96,6 +96,41 @@ TEST_F(RealLoop, LongWorkRunsOnAnotherThread) {
   EXPECT_TRUE(system.spawn<Tally>("tally").request(Compute{}, 1min).get());
 }
 
+struct StopFromAWorker {
+  using Reply = void;
+};
+
+class Careless : public Actor {
+ public:
+  using Accepts = Messages<StopFromAWorker>;
+
+  Future<> handle(StopFromAWorker) {
+    return offload([this] { stop(); });
+  }
+};
+
+constexpr const char* wrong_thread = "only the thread that runs a loop touches its state";
+
+TEST(LoopOwnershipDeathTest, AnActorsStateAbortsOnAnotherThread) {
+  const auto misuse = [] {
+    detail::AsioLoop loop;
+    System system(loop, nullptr, 0, 1);
+    loop.start("test");
+    system.spawn<Careless>("careless").request(StopFromAWorker{}, 1min).get();
+    loop.stop();
+  };
+  EXPECT_DEATH(misuse(), std::string("actor_cell.cpp.*") + wrong_thread);
+}
+
+TEST(LoopOwnershipDeathTest, AnyThreadOwnsTheStateOfALoopThatDoesNotRun) {
+  detail::AsioLoop loop;
+  loop.assert_on_loop();
+  EXPECT_DEATH((loop.start("test"), loop.assert_on_loop()), wrong_thread);
+  loop.start("test");
+  loop.stop();
+  loop.assert_on_loop();
+}
+
 TEST_F(RealLoop, ADroppedTimerNeverFiresEvenIfDue) {
   EXPECT_EQ(system.spawn<Tally>("tally").request(Race{}, 1min).get(), 1);
 }

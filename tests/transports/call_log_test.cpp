@@ -228,6 +228,24 @@ TEST(FlightRecorder, DescribesCallsOnlyWhenItIsRead) {
   EXPECT_EQ(recorder.read().open.at(0).what, "call b");
 }
 
+TEST(CollectivesDeathTest, ACallFromAnotherThreadAborts) {
+  // A forked child could not use UCX, whose own thread it would lack.
+  GTEST_FLAG_SET(death_test_style, "threadsafe");
+  const auto off_the_loop = [](const std::function<void(Member&)>& misuse) {
+    Cluster cluster(Network::shared_memory, 1);
+    Member* member = nullptr;
+    cluster.run([&](Member& self) {
+      member = &self;
+      return Future<>();
+    });
+    misuse(*member);
+  };
+  EXPECT_DEATH(off_the_loop([](Member& self) { self.collectives->barrier(self.everyone(), {}); }),
+               "collectives.cpp.*only the thread that runs a loop");
+  EXPECT_DEATH(off_the_loop([](Member& self) { self.call_log().record({0}, {}); }),
+               "call_log.cpp.*only the thread that runs a loop");
+}
+
 TEST(CallLog, IsBounded) {
   Cluster cluster(Network::simulated, 2);
   EXPECT_THAT(cluster.wait(cluster.start(0,

@@ -133,6 +133,7 @@ struct AsioLoop::State {
   Poller* poller = nullptr;
   PollBudget poll_budget;
   TimePoint idle_since;
+  std::atomic<bool> is_running = false;
   std::atomic<bool> is_stopped = false;
   std::atomic<bool> admits_stand_ins = false;
   std::atomic<bool> has_stand_in = false;
@@ -145,6 +146,7 @@ AsioLoop::~AsioLoop() { stop(); }
 
 void AsioLoop::run() {
   const Running here(this);
+  state_->is_running = true;
   while (!state_->is_stopped) {
     bool is_armed = false;
     if (const std::unique_lock loop_lock(state_->loop_lock, std::try_to_lock); loop_lock) {
@@ -156,6 +158,7 @@ void AsioLoop::run() {
     is_armed ? state_->context.run_one() : state_->context.run_one_for(rest);
     state_->queue.wake_up();
   }
+  state_->is_running = false;
 }
 
 void AsioLoop::stand_in(const std::function<bool()>& is_done) noexcept {
@@ -191,6 +194,7 @@ bool AsioLoop::admits_stand_ins() const { return state_->admits_stand_ins; }
 
 void AsioLoop::start(const std::string& thread_name) {
   const SignalsBlocked blocked;
+  state_->is_running = true;  // Now, since the thread may take a while to start.
   state_->thread = std::thread([this] {
     take_short_turns();
     run();
@@ -211,12 +215,15 @@ TimePoint AsioLoop::now() const { return std::chrono::steady_clock::now(); }
 
 bool AsioLoop::is_current() const { return running == this; }
 
+bool AsioLoop::is_running() const { return state_->is_running; }
+
 void AsioLoop::post(std::function<void()> work) {
   state_->queue.push(std::move(work));
   if (!is_current() && !InlineProgress::takes_charge(*this)) start_agent();
 }
 
 Timer AsioLoop::call_at(TimePoint when, std::function<void()> work) {
+  assert_on_loop();
   auto call = std::make_shared<PendingCall>(
       PendingCall{asio::steady_timer(state_->context, when), std::move(work)});
   // The timer may be dropped once it has fired, hence the weak pointer.

@@ -57,6 +57,7 @@ class AsioLoop final : public Loop {
 
   TimePoint now() const override;
   bool is_current() const override;
+  bool is_running() const override;
   void post(std::function<void()> work) override;
   Timer call_at(TimePoint when, std::function<void()> work) override;
   void offload(std::function<void()> work) override;

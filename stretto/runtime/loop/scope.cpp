@@ -43,6 +43,7 @@ Scope::~Scope() { cancel(std::make_exception_ptr(Error("the rank has shut down")
 Scope* Scope::current() { return current_scope; }
 
 Scope::Entry::Entry(Scope& scope) : scope_(scope), outer_(std::exchange(current_scope, &scope)) {
+  scope_.loop_.assert_on_loop();
   ++scope_.entries_;
 }
 
@@ -76,6 +77,7 @@ Future<> Scope::sleep(Duration delay) const {
 
 void Scope::cancel(std::exception_ptr cause) {
   if (cause_) return;
+  loop_.assert_on_loop();
   invariant(entries_ == 0, "no scope is cancelled by its own code");
   cause_ = std::move(cause);
   {

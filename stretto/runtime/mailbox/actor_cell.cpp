@@ -27,6 +27,7 @@ const Delivery* ActorCell::unclaimed() const {
 }
 
 void ActorCell::start(ActorInstance instance, ActorCell* supervisor) {
+  registry_.loop().assert_on_loop();
   instance_ = std::move(instance);
   instance_.actor->cell_ = this;
   scope_.emplace(registry_.loop());
@@ -40,6 +41,7 @@ void ActorCell::start(ActorInstance instance, ActorCell* supervisor) {
 }
 
 void ActorCell::deliver(Delivery&& delivery) {
+  registry_.loop().assert_on_loop();
   if (state_ == State::gone) return finish(delivery, end_cause_);
   if (state_ == State::running && pauses_ == 0 && !pumping_ && mailbox_.empty()) {
     pumping_ = true;
@@ -52,6 +54,7 @@ void ActorCell::deliver(Delivery&& delivery) {
 }
 
 void ActorCell::report_lost(Rank peer, const std::string& reason) {
+  registry_.loop().assert_on_loop();
   if (state_ != State::running) return;
   mailbox_.emplace_back(Signal(
       [this, peer, reason] { guard([&] { instance_.actor->on_peer_lost(peer, reason); }); }));
@@ -115,6 +118,7 @@ std::function<void()> ActorCell::while_alive(std::function<void()> work) {
 }
 
 void ActorCell::pause(const Future<>& wait) {
+  registry_.loop().assert_on_loop();
   ++pauses_;
   watch(wait);
   wait.on_ready(while_alive([this] {
@@ -124,12 +128,14 @@ void ActorCell::pause(const Future<>& wait) {
 }
 
 void ActorCell::watch(const Future<>& task) {
+  registry_.loop().assert_on_loop();
   task.on_ready(while_alive([this, task] {
     if (task.error()) fail({address_, task.error()});
   }));
 }
 
 void ActorCell::guard(const std::function<void()>& work) {
+  registry_.loop().assert_on_loop();
   try {
     scope_->run(work);
   } catch (...) {
@@ -138,6 +144,7 @@ void ActorCell::guard(const std::function<void()>& work) {
 }
 
 Future<> ActorCell::stop() {
+  registry_.loop().assert_on_loop();
   if (!instance_.actor) return {};
   Future<> gone = gone_.future();
   mailbox_.emplace_back(Signal([this] {
@@ -175,6 +182,7 @@ void ActorCell::escalate(const Failure& failure) {
 }
 
 void ActorCell::kill(const std::exception_ptr& cause) {
+  registry_.loop().assert_on_loop();
   destroy_actor(cause);
   refuse_mailbox();
 }

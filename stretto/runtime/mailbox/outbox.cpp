@@ -61,11 +61,13 @@ void Outbox::admit(Envelope&& envelope, TimePoint deadline) {
 }
 
 ActorCell& Outbox::cell() {
+  registry_.loop().assert_on_loop();
   if (!cell_) cell_ = &registry_.cell(to_.name);
   return *cell_;
 }
 
 void Outbox::release(std::size_t cost_bytes) {
+  registry_.loop().assert_on_loop();
   std::list<Parked> admitted;
   {
     const std::scoped_lock lock(mutex_);
@@ -105,6 +107,7 @@ void Outbox::expire(std::uint64_t id) {
 }
 
 Future<> Outbox::drained() {
+  registry_.loop().assert_on_loop();
   const std::scoped_lock lock(mutex_);
   return parked_.empty() ? Future<>() : parked_.back().admitted.future();
 }

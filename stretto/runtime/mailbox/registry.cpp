@@ -43,12 +43,14 @@ void Registry::reserve(const std::string& name) {
 }
 
 void Registry::vacate(const ActorCell& cell) {
+  loop().assert_on_loop();
   std::erase(top_cells_, &cell);
   const std::scoped_lock lock(mutex_);
   names_.erase(cell.address().name);
 }
 
 ActorCell& Registry::cell(const std::string& name) {
+  loop().assert_on_loop();
   if (const auto found = cells_.find(name); found != cells_.end()) return found->second;
   ActorCell& made = cells_.try_emplace(name, *this, Address{rank_, name}).first->second;
   if (end_cause_) made.kill(end_cause_);
@@ -56,15 +58,20 @@ ActorCell& Registry::cell(const std::string& name) {
 }
 
 void Registry::start(const std::string& name, ActorInstance instance, ActorCell* supervisor) {
+  loop().assert_on_loop();
   if (end_cause_) return;
   ActorCell& home = cell(name);
   if (!supervisor) top_cells_.push_back(&home);
   home.start(std::move(instance), supervisor);
 }
 
-Future<> Registry::stop(const std::string& name) { return cell(name).stop(); }
+Future<> Registry::stop(const std::string& name) {
+  loop().assert_on_loop();
+  return cell(name).stop();
+}
 
 void Registry::dispatch(Outbox& outbox, Envelope&& envelope, TimePoint deadline) {
+  loop().assert_on_loop();
   if (end_cause_) {
     if (envelope.reply) envelope.reply->fail(end_cause_);
     return;
@@ -80,12 +87,14 @@ void Registry::dispatch(Outbox& outbox, Envelope&& envelope, TimePoint deadline)
 }
 
 void Registry::pause_current_actor(const Future<>& wait) {
+  loop().assert_on_loop();
   for (auto& [name, cell] : cells_) {
     if (cell.scope() && cell.scope() == Scope::current()) cell.pause(wait);
   }
 }
 
 void Registry::report_lost(Rank peer, const std::string& reason) {
+  loop().assert_on_loop();
   std::vector<std::shared_ptr<Outbox>> to_peer;
   {
     const std::scoped_lock lock(mutex_);
@@ -99,6 +108,7 @@ void Registry::report_lost(Rank peer, const std::string& reason) {
 }
 
 void Registry::shut_down(Duration timeout) {
+  loop().assert_on_loop();
   shutdown_deadline_ = scope_.after(timeout, [this, timeout] {
     const std::string late = top_cells_.empty()
                                  ? "its last messages to leave"
@@ -129,6 +139,7 @@ void Registry::fail(std::exception_ptr cause) {
 
 void Registry::end(const std::exception_ptr& failure) {
   if (end_cause_) return;
+  loop().assert_on_loop();
   {
     const std::scoped_lock lock(mutex_);
     end_cause_ = failure

@@ -37,6 +37,7 @@ Router::~Router() {
 }
 
 std::uint64_t Router::track(const Address& to, const Envelope& request, TimePoint deadline) {
+  registry_.loop().assert_on_loop();
   const std::uint64_t id = ++last_request_;
   const Promise<Payload>& reply = *request.reply;
   Timer timer = registry_.loop().call_at(deadline, [=, this, timeout = request.timeout] {
@@ -62,6 +63,7 @@ void Router::post(Rank to, Head head, Packet&& body) {
 }
 
 bool Router::forward(const Address& to, Envelope&& envelope, std::uint64_t request) {
+  registry_.loop().assert_on_loop();
   if (const auto lost = lost_.find(to.rank); lost != lost_.end()) {
     if (envelope.reply) envelope.reply->fail(lost->second);
     return false;
@@ -71,13 +73,18 @@ bool Router::forward(const Address& to, Envelope&& envelope, std::uint64_t reque
   return true;
 }
 
-Future<> Router::flush() { return transport_ ? transport_->flush() : Future<>(); }
+Future<> Router::flush() {
+  registry_.loop().assert_on_loop();
+  return transport_ ? transport_->flush() : Future<>();
+}
 
 void Router::fail_requests(const std::exception_ptr& cause) {
+  registry_.loop().assert_on_loop();
   for (const auto& [id, request] : std::exchange(requests_, {})) request.reply.fail(cause);
 }
 
 void Router::receive(Rank from, Packet packet) {
+  registry_.loop().assert_on_loop();
   try {
     wire::Reader reader(packet);
     const auto head = reader.read<std::variant<EnvelopeHeader, ReplyHead, RoomHead>>();
@@ -147,6 +154,7 @@ void Router::accept(Rank from, const RoomHead& head, Packet&& /*body*/) {
 }
 
 void Router::lose(Rank peer, const std::string& reason) {
+  registry_.loop().assert_on_loop();
   const auto error = std::make_exception_ptr(
       PeerError(fmt::format("rank {} lost rank {}: {}", registry_.rank(), peer, reason)));
   lost_.emplace(peer, error);

@@ -84,11 +84,15 @@ class Front final : public Collectives {
         });
   }
 
-  Future<> launched() const override { return last_on_device_; }
+  Future<> launched() const override {
+    parts_.loop.assert_on_loop();
+    return last_on_device_;
+  }
   CallLog& call_log() override { return call_log_; }
   FlightRecorder& recorder() override { return recorder_; }
 
   std::uint64_t sent_bytes() const override {
+    parts_.loop.assert_on_loop();
     return host_->sent_bytes() + (device_ ? device_->sent_bytes() : 0);
   }
 
@@ -119,6 +123,7 @@ class Front final : public Collectives {
   }
 
   Future<Ready> submit(Call call) {
+    parts_.loop.assert_on_loop();
     check_call(call, parts_.rank, parts_.size);
     const bool on_device = call.memory() == MemoryKind::device;
     if (on_device && !device_) {

@@ -41,17 +41,22 @@ RingCallLog::RingCallLog(const CollectivesParts& parts, Watchdog& watchdog)
   parts.system.spawn<CallLogActor>(log_actor_name, self_);
 }
 
-void RingCallLog::set_describer(Describer describer) { describe_strategy_ = std::move(describer); }
+void RingCallLog::set_describer(Describer describer) {
+  parts_.loop.assert_on_loop();
+  describe_strategy_ = std::move(describer);
+}
 
 void RingCallLog::record(const std::vector<Rank>& members, LogEntry entry) {
   append({members}, std::move(entry));
 }
 
 std::uint64_t RingCallLog::position(const std::vector<Rank>& members) {
+  parts_.loop.assert_on_loop();
   return ring_of({members}).recorded;
 }
 
 Future<LogEntry> RingCallLog::peek(const std::vector<Rank>& members) {
+  parts_.loop.assert_on_loop();
   Ring& ring = ring_of({members});
   if (!ring.theirs.empty() && !cause_) return make_ready_future(ring.theirs.front());
   Future<LogEntry> entry = ring.peeks[ring.recorded].future();
@@ -60,6 +65,7 @@ Future<LogEntry> RingCallLog::peek(const std::vector<Rank>& members) {
 }
 
 Future<> RingCallLog::verified() {
+  parts_.loop.assert_on_loop();
   const Promise<> all;
   all.fulfil_with([this] { return scope_.run([this] { return await_matches(); }); });
   return all.future();
@@ -84,6 +90,7 @@ Future<> RingCallLog::await_matches() {
 }
 
 Future<> RingCallLog::append(const RingName& name, LogEntry entry) {
+  parts_.loop.assert_on_loop();
   if (has_left_) {
     throw UsageError(
         fmt::format("rank {} {} after it left the job", parts_.rank, describe_entry(entry)));
@@ -106,6 +113,7 @@ Future<> RingCallLog::append(const RingName& name, LogEntry entry) {
 }
 
 std::string RingCallLog::describe_neighbour(const RingName& name) {
+  parts_.loop.assert_on_loop();
   const Ring& ring = ring_of(name);
   if (ring.received == 0) return fmt::format("rank {} has not done anything there", ring.previous);
   return fmt::format("rank {} {}last {}", ring.previous,
@@ -114,6 +122,7 @@ std::string RingCallLog::describe_neighbour(const RingName& name) {
 }
 
 void RingCallLog::leave() {
+  parts_.loop.assert_on_loop();
   std::vector<Rank> everyone(parts_.size);
   std::iota(everyone.begin(), everyone.end(), 0);
   ring_of({std::move(everyone)});
@@ -123,6 +132,7 @@ void RingCallLog::leave() {
 }
 
 void RingCallLog::end(const std::exception_ptr& cause) {
+  parts_.loop.assert_on_loop();
   cause_ = cause;
   has_failed_ = true;
   scope_.cancel(cause);

@@ -41,7 +41,9 @@ class SimLoop final : public Loop {
   explicit SimLoop(EventQueue& event_queue) : event_queue_(event_queue) {}
 
   TimePoint now() const override { return event_queue_.now(); }
+  /// One thread runs the whole simulation, and counts as the thread of every loop in it.
   bool is_current() const override { return true; }
+  bool is_running() const override { return true; }
   void post(std::function<void()> work) override { post_at(now(), std::move(work)); }
   Timer call_at(TimePoint when, std::function<void()> work) override;
   void offload(std::function<void()> work) override;

@@ -84,6 +84,7 @@ class UcxFabric final : public Fabric {
   void attach(Receiver* receiver) override { receiver_ = receiver; }
 
   void post(Rank to, Packet packet) override {
+    scope_.loop().assert_on_loop();
     Peer& peer = peer_of(to);
     peer.needs_flush = true;
     if (packet.buffers.empty() && send_now(peer, packet.bytes)) return;
@@ -95,6 +96,7 @@ class UcxFabric final : public Fabric {
   }
 
   Future<> flush() override {
+    scope_.loop().assert_on_loop();
     const Promise<> flushed = flushes_.emplace_back();
     ++posts_in_flight_;
     for (auto& [rank, peer] : peers_) {
@@ -110,6 +112,7 @@ class UcxFabric final : public Fabric {
   }
 
   Future<> send(Rank to, Tag tag, Buffer buffer) override {
+    scope_.loop().assert_on_loop();
     const Promise<> done;
     Peer& peer = peer_of(to);
     when_connected(peer, [this, &peer, tag, buffer = std::move(buffer), done] {
@@ -121,6 +124,7 @@ class UcxFabric final : public Fabric {
   }
 
   Future<> receive(Rank from, Tag tag, Buffer buffer) override {
+    scope_.loop().assert_on_loop();
     const Promise<> done;
     Peer& peer = peer_of(from);
     if (peer.lost) {
@@ -133,6 +137,7 @@ class UcxFabric final : public Fabric {
   }
 
   Future<std::vector<std::string>> transports_to(Rank rank) {
+    scope_.loop().assert_on_loop();
     const Promise<std::vector<std::string>> names;
     Peer& peer = peer_of(rank);
     when_connected(peer, [this, &peer, names] {
