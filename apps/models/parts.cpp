@@ -2,9 +2,10 @@
 
 #include <optional>
 
-#include <ATen/SDPBackend.h>
 #include <torch/types.h>
 #include <torch/utils.h>
+
+#include "stretto/tensors/torch_internals.hpp"
 
 namespace stretto::detail::inline apps {
 
@@ -57,8 +58,7 @@ at::Tensor attend(const Heads& heads, double scale, double dropout, const Linear
   // that LibTorch falls back on keeps a score for every pair of tokens.
   const std::int64_t group = queries.size(1) / keys.size(1);
   if (group > 1 && !queries.is_cpu() &&
-      at::_fused_sdp_choice(queries, keys, values, /*attn_mask=*/{}, dropout, /*is_causal=*/true,
-                            scale, /*enable_gqa=*/true) == static_cast<int>(at::SDPBackend::math)) {
+      detail::is_causal_attention_unfused(queries, keys, values, dropout, scale)) {
     keys = keys.repeat_interleave(group, 1);
     values = values.repeat_interleave(group, 1);
   }

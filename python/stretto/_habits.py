@@ -7,7 +7,6 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.module import _IncompatibleKeys
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.weak import WeakIdKeyDictionary
@@ -17,6 +16,7 @@ from ._errors import UsageError
 from ._hooks import Function, mark, override, uncompiled
 from ._pipeline import Values, as_list, as_values
 from ._precision import input_hook
+from ._torch_internals import load_state_dict_result, step_post_hooks, step_pre_hooks
 
 _wrapped_parameters = WeakIdKeyDictionary()
 
@@ -40,12 +40,12 @@ def _watch_other_optimizers() -> None:
 
 def adapt_optimizer(optimizer: Optimizer, engine: Engine) -> None:
     def step(_: Function, closure: Callable[[], Any] | None = None) -> Any:
-        for hook in list(optimizer._optimizer_step_pre_hooks.values()):
+        for hook in step_pre_hooks(optimizer):
             hook(optimizer, (optimizer, closure), {})
         with torch.enable_grad():
             loss = closure() if closure else None
         engine._step()
-        for after in list(optimizer._optimizer_step_post_hooks.values()):
+        for after in step_post_hooks(optimizer):
             after(optimizer, (optimizer, closure), {})
         return loss
 
@@ -88,7 +88,7 @@ def adapt_model(
     def load_state_dict(
         _: Function, state_dict: Any, strict: bool = True, assign: bool = False
     ) -> Any:
-        return _IncompatibleKeys(*engine.load_state_dict(state_dict, strict))
+        return load_state_dict_result(*engine.load_state_dict(state_dict, strict))
 
     def forward_in_pipeline(_: Function, input: Values) -> Values:
         if torch.is_grad_enabled():

@@ -8,12 +8,18 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
-from torch._C._dynamo.eval_frame import set_eval_frame
 
 from . import _native
 from ._errors import UsageError
 from ._nested import tensors_in, with_tensors
 from ._recompute import attributes_of, run_recomputed
+from ._torch_internals import (
+    CALL_METHODS,
+    is_in_backward,
+    next_sequence_number,
+    swap_compiler,
+    was_computed_since,
+)
 
 Function = Callable[..., Any]
 
@@ -84,7 +90,7 @@ class Unit:
         self._is_running = False
         mark(module)
         call = uncompiled(self._call, recursive=False)
-        for name in ("_call_impl", "_compiled_call_impl", "forward"):
+        for name in CALL_METHODS:
             if getattr(module, name) is not None:
                 override(module, name, call)
 
@@ -92,25 +98,25 @@ class Unit:
         if self._is_running:
             return original(*args, **kwargs)
         # torch.compile is off for Stretto's own code, and as the caller had it for the module's.
-        compiler = set_eval_frame(None)
+        compiler = swap_compiler(None)
 
         def body(*args: Any, **kwargs: Any) -> Any:
             self._is_running = True
-            outer = set_eval_frame(compiler)
+            outer = swap_compiler(compiler)
             try:
                 return original(*args, **kwargs)
             finally:
-                set_eval_frame(outer)
+                swap_compiler(outer)
                 self._is_running = False
 
         try:
             return self._run(body, args, kwargs)
         finally:
-            set_eval_frame(compiler)
+            swap_compiler(compiler)
 
     def _run(self, body: Function, args: Any, kwargs: Any) -> Any:
         # The program's own checkpointing, in the backward pass through this unit.
-        if torch._C._current_graph_task_id() >= 0:
+        if is_in_backward():
             if self._is_seeded or self._recomputes:
                 raise UsageError(
                     "torch.utils.checkpoint ran a unit again, which does not work with `seed` or "
@@ -124,7 +130,7 @@ class Unit:
             nonlocal result
             # A weight that autocast has kept would get its gradient in the call that first cast it.
             torch.clear_autocast_cache()
-            first_node = torch._C._autograd._get_sequence_nr()
+            first_node = next_sequence_number()
             if self._recomputes:
                 result = run_recomputed(self._module, body, args, kwargs)
             else:
@@ -140,7 +146,7 @@ class Unit:
         may come to the unit by those first."""
 
         def is_new(tensor: Tensor) -> bool:
-            return tensor.grad_fn is not None and tensor.grad_fn._sequence_nr() >= first_node
+            return was_computed_since(tensor, first_node)
 
         # If it passes its inputs on, the engine gives them a node that comes before all others.
         floats = [each for each in outputs if each.is_floating_point()]

@@ -12,12 +12,22 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from . import _native
 from ._errors import UsageError
 from ._mirror import saved_buffers
 from ._recording import Recorded, Write, is_model_of_transformers, writes_to
+from ._torch_internals import (
+    NO_TORCH_FUNCTION,
+    buffer_dict,
+    child_dict,
+    parameter_dict,
+    reset_method_of,
+    tensor_without_memory,
+    tree_leaves,
+    tree_map_only,
+    writes_in_place,
+)
 from ._world import World
 
 Initialise = Callable[[nn.Module], object]
@@ -48,7 +58,7 @@ def expect_recorded(model: nn.Module) -> None:
 def replace_tensors(model: nn.Module, new: Mapping[Tensor, Tensor]) -> None:
     """Replaces these parameters and buffers, under all their names."""
     for module in model.modules():
-        for name, old in [*module._parameters.items(), *module._buffers.items()]:
+        for name, old in [*parameter_dict(module).items(), *buffer_dict(module).items()]:
             if old is not None and old in new:
                 setattr(module, name, new[old])
 
@@ -88,7 +98,7 @@ class _Stored(Tensor):
     """Stands for a parameter that is not whole, or for a view of one. Each operation fetches the
     parameter and stores it again, so a module's initialiser may reach into any unit below it."""
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = NO_TORCH_FUNCTION
     _parameters: "_Parameters"
     _own: Tensor
     _layout: Tensor
@@ -97,10 +107,7 @@ class _Stored(Tensor):
     def __new__(
         cls, parameters: "_Parameters", own: Tensor, layout: Tensor, keeps_writes: bool
     ) -> "_Stored":
-        stored = Tensor._make_wrapper_subclass(
-            cls, layout.shape, layout.stride(), layout.storage_offset(), dtype=layout.dtype,
-            device=torch.device("cpu"),
-        )  # fmt: skip
+        stored = tensor_without_memory(cls, layout)
         stored._parameters, stored._own, stored._layout = parameters, own, layout
         stored._keeps_writes = keeps_writes
         return stored
@@ -134,7 +141,7 @@ class _Stored(Tensor):
         }
         args, kwargs = tree_map_only(_Stored, reals.__getitem__, arguments)
         result = operator(*args, **kwargs)
-        if operator._schema.is_mutable:
+        if writes_in_place(operator):
             for own in dict.fromkeys(x._own for x in operands if x._keeps_writes):
                 parameters.write(own, wholes[own])
         stand_ins = {real: stored for stored, real in reals.items()}
@@ -200,7 +207,7 @@ class _Parameters:
         """An initialiser may assign a new parameter. The one that was there takes its values."""
         for own in (each for part in module.modules() for each in self.of.get(part, [])):
             for holder, key in self.places[own]:
-                current = holder._parameters[key]
+                current = parameter_dict(holder)[key]
                 if current is not None and current is not self._placed[own]:
                     self.write(own, _blank(own, _exact_type(own)).copy_(current))
                     self._put(own, self._placed[own])
@@ -212,7 +219,7 @@ class _Parameters:
     def _put(self, own: Tensor, tensor: Any) -> None:
         self._placed[own] = tensor
         for module, key in self.places[own]:
-            module._parameters[key] = tensor
+            parameter_dict(module)[key] = tensor
 
 
 def _exact_type(own: Tensor) -> torch.dtype:
@@ -243,7 +250,9 @@ def _tied_places(model: nn.Module, parameters: _Parameters) -> list[_Substitute]
     for own, places in parameters.places.items():
         source = next((each for each in places if each not in followers), places[0])
         nothing = torch.empty(own.shape, dtype=own.dtype, device="meta")
-        substitutes += [(m._parameters, key, nothing) for m, key in places if (m, key) != source]
+        substitutes += [
+            (parameter_dict(m), key, nothing) for m, key in places if (m, key) != source
+        ]
     return substitutes
 
 
@@ -326,7 +335,7 @@ class Filling:
             for own in fresh:
                 self._put_off_late_writes(own)
             # It usually leaves nothing of what a layer's constructor drew, which then is spared.
-            if not module._modules:
+            if not child_dict(module):
                 self._run(init_weights, module, name, self._tied)
                 if all(map(self._is_known, fresh)):
                     return
@@ -343,7 +352,7 @@ class Filling:
 
     def _reset_unknown(self, module: nn.Module, name: str) -> None:
         """A module may make its tensors by torch.ones, and say the same in `reset_parameters`."""
-        reset = getattr(module, "reset_parameters", getattr(module, "_reset_parameters", None))
+        reset = reset_method_of(module)
         # PyTorch's own layers have called theirs, unless they were given their weights.
         if not callable(reset) or reset.__module__.startswith("torch.nn."):
             return
@@ -354,14 +363,14 @@ class Filling:
             return
         # The others keep what they have.
         known: list[_Substitute] = [
-            (part._buffers, key, buffer.clone())
+            (buffer_dict(part), key, buffer.clone())
             for part in parts
-            for key, buffer in part._buffers.items()
+            for key, buffer in buffer_dict(part).items()
             if buffer is not None and buffer not in unknown
         ]
         for own in inside.keys() - unknown.keys():
             for part, key in self._parameters.places.get(own, []):
-                known.append((part._parameters, key, self._parameters.stand_in(own, False)))
+                known.append((parameter_dict(part), key, self._parameters.stand_in(own, False)))
         self._run(lambda _: reset(), module, name, known)
         for own in unknown:
             self._replay(own, self._writes[own])

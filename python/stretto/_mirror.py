@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from . import _native
 from ._errors import UsageError
 from ._hooks import Unit, synchronise
+from ._torch_internals import buffer_dict, child_dict, is_persistent_buffer
 
 
 @dataclass
@@ -30,7 +31,7 @@ class Mirrors:
         for name, buffer in saved_buffers(module):
             mirror.add_buffer(name, buffer)
             self._buffers.append((module, name, buffer))
-        for name, child in module._modules.items():
+        for name, child in child_dict(module).items():
             if child is not None:
                 mirror.add_child(name, self.of(child))
         if isinstance(module, nn.SyncBatchNorm) and isinstance(mirror, _native.NormMirror):
@@ -49,7 +50,7 @@ class Mirrors:
     def follow_buffers(self) -> None:
         """A forward may assign a new tensor to a buffer. The engine's own then takes its value."""
         for module, name, known in self._buffers:
-            current = module._buffers[name]
+            current = buffer_dict(module)[name]
             if current is known:
                 continue
             if current is None or (current.shape, current.dtype) != (known.shape, known.dtype):
@@ -58,10 +59,10 @@ class Mirrors:
                     "type: register it with persistent=False, and each rank keeps its own"
                 )
             known.data.copy_(current.detach())
-            module._buffers[name] = known
+            buffer_dict(module)[name] = known
 
 
 def saved_buffers(module: nn.Module) -> list[tuple[str, Tensor]]:
     """Its own that are part of a state_dict. Ranks agree on these, and checkpoints hold them."""
     own = module.named_buffers(recurse=False, remove_duplicate=False)
-    return [(name, each) for name, each in own if name not in module._non_persistent_buffers_set]
+    return [(name, each) for name, each in own if is_persistent_buffer(module, name)]

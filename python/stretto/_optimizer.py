@@ -13,6 +13,7 @@ from . import _native
 from ._errors import UsageError
 from ._hooks import Function, weakly
 from ._probe import state_after_steps
+from ._torch_internals import without_step_hooks
 from ._world import World
 
 _NO_GRADIENT = (
@@ -104,13 +105,8 @@ class ShardedOptimizer:
                 piece.steps += 1
                 piece.blank = None
         # The program's hooks run around the whole step: here they would see only shards.
-        attributes = vars(self._optimizer)
-        hooks = {name: attributes[name] for name in _HOOKS}
-        attributes.update({name: {} for name in _HOOKS})
-        try:
+        with without_step_hooks(self._optimizer):
             self._step()
-        finally:
-            attributes.update(hooks)
         for piece in self._pieces.values():
             piece.values.grad = piece.decoy
 
@@ -202,7 +198,6 @@ class ShardedOptimizer:
             group.update({key: value for key, value in settings.items() if key not in _KERNELS})
 
 
-_HOOKS = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
 _MEMBERS = ("params", "param_names")
 # They choose how a step is computed, which may differ between the job that saves and the next.
 _KERNELS = ("capturable", "differentiable", "foreach", "fused")

@@ -14,6 +14,7 @@ from ._meta import replace_tensors
 from ._mirror import Mirrors
 from ._precision import convert_input
 from ._recompute import run_recomputed
+from ._torch_internals import child_dict
 
 # A tensor, or a tuple of two or more.
 Values = Any
@@ -44,7 +45,9 @@ class Blocks:
     ) -> None:
         if not isinstance(model, nn.Sequential) or type(model).forward is not nn.Sequential.forward:
             raise UsageError(f"a pipeline takes an nn.Sequential, not a {type(model).__name__}")
-        self._blocks = {name: block for name, block in model._modules.items() if block is not None}
+        self._blocks = {
+            name: block for name, block in child_dict(model).items() if block is not None
+        }
         self._model = model
         self._mirrors = mirrors
         self._recomputed = recomputed

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ._nested import map_tensors
+from ._torch_internals import parameter_dict
 
 Function = Callable[..., Any]
 
@@ -66,7 +67,7 @@ def accept_wider_arguments(module: nn.Module, blocks: set[nn.Module], dtype: tor
     """Adapts the model, its blocks, and the layers outside those, whatever the sharding."""
     inside = {part for block in blocks for part in block.modules()}
     for part in module.modules():
-        is_layer = bool(part._parameters) and part not in inside
+        is_layer = bool(parameter_dict(part)) and part not in inside
         if part is module or part in blocks or is_layer or isinstance(part, nn.RNNBase):
             # A method of the class suits a copy of the module too.
             forward = inspect.getattr_static(part, "forward")

@@ -2,7 +2,7 @@
 what it keeps for each."""
 
 import copy
-from collections import OrderedDict, defaultdict
+from collections import defaultdict
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ._errors import UsageError
+from ._torch_internals import copy_without_hooks
 
 _SHAPE = (6, 8)
 _CUT = 19
@@ -41,11 +42,7 @@ def state_after_steps(
 def _step(
     optimizer: Optimizer, group: dict[str, Any], values: list[Tensor], steps: list[list[Tensor]]
 ) -> dict[str, Any]:
-    # Optimizers have no common constructor, so this is a twin with its own state and no hooks.
-    twin = object.__new__(type(optimizer))
-    for name, value in vars(optimizer).items():
-        if name != "step":
-            vars(twin)[name] = OrderedDict() if name.endswith("_hooks") else value
+    twin = copy_without_hooks(optimizer)
     settings = {key: copy.copy(value) for key, value in group.items() if "param" not in key}
     # A warm-up may have the rate at 0.
     twin.param_groups = [group | settings | {"params": values, "lr": 1e-2}]

@@ -17,6 +17,7 @@ import torch.distributed as dist
 
 from . import _native
 from ._errors import TimeoutError
+from ._torch_internals import default_store
 
 
 def size() -> int:
@@ -33,7 +34,7 @@ def _describe() -> dict[str, str]:
     if ranks == 1 or (ranks < launched_ranks and not is_spawned):
         return {}
     rank = dist.get_rank()
-    store = dist.distributed_c10d._get_default_store()
+    store = default_store()
     keys = [f"stretto/{each}" for each in range(ranks)]
     machine = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
     store.set(keys[rank], f"{uuid.uuid4()} {launched_rank} {machine}/{socket.gethostname()}")
@@ -76,14 +77,6 @@ def as_launcher() -> Iterator[None]:
         for name in variables:
             del os.environ[name]
         os.environ.update(before)
-
-
-def error_file() -> Path | None:
-    """Where `mp.spawn` puts what this process raises, which then never reaches the interpreter."""
-    process = multiprocessing.current_process()
-    target = getattr(process, "_target", None)
-    is_spawned = getattr(target, "__module__", None) == "torch.multiprocessing.spawn"
-    return Path(vars(process)["_args"][-1]) if is_spawned else None
 
 
 def traceback_in(file: Path | None) -> str | None:

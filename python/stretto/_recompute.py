@@ -9,6 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 from ._generators import generator_states, set_generator_states
 from ._nested import map_tensors, tensors_in
+from ._torch_internals import buffer_dict
 
 # Larger attributes are tables and masks, whose copies would cost what recomputing saves.
 _MOST_SUMS = 4096
@@ -27,7 +28,7 @@ def run_recomputed(module: nn.Module, body: Callable[..., Any], args: Any, kwarg
     first = [(args, kwargs)]
     as_they_were = map_tensors((args, kwargs), lambda x: x, copies=True)
     parts = list(module.modules())
-    places = [(part._buffers, name) for part in parts for name in part._buffers]
+    places = [(buffer_dict(part), name) for part in parts for name in buffer_dict(part)]
     buffers_before = map_tensors([owner[name] for owner, name in places], Tensor.clone)
     attributes_before = [_copy_of(attributes_of(part)) for part in parts]
     generators_before: dict[str, Any] | None = generator_states()

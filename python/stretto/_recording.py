@@ -13,8 +13,16 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._C import DisableTorchFunctionSubclass
-from torch.utils._pytree import tree_leaves, tree_map_only
+
+from ._torch_internals import (
+    buffer_dict,
+    parameter_dict,
+    set_is_parameter,
+    tree_leaves,
+    tree_map_only,
+    version_of,
+    without_torch_function,
+)
 
 # Where their result has the shape of their first argument, it has its values too.
 _COPIES = {"bfloat16", "clone", "contiguous", "double", "float", "half", "pad", "to", "type"}
@@ -65,7 +73,7 @@ class _Record:
 
 
 class Recorded(Tensor):
-    """A tensor on the meta device. With `_is_param`, PyTorch takes it for an nn.Parameter."""
+    """A tensor on the meta device that records the writes to it. It may be an nn.Parameter."""
 
     _record: _Record
 
@@ -78,16 +86,16 @@ class Recorded(Tensor):
         cls, function: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         arguments = args, kwargs or {}
-        with DisableTorchFunctionSubclass():
+        with without_torch_function():
             own = [each for each in tree_leaves(arguments) if isinstance(each, Recorded)]
-            before = [(each._version, _view_of(each)) for each in own]
+            before = [(version_of(each), _view_of(each)) for each in own]
             result = function(*arguments[0], **arguments[1])
             name = getattr(function, "__name__", "")
             views = {id(each): view for each, (_, view) in zip(own, before, strict=True)}
             changed = {
                 id(each._record): each
                 for each, (version, _) in zip(own, before, strict=True)
-                if each._version != version
+                if version_of(each) != version
             }
             for target in changed.values():
                 if name == "copy_" and _is_whole(target) and _is_like(args[1], target):
@@ -110,7 +118,7 @@ class Recorded(Tensor):
 
     @data.setter
     def data(self, value: Tensor) -> None:
-        with DisableTorchFunctionSubclass():
+        with without_torch_function():
             _TENSOR.data.__set__(self, value)
             is_known = isinstance(value, Recorded)
             self._record = vars(value)["_record"] if is_known else _Record.of(self, [Write()])
@@ -122,15 +130,15 @@ class Recorded(Tensor):
         if caller.f_globals is vars(nn.init):
             code = caller.f_code
             kwargs = {name: caller.f_locals[name] for name in code.co_varnames[: code.co_argcount]}
-            with DisableTorchFunctionSubclass():
+            with without_torch_function():
                 function, views = vars(nn.init)[code.co_name], {id(self): _view_of(self)}
                 self._record.writes.append(_write(function, ((), kwargs), self, views))
         return True
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        with DisableTorchFunctionSubclass():
+        with without_torch_function():
             twin = self.detach().clone().requires_grad_(self.requires_grad)
-            vars(twin)["_is_param"] = isinstance(self, nn.Parameter)
+            set_is_parameter(twin, isinstance(self, nn.Parameter))
             _watch(twin, _Record.of(twin, writes_to(self)))
         return memo.setdefault(id(self), twin)  # type: ignore[no-any-return]
 
@@ -141,7 +149,7 @@ class Recorded(Tensor):
         return repr(self._plain())
 
     def _plain(self) -> Tensor:
-        with DisableTorchFunctionSubclass():
+        with without_torch_function():
             plain = self.detach()
         return nn.Parameter(plain, self.requires_grad) if isinstance(self, nn.Parameter) else plain
 
@@ -153,7 +161,7 @@ def writes_to(tensor: Tensor) -> list[Write]:
     """In order. One that is a part of another tensor has no values that can be known."""
     if not isinstance(tensor, Recorded):
         return []
-    with DisableTorchFunctionSubclass():
+    with without_torch_function():
         return list(tensor._record.writes) if _is_whole(tensor) else [Write()]
 
 
@@ -236,9 +244,9 @@ def _on_registration(module: nn.Module, name: str, tensor: Tensor | None) -> Non
     if tensor.is_inference() or tensor.layout != torch.strided:
         return
     if isinstance(tensor, nn.Parameter):
-        vars(tensor)["_is_param"] = True
+        set_is_parameter(tensor, True)
     # The module's own `reset_parameters` says nothing about a tensor that was put in its place.
-    replaces = module._parameters.get(name, module._buffers.get(name)) is not None
+    replaces = parameter_dict(module).get(name, buffer_dict(module).get(name)) is not None
     _watch(tensor, _Record.of(tensor, [Write()] if replaces else []))
 
 

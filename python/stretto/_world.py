@@ -16,6 +16,7 @@ from torch import Tensor
 
 from . import _native, _process_group
 from ._errors import Error, UsageError, choose
+from ._torch_internals import spawn_error_file
 
 # NCCL reads this at its first launch, which may be torch.distributed's and come before `join`. Once
 # a GPU is in use that may be past, and Stretto then orders its collectives by a stream instead.
@@ -145,7 +146,7 @@ def join(device: Literal["auto", "cpu", "cuda"] = "auto") -> World:
     if _everyone is None:
         with _process_group.as_launcher():
             _everyone = World(_native.World.join(choice))
-        arguments = (_everyone._native, os.getpid(), _process_group.error_file())
+        arguments = (_everyone._native, os.getpid(), spawn_error_file())
         leave = functools.cache(lambda: _leave(*arguments))
         atexit.register(leave)
         if multiprocessing.parent_process() is not None:

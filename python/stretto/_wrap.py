@@ -17,6 +17,7 @@ from ._optimizer import ShardedOptimizer
 from ._pipeline import Blocks
 from ._precision import accept_wider_arguments
 from ._recording import Recorded
+from ._torch_internals import original_of_compiled
 from ._units import Units, choose_units, innermost
 from ._world import World, join
 
@@ -68,7 +69,7 @@ def wrap(
             get the values that building the model on the CPU would have given them.
         world: The ranks. By default, those of `stretto.join()`.
     """
-    model = getattr(model, "_orig_mod", model)  # What torch.compile returns calls the original.
+    model = original_of_compiled(model)
     _check(model, optimizer)
     if seed is not None and whole_number(seed, "seed") not in range(1 << 64):
         raise UsageError(f"seed is {seed}, and must be from 0 to 2**64 - 1")

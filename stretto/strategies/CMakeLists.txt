@@ -7,12 +7,11 @@ stretto_library(strategies_plain
 stretto_library(strategies TORCH
   SOURCES
     activation_checkpointing/random.cpp activation_checkpointing/recompute.cpp
-    activation_checkpointing/saved_tensors.cpp
     autograd/autograd_hooks.cpp autograd/sync_batch_norm.cpp
     engine/engine.cpp engine/state.cpp
     mesh/data_groups.cpp
     model/module_scan.cpp model/parameter_table.cpp
-    optim/optimizer_step.cpp optim/optimizers.cpp optim/supplied_state.cpp optim/torch_updater.cpp
+    optim/optimizer_step.cpp optim/optimizers.cpp optim/torch_updater.cpp
     ordering/backward_order.cpp ordering/ops.cpp ordering/sharded_model.cpp ordering/uneven_join.cpp
     pipeline/block_sequence.cpp pipeline/p2p_channel.cpp pipeline/pipeline.cpp
     pipeline/stage_actor.cpp

@@ -1,10 +1,10 @@
 #include "stretto/tensors/host_memory.hpp"
 
 #include <c10/core/CPUAllocator.h>
-#include <c10/core/impl/alloc_cpu.h>
 #include <pthread.h>
 
 #include "stretto/runtime/memory/arena.hpp"
+#include "stretto/tensors/torch_internals.hpp"
 
 namespace stretto {
 namespace {
@@ -26,7 +26,7 @@ struct alignas(64) Header {
 void release(void* data) {
   if (!data) return;
   Header* const header = static_cast<Header*>(data) - 1;
-  header->is_pooled ? arena().free(header) : c10::free_cpu(header);
+  header->is_pooled ? arena().free(header) : detail::free_as_libtorch(header);
 }
 
 class PoolAllocator final : public c10::Allocator {
@@ -36,7 +36,8 @@ class PoolAllocator final : public c10::Allocator {
     const std::size_t whole = std::max(bytes, bytes + sizeof(Header));
     void* const pooled = bytes < least_pooled_bytes ? nullptr : arena().allocate(whole);
     // Without memory, it is LibTorch's own allocator that reports it.
-    void* const data = new (pooled ? pooled : c10::alloc_cpu(whole)) Header{pooled != nullptr} + 1;
+    void* const data =
+        new (pooled ? pooled : detail::allocate_as_libtorch(whole)) Header{pooled != nullptr} + 1;
     return {data, data, &release, c10::kCPU};
   }
 

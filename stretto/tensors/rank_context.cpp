@@ -1,10 +1,10 @@
 #include "stretto/tensors/rank_context.hpp"
 
 #include <ATen/Context.h>
-#include <c10/core/impl/VirtualGuardImpl.h>
 #include <fmt/format.h>
 
 #include "stretto/tensors/tensor_buffer.hpp"
+#include "stretto/tensors/torch_internals.hpp"
 #include "stretto/tensors/versions.hpp"
 #include "stretto/transports/cuda/nvrtc.hpp"
 
@@ -70,7 +70,7 @@ void RankContext::adopt_thread() const {
 
 Stream RankContext::current_stream() const {
   if (device_.is_cpu()) return {};
-  return {c10::impl::VirtualGuardImpl(device_.type()).getStream(device_).native_handle()};
+  return {current_stream_on(device_).native_handle()};
 }
 
 std::shared_ptr<Event> RankContext::now() { return runtime_.device().record(current_stream()); }

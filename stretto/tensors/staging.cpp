@@ -5,20 +5,16 @@
 #include <ATen/DeviceAccelerator.h>
 #include <ATen/ops/empty.h>
 #include <c10/core/StreamGuard.h>
-#include <c10/core/impl/VirtualGuardImpl.h>
 
 #include "stretto/tensors/rank_context.hpp"
 #include "stretto/tensors/tensor_buffer.hpp"
+#include "stretto/tensors/torch_internals.hpp"
 
 namespace stretto::detail::inline tensors {
 namespace {
 
 c10::Stream callers_stream(at::Device device) {
   return at::accelerator::getCurrentStream(device.index());
-}
-
-c10::Stream side_stream(at::Device device) {
-  return c10::impl::VirtualGuardImpl(device.type()).getStreamFromGlobalPool(device);
 }
 
 // A copy to pageable memory would wait inside the driver, where it can hold up other threads'
@@ -37,7 +33,7 @@ at::Tensor upload(const at::Tensor& value, at::Device device) {
   if (device.is_cpu() || !value.is_cpu() || value.requires_grad() || value.layout() != at::kStrided)
     return value.to(device);
   // One for the rank's one device, because LibTorch caches memory for each stream apart.
-  static const c10::Stream uploads = side_stream(device);
+  static const c10::Stream uploads = pooled_stream_on(device);
   const c10::Stream callers = callers_stream(device);
   const c10::StreamGuard guard(uploads);
   const at::Tensor copy = value.contiguous().pin_memory().to(device, /*non_blocking=*/true);
@@ -70,7 +66,7 @@ at::Tensor pinned_tensor(RankContext& rank_context, std::int64_t count, at::Scal
 BackgroundReader::BackgroundReader(at::Device device) : written_(device.type()) {
   if (device.is_cpu()) return;
   written_.record(callers_stream(device));
-  stream_ = side_stream(device);
+  stream_ = pooled_stream_on(device);
 }
 
 at::Tensor BackgroundReader::read(const at::Tensor& value) {

@@ -1,15 +1,14 @@
 #include "stretto/tensors/versions.hpp"
 
-#include <caffe2/core/common.h>
-
+#include "stretto/tensors/torch_internals.hpp"
 #include "stretto/transports/versions.hpp"
 
 namespace stretto::detail::inline tensors {
 
 Versions libtorch_versions() {
-  const auto setting = [&settings = caffe2::GetBuildOptions()](const char* name) {
-    const auto found = settings.find(name);
-    return found == settings.end() || found->second.empty() ? no_version : found->second;
+  const auto setting = [](const char* name) {
+    const std::string value = libtorch_build_setting(name);
+    return value.empty() ? no_version : value;
   };
   return {{"LibTorch", setting("TORCH_VERSION")},
           {"CUDA", setting("CUDA_VERSION")},

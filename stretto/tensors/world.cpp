@@ -13,6 +13,7 @@
 #include "stretto/runtime/loop/inline_progress.hpp"
 #include "stretto/tensors/rank_context.hpp"
 #include "stretto/tensors/tensor_buffer.hpp"
+#include "stretto/tensors/torch_internals.hpp"
 
 namespace stretto {
 namespace {
@@ -112,7 +113,7 @@ bool needs_gradient(const at::Tensor& tensor) {
 // To write to a parameter, or to a view of one, is to set its value.
 bool needs_gradient_in_place(const at::Tensor& tensor) {
   return needs_gradient(tensor) && !tensor.is_leaf() &&
-         !(tensor.is_view() && tensor._base().is_leaf());
+         !(tensor.is_view() && detail::base_of_view(tensor).is_leaf());
 }
 
 // The derivative of the combined tensors by this rank's. Ranks that tie share the gradient.

@@ -5,6 +5,7 @@
 #include <ATen/ThreadLocalState.h>
 #include <ATen/ops/empty.h>
 #include <c10/util/ScopeExit.h>
+#include <fmt/ranges.h>
 
 #include "stretto/runtime/error.hpp"
 #include "stretto/strategies/activation_checkpointing/random.hpp"
@@ -30,7 +31,7 @@ void overwrite(const TensorVector& tensors, const TensorVector& values) {
 
 std::int64_t changes_of(const TensorVector& tensors) {
   std::int64_t changes = 0;
-  for (const at::Tensor& tensor : tensors) changes += tensor._version();
+  for (const at::Tensor& tensor : tensors) changes += version_of(tensor);
   return changes;
 }
 
@@ -139,6 +140,17 @@ class Recomputation : public std::enable_shared_from_this<Recomputation> {
 };
 
 }  // namespace
+
+SavedTensor::SavedTensor(const at::Tensor& tensor)
+    : data_(tensor.tensor_data()), version_(version_of(data_)) {}
+
+at::Tensor SavedTensor::get() const {
+  if (version_of(data_) == version_) return data_;
+  throw UsageError(
+      fmt::format("a tensor of shape {} that a unit needs in backward has been modified by an "
+                  "inplace operation: write `x = x + y` for `x += y`",
+                  data_.sizes().vec()));
+}
 
 void run_recomputed(const std::function<void()>& forward, Replay replay, at::Device device,
                     const std::function<UnpackHook(const at::Tensor&, UnpackHook)>& watch) {

@@ -2,14 +2,12 @@
 
 #include <set>
 
-#include <ATen/SequenceNumber.h>
+#include <ATen/ops/full_like.h>
 #include <ATen/ops/tensor.h>
 #include <ATen/ops/zeros.h>
+#include <ATen/ops/zeros_like.h>
 #include <c10/util/ScopeExit.h>
-#include <c10/util/ThreadLocalDebugInfo.h>
 #include <fmt/ranges.h>
-#include <torch/csrc/autograd/autograd.h>
-#include <torch/csrc/autograd/engine.h>
 
 #include "stretto/runtime/loop/embedder.hpp"
 #include "stretto/runtime/support/hash.hpp"
@@ -20,18 +18,6 @@ namespace stretto::detail::inline strategies {
 
 using torch::autograd::variable_list;
 
-namespace {
-
-/// Marks a pass that some engine started. Autograd hands it on to the threads that run the hooks.
-struct StartedByAnEngine : c10::DebugInfoBase {
-  static c10::DebugInfoKind kind() { return c10::DebugInfoKind::PRODUCER_INFO; }
-  static bool is_set() {
-    return dynamic_cast<StartedByAnEngine*>(c10::ThreadLocalDebugInfo::get(kind())) != nullptr;
-  }
-};
-
-}  // namespace
-
 /// Lives as long as a node of its outputs does, or a tensor that its graph has saved.
 struct AutogradHooks::TrackedCall {
   /// Set once its forward has returned.
@@ -39,7 +25,7 @@ struct AutogradHooks::TrackedCall {
   std::set<const GraphNode*> nodes;
 };
 
-class AutogradHooks::OutputHook final : public torch::autograd::FunctionPreHook {
+class AutogradHooks::OutputHook final : public NodeHook {
  public:
   OutputHook(std::weak_ptr<AutogradHooks> hooks, std::shared_ptr<TrackedCall> call,
              const GraphNode* node)
@@ -57,7 +43,7 @@ class AutogradHooks::OutputHook final : public torch::autograd::FunctionPreHook 
   const GraphNode* node_;
 };
 
-class AutogradHooks::ParameterHook final : public torch::autograd::FunctionPreHook {
+class AutogradHooks::ParameterHook final : public NodeHook {
  public:
   ParameterHook(std::weak_ptr<AutogradHooks> hooks, Index index)
       : hooks_(std::move(hooks)), index_(index) {}
@@ -83,13 +69,13 @@ AutogradHooks::AutogradHooks(ShardedModel& model)
       microbatch_(context_.layout.index) {}
 
 void AutogradHooks::expect_unclaimed(const std::string& name, const at::Tensor& parameter) {
-  const auto accumulator = torch::autograd::impl::try_get_grad_accumulator(parameter);
-  if (!accumulator) return;
-  for (const auto& hook : accumulator->pre_hooks()) {
-    if (const auto* own = dynamic_cast<ParameterHook*>(hook.get()); own && own->is_live()) {
-      throw UsageError(fmt::format(
-          "parameter {:?} already belongs to an engine: give each engine its own modules", name));
-    }
+  const auto is_of_an_engine = [](const NodeHook& hook) {
+    const auto* own = dynamic_cast<const ParameterHook*>(&hook);
+    return own && own->is_live();
+  };
+  if (has_accumulator_hook(parameter, is_of_an_engine)) {
+    throw UsageError(fmt::format(
+        "parameter {:?} already belongs to an engine: give each engine its own modules", name));
   }
 }
 
@@ -98,10 +84,10 @@ void AutogradHooks::attach() {
     const Parameter& parameter = context_.table.parameters[index];
     if (!context_.table.flats[parameter.flat].trainable) continue;
     for (const at::Tensor& handle : parameter.handles) {
-      parameter_of_handle_.emplace(handle.unsafeGetTensorImpl(), index);
-      accumulators_.push_back({torch::autograd::impl::gradient_edge(handle), parameter.flat});
-      accumulators_.back().edge.function->add_pre_hook(
-          std::make_unique<ParameterHook>(weak_from_this(), index));
+      parameter_of_handle_.emplace(identity_of(handle), index);
+      accumulators_.push_back({grad_accumulator_of(handle), parameter.flat});
+      add_node_hook(*accumulators_.back().node,
+                    std::make_unique<ParameterHook>(weak_from_this(), index));
     }
   }
   for (const auto& [module, number] : model_.scan().attached)
@@ -110,7 +96,7 @@ void AutogradHooks::attach() {
 
 void AutogradHooks::expect_idle(const char* call) const {
   if (depth_ == 0 && !pass_) return;
-  const bool is_running = depth_ > 0 || torch::autograd::get_current_graph_task_id() >= 0;
+  const bool is_running = depth_ > 0 || is_in_backward();
   throw UsageError(fmt::format(
       is_running ? fmt::runtime("{} was called from inside a unit or a backward pass")
                  : fmt::runtime("{} was called after a backward pass that failed halfway, "
@@ -147,7 +133,7 @@ void AutogradHooks::call(Index unit, bool is_training,
   ++depth_;
   const ProfiledRange range("forward " + context_.table.units[unit].name);
   const std::uint64_t began = ++clock_;
-  const std::uint64_t first_node = at::sequence_number::peek();
+  const std::uint64_t first_node = next_sequence_number();
   const TimePoint start = std::chrono::steady_clock::now();
   try {
     std::optional<RandomGuard> random;
@@ -176,7 +162,7 @@ void AutogradHooks::call(Index unit, bool is_training,
 // tells that the pass has come to this call.
 void AutogradHooks::run_forward(const std::function<void()>& forward,
                                 std::optional<Replay> replay) {
-  if (!running_ || (!replay && SavedTensorHooks::hide_pythons())) return forward();
+  if (!running_ || (!replay && SavedTensorHooks::would_hide_python_hooks())) return forward();
   const at::Device device = context_.rank_context.device();
   const auto watch = [&](const at::Tensor& tensor, UnpackHook unpack) -> UnpackHook {
     // Autograd has another thread for another device.
@@ -197,7 +183,7 @@ void AutogradHooks::run_forward(const std::function<void()>& forward,
 // When a bucket is complete depends on the branches that a rank took, and all ranks must put its
 // reduction on the same side of each sum. So each sum also tells which buckets are complete on all.
 at::Tensor AutogradHooks::sum(Index stats_module, const at::Tensor& values) {
-  if (torch::autograd::get_current_graph_task_id() < 0) return model_.sum(values, stats_module);
+  if (!is_in_backward()) return model_.sum(values, stats_module);
   begin_pass(nullptr);
   std::vector<int> awaited;
   for (Index place = pass_->next; reduce_at(place); ++place) {
@@ -229,14 +215,14 @@ void AutogradHooks::track(const std::shared_ptr<TrackedCall>& tracked, const Ten
   }
   auto hook = [&](const at::TensorBase& tensor) {
     GraphNode* node = tensor.grad_fn().get();
-    if (node && node->sequence_nr() >= first_node && tracked->nodes.insert(node).second) {
-      node->add_pre_hook(std::make_unique<OutputHook>(weak_from_this(), tracked, node));
+    if (node && sequence_number_of(*node) >= first_node && tracked->nodes.insert(node).second) {
+      add_node_hook(*node, std::make_unique<OutputHook>(weak_from_this(), tracked, node));
     }
   };
   for (const at::Tensor* output : outputs) {
     hook(*output);
     // An in-place change to a view routes backward around the view's own node.
-    if (output->is_view()) hook(output->_base());
+    if (output->is_view()) hook(base_of_view(*output));
   }
   // A rank whose branch did nothing still goes back through this call, as its peers do.
   if (tracked->nodes.empty()) {
@@ -294,8 +280,8 @@ void AutogradHooks::make_pass(const Tensors& roots, const Tensors& gradients,
     own_pass_.reset();
     adds_ = true;
   });
-  const c10::DebugInfoGuard mark(StartedByAnEngine::kind(), std::make_shared<StartedByAnEngine>());
-  torch::autograd::backward(roots, gradients);
+  // The mark lets the hooks of another engine tell that this pass is not the program's own.
+  run_marked_backward(roots, gradients);
 }
 
 // A pass with sums runs beside a peer's pass, which may be that peer's last.
@@ -332,9 +318,8 @@ void AutogradHooks::add_gradient(Index index, std::function<void(Gradients&)> ad
 
 // A pass that the program started may be after the gradient itself, and so may a hook of its own.
 bool AutogradHooks::take_gradient(const at::Tensor& weight, GradientWriter write) {
-  const auto found = parameter_of_handle_.find(weight.unsafeGetTensorImpl());
-  if (!own_pass_ || found == parameter_of_handle_.end() ||
-      !torch::autograd::impl::hooks(weight).empty()) {
+  const auto found = parameter_of_handle_.find(identity_of(weight));
+  if (!own_pass_ || found == parameter_of_handle_.end() || has_tensor_hooks(weight)) {
     return false;
   }
   begin_pass(nullptr);
@@ -350,10 +335,9 @@ void AutogradHooks::catch_up(DeferredWeightGrad work) {
 
 void AutogradHooks::begin_pass(const GraphNode* first_node, const TrackedCall* first_call) {
   if (pass_) return;
-  // The set leaves out the graph's root. A hook on the root is the first to fire.
-  const auto& graph = *torch::autograd::get_current_graph_task_nodes_in_graph();
+  // LibTorch does not count the graph's root. If that has a hook, it is the first to fire.
   auto is_in_graph = [&](const GraphNode* node) {
-    return node == first_node || graph.contains(const_cast<GraphNode*>(node));
+    return node == first_node || is_in_backward_graph(node);
   };
   std::vector<UnitCall> calls;
   calls_.remove_if([](const auto& weak) { return weak.expired(); });
@@ -369,10 +353,10 @@ void AutogradHooks::begin_pass(const GraphNode* first_node, const TrackedCall* f
   pass_ = Pass{.script = plan_backward_order(table, calls),
                .entered = std::vector<int>(table.units.size()),
                .awaited = std::vector<int>(table.flats.size())};
-  for (const auto& [edge, flat] : accumulators_) {
-    if (is_in_graph(edge.function.get())) ++pass_->awaited[flat];
+  for (const auto& [node, flat] : accumulators_) {
+    if (is_in_graph(node.get())) ++pass_->awaited[flat];
   }
-  torch::autograd::Engine::get_default_engine().queue_callback(
+  call_at_end_of_backward(
       [self = shared_from_this()] { under_autograd([&] { self->end_pass(); }); });
 }
 
@@ -389,7 +373,7 @@ void AutogradHooks::on_gradient(Index index, const at::Tensor& gradient) {
   if (gradient.defined()) {
     add_gradient(index, [index, gradient](Gradients& all) { all.add(index, gradient); });
     if (!own_pass_) model_.optimizer_step().count_plain_pass();
-    if (!own_pass_ && StartedByAnEngine::is_set()) model_.optimizer_step().count_foreign_pass();
+    if (!own_pass_ && is_in_marked_backward()) model_.optimizer_step().count_foreign_pass();
   }
   if (awaited > 0) --awaited;
 

@@ -7,11 +7,10 @@
 #include <optional>
 #include <unordered_map>
 
-#include <torch/csrc/autograd/function.h>
-
 #include "stretto/strategies/ordering/backward_order.hpp"
 #include "stretto/strategies/ordering/sharded_model.hpp"
 #include "stretto/strategies/tensor_parallel/sequence_check.hpp"
+#include "stretto/tensors/torch_internals.hpp"
 #include "stretto/transports/profiling.hpp"
 
 namespace stretto::detail::inline strategies {
@@ -64,12 +63,11 @@ class AutogradHooks final : public UnitHost, public std::enable_shared_from_this
   void expect_idle(const char* call) const;
 
  private:
-  using GraphNode = torch::autograd::Node;
   struct TrackedCall;
   class OutputHook;
   class ParameterHook;
   struct Accumulator {
-    torch::autograd::Edge edge;
+    std::shared_ptr<GraphNode> node;
     Index flat;
   };
   struct Pass {

@@ -6,6 +6,7 @@
 #include <fmt/format.h>
 
 #include "stretto/runtime/support/hash.hpp"
+#include "stretto/tensors/torch_internals.hpp"
 
 namespace stretto::detail::inline strategies {
 namespace {
@@ -72,7 +73,7 @@ class Walk {
 
   void see(Parameter parameter) {
     const auto [known, is_new] =
-        places_.emplace(parameter.handles.front().unsafeGetTensorImpl(), sightings.size());
+        places_.emplace(identity_of(parameter.handles.front()), sightings.size());
     if (is_new) return sightings.push_back({.parameter = std::move(parameter), .units = units_});
     Sighting& first = sightings[known->second];
     first.other_names.emplace_back(parameter.info.name, parameter.cut);

@@ -8,6 +8,7 @@
 #include "stretto/runtime/support/hash.hpp"
 #include "stretto/strategies/optim/torch_updater.hpp"
 #include "stretto/tensors/staging.hpp"
+#include "stretto/tensors/torch_internals.hpp"
 #include "stretto/transports/profiling.hpp"
 
 namespace stretto::detail::inline strategies {
@@ -60,7 +61,7 @@ at::Tensor OptimizerStep::squared_norm() {
     if (!sum.defined() || !context_.layout.is_first_replica || !replicated_.is_first_copy(flat) ||
         gradients_.is_unreduced(flat))
       continue;
-    std::ranges::move(at::_foreach_norm(sum.is_cpu() ? sum.split(norm_chunk) : std::vector{sum}),
+    std::ranges::move(norm_of_each(sum.is_cpu() ? sum.split(norm_chunk) : std::vector{sum}),
                       std::back_inserter(norms));
   }
   if (norms.empty()) return at::zeros({}, at::kDouble);

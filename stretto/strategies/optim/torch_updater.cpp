@@ -5,6 +5,9 @@
 
 #include <ATen/ATen.h>
 #include <fmt/format.h>
+#include <torch/optim.h>
+
+#include "stretto/tensors/torch_internals.hpp"
 
 namespace stretto::detail::inline strategies {
 namespace {
@@ -22,6 +25,78 @@ void expect_within(const char* name, double value, double limit = INFINITY) {
   if (value >= 0 && value < limit) return;
   throw UsageError(fmt::format("{} is {}: it must be 0 or more{}", name, value,
                                std::isinf(limit) ? "" : fmt::format(", and below {}", limit)));
+}
+
+namespace optim = torch::optim;
+
+template <class State, class Options>
+class OptimizerState {
+ public:
+  OptimizerState(optim::Optimizer& optimizer, const at::Tensor& parameter, std::int64_t steps)
+      : options(static_cast<const Options&>(optimizer.param_groups().front().options())),
+        parameter_(parameter) {
+    auto& kept = optimizer.state()[identity_of(parameter)];
+    if (!kept) kept = std::make_unique<State>();
+    state = static_cast<State*>(kept.get());
+    if constexpr (requires { state->step(); }) state->step(steps);
+  }
+
+  void add(const char* name, at::Tensor& tensor) {
+    if (!tensor.defined()) tensor = torch::zeros_like(parameter_);
+    tensors.emplace_back(name, tensor);
+  }
+
+  const Options& options;
+  State* state;
+  NamedTensors tensors;
+
+ private:
+  at::Tensor parameter_;
+};
+
+template <class State, class Options>
+NamedTensors adam_state(OptimizerState<State, Options> adam) {
+  adam.add("exp_avg", adam.state->exp_avg());
+  adam.add("exp_avg_sq", adam.state->exp_avg_sq());
+  if (adam.options.amsgrad()) adam.add("max_exp_avg_sq", adam.state->max_exp_avg_sq());
+  return adam.tensors;
+}
+
+/// The state that one of LibTorch's own optimizers keeps for a parameter, to which they give no
+/// common interface. It is made if need be, and its count of steps is set.
+NamedTensors supplied_state(optim::Optimizer& optimizer, const at::Tensor& parameter,
+                            std::int64_t steps) {
+  const std::type_info& type = typeid(optimizer);
+  if (type == typeid(optim::Adam)) {
+    return adam_state<optim::AdamParamState, optim::AdamOptions>({optimizer, parameter, steps});
+  }
+  if (type == typeid(optim::AdamW)) {
+    return adam_state<optim::AdamWParamState, optim::AdamWOptions>({optimizer, parameter, steps});
+  }
+  if (type == typeid(optim::Adagrad)) {
+    OptimizerState<optim::AdagradParamState, optim::AdagradOptions> adagrad(optimizer, parameter,
+                                                                            steps);
+    adagrad.add("sum", adagrad.state->sum());
+    return adagrad.tensors;
+  }
+  if (type == typeid(optim::RMSprop)) {
+    OptimizerState<optim::RMSpropParamState, optim::RMSpropOptions> rms(optimizer, parameter,
+                                                                        steps);
+    rms.add("square_avg", rms.state->square_avg());
+    if (rms.options.momentum() > 0) rms.add("momentum_buffer", rms.state->momentum_buffer());
+    if (rms.options.centered()) rms.add("grad_avg", rms.state->grad_avg());
+    return rms.tensors;
+  }
+  if (type == typeid(optim::SGD)) {
+    OptimizerState<optim::SGDParamState, optim::SGDOptions> sgd(optimizer, parameter, steps);
+    if (sgd.options.momentum() == 0) return {};
+    sgd.add("momentum_buffer", sgd.state->momentum_buffer());
+    // With dampening, a buffer of zeros would change a parameter's first step.
+    if (sgd.options.dampening() == 0) return sgd.tensors;
+  }
+  throw UsageError(
+      "the state of this TorchOptimizer cannot be saved: use LibTorch's Adagrad, Adam, AdamW, "
+      "RMSprop, or SGD without dampening");
 }
 
 }  // namespace
@@ -152,19 +227,16 @@ template <class AnyAdam>
 void TorchUpdater::apply(const AnyAdam& settings, const Batch& batch) {
   const at::Tensor& any = batch.values.front();
   const std::vector steps(batch.values.size(), scalar_beside(any, static_cast<double>(batch.step)));
-  const auto kernel =
-      std::is_same_v<AnyAdam, AdamW> ? at::_ops::_fused_adamw_::call : at::_ops::_fused_adam_::call;
-  kernel(batch.values, batch.gradients, batch.moments[0], batch.moments[1], {}, steps, batch.lr,
-         settings.beta1, settings.beta2, weight_decay(batch.group), settings.eps,
-         /*amsgrad=*/false, /*maximize=*/false, scalar_beside(any, batch.divisor), {});
+  fused_adam_step({batch.values, batch.gradients, batch.lr, weight_decay(batch.group),
+                   scalar_beside(any, batch.divisor)},
+                  {std::is_same_v<AnyAdam, AdamW>, batch.moments[0], batch.moments[1], steps,
+                   settings.beta1, settings.beta2, settings.eps});
 }
 
-// Without dampening, a momentum of zeros needs no special first step.
 void TorchUpdater::apply(const Sgd& settings, const Batch& batch) {
-  at::_fused_sgd_(batch.values, batch.gradients, batch.moments[0], weight_decay(batch.group),
-                  settings.momentum, batch.lr, /*dampening=*/0, settings.nesterov,
-                  /*maximize=*/false, /*is_first_step=*/false,
-                  scalar_beside(batch.values.front(), batch.divisor));
+  fused_sgd_step({batch.values, batch.gradients, batch.lr, weight_decay(batch.group),
+                  scalar_beside(batch.values.front(), batch.divisor)},
+                 batch.moments[0], settings.momentum, settings.nesterov);
 }
 
 // LibTorch's optimizers pass over parameters that have no gradient.

@@ -4,7 +4,7 @@
 #include <memory>
 #include <vector>
 
-#include "stretto/strategies/optim/supplied_state.hpp"
+#include "stretto/strategies/optim/updater.hpp"
 #include "stretto/strategies/sharding/weights.hpp"
 
 namespace stretto::detail::inline strategies {

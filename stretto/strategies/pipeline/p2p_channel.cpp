@@ -5,8 +5,9 @@
 #include <ATen/ops/empty.h>
 #include <c10/core/InferenceMode.h>
 #include <c10/core/StreamGuard.h>
-#include <c10/core/impl/VirtualGuardImpl.h>
 #include <fmt/format.h>
+
+#include "stretto/tensors/torch_internals.hpp"
 
 namespace stretto::detail::inline strategies {
 namespace {
@@ -80,8 +81,7 @@ P2pChannel::Arrival P2pChannel::receive(Rank peer, const std::string& label) {
   RankContext& rank_context = context_.rank_context;
   const auto tensors = std::make_shared<Tensors>();
   // A device's allocator reuses memory in the order of the stream that it was taken on.
-  const c10::Stream stream =
-      c10::impl::VirtualGuardImpl(rank_context.device().type()).getStream(rank_context.device());
+  const c10::Stream stream = current_stream_on(rank_context.device());
   auto allocate = [&rank_context, tensors, stream](const Buffer& header) {
     const c10::StreamGuard on_users_stream(stream);
     // A thread that stands in for the loop may be in any mode.

@@ -4,13 +4,14 @@
 #include <fmt/format.h>
 
 #include "stretto/runtime/error.hpp"
+#include "stretto/tensors/torch_internals.hpp"
 
 namespace stretto::detail::inline strategies {
 
 at::Tensor poisoned_grad_for(const at::Tensor& tensor, const std::string& message) {
-  const at::Storage storage({}, tensor.nbytes(), at::DataPtr(nullptr, tensor.device()));
+  const at::Storage storage = storage_without_memory(tensor.nbytes(), tensor.device());
   at::Tensor poisoned = at::empty({0}, tensor.options()).set_(storage, 0, tensor.sizes());
-  storage.unsafeGetStorageImpl()->release_data_and_set_meta_custom_data_ptr_error_msg_(message);
+  detach_memory(storage, message);
   return poisoned;
 }
 

@@ -4,13 +4,13 @@
 #include <ATen/ops/zeros.h>
 #include <fmt/ranges.h>
 
-#include "stretto/strategies/sharding/storage_access.hpp"
+#include "stretto/tensors/torch_internals.hpp"
 
 namespace stretto::detail::inline strategies {
 
 Weights::~Weights() {
   for (Index unit = 0; unit < entries_.size(); ++unit) {
-    if (gathers(unit)) point_at(unit, nullptr);
+    if (gathers(unit)) forbid_access(unit);
   }
 }
 
@@ -33,7 +33,7 @@ void Weights::adopt(Index index) {
   const std::size_t bytes = flat.count * c10::elementSize(flat.compute_type);
   Memory& memory = flats_.emplace_back();
   if (gathers(flat.unit)) {
-    memory.storage = at::Storage({}, bytes, at::DataPtr(nullptr, options.device()));
+    memory.storage = storage_without_memory(bytes, options.device());
     memory.shard = at::zeros({flat.shard.count}, options);
     memory.gather_offset_bytes = gather_bytes_[flat.unit];
     gather_bytes_[flat.unit] += bytes;
@@ -64,7 +64,7 @@ void Weights::bind(const Parameter& parameter) {
         at::empty({0}, options)
             .set_(flats_[parameter.flat].storage, parameter.range.begin, parameter.shape));
     // The engine never writes through a handle, so any later version is the program's doing.
-    handle.unsafeGetTensorImpl()->set_version_counter(c10::VariableVersion(0));
+    reset_version(handle);
   }
 }
 
@@ -73,7 +73,7 @@ void Weights::seal() {
     if (parameter.handles.size() > 1) bind(parameter);
   }
   for (Index unit = 0; unit < entries_.size(); ++unit) {
-    if (gathers(unit)) point_at(unit, nullptr);
+    if (gathers(unit)) forbid_access(unit);
   }
 }
 
@@ -114,22 +114,16 @@ std::vector<GatherPlan> Weights::gather_plans() const {
   return plans;
 }
 
-void Weights::point_at(Index unit, std::byte* buffer) {
+void Weights::forbid_access(Index unit) {
   const UnitEntry& entry = context_.table.units[unit];
   for (const Index flat : entry.flats) {
-    const Memory& memory = flats_[flat];
-    c10::StorageImpl& storage = *memory.storage.unsafeGetStorageImpl();
-    storage.set_data_ptr_noswap(
-        {buffer ? buffer + memory.gather_offset_bytes : nullptr, context_.rank_context.device()});
-    if (buffer) {
-      allow_access(storage);
-    } else {
-      storage.release_data_and_set_meta_custom_data_ptr_error_msg_(fmt::format(
-          "a sharded parameter of unit {:?} was used outside that unit's forward: call the unit "
-          "itself, move the parameter out of it, or read it with the engine's get_parameter. "
-          "A gradient penalty needs zero2 in place of fsdp, and a unit can return a side loss",
-          entry.name));
-    }
+    detach_memory(
+        flats_[flat].storage,
+        fmt::format(
+            "a sharded parameter of unit {:?} was used outside that unit's forward: call the unit "
+            "itself, move the parameter out of it, or read it with the engine's get_parameter. "
+            "A gradient penalty needs zero2 in place of fsdp, and a unit can return a side loss",
+            entry.name));
   }
 }
 
@@ -155,19 +149,18 @@ void Weights::gather_eagerly() {
 void Weights::enter(Index unit, Phase phase) {
   if (!gathers(unit)) return;
   const Buffer buffer = context_.fetch(AcquireUnit{unit, phase});
-  point_at(unit, buffer.data);
-  // If the rank fails, the actor drops its buffers while the unit may still be computing.
+  // If the rank fails, the actor drops its buffers while the unit may still be computing. So the
+  // storage holds the buffer too.
   for (const Index flat : context_.table.units[unit].flats) {
-    c10::StorageImpl& storage = *flats_[flat].storage.unsafeGetStorageImpl();
-    storage.set_data_ptr_noswap(c10::InefficientStdFunctionContext::makeDataPtr(
-        storage.mutable_data(), [owner = buffer.owner](void* /*data*/) {}, storage.device()));
+    const Memory& memory = flats_[flat];
+    attach_memory(memory.storage, buffer.data + memory.gather_offset_bytes, buffer.owner);
   }
   ++entries_[unit];
 }
 
 void Weights::leave(Index unit) {
   if (!gathers(unit)) return;
-  if (--entries_[unit] == 0) point_at(unit, nullptr);
+  if (--entries_[unit] == 0) forbid_access(unit);
   context_.actor.send(ReleaseUnit{unit, context_.rank_context.now()});
 }
 
@@ -257,7 +250,7 @@ void Weights::check_handles() const {
             parameter.info.name));
       }
       // It would miss the master in 16 bits, be lost with a gather buffer, or part the replicas.
-      if (handle._version() != 0) {
+      if (version_of(handle) != 0) {
         throw UsageError(fmt::format(
             "parameter {:?} was changed in place after the engine took it: do that before making "
             "the engine, use Engine::set_parameter, or make it a buffer",

@@ -75,7 +75,8 @@ class Weights {
   void overlay(const std::vector<Rank>& ranks, const at::Tensor& value,
                const std::string& label) const;
   void store(const Parameter& parameter, const at::Tensor& value);
-  void point_at(Index unit, std::byte* buffer);
+  /// Takes the memory from a sharded unit's parameters, so that using them throws.
+  void forbid_access(Index unit);
 
   const EngineContext& context_;
   std::vector<Memory> flats_;

@@ -9,6 +9,7 @@
 #include "stretto/strategies/activation_checkpointing/recompute.hpp"
 #include "stretto/strategies/tensor_parallel/loss_chunks.hpp"
 #include "stretto/strategies/tensor_parallel/transfers.hpp"
+#include "stretto/tensors/torch_internals.hpp"
 
 namespace stretto::detail::inline strategies {
 namespace {
@@ -42,8 +43,8 @@ class ChunkedLoss {
     if (setting.is_split) ranks_ = expect_alive(setting.host)->tensor_ranks();
     const TensorPlace place = ranks_ ? TensorPlace{ranks_->rank(), ranks_->size()} : TensorPlace{};
     const Range own = place.share_of(setting.classes);
-    at::_assert_async((((ids >= 0) & (ids < setting.classes)) | (ids == ignored_target)).all(),
-                      "a target is outside the vocabulary");
+    assert_on_device((((ids >= 0) & (ids < setting.classes)) | (ids == ignored_target)).all(),
+                     "a target is outside the vocabulary");
     is_here_ = ((ids >= own.begin) & (ids < own.end())).unsqueeze(1);
     columns_ = (ids.unsqueeze(1) - own.begin) * is_here_;
     counts_ = (ids != ignored_target).unsqueeze(1);

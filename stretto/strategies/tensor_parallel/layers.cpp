@@ -12,6 +12,7 @@
 #include "stretto/strategies/tensor_parallel/chunked_loss.hpp"
 #include "stretto/strategies/tensor_parallel/product.hpp"
 #include "stretto/strategies/tensor_parallel/transfers.hpp"
+#include "stretto/tensors/torch_internals.hpp"
 
 namespace stretto {
 namespace {
@@ -131,7 +132,8 @@ at::Tensor EmbeddingImpl::forward(const at::Tensor& ids) {
   const World& ranks = host->tensor_ranks();
   const detail::Range own =
       detail::TensorPlace{ranks.rank(), ranks.size()}.share_of(whole_shape_[0]);
-  at::_assert_async(((ids >= 0) & (ids < whole_shape_[0])).all(), "an id is outside the Embedding");
+  detail::assert_on_device(((ids >= 0) & (ids < whole_shape_[0])).all(),
+                           "an id is outside the Embedding");
   const at::Tensor is_elsewhere = (ids < own.begin) | (ids >= own.end());
   const bool has_padding = padding_ >= own.begin && padding_ < own.end();
   const at::Tensor rows = at::embedding(weight, (ids - own.begin).masked_fill(is_elsewhere, 0),

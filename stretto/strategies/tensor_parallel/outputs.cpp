@@ -5,6 +5,7 @@
 #include "stretto/strategies/layers.hpp"
 #include "stretto/strategies/tensor_parallel/chunked_loss.hpp"
 #include "stretto/strategies/tensor_parallel/transfers.hpp"
+#include "stretto/tensors/torch_internals.hpp"
 
 namespace stretto {
 namespace {
@@ -34,8 +35,8 @@ at::Tensor split_cross_entropy(const World& tensor_ranks, const at::Tensor& logi
   }
   const Extent extent = locate(tensor_ranks, rows.size(1));
   const at::Tensor is_ignored = ids == ignored_target;
-  at::_assert_async((is_ignored | ((ids >= 0) & (ids < extent.whole))).all(),
-                    "a target is outside the vocabulary");
+  detail::assert_on_device((is_ignored | ((ids >= 0) & (ids < extent.whole))).all(),
+                           "a target is outside the vocabulary");
   const at::Tensor own_ids = ids - extent.before;
   const at::Tensor is_elsewhere = (own_ids < 0) | (own_ids >= rows.size(1));
   const at::Tensor picked = rows.gather(1, own_ids.masked_fill(is_elsewhere, 0).unsqueeze(1))

@@ -1,0 +1,164 @@
+"""Everything that the package uses of PyTorch beyond its public interface, under plain names.
+
+Any of it may change in a release of PyTorch, and then this file is the one to repair.
+stretto/tensors/torch_internals.hpp does the same for C++.
+"""
+
+import multiprocessing
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch._C import DisableTorchFunctionSubclass
+from torch._C._dynamo.eval_frame import set_eval_frame
+from torch.nn.modules.module import _IncompatibleKeys
+from torch.optim import Optimizer
+from torch.utils import _pytree
+
+Function = Callable[..., Any]
+Subclass = TypeVar("Subclass", bound=Tensor)
+
+# Modules. The dicts are the module's own, so a write to one skips the hooks of `setattr`.
+
+# The methods through which a module can be called. The second is None unless it is compiled.
+CALL_METHODS = ("_call_impl", "_compiled_call_impl", "forward")
+
+
+def parameter_dict(module: nn.Module) -> dict[str, Any]:
+    return module._parameters
+
+
+def buffer_dict(module: nn.Module) -> dict[str, Tensor | None]:
+    return module._buffers
+
+
+def child_dict(module: nn.Module) -> dict[str, nn.Module | None]:
+    """Unlike `named_children`, it has a module that is registered twice under both names."""
+    return module._modules
+
+
+def is_persistent_buffer(module: nn.Module, name: str) -> bool:
+    return name not in module._non_persistent_buffers_set
+
+
+def reset_method_of(module: nn.Module) -> Any:
+    """Its `reset_parameters`, which some modules keep private, or None."""
+    return getattr(module, "reset_parameters", getattr(module, "_reset_parameters", None))
+
+
+def load_state_dict_result(missing: list[str], unexpected: list[str]) -> Any:
+    return _IncompatibleKeys(missing, unexpected)
+
+
+# torch.compile.
+
+# Sets the compiler for the Python frames that start from now on, and returns the one before. None
+# turns it off. This is no wrapper, since the compiler would compile a wrapper's frame.
+swap_compiler = set_eval_frame
+
+
+def original_of_compiled(module: nn.Module) -> nn.Module:
+    """The module that the result of `torch.compile` calls, or else the module itself."""
+    return getattr(module, "_orig_mod", module)
+
+
+# Optimizers.
+
+
+def step_pre_hooks(optimizer: Optimizer) -> list[Function]:
+    return list(optimizer._optimizer_step_pre_hooks.values())
+
+
+def step_post_hooks(optimizer: Optimizer) -> list[Function]:
+    return list(optimizer._optimizer_step_post_hooks.values())
+
+
+@contextmanager
+def without_step_hooks(optimizer: Optimizer) -> Iterator[None]:
+    attributes = vars(optimizer)
+    names = "_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"
+    hooks = {name: attributes[name] for name in names}
+    attributes.update({name: {} for name in names})
+    try:
+        yield
+    finally:
+        attributes.update(hooks)
+
+
+def copy_without_hooks(optimizer: Optimizer) -> Optimizer:
+    """A shallow copy with the `step` of its class. Optimizers have no common constructor."""
+    twin = object.__new__(type(optimizer))
+    for name, value in vars(optimizer).items():
+        if name != "step":
+            vars(twin)[name] = OrderedDict() if name.endswith("_hooks") else value
+    return twin
+
+
+# Autograd.
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() >= 0
+
+
+def next_sequence_number() -> int:
+    """A thread numbers the nodes of its graphs in the order in which it makes them."""
+    return torch._C._autograd._get_sequence_nr()
+
+
+def was_computed_since(tensor: Tensor, sequence_number: int) -> bool:
+    return tensor.grad_fn is not None and tensor.grad_fn._sequence_nr() >= sequence_number
+
+
+def version_of(tensor: Tensor) -> int:
+    """Counts the in-place changes to the tensor and its views."""
+    return tensor._version
+
+
+# Subclasses of Tensor.
+
+# Inside it, operations do not call the `__torch_function__` of subclasses.
+without_torch_function = DisableTorchFunctionSubclass
+# As a `__torch_function__`, it leaves all operations to `__torch_dispatch__`.
+NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
+tree_leaves = _pytree.tree_leaves
+tree_map_only = _pytree.tree_map_only
+
+
+def tensor_without_memory(kind: type[Subclass], like: Tensor) -> Subclass:
+    """An instance of a subclass on the CPU, with the shape, strides and type of `like`."""
+    layout = like.shape, like.stride(), like.storage_offset()
+    return Tensor._make_wrapper_subclass(
+        kind, *layout, dtype=like.dtype, device=torch.device("cpu")
+    )
+
+
+def writes_in_place(operator: Any) -> bool:
+    """Whether an operator that `__torch_dispatch__` has got changes one of its arguments."""
+    return bool(operator._schema.is_mutable)
+
+
+def set_is_parameter(tensor: Tensor, is_parameter: bool) -> None:
+    """Decides `isinstance(tensor, nn.Parameter)` for a subclass of Tensor."""
+    vars(tensor)["_is_param"] = is_parameter
+
+
+# Other processes.
+
+
+def default_store() -> Any:
+    """The key-value store of the default process group."""
+    return dist.distributed_c10d._get_default_store()
+
+
+def spawn_error_file() -> Path | None:
+    """Where `mp.spawn` puts what this process raises, which then never reaches the interpreter."""
+    process = multiprocessing.current_process()
+    target = getattr(process, "_target", None)
+    is_spawned = getattr(target, "__module__", None) == "torch.multiprocessing.spawn"
+    return Path(vars(process)["_args"][-1]) if is_spawned else None

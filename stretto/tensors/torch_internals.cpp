@@ -1,0 +1,235 @@
+#include "stretto/tensors/torch_internals.hpp"
+
+#include <algorithm>
+#include <utility>
+
+#include <ATen/ATen.h>
+#include <ATen/SDPBackend.h>
+#include <ATen/SequenceNumber.h>
+#include <c10/core/StorageImpl.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
+#include <c10/core/impl/alloc_cpu.h>
+#include <c10/util/ThreadLocalDebugInfo.h>
+#include <caffe2/core/common.h>
+#include <torch/csrc/autograd/autograd.h>
+#include <torch/csrc/autograd/engine.h>
+#include <torch/version.h>
+
+namespace stretto::detail::inline tensors {
+
+// allow_access() undoes the mark that makes a storage throw when it is touched.
+#if TORCH_VERSION_MAJOR > 2 || TORCH_VERSION_MINOR >= 14
+
+static void allow_access(c10::StorageImpl& storage) { storage.clear_data_ptr_access_error_msg_(); }
+
+#else
+
+// LibTorch 2.11 can set the mark and has no call that clears it. An explicit instantiation may name
+// a private member, and its friend hands that out.
+bool& access_mark(c10::StorageImpl& storage);
+
+template <bool c10::StorageImpl::* member>
+struct AccessMark {
+  friend bool& access_mark(c10::StorageImpl& storage) { return storage.*member; }
+};
+template struct AccessMark<&c10::StorageImpl::throw_on_immutable_data_ptr_>;
+
+static void allow_access(c10::StorageImpl& storage) { access_mark(storage) = false; }
+
+#endif
+
+namespace {
+
+/// Autograd hands a thread's debug info on to the threads that run its pass. Training has no other
+/// use for this kind of it.
+struct BackwardMark : c10::DebugInfoBase {
+  static c10::DebugInfoKind kind() { return c10::DebugInfoKind::PRODUCER_INFO; }
+};
+
+using torch::autograd::edge_list;
+using torch::autograd::SavedVariableHooks;
+using torch::autograd::variable_list;
+
+thread_local const PackHook* innermost_pack_hook = nullptr;
+
+class HooksOfOneTensor final : public SavedVariableHooks {
+ public:
+  void call_pack_hook(const at::Tensor& tensor) override {
+    unpack_ = (*innermost_pack_hook)(tensor);
+  }
+  at::Tensor call_unpack_hook() override { return unpack_(); }
+
+ private:
+  UnpackHook unpack_;
+};
+
+/// LibTorch asks its default autograd engine for these hooks, and only Python's has any. This one
+/// takes that place, and leaves all other work to the engine that was there.
+class AutogradWithHooks final : public torch::autograd::Engine {
+ public:
+  /// It is never destroyed, since a graph may be built at any time.
+  static AutogradWithHooks& instance() {
+    static auto* const engine = new AutogradWithHooks;
+    return *engine;
+  }
+
+  bool replaces_pythons() const { return &usual_ != &get_base_engine(); }
+
+  std::unique_ptr<SavedVariableHooks> get_default_saved_variable_hooks() override {
+    if (innermost_pack_hook) return std::make_unique<HooksOfOneTensor>();
+    return usual_.get_default_saved_variable_hooks();
+  }
+
+  variable_list execute(const edge_list& roots, const variable_list& inputs, bool keep_graph,
+                        bool create_graph, bool accumulate_grad,
+                        const edge_list& outputs) override {
+    return usual_.execute(roots, inputs, keep_graph, create_graph, accumulate_grad, outputs);
+  }
+
+  std::unique_ptr<torch::autograd::AnomalyMetadata> make_anomaly_metadata() override {
+    return usual_.make_anomaly_metadata();
+  }
+
+ private:
+  Engine& usual_ = get_default_engine();
+};
+
+}  // namespace
+
+void* identity_of(const at::Tensor& tensor) { return tensor.unsafeGetTensorImpl(); }
+
+const at::TensorBase& base_of_view(const at::Tensor& view) { return view._base(); }
+
+std::int64_t version_of(const at::Tensor& tensor) { return tensor._version(); }
+
+void reset_version(const at::Tensor& tensor) {
+  tensor.unsafeGetTensorImpl()->set_version_counter(c10::VariableVersion(0));
+}
+
+at::Storage storage_without_memory(std::size_t bytes, at::Device device) {
+  return at::Storage({}, bytes, at::DataPtr(nullptr, device));
+}
+
+void attach_memory(const at::Storage& storage, void* data, std::shared_ptr<void> owner) {
+  c10::StorageImpl& inside = *storage.unsafeGetStorageImpl();
+  allow_access(inside);
+  inside.set_data_ptr_noswap(c10::InefficientStdFunctionContext::makeDataPtr(
+      data, [owner = std::move(owner)](void* /*data*/) {}, inside.device()));
+}
+
+void detach_memory(const at::Storage& storage, const std::string& message) {
+  c10::StorageImpl& inside = *storage.unsafeGetStorageImpl();
+  inside.set_data_ptr_noswap({nullptr, inside.device()});
+  inside.release_data_and_set_meta_custom_data_ptr_error_msg_(message);
+}
+
+void add_node_hook(GraphNode& node, std::unique_ptr<NodeHook> hook) {
+  node.add_pre_hook(std::move(hook));
+}
+
+std::uint64_t sequence_number_of(const GraphNode& node) { return node.sequence_nr(); }
+
+std::uint64_t next_sequence_number() { return at::sequence_number::peek(); }
+
+// Releases of LibTorch differ in the kind of pointer that owns a node.
+std::shared_ptr<GraphNode> grad_accumulator_of(const at::Tensor& parameter) {
+  const auto edge =
+      std::make_shared<torch::autograd::Edge>(torch::autograd::impl::gradient_edge(parameter));
+  return {edge, edge->function.get()};
+}
+
+bool has_accumulator_hook(const at::Tensor& parameter,
+                          const std::function<bool(const NodeHook&)>& matches) {
+  const auto accumulator = torch::autograd::impl::try_get_grad_accumulator(parameter);
+  return accumulator && std::ranges::any_of(accumulator->pre_hooks(),
+                                            [&](const auto& hook) { return matches(*hook); });
+}
+
+bool has_tensor_hooks(const at::Tensor& tensor) {
+  return !torch::autograd::impl::hooks(tensor).empty();
+}
+
+bool is_in_backward() { return torch::autograd::get_current_graph_task_id() >= 0; }
+
+bool is_in_backward_graph(const GraphNode* node) {
+  return torch::autograd::get_current_graph_task_nodes_in_graph()->contains(
+      const_cast<GraphNode*>(node));
+}
+
+void call_at_end_of_backward(std::function<void()> callback) {
+  torch::autograd::Engine::get_default_engine().queue_callback(std::move(callback));
+}
+
+void run_marked_backward(const std::vector<at::Tensor>& roots,
+                         const std::vector<at::Tensor>& gradients) {
+  const c10::DebugInfoGuard mark(BackwardMark::kind(), std::make_shared<BackwardMark>());
+  torch::autograd::backward(roots, gradients);
+}
+
+bool is_in_marked_backward() {
+  const auto* info = c10::ThreadLocalDebugInfo::get(BackwardMark::kind());
+  return dynamic_cast<const BackwardMark*>(info) != nullptr;
+}
+
+SavedTensorHooks::SavedTensorHooks(PackHook pack)
+    : pack_(std::move(pack)), outer_(std::exchange(innermost_pack_hook, &pack_)) {
+  // It must find the usual engine before it takes its place.
+  if (&AutogradWithHooks::instance() != &torch::autograd::Engine::get_default_engine()) {
+    torch::autograd::set_default_engine_stub(
+        []() -> torch::autograd::Engine& { return AutogradWithHooks::instance(); });
+  }
+}
+
+SavedTensorHooks::~SavedTensorHooks() { innermost_pack_hook = outer_; }
+
+bool SavedTensorHooks::would_hide_python_hooks() {
+  return AutogradWithHooks::instance().replaces_pythons();
+}
+
+void fused_adam_step(const FusedUpdate& update, const FusedAdam& adam) {
+  const auto kernel =
+      adam.decouples_decay ? at::_ops::_fused_adamw_::call : at::_ops::_fused_adam_::call;
+  kernel(update.values, update.gradients, adam.exp_avg, adam.exp_avg_sq, {}, adam.steps, update.lr,
+         adam.beta1, adam.beta2, update.weight_decay, adam.eps, /*amsgrad=*/false,
+         /*maximize=*/false, update.divisor, {});
+}
+
+void fused_sgd_step(const FusedUpdate& update, at::TensorList momentum_buffers, double momentum,
+                    bool nesterov) {
+  at::_fused_sgd_(update.values, update.gradients, momentum_buffers, update.weight_decay, momentum,
+                  update.lr, /*dampening=*/0, nesterov, /*maximize=*/false,
+                  /*is_first_step=*/false, update.divisor);
+}
+
+std::vector<at::Tensor> norm_of_each(at::TensorList tensors) { return at::_foreach_norm(tensors); }
+
+void assert_on_device(const at::Tensor& holds, const char* message) {
+  at::_assert_async(holds, message);
+}
+
+bool is_causal_attention_unfused(const at::Tensor& queries, const at::Tensor& keys,
+                                 const at::Tensor& values, double dropout, double scale) {
+  return at::_fused_sdp_choice(queries, keys, values, /*attn_mask=*/{}, dropout, /*is_causal=*/true,
+                               scale,
+                               /*enable_gqa=*/true) == static_cast<int>(at::SDPBackend::math);
+}
+
+c10::Stream current_stream_on(at::Device device) {
+  return c10::impl::VirtualGuardImpl(device.type()).getStream(device);
+}
+
+c10::Stream pooled_stream_on(at::Device device) {
+  return c10::impl::VirtualGuardImpl(device.type()).getStreamFromGlobalPool(device);
+}
+
+void* allocate_as_libtorch(std::size_t bytes) { return c10::alloc_cpu(bytes); }
+
+void free_as_libtorch(void* data) { c10::free_cpu(data); }
+
+std::string libtorch_build_setting(const std::string& name) {
+  const auto& settings = caffe2::GetBuildOptions();
+  const auto found = settings.find(name);
+  return found == settings.end() ? "" : found->second;
+}
+
+}  // namespace stretto::detail::inline tensors
