@@ -17,14 +17,15 @@ FOLDERS = ["transports/cuda", "tensors", "strategies"]
 # Each way in which one stream comes to follow another, and the same code without that.
 LOSSES = [
     (
-        r"(?:device_\.|node_\.device\(\)\.|^  )wait\((?:\w+\.stream|stream|current_stream\(\)), ",
+        r"(?:device_\.|runtime_\.device\(\)\.|^  )wait\("
+        r"(?:\w+\.stream|stream|current_stream\(\)), ",
         "(void)(",
     ),
     (r"\w+\.block\(", "(void)("),
     (r"\w+\.record_stream\(", "(void)("),
-    (r"(?<=site[.])receive\(|(?<=site->)receive\(", "wait("),
-    (r"(?:context_\.site\.|(?<=ready = ))now\(\)", "nullptr"),
-    (r"(?<=\.ready = )(?!now|record)[^;]+", "nullptr"),
+    (r"(?<=[.>])wait_on_stream\(", "wait("),
+    (r"(?:context_\.rank_context\.|(?<=ready = ))record_event\(\)", "nullptr"),
+    (r"(?<=\.ready = )(?!record)[^;]+", "nullptr"),
     (r"(?<=\.after = )[\w.]+", "{}"),
 ]
 SUITES = {"transports_tests": "*Nccl*", "gpu_tests": "*"}

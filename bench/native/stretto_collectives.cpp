@@ -13,12 +13,12 @@ namespace {
 void time_sharded_calls(World& world, bench::Size size, const at::Tensor& values) {
   RankContext& rank_context = *WorldAccess::rank_context(world);
   const Group group{WorldAccess::members(world)};
-  const Buffer whole = rank_context.lend(values);
-  const Buffer shard = rank_context.lend(torch::zeros({values.numel() / world.size()}));
+  const Buffer whole = rank_context.to_buffer(values);
+  const Buffer shard = rank_context.to_buffer(torch::zeros({values.numel() / world.size()}));
   const auto time = [&](const char* name, const auto& call) {
     bench::time_calls(world.rank(), name, size, [&] {
       const InlineProgress inline_progress(rank_context.runtime().scope().loop());
-      rank_context.receive(rank_context.submit(call));
+      rank_context.wait_on_stream(rank_context.submit(call));
     });
   };
   time("all-gather",

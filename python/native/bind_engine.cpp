@@ -1,7 +1,7 @@
 #include <pybind11/native_enum.h>
 
 #include "python/native/interpreter.hpp"
-#include "python/native/mirror.hpp"
+#include "python/native/module_proxy.hpp"
 #include "python/native/python_updater.hpp"
 #include "stretto/strategies/engine/engine_access.hpp"
 
@@ -9,11 +9,11 @@ namespace stretto::python {
 namespace {
 
 using detail::EngineAccess;
-using Factory = std::pair<std::string, std::function<std::shared_ptr<Mirror>()>>;
+using Factory = std::pair<std::string, std::function<std::shared_ptr<ModuleProxy>()>>;
 using Load = std::function<std::pair<Tensors, Tensors>(std::int64_t)>;
 using Score = std::function<std::pair<at::Tensor, std::int64_t>(const Tensors&, const Tensors&)>;
 
-// It has no state, and a PythonUpdater takes its place.
+// A placeholder with no state, which a PythonUpdater replaces.
 constexpr Sgd no_optimizer;
 
 Held<Engine> pipeline_of(const World& world, const std::vector<Factory>& blocks,
@@ -28,13 +28,13 @@ Held<Engine> pipeline_of(const World& world, const std::vector<Factory>& blocks,
   return engine;
 }
 
-template <auto walk>
+template <auto method>
 auto over_microbatches(Engine& engine, std::int64_t count, const Load& load, const Score& score) {
   const auto microbatch = [&](std::int64_t index) {
     auto [inputs, targets] = load(index);
     return Microbatch{std::move(inputs), std::move(targets)};
   };
-  return (engine.*walk)({count, microbatch}, [&](const Tensors& outputs, const Tensors& targets) {
+  return (engine.*method)({count, microbatch}, [&](const Tensors& outputs, const Tensors& targets) {
     return std::make_from_tuple<Loss>(score(outputs, targets));
   });
 }
@@ -71,34 +71,34 @@ void bind_options(py::module_& module) {
       }));
 }
 
-void bind_mirrors(py::module_& module) {
-  py::class_<Mirror, std::shared_ptr<Mirror>>(module, "Mirror")
+void bind_proxies(py::module_& module) {
+  py::class_<ModuleProxy, std::shared_ptr<ModuleProxy>>(module, "ModuleProxy")
       .def(py::init())
-      .def("add_parameter", &Mirror::add_parameter)
-      .def("add_buffer", &Mirror::add_buffer)
-      .def("add_child", &Mirror::add_child)
-      .def("set_forward", &Mirror::set_forward);
-  py::class_<UnitMirror, Mirror, std::shared_ptr<UnitMirror>>(module, "UnitMirror",
-                                                              py::multiple_inheritance())
+      .def("add_parameter", &ModuleProxy::add_parameter)
+      .def("add_buffer", &ModuleProxy::add_buffer)
+      .def("add_child", &ModuleProxy::add_child)
+      .def("set_forward", &ModuleProxy::set_forward);
+  py::class_<UnitProxy, ModuleProxy, std::shared_ptr<UnitProxy>>(module, "UnitProxy",
+                                                                 py::multiple_inheritance())
       .def(py::init())
-      .def("call", &UnitMirror::call, Released());
-  py::class_<NormMirror, Mirror, std::shared_ptr<NormMirror>>(module, "NormMirror")
+      .def("call", &UnitProxy::call, Released());
+  py::class_<NormProxy, ModuleProxy, std::shared_ptr<NormProxy>>(module, "NormProxy")
       .def(py::init())
-      .def("configure", &NormMirror::configure)
-      .def("normalise", &NormMirror::normalise, Released());
+      .def("configure", &NormProxy::configure)
+      .def("normalise", &NormProxy::normalise, Released());
 }
 
 }  // namespace
 
 void bind_engine(py::module_& module) {
   bind_options(module);
-  bind_mirrors(module);
-  module.def("decoy_for", &detail::poisoned_grad_for);
+  bind_proxies(module);
+  module.def("poisoned_grad_for", &detail::poisoned_grad_for);
   using Calls = PythonUpdater::Calls;
   py::class_<Engine, Held<Engine>>(module, "Engine")
       .def_static(
           "of_module",
-          [](const World& world, Mirror& model, const EngineOptions& options) {
+          [](const World& world, ModuleProxy& model, const EngineOptions& options) {
             return Held<Engine>(new Engine(world, model, no_optimizer, options));
           },
           Released())

@@ -34,7 +34,7 @@ class Interpreter final : public detail::Embedder {
   bool is_forked() const { return process != 0 && process != getpid(); }
 
   void while_waiting() override {
-    if (PyThread_get_thread_ident() != main_thread || !awaits_stop_signal) return;
+    if (PyThread_get_thread_ident() != main_thread || !checks_signals) return;
     std::optional<python_error> raised;
     {
       const py::gil_scoped_acquire gil;
@@ -42,7 +42,8 @@ class Interpreter final : public detail::Embedder {
       raised.emplace(take_python_error());
     }
     if (const auto own = rank_context.lock()) {
-      undisturbed([&] { own->fail(std::make_exception_ptr(Error("it was interrupted"))); });
+      without_signal_checks(
+          [&] { own->fail(std::make_exception_ptr(Error("it was interrupted"))); });
     }
     throw std::move(*raised);
   }
@@ -76,9 +77,9 @@ class Interpreter final : public detail::Embedder {
     all.swap(released_);
   }
 
-  static void undisturbed(const std::function<void()>& work) {
+  static void without_signal_checks(const std::function<void()>& work) {
     const auto restore = c10::make_scope_exit(
-        [before = std::exchange(awaits_stop_signal, false)] { awaits_stop_signal = before; });
+        [before = std::exchange(checks_signals, false)] { checks_signals = before; });
     work();
   }
 
@@ -88,7 +89,7 @@ class Interpreter final : public detail::Embedder {
   std::weak_ptr<detail::RankContext> rank_context;
 
  private:
-  static inline thread_local bool awaits_stop_signal = true;
+  static inline thread_local bool checks_signals = true;
   std::mutex mutex_;
   std::vector<std::shared_ptr<void>> released_;
 };
@@ -118,7 +119,7 @@ void embed() {
   });
 }
 
-void watch_over(const World& world) {
+void fail_on_interrupt(const World& world) {
   interpreter().process = getpid();
   interpreter().rank_context = detail::WorldAccess::rank_context(world);
 }
@@ -134,10 +135,10 @@ Call::Call() {
   released_.emplace();
 }
 
-void wind_up(const std::function<void()>& work) {
+void run_without_gil(const std::function<void()>& work) {
   if (interpreter().is_forked()) return;
   const py::gil_scoped_release released;
-  Interpreter::undisturbed(work);
+  Interpreter::without_signal_checks(work);
 }
 
 }  // namespace stretto::python

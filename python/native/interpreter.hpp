@@ -15,8 +15,8 @@ namespace stretto::python {
 
 /// Call it once, as the module is imported.
 void embed();
-/// Ctrl-C in a wait fails this job, whose ranks are then at no common point.
-void watch_over(const World& world);
+/// From now on, Ctrl-C in a wait fails this job, since its ranks are then at no common point.
+void fail_on_interrupt(const World& world);
 
 /// Lasts for a call from Python, which it makes without the GIL. Throws in a forked child.
 class Call {
@@ -29,14 +29,14 @@ class Call {
 
 using Released = py::call_guard<Call>;
 
-/// Runs it without the GIL, and with no Ctrl-C. A forked child has none of the threads that it
-/// would wait for, and so skips it.
-void wind_up(const std::function<void()>& work);
+/// Runs `work` without the GIL, and without looking for Ctrl-C. A forked child skips it, since it
+/// has none of the threads that `work` would wait for.
+void run_without_gil(const std::function<void()>& work);
 
 struct Destroy {
   template <class T>
   void operator()(T* object) const {
-    wind_up([object] { delete object; });
+    run_without_gil([object] { delete object; });
   }
 };
 

@@ -35,7 +35,7 @@ void bind_world(py::module_& module) {
           "join",
           [](DeviceChoice device) {
             World world = World::join({device});
-            watch_over(world);
+            fail_on_interrupt(world);
             return world;
           },
           Released())
@@ -43,7 +43,7 @@ void bind_world(py::module_& module) {
           "leave", [](const World& world) { rank_context_of(world).leave(); }, Released())
       .def("fail",
            [](const World& world, const std::string& cause, bool is_misuse) {
-             wind_up([&] {
+             run_without_gil([&] {
                rank_context_of(world).fail(is_misuse ? std::make_exception_ptr(UsageError(cause))
                                                      : std::make_exception_ptr(Error(cause)));
              });

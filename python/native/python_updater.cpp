@@ -36,7 +36,7 @@ void PythonUpdater::update(const detail::Update& update) {
   }
 }
 
-// Aliases, so that the thread that saves them needs no GIL.
+// It returns aliases that Python does not own, so that the thread that saves them needs no GIL.
 detail::NamedTensors PythonUpdater::state_of(Index parameter) {
   detail::NamedTensors state = calls_.state_of(parameter);
   for (auto& [name, tensor] : state) tensor = tensor.variable_data();

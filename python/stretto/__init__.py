@@ -13,8 +13,8 @@ from ._built import VERSION as __version__
 from ._checkpointer import Checkpointer
 from ._engine import Engine, StepResult
 from ._errors import Error, PeerError, TimeoutError, UsageError
+from ._metrics import SummaryWriter, Trace
 from ._sampler import Sampler
-from ._watching import SummaryWriter, Trace
 from ._world import Pending, World, join, pool_host_memory
 from ._wrap import wrap
 

@@ -112,7 +112,7 @@ class Checkpointer:
         if self._native is None:
             raise UsageError("this Checkpointer is closed")
         for engine in self._engines:
-            engine._follow_model()
+            engine._sync_with_model()
         return self._native
 
 

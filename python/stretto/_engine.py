@@ -11,9 +11,9 @@ from torch import Tensor, nn
 
 from . import _native
 from ._errors import UsageError, whole_number
-from ._mirror import Mirrors
 from ._optimizer import ShardedOptimizer
 from ._pipeline import Blocks, LossFunction, Microbatches, loader, scorer
+from ._proxies import Proxies
 from ._world import World
 
 
@@ -45,7 +45,7 @@ class Engine:
         native: _native.Engine,
         world: World,
         model: nn.Module,
-        mirrors: Mirrors,
+        proxies: Proxies,
         optimizer: ShardedOptimizer,
         blocks: Blocks | None,
     ) -> None:
@@ -53,7 +53,7 @@ class Engine:
         self._world = world
         self._model = model
         self._local_state_dict = model.state_dict
-        self._mirrors = mirrors
+        self._proxies = proxies
         self._optimizer = optimizer
         self._blocks = blocks
         self._parameters = set(model.parameters())
@@ -92,7 +92,7 @@ class Engine:
 
     def finish(self) -> None:
         """Says that this rank is out of work, and serves the others until they are too."""
-        self._follow_model()
+        self._sync_with_model()
         self._native.finish()
 
     def run(self, microbatches: Microbatches, loss: LossFunction) -> None:
@@ -117,12 +117,12 @@ class Engine:
 
     def get_parameter(self, name: str) -> Tensor:
         """A copy of a whole parameter or buffer, in full precision, on the CPU."""
-        self._follow_model()
+        self._sync_with_model()
         return self._native.get_parameter(name)
 
     def set_parameter(self, name: str, value: Tensor) -> None:
         """Gives a whole parameter or buffer the value that rank 0 passes."""
-        self._follow_model()
+        self._sync_with_model()
         self._native.set_parameter(name, value)
 
     def state_dict(self, rank: int | None = None) -> dict[str, Any]:
@@ -166,20 +166,20 @@ class Engine:
 
     def _entries(self) -> tuple[dict[str, Any], dict[str, str]]:
         """The model's own state_dict, and by its keys the names that the engine knows."""
-        self._follow_model()
+        self._sync_with_model()
         state = self._local_state_dict(keep_vars=True)
         named = [*self._model.named_parameters(), *self._model.named_buffers()]
         names = {id(tensor): name for name, tensor in named}
         return state, {key: names[id(each)] for key, each in state.items() if id(each) in names}
 
-    def _follow_model(self) -> None:
+    def _sync_with_model(self) -> None:
         """Brings the engine up to date with what the program has assigned to the model."""
         if set(self._model.parameters()) != self._parameters:
             raise UsageError(
                 "a parameter or module was added, removed or replaced after stretto.wrap: do that "
                 "before, or give the one that was there a new value with engine.set_parameter"
             )
-        self._mirrors.follow_buffers()
+        self._proxies.sync_buffers()
 
     def _expect_pipeline(self, call: str) -> None:
         if self._blocks is None:
@@ -188,12 +188,12 @@ class Engine:
             )
 
     def _step(self) -> None:
-        self._follow_model()
+        self._sync_with_model()
         self._optimizer.own_steps += 1
         result = self._last_step = StepResult(*self._native.step())
         if not result.skipped:
             return
-        self._optimizer.step_on_nothing()
+        self._optimizer.step_without_gradients()
         # fp16 expects such steps while it looks for its scale.
         is_half = any(each.dtype == torch.half for each in self._model.parameters())
         if result.count > 0 and not is_half and self._world.rank == 0:

@@ -61,7 +61,7 @@ def override(owner: object, name: str, around: Function) -> None:
 
 
 def weakly(method: Function) -> Function:
-    """For the native module to call. Python's collector would not see a cycle through there."""
+    """A weak callback for the native module, since Python's collector sees no cycle through it."""
     reference = weakref.WeakMethod(method)
 
     def call(*args: Any) -> Any:
@@ -78,12 +78,12 @@ class Unit:
     def __init__(
         self,
         module: nn.Module,
-        mirror: _native.UnitMirror,
+        proxy: _native.UnitProxy,
         recomputes: bool,
         is_seeded: bool,
     ) -> None:
         self._module = module
-        self._mirror = mirror
+        self._proxy = proxy
         self._parts = list(module.modules())
         self._recomputes = recomputes
         self._is_seeded = is_seeded
@@ -115,7 +115,7 @@ class Unit:
             swap_compiler(compiler)
 
     def _run(self, body: Function, args: Any, kwargs: Any) -> Any:
-        # The program's own checkpointing, in the backward pass through this unit.
+        # A call in backward comes from the program's own activation checkpointing.
         if is_in_backward():
             if self._is_seeded or self._recomputes:
                 raise UsageError(
@@ -138,7 +138,7 @@ class Unit:
             outputs = tensors_in(result)
             return outputs + self._side_outputs(outputs, (args, kwargs), first_node)
 
-        tensors = self._mirror.call(self._module.training, with_parameters)
+        tensors = self._proxy.call(self._module.training, with_parameters)
         return with_tensors(result, tensors)
 
     def _side_outputs(self, outputs: list[Tensor], arguments: Any, first_node: int) -> list[Tensor]:
@@ -161,12 +161,12 @@ class Unit:
         return list(filter(is_new, tensors_in((arguments, kept))))
 
 
-def synchronise(norm: nn.SyncBatchNorm, mirror: _native.NormMirror) -> None:
+def synchronise(norm: nn.SyncBatchNorm, proxy: _native.NormProxy) -> None:
     """Has the engine's ranks take the place of a process group."""
 
     @uncompiled
     def forward(original: Function, input: Tensor) -> Any:
-        return mirror.normalise(input, norm.momentum) if norm.training else original(input)
+        return proxy.normalise(input, norm.momentum) if norm.training else original(input)
 
     mark(norm)
     override(norm, "forward", forward)

@@ -1,6 +1,6 @@
 """Gives a model that was built on the meta device its values, one unit at a time.
 
-The engine first takes stand-ins that have shapes and no memory. Then each unit's parameters are
+The engine first takes placeholders that have shapes and no memory. Then each unit's parameters are
 made whole, filled, and handed to the engine, so no rank holds more than that beside its shards.
 """
 
@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from . import _native
 from ._errors import UsageError
-from ._mirror import saved_buffers
+from ._proxies import saved_buffers
 from ._recording import Recorded, Write, is_model_of_transformers, writes_to
 from ._torch_internals import (
     NO_TORCH_FUNCTION,
@@ -63,14 +63,14 @@ def replace_tensors(model: nn.Module, new: Mapping[Tensor, Tensor]) -> None:
                 setattr(module, name, new[old])
 
 
-def add_stand_ins(model: nn.Module) -> dict[Tensor, list[Write]]:
+def add_placeholders(model: nn.Module) -> dict[Tensor, list[Write]]:
     """Returns the parameters and buffers that have no values yet, each with its writes."""
     new: dict[Tensor, Tensor] = {old: _blank(old) for old in model.buffers() if old.is_meta}
     for old in model.parameters():
         zeros = torch.zeros((), dtype=old.dtype, device="cpu").expand(old.shape)
         new[old] = nn.Parameter(zeros, old.requires_grad)
     replace_tensors(model, new)
-    return {stand_in: writes_to(old) for old, stand_in in new.items()}
+    return {placeholder: writes_to(old) for old, placeholder in new.items()}
 
 
 def first_ranks_seed(world: World) -> int:
@@ -144,8 +144,8 @@ class _Stored(Tensor):
         if writes_in_place(operator):
             for own in dict.fromkeys(x._own for x in operands if x._keeps_writes):
                 parameters.write(own, wholes[own])
-        stand_ins = {real: stored for stored, real in reals.items()}
-        return tree_map_only(Tensor, lambda x: stand_ins.get(x, x), result)
+        placeholders = {real: stored for stored, real in reals.items()}
+        return tree_map_only(Tensor, lambda x: placeholders.get(x, x), result)
 
 
 class _Parameters:
@@ -170,7 +170,7 @@ class _Parameters:
     def taken_out(self) -> Iterator[None]:
         try:
             for own in self.names:
-                self._put(own, self.stand_in(own))
+                self._put(own, self.placeholder(own))
             yield
         finally:
             for own in self.names:
@@ -201,9 +201,9 @@ class _Parameters:
 
     def store(self, own: Tensor) -> None:
         self.write(own, self.wholes.pop(own).detach())
-        self._put(own, self.stand_in(own))
+        self._put(own, self.placeholder(own))
 
-    def follow_assignments(self, module: nn.Module) -> None:
+    def sync_assignments(self, module: nn.Module) -> None:
         """An initialiser may assign a new parameter. The one that was there takes its values."""
         for own in (each for part in module.modules() for each in self.of.get(part, [])):
             for holder, key in self.places[own]:
@@ -212,7 +212,7 @@ class _Parameters:
                     self.write(own, _blank(own, _exact_type(own)).copy_(current))
                     self._put(own, self._placed[own])
 
-    def stand_in(self, own: Tensor, keeps_writes: bool = True) -> Tensor:
+    def placeholder(self, own: Tensor, keeps_writes: bool = True) -> Tensor:
         layout = torch.empty(own.shape, dtype=_exact_type(own), device="meta")
         return nn.Parameter(_Stored(self, own, layout, keeps_writes), own.requires_grad)
 
@@ -256,7 +256,7 @@ def _tied_places(model: nn.Module, parameters: _Parameters) -> list[_Substitute]
     return substitutes
 
 
-class Filling:
+class Materialiser:
     """Visits every module, children first, as `Module.apply` does. Random numbers follow the seed
     and the names in the model, and so are the same on every layout."""
 
@@ -276,7 +276,7 @@ class Filling:
         self._parameters = _Parameters(engine, model)
         self._tied = _tied_places(model, self._parameters)
         self._visited: set[nn.Module | Tensor] = set()
-        # Those that follow the `post_init` of a model of transformers.
+        # The writes that came after the `post_init` of a model of transformers.
         self._late_writes: dict[Tensor, list[Write]] = {}
         # A copy of a layer has that layer's writes, and so gets its values.
         self._labels: dict[Write, str] = {}
@@ -333,8 +333,8 @@ class Filling:
         self._visited.update(fresh)
         if init_weights:
             for own in fresh:
-                self._put_off_late_writes(own)
-            # It usually leaves nothing of what a layer's constructor drew, which then is spared.
+                self._defer_late_writes(own)
+            # It usually overwrites all that a layer's constructor drew, so that need not be drawn.
             if not child_dict(module):
                 self._run(init_weights, module, name, self._tied)
                 if all(map(self._is_known, fresh)):
@@ -345,7 +345,7 @@ class Filling:
             self._run(init_weights, module, name, self._tied)
         self._reset_unknown(module, name)
 
-    def _put_off_late_writes(self, own: Tensor) -> None:
+    def _defer_late_writes(self, own: Tensor) -> None:
         writes = self._writes[own]
         early = max((n + 1 for n, each in enumerate(writes) if each.precedes_post_init), default=0)
         self._writes[own], self._late_writes[own] = writes[:early], writes[early:]
@@ -370,7 +370,7 @@ class Filling:
         ]
         for own in inside.keys() - unknown.keys():
             for part, key in self._parameters.places.get(own, []):
-                known.append((parameter_dict(part), key, self._parameters.stand_in(own, False)))
+                known.append((parameter_dict(part), key, self._parameters.placeholder(own, False)))
         self._run(lambda _: reset(), module, name, known)
         for own in unknown:
             self._replay(own, self._writes[own])
@@ -385,7 +385,7 @@ class Filling:
         self._reseed(name)
         with _substituted(substitutes):
             initialise(module)
-        self._parameters.follow_assignments(module)
+        self._parameters.sync_assignments(module)
 
     def _replay(self, own: Tensor, writes: list[Write]) -> None:
         if not writes:
@@ -412,7 +412,7 @@ class Filling:
         torch.default_generator.manual_seed(zlib.crc32(f"{self._seed} {label}".encode()))
 
     def _tensors_of(self, module: nn.Module) -> list[Tensor]:
-        """Its own that were on the meta device."""
+        """The module's own parameters and buffers that were on the meta device."""
         buffers = [each for each in module.buffers(recurse=False) if each in self._writes]
         return self._parameters.of[module] + buffers
 

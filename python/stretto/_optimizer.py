@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from . import _native
 from ._errors import UsageError
 from ._hooks import Function, weakly
-from ._probe import state_after_steps
+from ._optimizer_check import state_after_steps
 from ._torch_internals import without_step_hooks
 from ._world import World
 
@@ -26,9 +26,9 @@ _NO_GRADIENT = (
 @dataclass
 class Piece:
     values: Tensor
-    # Its grad between steps, so that code which looks for one there is told.
-    decoy: Tensor
-    # The state of another piece of its group: a model for a load.
+    # Its grad between steps. Reading it raises an error that says where the gradient is.
+    poisoned_grad: Tensor
+    # The state of a trial tensor in its group, which shows the keys and shapes to save and load.
     sample: dict[str, Any]
     steps: int = 0
     # Zeros that stand for its state, until it has one.
@@ -75,8 +75,8 @@ class ShardedOptimizer:
                 group["param_names"] = kept
             for name in kept:
                 index, values, begin = shards[name]
-                values.grad = decoy = _native.decoy_for(values, _NO_GRADIENT)
-                self._pieces[index] = Piece(values, decoy, sample)
+                values.grad = poisoned_grad = _native.poisoned_grad_for(values, _NO_GRADIENT)
+                self._pieces[index] = Piece(values, poisoned_grad, sample)
                 self._take_state(self._pieces[index], self._states.get(name, {}), begin)
         self._states.clear()
         calls: list[Function] = [self._update, self._state_of, self._steps_of, self._set_steps]
@@ -94,8 +94,8 @@ class ShardedOptimizer:
             self._optimizer.state[piece.values][key] = value
         piece.steps = int(state.get("step", bool(state)))
 
-    def step_on_nothing(self) -> None:
-        """For a step that is skipped: schedulers still hear of it."""
+    def step_without_gradients(self) -> None:
+        """For a step that is skipped. It changes nothing, but schedulers still count it."""
         self._step_with({})
 
     def _step_with(self, gradients: dict[int, Tensor | None]) -> None:
@@ -108,7 +108,7 @@ class ShardedOptimizer:
         with without_step_hooks(self._optimizer):
             self._step()
         for piece in self._pieces.values():
-            piece.values.grad = piece.decoy
+            piece.values.grad = piece.poisoned_grad
 
     def _update(self, gradients: list[Tensor | None]) -> None:
         groups = self._optimizer.param_groups

@@ -11,8 +11,8 @@ from . import _native
 from ._errors import UsageError, whole_number
 from ._hooks import weakly
 from ._meta import replace_tensors
-from ._mirror import Mirrors
 from ._precision import convert_input
+from ._proxies import Proxies
 from ._recompute import run_recomputed
 from ._torch_internals import child_dict
 
@@ -39,7 +39,7 @@ class Blocks:
     def __init__(
         self,
         model: nn.Module,
-        mirrors: Mirrors,
+        proxies: Proxies,
         recomputed: set[nn.Module],
         dtype: torch.dtype | None,
     ) -> None:
@@ -49,7 +49,7 @@ class Blocks:
             name: block for name, block in child_dict(model).items() if block is not None
         }
         self._model = model
-        self._mirrors = mirrors
+        self._proxies = proxies
         self._recomputed = recomputed
         self._dtype = dtype
         self._own: set[str] = set()
@@ -77,11 +77,11 @@ class Blocks:
             if (first := first_names.setdefault(parameter, name)) != name
         }
 
-    def _make(self, name: str) -> _native.Mirror:
+    def _make(self, name: str) -> _native.ModuleProxy:
         self._own.add(name)
-        mirror = self._mirrors.of(self._blocks[name])
-        mirror.set_forward(partial(weakly(self._forward), name))
-        return mirror
+        proxy = self._proxies.of(self._blocks[name])
+        proxy.set_forward(partial(weakly(self._forward), name))
+        return proxy
 
     def _forward(self, name: str, inputs: list[Tensor]) -> list[Tensor]:
         block = self._blocks[name]

@@ -1,4 +1,4 @@
-"""Runs a module again in backward, in place of keeping its activations."""
+"""Activation checkpointing: runs a module again in backward, and keeps no activations."""
 
 from collections.abc import Callable
 from typing import Any

@@ -109,7 +109,7 @@ class Recorded(Tensor):
                     and output.is_meta
                     and output.layout == torch.strided
                 ):
-                    _follow(output, own, name)
+                    _record_output(output, own, name)
         return result
 
     @property
@@ -139,7 +139,7 @@ class Recorded(Tensor):
         with without_torch_function():
             twin = self.detach().clone().requires_grad_(self.requires_grad)
             set_is_parameter(twin, isinstance(self, nn.Parameter))
-            _watch(twin, _Record.of(twin, writes_to(self)))
+            _start_recording(twin, _Record.of(twin, writes_to(self)))
         return memo.setdefault(id(self), twin)  # type: ignore[no-any-return]
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -224,16 +224,16 @@ def _write(
     return Write(function, kept)
 
 
-def _follow(output: Tensor, operands: list[Recorded], function: str) -> None:
+def _record_output(output: Tensor, operands: list[Recorded], function: str) -> None:
     """Goes on recording in a view or a copy."""
     for operand in operands:
         if output.untyped_storage() is operand.untyped_storage():
-            return _watch(output, operand._record)
+            return _start_recording(output, operand._record)
     if function in _COPIES and output.shape == operands[0].shape:
-        _watch(output, _Record.of(output, writes_to(operands[0])))
+        _start_recording(output, _Record.of(output, writes_to(operands[0])))
 
 
-def _watch(tensor: Tensor, record: _Record) -> None:
+def _start_recording(tensor: Tensor, record: _Record) -> None:
     tensor.__class__ = Recorded
     vars(tensor)["_record"] = record
 
@@ -247,7 +247,7 @@ def _on_registration(module: nn.Module, name: str, tensor: Tensor | None) -> Non
         set_is_parameter(tensor, True)
     # The module's own `reset_parameters` says nothing about a tensor that was put in its place.
     replaces = parameter_dict(module).get(name, buffer_dict(module).get(name)) is not None
-    _watch(tensor, _Record.of(tensor, [Write()] if replaces else []))
+    _start_recording(tensor, _Record.of(tensor, [Write()] if replaces else []))
 
 
 nn.modules.module.register_module_parameter_registration_hook(_on_registration)

@@ -202,7 +202,7 @@ def _name_of(kind: type) -> tuple[str, str]:
 
 
 def _class_named(module: str, name: str) -> Any:
-    """It imports nothing."""
+    """Looks only among the modules that are imported already, so that loading runs no code."""
     if not module and name in _STANDARD_CLASSES:
         return _STANDARD_CLASSES[name]
     found: Any = sys.modules.get(module)

@@ -129,7 +129,7 @@ class Closable(Protocol):
 
 
 _everyone: World | None = None
-# Their threads talk to other ranks, so they end before this one leaves.
+# These objects have threads that talk to other ranks, so they are closed before this rank leaves.
 close_before_leaving: weakref.WeakSet[Closable] = weakref.WeakSet()
 
 

@@ -10,12 +10,12 @@ from torch.optim import Optimizer
 from . import _meta, _native
 from ._engine import Engine
 from ._errors import UsageError, choose, whole_number
-from ._habits import adapt_model, adapt_optimizer
 from ._hooks import is_marked
-from ._mirror import Mirrors
 from ._optimizer import ShardedOptimizer
+from ._overrides import adapt_model, adapt_optimizer
 from ._pipeline import Blocks
 from ._precision import accept_wider_arguments
+from ._proxies import Proxies
 from ._recording import Recorded
 from ._torch_internals import original_of_compiled
 from ._units import Units, choose_units, innermost
@@ -43,22 +43,23 @@ def wrap(
     initialise: _meta.Initialise | None = None,
     world: World | None = None,
 ) -> Engine:
-    """Spreads a model and its optimizer over the ranks. Both are changed in place.
+    """Shards a model and its optimizer over the ranks. Both are changed in place.
 
     Every rank calls it alike, and starts from rank 0's weights, on its own device.
 
     Args:
-        sharding: What is cut among the ranks: nothing, the optimizer's state, the gradients too,
-            or the parameters as well. All give the same numbers.
+        sharding: What is sharded among the ranks: nothing, the optimizer's state, the gradients
+            too, or the parameters as well. All give the same numbers.
         units: What fsdp gathers at once, and `recompute` runs again: classes of modules, or the
             least number of parameters. By default, the items of the outermost ModuleLists and
             Sequentials.
         precision: The type of parameters and of the model's first argument, if not the model's
             own. Other arguments stay as they are. Master weights have at least fp32.
-        recompute: The innermost units keep only their inputs, and run again in backward.
+        recompute: Activation checkpointing: the innermost units keep only their inputs, and run
+            again in backward.
         clip: The greatest global norm of the gradient.
         seed: Makes random numbers inside units follow the step and microbatch, not the rank.
-        shard_group: Shard within groups of this many ranks, and replicate across them.
+        shard_group: HSDP: shard within groups of this many ranks, and replicate across them.
         offload: Keep master weights and the optimizer in host memory.
         pipeline: The number of ranks among which the items of an nn.Sequential are split. It
             then trains by `Engine.run`.
@@ -104,30 +105,30 @@ def wrap(
     if recompute and not every_unit:
         raise UsageError("recompute needs units: give the class of the model's blocks as `units`")
     recomputed = innermost(every_unit) if recompute else set()
-    mirrors = Mirrors(chosen)
+    proxies = Proxies(chosen)
     dtype = _COMPUTE_TYPES.get(precision or "")
-    blocks = None if pipeline is None else Blocks(model, mirrors, recomputed, dtype)
+    blocks = None if pipeline is None else Blocks(model, proxies, recomputed, dtype)
 
     world = world or join()
     sharded = ShardedOptimizer(optimizer, model, torch.device("cpu") if offload else world.device)
     if precision == "fp32":
         model.float()
-    writes = _meta.add_stand_ins(model) if is_on_meta else {}
+    writes = _meta.add_placeholders(model) if is_on_meta else {}
     if blocks is None:
-        native = _native.Engine.of_module(world._native, mirrors.of(model), options)
+        native = _native.Engine.of_module(world._native, proxies.of(model), options)
     else:
         native = blocks.build(world._native, options)
     if is_on_meta:
         from_seed = _meta.first_ranks_seed(world) if seed is None else seed
-        _meta.Filling(native, model, every_unit, writes, from_seed).fill(initialise)
+        _meta.Materialiser(native, model, every_unit, writes, from_seed).fill(initialise)
     if blocks is not None:
         blocks.drop_other_stages()
 
     sharded.attach(native, world)
     if dtype is not None:
         accept_wider_arguments(model, every_unit, dtype)
-    mirrors.hook(world.device, recomputed, seed is not None)
-    engine = Engine(native, world, model, mirrors, sharded, blocks)
+    proxies.hook(world.device, recomputed, seed is not None)
+    engine = Engine(native, world, model, proxies, sharded, blocks)
     adapt_optimizer(optimizer, engine)
     has_masters = any(each.element_size() < 4 and each.requires_grad for each in model.parameters())
     adapt_model(

@@ -1,7 +1,7 @@
 stretto_library(runtime
   SOURCES
     loop/asio_loop.cpp loop/descriptor.cpp loop/embedder.cpp loop/future.cpp
-    loop/inline_progress.cpp loop/scope.cpp loop/short_time_slices.cpp
+    loop/inline_progress.cpp loop/scope.cpp
     mailbox/actor.cpp mailbox/actor_cell.cpp mailbox/outbox.cpp mailbox/registry.cpp
     mailbox/router.cpp mailbox/system.cpp
     memory/arena.cpp memory/buffer.cpp memory/host_device.cpp

@@ -110,7 +110,7 @@ class Actor {
   /// Starts a child that this actor supervises, and that stops when this one does.
   template <class A, class... Args>
   ActorRef<A> spawn(const std::string& name, Args&&... arguments) {
-    return ActorRef<A>(adopt(name, detail::instance<A>(std::forward<Args>(arguments)...)));
+    return ActorRef<A>(start_actor(name, detail::instance<A>(std::forward<Args>(arguments)...)));
   }
 
   template <class A>
@@ -142,7 +142,8 @@ class Actor {
 
   detail::ActorCell& cell() const;
   detail::Scope& scope() const;
-  std::shared_ptr<detail::Port> adopt(const std::string& name, detail::ActorInstance instance);
+  std::shared_ptr<detail::Port> start_actor(const std::string& name,
+                                            detail::ActorInstance instance);
   std::shared_ptr<detail::Port> port(const Address& address) const;
 
   detail::ActorCell* cell_ = nullptr;

@@ -34,7 +34,7 @@ constexpr bool is_listed(Messages<Ms...> /*list*/) {
 template <class A, class M>
 concept Takes = is_listed<M>(typename A::Accepts{});
 
-/// This rank's way to one actor.
+/// What an ActorRef sends through. Outbox implements it.
 class Port {
  public:
   virtual ~Port() = default;

@@ -35,7 +35,7 @@ struct Payload {
 
 [[noreturn]] void throw_local_only(const std::type_info& type);
 
-/// `M` is the message that `value` is, or answers.
+/// `value` is a message of type `M`, or the reply to one.
 template <class M, class T>
 Payload pack(T value, bool remote) {
   if (!remote) return {.object = std::make_shared<T>(std::move(value))};
@@ -58,7 +58,7 @@ T unpack(const Payload& payload) {
 
 struct Envelope {
   std::uint64_t type = 0;
-  /// What it takes of its mailbox's room.
+  /// How much of the mailbox's capacity it uses until it has been handled.
   std::size_t cost_bytes = 0;
   Payload payload;
   /// Set on a request.

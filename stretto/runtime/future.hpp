@@ -29,13 +29,14 @@ namespace detail::inline runtime {
 
 class Scope;
 
-class Outcome {
+/// What a Promise and its Futures share.
+class FutureState {
  public:
   bool settled() const { return settled_.load(std::memory_order_acquire); }
   /// Valid once settled.
   const std::exception_ptr& error() const { return error_; }
 
-  /// The right to settle, which only the first caller gets.
+  /// Takes the right to settle. Only the first caller gets true.
   bool claim() { return !claimed_.exchange(true); }
   void settle(std::exception_ptr error);
   void abandon();
@@ -56,7 +57,7 @@ template <class T>
 using Stored = std::conditional_t<std::is_void_v<T>, std::monostate, T>;
 
 template <class T>
-struct OutcomeOf : Outcome {
+struct FutureStateOf : FutureState {
   std::optional<Stored<T>> value;
 };
 
@@ -68,15 +69,15 @@ class Frame {
 
   std::suspend_never initial_suspend() const noexcept { return {}; }
   std::suspend_never final_suspend() const noexcept { return {}; }
-  void resume_after(Outcome& awaited);
+  void resume_after(FutureState& awaited);
 
  protected:
   Frame();
   ~Frame();
-  void begin(std::coroutine_handle<> handle, std::shared_ptr<Outcome> outcome);
+  void begin(std::coroutine_handle<> handle, std::shared_ptr<FutureState> state);
 
   std::exception_ptr error_;
-  std::shared_ptr<Outcome> outcome_;
+  std::shared_ptr<FutureState> state_;
 
  private:
   Scope* scope_;
@@ -85,12 +86,12 @@ class Frame {
 
 template <class T>
 struct ReturningFrame : Frame {
-  void return_value(T value) { static_cast<OutcomeOf<T>&>(*outcome_).value = std::move(value); }
+  void return_value(T value) { static_cast<FutureStateOf<T>&>(*state_).value = std::move(value); }
 };
 
 template <>
 struct ReturningFrame<void> : Frame {
-  void return_void() { static_cast<OutcomeOf<void>&>(*outcome_).value.emplace(); }
+  void return_void() { static_cast<FutureStateOf<void>&>(*state_).value.emplace(); }
 };
 
 template <class T>
@@ -119,24 +120,24 @@ class Future {
     requires std::is_void_v<T>
   = default;
 
-  bool ready() const { return !outcome_ || outcome_->settled(); }
+  bool ready() const { return !state_ || state_->settled(); }
 
   /// Blocks until ready, then returns the value or throws the error. An actor may call it only on
   /// a future that is ready.
   T get() const {
-    if (outcome_) {
-      outcome_->wait();
-      if (outcome_->error()) std::rethrow_exception(outcome_->error());
+    if (state_) {
+      state_->wait();
+      if (state_->error()) std::rethrow_exception(state_->error());
     }
-    if constexpr (!std::is_void_v<T>) return *outcome_->value;
+    if constexpr (!std::is_void_v<T>) return *state_->value;
   }
 
   /// The error of a ready future, or null.
-  std::exception_ptr error() const { return outcome_ && ready() ? outcome_->error() : nullptr; }
+  std::exception_ptr error() const { return state_ && ready() ? state_->error() : nullptr; }
 
   /// Calls `callback` once ready: now, or on the thread that settles it. It must not throw.
   void on_ready(std::function<void()> callback) const {
-    outcome_ ? outcome_->subscribe(std::move(callback)) : callback();
+    state_ ? state_->subscribe(std::move(callback)) : callback();
   }
 
   /// The future of `next(value)`, which runs as on_ready's callback does. Errors pass through.
@@ -163,9 +164,9 @@ class Future {
   class promise_type : public detail::ReturningFrame<T> {
    public:
     Future get_return_object() {
-      auto outcome = std::make_shared<detail::OutcomeOf<T>>();
-      this->begin(std::coroutine_handle<promise_type>::from_promise(*this), outcome);
-      return Future(std::move(outcome));
+      auto state = std::make_shared<detail::FutureStateOf<T>>();
+      this->begin(std::coroutine_handle<promise_type>::from_promise(*this), state);
+      return Future(std::move(state));
     }
     void unhandled_exception() { this->error_ = std::current_exception(); }
   };
@@ -173,33 +174,33 @@ class Future {
   bool await_ready() const { return ready(); }
   template <class P>
   void await_suspend(std::coroutine_handle<P> waiter) const {
-    waiter.promise().resume_after(*outcome_);
+    waiter.promise().resume_after(*state_);
   }
   T await_resume() const { return get(); }
 
  private:
   friend class Promise<T>;
-  explicit Future(std::shared_ptr<detail::OutcomeOf<T>> outcome) : outcome_(std::move(outcome)) {}
+  explicit Future(std::shared_ptr<detail::FutureStateOf<T>> state) : state_(std::move(state)) {}
 
-  std::shared_ptr<detail::OutcomeOf<T>> outcome_;
+  std::shared_ptr<detail::FutureStateOf<T>> state_;
 };
 
 /// Settles a Future, from any thread. Copies share it, and only the first attempt counts.
 template <class T>
 class Promise {
  public:
-  Future<T> future() const { return Future<T>(shared_->outcome); }
+  Future<T> future() const { return Future<T>(shared_->state); }
 
   void fulfil(detail::Stored<T> value = {}) const {
-    auto outcome = shared_->outcome;  // A callback may destroy this promise.
-    if (!outcome->claim()) return;
-    outcome->value = std::move(value);
-    outcome->settle(nullptr);
+    auto state = shared_->state;  // A callback may destroy this promise.
+    if (!state->claim()) return;
+    state->value = std::move(value);
+    state->settle(nullptr);
   }
 
   void fail(std::exception_ptr error) const {
-    auto outcome = shared_->outcome;
-    if (outcome->claim()) outcome->settle(std::move(error));
+    auto state = shared_->state;
+    if (state->claim()) state->settle(std::move(error));
   }
 
   /// Settles with what `work` returns, throws, or later yields through a future.
@@ -223,8 +224,8 @@ class Promise {
 
  private:
   struct Shared {
-    std::shared_ptr<detail::OutcomeOf<T>> outcome = std::make_shared<detail::OutcomeOf<T>>();
-    ~Shared() { outcome->abandon(); }
+    std::shared_ptr<detail::FutureStateOf<T>> state = std::make_shared<detail::FutureStateOf<T>>();
+    ~Shared() { state->abandon(); }
   };
   std::shared_ptr<Shared> shared_ = std::make_shared<Shared>();
 };

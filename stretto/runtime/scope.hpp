@@ -13,7 +13,7 @@
 namespace stretto::detail::inline runtime {
 
 /// Declare it last among its owner's members, so that it is destroyed first. Unless noted, use it
-/// on the loop's thread or after the loop has stopped.
+/// on the loop, or while the loop does not run. It asserts that.
 class Scope {
  public:
   explicit Scope(Loop& loop);
@@ -30,7 +30,7 @@ class Scope {
   template <class F>
   decltype(auto) run(F&& work) {
     if (cause_) std::rethrow_exception(cause_);
-    const Entry entry(*this);
+    const Activation activation(*this);
     return work();
   }
 
@@ -63,14 +63,14 @@ class Scope {
 
  private:
   friend class Frame;
-  struct Gate;
+  struct SharedState;
 
-  class Entry {
+  class Activation {
    public:
-    explicit Entry(Scope& scope);
-    ~Entry();
-    Entry(const Entry&) = delete;
-    Entry& operator=(const Entry&) = delete;
+    explicit Activation(Scope& scope);
+    ~Activation();
+    Activation(const Activation&) = delete;
+    Activation& operator=(const Activation&) = delete;
 
    private:
     Scope& scope_;
@@ -80,10 +80,10 @@ class Scope {
   void submit(std::function<void()> work, std::function<void(std::exception_ptr)> refuse) const;
 
   Loop& loop_;
-  std::shared_ptr<Gate> gate_;
+  std::shared_ptr<SharedState> shared_;
   std::list<std::coroutine_handle<>> frames_;
   std::exception_ptr cause_;
-  int entries_ = 0;
+  int activations_ = 0;
 };
 
 }  // namespace stretto::detail::inline runtime

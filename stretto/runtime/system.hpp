@@ -45,7 +45,7 @@ class System {
   /// Builds an `A` from the arguments, and starts it under a name that is unique on this rank.
   template <class A, class... Args>
   ActorRef<A> spawn(const std::string& name, Args&&... arguments) {
-    return ActorRef<A>(adopt(name, detail::instance<A>(std::forward<Args>(arguments)...)));
+    return ActorRef<A>(start_actor(name, detail::instance<A>(std::forward<Args>(arguments)...)));
   }
 
   /// The actor need not exist yet: messages wait for it.
@@ -64,7 +64,8 @@ class System {
 
  private:
   friend Future<> detail::shut_down(System& system, Duration timeout);
-  std::shared_ptr<detail::Port> adopt(const std::string& name, detail::ActorInstance instance);
+  std::shared_ptr<detail::Port> start_actor(const std::string& name,
+                                            detail::ActorInstance instance);
   std::shared_ptr<detail::Port> port(const Address& address) const;
 
   std::unique_ptr<detail::Registry> registry_;

@@ -1,5 +1,8 @@
 // A model as a sequence of blocks that the engine builds one at a time, so that no rank ever holds
 // the whole of it. Each block is a unit, so its parameters may be used only during its forward.
+//
+// Under zero1 and zero2, a block's updated weights arrive while the blocks before it run, unless
+// Engine::module() has been called.
 #pragma once
 
 #include <functional>
@@ -30,7 +33,7 @@ struct BlockFactory {
   std::string name;
   /// Builds the block on the CPU, with the global generator seeded by the block's position.
   std::function<std::shared_ptr<Block>()> make;
-  /// Its time beside that of the other blocks, by which a pipeline's stages are balanced.
+  /// Its running time relative to the other blocks, by which a pipeline's stages are balanced.
   double cost = 1;
 };
 

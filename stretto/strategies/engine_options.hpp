@@ -1,4 +1,4 @@
-// How an Engine spreads and updates its model. Every rank gives the same.
+// How an Engine shards and updates its model. Every rank gives the same options.
 #pragma once
 
 #include <cstddef>
@@ -14,28 +14,34 @@ namespace stretto {
 /// Programs name these in order, so new ones go at the end.
 struct EngineOptions {
   Sharding sharding = Sharding::fsdp;
-  /// Shard within groups of this many consecutive data ranks, and replicate across them. 0 is all.
+  /// HSDP: shard within groups of this many consecutive data ranks, and replicate across the
+  /// groups. With 0, all data ranks are one group.
   int shard_group = 0;
-  /// The ranks that these two leave are data ranks, and `sharding` is among those.
+  /// The World's size divided by these two is the number of data ranks, among which `sharding`
+  /// applies.
   PipelineOptions pipeline;
   TensorParallelOptions tensor;
   Precision precision = Precision::fp32;
-  /// The innermost units keep only their inputs, and run again in backward.
+  /// Activation checkpointing: the innermost units keep only their inputs, and run again in
+  /// backward.
   bool recompute = false;
   /// The greatest global norm of the gradient. 0 does not clip.
   double clip = 0;
   std::vector<ParameterGroup> groups;
-  /// Without one, the rate is constant.
+  /// Without one, the learning rate is constant.
   LrSchedule schedule;
   /// Decides a blueprint's initial weights (0 if unset). If set, random numbers drawn inside units
   /// follow the step, microbatch and unit, and no longer the rank's global generator. Tensor ranks
   /// always have one.
   std::optional<std::uint64_t> seed;
-  /// Off, every transfer is waited for where it starts. The results are the same, bit for bit.
+  /// If false, every transfer is waited for where it starts. The results are the same, bit for bit.
   bool overlap = true;
   /// The gradients of parameters outside every unit are reduced in buckets of about this size.
   std::size_t bucket_bytes = std::size_t{16} << 20;
   /// Master weights, summed gradients and the optimizer live in host memory, and step on the CPU.
+  /// Gradients leave the GPU on their own stream during backward. The step waits for all of them,
+  /// since clipping needs the whole norm. A checkpoint does not record this option. On a CPU rank
+  /// it gives the same bits, and only costs memory.
   bool offload = false;
 };
 

@@ -1,5 +1,5 @@
 // Layers that tensor ranks split between them, and whose weight gradients a zero-bubble pipeline
-// can put off. They are built whole, with the parameters and initial values of LibTorch's layers.
+// can defer. They are built whole, with the parameters and initial values of LibTorch's layers.
 // Without an engine, or with one tensor rank, they are those layers.
 //
 //   stretto::Linear up{width, 4 * width, {.split = stretto::Split::columns}};
@@ -15,7 +15,7 @@
 #include <torch/nn/module.h>
 #include <torch/nn/pimpl.h>
 
-#include "stretto/strategies/unit_host.hpp"
+#include "stretto/strategies/engine_interface.hpp"
 #include "stretto/tensors/world.hpp"
 
 namespace stretto {
@@ -64,7 +64,7 @@ class LinearImpl : public torch::nn::Module, public detail::SplitLayer {
  private:
   friend class SplitRandom;
   std::optional<detail::ShardSpec> shard_spec_of(const std::string& parameter) const override;
-  void check_first_input(detail::UnitHost& host, const at::Tensor& input) const;
+  void check_first_input(detail::EngineInterface& engine, const at::Tensor& input) const;
 
   std::vector<std::int64_t> whole_shape_;
   LinearOptions options_;

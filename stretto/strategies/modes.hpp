@@ -10,7 +10,7 @@ namespace stretto {
 /// loss.
 enum class Precision { fp32, bf16, fp16 };
 
-/// What is cut among the ranks: nothing; optimizer state; gradients too; parameters too.
+/// What is sharded among the data ranks: nothing; optimizer state; gradients too; parameters too.
 enum class Sharding { ddp, zero1, zero2, fsdp };
 
 enum class PipelineSchedule { gpipe, one_f_one_b, interleaved, zero_bubble };

@@ -15,7 +15,7 @@ using LrSchedule = std::function<double(std::int64_t step, double lr)>;
 
 enum class Decay { constant, linear, cosine };
 
-/// A linear warm-up to the optimizer's rate, then a decay that reaches `min_lr` at step `steps`.
+/// A linear warm-up to the optimizer's `lr`, then a decay that reaches `min_lr` at step `steps`.
 struct WarmupDecay {
   std::int64_t warmup = 0;
   std::int64_t steps = 0;
@@ -35,7 +35,7 @@ struct ParameterInfo {
 /// that gets no parameter is an error.
 struct ParameterGroup {
   std::function<bool(const ParameterInfo&)> matches;
-  /// Multiplies the rate of every step.
+  /// Multiplies the learning rate of every step.
   double lr_scale = 1;
   std::optional<double> weight_decay;
 };

@@ -1,4 +1,4 @@
-// How tensor ranks divide a parameter. Modules are built, initialised and loaded whole, and cut
+// How tensor ranks divide a parameter. Modules are built, initialised and loaded whole, and split
 // only when an engine takes them, so their values never depend on the layout.
 #pragma once
 

@@ -9,7 +9,7 @@
 
 #include <torch/nn/modules/batchnorm.h>
 
-#include "stretto/strategies/unit_host.hpp"
+#include "stretto/strategies/engine_interface.hpp"
 
 namespace stretto {
 

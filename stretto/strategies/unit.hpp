@@ -17,7 +17,7 @@
 #include <torch/nn/pimpl.h>
 
 #include "stretto/runtime/error.hpp"
-#include "stretto/strategies/unit_host.hpp"
+#include "stretto/strategies/engine_interface.hpp"
 
 namespace stretto {
 namespace detail::inline strategies {
@@ -53,14 +53,14 @@ class UnitBase : public Attached {
   template <class Body, class... Args>
   auto call_as_unit(const torch::nn::Module& module, Body body, Args&&... arguments) {
     using Result = std::decay_t<std::invoke_result_t<Body&, Args...>>;
-    const std::shared_ptr<UnitHost> host = host_.lock();
-    if (!host) return Result(body(std::forward<Args>(arguments)...));
+    const std::shared_ptr<EngineInterface> engine = engine_.lock();
+    if (!engine) return Result(body(std::forward<Args>(arguments)...));
     std::optional<Result> result;
-    host->call(number_, module.is_training(), [&](bool recomputes) {
+    engine->call(number_, module.is_training(), [&](bool recomputes) {
       std::optional<Replay> replay;
       if (recomputes) replay = replay_of(module, body, arguments...);
-      host->run_forward([&] { result.emplace(body(std::forward<Args>(arguments)...)); },
-                        std::move(replay));
+      engine->run_forward([&] { result.emplace(body(std::forward<Args>(arguments)...)); },
+                          std::move(replay));
       return tensors_in(*result);
     });
     return std::move(*result);

@@ -11,7 +11,7 @@ namespace stretto::detail::inline tensors {
 
 std::vector<std::string> gather_bytes(const World& world, const std::string& own);
 
-/// By rank.
+/// Returns every rank's value, by rank.
 template <class T>
 std::vector<T> gather_values(const World& world, const T& own) {
   std::vector<T> all;

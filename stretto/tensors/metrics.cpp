@@ -22,7 +22,7 @@ PendingMetrics sum_metrics_async(const World& world, Metrics own) {
   // The label is part of the call's signature, so the names are compared at no further cost.
   const Future<Buffer> call =
       rank_context->submit([group = detail::Group{detail::WorldAccess::members(world)},
-                            buffer = rank_context->lend(values),
+                            buffer = rank_context->to_buffer(values),
                             label = fmt::format("metrics {}", own | std::views::keys)](
                                detail::Collectives& collectives) {
         return collectives.all_reduce(group, buffer, detail::DType::float64, Reduction::sum,

@@ -73,19 +73,21 @@ Stream RankContext::current_stream() const {
   return {current_stream_on(device_).native_handle()};
 }
 
-std::shared_ptr<Event> RankContext::now() { return runtime_.device().record(current_stream()); }
+std::shared_ptr<Event> RankContext::record_event() {
+  return runtime_.device().record(current_stream());
+}
 
-Buffer RankContext::lend(const at::Tensor& tensor) {
+Buffer RankContext::to_buffer(const at::Tensor& tensor) {
   if (!tensor.is_cpu() && tensor.device() != device_) {
     throw UsageError(fmt::format("a tensor is on {}, and this rank's device is {}",
                                  tensor.device().str(), device_.str()));
   }
   Buffer buffer = as_buffer(tensor);
-  if (!tensor.is_cpu()) buffer.ready = now();
+  if (!tensor.is_cpu()) buffer.ready = record_event();
   return buffer;
 }
 
-Buffer RankContext::receive(const Future<Buffer>& result) {
+Buffer RankContext::wait_on_stream(const Future<Buffer>& result) {
   Buffer buffer = wait(result);
   runtime_.device().wait(current_stream(), buffer.ready);
   return buffer;

@@ -1,5 +1,6 @@
 // This process's RankRuntime as LibTorch's threads see it. All ordering between a caller's stream
-// and the collectives' streams happens here: lend() on the way in, and receive() on the way out.
+// and the collectives' streams happens here: to_buffer() on the way in, and wait_on_stream() on the
+// way out.
 #pragma once
 
 #include <map>
@@ -29,12 +30,12 @@ class RankContext {
         [this, call = std::move(call)] { return call(runtime_.collectives()); });
   }
 
-  /// Happens after all that the caller's stream has been given.
-  std::shared_ptr<Event> now();
+  /// An event that happens once the caller's stream has done all that it has been given so far.
+  std::shared_ptr<Event> record_event();
   /// The tensor's memory, ready once the caller's stream has finished with it.
-  Buffer lend(const at::Tensor& tensor);
+  Buffer to_buffer(const at::Tensor& tensor);
   /// Waits for a result, and orders the caller's stream after it.
-  Buffer receive(const Future<Buffer>& result);
+  Buffer wait_on_stream(const Future<Buffer>& result);
 
   /// Returns once all that this thread has asked of NCCL is on its stream. Call it before returning
   /// to the program, whose own calls to NCCL must not overlap these, or pass them on some ranks.
@@ -57,7 +58,7 @@ class RankContext {
       return value;
     }
   }
-  /// The time spent in wait() and receive().
+  /// The time spent in wait() and wait_on_stream().
   Duration waited() const { return Duration(waited_); }
 
   /// Does nothing once the rank has left or failed.

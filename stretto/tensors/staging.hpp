@@ -21,13 +21,13 @@ at::Tensor upload(const at::Tensor& value, at::Device device);
 /// since a collective that was aborted leaves any bytes.
 at::Tensor download(RankContext& rank_context, const at::Tensor& value);
 
-/// Uninitialised, and pinned if the rank has a GPU. LibTorch would round its size up to a power of
-/// two. Freeing it waits for the device.
+/// An uninitialised host tensor, pinned if the rank has a GPU. LibTorch's own pinned allocator
+/// would round its size up to a power of two. Freeing it waits for the device.
 at::Tensor pinned_tensor(RankContext& rank_context, std::int64_t count, at::ScalarType type);
 
-/// Reads tensors, from any one thread that the RankContext has adopted, as the stream of the thread
-/// that made it had left them. Later work on that stream runs meanwhile, and must not write to
-/// them.
+/// Copies tensors to the host from a background thread, which must have called
+/// RankContext::adopt_thread. It sees the values that the maker's stream had reached when the
+/// reader was made. Later work on that stream runs meanwhile, and must not write to the tensors.
 class BackgroundReader {
  public:
   explicit BackgroundReader(at::Device device);

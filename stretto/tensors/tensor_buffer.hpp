@@ -8,9 +8,9 @@
 
 namespace stretto::detail::inline tensors {
 
-/// Of a contiguous tensor. It carries no event: RankContext::lend adds one.
+/// The tensor must be contiguous. The buffer carries no event: RankContext::to_buffer adds one.
 Buffer as_buffer(const at::Tensor& tensor);
-/// One-dimensional.
+/// The result has one dimension.
 at::Tensor as_tensor(const Buffer& buffer, const at::TensorOptions& options);
 
 /// Throws UsageError for a type that collectives cannot combine.

@@ -69,13 +69,13 @@ TensorGroup tensor_group(const World& world) {
           world.rank()};
 }
 
-/// A graph must not keep its rank in the job.
+/// What backward needs of a call. It holds the rank weakly, or a graph would keep it in the job.
 struct RecordedCall : torch::CustomClassHolder {
   std::weak_ptr<RankContext> rank_context;
   Group group;
   Rank rank = 0;
   Adjoint adjoint;
-  /// Among the group's calls. The loop sets it as the call starts.
+  /// The call's position in the group's call log. The loop sets it as the call starts.
   std::shared_ptr<std::uint64_t> position = std::make_shared<std::uint64_t>();
 };
 
@@ -110,7 +110,7 @@ bool needs_gradient(const at::Tensor& tensor) {
   return at::GradMode::is_enabled() && tensor.requires_grad();
 }
 
-// To write to a parameter, or to a view of one, is to set its value.
+// An in-place call on a parameter, or on a view of one, only sets its value and has no gradient.
 bool needs_gradient_in_place(const at::Tensor& tensor) {
   return needs_gradient(tensor) && !tensor.is_leaf() &&
          !(tensor.is_view() && detail::base_of_view(tensor).is_leaf());
@@ -170,7 +170,7 @@ Pending TensorGroup::start(Call call, const at::Tensor& input, const at::Tensor&
       });
   if (!result.is_cpu()) rank_context->await_launches();
   return Pending([=, rank_context = rank_context] {
-    rank_context->receive(done);
+    rank_context->wait_on_stream(done);
     if (is_in_place && !output.is_contiguous()) output.detach().copy_(result);
     return output;
   });
@@ -180,7 +180,7 @@ Pending TensorGroup::all_reduce(const at::Tensor& tensor, Reduction reduction) c
   const at::Tensor data = packed(tensor);
   // First, so that the call waits for its copy of the data too.
   Adjoint adjoint = needs_gradient_in_place(tensor) ? through(reduction, data, summed) : nullptr;
-  auto call = [reduction, buffer = rank_context->lend(data), options = labelled(data, purpose),
+  auto call = [reduction, buffer = rank_context->to_buffer(data), options = labelled(data, purpose),
                dtype = detail::dtype_of(data.scalar_type())](Collectives& collectives,
                                                              const Group& ranks) {
     return collectives.all_reduce(ranks, buffer, dtype, reduction, options);
@@ -190,7 +190,7 @@ Pending TensorGroup::all_reduce(const at::Tensor& tensor, Reduction reduction) c
 
 Pending TensorGroup::broadcast(const at::Tensor& tensor, Rank root) const {
   const at::Tensor data = packed(tensor);
-  auto call = [root, buffer = rank_context->lend(data), options = labelled(data, purpose)](
+  auto call = [root, buffer = rank_context->to_buffer(data), options = labelled(data, purpose)](
                   Collectives& collectives, const Group& ranks) {
     return collectives.broadcast(ranks, buffer, DType::uint8, ranks.members[root], options);
   };
@@ -208,7 +208,7 @@ Pending TensorGroup::all_gather(const at::Tensor& tensor) const {
   std::vector<std::int64_t> shape = data.sizes().vec();
   shape.insert(shape.begin(), std::ssize(group.members));
   const at::Tensor result = at::empty(shape, data.options());
-  auto call = [shard = rank_context->lend(data), whole = rank_context->lend(result),
+  auto call = [shard = rank_context->to_buffer(data), whole = rank_context->to_buffer(result),
                options = labelled(data, purpose)](Collectives& collectives, const Group& ranks) {
     return collectives.all_gather(ranks, shard, whole, DType::uint8, options);
   };
@@ -226,8 +226,8 @@ Pending TensorGroup::reduce_scatter(const at::Tensor& tensor, Reduction reductio
   }
   const at::Tensor result = at::empty(data.sizes().slice(1), data.options());
   // A copy, because the call may use its input as scratch space.
-  auto call = [reduction, whole = rank_context->lend(data.clone()),
-               shard = rank_context->lend(result), options = labelled(data, purpose),
+  auto call = [reduction, whole = rank_context->to_buffer(data.clone()),
+               shard = rank_context->to_buffer(result), options = labelled(data, purpose),
                dtype = detail::dtype_of(data.scalar_type())](Collectives& collectives,
                                                              const Group& ranks) {
     return collectives.reduce_scatter(ranks, whole, shard, dtype, reduction, options);
@@ -262,9 +262,10 @@ int World::size() const { return static_cast<int>(members_.size()); }
 int World::local_rank() const { return rank_context_->runtime().position().local_rank; }
 at::Device World::device() const { return rank_context_->device(); }
 
-// Users' actors may depend on their thread, if only through LibTorch's modes.
+// A user's actor may depend on which thread runs it, if only through LibTorch's thread-local modes.
 System& World::actors() const {
-  dynamic_cast<detail::AsioLoop&>(rank_context_->runtime().scope().loop()).admit_stand_ins(false);
+  dynamic_cast<detail::AsioLoop&>(rank_context_->runtime().scope().loop())
+      .allow_inline_progress(false);
   return rank_context_->runtime().system();
 }
 

@@ -68,7 +68,9 @@ class World {
   /// The World of these ranks, numbered in the order given. Only they call it.
   World subset(const std::vector<Rank>& ranks) const;
 
-  /// This process's actors. They are addressed by the ranks of the whole job.
+  /// This process's actors. They are addressed by the ranks of the whole job. Once this has been
+  /// called, blocking collectives no longer run the loop on the caller's thread, so small ones take
+  /// longer.
   System& actors() const;
 
   /// In place.

@@ -20,11 +20,12 @@
 
 namespace stretto::detail::inline transports {
 
-/// Calls of one group in one lane complete in order; no lane queues behind another's transfers.
+/// A lane is an independent queue of calls, like a communicator with its own stream. The calls of
+/// one group in one lane complete in order, and never queue behind another lane's transfers.
 enum class Lane { general, gather, reduce, tensor, pipeline, uneven_join, snapshot, checkpoint };
 
-/// The other lanes are for host memory only and stand outside the CallLog: ranks join their calls
-/// at different points of their programs.
+/// The lanes from `uneven_join` on take host memory only and are left out of the CallLog, because
+/// ranks make their calls at different points of their programs.
 constexpr bool is_logged(Lane lane) { return lane < Lane::uneven_join; }
 
 struct Group {
@@ -46,8 +47,9 @@ struct Transfer {
   Buffer buffer;
 };
 
-/// Loop thread only. Bad arguments throw UsageError. Any other error fails the rank's System and
-/// every call, and so does a call that waits for the stall timeout while none completes.
+/// Use it on the loop only. It asserts that. Bad arguments throw UsageError. Any other error fails
+/// the rank's System and every call, and so does a call that waits for the stall timeout while none
+/// completes.
 class Collectives {
  public:
   virtual ~Collectives() = default;

@@ -1,6 +1,6 @@
 // How far a rank has come in each sequence of collective calls that it shares with others. The loop
-// thread writes it, and another can read it however stuck that one is. A call that fails stays
-// open, so the record still shows the scene after the rank has failed.
+// writes it, and another thread can read it however stuck the loop is. A call that fails stays
+// open, so the record still shows where the rank was after it has failed.
 #pragma once
 
 #include <atomic>
@@ -37,7 +37,7 @@ struct FlightRecord {
     std::uint64_t number = 0;
     std::string what;
     std::vector<RankRun> members;
-    /// Whether it is part of the program's own order, and not a meeting or background work.
+    /// Whether it is part of the program's own order, and not a join or background work.
     bool is_logged = true;
   };
 
@@ -45,7 +45,7 @@ struct FlightRecord {
   std::map<std::uint64_t, std::uint64_t> made;
   /// The oldest unfinished call of each sequence that has one.
   std::vector<OpenCall> open;
-  /// The newest journalled call.
+  /// The newest call that is in the call log.
   std::string last;
   /// Its program is waiting for a result, and not computing.
   bool is_waiting = false;

@@ -28,7 +28,7 @@ Secret derive_secret(const Secret& secret, std::string_view purpose) {
   return derived;
 }
 
-// Its handler at exit would free what a rank's threads still use.
+// OpenSSL's own handler at exit would free what a rank's threads still use.
 void start_openssl() {
   check_openssl(OPENSSL_init_crypto(OPENSSL_INIT_NO_ATEXIT, nullptr) == 1, "start");
 }

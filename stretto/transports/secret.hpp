@@ -10,9 +10,9 @@ namespace stretto::detail::inline transports {
 using Secret = std::array<std::uint8_t, 32>;
 
 Secret make_secret();
-/// The same for all who know the text, and so no harder to guess than that.
+/// Gives the same key to all who know the text, so it is no harder to guess than the text is.
 Secret derive_secret(std::string_view text);
-/// One for each purpose. It tells nothing of `secret`.
+/// Derives a different key for each purpose. It reveals nothing of `secret`.
 Secret derive_secret(const Secret& secret, std::string_view purpose);
 
 /// Call it before any other use of OpenSSL.

@@ -135,7 +135,7 @@ TEST_F(RealLoop, ADroppedTimerNeverFiresEvenIfDue) {
   EXPECT_EQ(system.spawn<Tally>("tally").request(Race{}, 1min).get(), 1);
 }
 
-TEST_F(RealLoop, AWaitingThreadRunsTheLoopOnlyIfItIsAdmitted) {
+TEST_F(RealLoop, AWaitingThreadRunsTheLoopOnlyIfThatIsAllowed) {
   const detail::Scope scope(loop);
   const auto runs_here = [&] {
     const detail::InlineProgress inline_progress(loop);
@@ -143,16 +143,16 @@ TEST_F(RealLoop, AWaitingThreadRunsTheLoopOnlyIfItIsAdmitted) {
            std::this_thread::get_id();
   };
   EXPECT_FALSE(runs_here());
-  loop.admit_stand_ins(true);
+  loop.allow_inline_progress(true);
   // The loop's own thread may take the work for as long as it is still awake.
   while (!runs_here()) std::this_thread::sleep_for(1ms);
-  loop.admit_stand_ins(false);
+  loop.allow_inline_progress(false);
   EXPECT_FALSE(runs_here());
   loop.stop();
 }
 
-TEST_F(RealLoop, StandInsNeverOverlapAndLeaveNoWorkBehind) {
-  loop.admit_stand_ins(true);
+TEST_F(RealLoop, InlineRunsNeverOverlapAndLeaveNoWorkBehind) {
+  loop.allow_inline_progress(true);
   const auto tally = system.spawn<Tally>("tally");
   {
     std::vector<std::jthread> threads(3);
@@ -162,7 +162,7 @@ TEST_F(RealLoop, StandInsNeverOverlapAndLeaveNoWorkBehind) {
           const detail::InlineProgress inline_progress(loop);
           tally.send(Count{thread, number});
           if (number % 3 == 0) EXPECT_GT(tally.request(Total{}, 1min).get(), number);
-          // It outlasts a stand-in's patience.
+          // It takes longer than a thread runs an idle loop inline.
           if (number % 100 == 0) EXPECT_EQ(tally.request(Race{}, 1min).get(), 1);
         }
       });

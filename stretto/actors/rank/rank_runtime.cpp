@@ -202,7 +202,7 @@ RankRuntime::RankRuntime(DeviceChoice device, const std::optional<std::string>& 
   }
   parts_->connect_failures();
   // NCCL's calls must all come from one thread.
-  parts_->work->loop.admit_stand_ins(!uses_gpu);
+  parts_->work->loop.allow_inline_progress(!uses_gpu);
   parts_->work->loop.start("stretto-loop");
   if (auto& control = parts_->control) {
     control->membership.observe([&recorder = collectives().recorder()] { return recorder.read(); });

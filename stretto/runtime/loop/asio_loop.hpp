@@ -1,5 +1,6 @@
 // The real-time loop, on Boost.Asio. It sleeps when it has nothing to do. One thread at a time runs
-// it: its own, or one that stands in because it would otherwise only wait (see InlineProgress).
+// it: usually its own, but a thread that would otherwise only wait for it may run it inline. That
+// saves waking the loop's thread and being woken by it (see inline_progress.hpp).
 #pragma once
 
 #include <memory>
@@ -22,8 +23,8 @@ class Poller {
   virtual bool poll() = 0;
   /// Whether transfers are under way.
   virtual bool is_busy() const = 0;
-  /// Called on the loop's own thread. It has a descriptor or a timer wake the loop when there is
-  /// more to do, or returns false if there is already.
+  /// Called on the loop's own thread before it sleeps. Arranges for a descriptor or a timer to wake
+  /// the loop when there is more to do. Returns false if there is more already.
   virtual bool arm() = 0;
 };
 
@@ -42,18 +43,18 @@ class AsioLoop final : public Loop {
 
   /// For transports, which put their descriptors in the loop.
   boost::asio::io_context& context();
-  /// One at most. Set it, and set it back to null, while the loop does not run.
+  /// A loop has at most one poller. Set it, and set it back to null, while the loop does not run.
   void set_poller(Poller* poller);
 
-  /// Any thread. Admit them only if no work cares which thread runs it, and no handler on context()
-  /// touches anything that work does.
-  void admit_stand_ins(bool admits);
-  bool admits_stand_ins() const;
+  /// Any thread. Lets waiting threads run the loop inline. Allow that only if no work cares which
+  /// thread runs it, and no handler on context() touches anything that work does.
+  void allow_inline_progress(bool allows);
+  bool allows_inline_progress() const;
   /// Runs the loop on the calling thread until `is_done`, or until it has been idle for a moment.
-  /// The loop's own thread then carries on.
-  void stand_in(const std::function<bool()>& is_done) noexcept;
+  /// The loop's own thread then carries on, but may take up to 1 ms to notice a new message.
+  void run_inline(const std::function<bool()>& is_done) noexcept;
   /// Any thread. Has the loop's own thread look for work.
-  void start_agent();
+  void wake();
 
   TimePoint now() const override;
   bool is_current() const override;

@@ -1,5 +1,5 @@
-// What the interpreter that runs a rank needs to have a say in. A process has at most one, and a
-// C++ program has these defaults.
+// Hooks for an interpreter that embeds Stretto, which is how Python checks for Ctrl-C and keeps the
+// rules of its GIL. A process has at most one embedder. A C++ program has these defaults.
 #pragma once
 
 #include <exception>
@@ -25,7 +25,7 @@ Embedder& embedder();
 /// Call it before joining a job. The embedder is used until the process ends.
 void embed_in(Embedder& interpreter);
 
-/// For work that autograd calls.
+/// Runs `work` from an autograd hook or node, so that what it throws reaches the program unchanged.
 template <class Work>
 auto under_autograd(const Work& work) {
   try {

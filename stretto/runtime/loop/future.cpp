@@ -9,7 +9,7 @@ namespace detail::inline runtime {
 
 constexpr auto between_calls_to_embedder = std::chrono::milliseconds(100);
 
-void Outcome::settle(std::exception_ptr error) {
+void FutureState::settle(std::exception_ptr error) {
   std::vector<std::function<void()>> callbacks;
   {
     const std::scoped_lock lock(mutex_);
@@ -21,11 +21,11 @@ void Outcome::settle(std::exception_ptr error) {
   for (const auto& callback : callbacks) callback();
 }
 
-void Outcome::abandon() {
+void FutureState::abandon() {
   if (claim()) settle(std::make_exception_ptr(Error("the work was dropped before it was done")));
 }
 
-void Outcome::subscribe(std::function<void()> callback) {
+void FutureState::subscribe(std::function<void()> callback) {
   {
     const std::scoped_lock lock(mutex_);
     if (!settled()) {
@@ -36,12 +36,12 @@ void Outcome::subscribe(std::function<void()> callback) {
   callback();
 }
 
-void Outcome::wait() {
+void FutureState::wait() {
   if (settled()) return;
   if (Scope::current()) {
     throw UsageError("an actor may not block its loop: use co_await instead of get()");
   }
-  InlineProgress::serve_until([this] { return settled(); });
+  InlineProgress::run_until([this] { return settled(); });
   std::unique_lock lock(mutex_);
   while (!changed_.wait_for(lock, between_calls_to_embedder, [this] { return settled(); })) {
     lock.unlock();

@@ -7,32 +7,32 @@
 namespace stretto::detail::inline runtime {
 namespace {
 
-// How a future's wait finds the loop, of which it knows nothing.
+// A Future knows no loop, so its wait finds the loop through this.
 thread_local InlineProgress* current = nullptr;
 
 }  // namespace
 
 InlineProgress::InlineProgress(Loop& loop)
     : loop_(dynamic_cast<AsioLoop*>(&loop)), outer_(std::exchange(current, this)) {
-  if (loop_ && (!loop_->admits_stand_ins() || loop_->is_current())) loop_ = nullptr;
-  if (outer_ && std::exchange(outer_->has_posted_, false)) outer_->loop_->start_agent();
+  if (loop_ && (!loop_->allows_inline_progress() || loop_->is_current())) loop_ = nullptr;
+  if (outer_ && std::exchange(outer_->has_posted_, false)) outer_->loop_->wake();
 }
 
 InlineProgress::~InlineProgress() {
   current = outer_;
-  if (has_posted_) loop_->start_agent();
+  if (has_posted_) loop_->wake();
 }
 
-bool InlineProgress::takes_charge(const AsioLoop& loop) {
+bool InlineProgress::defers_wake(const AsioLoop& loop) {
   if (!current || current->loop_ != &loop) return false;
   return current->has_posted_ = true;
 }
 
-void InlineProgress::serve_until(const std::function<bool()>& is_done) {
+void InlineProgress::run_until(const std::function<bool()>& is_done) {
   InlineProgress* const own = current;
   if (!own || !own->loop_ || own->loop_->is_current()) return;
   own->has_posted_ = false;
-  own->loop_->stand_in(is_done);
+  own->loop_->run_inline(is_done);
 }
 
 }  // namespace stretto::detail::inline runtime

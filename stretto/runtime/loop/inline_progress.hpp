@@ -13,16 +13,17 @@ class AsioLoop;
 
 class InlineProgress {
  public:
-  /// It does nothing unless the loop admits stand-ins.
+  /// It does nothing unless the loop allows inline progress.
   explicit InlineProgress(Loop& loop);
   ~InlineProgress();
   InlineProgress(const InlineProgress&) = delete;
   InlineProgress& operator=(const InlineProgress&) = delete;
 
-  /// Whether the calling thread will see to it that what it has just posted to `loop` is run.
-  static bool takes_charge(const AsioLoop& loop);
-  /// For a thread that is about to block. Returns once `is_done`, or when the loop falls idle.
-  static void serve_until(const std::function<bool()>& is_done);
+  /// Called after a post to `loop`. True if the calling thread will run that work itself or wake
+  /// the loop later, so that the post need not wake it.
+  static bool defers_wake(const AsioLoop& loop);
+  /// Called by a thread that is about to block. Runs the loop until `is_done`, or until it is idle.
+  static void run_until(const std::function<bool()>& is_done);
 
  private:
   AsioLoop* loop_;

@@ -16,16 +16,17 @@ class PollBudget {
 
   bool is_worthwhile() const { return is_worthwhile_; }
 
-  /// The loop slept for so long, and woke to a message or to something else.
+  /// Reports a sleep of the loop. A short one that a message ended would have been saved by
+  /// polling.
   void slept(Duration duration, bool until_a_message) {
     if (!until_a_message || duration > 2 * length) return;
     if (chances_to_skip_ > 0) --chances_to_skip_;
     is_worthwhile_ = chances_to_skip_ == 0;
   }
 
-  void paid() { penalty_ = 1; }
+  void note_hit() { penalty_ = 1; }
 
-  void was_in_vain() {
+  void note_miss() {
     constexpr int greatest_penalty = 256;
     is_worthwhile_ = false;
     chances_to_skip_ = penalty_;

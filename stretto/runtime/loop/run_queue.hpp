@@ -15,7 +15,7 @@ class RunQueue {
   RunQueue() = default;
   RunQueue(const RunQueue&) = delete;
   RunQueue& operator=(const RunQueue&) = delete;
-  /// Work that is dropped may post more.
+  /// Destroying an item may post another, so this drains the queue.
   ~RunQueue() {
     while (const auto dropped = take()) continue;
   }
@@ -27,17 +27,18 @@ class RunQueue {
     has_posted_.store(true, std::memory_order_release);
   }
 
-  /// Any thread. The loop's thread goes round once more. True if the caller must wake it.
-  bool start_agent() {
+  /// Any thread. Makes the loop's thread look for work once more before it sleeps. True if it is
+  /// asleep already, so that the caller must wake it.
+  bool wake() {
     const std::scoped_lock lock(mutex_);
-    is_started_ = true;
+    is_wake_requested_ = true;
     return std::exchange(is_asleep_, false);
   }
 
-  /// The loop's thread. False if it has been summoned, and so must stay awake.
+  /// For the loop's thread. False if a wake-up has been requested, so that it must stay awake.
   bool fall_asleep() {
     const std::scoped_lock lock(mutex_);
-    return is_asleep_ = !std::exchange(is_started_, false);
+    return is_asleep_ = !std::exchange(is_wake_requested_, false);
   }
   void wake_up() {
     const std::scoped_lock lock(mutex_);
@@ -59,7 +60,7 @@ class RunQueue {
       const std::scoped_lock lock(mutex_);
       batch_.swap(posted_);
       has_posted_.store(false, std::memory_order_relaxed);
-      is_started_ = false;
+      is_wake_requested_ = false;
     }
     return std::exchange(batch_[next_++], nullptr);
   }
@@ -68,7 +69,7 @@ class RunQueue {
   std::mutex mutex_;
   std::vector<std::function<void()>> posted_;
   std::atomic<bool> has_posted_ = false;
-  bool is_started_ = false;
+  bool is_wake_requested_ = false;
   bool is_asleep_ = false;
   std::vector<std::function<void()>> batch_;
   std::size_t next_ = 0;

@@ -5,13 +5,13 @@
 namespace stretto::detail::inline runtime {
 namespace {
 
-// How a coroutine finds its owner: the language hands it nothing else when it starts.
+// A coroutine finds its scope through this, since the language hands it nothing when it starts.
 thread_local Scope* current_scope = nullptr;
 
 }  // namespace
 
 // Outlives the scope, so that late callbacks from other threads find it closed.
-struct Scope::Gate : std::enable_shared_from_this<Gate> {
+struct Scope::SharedState : std::enable_shared_from_this<SharedState> {
   // Null once cancelled. Written under the mutex, and only where the loop cannot be running
   // anything else, so the loop's thread reads it freely.
   Scope* scope = nullptr;
@@ -36,36 +36,39 @@ struct Scope::Gate : std::enable_shared_from_this<Gate> {
   }
 };
 
-Scope::Scope(Loop& loop) : loop_(loop), gate_(std::make_shared<Gate>()) { gate_->scope = this; }
+Scope::Scope(Loop& loop) : loop_(loop), shared_(std::make_shared<SharedState>()) {
+  shared_->scope = this;
+}
 
 Scope::~Scope() { cancel(std::make_exception_ptr(Error("the rank has shut down"))); }
 
 Scope* Scope::current() { return current_scope; }
 
-Scope::Entry::Entry(Scope& scope) : scope_(scope), outer_(std::exchange(current_scope, &scope)) {
+Scope::Activation::Activation(Scope& scope)
+    : scope_(scope), outer_(std::exchange(current_scope, &scope)) {
   scope_.loop_.assert_on_loop();
-  ++scope_.entries_;
+  ++scope_.activations_;
 }
 
-Scope::Entry::~Entry() {
-  --scope_.entries_;
+Scope::Activation::~Activation() {
+  --scope_.activations_;
   current_scope = outer_;
 }
 
 std::function<void()> Scope::bind(std::function<void()> work) const {
-  return [gate = gate_, work = std::move(work)] { gate->post(work); };
+  return [shared = shared_, work = std::move(work)] { shared->post(work); };
 }
 
-void Scope::post(std::function<void()> work) const { gate_->post(std::move(work)); }
+void Scope::post(std::function<void()> work) const { shared_->post(std::move(work)); }
 
 void Scope::submit(std::function<void()> work,
                    std::function<void(std::exception_ptr)> refuse) const {
-  gate_->post(std::move(work), std::move(refuse));
+  shared_->post(std::move(work), std::move(refuse));
 }
 
 Timer Scope::after(Duration delay, std::function<void()> work) const {
-  return loop_.call_at(later(loop_.now(), delay), [gate = gate_, work = std::move(work)] {
-    if (gate->scope) gate->scope->run(work);
+  return loop_.call_at(later(loop_.now(), delay), [shared = shared_, work = std::move(work)] {
+    if (shared->scope) shared->scope->run(work);
   });
 }
 
@@ -78,12 +81,12 @@ Future<> Scope::sleep(Duration delay) const {
 void Scope::cancel(std::exception_ptr cause) {
   if (cause_) return;
   loop_.assert_on_loop();
-  invariant(entries_ == 0, "no scope is cancelled by its own code");
+  invariant(activations_ == 0, "no scope is cancelled by its own code");
   cause_ = std::move(cause);
   {
-    const std::scoped_lock lock(gate_->mutex);
-    gate_->scope = nullptr;
-    gate_->cause = cause_;
+    const std::scoped_lock lock(shared_->mutex);
+    shared_->scope = nullptr;
+    shared_->cause = cause_;
   }
   // Newest first: a coroutine may refer to the variables of the one that called it.
   while (!frames_.empty()) std::coroutine_handle<>(frames_.back()).destroy();
@@ -93,19 +96,19 @@ Frame::Frame() : scope_(Scope::current()) {
   if (!scope_) throw UsageError("a coroutine that returns a Future must be called from an actor");
 }
 
-void Frame::begin(std::coroutine_handle<> handle, std::shared_ptr<Outcome> outcome) {
-  outcome_ = std::move(outcome);
+void Frame::begin(std::coroutine_handle<> handle, std::shared_ptr<FutureState> state) {
+  state_ = std::move(state);
   place_ = scope_->frames_.insert(scope_->frames_.end(), handle);
 }
 
-void Frame::resume_after(Outcome& awaited) {
+void Frame::resume_after(FutureState& awaited) {
   awaited.subscribe(scope_->bind([handle = *place_] { handle.resume(); }));
 }
 
 Frame::~Frame() {
-  if (!outcome_) return;
+  if (!state_) return;
   scope_->frames_.erase(place_);
-  outcome_->settle(scope_->cause_ ? scope_->cause_ : error_);
+  state_->settle(scope_->cause_ ? scope_->cause_ : error_);
 }
 
 }  // namespace stretto::detail::inline runtime

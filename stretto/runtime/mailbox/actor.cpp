@@ -32,8 +32,8 @@ Rank Actor::sender() const { return cell().sender(); }
 
 TimePoint Actor::now() const { return cell().registry().loop().now(); }
 
-std::shared_ptr<detail::Port> Actor::adopt(const std::string& name,
-                                           detail::ActorInstance instance) {
+std::shared_ptr<detail::Port> Actor::start_actor(const std::string& name,
+                                                 detail::ActorInstance instance) {
   detail::Registry& registry = cell().registry();
   registry.reserve(name);
   registry.start(name, std::move(instance), cell_);

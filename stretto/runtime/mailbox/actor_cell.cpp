@@ -35,8 +35,8 @@ void ActorCell::start(ActorInstance instance, ActorCell* supervisor) {
   if (supervisor) supervisor->children_.push_back(this);
   state_ = State::running;
   gone_ = {};
-  mailbox_.emplace_front(Signal([this] { guard([this] { instance_.actor->on_start(); }); }));
-  // Not now: the supervisor is in the middle of its own handler.
+  mailbox_.emplace_front(SystemMessage([this] { guard([this] { instance_.actor->on_start(); }); }));
+  // The first message is handled later, since the supervisor is in the middle of its own handler.
   registry_.scope().post([this] { pump(); });
 }
 
@@ -56,7 +56,7 @@ void ActorCell::deliver(Delivery&& delivery) {
 void ActorCell::report_lost(Rank peer, const std::string& reason) {
   registry_.loop().assert_on_loop();
   if (state_ != State::running) return;
-  mailbox_.emplace_back(Signal(
+  mailbox_.emplace_back(SystemMessage(
       [this, peer, reason] { guard([&] { instance_.actor->on_peer_lost(peer, reason); }); }));
   pump();
 }
@@ -69,7 +69,7 @@ void ActorCell::pump() {
     if (auto* delivery = std::get_if<Delivery>(&item)) {
       handle(std::move(*delivery));
     } else {
-      std::get<Signal>(item)();
+      std::get<SystemMessage>(item)();
     }
   }
   pumping_ = false;
@@ -108,7 +108,7 @@ void ActorCell::finish(const Delivery& delivery, const std::exception_ptr& error
   if (delivery.envelope.reply) {
     error ? delivery.envelope.reply->fail(error) : delivery.envelope.reply->fulfil();
   }
-  delivery.return_room();
+  delivery.return_credit();
 }
 
 std::function<void()> ActorCell::while_alive(std::function<void()> work) {
@@ -147,9 +147,9 @@ Future<> ActorCell::stop() {
   registry_.loop().assert_on_loop();
   if (!instance_.actor) return {};
   Future<> gone = gone_.future();
-  mailbox_.emplace_back(Signal([this] {
+  mailbox_.emplace_back(SystemMessage([this] {
     state_ = State::ending;
-    const Future<> done = scope_->run([this] { return wind_down(); });
+    const Future<> done = scope_->run([this] { return stop_with_children(); });
     done.on_ready(while_alive([this, done] {
       if (done.error()) return escalate({address_, done.error()});
       kill(std::make_exception_ptr(
@@ -160,7 +160,7 @@ Future<> ActorCell::stop() {
   return gone;
 }
 
-Future<> ActorCell::wind_down() {
+Future<> ActorCell::stop_with_children() {
   while (!children_.empty()) co_await children_.back()->stop();
   co_await instance_.actor->on_stop();
 }
@@ -193,12 +193,13 @@ void ActorCell::destroy_actor(const std::exception_ptr& cause) {
   if (scope_) scope_->cancel(cause);
   instance_ = {};
   scope_.reset();
-  std::erase_if(mailbox_, [](const auto& item) { return std::holds_alternative<Signal>(item); });
+  std::erase_if(mailbox_,
+                [](const auto& item) { return std::holds_alternative<SystemMessage>(item); });
   state_ = State::gone;
   end_cause_ = cause;
   pauses_ = 0;
   ++generation_;
-  registry_.vacate(*this);
+  registry_.release_name(*this);
   gone_.fulfil();
 }
 

@@ -1,6 +1,7 @@
-// One name on a rank: its mailbox, and the actor that bears the name, if any does. The mailbox
-// exists before the actor and outlasts a restart. Every envelope that enters it is finished exactly
-// once, which answers it and returns its room. Loop thread only.
+// One name on a rank: its mailbox, and the actor that has the name, if any does. The mailbox exists
+// before the actor and outlasts a restart. Every envelope that enters it is finished exactly once,
+// which answers a request and returns the sender's credit. Use it on the loop only. It asserts
+// that.
 #pragma once
 
 #include <deque>
@@ -16,7 +17,7 @@ class Registry;
 struct Delivery {
   Envelope envelope;
   Rank from = 0;
-  std::function<void()> return_room;
+  std::function<void()> return_credit;
 };
 
 class ActorCell {
@@ -40,7 +41,7 @@ class ActorCell {
   void pause(const Future<>& wait);
   /// Fails the actor if `task` does.
   void watch(const Future<>& task);
-  /// Calls the actor's own code, which fails it by throwing.
+  /// Calls the actor's own code. If that throws, the actor fails.
   void guard(const std::function<void()>& work);
 
   /// Ready once the actor has handled what is in its mailbox and is gone.
@@ -49,14 +50,15 @@ class ActorCell {
   void kill(const std::exception_ptr& cause);
 
  private:
-  // `ending`: it takes no more envelopes, and is about to go.
+  // In `ending` the actor takes no more envelopes, and is about to be destroyed.
   enum class State { unborn, running, ending, gone };
-  using Signal = std::function<void()>;
+  /// A call of on_start, on_peer_lost or on_stop. It waits in the mailbox like any other message.
+  using SystemMessage = std::function<void()>;
 
   void pump();
   void handle(Delivery&& delivery);
   void finish(const Delivery& delivery, const std::exception_ptr& error);
-  Future<> wind_down();
+  Future<> stop_with_children();
   void fail(const Failure& failure);
   void escalate(const Failure& failure);
   void destroy_actor(const std::exception_ptr& cause);
@@ -66,12 +68,13 @@ class ActorCell {
 
   Registry& registry_;
   const Address address_;
-  std::deque<std::variant<Delivery, Signal>> mailbox_;
+  std::deque<std::variant<Delivery, SystemMessage>> mailbox_;
   State state_ = State::unborn;
   int pauses_ = 0;
   bool pumping_ = false;
   Rank sender_ = 0;
-  // Counts the actors that have gone, to tell their leftovers from the present one's.
+  // Counts the actors that have had this name, so that a late callback of an earlier one is
+  // ignored.
   std::uint64_t generation_ = 0;
   std::exception_ptr end_cause_;
   Promise<> gone_;

@@ -16,7 +16,8 @@ Future<> Outbox::send(Envelope envelope) {
   if (closed_) std::rethrow_exception(closed_);
   const bool has_room = parked_.empty() && unhandled_bytes_ < registry_.options().mailbox_bytes;
   if (has_room && !envelope.reply) {
-    // It leaves at once if no earlier envelope is still on its way to the loop, where this is.
+    // On the loop, an envelope for another rank can leave at once, unless an earlier one is still
+    // in the loop's queue.
     if (!remote_ || !registry_.loop().is_current() || posted_ > 0) {
       admit(std::move(envelope), {});
       return {};

@@ -1,5 +1,6 @@
-// The sending end of one mailbox. It lets an envelope go while less than a mailbox's worth from
-// this rank is unhandled, and parks the rest in order. Any thread may send.
+// The sending end of one mailbox, with credit-based flow control. An envelope leaves while this
+// rank has less than a mailbox's capacity unhandled there. The rest are parked, in order, until
+// credit comes back. Any thread may send.
 #pragma once
 
 #include <atomic>
@@ -22,15 +23,16 @@ class Outbox final : public Port, public std::enable_shared_from_this<Outbox> {
   bool is_remote() const override { return remote_; }
   Future<> send(Envelope envelope) override;
 
-  // The rest is for the loop's thread.
+  // These three assert that they are called on the loop.
 
-  /// Where its envelopes go, unless it is remote.
+  /// The cell that its envelopes go to. Only an outbox to this rank has one.
   ActorCell& cell();
-  /// Envelopes of this cost have been handled.
+  /// Returns credit, because envelopes of this cost have been handled.
   void release(std::size_t cost_bytes);
-  /// Ready once nothing that is now parked still is.
+  /// Ready once all the envelopes that are parked now have left.
   Future<> drained();
-  /// From here on, sending throws `cause` and the registry is never touched.
+  /// Sending throws `cause` from now on, and never touches the registry. Call it on the loop, or on
+  /// an outbox that no other thread has seen yet.
   void close(const std::exception_ptr& cause);
 
  private:

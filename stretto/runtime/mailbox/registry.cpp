@@ -42,7 +42,7 @@ void Registry::reserve(const std::string& name) {
   }
 }
 
-void Registry::vacate(const ActorCell& cell) {
+void Registry::release_name(const ActorCell& cell) {
   loop().assert_on_loop();
   std::erase(top_cells_, &cell);
   const std::scoped_lock lock(mutex_);
@@ -60,9 +60,9 @@ ActorCell& Registry::cell(const std::string& name) {
 void Registry::start(const std::string& name, ActorInstance instance, ActorCell* supervisor) {
   loop().assert_on_loop();
   if (end_cause_) return;
-  ActorCell& home = cell(name);
-  if (!supervisor) top_cells_.push_back(&home);
-  home.start(std::move(instance), supervisor);
+  ActorCell& named = cell(name);
+  if (!supervisor) top_cells_.push_back(&named);
+  named.start(std::move(instance), supervisor);
 }
 
 Future<> Registry::stop(const std::string& name) {
@@ -78,11 +78,11 @@ void Registry::dispatch(Outbox& outbox, Envelope&& envelope, TimePoint deadline)
   }
   const Address& to = outbox.address();
   const std::uint64_t request = envelope.reply ? router_.track(to, envelope, deadline) : 0;
-  auto return_room = [&outbox, bytes = envelope.cost_bytes] { outbox.release(bytes); };
+  auto return_credit = [&outbox, bytes = envelope.cost_bytes] { outbox.release(bytes); };
   if (!outbox.is_remote()) {
-    outbox.cell().deliver({std::move(envelope), rank_, return_room});
+    outbox.cell().deliver({std::move(envelope), rank_, return_credit});
   } else if (!router_.forward(to, std::move(envelope), request)) {
-    return_room();
+    return_credit();
   }
 }
 

@@ -1,5 +1,5 @@
-// The inside of a System: the cells and outboxes of one rank, by name, and how they all end.
-// Loop thread only, unless noted.
+// The inside of a System: the cells and outboxes of one rank, by name, and how they all end. Unless
+// noted, use it on the loop only. It asserts that.
 #pragma once
 
 #include <map>
@@ -31,8 +31,8 @@ class Registry {
 
   void start(const std::string& name, ActorInstance instance, ActorCell* supervisor);
   Future<> stop(const std::string& name);
-  /// The cell's actor has gone.
-  void vacate(const ActorCell& cell);
+  /// Frees the name of a cell whose actor has gone.
+  void release_name(const ActorCell& cell);
 
   void dispatch(Outbox& outbox, Envelope&& envelope, TimePoint deadline);
   /// Made on first use. It lasts as long as the registry.

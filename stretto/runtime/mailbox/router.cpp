@@ -8,7 +8,7 @@
 
 namespace stretto::detail::inline runtime {
 
-// A packet is one of these heads, then the encoded message or reply.
+// A packet is one of these headers, then the encoded message or reply.
 struct Router::EnvelopeHeader {
   std::string name;
   std::uint64_t type;
@@ -16,13 +16,13 @@ struct Router::EnvelopeHeader {
   std::uint64_t request;
 };
 
-struct Router::ReplyHead {
+struct Router::ReplyHeader {
   std::uint64_t request;
   std::optional<std::string> error;
   bool refused;
 };
 
-struct Router::RoomHead {
+struct Router::CreditHeader {
   std::string name;
   std::uint64_t bytes;
 };
@@ -50,13 +50,13 @@ std::uint64_t Router::track(const Address& to, const Envelope& request, TimePoin
   return id;
 }
 
-template <class Head>
-void Router::post(Rank to, Head head, Packet&& body) {
+template <class Header>
+void Router::post(Rank to, Header header, Packet&& body) {
   if (lost_.contains(to)) return;
-  const std::variant<EnvelopeHeader, ReplyHead, RoomHead> any(std::move(head));
-  constexpr std::size_t usual_head_bytes = 96;
+  const std::variant<EnvelopeHeader, ReplyHeader, CreditHeader> any(std::move(header));
+  constexpr std::size_t usual_header_bytes = 96;
   Packet front;
-  front.bytes.reserve(usual_head_bytes + body.bytes.size());
+  front.bytes.reserve(usual_header_bytes + body.bytes.size());
   wire::Writer(&front).write(any);
   body.bytes = std::move(front.bytes.append(body.bytes));
   transport_->post(to, std::move(body));
@@ -87,70 +87,70 @@ void Router::receive(Rank from, Packet packet) {
   registry_.loop().assert_on_loop();
   try {
     wire::Reader reader(packet);
-    const auto head = reader.read<std::variant<EnvelopeHeader, ReplyHead, RoomHead>>();
+    const auto header = reader.read<std::variant<EnvelopeHeader, ReplyHeader, CreditHeader>>();
     packet.bytes.erase(0, reader.position());
-    std::visit([&](const auto& held) { accept(from, held, std::move(packet)); }, head);
+    std::visit([&](const auto& held) { accept(from, held, std::move(packet)); }, header);
   } catch (const Error& error) {
     registry_.fail(
         std::make_exception_ptr(Error(fmt::format("from rank {}: {}", from, error.what()))));
   }
 }
 
-void Router::accept(Rank from, const EnvelopeHeader& head, Packet&& body) {
-  Envelope envelope{.type = head.type, .payload = {.packet = std::move(body)}};
-  if (head.request != 0) {
+void Router::accept(Rank from, const EnvelopeHeader& header, Packet&& body) {
+  Envelope envelope{.type = header.type, .payload = {.packet = std::move(body)}};
+  if (header.request != 0) {
     const Future<Payload> reply = envelope.reply.emplace().future();
     reply.on_ready(registry_.scope().bind(
-        [this, from, request = head.request, reply] { answer(from, request, reply); }));
+        [this, from, request = header.request, reply] { answer(from, request, reply); }));
   }
-  const Address key{from, head.name};
-  auto found = inlets_.find(key);
-  if (found == inlets_.end()) {
-    found = inlets_.emplace(key, Inlet{*this, from, registry_.cell(head.name)}).first;
+  const Address key{from, header.name};
+  auto found = accounts_.find(key);
+  if (found == accounts_.end()) {
+    found = accounts_.emplace(key, CreditAccount{*this, from, registry_.cell(header.name)}).first;
   }
-  Inlet& inlet = found->second;
-  inlet.cell.deliver(
-      {std::move(envelope), from, [&inlet, bytes = head.cost_bytes] { inlet.return_room(bytes); }});
+  CreditAccount& account = found->second;
+  account.cell.deliver({std::move(envelope), from,
+                        [&account, bytes = header.cost_bytes] { account.return_credit(bytes); }});
 }
 
 void Router::answer(Rank to, std::uint64_t request, const Future<Payload>& reply) {
-  ReplyHead head{.request = request};
+  ReplyHeader header{.request = request};
   Packet body;
   try {
     body = reply.get().packet;
   } catch (const Refusal& refusal) {
-    head.error = refusal.what();
-    head.refused = true;
+    header.error = refusal.what();
+    header.refused = true;
   } catch (...) {
-    head.error = message_of(std::current_exception());
+    header.error = message_of(std::current_exception());
   }
-  post(to, std::move(head), std::move(body));
+  post(to, std::move(header), std::move(body));
 }
 
-void Router::accept(Rank from, const ReplyHead& head, Packet&& body) {
-  const auto open = requests_.find(head.request);
+void Router::accept(Rank from, const ReplyHeader& header, Packet&& body) {
+  const auto open = requests_.find(header.request);
   if (open == requests_.end() || open->second.to != from) return;  // It timed out.
   const Promise<Payload>& reply = open->second.reply;
-  if (!head.error) {
+  if (!header.error) {
     reply.fulfil({.packet = std::move(body)});
-  } else if (head.refused) {
-    reply.fail(std::make_exception_ptr(Refusal(*head.error)));
+  } else if (header.refused) {
+    reply.fail(std::make_exception_ptr(Refusal(*header.error)));
   } else {
-    reply.fail(std::make_exception_ptr(PeerError(fmt::format("rank {}: {}", from, *head.error))));
+    reply.fail(std::make_exception_ptr(PeerError(fmt::format("rank {}: {}", from, *header.error))));
   }
 }
 
-// Room goes back in halves of a mailbox. A sender waits only with a whole mailbox unhandled, so
-// it never waits for room that is held back here.
-void Router::Inlet::return_room(std::size_t bytes) {
+// Credit goes back in batches of half a mailbox. A sender waits only when it has a whole mailbox
+// unhandled, so it never waits for credit that is held back here.
+void Router::CreditAccount::return_credit(std::size_t bytes) {
   owed_bytes += bytes;
   if (owed_bytes >= router.registry_.options().mailbox_bytes / 2) {
-    router.post(from, RoomHead{cell.address().name, std::exchange(owed_bytes, 0)}, {});
+    router.post(from, CreditHeader{cell.address().name, std::exchange(owed_bytes, 0)}, {});
   }
 }
 
-void Router::accept(Rank from, const RoomHead& head, Packet&& /*body*/) {
-  registry_.outbox({from, head.name})->release(head.bytes);
+void Router::accept(Rank from, const CreditHeader& header, Packet&& /*body*/) {
+  registry_.outbox({from, header.name})->release(header.bytes);
 }
 
 void Router::lose(Rank peer, const std::string& reason) {

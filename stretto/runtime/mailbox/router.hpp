@@ -1,6 +1,6 @@
-// What a rank's actors say to other ranks: envelopes, replies and returned mailbox room, as
-// packets. It also keeps every open request, local ones too, so that each ends by its deadline.
-// Loop thread only.
+// Turns what a rank's actors send to other ranks into packets and back: envelopes, replies and
+// mailbox credit. It also keeps every open request, local ones too, so that each ends by its
+// deadline. Use it on the loop only. It asserts that.
 #pragma once
 
 #include <map>
@@ -20,9 +20,9 @@ class Router final : public Transport::Receiver {
   Router(Registry& registry, Transport* transport);
   ~Router() override;
 
-  /// Returns the request's number, which is never 0.
+  /// Starts the request's deadline. Returns its number, which is never 0.
   std::uint64_t track(const Address& to, const Envelope& request, TimePoint deadline);
-  /// False, with the request failed, if the rank is lost.
+  /// Sends the envelope. If the rank is lost, it fails the request and returns false.
   bool forward(const Address& to, Envelope&& envelope, std::uint64_t request);
   Future<> flush();
   void fail_requests(const std::exception_ptr& cause);
@@ -32,17 +32,17 @@ class Router final : public Transport::Receiver {
 
  private:
   struct EnvelopeHeader;
-  struct ReplyHead;
-  struct RoomHead;
+  struct ReplyHeader;
+  struct CreditHeader;
   struct OpenRequest {
     Rank to;
     Promise<Payload> reply;
     Timer deadline;
   };
 
-  /// From one rank to one name here.
-  struct Inlet {
-    void return_room(std::size_t bytes);
+  /// The credit that one mailbox here owes to one sending rank.
+  struct CreditAccount {
+    void return_credit(std::size_t bytes);
 
     Router& router;
     Rank from;
@@ -50,11 +50,11 @@ class Router final : public Transport::Receiver {
     std::size_t owed_bytes = 0;
   };
 
-  template <class Head>
-  void post(Rank to, Head head, Packet&& body);
-  void accept(Rank from, const EnvelopeHeader& head, Packet&& body);
-  void accept(Rank from, const ReplyHead& head, Packet&& body);
-  void accept(Rank from, const RoomHead& head, Packet&& body);
+  template <class Header>
+  void post(Rank to, Header header, Packet&& body);
+  void accept(Rank from, const EnvelopeHeader& header, Packet&& body);
+  void accept(Rank from, const ReplyHeader& header, Packet&& body);
+  void accept(Rank from, const CreditHeader& header, Packet&& body);
   void answer(Rank to, std::uint64_t request, const Future<Payload>& reply);
 
   Registry& registry_;
@@ -62,7 +62,7 @@ class Router final : public Transport::Receiver {
   std::map<std::uint64_t, OpenRequest> requests_;
   std::uint64_t last_request_ = 0;
   // By the sender's rank and the receiver's name.
-  std::map<Address, Inlet> inlets_;
+  std::map<Address, CreditAccount> accounts_;
   std::unordered_map<Rank, std::exception_ptr> lost_;
 };
 

@@ -12,8 +12,8 @@ System::~System() = default;
 
 Rank System::rank() const { return registry_->rank(); }
 
-std::shared_ptr<detail::Port> System::adopt(const std::string& name,
-                                            detail::ActorInstance instance) {
+std::shared_ptr<detail::Port> System::start_actor(const std::string& name,
+                                                  detail::ActorInstance instance) {
   registry_->reserve(name);
   auto kept = std::make_shared<detail::ActorInstance>(std::move(instance));
   registry_->scope().post([registry = registry_.get(), name, kept] {

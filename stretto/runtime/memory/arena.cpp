@@ -69,7 +69,8 @@ void Arena::absorb_next(Blocks::iterator block) {
   blocks_.erase(next);
 }
 
-// Segments that were too small go first, so the arena never holds a size that it has outgrown.
+// Unused segments, which were too small, are unmapped first. So the arena does not keep every size
+// that it has outgrown.
 bool Arena::grow(std::size_t bytes) {
   unmap_unused();
   bytes = round_up(std::max(bytes, segment_bytes_), huge_page_bytes);

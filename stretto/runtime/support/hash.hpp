@@ -11,7 +11,7 @@ namespace stretto::detail::inline runtime {
 
 std::uint64_t hash_bytes(std::string_view bytes);
 
-/// Of values that can travel in a message. Their types count as well as their values.
+/// Hashes values that can travel in a message. Their types count as well as their values.
 template <class... Ts>
 std::uint64_t hash_of(const Ts&... values) {
   Packet packet;

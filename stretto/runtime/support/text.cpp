@@ -20,8 +20,8 @@ std::string_view utf8_text(std::string_view bytes, std::string_view origin) {
   const char* const start = bytes.data();
   for (const char* next = start; next < end;) {
     const char* const at = next;
-    const utf::code_point letter = utf::utf_traits<char>::decode(next, end);
-    if (letter != 0 && utf::is_valid_codepoint(letter)) continue;
+    const utf::code_point code_point = utf::utf_traits<char>::decode(next, end);
+    if (code_point != 0 && utf::is_valid_codepoint(code_point)) continue;
     throw UsageError(fmt::format(
         "{}:{}: byte {:#04x} is not UTF-8 text; save the file as UTF-8, not UTF-16 or Latin-1",
         origin, 1 + std::count(start, at, '\n'), static_cast<unsigned char>(*at)));

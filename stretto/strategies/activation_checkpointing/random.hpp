@@ -10,7 +10,7 @@
 
 namespace stretto::detail::inline strategies {
 
-/// Of the CPU's generator and, if the device has one, the device's.
+/// The state of the CPU's generator and, if the device has one, of the device's.
 class RandomState {
  public:
   explicit RandomState(at::Device device);

@@ -17,7 +17,7 @@ using TensorVector = std::vector<at::Tensor>;
 
 thread_local bool is_in_first_run = false;
 
-TensorVector replicas_of(const TensorVector& tensors) {
+TensorVector clones_of(const TensorVector& tensors) {
   TensorVector copies;
   for (const at::Tensor& tensor : tensors) copies.push_back(tensor.detach().clone());
   return copies;
@@ -47,7 +47,7 @@ std::int64_t changes_of(const TensorVector& tensors) {
       "its arguments, parameters and buffers, and on LibTorch's generators");
 }
 
-/// The nodes of the first run's graph own it.
+/// One checkpointed call. The nodes of the first run's graph own it.
 class Recomputation : public std::enable_shared_from_this<Recomputation> {
  public:
   Recomputation(Replay replay, at::Device device)
@@ -58,7 +58,7 @@ class Recomputation : public std::enable_shared_from_this<Recomputation> {
     }
   }
 
-  // A forward may take gradients itself, so it keeps its tensors until it ends.
+  // The first run keeps its saved tensors until it ends, since a forward may take gradients itself.
   UnpackHook pack(const at::Tensor& tensor) {
     const auto slot = std::make_shared<Slot>(std::in_place, tensor);
     saved_.emplace_back(slot, tensor.numel());
@@ -93,7 +93,7 @@ class Recomputation : public std::enable_shared_from_this<Recomputation> {
     expect_same_inputs(
         "the input of a recomputed unit has been modified by an inplace operation, so the unit "
         "cannot run again: write `x = x + y` for `x += y`");
-    const TensorVector current = replicas_of(replay_.buffers);
+    const TensorVector current = clones_of(replay_.buffers);
     overwrite(replay_.buffers, buffers_before_);
     const auto restore = c10::make_scope_exit([&] { overwrite(replay_.buffers, current); });
 
@@ -121,7 +121,8 @@ class Recomputation : public std::enable_shared_from_this<Recomputation> {
     }
   }
 
-  // A buffer gets its current value back before backward reads it.
+  // The second run must save a copy of a buffer, since the buffer gets its current value back
+  // before backward reads it.
   bool is_buffer(const at::Tensor& tensor) const {
     return tensor.has_storage() && std::ranges::any_of(replay_.buffers, [&](const auto& buffer) {
              return buffer.has_storage() && buffer.is_alias_of(tensor);
@@ -132,7 +133,7 @@ class Recomputation : public std::enable_shared_from_this<Recomputation> {
   const at::Device device_;
   const RandomState random_;
   const at::ThreadLocalState modes_;
-  const TensorVector buffers_before_ = replicas_of(replay_.buffers);
+  const TensorVector buffers_before_ = clones_of(replay_.buffers);
   const std::int64_t input_changes_ = changes_of(replay_.inputs);
   /// In the order of saving, each with its number of elements. A slot goes with its node.
   std::vector<std::pair<std::weak_ptr<Slot>, std::int64_t>> saved_;

@@ -18,7 +18,8 @@ namespace stretto::detail::inline strategies {
 
 using torch::autograd::variable_list;
 
-/// Lives as long as a node of its outputs does, or a tensor that its graph has saved.
+/// A forward call of a unit that backward may reach. It lives as long as a node of its outputs
+/// does, or a tensor that its graph has saved.
 struct AutogradHooks::TrackedCall {
   /// Set once its forward has returned.
   UnitCall call{};
@@ -33,7 +34,8 @@ class AutogradHooks::OutputHook final : public NodeHook {
   ~OutputHook() override { call_->nodes.erase(node_); }
 
   variable_list operator()(const variable_list& gradients) override {
-    if (const auto hooks = hooks_.lock()) under_autograd([&] { hooks->reach(*call_, node_); });
+    if (const auto hooks = hooks_.lock())
+      under_autograd([&] { hooks->on_call_reached(*call_, node_); });
     return gradients;
   }
 
@@ -66,9 +68,9 @@ AutogradHooks::AutogradHooks(ShardedModel& model)
     : model_(model),
       context_(model.context()),
       anchor_(at::zeros({}, context_.on_device(at::kFloat)).requires_grad_()),
-      microbatch_(context_.layout.index) {}
+      microbatch_(context_.data_groups.index) {}
 
-void AutogradHooks::expect_unclaimed(const std::string& name, const at::Tensor& parameter) {
+void AutogradHooks::expect_no_engine(const std::string& name, const at::Tensor& parameter) {
   const auto is_of_an_engine = [](const NodeHook& hook) {
     const auto* own = dynamic_cast<const ParameterHook*>(&hook);
     return own && own->is_live();
@@ -120,8 +122,8 @@ void AutogradHooks::call(Index unit, bool is_training,
                          const std::function<TensorSlots(bool)>& body) {
   if (pass_) expect_idle("a unit that is not registered inside the unit that calls it");
   const Phase phase = at::GradMode::is_enabled() ? Phase::forward : Phase::inference;
-  const bool gathers = model_.weights().gathers(unit);
-  context_.follow_last_stream();
+  const bool gathers = model_.weights().is_sharded(unit);
+  context_.wait_for_last_stream();
   gathers ? model_.execute(ops::Unshard{unit, phase}) : model_.weights().await_all_gather(unit);
   const auto tracked = phase == Phase::forward ? std::make_shared<TrackedCall>() : nullptr;
   auto leave = [&, outer = std::exchange(running_, tracked)] {
@@ -158,8 +160,8 @@ void AutogradHooks::call(Index unit, bool is_training,
   leave();
 }
 
-// A side loss that is computed after the outputs has its backward before theirs. What it saved then
-// tells that the pass has come to this call.
+// A side loss that is computed after the unit's outputs has its backward before theirs. So
+// unpacking any tensor that the unit has saved also counts as reaching the call.
 void AutogradHooks::run_forward(const std::function<void()>& forward,
                                 std::optional<Replay> replay) {
   if (!running_ || (!replay && SavedTensorHooks::would_hide_python_hooks())) return forward();
@@ -169,7 +171,7 @@ void AutogradHooks::run_forward(const std::function<void()>& forward,
     if (tensor.device() != device) return unpack;
     return [weak = weak_from_this(), tracked = running_, unpack = std::move(unpack)] {
       const auto hooks = weak.lock();
-      if (hooks && tracked->call.ended > 0) hooks->reach(*tracked, nullptr);
+      if (hooks && tracked->call.ended > 0) hooks->on_call_reached(*tracked, nullptr);
       return unpack();
     };
   };
@@ -180,8 +182,9 @@ void AutogradHooks::run_forward(const std::function<void()>& forward,
   forward();
 }
 
-// When a bucket is complete depends on the branches that a rank took, and all ranks must put its
-// reduction on the same side of each sum. So each sum also tells which buckets are complete on all.
+// All ranks must start each bucket's reduction on the same side of each SyncBatchNorm's all-reduce.
+// But when a bucket is complete depends on the branches that a rank took. So in backward a second
+// all-reduce finds the buckets that are complete on every rank, and those are reduced here.
 at::Tensor AutogradHooks::sum(Index stats_module, const at::Tensor& values) {
   if (!is_in_backward()) return model_.sum(values, stats_module);
   begin_pass(nullptr);
@@ -195,13 +198,13 @@ at::Tensor AutogradHooks::sum(Index stats_module, const at::Tensor& values) {
   const at::Tensor left =
       model_.sum(at::tensor(awaited).to(at::kDouble), stats_module, Phase::backward);
   for (std::int64_t next = 0; next < left.numel() && left[next].item<int>() == 0; ++next)
-    play_next();
+    run_next_op();
   return totals;
 }
 
 const ops::ReduceGrad* AutogradHooks::reduce_at(Index place) const {
-  if (place >= pass_->script.size()) return nullptr;
-  return std::get_if<ops::ReduceGrad>(&pass_->script[place].op);
+  if (place >= pass_->order.size()) return nullptr;
+  return std::get_if<ops::ReduceGrad>(&pass_->order[place].op);
 }
 
 void AutogradHooks::track(const std::shared_ptr<TrackedCall>& tracked, const TensorSlots& outputs,
@@ -224,7 +227,8 @@ void AutogradHooks::track(const std::shared_ptr<TrackedCall>& tracked, const Ten
     // An in-place change to a view routes backward around the view's own node.
     if (output->is_view()) hook(base_of_view(*output));
   }
-  // A rank whose branch did nothing still goes back through this call, as its peers do.
+  // If this rank's branch passed its input through, backward must still come to this call, as it
+  // does on the peers. So the outputs are given a node.
   if (tracked->nodes.empty()) {
     for (at::Tensor* output : outputs) {
       if (!output->is_floating_point() || !(trains(call.unit) || output->requires_grad())) continue;
@@ -254,9 +258,9 @@ void AutogradHooks::backward(const at::Tensor& loss_sum, std::int64_t count,
   check_loss(loss_sum, count, /*trains=*/true);
   model_.optimizer_step().count_loss(count == 0 ? at::zeros_like(loss_sum) : loss_sum, count);
   if (!loss_sum.requires_grad()) return;
-  // With nothing counted it adds nothing, but the pass is made: other ranks make theirs.
-  make_pass({loss_sum}, {at::full_like(loss_sum, model_.optimizer_step().loss_scale())}, options,
-            count > 0);
+  // With a count of 0 the pass adds no gradient. It still runs, since the other ranks run theirs.
+  run_pass({loss_sum}, {at::full_like(loss_sum, model_.optimizer_step().loss_scale())}, options,
+           count > 0);
 }
 
 void AutogradHooks::backward(const Tensors& outputs, const Tensors& gradients,
@@ -269,11 +273,11 @@ void AutogradHooks::backward(const Tensors& outputs, const Tensors& gradients,
     roots.push_back(outputs[index]);
     seeds.push_back(gradients[index]);
   }
-  if (!roots.empty()) make_pass(roots, seeds, options, /*adds=*/true);
+  if (!roots.empty()) run_pass(roots, seeds, options, /*adds=*/true);
 }
 
-void AutogradHooks::make_pass(const Tensors& roots, const Tensors& gradients,
-                              const PassOptions& options, bool adds) {
+void AutogradHooks::run_pass(const Tensors& roots, const Tensors& gradients,
+                             const PassOptions& options, bool adds) {
   own_pass_ = options;
   adds_ = adds;
   const auto restore = c10::make_scope_exit([&] {
@@ -284,14 +288,17 @@ void AutogradHooks::make_pass(const Tensors& roots, const Tensors& gradients,
   run_marked_backward(roots, gradients);
 }
 
-// A pass with sums runs beside a peer's pass, which may be that peer's last.
+// A pass must reduce if it is the step's last, or if gradients are sharded and so cannot be kept
+// whole. So must every pass of a model with a SyncBatchNorm: its all-reduces pair this pass with a
+// pass of each peer, and that may be the peer's last, which reduces.
 bool AutogradHooks::reduces() const {
   const bool is_last = !are_more_to_come_ && (!own_pass_ || own_pass_->is_last);
-  return is_last || context_.layout.cuts_gradients || has_stats_modules();
+  return is_last || context_.data_groups.shards_gradients || has_stats_modules();
 }
 
-// Gradients that are ready wait too, or each unit would hold a whole gradient buffer meanwhile.
-void AutogradHooks::now_or_later(std::function<void()> work) {
+// A zero-bubble pass defers even the gradients that it has computed already. Otherwise each unit
+// would hold a whole gradient buffer until the deferred ones arrive.
+void AutogradHooks::run_or_defer(std::function<void()> work) {
   own_pass_ && own_pass_->deferred ? own_pass_->deferred->push_back(std::move(work)) : work();
 }
 
@@ -309,14 +316,15 @@ void AutogradHooks::add_gradient(Index index, std::function<void(Gradients&)> ad
         parameter.info.name));
   }
   if (!adds_) return;
-  now_or_later([this, add = std::move(add)] {
+  run_or_defer([this, add = std::move(add)] {
     const at::NoGradGuard no_grad;
-    context_.follow_last_stream();
+    context_.wait_for_last_stream();
     add(model_.gradients());
   });
 }
 
-// A pass that the program started may be after the gradient itself, and so may a hook of its own.
+// The shortcut bypasses autograd, so it is refused where the program may want the gradient itself:
+// in a pass that the program started, and for a weight with a hook.
 bool AutogradHooks::take_gradient(const at::Tensor& weight, GradientWriter write) {
   const auto found = parameter_of_handle_.find(identity_of(weight));
   if (!own_pass_ || found == parameter_of_handle_.end() || has_tensor_hooks(weight)) {
@@ -329,7 +337,7 @@ bool AutogradHooks::take_gradient(const at::Tensor& weight, GradientWriter write
   return true;
 }
 
-void AutogradHooks::catch_up(DeferredWeightGrad work) {
+void AutogradHooks::run_deferred(DeferredWeightGrad work) {
   for (auto& item : work) std::exchange(item, nullptr)();
 }
 
@@ -350,7 +358,7 @@ void AutogradHooks::begin_pass(const GraphNode* first_node, const TrackedCall* f
   }
 
   const ParameterTable& table = context_.table;
-  pass_ = Pass{.script = plan_backward_order(table, calls),
+  pass_ = Pass{.order = plan_backward_order(table, calls),
                .entered = std::vector<int>(table.units.size()),
                .awaited = std::vector<int>(table.flats.size())};
   for (const auto& [node, flat] : accumulators_) {
@@ -360,10 +368,10 @@ void AutogradHooks::begin_pass(const GraphNode* first_node, const TrackedCall* f
       [self = shared_from_this()] { under_autograd([&] { self->end_pass(); }); });
 }
 
-void AutogradHooks::reach(const TrackedCall& call, const GraphNode* node) {
+void AutogradHooks::on_call_reached(const TrackedCall& call, const GraphNode* node) {
   begin_pass(node, &call);
-  while (pass_->next < pass_->script.size() && pass_->script[pass_->next].time >= call.call.ended) {
-    play_next();
+  while (pass_->next < pass_->order.size() && pass_->order[pass_->next].time >= call.call.ended) {
+    run_next_op();
   }
 }
 
@@ -377,15 +385,16 @@ void AutogradHooks::on_gradient(Index index, const at::Tensor& gradient) {
   }
   if (awaited > 0) --awaited;
 
-  // The root's buckets have no call to say when they are complete.
+  // The root unit has no call whose end would say that a bucket is complete, so its buckets are
+  // reduced as their last gradients arrive. With a SyncBatchNorm, sum() does that instead.
   if (has_stats_modules()) return;
   while (reduce_at(pass_->next) && pass_->awaited[reduce_at(pass_->next)->flat] == 0) {
-    play_next();
+    run_next_op();
   }
 }
 
-void AutogradHooks::play_next() {
-  const Op op = pass_->script[pass_->next++].op;
+void AutogradHooks::run_next_op() {
+  const Op op = pass_->order[pass_->next++].op;
   if (const auto* unshard = std::get_if<ops::Unshard>(&op)) {
     if (reduces()) model_.execute(op);
     ++pass_->entered[unshard->unit];
@@ -398,15 +407,15 @@ void AutogradHooks::play_next() {
     pass_->ranges.pop_back();
     if (reduces()) model_.execute(op);
   } else {
-    if (reduces()) now_or_later([this, op] { model_.execute(op); });
+    if (reduces()) run_or_defer([this, op] { model_.execute(op); });
     pass_->awaited[std::get<ops::ReduceGrad>(op).flat] = -1;
   }
 }
 
 void AutogradHooks::end_pass() {
-  while (pass_->next < pass_->script.size()) play_next();
+  while (pass_->next < pass_->order.size()) run_next_op();
   pass_.reset();
-  start_microbatch(microbatch_ + context_.layout.size());
+  start_microbatch(microbatch_ + context_.data_groups.size());
 }
 
 }  // namespace stretto::detail::inline strategies

@@ -1,5 +1,9 @@
-// Turns what the user's model does into Ops: it is told of each unit's forward, and hooks
-// autograd to hear of backward, whoever starts it. Gradients go to the engine, not to `grad`.
+// Turns what the user's model does into Ops. Each unit tells it of its forward, and hooks on the
+// graph tell it of backward, whoever starts that.
+//
+// A parameter's gradient goes to on_gradient(), and from there into the engine's buffers, not to
+// `grad`. Once a flat parameter's gradient is complete, run_next_op() has it reduced: see
+// Gradients::reduce in sharding/gradients.cpp.
 #pragma once
 
 #include <list>
@@ -15,7 +19,8 @@
 
 namespace stretto::detail::inline strategies {
 
-/// What a backward pass has left for later, in order: adding to gradients, and reducing them.
+/// The work that a zero-bubble backward pass has deferred, in order: adding to the weights'
+/// gradients, and reducing them.
 using DeferredWeightGrad = std::vector<std::function<void()>>;
 
 struct PassOptions {
@@ -26,12 +31,13 @@ struct PassOptions {
 };
 
 /// Hooks hold it weakly, so a graph may outlive the engine.
-class AutogradHooks final : public UnitHost, public std::enable_shared_from_this<AutogradHooks> {
+class AutogradHooks final : public EngineInterface,
+                            public std::enable_shared_from_this<AutogradHooks> {
  public:
   explicit AutogradHooks(ShardedModel& model);
   void attach();
-  /// Throws if a living engine has this parameter.
-  static void expect_unclaimed(const std::string& name, const at::Tensor& parameter);
+  /// Throws if the parameter belongs to an engine that still exists.
+  static void expect_no_engine(const std::string& name, const at::Tensor& parameter);
 
   void call(Index unit, bool is_training, const std::function<TensorSlots(bool)>& body) override;
   void run_forward(const std::function<void()>& forward, std::optional<Replay> replay) override;
@@ -42,18 +48,19 @@ class AutogradHooks final : public UnitHost, public std::enable_shared_from_this
   double loss_scale() const override { return model_.optimizer_step().loss_scale(); }
   bool take_gradient(const at::Tensor& weight, GradientWriter write) override;
 
-  /// Throws unless it is a loss, and with `trains` one that has a gradient.
+  /// Throws unless `loss_sum` is one number and, with `trains`, has a gradient.
   static void check_loss(const at::Tensor& loss_sum, std::int64_t count, bool trains);
   void backward(const at::Tensor& loss_sum, std::int64_t count, const PassOptions& options);
-  /// From a stage's outputs. Some outputs and gradients may be undefined.
+  /// Runs backward from a pipeline stage's outputs. Some outputs and gradients may be undefined.
   void backward(const Tensors& outputs, const Tensors& gradients, const PassOptions& options);
-  static void catch_up(DeferredWeightGrad work);
-  /// While it is set, no pass counts as the step's last, whoever starts it. Returns what it was.
+  static void run_deferred(DeferredWeightGrad work);
+  /// Implements no_sync(): while it is set, no pass counts as the step's last, whoever starts it.
+  /// Returns the old setting.
   bool expect_more(bool are_more_to_come) {
     return std::exchange(are_more_to_come_, are_more_to_come);
   }
-  /// Which microbatch of the step's global batch comes next. Each backward pass ops it on by the
-  /// number of ranks.
+  /// Says which microbatch of the step's global batch comes next, which seeds its random numbers.
+  /// Each backward pass advances it by the number of data ranks.
   void start_microbatch(std::int64_t index);
   /// All stages of a pipeline call it once they have run.
   void conclude_sequence_check() {
@@ -70,12 +77,13 @@ class AutogradHooks final : public UnitHost, public std::enable_shared_from_this
     std::shared_ptr<GraphNode> node;
     Index flat;
   };
+  /// The backward pass that is running. `next` is the first op of `order` that has not run.
   struct Pass {
-    std::vector<BackwardOp> script;
+    std::vector<BackwardOp> order;
     Index next = 0;
     /// By unit: calls entered and not yet left.
     std::vector<int> entered;
-    /// By flat: the parameters in the graph whose gradient has not come, or -1 once reduced.
+    /// By flat parameter: how many of its gradients are still to come, or -1 once it is reduced.
     std::vector<int> awaited;
     std::vector<TimePoint> began;
     std::vector<ProfiledRange> ranges;
@@ -85,36 +93,40 @@ class AutogradHooks final : public UnitHost, public std::enable_shared_from_this
   bool has_stats_modules() const { return !model_.scan().stats_modules.empty(); }
   /// The op at that place in the pass's order if it is a ReduceGrad, or else null.
   const ops::ReduceGrad* reduce_at(Index place) const;
+  /// Whether this pass communicates. One that only accumulates does not.
   bool reduces() const;
   void track(const std::shared_ptr<TrackedCall>& tracked, const TensorSlots& outputs,
              std::uint64_t first_node);
-  void make_pass(const Tensors& roots, const Tensors& gradients, const PassOptions& options,
-                 bool adds);
-  void now_or_later(std::function<void()> work);
+  void run_pass(const Tensors& roots, const Tensors& gradients, const PassOptions& options,
+                bool adds);
+  void run_or_defer(std::function<void()> work);
   void add_gradient(Index index, std::function<void(Gradients&)> add);
   void begin_pass(const GraphNode* first_node, const TrackedCall* first_call = nullptr);
-  /// Backward has come to this call: to the node of one of its outputs, or to a tensor it saved.
-  void reach(const TrackedCall& call, const GraphNode* node);
+  /// Runs the ops up to this call, since backward has come to it: to the node of one of its
+  /// outputs, or to a tensor that it saved.
+  void on_call_reached(const TrackedCall& call, const GraphNode* node);
   void on_gradient(Index index, const at::Tensor& gradient);
-  void play_next();
+  void run_next_op();
   void end_pass();
   void record_span(const char* phase, Index unit, TimePoint began) const;
 
   ShardedModel& model_;
   const EngineContext& context_;
-  // Autograd would drop these, and their hooks, between passes.
+  // Without an owner, autograd would drop these nodes and their hooks between passes.
   std::vector<Accumulator> accumulators_;
   std::unordered_map<const void*, Index> parameter_of_handle_;
+  /// A zero that requires a gradient. Adding it gives an output a node to hook.
   const at::Tensor anchor_;
 
   std::list<std::weak_ptr<TrackedCall>> calls_;
-  /// The innermost, while its forward builds a graph.
+  /// The innermost call, while its forward builds a graph.
   std::shared_ptr<TrackedCall> running_;
   std::uint64_t clock_ = 0;
   int depth_ = 0;
   std::optional<Pass> pass_;
   /// Set while a pass runs that the engine started.
   std::optional<PassOptions> own_pass_;
+  /// False during a pass over a loss with a count of 0, whose gradients are dropped.
   bool adds_ = true;
   bool are_more_to_come_ = false;
   SequenceCheck sequence_check_{context_.mesh};

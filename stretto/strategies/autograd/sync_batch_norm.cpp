@@ -13,32 +13,33 @@ namespace {
 using torch::autograd::AutogradContext;
 using torch::autograd::variable_list;
 
-struct Link : torch::CustomClassHolder {
-  Link(std::weak_ptr<detail::UnitHost> host, std::size_t stats_module)
-      : host(std::move(host)), stats_module(stats_module) {}
+struct SumContext : torch::CustomClassHolder {
+  SumContext(std::weak_ptr<detail::EngineInterface> engine, std::size_t stats_module)
+      : engine(std::move(engine)), stats_module(stats_module) {}
 
-  std::weak_ptr<detail::UnitHost> host;
+  std::weak_ptr<detail::EngineInterface> engine;
   std::size_t stats_module;
 };
 
 /// Every rank's loss depends on the total, so the gradient of a term is a sum over the ranks too.
 struct SumOverRanks : torch::autograd::Function<SumOverRanks> {
   static at::Tensor forward(AutogradContext* context, const at::Tensor& values,
-                            const c10::intrusive_ptr<Link>& link) {
-    const auto host = link->host.lock();
-    if (!host) throw UsageError("backward reached a SyncBatchNorm whose engine is gone");
-    context->saved_data["link"] = c10::IValue::make_capsule(link);
-    return detail::under_autograd([&] { return host->sum(link->stats_module, values); });
+                            const c10::intrusive_ptr<SumContext>& sum) {
+    const auto engine = sum->engine.lock();
+    if (!engine) throw UsageError("backward reached a SyncBatchNorm whose engine is gone");
+    context->saved_data["sum"] = c10::IValue::make_capsule(sum);
+    return detail::under_autograd([&] { return engine->sum(sum->stats_module, values); });
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& gradients) {
-    const auto link =
-        c10::static_intrusive_pointer_cast<Link>(context->saved_data["link"].toCapsule());
-    return {apply(gradients.front(), link), at::Tensor()};
+    const auto sum =
+        c10::static_intrusive_pointer_cast<SumContext>(context->saved_data["sum"].toCapsule());
+    return {apply(gradients.front(), sum), at::Tensor()};
   }
 };
 
-/// Read from the count of values, each channel's sum, and each channel's sum of squares.
+/// Computed from a vector of the count of values, each channel's sum, and each channel's sum of
+/// squares.
 struct Statistics {
   explicit Statistics(const at::Tensor& totals) : count(totals[0].detach()) {
     const at::Tensor moments = totals.slice(0, 1).view({2, -1}) / count.clamp_min(1);
@@ -54,7 +55,7 @@ struct Statistics {
 }  // namespace
 
 at::Tensor SyncBatchNormImpl::forward(const at::Tensor& input) {
-  if (host_.expired() || !is_training()) return BatchNormImplBase::forward(input);
+  if (engine_.expired() || !is_training()) return BatchNormImplBase::forward(input);
   _check_input_dim(input);
   std::vector<std::int64_t> others{0};
   for (std::int64_t dimension = 2; dimension < input.dim(); ++dimension)
@@ -76,7 +77,7 @@ at::Tensor SyncBatchNormImpl::forward(const at::Tensor& input) {
   // A peer's input may need a gradient where this rank's does not.
   if (!own.requires_grad() && weight.defined()) own.set_requires_grad(weight.requires_grad());
 
-  const Statistics all(SumOverRanks::apply(own, c10::make_intrusive<Link>(host_, number_)));
+  const Statistics all(SumOverRanks::apply(own, c10::make_intrusive<SumContext>(engine_, number_)));
   if (count == 1 && all.count.item<double>() == 1) {
     throw UsageError(
         "SyncBatchNorm got one value per channel from all ranks together, and training needs two");

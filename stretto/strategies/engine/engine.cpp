@@ -34,9 +34,9 @@ struct Engine::Parts {
       : model(world, optimizer, options),
         lr(std::visit([](const auto& all) { return std::optional<double>(all.lr); }, optimizer)) {}
 
-  void seal(torch::nn::Module& root) {
+  void finalize(torch::nn::Module& root) {
     module = &root;
-    model.seal();
+    model.finalize();
     hooks = std::make_shared<detail::AutogradHooks>(model);
     hooks->attach();
   }
@@ -55,7 +55,8 @@ struct Engine::Parts {
   }
 
   detail::ShardedModel model;
-  /// The optimizer's. Unset if a TorchOptimizer goes by its own.
+  /// The optimizer's learning rate. Unset if a TorchOptimizer uses those of the optimizers that it
+  /// makes.
   const std::optional<double> lr;
   std::shared_ptr<detail::BlockSequence> blocks;
   torch::nn::Module* module = nullptr;
@@ -71,20 +72,20 @@ Engine::Engine(const World& world, torch::nn::Module& module, const Optimizer& o
     throw UsageError("a pipeline needs the model as a sequence of blocks: give it a Blueprint");
   }
   for (const auto& parameter : module.named_parameters()) {
-    detail::AutogradHooks::expect_unclaimed(parameter.key(), *parameter);
+    detail::AutogradHooks::expect_no_engine(parameter.key(), *parameter);
   }
   parts_ = std::make_unique<Parts>(world, optimizer, options);
   detail::ShardedModel& model = parts_->model;
   model.scan().add(model.table(), module);
-  model.adopt_new();
-  parts_->seal(module);
+  model.shard_new_parameters();
+  parts_->finalize(module);
 }
 
 Engine::Engine(const World& world, const Blueprint& model, const Optimizer& optimizer,
                const EngineOptions& options)
     : parts_(std::make_unique<Parts>(world, optimizer, options)) {
   parts_->blocks = std::make_shared<detail::BlockSequence>(model, parts_->model);
-  parts_->seal(*parts_->blocks);
+  parts_->finalize(*parts_->blocks);
   parts_->pipeline.emplace(parts_->model, *parts_->hooks, *parts_->blocks);
   parts_->model.weights().gather_lazily();
 }
@@ -112,7 +113,7 @@ void Engine::zero_grad() {
 
 StepResult Engine::step() {
   parts_->hooks->expect_idle("Engine::step");
-  parts_->hooks->start_microbatch(parts_->model.context().layout.index);
+  parts_->hooks->start_microbatch(parts_->model.context().data_groups.index);
   parts_->dealt = 0;
   detail::OptimizerStep& optimizer_step = parts_->model.optimizer_step();
   const std::optional<double> lr =
@@ -128,7 +129,7 @@ void Engine::set_lr(double lr) {
 void Engine::finish() {
   parts_->hooks->expect_idle("Engine::finish");
   parts_->model.uneven_join().finish();
-  parts_->model.weights().settle();
+  parts_->model.weights().await_idle();
 }
 
 void Engine::run(const Microbatches& microbatches, const LossFunction& loss) {
@@ -159,7 +160,7 @@ void Engine::set_parameter(const std::string& name, const at::Tensor& value) {
 void Engine::copy_to(torch::nn::Module& copy) {
   for (const auto& tensors : {copy.named_parameters(), copy.named_buffers()}) {
     for (const auto& tensor : tensors) {
-      detail::AutogradHooks::expect_unclaimed(tensor.key(), *tensor);
+      detail::AutogradHooks::expect_no_engine(tensor.key(), *tensor);
       const at::Tensor value = get_parameter(tensor.key());
       if (value.sizes() != tensor->sizes()) {
         throw UsageError(fmt::format("{:?} has another shape in the copy", tensor.key()));

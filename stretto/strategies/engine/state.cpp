@@ -9,18 +9,19 @@ namespace stretto::detail::inline strategies {
 namespace {
 
 Slice share_of(const Parameter& parameter, TensorPlace place) {
-  if (!parameter.cut) return Slice::whole(parameter.range.count);
+  if (!parameter.shard_spec) return Slice::whole(parameter.range.count);
   const at::IntArrayRef shape = parameter.info.shape;
-  const std::int64_t extent = shape[parameter.cut->dimension] / parameter.cut->parts;
-  const std::int64_t inner = c10::multiply_integers(shape.slice(parameter.cut->dimension + 1));
+  const std::int64_t extent = shape[parameter.shard_spec->dimension] / parameter.shard_spec->parts;
+  const std::int64_t inner =
+      c10::multiply_integers(shape.slice(parameter.shard_spec->dimension + 1));
   const Range share = place.share_of(extent);
   return {share.begin * inner, share.count * inner, extent * inner, 0, parameter.range.count};
 }
 
-/// Of a rank's piece of a parameter. Replicas divide it.
-Range own_part(const DataGroups& layout, std::int64_t count) {
-  const int replicas = static_cast<int>(layout.replicas.size());
-  return TensorPlace{layout.index / layout.shards(), replicas}.share_of(count);
+/// The part of a rank's piece of a parameter that it saves. The piece's replicas share that work.
+Range own_part(const DataGroups& data_groups, std::int64_t count) {
+  const int replicas = static_cast<int>(data_groups.replicas.size());
+  return TensorPlace{data_groups.index / data_groups.shards(), replicas}.share_of(count);
 }
 
 auto assigning_to(const at::Tensor& place) {
@@ -28,21 +29,21 @@ auto assigning_to(const at::Tensor& place) {
 }
 
 void add_parameter(ShardedModel& model, Index index, std::vector<StateTensor>& all) {
-  const auto& [table, layout, mesh] =
-      std::tie(model.context().table, model.context().layout, model.context().mesh);
+  const auto& [table, data_groups, mesh] =
+      std::tie(model.context().table, model.context().data_groups, model.context().mesh);
   const Parameter& parameter = table.parameters[index];
   const std::string& name = parameter.info.name;
-  const bool is_first_copy = model.copies().is_first_copy(parameter.flat);
-  const bool speaks = is_first_copy && mesh.data.rank() == 0 && mesh.tensor.rank() == 0;
+  const bool is_first_copy = model.replicated().is_first_copy(parameter.flat);
+  const bool is_first_holder = is_first_copy && mesh.data.rank() == 0 && mesh.tensor.rank() == 0;
 
   const Piece piece = table.piece(parameter);
   const auto [skip, count] = piece.in_parameter;
-  const Range part = own_part(layout, count);
-  const bool saves = parameter.range.count == 0 ? speaks : is_first_copy && part.count > 0;
+  const Range part = own_part(data_groups, count);
+  const bool saves = parameter.range.count == 0 ? is_first_holder : is_first_copy && part.count > 0;
   auto add = [&](const std::string& role, const at::Tensor& values) {
     if (values.dim() == 0) {
       return all.push_back(
-          StateTensor::copy_of(role + "/" + name, values, speaks, assigning_to(values)));
+          StateTensor::copy_of(role + "/" + name, values, is_first_holder, assigning_to(values)));
     }
     all.push_back({role + "/" + name, parameter.info.shape,
                    share_of(parameter, table.place).part(skip, count), values,
@@ -54,8 +55,8 @@ void add_parameter(ShardedModel& model, Index index, std::vector<StateTensor>& a
   Updater& updater = model.optimizer_step().updater();
   for (const auto& [role, values] : updater.state_of(index)) add(role, values);
   all.push_back(StateTensor::copy_of("updates/" + name,
-                                     at::scalar_tensor(updater.steps_of(index), at::kLong), speaks,
-                                     [&updater, index](const at::Tensor& steps) {
+                                     at::scalar_tensor(updater.steps_of(index), at::kLong),
+                                     is_first_holder, [&updater, index](const at::Tensor& steps) {
                                        updater.set_steps(index, steps.item<std::int64_t>());
                                      }));
 }
@@ -92,31 +93,33 @@ bool EngineState::scales_loss() const {
   return model_->context().options.precision == Precision::fp16;
 }
 
-at::Device EngineState::home() const {
+at::Device EngineState::optimizer_device() const {
   const EngineContext& context = model_->context();
   return context.options.offload ? at::kCPU : context.rank_context.device();
 }
 
 std::vector<StateTensor> EngineState::tensors() const {
   const EngineContext& context = model_->context();
-  context.follow_last_stream();
+  context.wait_for_last_stream();
   std::vector<StateTensor> all;
   for (Index index = 0; index < context.table.parameters.size(); ++index) {
     add_parameter(*model_, index, all);
   }
   const auto& [data, pipeline, tensor] = context.mesh;
   for (const auto& [name, buffer] : model_->scan().buffers) {
-    const bool speaks = data.rank() == 0 && tensor.rank() == 0 &&
-                        model_->parameter_index().at(name).holders.front() == pipeline.rank();
-    all.push_back(StateTensor::copy_of("model/" + name, buffer, speaks, assigning_to(buffer)));
+    const bool is_first_holder =
+        data.rank() == 0 && tensor.rank() == 0 &&
+        model_->parameter_index().at(name).holders.front() == pipeline.rank();
+    all.push_back(
+        StateTensor::copy_of("model/" + name, buffer, is_first_holder, assigning_to(buffer)));
   }
   OptimizerStep::Counters& counters = model_->optimizer_step().counters();
-  const bool speaks = world().rank() == 0;
-  all.push_back(number("steps", counters.steps, speaks));
-  all.push_back(number("finite_steps", counters.finite_steps, speaks));
-  all.push_back(number("loss_scale", counters.loss_scale, speaks));
+  const bool is_first_holder = world().rank() == 0;
+  all.push_back(number("steps", counters.steps, is_first_holder));
+  all.push_back(number("finite_steps", counters.finite_steps, is_first_holder));
+  all.push_back(number("loss_scale", counters.loss_scale, is_first_holder));
   all.push_back(StateTensor::copy_of(
-      "lr", at::scalar_tensor(counters.lr.value_or(0), at::kDouble), speaks && counters.lr,
+      "lr", at::scalar_tensor(counters.lr.value_or(0), at::kDouble), is_first_holder && counters.lr,
       [&counters](const at::Tensor& loaded) { counters.lr = loaded.item<double>(); }));
   all.back().is_optional = true;
   return all;
@@ -124,13 +127,13 @@ std::vector<StateTensor> EngineState::tensors() const {
 
 std::map<std::string, at::Tensor> EngineState::own_shares() const {
   const EngineContext& context = model_->context();
-  context.follow_last_stream();
+  context.wait_for_last_stream();
   std::map<std::string, at::Tensor> shares;
   for (const Parameter& parameter : context.table.parameters) {
-    if (!model_->copies().is_first_copy(parameter.flat)) continue;
+    if (!model_->replicated().is_first_copy(parameter.flat)) continue;
     const at::Tensor piece =
         context.table.piece(parameter).in_shard.of(model_->weights().master(parameter.flat));
-    shares[parameter.info.name] = own_part(context.layout, piece.numel()).of(piece);
+    shares[parameter.info.name] = own_part(context.data_groups, piece.numel()).of(piece);
   }
   return shares;
 }

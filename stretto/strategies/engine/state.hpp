@@ -41,15 +41,14 @@ class EngineState {
   explicit EngineState(Engine& engine);
 
   const World& world() const;
-  /// Where the optimizer works.
-  at::Device home() const;
+  /// The CPU if the engine offloads, or else the rank's device.
+  at::Device optimizer_device() const;
   /// As OptimizerStep::take_result.
   std::optional<StepResult> take_result() const;
   bool scales_loss() const;
   /// Throws UsageError if the optimizer's state is of a kind that cannot be saved.
   std::vector<StateTensor> tensors() const;
-  /// By name, the values that this rank answers for. Between them, ranks have each element of each
-  /// parameter once.
+  /// This rank's share of each parameter, by name. Between them, the ranks have each element once.
   std::map<std::string, at::Tensor> own_shares() const;
   /// Keeps all values as they are until `read` is ready, by making the next update wait.
   void hold_until(std::shared_future<void> read) const;

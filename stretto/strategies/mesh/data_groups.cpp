@@ -20,8 +20,8 @@ DataGroups::DataGroups(std::vector<Rank> members, int index, const EngineOptions
     if (other / width == index / width) shard_group.push_back(everyone[other]);
     if (other % width == shard) replicas.push_back(everyone[other]);
   }
-  cuts_gradients = width > 1 && options.sharding >= Sharding::zero2;
-  cuts_parameters = width > 1 && options.sharding == Sharding::fsdp;
+  shards_gradients = width > 1 && options.sharding >= Sharding::zero2;
+  shards_parameters = width > 1 && options.sharding == Sharding::fsdp;
 }
 
 }  // namespace stretto::detail::inline strategies

@@ -21,12 +21,12 @@ struct DataGroups {
   /// The ranks that hold one whole model between them, and this rank's place there.
   std::vector<Rank> shard_group;
   int shard = 0;
-  /// The ranks that hold the same shard. The first speaks for all when sums are taken.
+  /// The ranks that hold the same shard. Where a value must count once, the first of them adds it.
   std::vector<Rank> replicas;
   bool is_first_replica = true;
 
-  bool cuts_gradients = false;
-  bool cuts_parameters = false;
+  bool shards_gradients = false;
+  bool shards_parameters = false;
 };
 
 }  // namespace stretto::detail::inline strategies

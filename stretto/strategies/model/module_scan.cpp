@@ -15,16 +15,16 @@ std::string join(const std::string& prefix, const std::string& name) {
   return prefix.empty() || name.empty() ? prefix + name : prefix + "." + name;
 }
 
-struct Sighting {
+struct FoundParameter {
   Parameter parameter;
   std::vector<std::pair<std::string, std::optional<ShardSpec>>> other_names;
-  /// The units that enclose all its names, outermost first.
+  /// The units that enclose it under all its names, outermost first.
   std::vector<Index> units;
 };
 
-class Walk {
+class ModuleVisitor {
  public:
-  Walk(ModuleScan& scan, ParameterTable& table, Index enclosing, std::uint64_t block)
+  ModuleVisitor(ModuleScan& scan, ParameterTable& table, Index enclosing, std::uint64_t block)
       : scan_(scan), table_(table), block_(block), units_{enclosing} {}
 
   void visit(torch::nn::Module& module, const std::string& name) {
@@ -38,13 +38,14 @@ class Walk {
     if (layer) scan_.attached.emplace(layer, 0);
     for (const auto& parameter : module.named_parameters(/*recurse=*/false)) {
       const std::string full = join(name, parameter.key());
-      see({.info = {full, parameter->sizes().vec()},
-           .names = {full},
-           .block = block_,
-           .cut = layer && table_.place.size > 1 ? layer->shard_spec_of(parameter.key())
-                                                 : std::nullopt,
-           .handles = {*parameter},
-           .keeps_type = statistics && statistics->defined()});
+      add_parameter({.info = {full, parameter->sizes().vec()},
+                     .names = {full},
+                     .block = block_,
+                     .shard_spec = layer && table_.place.size > 1
+                                       ? layer->shard_spec_of(parameter.key())
+                                       : std::nullopt,
+                     .handles = {*parameter},
+                     .keeps_type = statistics && statistics->defined()});
       if (!parameter->requires_grad() && !scan_.ties.contains(full)) continue;
       for (const Index unit : units_) table_.units[unit].trains = true;
     }
@@ -52,7 +53,7 @@ class Walk {
     if (is_unit) units_.pop_back();
   }
 
-  std::vector<Sighting> sightings;
+  std::vector<FoundParameter> parameters;
 
  private:
   bool enter(torch::nn::Module& module, const std::string& name) {
@@ -71,12 +72,12 @@ class Walk {
     return true;
   }
 
-  void see(Parameter parameter) {
+  void add_parameter(Parameter parameter) {
     const auto [known, is_new] =
-        places_.emplace(identity_of(parameter.handles.front()), sightings.size());
-    if (is_new) return sightings.push_back({.parameter = std::move(parameter), .units = units_});
-    Sighting& first = sightings[known->second];
-    first.other_names.emplace_back(parameter.info.name, parameter.cut);
+        places_.emplace(identity_of(parameter.handles.front()), parameters.size());
+    if (is_new) return parameters.push_back({.parameter = std::move(parameter), .units = units_});
+    FoundParameter& first = parameters[known->second];
+    first.other_names.emplace_back(parameter.info.name, parameter.shard_spec);
     std::erase_if(first.units, [&](Index unit) { return std::ranges::count(units_, unit) == 0; });
   }
 
@@ -101,18 +102,18 @@ const std::string& ModuleScan::original_of(const std::string& name) const {
 
 void ModuleScan::add(ParameterTable& table, torch::nn::Module& module, const std::string& name,
                      Index enclosing, std::uint64_t block) {
-  Walk walk(*this, table, enclosing, block);
-  walk.visit(module, name);
+  ModuleVisitor visitor(*this, table, enclosing, block);
+  visitor.visit(module, name);
 
   std::vector<Parameter> added;
   std::vector<const Parameter*> aliases;
-  for (const Sighting& sighting : walk.sightings) {
-    Parameter parameter = sighting.parameter;
-    const std::string& own = sighting.parameter.info.name;
+  for (const FoundParameter& found : visitor.parameters) {
+    Parameter parameter = found.parameter;
+    const std::string& own = found.parameter.info.name;
     const std::string& original = original_of(own);
     auto is_original = [&](const Parameter& other) { return other.info.name == original; };
     if (original != own && (table.find(original) || std::ranges::any_of(added, is_original))) {
-      aliases.push_back(&sighting.parameter);
+      aliases.push_back(&found.parameter);
       continue;
     }
     if (original != own && sees_every_block) {
@@ -121,19 +122,19 @@ void ModuleScan::add(ParameterTable& table, torch::nn::Module& module, const std
     }
     parameter.info.name = original;
     parameter.is_tied = std::ranges::count(ties | std::views::values, original) > 0;
-    parameter.unit = parameter.is_tied ? root_unit : sighting.units.back();
+    parameter.unit = parameter.is_tied ? root_unit : found.units.back();
     added.push_back(std::move(parameter));
   }
   table.add_parameters(std::move(added));
 
   for (const Parameter* alias : aliases) {
     const std::string& own = alias->info.name;
-    table.add_alias(own, *table.find(original_of(own)), alias->handles.front(), alias->cut);
+    table.add_alias(own, *table.find(original_of(own)), alias->handles.front(), alias->shard_spec);
   }
-  for (const Sighting& sighting : walk.sightings) {
-    const Index index = *table.find(sighting.parameter.info.name);
-    for (const auto& [other, cut] : sighting.other_names) {
-      table.add_alias(other, index, sighting.parameter.handles.front(), cut);
+  for (const FoundParameter& found : visitor.parameters) {
+    const Index index = *table.find(found.parameter.info.name);
+    for (const auto& [other, shard_spec] : found.other_names) {
+      table.add_alias(other, index, found.parameter.handles.front(), shard_spec);
     }
     const Parameter& parameter = table.parameters[index];
     if (parameter.is_tied) table.flats[parameter.flat].tied_units.push_back(enclosing);

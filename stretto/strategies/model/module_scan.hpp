@@ -23,10 +23,10 @@ struct ModuleScan {
 
   /// A blueprint's ties, which reach across calls of add(), and so belong to the root.
   std::map<std::string, std::string> ties;
-  /// If not, the original of a tie may be on another rank.
+  /// False in a pipeline, where the original of a tie may be on another rank.
   bool sees_every_block = true;
 
-  /// The modules that want to hear from the engine, each with its number.
+  /// The modules that call the engine, each with its number among the units or the stats modules.
   std::map<Attached*, Index> attached;
   std::vector<std::pair<std::string, StatsAllReduce*>> stats_modules;
   std::vector<std::pair<std::string, at::Tensor>> buffers;

@@ -29,15 +29,15 @@ FlatParameter kind_of_flat(const Parameter& parameter, Precision precision) {
       tensor.is_floating_point() && precision != Precision::fp32 && !parameter.keeps_type;
   return {.unit = parameter.unit,
           .trainable = tensor.requires_grad(),
-          .is_split = parameter.cut.has_value(),
+          .is_split = parameter.shard_spec.has_value(),
           .compute_type = converts ? type_of(precision) : own,
           .master_type = tensor.requires_grad() ? at::promote_types(own, at::kFloat) : own};
 }
 
 std::vector<std::int64_t> own_shape(const Parameter& parameter, TensorPlace place) {
   std::vector<std::int64_t> shape = parameter.info.shape;
-  if (!parameter.cut) return shape;
-  const auto [dimension, parts, head_size] = *parameter.cut;
+  if (!parameter.shard_spec) return shape;
+  const auto [dimension, parts, head_size] = *parameter.shard_spec;
   const std::int64_t runs = shape[dimension] / parts / head_size;
   if (runs < place.size || (head_size > 1 && runs % place.size != 0)) {
     throw UsageError(fmt::format("{} tensor ranks cannot share the {} {} of {:?}", place.size, runs,
@@ -61,9 +61,9 @@ at::ScalarType type_of(Precision precision) {
   return precision == Precision::bf16 ? at::kBFloat16 : at::kHalf;
 }
 
-ParameterTable::ParameterTable(const DataGroups& layout, TensorPlace place,
+ParameterTable::ParameterTable(const DataGroups& data_groups, TensorPlace place,
                                const EngineOptions& options)
-    : place(place), units(1), layout_(layout), options_(options) {}
+    : place(place), units(1), data_groups_(data_groups), options_(options) {}
 
 Index ParameterTable::add_unit(std::string name, std::uint64_t key, Index enclosing) {
   units[enclosing].is_innermost = false;
@@ -120,20 +120,20 @@ void ParameterTable::add_parameters(std::vector<Parameter> added) {
     parameters.push_back(std::move(parameter));
   }
   for (FlatParameter& flat : flats | std::views::drop(first_new)) {
-    flat.count = round_up(std::max<std::int64_t>(flat.count, 1), alignment * layout_.shards());
-    const std::int64_t each = flat.count / layout_.shards();
-    flat.shard = {each * layout_.shard, each};
+    flat.count = round_up(std::max<std::int64_t>(flat.count, 1), alignment * data_groups_.shards());
+    const std::int64_t each = flat.count / data_groups_.shards();
+    flat.shard = {each * data_groups_.shard, each};
   }
 }
 
 void ParameterTable::add_alias(const std::string& name, Index parameter, const at::Tensor& handle,
-                               const std::optional<ShardSpec>& cut) {
+                               const std::optional<ShardSpec>& shard_spec) {
   Parameter& original = parameters[parameter];
   if (handle.sizes() != at::IntArrayRef(original.info.shape)) {
     throw UsageError(fmt::format("{:?} of shape {} cannot be tied to {:?} of shape {}", name,
                                  handle.sizes().vec(), original.info.name, original.info.shape));
   }
-  if (cut != original.cut) {
+  if (shard_spec != original.shard_spec) {
     throw UsageError(fmt::format("{:?} and {:?} are one parameter: split both the same way", name,
                                  original.info.name));
   }

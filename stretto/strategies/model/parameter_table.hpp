@@ -1,8 +1,9 @@
 // Every logical parameter of this rank's stages: its names, shape, group and place. Sharding,
 // clipping and the optimizer all read this one table, and it is the same on every data rank.
 //
-// Parameters of one unit, type and trainability lie end to end in a flat, which is cut into equal
-// ranges, one per shard. A parameter's piece on a rank is its overlap with that rank's range.
+// Parameters of one unit, type and trainability lie end to end in a flat parameter, or "flat". That
+// is divided into equal ranges, one per shard. A parameter's piece on a rank is its overlap with
+// that rank's range.
 #pragma once
 
 #include <cstdint>
@@ -32,21 +33,24 @@ struct StagePlace {
 };
 
 struct Parameter {
-  /// With its whole shape. A tied one has the name of its original, whichever stage has that.
+  /// Its name and whole shape. A tied parameter has the name of its original, whichever stage has
+  /// that.
   ParameterInfo info;
-  /// As this rank's modules have it.
+  /// All the names that this rank's modules have for it.
   std::vector<std::string> names;
   /// The position of the first block here that has it.
   std::uint64_t block = 0;
   /// Set if tensor ranks split it. `shape` is that of this rank's share.
-  std::optional<ShardSpec> cut;
+  std::optional<ShardSpec> shard_spec;
   std::vector<std::int64_t> shape;
-  /// A blueprint ties it. It has a flat to itself, which all stages that hold it cut alike.
+  /// Set if a blueprint ties it. It then has a flat to itself, which all stages that hold it shard
+  /// alike.
   bool is_tied = false;
   /// The model's own tensors for it: several if a blueprint ties it.
   std::vector<at::Tensor> handles;
   Index unit = root_unit;
-  /// BatchNorm's kernels want parameters of the type of their running statistics.
+  /// Set for a BatchNorm's parameters, whose kernels need them in the type of the running
+  /// statistics.
   bool keeps_type = false;
   /// 0 for the optimizer's own settings, or else one more than its place in the options' groups.
   Index group = 0;
@@ -61,16 +65,16 @@ struct FlatParameter {
   bool trainable = false;
   /// Split parameters lie apart, so that the flats of the others are alike on all tensor ranks.
   bool is_split = false;
-  /// Of a tied parameter's flat: the blocks that have the parameter.
+  /// For the flat of a tied parameter: the units of the blocks that use it.
   std::vector<Index> tied_units;
   at::ScalarType compute_type = at::kFloat;
-  /// Of the value that is kept, updated and saved, and of the gradient.
+  /// The type of the master weights, which are updated and saved, and of the gradient.
   at::ScalarType master_type = at::kFloat;
   std::vector<Index> parameters;
-  /// Padding included.
+  /// Its number of elements, padding included.
   std::int64_t count = 0;
   Range shard;
-  /// Unique, for reports.
+  /// A unique name, for reports.
   std::string label;
 };
 
@@ -91,14 +95,14 @@ struct Piece {
 
 class ParameterTable {
  public:
-  ParameterTable(const DataGroups& layout, TensorPlace place, const EngineOptions& options);
+  ParameterTable(const DataGroups& data_groups, TensorPlace place, const EngineOptions& options);
 
   Index add_unit(std::string name, std::uint64_t key, Index enclosing);
   /// Lays these out in new flats, after those that there are.
   void add_parameters(std::vector<Parameter> added);
-  /// Another name for a parameter.
+  /// Adds another name for a parameter.
   void add_alias(const std::string& name, Index parameter, const at::Tensor& handle,
-                 const std::optional<ShardSpec>& cut);
+                 const std::optional<ShardSpec>& shard_spec);
 
   /// Null if there is none.
   const Index* find(const std::string& name) const;
@@ -113,13 +117,13 @@ class ParameterTable {
   void add_name(const std::string& name, Index parameter);
   Index choose_flat(const Parameter& parameter, Index first_open);
 
-  const DataGroups& layout_;
+  const DataGroups& data_groups_;
   const EngineOptions& options_;
   std::map<std::string, Index> names_;
 };
 
 at::ScalarType type_of(Precision precision);
-/// As Parameter::group has it.
+/// The parameter's group, numbered as in Parameter::group.
 Index group_of(const ParameterInfo& info, const EngineOptions& options);
 
 }  // namespace stretto::detail::inline strategies

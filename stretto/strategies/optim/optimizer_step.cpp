@@ -34,19 +34,19 @@ PeerGroup peer_group_of(const EngineContext& context, std::uint64_t engine) {
 }  // namespace
 
 OptimizerStep::OptimizerStep(const EngineContext& context, Weights& weights, Gradients& gradients,
-                             ReplicatedParameters& copies, Optimizer optimizer,
+                             ReplicatedParameters& replicated, Optimizer optimizer,
                              std::uint64_t engine)
     : context_(context),
       weights_(weights),
       gradients_(gradients),
-      replicated_(copies),
+      replicated_(replicated),
       updater_(std::make_unique<TorchUpdater>(context, weights, std::move(optimizer))),
       counters_{.loss_scale = first_loss_scale},
       waited_at_last_step_(context.rank_context.waited()),
       work_time_(peer_group_of(context, engine)) {}
 
 void OptimizerStep::count_loss(const at::Tensor& loss_sum, std::int64_t count) {
-  context_.follow_last_stream();
+  context_.wait_for_last_stream();
   const at::Tensor value =
       loss_sum.detach().to(context_.on_device(at::kDouble), false, true).reshape({});
   tally_.loss_sum = tally_.loss_sum.defined() ? tally_.loss_sum + value : value;
@@ -58,8 +58,8 @@ at::Tensor OptimizerStep::squared_norm() {
   std::vector<at::Tensor> norms;
   for (Index flat = 0; flat < context_.table.flats.size(); ++flat) {
     const at::Tensor sum = gradients_.sum(flat);
-    if (!sum.defined() || !context_.layout.is_first_replica || !replicated_.is_first_copy(flat) ||
-        gradients_.is_unreduced(flat))
+    if (!sum.defined() || !context_.data_groups.is_first_replica ||
+        !replicated_.is_first_copy(flat) || gradients_.is_unreduced(flat))
       continue;
     std::ranges::move(norm_of_each(sum.is_cpu() ? sum.split(norm_chunk) : std::vector{sum}),
                       std::back_inserter(norms));
@@ -68,7 +68,7 @@ at::Tensor OptimizerStep::squared_norm() {
   return at::stack(norms).to(at::kDouble).square().sum();
 }
 
-at::Tensor OptimizerStep::measure(const at::Tensor& own) {
+at::Tensor OptimizerStep::all_reduce_with_norm(const at::Tensor& own) {
   const at::Tensor sums = upload(own, context_.rank_context.device());
   sums[0].copy_(upload(squared_norm(), sums.device()));
   if (tally_.loss_sum.defined() && context_.mesh.tensor.rank() == 0) sums[1].copy_(tally_.loss_sum);
@@ -76,7 +76,7 @@ at::Tensor OptimizerStep::measure(const at::Tensor& own) {
   return download(context_.rank_context, sums);
 }
 
-OptimizerStep::Totals OptimizerStep::add_up() {
+OptimizerStep::Totals OptimizerStep::all_reduce_totals() {
   const ParameterTable& table = context_.table;
   std::vector<double> own{0,
                           0,
@@ -91,11 +91,12 @@ OptimizerStep::Totals OptimizerStep::add_up() {
     own.push_back(gradients_.is_unreduced(flat) ? 1 : 0);
   }
   at::Tensor sums = at::tensor(own, at::kDouble);
-  // A split model measures later, so that the host waits for the device only once.
+  // With pipeline or tensor ranks, the norm is left to the second all-reduce, so that the host
+  // waits for the device only once.
   if (context_.splits_model()) {
     context_.mesh.data.all_reduce(sums);
   } else {
-    sums = measure(sums);
+    sums = all_reduce_with_norm(sums);
   }
   const auto* next = sums.const_data_ptr<double>();
   Totals totals{*next++, *next++, *next++, *next++, *next++, *next++};
@@ -107,15 +108,15 @@ OptimizerStep::Totals OptimizerStep::add_up() {
 }
 
 // The data ranks of a stage have the same totals by now, and so do its tensor ranks.
-void OptimizerStep::add_up_across_model(Totals& totals) {
-  replicated_.combine(gradients_, totals.used);
-  const bool speaks = context_.mesh.data.rank() == 0 && context_.mesh.tensor.rank() == 0;
+void OptimizerStep::all_reduce_across_model(Totals& totals) {
+  replicated_.combine_gradients(gradients_, totals.used);
+  const bool is_first_holder = context_.mesh.data.rank() == 0 && context_.mesh.tensor.rank() == 0;
   const std::array fields{&totals.squared_norm,   &totals.loss_sum,    &totals.count,
                           &totals.counting_ranks, &totals.plain_ranks, &totals.foreign_ranks};
   std::vector<double> own;
   own.reserve(fields.size());
-  for (const double* field : fields) own.push_back(speaks ? *field : 0);
-  const at::Tensor sums = measure(at::tensor(own, at::kDouble));
+  for (const double* field : fields) own.push_back(is_first_holder ? *field : 0);
+  const at::Tensor sums = all_reduce_with_norm(at::tensor(own, at::kDouble));
   const auto* next = sums.const_data_ptr<double>();
   for (double* field : fields) *field = *next++;
 }
@@ -143,13 +144,13 @@ void OptimizerStep::check_passes(const Totals& totals) {
 StepResult OptimizerStep::step(double lr) {
   const ProfiledRange range("step");
   const at::NoGradGuard no_grad;
-  Totals totals = add_up();
-  // Only when some rank's last pass was an accumulate().
+  Totals totals = all_reduce_totals();
+  // A gradient is still unreduced only if some rank's last pass was an accumulate().
   if (!totals.unreduced.empty()) {
     for (const Index flat : totals.unreduced) gradients_.reduce(flat);
-    totals = add_up();
+    totals = all_reduce_totals();
   }
-  if (context_.splits_model()) add_up_across_model(totals);
+  if (context_.splits_model()) all_reduce_across_model(totals);
   check_passes(totals);
 
   const EngineOptions& options = context_.options;
@@ -188,7 +189,7 @@ Duration OptimizerStep::time_step() {
   return waited;
 }
 
-// Each flat is spread while the next is updated.
+// Each flat is all-gathered while the next is updated.
 void OptimizerStep::update(const Totals& totals, double divisor, double lr) {
   weights_.begin_change();
   const TimePoint began = std::chrono::steady_clock::now();

@@ -1,5 +1,6 @@
-// The optimizer step. One all-reduce gives every rank the same norm, count and set of used
-// parameters, so all clip alike, and all skip a step or none does. A split model takes a second.
+// The optimizer step. One all-reduce gives every rank the same gradient norm, count and set of used
+// parameters. So all clip alike, and all skip a step or none does. With pipeline or tensor ranks it
+// takes a second all-reduce.
 #pragma once
 
 #include "stretto/strategies/engine.hpp"
@@ -15,7 +16,7 @@ class OptimizerStep {
   /// What it carries from step to step.
   struct Counters {
     std::int64_t steps = 0;
-    /// These two count only in fp16.
+    /// The loss scaler's state, which only fp16 uses.
     std::int64_t finite_steps = 0;
     double loss_scale = 1;
     /// From Engine::set_lr.
@@ -23,29 +24,29 @@ class OptimizerStep {
   };
 
   OptimizerStep(const EngineContext& context, Weights& weights, Gradients& gradients,
-                ReplicatedParameters& copies, Optimizer optimizer, std::uint64_t engine);
+                ReplicatedParameters& replicated, Optimizer optimizer, std::uint64_t engine);
 
   /// The number of the step in progress.
   std::int64_t number() const { return counters_.steps + 1; }
   double loss_scale() const {
     return context_.options.precision == Precision::fp16 ? counters_.loss_scale : 1;
   }
-  /// That of the last step with any items, once.
+  /// Returns the result of the last step that had any items, and forgets it.
   std::optional<StepResult> take_result() { return std::exchange(result_, std::nullopt); }
   Counters& counters() { return counters_; }
   Updater& updater() { return *updater_; }
-  /// Before the first step.
+  /// Call it only before the first step.
   void replace_updater(std::unique_ptr<Updater> updater) { updater_ = std::move(updater); }
 
   void count_loss(const at::Tensor& loss_sum, std::int64_t count);
-  /// A backward pass that the engine did not start has added to the gradient.
+  /// Notes that a backward pass which this engine did not start has added to the gradient.
   void count_plain_pass() {
     tally_.has_plain_pass = true;
     ++tally_.microbatches;
   }
-  /// So has one that another engine started, and scaled for itself.
+  /// Notes that such a pass was started by another engine, which has scaled the loss for itself.
   void count_foreign_pass() { tally_.has_foreign_pass = true; }
-  /// A stage before the last has gone back through a microbatch.
+  /// Notes a backward pass of a pipeline stage before the last, which has no loss to count.
   void count_stage_pass() {
     tally_.has_stage_pass = true;
     ++tally_.microbatches;
@@ -54,11 +55,12 @@ class OptimizerStep {
     return tally_.loss_sum.defined() || tally_.has_plain_pass || tally_.has_stage_pass;
   }
 
-  /// Every rank calls it at the same point, with all that came before verified.
+  /// Every rank calls it at the same point, once its call log has been verified.
   StepResult step(double lr);
   void discard();
 
  private:
+  /// What this rank has done since the last step.
   struct Tally {
     at::Tensor loss_sum;
     std::int64_t count = 0;
@@ -67,6 +69,7 @@ class OptimizerStep {
     bool has_foreign_pass = false;
     bool has_stage_pass = false;
   };
+  /// The sums of the ranks' tallies.
   struct Totals {
     double squared_norm = 0;
     double loss_sum = 0;
@@ -80,9 +83,9 @@ class OptimizerStep {
 
   at::Tensor squared_norm();
   /// Sums `own` over all ranks, with the squared norm and the loss in its first two places.
-  at::Tensor measure(const at::Tensor& own);
-  Totals add_up();
-  void add_up_across_model(Totals& totals);
+  at::Tensor all_reduce_with_norm(const at::Tensor& own);
+  Totals all_reduce_totals();
+  void all_reduce_across_model(Totals& totals);
   void check_passes(const Totals& totals);
   void update(const Totals& totals, double divisor, double lr);
   /// Returns how much of the step this rank has spent waiting.

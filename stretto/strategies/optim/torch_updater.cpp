@@ -149,7 +149,8 @@ TorchUpdater::TorchUpdater(const EngineContext& context, const Weights& weights,
   }
   if (const auto* supplied = std::get_if<TorchOptimizer>(&optimizer_)) {
     for (Index group = 0; group < by_group.size(); ++group) {
-      // Every rank must learn the rate.
+      // A rank with no piece in a group still makes its optimizer, to read the learning rate from
+      // it.
       if (by_group[group].empty())
         by_group[group].push_back(at::empty({0}, weights.master(0).options()));
       supplied_.push_back(supplied->make(by_group[group], weight_decay(group)));
@@ -183,7 +184,7 @@ NamedTensors TorchUpdater::state_of(Index parameter) {
 
 void TorchUpdater::set_steps(Index parameter, std::int64_t steps) {
   steps_[parameter] = steps;
-  state_of(parameter);  // A supplied optimizer counts too.
+  state_of(parameter);  // It also sets the count in a supplied optimizer.
 }
 
 double TorchUpdater::weight_decay(Index group) const {

@@ -14,7 +14,7 @@ namespace stretto::detail::inline strategies {
 
 using NamedTensors = std::vector<std::pair<std::string, at::Tensor>>;
 
-/// The same on every data rank, but for the gradients.
+/// One update. All but the gradients is the same on every data rank.
 struct Update {
   /// By flat: this rank's range of the sum, which may be overwritten. Undefined if there is none.
   std::vector<at::Tensor> gradients;
@@ -33,7 +33,7 @@ class Updater {
   /// Every rank of the engine calls it at the same point.
   virtual void update(const Update& update) = 0;
 
-  /// The rate that the program's optimizer has now, if the engine was given none.
+  /// The learning rate that the program's optimizer has now, if the engine was given none.
   virtual std::optional<double> own_lr() const { return std::nullopt; }
 
   /// The optimizer's own tensors, under PyTorch's names. Those of one dimension go with this rank's

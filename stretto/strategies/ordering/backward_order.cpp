@@ -8,11 +8,11 @@ namespace stretto::detail::inline strategies {
 
 std::vector<BackwardOp> plan_backward_order(const ParameterTable& table,
                                             const std::vector<UnitCall>& calls) {
-  std::vector<BackwardOp> script;
+  std::vector<BackwardOp> order;
   std::map<Index, std::uint64_t> first_use{{root_unit, 0}};
   for (const UnitCall& call : calls) {
-    script.push_back({ops::Unshard{call.unit, Phase::backward}, call.ended});
-    script.push_back({ops::Reshard{call.unit}, call.began});
+    order.push_back({ops::Unshard{call.unit, Phase::backward}, call.ended});
+    order.push_back({ops::Reshard{call.unit}, call.began});
     auto& first = first_use.try_emplace(call.unit, call.began).first->second;
     first = std::min(first, call.began);
   }
@@ -25,11 +25,11 @@ std::vector<BackwardOp> plan_backward_order(const ParameterTable& table,
   };
   for (const auto& [unit, time] : first_use) {
     for (const Index flat : table.units[unit].flats | std::views::reverse) {
-      if (is_due(table.flats[flat])) script.push_back({ops::ReduceGrad{flat}, time});
+      if (is_due(table.flats[flat])) order.push_back({ops::ReduceGrad{flat}, time});
     }
   }
-  std::ranges::stable_sort(script, std::greater{}, &BackwardOp::time);
-  return script;
+  std::ranges::stable_sort(order, std::greater{}, &BackwardOp::time);
+  return order;
 }
 
 }  // namespace stretto::detail::inline strategies

@@ -1,6 +1,6 @@
-// All that a backward pass needs from other ranks, in order, fixed before it starts. The script
-// depends only on which units forward called, so ranks agree on it whatever branches they took
-// inside those units. Autograd's hooks decide only how soon each line is reached.
+// The ops of a backward pass, in an order that is fixed before the pass starts. The order depends
+// only on which units forward called, so ranks agree on it whatever branches they took inside those
+// units. Autograd's hooks decide only how soon each op runs.
 //
 // Autograd runs nodes in the reverse of the order in which they were made. So when it reaches a
 // call's outputs, every call that began after that one ended is completely done.
@@ -23,7 +23,7 @@ struct UnitCall {
 
 struct BackwardOp {
   Op op;
-  /// The time in forward that it undoes. Lines run from late to early, and the root's are at 0.
+  /// The time in forward that it undoes. Ops run from late to early, and the root's are at 0.
   std::uint64_t time = 0;
 };
 

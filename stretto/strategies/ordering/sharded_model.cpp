@@ -66,7 +66,7 @@ ShardedModel::~ShardedModel() {
   if (!actor_name_.empty()) context_.rank_context.runtime().system().stop(actor_name_);
 }
 
-void ShardedModel::adopt_new() {
+void ShardedModel::shard_new_parameters() {
   const ParameterTable& table = context_.table;
   for (; checked_parameters_ < table.parameters.size(); ++checked_parameters_) {
     const Parameter& parameter = table.parameters[checked_parameters_];
@@ -78,19 +78,19 @@ void ShardedModel::adopt_new() {
   }
   uneven_join_.log(checks::EndOfParameters{});
   everyone_.verify();
-  weights_.adopt_new();
+  weights_.shard_new_parameters();
 }
 
-void ShardedModel::seal() {
+void ShardedModel::finalize() {
   parameter_index_.emplace(context_, scan_);
   for (const auto& [name, buffer] : scan_.buffers) {
     uneven_join_.log(checks::HasBuffer{name, buffer.scalar_type(), buffer.sizes().vec()});
     buffer.set_data(buffer.to(context_.rank_context.device()));
   }
   uneven_join_.log(checks::EndOfBuffers{});
-  agree_on_buffers(0);
+  broadcast_buffers(0);
 
-  weights_.seal();
+  weights_.finalize();
   gradients_.emplace(context_);
   replicated_.emplace(context_, *parameter_index_);
   optimizer_step_.emplace(context_, weights_, *gradients_, *replicated_, optimizer_, number_);
@@ -98,15 +98,15 @@ void ShardedModel::seal() {
   actor_name_ = actor_name("sharding");
   context_.actor = runtime.system().spawn<ShardingActor>(
       actor_name_, runtime.collectives(), runtime.device(),
-      ShardingPlan{context_.layout.shard_group, context_.layout.replicas, weights_.gather_plans(),
-                   context_.options.overlap, gradients_->pool_sizes()});
-  context_.actor.send(ShardsChanged{context_.rank_context.now()});
-  replicated_->agree(weights_);
+      ShardingPlan{context_.data_groups.shard_group, context_.data_groups.replicas,
+                   weights_.gather_plans(), context_.options.overlap, gradients_->pool_sizes()});
+  context_.actor.send(ShardsChanged{context_.rank_context.record_event()});
+  replicated_->broadcast_tied(weights_);
   if (!context_.rank_context.device().is_cpu()) connect_communicators(context_, *replicated_);
 }
 
 std::string ShardedModel::actor_name(std::string_view kind) const {
-  return fmt::format("stretto.{}.{:x}", kind, hash_of(context_.layout.everyone, number_));
+  return fmt::format("stretto.{}.{:x}", kind, hash_of(context_.data_groups.everyone, number_));
 }
 
 std::string ShardedModel::subject_of(const Op& op) const {
@@ -135,15 +135,15 @@ void ShardedModel::execute(const Op& op) {
 
 void ShardedModel::apply(const Op& op) {
   const at::NoGradGuard no_grad;
-  context_.follow_last_stream();
+  context_.wait_for_last_stream();
   std::visit(
-      ForEachOp{[&](const ops::Unshard& unshard) { weights_.enter(unshard.unit, unshard.phase); },
-                [&](const ops::Reshard& reshard) { weights_.leave(reshard.unit); },
+      ForEachOp{[&](const ops::Unshard& unshard) { weights_.unshard(unshard.unit, unshard.phase); },
+                [&](const ops::Reshard& reshard) { weights_.reshard(reshard.unit); },
                 [&](const ops::ReduceGrad& reduce) { gradients_->reduce(reduce.flat); },
                 [&](const ops::AllReduce& sum) {
-                  add_up(sum,
-                         at::zeros({sum.count},
-                                   sum.is_on_host ? at::kDouble : context_.on_device(at::kDouble)));
+                  all_reduce(sum, at::zeros({sum.count}, sum.is_on_host
+                                                             ? at::kDouble
+                                                             : context_.on_device(at::kDouble)));
                 },
                 [&](const ops::ReadParameter& get) { weights_.read(get.parameter); },
                 [&](const ops::ZeroGrad& /*zero*/) { optimizer_step_->discard(); },
@@ -160,26 +160,27 @@ StepResult ShardedModel::step(double lr) {
 }
 
 StepResult ShardedModel::take_step(double lr) {
-  context_.follow_last_stream();
+  context_.wait_for_last_stream();
   if (context_.rank_context.runtime()
           .reach(FaultPoint::step, optimizer_step_->number())
           .nan_gradient) {
-    gradients_->spoil();
+    gradients_->inject_nan();
   }
-  // Each rank verifies before it joins the step's all-reduce, so once that is done, all have.
+  // Each rank verifies its log before it enters the step's all-reduce. So once that has completed,
+  // all logs have matched, and no weight changes after a mismatch.
   everyone_.verify();
   if (!scan_.buffers.empty() && !uneven_join_.is_alone()) {
     const World& world = context_.mesh.data;
     const at::Tensor first_worker =
         at::tensor(optimizer_step_->has_worked() ? world.rank() : world.size());
     world.all_reduce(first_worker, Reduction::min);
-    agree_on_buffers(first_worker.item<int>() % world.size());
+    broadcast_buffers(first_worker.item<int>() % world.size());
   }
   return optimizer_step_->step(lr);
 }
 
-// As one message, of bytes.
-void ShardedModel::agree_on_buffers(Rank source) {
+// Broadcasts all buffers in one call, as bytes.
+void ShardedModel::broadcast_buffers(Rank source) {
   if (scan_.buffers.empty() || uneven_join_.is_alone()) return;
   std::vector<at::Tensor> parts;
   parts.reserve(scan_.buffers.size());
@@ -197,7 +198,7 @@ void ShardedModel::agree_on_buffers(Rank source) {
   }
 }
 
-at::Tensor ShardedModel::add_up(const ops::AllReduce& op, at::Tensor values) {
+at::Tensor ShardedModel::all_reduce(const ops::AllReduce& op, at::Tensor values) {
   context_.mesh.data.all_reduce(values);
   if (op.stats_module && op.phase == Phase::forward) {
     scan_.stats_modules[*op.stats_module].second->on_sum(values);
@@ -209,7 +210,7 @@ at::Tensor ShardedModel::sum(const at::Tensor& values, std::optional<Index> stat
                              Phase phase) {
   const ops::AllReduce op{values.numel(), values.is_cpu(), stats_module, phase};
   log(op);
-  return add_up(op, values.detach().clone());
+  return all_reduce(op, values.detach().clone());
 }
 
 const at::Tensor* ShardedModel::buffer_named(const std::string& name) const {
@@ -220,7 +221,7 @@ const at::Tensor* ShardedModel::buffer_named(const std::string& name) const {
 }
 
 at::Tensor ShardedModel::read(const std::string& name) {
-  context_.follow_last_stream();
+  context_.wait_for_last_stream();
   const IndexEntry& entry = parameter_index_->at(name);
   const World& stages = context_.mesh.pipeline;
   const Rank holder = entry.holders.front();

@@ -1,5 +1,6 @@
-// A model's state as it lies across the ranks, and the Ops that act on it. A working rank and a
-// rank that follows it run the same code for each op.
+// A model's state as it lies across the ranks, and the Ops that act on it. apply() hands each op to
+// the weights, the gradients or the optimizer step. A working rank and a rank that follows it run
+// the same code there.
 #pragma once
 
 #include <optional>
@@ -15,23 +16,23 @@ class ShardedModel {
   ShardedModel(const World& world, const Optimizer& optimizer, const EngineOptions& options);
   ~ShardedModel();
 
-  // Building: add and adopt each part of the model in turn, then seal.
+  // To build it, scan and shard each part of the model in turn, and then call finalize().
 
   ModuleScan& scan() { return scan_; }
   ParameterTable& table() { return context_.table; }
   /// Checks that all ranks have added the same parameters, and shards them.
-  void adopt_new();
-  void seal();
+  void shard_new_parameters();
+  void finalize();
 
   const EngineContext& context() const { return context_; }
   const ParameterIndex& parameter_index() const { return *parameter_index_; }
-  /// For an actor of this engine, distinct from those of other engines on the rank.
+  /// A name for an actor of this engine, which differs from those of other engines on the rank.
   std::string actor_name(std::string_view kind) const;
-  /// Of the data ranks.
+  /// The join among the data ranks.
   UnevenJoin& uneven_join() { return uneven_join_; }
   Weights& weights() { return weights_; }
   Gradients& gradients() { return *gradients_; }
-  const ReplicatedParameters& copies() const { return *replicated_; }
+  const ReplicatedParameters& replicated() const { return *replicated_; }
   OptimizerStep& optimizer_step() { return *optimizer_step_; }
 
   /// Enters an op in the call log, and carries it out.
@@ -48,10 +49,10 @@ class ShardedModel {
   /// Carries out an op, whether this rank's program or a peer's has asked for it.
   void apply(const Op& op);
   StepResult take_step(double lr);
-  at::Tensor add_up(const ops::AllReduce& op, at::Tensor values);
-  /// Null if another stage has it.
+  at::Tensor all_reduce(const ops::AllReduce& op, at::Tensor values);
+  /// Null if no buffer of this rank's stages has that name.
   const at::Tensor* buffer_named(const std::string& name) const;
-  void agree_on_buffers(Rank source);
+  void broadcast_buffers(Rank source);
 
   EngineContext context_;
   const Optimizer optimizer_;

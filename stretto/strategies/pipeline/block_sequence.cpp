@@ -46,10 +46,10 @@ void BlockSequence::build(const Blueprint& blueprint, std::uint64_t position, Me
   model.scan().attached.emplace(&member.unit, unit);
   model.scan().add(table, *member.block, factory.name, unit, position);
   initialise(blueprint, std::span(table.parameters).subspan(first_new));
-  model.adopt_new();
+  model.shard_new_parameters();
 }
 
-// Each parameter goes to the rank with the least to do so far.
+// With Initialisation::any_rank, each parameter is filled by the rank with the least to do so far.
 void BlockSequence::initialise(const Blueprint& blueprint, std::span<Parameter> parameters) const {
   const auto& [data, pipeline, tensor] = context_.mesh;
   const bool is_shared = blueprint.initialisation == Initialisation::any_rank;

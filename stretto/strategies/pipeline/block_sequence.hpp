@@ -15,7 +15,7 @@ class BlockSequence : public torch::nn::Module {
  public:
   BlockSequence(const Blueprint& blueprint, ShardedModel& model);
 
-  /// Of the whole pipeline.
+  /// The number of stages in the whole pipeline.
   int stages() const { return static_cast<int>(stages_.size()); }
   /// The first stage moves the inputs to the device, and floating ones to the compute type.
   /// `targets` are for the stage's last block.
@@ -33,7 +33,7 @@ class BlockSequence : public torch::nn::Module {
 
   const EngineContext& context_;
   const bool converts_inputs_;
-  // Those of other ranks are empty.
+  // The stages of other ranks are empty.
   std::deque<std::deque<Member>> stages_;
 };
 

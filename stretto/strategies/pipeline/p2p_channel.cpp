@@ -65,7 +65,7 @@ void P2pChannel::send(Rank peer, const std::string& label, const Tensors& tensor
     if (tensor.numel() == 0) continue;
     const at::Tensor dense =
         tensor.detach().to_dense().to(context_.rank_context.device()).contiguous();
-    contents.push_back(context_.rank_context.lend(dense));
+    contents.push_back(context_.rank_context.to_buffer(dense));
   }
   sending_.push_back(actor_.request(
       SendTensors{members_[peer], label, write_header(header, label), std::move(contents)},
@@ -84,7 +84,7 @@ P2pChannel::Arrival P2pChannel::receive(Rank peer, const std::string& label) {
   const c10::Stream stream = current_stream_on(rank_context.device());
   auto allocate = [&rank_context, tensors, stream](const Buffer& header) {
     const c10::StreamGuard on_users_stream(stream);
-    // A thread that stands in for the loop may be in any mode.
+    // A user's thread may be running the loop inline, in any mode.
     const c10::InferenceMode ordinary(false);
     std::vector<Buffer> contents;
     for (const auto& description : read_header(header)) {
@@ -92,7 +92,7 @@ P2pChannel::Arrival P2pChannel::receive(Rank peer, const std::string& label) {
       if (!description) continue;
       tensor =
           at::empty(description->shape, at::device(rank_context.device()).dtype(description->type));
-      if (tensor.numel() > 0) contents.push_back(rank_context.lend(tensor));
+      if (tensor.numel() > 0) contents.push_back(rank_context.to_buffer(tensor));
       tensor.set_requires_grad(description->requires_grad);
     }
     return contents;
@@ -102,7 +102,7 @@ P2pChannel::Arrival P2pChannel::receive(Rank peer, const std::string& label) {
   if (waits_) rank_context.wait(arrival);
   return [&rank_context, tensors, arrival] {
     for (const Buffer& buffer : rank_context.wait(arrival))
-      rank_context.receive(make_ready_future(buffer));
+      rank_context.wait_on_stream(make_ready_future(buffer));
     return std::move(*tensors);
   };
 }

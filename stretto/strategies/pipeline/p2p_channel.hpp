@@ -1,4 +1,5 @@
-// The user's thread's side of the stage actor: lists of tensors to and from other pipeline ranks.
+// Sends lists of tensors to other pipeline ranks and receives theirs, from the user's thread. The
+// stage actor does the transfers.
 #pragma once
 
 #include <deque>

@@ -10,7 +10,7 @@ namespace {
 
 using Pass = Task::Pass;
 
-// A program is written out whole.
+// A bound is needed because a rank's program is built in full before it runs.
 constexpr std::int64_t most_rounds = 1 << 20;
 
 template <class Map>
@@ -38,19 +38,19 @@ const Pipeline::Plan& Pipeline::plan_for(std::int64_t rounds, bool trains) {
 void Pipeline::run(const Microbatches& microbatches, const LossFunction& loss, std::int64_t dealt) {
   ScheduleRun schedule_run{
       .microbatches = microbatches, .loss = loss, .trains = true, .dealt = dealt};
-  take(schedule_run, "Engine::run");
+  run_schedule(schedule_run, "Engine::run");
 }
 
 double Pipeline::evaluate(const Microbatches& microbatches, const LossFunction& loss) {
   ScheduleRun schedule_run{.microbatches = microbatches, .loss = loss, .trains = false};
   schedule_run.totals = at::zeros({2}, context_.on_device(at::kDouble));
-  take(schedule_run, "Engine::evaluate");
+  run_schedule(schedule_run, "Engine::evaluate");
   const at::Tensor totals = model_.sum(schedule_run.totals);
   if (p2p_channel_) context_.mesh.pipeline.all_reduce(totals);
   return download(context_.rank_context, totals[0] / totals[1]).item<double>();
 }
 
-void Pipeline::take(ScheduleRun& schedule_run, const char* call) {
+void Pipeline::run_schedule(ScheduleRun& schedule_run, const char* call) {
   hooks_.expect_idle(call);
   const std::int64_t count = schedule_run.microbatches.count;
   if (count < 0 || !schedule_run.microbatches.load || !schedule_run.loss) {
@@ -64,25 +64,26 @@ void Pipeline::take(ScheduleRun& schedule_run, const char* call) {
   }
   schedule_run.plan = &plan_for((count + data.size() - 1) / data.size(), schedule_run.trains);
 
-  // A join stands right after each stretch of the partial round, so it too has one place in the
-  // order of all ranks' actions.
-  bool owes_join = false;
+  // Some data ranks have no microbatch in the last round, and skip its actions. All ranks join
+  // after each run of such actions, so that those ranks follow the others there, and the join has
+  // one place in the order of all ranks' actions.
+  bool is_join_due = false;
   for (const StageAction& action : schedule_run.plan->program) {
     const std::int64_t first = action.task.microbatch * data.size();
     if (first + data.size() > count) {
-      owes_join |= action.verb == StageAction::Verb::compute;
-    } else if (std::exchange(owes_join, false)) {
+      is_join_due |= action.verb == StageAction::Verb::compute;
+    } else if (std::exchange(is_join_due, false)) {
       model_.uneven_join().join(call);
     }
-    if (first + data.rank() < count) act(schedule_run, action);
+    if (first + data.rank() < count) run_action(schedule_run, action);
   }
-  if (owes_join) model_.uneven_join().join(call);
+  if (is_join_due) model_.uneven_join().join(call);
   if (!p2p_channel_) return;
   p2p_channel_->drain();
   hooks_.conclude_sequence_check();
 }
 
-void Pipeline::act(ScheduleRun& schedule_run, const StageAction& action) {
+void Pipeline::run_action(ScheduleRun& schedule_run, const StageAction& action) {
   const Task& task = action.task;
   const TaskOrder& order = schedule_run.plan->order;
   if (action.verb == StageAction::Verb::send) {
@@ -92,28 +93,28 @@ void Pipeline::act(ScheduleRun& schedule_run, const StageAction& action) {
     schedule_run.inbox[task] =
         p2p_channel_->receive(order.rank_of(order.source_of(task)->stage), describe(task));
   } else if (task.pass == Pass::forward) {
-    go_forward(schedule_run, task);
+    run_forward(schedule_run, task);
   } else if (task.pass == Pass::backward) {
-    go_backward(schedule_run, task);
+    run_backward(schedule_run, task);
   } else {
     const TimePoint began = std::chrono::steady_clock::now();
-    hooks_.catch_up(
+    hooks_.run_deferred(
         take_out(schedule_run.in_flight, {task.stage, task.microbatch}).weight_gradients);
     context_.rank_context.runtime().timeline().record(
         {"compute", "weight gradients", began, std::chrono::steady_clock::now()});
   }
 }
 
-void Pipeline::go_forward(ScheduleRun& schedule_run, const Task& task) {
+void Pipeline::run_forward(ScheduleRun& schedule_run, const Task& task) {
   const World& data = context_.mesh.data;
   const std::int64_t index = (task.microbatch * data.size()) + data.rank();
   const bool is_first = task.stage == 0;
   const bool is_last = task.stage == schedule_run.plan->order.stages - 1;
   Microbatch microbatch =
       is_first || is_last ? schedule_run.microbatches.load(index) : Microbatch{};
-  MicrobatchState flight;
+  MicrobatchState state;
   if (!is_first) {
-    microbatch.inputs = flight.inputs = take_out(schedule_run.inbox, task)();
+    microbatch.inputs = state.inputs = take_out(schedule_run.inbox, task)();
     // A block may change its input in place, which autograd forbids on a leaf.
     for (at::Tensor& input : microbatch.inputs) {
       if (input.defined() && input.requires_grad()) input = input.clone();
@@ -123,28 +124,27 @@ void Pipeline::go_forward(ScheduleRun& schedule_run, const Task& task) {
   for (at::Tensor& target : microbatch.targets) {
     if (is_last && target.defined()) target = upload(target, context_.rank_context.device());
   }
-  flight.outputs = blocks_.forward(task.stage, std::move(microbatch.inputs),
-                                   is_last ? std::optional(microbatch.targets) : std::nullopt);
+  state.outputs = blocks_.forward(task.stage, std::move(microbatch.inputs),
+                                  is_last ? std::optional(microbatch.targets) : std::nullopt);
 
   if (is_last) {
-    const Loss loss = schedule_run.loss(flight.outputs, microbatch.targets);
+    const Loss loss = schedule_run.loss(state.outputs, microbatch.targets);
     AutogradHooks::check_loss(loss.sum, loss.count, schedule_run.trains);
-    flight.outputs = {loss.sum};
-    flight.count = loss.count;
+    state.outputs = {loss.sum};
+    state.count = loss.count;
     if (!schedule_run.trains && loss.count > 0) {
       schedule_run.totals[0] += loss.sum.reshape({});
       schedule_run.totals[1] += loss.count;
     }
   } else {
-    schedule_run.outbox[{Pass::forward, task.stage + 1, task.microbatch}] = flight.outputs;
+    schedule_run.outbox[{Pass::forward, task.stage + 1, task.microbatch}] = state.outputs;
   }
-  if (schedule_run.trains)
-    schedule_run.in_flight[{task.stage, task.microbatch}] = std::move(flight);
+  if (schedule_run.trains) schedule_run.in_flight[{task.stage, task.microbatch}] = std::move(state);
 }
 
-void Pipeline::go_backward(ScheduleRun& schedule_run, const Task& task) {
+void Pipeline::run_backward(ScheduleRun& schedule_run, const Task& task) {
   const Plan& plan = *schedule_run.plan;
-  const MicrobatchState flight = take_out(schedule_run.in_flight, {task.stage, task.microbatch});
+  const MicrobatchState state = take_out(schedule_run.in_flight, {task.stage, task.microbatch});
   // All data ranks reduce in the same round, the last, whether they work in it or follow.
   PassOptions options{.is_last = task.microbatch == plan.rounds - 1};
   if (plan.order.splits_backward) {
@@ -152,18 +152,18 @@ void Pipeline::go_backward(ScheduleRun& schedule_run, const Task& task) {
   }
   const bool has_loss = task.stage == plan.order.stages - 1;
   if (has_loss) {
-    hooks_.backward(flight.outputs.front(), flight.count, options);
+    hooks_.backward(state.outputs.front(), state.count, options);
   } else {
-    hooks_.backward(flight.outputs, take_out(schedule_run.inbox, task)(), options);
+    hooks_.backward(state.outputs, take_out(schedule_run.inbox, task)(), options);
   }
   if (task.stage == 0) return;
 
   Tensors& gradients = schedule_run.outbox[{Pass::backward, task.stage - 1, task.microbatch}];
-  for (const at::Tensor& input : flight.inputs) {
+  for (const at::Tensor& input : state.inputs) {
     at::Tensor& gradient = gradients.emplace_back();
     if (!input.defined() || !input.requires_grad()) continue;
     // Zeros still take the earlier stages through their backward passes, as their peers expect.
-    const bool is_void = has_loss && flight.count == 0;
+    const bool is_void = has_loss && state.count == 0;
     gradient = is_void ? at::zeros_like(input) : input.grad();
   }
 }

@@ -1,8 +1,9 @@
-// Runs a blueprint's model over a global batch, by walking this rank's program. Without pipeline
+// Runs a blueprint's model over a global batch, by executing this rank's program. Without pipeline
 // ranks that is a pipeline of one stage.
 //
-// Microbatch k belongs to round k / D on data rank k % D. All data ranks walk the program of the
-// same number of rounds, and one that has no microbatch in the last follows the others there.
+// With D data ranks, microbatch k belongs to round k / D on data rank k % D. All data ranks run the
+// program for the same number of rounds. One that has no microbatch in the last round follows its
+// peers through it (see ordering/uneven_join.hpp).
 #pragma once
 
 #include <map>
@@ -43,26 +44,26 @@ class Pipeline {
     bool trains;
     std::int64_t dealt = 0;
     const Plan* plan = nullptr;
-    /// Of evaluation: the loss and the count.
+    /// In evaluation, the sums of the loss and the count.
     at::Tensor totals;
     std::map<std::pair<int, std::int64_t>, MicrobatchState> in_flight;
-    /// By the task that takes them.
+    /// Tensors to send and tensors received, by the task that consumes them.
     std::map<Task, Tensors> outbox;
     std::map<Task, P2pChannel::Arrival> inbox;
   };
 
   const Plan& plan_for(std::int64_t rounds, bool trains);
-  void take(ScheduleRun& schedule_run, const char* call);
-  void act(ScheduleRun& schedule_run, const StageAction& action);
-  void go_forward(ScheduleRun& schedule_run, const Task& task);
-  void go_backward(ScheduleRun& schedule_run, const Task& task);
+  void run_schedule(ScheduleRun& schedule_run, const char* call);
+  void run_action(ScheduleRun& schedule_run, const StageAction& action);
+  void run_forward(ScheduleRun& schedule_run, const Task& task);
+  void run_backward(ScheduleRun& schedule_run, const Task& task);
 
   ShardedModel& model_;
   const EngineContext& context_;
   AutogradHooks& hooks_;
   BlockSequence& blocks_;
   std::optional<P2pChannel> p2p_channel_;
-  // The latest for evaluation, and for training.
+  // The latest plan for evaluation, and the latest for training.
   std::array<Plan, 2> plans_;
 };
 

@@ -97,9 +97,9 @@ std::int64_t most_in_flight(const TaskOrder& order, int rank) {
 }
 
 std::string describe(const Task& task) {
-  constexpr std::array hooks{"forward", "backward", "weight"};
-  return fmt::format("the {} pass of microbatch {} in stage {}", hooks[static_cast<int>(task.pass)],
-                     task.microbatch, task.stage);
+  constexpr std::array passes{"forward", "backward", "weight"};
+  return fmt::format("the {} pass of microbatch {} in stage {}",
+                     passes[static_cast<int>(task.pass)], task.microbatch, task.stage);
 }
 
 }  // namespace stretto::detail::inline strategies

@@ -2,8 +2,9 @@
 
 namespace stretto::detail::inline strategies {
 
-Future<std::vector<Buffer>> StageActor::move(Rank from, Rank to, const std::vector<Buffer>& buffers,
-                                             const std::string& label) {
+Future<std::vector<Buffer>> StageActor::transfer(Rank from, Rank to,
+                                                 const std::vector<Buffer>& buffers,
+                                                 const std::string& label) {
   if (buffers.empty()) return make_ready_future(buffers);
   const bool sends = from == address().rank;
   std::vector<Transfer> outgoing;
@@ -16,9 +17,9 @@ Future<std::vector<Buffer>> StageActor::move(Rank from, Rank to, const std::vect
 
 Future<> StageActor::handle(SendTensors message) {
   const Rank self = address().rank;
-  const auto header = move(self, message.peer, {message.header}, "shapes for " + message.label);
+  const auto header = transfer(self, message.peer, {message.header}, "shapes for " + message.label);
   return when_all(
-      {header.done(), move(self, message.peer, message.contents, message.label).done()});
+      {header.done(), transfer(self, message.peer, message.contents, message.label).done()});
 }
 
 Future<std::vector<Buffer>> StageActor::handle(ReceiveTensors message) {
@@ -27,8 +28,9 @@ Future<std::vector<Buffer>> StageActor::handle(ReceiveTensors message) {
   const Future<> turn = std::exchange(turns_[message.peer], placed.future());
   co_await turn;
   const std::vector header{Buffer::allocate(message_header_bytes)};
-  co_await move(message.peer, self, header, "shapes for " + message.label);
-  const auto contents = move(message.peer, self, message.allocate(header.front()), message.label);
+  co_await transfer(message.peer, self, header, "shapes for " + message.label);
+  const auto contents =
+      transfer(message.peer, self, message.allocate(header.front()), message.label);
   placed.fulfil();
   co_return co_await contents;
 }

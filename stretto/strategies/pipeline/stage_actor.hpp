@@ -44,11 +44,12 @@ class StageActor : public Actor {
   Future<std::vector<Buffer>> handle(ReceiveTensors message);
 
  private:
-  Future<std::vector<Buffer>> move(Rank from, Rank to, const std::vector<Buffer>& buffers,
-                                   const std::string& label);
+  Future<std::vector<Buffer>> transfer(Rank from, Rank to, const std::vector<Buffer>& buffers,
+                                       const std::string& label);
 
   Collectives& collectives_;
-  // By peer: ready once the last message's contents have their place in the order.
+  // By peer: ready once the contents of the last message have been posted for receiving, so that
+  // the next header may be.
   std::map<Rank, Future<>> turns_;
 };
 

@@ -29,19 +29,19 @@ struct Timetable {
   double length = 0;
 };
 
-/// With free transfers, and a cost for each stage. Throws if the order deadlocks.
+/// Times the tasks, given each stage's cost and free transfers. Throws if the order deadlocks.
 Timetable time_tasks(const TaskOrder& order, const std::vector<StageCost>& costs);
 
 struct StageAction {
   enum class Verb { compute, send, receive };
   Verb verb = Verb::compute;
-  /// Of a transfer, the task that takes it.
+  /// For a transfer, the task that consumes it.
   Task task;
 };
 
 using StageProgram = std::vector<StageAction>;
 
-/// One for each rank, already checked.
+/// Returns each rank's program, already checked.
 std::vector<StageProgram> write_programs(const TaskOrder& order);
 
 /// Throws, naming who waits for what, unless the programs run to their ends on a transport that

@@ -36,7 +36,8 @@ class Connector {
     });
   }
 
-  /// As a pipeline's stages do it, with a group for each direction. Other ranks pass it over.
+  /// Makes a transfer as a pipeline's stages do, with a group for each direction. Ranks other than
+  /// the two do nothing.
   void transfer(Rank from, Rank to) {
     const Rank self = context_.rank_context.runtime().position().rank;
     if (self != from && self != to) return;
@@ -52,15 +53,15 @@ class Connector {
 
  private:
   Buffer zeros(std::int64_t count, at::ScalarType type) const {
-    return context_.rank_context.lend(at::zeros({count}, context_.on_device(type)));
+    return context_.rank_context.to_buffer(at::zeros({count}, context_.on_device(type)));
   }
 
   /// The host waits too, so that only one call's memory is held at a time.
   template <class Call>
   void finish(Call call) const {
-    context_.rank_context.receive(context_.rank_context.submit(
+    context_.rank_context.wait_on_stream(context_.rank_context.submit(
         [call](Collectives& collectives) { return call(collectives, {.label = "connecting"}); }));
-    context_.drain();
+    context_.synchronize();
   }
 
   const EngineContext& context_;
@@ -69,18 +70,19 @@ class Connector {
 
 }  // namespace
 
-void connect_communicators(const EngineContext& context, const ReplicatedParameters& copies) {
+void connect_communicators(const EngineContext& context, const ReplicatedParameters& replicated) {
   using enum Operation;
   const auto& [data, pipeline, tensor] = context.mesh;
-  const DataGroups& layout = context.layout;
+  const DataGroups& data_groups = context.data_groups;
   Connector connector(context);
 
   for (const FlatParameter& flat : context.table.flats) {
     const std::int64_t count = flat.shard.count;
-    connector.call(all_gather, {layout.shard_group, Lane::gather}, count, flat.compute_type);
+    connector.call(all_gather, {data_groups.shard_group, Lane::gather}, count, flat.compute_type);
     if (!flat.trainable) continue;
-    connector.call(reduce_scatter, {layout.shard_group, Lane::reduce}, count, flat.master_type);
-    connector.call(all_reduce, {layout.replicas, Lane::reduce}, count, flat.master_type);
+    connector.call(reduce_scatter, {data_groups.shard_group, Lane::reduce}, count,
+                   flat.master_type);
+    connector.call(all_reduce, {data_groups.replicas, Lane::reduce}, count, flat.master_type);
   }
   for (const std::int64_t count : usual_counts) {
     const Group ranks = WorldAccess::group(tensor);
@@ -90,7 +92,7 @@ void connect_communicators(const EngineContext& context, const ReplicatedParamet
     connector.call(all_gather, ranks, count, type);
     if (context.options.tensor.splits_sequence) connector.call(reduce_scatter, ranks, count, type);
   }
-  for (const ReplicatedParameters::Tie& tie : copies.ties()) {
+  for (const ReplicatedParameters::Tie& tie : replicated.ties()) {
     const FlatParameter& flat = context.table.flats[tie.flat];
     connector.call(all_reduce, WorldAccess::group(tie.holders), flat.shard.count, flat.master_type);
   }

@@ -9,6 +9,6 @@
 namespace stretto::detail::inline strategies {
 
 /// Every rank calls it, once the table is complete.
-void connect_communicators(const EngineContext& context, const ReplicatedParameters& copies);
+void connect_communicators(const EngineContext& context, const ReplicatedParameters& replicated);
 
 }  // namespace stretto::detail::inline strategies

@@ -42,10 +42,10 @@ EngineContext::EngineContext(const World& world, const EngineOptions& options)
       rank_context(*WorldAccess::rank_context(world)),
       options(seeded_if_split(options)),
       mesh(make_mesh(world, options)),
-      layout(WorldAccess::members(mesh.data), mesh.data.rank(), options),
-      table(layout, {mesh.tensor.rank(), mesh.tensor.size()}, this->options) {}
+      data_groups(WorldAccess::members(mesh.data), mesh.data.rank(), options),
+      table(data_groups, {mesh.tensor.rank(), mesh.tensor.size()}, this->options) {}
 
-void EngineContext::follow_last_stream() const {
+void EngineContext::wait_for_last_stream() const {
   const Stream current = rank_context.current_stream();
   const Stream last = std::exchange(last_stream_, current);
   if (last.handle == current.handle) return;
@@ -53,12 +53,12 @@ void EngineContext::follow_last_stream() const {
   device.wait(current, device.record(last));
 }
 
-at::Tensor EngineContext::make_at_home(std::int64_t count, at::ScalarType type) const {
+at::Tensor EngineContext::make_optimizer_tensor(std::int64_t count, at::ScalarType type) const {
   return options.offload ? pinned_tensor(rank_context, count, type)
                          : at::empty({count}, on_device(type));
 }
 
-void EngineContext::drain() const {
+void EngineContext::synchronize() const {
   if (rank_context.device().is_cpu()) return;
   // Reading anything waits for the stream, and reports a failure that came meanwhile.
   download(rank_context, at::zeros({}, on_device(at::kByte)));

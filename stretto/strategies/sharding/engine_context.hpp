@@ -14,39 +14,40 @@ struct EngineContext {
   EngineContext(const EngineContext&) = delete;
   EngineContext& operator=(const EngineContext&) = delete;
 
-  /// Asks the sharding actor. The request needs no deadline of its own, because the collectives
-  /// behind it have the stall timeout.
+  /// Sends a request to the sharding actor. It needs no deadline of its own, because the
+  /// collectives behind it have the stall timeout.
   template <class M>
-  Future<Buffer> ask(M request) const {
-    Future<Buffer> reply = actor.request(std::move(request), Duration::max());
+  Future<Buffer> request(M message) const {
+    Future<Buffer> reply = actor.request(std::move(message), Duration::max());
     rank_context.await_launches();
-    if (!options.overlap) rank_context.receive(reply);
+    if (!options.overlap) rank_context.wait_on_stream(reply);
     return reply;
   }
 
-  /// Asks, and waits. Most answers are there already, and so cost no change of threads.
+  /// Sends a request and waits for the reply. Most replies are ready at once, so where the loop can
+  /// run inline this costs no change of threads.
   template <class M>
-  Buffer fetch(M request) const {
+  Buffer request_and_wait(M message) const {
     const InlineProgress inline_progress(rank_context.runtime().scope().loop());
-    const Future<Buffer> reply = actor.request(std::move(request), Duration::max());
+    const Future<Buffer> reply = actor.request(std::move(message), Duration::max());
     rank_context.await_launches();
-    return rank_context.receive(reply);
+    return rank_context.wait_on_stream(reply);
   }
 
   /// Orders the caller's stream after the one on which the engine last worked. A program may change
   /// streams, and autograd runs each parameter's hook on the stream that the engine was made on.
-  void follow_last_stream() const;
+  void wait_for_last_stream() const;
 
   /// Blocks until the device has done all that the caller's stream has been given.
-  void drain() const;
+  void synchronize() const;
 
   at::TensorOptions on_device(at::ScalarType type) const {
     return at::TensorOptions(type).device(rank_context.device());
   }
 
-  /// Uninitialised, and where the optimizer works. Pinned memory lets transfers run beside the
-  /// host.
-  at::Tensor make_at_home(std::int64_t count, at::ScalarType type) const;
+  /// An uninitialised tensor where the optimizer works: on the device, or with offload in pinned
+  /// host memory, which lets transfers run beside the host.
+  at::Tensor make_optimizer_tensor(std::int64_t count, at::ScalarType type) const;
 
   /// Whether a data replica is more than one rank.
   bool splits_model() const { return mesh.data.size() < everyone.size(); }
@@ -55,8 +56,7 @@ struct EngineContext {
   RankContext& rank_context;
   const EngineOptions options;
   const Mesh mesh;
-  /// Of the data ranks.
-  const DataGroups layout;
+  const DataGroups data_groups;
   ParameterTable table;
   /// Empty until the table is complete.
   ActorRef<ShardingActor> actor;

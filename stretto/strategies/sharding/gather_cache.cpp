@@ -26,7 +26,7 @@ Future<Buffer> GatherCache::acquire(std::size_t unit, Phase phase) {
   return filled;
 }
 
-void GatherCache::anticipate(std::size_t unit) {
+void GatherCache::prefetch_if_early(std::size_t unit) {
   if (!prefetches_ || !first_visit_) return;
   if (unit == first_visit_->first || unit == predict(*first_visit_)) slot_with(unit);
 }

@@ -31,7 +31,8 @@ class GatherCache {
   GatherCache(Collectives& collectives, Device& device, Group group, std::vector<GatherPlan> units,
               bool prefetches);
 
-  /// Holds the unit until release(), and starts on the one that came next last time.
+  /// Gathers the unit unless it is cached, and holds it until release(). It also prefetches the
+  /// unit that came next last time.
   Future<Buffer> acquire(std::size_t unit, Phase phase);
   /// The buffer may be refilled after `last_use`.
   void release(std::size_t unit, std::shared_ptr<Event> last_use);
@@ -39,8 +40,9 @@ class GatherCache {
   Future<Buffer> clear();
   /// The shards may be read after `written`.
   void set_shards_ready(std::shared_ptr<Event> written) { shards_ready_ = std::move(written); }
-  /// The unit's shards are final. If the last step began with it, it is gathered now.
-  void anticipate(std::size_t unit);
+  /// Says that the unit's shards have been updated. If it was one of the first two in the last
+  /// step, it is prefetched now.
+  void prefetch_if_early(std::size_t unit);
   /// Ready once no gather is under way.
   Future<Buffer> idle() const { return last_gather_; }
 
@@ -68,7 +70,8 @@ class GatherCache {
   std::uint64_t clock_ = 0;
   std::shared_ptr<Event> shards_ready_;
   Future<Buffer> last_gather_ = make_ready_future(Buffer{});
-  /// Since the shards last changed. The first is kept until there is another.
+  /// The first and last unit acquired since the shards changed. The first outlasts a change, for
+  /// prefetch_if_early().
   std::optional<Visit> first_visit_;
   std::optional<Visit> last_visit_;
   std::map<Visit, std::optional<std::size_t>> successors_;

@@ -10,8 +10,8 @@
 namespace stretto::detail::inline strategies {
 namespace {
 
-Pool pool_of(const FlatParameter& flat) {
-  return flat.unit == root_unit ? Pool::root : Pool::units;
+GradientPool pool_of(const FlatParameter& flat) {
+  return flat.unit == root_unit ? GradientPool::root : GradientPool::units;
 }
 
 void zero(const at::Tensor& flat, std::int64_t begin, std::int64_t end) {
@@ -30,7 +30,7 @@ Gradients::Gradients(const EngineContext& context)
     const FlatParameter& flat = context.table.flats[index];
     if (!flat.trainable) continue;
     State& state = flats_[index];
-    if (!context.layout.cuts_gradients) {
+    if (!context.data_groups.shards_gradients) {
       state.whole = at::empty({flat.count}, context.on_device(flat.master_type));
       if (!context.options.offload) state.sum = flat.shard.of(state.whole);
     }
@@ -41,7 +41,7 @@ Gradients::Gradients(const EngineContext& context)
 std::array<ShardingPlan::PoolSize, 2> Gradients::pool_sizes() const {
   std::array<ShardingPlan::PoolSize, 2> sizes;
   for (const FlatParameter& flat : context_.table.flats) {
-    if (!flat.trainable || !context_.layout.cuts_gradients) continue;
+    if (!flat.trainable || !context_.data_groups.shards_gradients) continue;
     auto& [bytes, depth] = sizes[static_cast<std::size_t>(pool_of(flat))];
     bytes = std::max<std::size_t>(bytes, flat.count * c10::elementSize(flat.master_type));
     depth = std::min<std::size_t>(depth + 1, 2);
@@ -54,11 +54,11 @@ void Gradients::open(Index index) {
   if (std::exchange(state.is_open, true)) return;
   const FlatParameter& flat = context_.table.flats[index];
   bool holds_sum = false;
-  if (context_.layout.cuts_gradients) {
-    state.borrowed = context_.fetch(BorrowBuffer{pool_of(flat)});
+  if (context_.data_groups.shards_gradients) {
+    state.borrowed = context_.request_and_wait(BorrowBuffer{pool_of(flat)});
     state.whole = as_tensor(state.borrowed, context_.on_device(flat.master_type));
-  } else if (follow_reduction(index)) {
-    const Range kept = context_.layout.is_first_replica ? flat.shard : Range{};
+  } else if (await_reduction(index)) {
+    const Range kept = context_.data_groups.is_first_replica ? flat.shard : Range{};
     zero(state.whole, 0, kept.begin);
     zero(state.whole, kept.end(), flat.count);
     holds_sum = true;
@@ -68,7 +68,7 @@ void Gradients::open(Index index) {
 
 void Gradients::add(Index index, const GradientWriter& write) {
   const Parameter& parameter = context_.table.parameters[index];
-  poisoned_grads_.plant(index);
+  poisoned_grads_.install(index);
   open(parameter.flat);
   const bool overwrites = !written_[index];
   written_[index] = used_[index] = true;
@@ -87,7 +87,7 @@ void Gradients::add(Index index, const at::Tensor& gradient) {
   });
 }
 
-void Gradients::spoil() {
+void Gradients::inject_nan() {
   for (Index index = 0; index < context_.table.parameters.size(); ++index) {
     const Parameter& parameter = context_.table.parameters[index];
     const FlatParameter& flat = context_.table.flats[parameter.flat];
@@ -113,50 +113,52 @@ void Gradients::reduce(Index index) {
   zero_unwritten(index);
   const FlatParameter& flat = context_.table.flats[index];
   State& state = flats_[index];
-  std::optional<Pool> pool;
-  if (context_.layout.cuts_gradients) {
+  std::optional<GradientPool> pool;
+  if (context_.data_groups.shards_gradients) {
     pool = pool_of(flat);
-    if (follow_reduction(index) && context_.layout.is_first_replica) {
+    if (await_reduction(index) && context_.data_groups.is_first_replica) {
       flat.shard.of(state.whole).add_(state.sum.to(state.whole.device(), /*non_blocking=*/true));
     }
   }
 
-  if (!state.sum.defined()) state.sum = context_.make_at_home(flat.shard.count, flat.master_type);
+  if (!state.sum.defined())
+    state.sum = context_.make_optimizer_tensor(flat.shard.count, flat.master_type);
   const bool offloads = context_.options.offload;
   const Buffer shard =
-      context_.rank_context.lend(offloads ? flat.shard.of(state.whole) : state.sum);
+      context_.rank_context.to_buffer(offloads ? flat.shard.of(state.whole) : state.sum);
   Buffer whole = pool ? std::exchange(state.borrowed, {}) : as_buffer(state.whole);
   whole.ready = shard.ready;
   if (pool) state.whole.reset();
   state.is_open = false;
   state.is_in_transit = offloads;
-  state.reduction =
-      context_.ask(Reduce{flat.label, whole, shard, dtype_of(flat.master_type), pool,
-                          offloads ? std::optional(as_buffer(state.sum)) : std::nullopt});
+  state.reduction = context_.request(
+      ReduceGradient{flat.label, whole, shard, dtype_of(flat.master_type), pool,
+                     offloads ? std::optional(as_buffer(state.sum)) : std::nullopt});
 }
 
-bool Gradients::follow_reduction(Index flat) {
+bool Gradients::await_reduction(Index flat) {
   const std::optional<Future<Buffer>>& reduction = flats_[flat].reduction;
-  if (reduction) context_.rank_context.receive(*reduction);
+  if (reduction) context_.rank_context.wait_on_stream(*reduction);
   return reduction.has_value();
 }
 
 at::Tensor Gradients::sum(Index flat) {
-  if (!flats_[flat].is_in_transit) return follow_reduction(flat) ? flats_[flat].sum : at::Tensor();
+  if (!flats_[flat].is_in_transit) return await_reduction(flat) ? flats_[flat].sum : at::Tensor();
   // The host waits once, for all.
   for (Index each = 0; each < flats_.size(); ++each) {
-    if (std::exchange(flats_[each].is_in_transit, false)) follow_reduction(each);
+    if (std::exchange(flats_[each].is_in_transit, false)) await_reduction(each);
   }
-  context_.drain();
+  context_.synchronize();
   return flats_[flat].sum;
 }
 
 void Gradients::clear() {
   for (Index flat = 0; flat < flats_.size(); ++flat) {
-    follow_reduction(flat);  // The next step must not write where a reduction still does.
+    await_reduction(flat);  // The next step must not write where a reduction still does.
     flats_[flat].is_in_transit = false;
     // The next forward's activations can use its memory, and give it back unit by unit.
-    if (context_.layout.cuts_gradients && !context_.options.offload) flats_[flat].sum.reset();
+    if (context_.data_groups.shards_gradients && !context_.options.offload)
+      flats_[flat].sum.reset();
     flats_[flat].reduction.reset();
     flats_[flat].is_open = false;
   }

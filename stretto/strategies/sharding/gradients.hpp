@@ -1,16 +1,18 @@
-// Where a step's gradients add up, in the master type. Autograd's results go straight into a flat
-// twin of the parameters, which the engine either keeps or borrows from the sharding actor.
+// Where a step's gradients are accumulated and reduced, in the master type. Autograd's results go
+// straight into a buffer that is laid out like their flat parameter. The engine keeps that buffer,
+// or with sharded gradients borrows it from the sharding actor. reduce() hands it to that actor,
+// which makes the reduce-scatter and the all-reduce (sharding_actor.cpp).
 //
-// A flat may be reduced any number of times in a step. The sum so far is folded into the next
-// reduction by the one rank that speaks for each range, so it counts exactly once.
+// A flat may be reduced any number of times in a step. For each range, only the first replica adds
+// the sum so far to the next reduction, so that it counts exactly once.
 #pragma once
 
 #include <optional>
 #include <vector>
 
+#include "stretto/strategies/engine_interface.hpp"
 #include "stretto/strategies/sharding/engine_context.hpp"
 #include "stretto/strategies/sharding/poisoned_grads.hpp"
-#include "stretto/strategies/unit_host.hpp"
 
 namespace stretto::detail::inline strategies {
 
@@ -23,7 +25,7 @@ class Gradients {
   void add(Index index, const at::Tensor& gradient);
   void add(Index index, const GradientWriter& write);
   /// Adds NaN to the first trainable parameter's gradient, as a backward pass might.
-  void spoil();
+  void inject_nan();
   /// Starts summing the flat over all ranks. A rank that has added nothing adds zeros.
   void reduce(Index index);
 
@@ -41,10 +43,12 @@ class Gradients {
 
  private:
   struct State {
-    /// What ranks add to. If borrowed, it is defined only while open.
+    /// The whole gradient, which this rank adds to. If borrowed, it is defined only while open.
     at::Tensor whole;
     Buffer borrowed;
+    /// This rank's range of the reduced gradient.
     at::Tensor sum;
+    /// `whole` holds gradients that have not been reduced yet.
     bool is_open = false;
     /// The sum is on its way to the host.
     bool is_in_transit = false;
@@ -53,14 +57,15 @@ class Gradients {
 
   void open(Index index);
   /// Orders the caller's stream after the flat's last reduction, if the step has made one.
-  bool follow_reduction(Index flat);
+  bool await_reduction(Index flat);
   void zero_unwritten(Index index);
 
   const EngineContext& context_;
   PoisonedGrads poisoned_grads_;
   std::vector<State> flats_;
   std::vector<bool> used_;
-  // Of an open flat's parameters. The first gradient is copied, which spares zeroing the buffer.
+  // By parameter, while its flat is open. The first gradient is copied in and not added, which
+  // spares zeroing the buffer.
   std::vector<bool> written_;
 };
 

@@ -17,7 +17,7 @@ std::vector<IndexEntry> own_entries(const EngineContext& context, const ModuleSc
     entries.push_back({.info = parameter.info,
                        .type = flat.master_type,
                        .trainable = flat.trainable,
-                       .cut = parameter.cut,
+                       .shard_spec = parameter.shard_spec,
                        .block = parameter.block,
                        .names = parameter.names,
                        .holders = holders});
@@ -63,8 +63,8 @@ void ParameterIndex::add(IndexEntry entry) {
     first.names.push_back(name);
   }
   if (entry.is_buffer) return;
-  if (std::tie(first.info.shape, first.type, first.trainable, first.cut) !=
-      std::tie(entry.info.shape, entry.type, entry.trainable, entry.cut)) {
+  if (std::tie(first.info.shape, first.type, first.trainable, first.shard_spec) !=
+      std::tie(entry.info.shape, entry.type, entry.trainable, entry.shard_spec)) {
     throw UsageError(fmt::format(
         "{:?} of shape {} cannot be tied to {:?} of shape {}: give both the same shape, type, "
         "requires_grad and split",
@@ -90,8 +90,9 @@ void ParameterIndex::check(const EngineContext& context, const ModuleScan& scan)
                     "names look like {:?}",
                     group - 1, entries_.front().info.name));
   }
-  if (context.mesh.tensor.size() > 1 &&
-      std::ranges::none_of(entries_, [](const IndexEntry& each) { return each.cut.has_value(); })) {
+  if (context.mesh.tensor.size() > 1 && std::ranges::none_of(entries_, [](const IndexEntry& each) {
+        return each.shard_spec.has_value();
+      })) {
     throw UsageError("tensor ranks have nothing to split: use stretto::Linear with a Split");
   }
 }

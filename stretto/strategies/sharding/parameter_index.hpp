@@ -13,16 +13,17 @@ namespace stretto::detail::inline strategies {
 
 struct IndexEntry {
   ParameterInfo info;
-  /// That of its master.
+  /// The type of its master weights.
   at::ScalarType type = at::kFloat;
   bool is_buffer = false;
   bool trainable = false;
-  std::optional<ShardSpec> cut;
+  std::optional<ShardSpec> shard_spec;
   /// The first block that has it.
   std::uint64_t block = 0;
-  /// As the modules have them.
+  /// All the names that modules have for it.
   std::vector<std::string> names;
-  /// Several if it is tied across stages. The first speaks for all.
+  /// The pipeline ranks that hold it: several if it is tied across stages. The first is the one
+  /// that reads and saves it.
   std::vector<Rank> holders;
 };
 

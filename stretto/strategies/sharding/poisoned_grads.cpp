@@ -16,7 +16,7 @@ at::Tensor poisoned_grad_for(const at::Tensor& tensor, const std::string& messag
 }
 
 PoisonedGrads::PoisonedGrads(const ParameterTable& table)
-    : table_(table), planted_(table.parameters.size()) {
+    : table_(table), installed_(table.parameters.size()) {
   for (const Parameter& parameter : table.parameters) {
     poisoned_grads_.push_back(poisoned_grad_for(
         parameter.handles.front(),
@@ -26,9 +26,9 @@ PoisonedGrads::PoisonedGrads(const ParameterTable& table)
   }
 }
 
-void PoisonedGrads::plant(Index parameter) {
-  if (planted_[parameter]) return check(parameter);
-  planted_[parameter] = true;
+void PoisonedGrads::install(Index parameter) {
+  if (installed_[parameter]) return check(parameter);
+  installed_[parameter] = true;
   for (const at::Tensor& handle : table_.parameters[parameter].handles) {
     handle.mutable_grad() = poisoned_grads_[parameter];
   }
@@ -45,15 +45,15 @@ void PoisonedGrads::check(Index parameter) const {
 }
 
 void PoisonedGrads::check_all() const {
-  for (Index parameter = 0; parameter < planted_.size(); ++parameter) {
-    if (planted_[parameter]) check(parameter);
+  for (Index parameter = 0; parameter < installed_.size(); ++parameter) {
+    if (installed_[parameter]) check(parameter);
   }
 }
 
 void PoisonedGrads::remove_all() {
-  for (Index parameter = 0; parameter < planted_.size(); ++parameter) {
-    if (!planted_[parameter]) continue;
-    planted_[parameter] = false;
+  for (Index parameter = 0; parameter < installed_.size(); ++parameter) {
+    if (!installed_[parameter]) continue;
+    installed_[parameter] = false;
     for (const at::Tensor& handle : table_.parameters[parameter].handles)
       handle.mutable_grad().reset();
   }

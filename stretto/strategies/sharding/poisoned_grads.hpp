@@ -1,6 +1,6 @@
 // A parameter's gradient lies in the engine, so code that reads or clears its `grad` would silently
-// miss it. While the engine has one, `grad` is a decoy: it throws when read, and is missed if it is
-// taken away.
+// miss it. So while the engine has a gradient, `grad` is a poisoned tensor: reading it throws, and
+// the engine notices if it is cleared or replaced.
 #pragma once
 
 #include <vector>
@@ -9,7 +9,8 @@
 
 namespace stretto::detail::inline strategies {
 
-/// Has the tensor's shape, type and device, and throws the message when its values are touched.
+/// A tensor with the same shape, type and device, which throws `message` when its values are
+/// touched.
 at::Tensor poisoned_grad_for(const at::Tensor& tensor, const std::string& message);
 
 class PoisonedGrads {
@@ -19,8 +20,8 @@ class PoisonedGrads {
   PoisonedGrads(const PoisonedGrads&) = delete;
   PoisonedGrads& operator=(const PoisonedGrads&) = delete;
 
-  /// Throws UsageError if it was planted before, and has been taken away.
-  void plant(Index parameter);
+  /// Sets the parameter's `grad`. Throws UsageError if it was set before, and has been taken away.
+  void install(Index parameter);
   /// Throws UsageError if any has been taken away.
   void check_all() const;
   void remove_all();
@@ -31,7 +32,7 @@ class PoisonedGrads {
   const ParameterTable& table_;
   // By parameter.
   std::vector<at::Tensor> poisoned_grads_;
-  std::vector<bool> planted_;
+  std::vector<bool> installed_;
 };
 
 }  // namespace stretto::detail::inline strategies

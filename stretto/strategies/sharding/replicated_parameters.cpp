@@ -16,7 +16,7 @@ ReplicatedParameters::ReplicatedParameters(const EngineContext& context,
   }
 }
 
-void ReplicatedParameters::agree(Weights& weights) const {
+void ReplicatedParameters::broadcast_tied(Weights& weights) const {
   if (ties_.empty()) return;
   weights.begin_change();
   for (const Tie& tie : ties_) {
@@ -32,7 +32,7 @@ bool ReplicatedParameters::is_first_copy(Index flat) const {
          (context_.table.flats[flat].is_split || context_.mesh.tensor.rank() == 0);
 }
 
-void ReplicatedParameters::combine(Gradients& gradients, std::vector<bool>& used) {
+void ReplicatedParameters::combine_gradients(Gradients& gradients, std::vector<bool>& used) {
   for (const Tie& tie : ties_) {
     if (!context_.table.flats[tie.flat].trainable) continue;
     if (!gradients.sum(tie.flat).defined()) gradients.reduce(tie.flat);

@@ -1,6 +1,6 @@
 // Parameters that other ranks of the same data replica hold too: those that tensor ranks do not
-// split, and those tied across stages. Their flats are cut alike on all holders, and get the same
-// gradient before each step, so the copies stay equal bit for bit.
+// split, and those tied across stages. Their flats are sharded alike on all holders, and get the
+// same gradient before each step, so the copies stay equal bit for bit.
 #pragma once
 
 #include <vector>
@@ -22,10 +22,10 @@ class ReplicatedParameters {
   ReplicatedParameters(const EngineContext& context, const ParameterIndex& parameter_index);
 
   /// Gives each tied parameter the value of its first holder.
-  void agree(Weights& weights) const;
-  /// Call it once a step, when the data ranks have reduced everything.
-  void combine(Gradients& gradients, std::vector<bool>& used);
-  /// True on one of a data replica's ranks that hold each range of a flat.
+  void broadcast_tied(Weights& weights) const;
+  /// Combines the holders' gradients. Call it once a step, when the data ranks have reduced all.
+  void combine_gradients(Gradients& gradients, std::vector<bool>& used);
+  /// True on exactly one of the ranks in a data replica that hold the same range of the flat.
   bool is_first_copy(Index flat) const;
 
   const std::vector<Tie>& ties() const { return ties_; }

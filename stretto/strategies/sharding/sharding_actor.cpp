@@ -8,7 +8,8 @@ ShardingActor::ShardingActor(Collectives& collectives, Device& device, ShardingP
       plan_(std::move(plan)),
       cache_(collectives, device, {plan_.shard_group, Lane::gather}, plan_.units,
              plan_.prefetches) {
-  // Now, because by the first backward pass LibTorch's cache may have taken the rest of a GPU.
+  // The pools are filled now, because by the first backward pass LibTorch's cache may have taken
+  // the rest of a GPU.
   for (std::size_t pool = 0; pool < returned_.size(); ++pool) {
     while (returned_[pool].size() < plan_.pools[pool].depth) {
       returned_[pool].push_back(
@@ -19,7 +20,7 @@ ShardingActor::ShardingActor(Collectives& collectives, Device& device, ShardingP
 
 void ShardingActor::handle(ShardsChanged message) {
   cache_.set_shards_ready(std::move(message.written));
-  if (message.unit) cache_.anticipate(*message.unit);
+  if (message.unit) cache_.prefetch_if_early(*message.unit);
 }
 
 Future<Buffer> ShardingActor::handle(AllGatherShards request) {
@@ -38,7 +39,7 @@ Future<Buffer> ShardingActor::handle(BorrowBuffer request) {
   return oldest;
 }
 
-Future<Buffer> ShardingActor::handle(Reduce request) {
+Future<Buffer> ShardingActor::handle(ReduceGradient request) {
   Future<Buffer> sum = make_ready_future(request.shard);
   if (plan_.shard_group.size() > 1) {
     const Buffer whole = request.whole.slice(0, request.shard.bytes * plan_.shard_group.size());
@@ -50,23 +51,24 @@ Future<Buffer> ShardingActor::handle(Reduce request) {
     sum = collectives_.all_reduce({plan_.replicas, Lane::reduce}, request.shard, request.dtype,
                                   Reduction::sum, {.label = request.label, .after = sum});
   }
-  if (request.home) sum = send_home(sum, *request.home);
+  if (request.host_copy) sum = copy_to_host(sum, *request.host_copy);
   if (request.pool) {
     // A sum that is bound for the host lies in the borrowed buffer until it has left.
     returned_[static_cast<std::size_t>(*request.pool)].push_back(
-        (request.home ? sum : scattered).then([buffer = request.whole](const Buffer& last) mutable {
-          buffer.ready = last.ready;
-          return buffer;
-        }));
+        (request.host_copy ? sum : scattered)
+            .then([buffer = request.whole](const Buffer& last) mutable {
+              buffer.ready = last.ready;
+              return buffer;
+            }));
   }
   return sum;
 }
 
-// On a stream of its own, so that neither backward nor the next reduction waits for it.
-Future<Buffer> ShardingActor::send_home(const Future<Buffer>& sum, const Buffer& home) {
-  if (!homeward_) homeward_ = device_.create_stream();
-  return sum.then([&device = device_, stream = *homeward_, home](const Buffer& shard) {
-    return device.copy(shard, home, stream);
+// The copy has a stream of its own, so that neither backward nor the next reduction waits for it.
+Future<Buffer> ShardingActor::copy_to_host(const Future<Buffer>& sum, const Buffer& host_copy) {
+  if (!offload_stream_) offload_stream_ = device_.create_stream();
+  return sum.then([&device = device_, stream = *offload_stream_, host_copy](const Buffer& shard) {
+    return device.copy(shard, host_copy, stream);
   });
 }
 

@@ -1,5 +1,6 @@
-// Moves one engine's parameters and gradients while the user's thread computes. It owns the
-// buffers that units are gathered into and that gradients are reduced from.
+// Makes the collective calls of DDP, ZeRO and FSDP for one engine, while the user's thread
+// computes: it all-gathers parameters and reduces gradients. It owns the buffers that units are
+// gathered into and that sharded gradients are reduced from.
 //
 // Each handler makes its collective calls before it first awaits, so their order is that of the
 // messages, which is that of the program.
@@ -14,7 +15,7 @@
 namespace stretto::detail::inline strategies {
 
 /// Units' gradients and the root's buckets differ much in size, so each has its own buffers.
-enum class Pool { units, root };
+enum class GradientPool { units, root };
 
 struct AcquireUnit {
   static constexpr bool local_only = true;
@@ -48,7 +49,7 @@ struct AwaitGathers {
   using Reply = Buffer;
 };
 
-/// Brings a flat that every rank holds whole up to date with the shards.
+/// All-gathers the updated shards of a flat that every rank holds whole.
 struct AllGatherShards {
   static constexpr bool local_only = true;
   using Reply = Buffer;
@@ -60,11 +61,12 @@ struct AllGatherShards {
 struct BorrowBuffer {
   static constexpr bool local_only = true;
   using Reply = Buffer;
-  Pool pool;
+  GradientPool pool;
 };
 
-/// Sums `whole` over all ranks, and leaves this rank's range of the sum in `shard`.
-struct Reduce {
+/// Sums `whole` over the data ranks, and leaves this rank's range of the sum in `shard`. That is a
+/// reduce-scatter within the shard group, and then an all-reduce across its replicas.
+struct ReduceGradient {
   static constexpr bool local_only = true;
   using Reply = Buffer;
   std::string label;
@@ -72,9 +74,9 @@ struct Reduce {
   Buffer shard;
   DType dtype;
   /// Where `whole` was borrowed from, and goes back to.
-  std::optional<Pool> pool;
-  /// Host memory that the sum is then copied to.
-  std::optional<Buffer> home;
+  std::optional<GradientPool> pool;
+  /// With offload, the host memory that the sum is then copied to.
+  std::optional<Buffer> host_copy;
 };
 
 struct ShardingPlan {
@@ -93,7 +95,7 @@ struct ShardingPlan {
 class ShardingActor : public Actor {
  public:
   using Accepts = Messages<AcquireUnit, ReleaseUnit, ShardsWillChange, ShardsChanged, AwaitGathers,
-                           AllGatherShards, BorrowBuffer, Reduce>;
+                           AllGatherShards, BorrowBuffer, ReduceGradient>;
 
   ShardingActor(Collectives& collectives, Device& device, ShardingPlan plan);
 
@@ -104,10 +106,10 @@ class ShardingActor : public Actor {
   Future<Buffer> handle(AwaitGathers /*request*/) { return cache_.idle(); }
   Future<Buffer> handle(AllGatherShards request);
   Future<Buffer> handle(BorrowBuffer request);
-  Future<Buffer> handle(Reduce request);
+  Future<Buffer> handle(ReduceGradient request);
 
  private:
-  Future<Buffer> send_home(const Future<Buffer>& sum, const Buffer& home);
+  Future<Buffer> copy_to_host(const Future<Buffer>& sum, const Buffer& host_copy);
 
   Collectives& collectives_;
   Device& device_;
@@ -115,7 +117,7 @@ class ShardingActor : public Actor {
   GatherCache cache_;
   // Oldest first. Each is ready when its buffer is free.
   std::array<std::deque<Future<Buffer>>, 2> returned_;
-  std::optional<Stream> homeward_;
+  std::optional<Stream> offload_stream_;
 };
 
 }  // namespace stretto::detail::inline strategies

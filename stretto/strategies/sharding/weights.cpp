@@ -9,30 +9,30 @@
 namespace stretto::detail::inline strategies {
 
 Weights::~Weights() {
-  for (Index unit = 0; unit < entries_.size(); ++unit) {
-    if (gathers(unit)) forbid_access(unit);
+  for (Index unit = 0; unit < unshard_counts_.size(); ++unit) {
+    if (is_sharded(unit)) forbid_access(unit);
   }
 }
 
-bool Weights::gathers(Index unit) const {
-  return context_.layout.cuts_parameters && unit != root_unit &&
+bool Weights::is_sharded(Index unit) const {
+  return context_.data_groups.shards_parameters && unit != root_unit &&
          !context_.table.units[unit].flats.empty();
 }
 
-void Weights::adopt_new() {
+void Weights::shard_new_parameters() {
   const ParameterTable& table = context_.table;
   gather_bytes_.resize(table.units.size());
-  while (flats_.size() < table.flats.size()) adopt(flats_.size());
-  entries_.resize(table.units.size());
+  while (flats_.size() < table.flats.size()) shard_flat(flats_.size());
+  unshard_counts_.resize(table.units.size());
   all_gathers_.resize(table.units.size());
 }
 
-void Weights::adopt(Index index) {
+void Weights::shard_flat(Index index) {
   const FlatParameter& flat = context_.table.flats[index];
   const auto options = context_.on_device(flat.compute_type);
   const std::size_t bytes = flat.count * c10::elementSize(flat.compute_type);
   Memory& memory = flats_.emplace_back();
-  if (gathers(flat.unit)) {
+  if (is_sharded(flat.unit)) {
     memory.storage = storage_without_memory(bytes, options.device());
     memory.shard = at::zeros({flat.shard.count}, options);
     memory.gather_offset_bytes = gather_bytes_[flat.unit];
@@ -43,13 +43,14 @@ void Weights::adopt(Index index) {
     memory.shard = flat.shard.of(memory.whole);
   }
   const bool is_offloaded = context_.options.offload && flat.trainable;
-  memory.master = is_offloaded ? context_.make_at_home(flat.shard.count, flat.master_type).zero_()
-                               : memory.shard.to(flat.master_type);
+  memory.master = is_offloaded
+                      ? context_.make_optimizer_tensor(flat.shard.count, flat.master_type).zero_()
+                      : memory.shard.to(flat.master_type);
 
   for (const Index member : flat.parameters) {
     const Parameter& parameter = context_.table.parameters[member];
     if (parameter.source) {
-      store(parameter, own_share(parameter, parameter.handles.front(), *parameter.source));
+      store(parameter, broadcast_share(parameter, parameter.handles.front(), *parameter.source));
     }
     bind(parameter);
   }
@@ -68,18 +69,19 @@ void Weights::bind(const Parameter& parameter) {
   }
 }
 
-void Weights::seal() {
+void Weights::finalize() {
   for (const Parameter& parameter : context_.table.parameters) {
     if (parameter.handles.size() > 1) bind(parameter);
   }
-  for (Index unit = 0; unit < entries_.size(); ++unit) {
-    if (gathers(unit)) forbid_access(unit);
+  for (Index unit = 0; unit < unshard_counts_.size(); ++unit) {
+    if (is_sharded(unit)) forbid_access(unit);
   }
 }
 
-// Of the value that `source` has. No other rank's is read.
-at::Tensor Weights::own_share(const Parameter& parameter, const at::Tensor& whole,
-                              StagePlace source) const {
+// Broadcasts the value that `source` has, and returns this tensor rank's share of it, flattened.
+// `whole` is read only on `source`.
+at::Tensor Weights::broadcast_share(const Parameter& parameter, const at::Tensor& whole,
+                                    StagePlace source) const {
   const auto options = context_.on_device(context_.table.flats[parameter.flat].master_type);
   const auto& [data, pipeline, tensor] = context_.mesh;
   const bool is_in_row = data.rank() == source.data;
@@ -87,7 +89,8 @@ at::Tensor Weights::own_share(const Parameter& parameter, const at::Tensor& whol
   if (is_in_row) {
     if (tensor.rank() == source.tensor) value.copy_(whole.detach());
     if (tensor.size() > 1) tensor.broadcast(value, source.tensor);
-    if (parameter.cut) value = parameter.cut->view_of(value, context_.table.place).contiguous();
+    if (parameter.shard_spec)
+      value = parameter.shard_spec->view_of(value, context_.table.place).contiguous();
   }
   data.broadcast(value.view(parameter.shape), source.data);
   return value.view(-1);
@@ -103,11 +106,11 @@ void Weights::store(const Parameter& parameter, const at::Tensor& value) {
 std::vector<GatherPlan> Weights::gather_plans() const {
   std::vector<GatherPlan> plans(context_.table.units.size());
   for (Index unit = 0; unit < plans.size(); ++unit) {
-    if (!gathers(unit)) continue;
+    if (!is_sharded(unit)) continue;
     plans[unit].bytes = gather_bytes_[unit];
     for (const Index flat : context_.table.units[unit].flats) {
       plans[unit].parts.push_back({context_.table.flats[flat].label,
-                                   context_.rank_context.lend(flats_[flat].shard),
+                                   context_.rank_context.to_buffer(flats_[flat].shard),
                                    flats_[flat].gather_offset_bytes});
     }
   }
@@ -128,17 +131,17 @@ void Weights::forbid_access(Index unit) {
 }
 
 void Weights::await_all_gather(Index unit) {
-  for (const auto& spread : std::exchange(all_gathers_[unit], {}))
-    context_.rank_context.receive(spread);
+  for (const auto& gather : std::exchange(all_gathers_[unit], {}))
+    context_.rank_context.wait_on_stream(gather);
 }
 
 void Weights::await_all_gathers() {
   for (Index unit = 0; unit < all_gathers_.size(); ++unit) await_all_gather(unit);
 }
 
-void Weights::settle() {
+void Weights::await_idle() {
   await_all_gathers();
-  if (context_.layout.cuts_parameters) context_.fetch(AwaitGathers{});
+  if (context_.data_groups.shards_parameters) context_.request_and_wait(AwaitGathers{});
 }
 
 void Weights::gather_eagerly() {
@@ -146,30 +149,30 @@ void Weights::gather_eagerly() {
   await_all_gathers();
 }
 
-void Weights::enter(Index unit, Phase phase) {
-  if (!gathers(unit)) return;
-  const Buffer buffer = context_.fetch(AcquireUnit{unit, phase});
+void Weights::unshard(Index unit, Phase phase) {
+  if (!is_sharded(unit)) return;
+  const Buffer buffer = context_.request_and_wait(AcquireUnit{unit, phase});
   // If the rank fails, the actor drops its buffers while the unit may still be computing. So the
   // storage holds the buffer too.
   for (const Index flat : context_.table.units[unit].flats) {
     const Memory& memory = flats_[flat];
     attach_memory(memory.storage, buffer.data + memory.gather_offset_bytes, buffer.owner);
   }
-  ++entries_[unit];
+  ++unshard_counts_[unit];
 }
 
-void Weights::leave(Index unit) {
-  if (!gathers(unit)) return;
-  if (--entries_[unit] == 0) forbid_access(unit);
-  context_.actor.send(ReleaseUnit{unit, context_.rank_context.now()});
+void Weights::reshard(Index unit) {
+  if (!is_sharded(unit)) return;
+  if (--unshard_counts_[unit] == 0) forbid_access(unit);
+  context_.actor.send(ReleaseUnit{unit, context_.rank_context.record_event()});
 }
 
 void Weights::begin_change() {
-  context_.follow_last_stream();
+  context_.wait_for_last_stream();
   for (const auto& reader : std::exchange(readers_, {})) reader.wait();
-  if (std::exchange(is_uploading_, false)) context_.drain();
+  if (std::exchange(is_uploading_, false)) context_.synchronize();
   await_all_gathers();
-  if (context_.layout.cuts_parameters) context_.fetch(ShardsWillChange{});
+  if (context_.data_groups.shards_parameters) context_.request_and_wait(ShardsWillChange{});
 }
 
 void Weights::all_gather(Index flat) {
@@ -177,11 +180,11 @@ void Weights::all_gather(Index flat) {
   if (!memory.shard.is_same(memory.master))
     memory.shard.copy_(memory.master, /*non_blocking=*/true);
   is_uploading_ |= memory.shard.device() != memory.master.device();
-  if (!memory.whole.defined() || context_.layout.shards() == 1) return;
+  if (!memory.whole.defined() || context_.data_groups.shards() == 1) return;
   RankContext& rank_context = context_.rank_context;
   const FlatParameter& entry = context_.table.flats[flat];
-  all_gathers_[entry.unit].push_back(context_.ask(AllGatherShards{
-      entry.label, rank_context.lend(memory.shard), rank_context.lend(memory.whole)}));
+  all_gathers_[entry.unit].push_back(context_.request(AllGatherShards{
+      entry.label, rank_context.to_buffer(memory.shard), rank_context.to_buffer(memory.whole)}));
 }
 
 void Weights::all_gather_update(Index flat) {
@@ -189,16 +192,17 @@ void Weights::all_gather_update(Index flat) {
   const ParameterTable& table = context_.table;
   const Index unit = table.flats[flat].unit;
   const auto is_to_come = [&](Index other) { return other > flat && table.flats[other].trainable; };
-  if (gathers(unit) && std::ranges::none_of(table.units[unit].flats, is_to_come)) {
-    context_.actor.send(ShardsChanged{context_.rank_context.now(), unit});
+  if (is_sharded(unit) && std::ranges::none_of(table.units[unit].flats, is_to_come)) {
+    context_.actor.send(ShardsChanged{context_.rank_context.record_event(), unit});
     context_.rank_context.await_launches();
   }
 }
 
-// What the program may read at any time is not left half spread.
+// The program may read the root unit's parameters at any time, so their all-gathers are always
+// awaited.
 void Weights::end_change() {
-  if (context_.layout.cuts_parameters)
-    context_.actor.send(ShardsChanged{context_.rank_context.now()});
+  if (context_.data_groups.shards_parameters)
+    context_.actor.send(ShardsChanged{context_.rank_context.record_event()});
   gathers_lazily_ ? await_all_gather(root_unit) : await_all_gathers();
 }
 
@@ -209,29 +213,30 @@ at::Tensor Weights::read(Index index) const {
   const at::Tensor value =
       at::zeros({parameter.range.count}, context_.on_device(shard.scalar_type()));
   piece.in_parameter.of(value).copy_(piece.in_shard.of(shard));
-  overlay(context_.layout.shard_group, value, parameter.info.name);
-  if (!parameter.cut) return value.view(parameter.shape);
+  merge_bytes(context_.data_groups.shard_group, value, parameter.info.name);
+  if (!parameter.shard_spec) return value.view(parameter.shape);
 
   const at::Tensor whole = at::zeros(parameter.info.shape, value.options());
-  const at::Tensor share = parameter.cut->view_of(whole, context_.table.place);
+  const at::Tensor share = parameter.shard_spec->view_of(whole, context_.table.place);
   share.copy_(value.view_as(share));
-  overlay(WorldAccess::members(context_.mesh.tensor), whole, parameter.info.name);
+  merge_bytes(WorldAccess::members(context_.mesh.tensor), whole, parameter.info.name);
   return whole;
 }
 
 // Each byte is zero on all ranks but one, so a sum of bytes is exact for every type.
-void Weights::overlay(const std::vector<Rank>& ranks, const at::Tensor& value,
-                      const std::string& label) const {
+void Weights::merge_bytes(const std::vector<Rank>& ranks, const at::Tensor& value,
+                          const std::string& label) const {
   RankContext& rank_context = context_.rank_context;
-  rank_context.receive(rank_context.submit(
-      [group = Group{ranks}, bytes = rank_context.lend(value), label](Collectives& collectives) {
+  rank_context.wait_on_stream(
+      rank_context.submit([group = Group{ranks}, bytes = rank_context.to_buffer(value),
+                           label](Collectives& collectives) {
         return collectives.all_reduce(group, bytes, DType::uint8, Reduction::sum, {.label = label});
       }));
 }
 
 void Weights::write(Index index, const at::Tensor& value) {
   const Parameter& parameter = context_.table.parameters[index];
-  const at::Tensor agreed = own_share(parameter, value, StagePlace{});
+  const at::Tensor agreed = broadcast_share(parameter, value, StagePlace{});
   begin_change();
   store(parameter, agreed);
   const Memory& memory = flats_[parameter.flat];
@@ -249,7 +254,8 @@ void Weights::check_handles() const {
             "before making the engine, or use Engine::set_parameter",
             parameter.info.name));
       }
-      // It would miss the master in 16 bits, be lost with a gather buffer, or part the replicas.
+      // Such a change would not reach the master weights in 16 bits, would be lost with the gather
+      // buffer under FSDP, and could make the replicas differ.
       if (version_of(handle) != 0) {
         throw UsageError(fmt::format(
             "parameter {:?} was changed in place after the engine took it: do that before making "

@@ -1,7 +1,7 @@
-// The memory behind a model's parameters. The model's own tensors are views of one storage per
-// flat, each with its own version counter. A flat is either resident, and whole at all times, or
-// its storage points into a gather buffer while its unit is in use and throws when touched
-// otherwise.
+// The memory behind a model's parameters. The model's own tensors, the "handles", are views of one
+// storage per flat parameter, each with its own version counter. A flat is either resident, and so
+// whole at all times, or sharded. A sharded flat's storage points into a gather buffer between
+// unshard() and reshard(), and at other times throws when touched.
 #pragma once
 
 #include <future>
@@ -17,39 +17,43 @@ class Weights {
   ~Weights();
 
   /// Takes over the table's new parameters, each with the value that its source has.
-  void adopt_new();
+  void shard_new_parameters();
   /// Call it when the table is complete.
-  void seal();
+  void finalize();
   std::vector<GatherPlan> gather_plans() const;
 
-  /// Whether entering this unit takes all ranks.
-  bool gathers(Index unit) const;
-  /// Waits until a resident unit's last change has been spread.
+  /// Whether the unit's parameters are sharded, so that calling it needs all ranks of the shard
+  /// group.
+  bool is_sharded(Index unit) const;
+  /// Waits for the all-gathers that follow the last change to a resident unit.
   void await_all_gather(Index unit);
-  /// Waits until nothing is being spread or gathered.
-  void settle();
-  /// Calls nest.
-  void enter(Index unit, Phase phase);
-  void leave(Index unit);
+  /// Waits until no all-gather is under way.
+  void await_idle();
+  /// Makes a sharded unit's parameters whole. Each call must be matched by a reshard(), and the
+  /// last of those frees them.
+  void unshard(Index unit, Phase phase);
+  void reshard(Index unit);
 
-  /// This rank's range, in the master type, and where the optimizer works.
+  /// This rank's range of the master weights, on the device where the optimizer works.
   const at::Tensor& master(Index flat) const { return flats_[flat].master; }
-  /// Masters may be written only between these two, and each written flat is then published.
+  /// Master weights may be written only between begin_change() and end_change(). Call all_gather()
+  /// for each flat that was written: it copies the master to the compute type and, if the flat is
+  /// resident, starts gathering it.
   void begin_change();
   void all_gather(Index flat);
-  /// The same, in an update. It comes to the trainable flats in order, so a unit may be gathered
-  /// again after its last.
+  /// all_gather() for an optimizer's update. That takes the trainable flats in order, so a sharded
+  /// unit can be prefetched as soon as its last flat is done.
   void all_gather_update(Index flat);
   void end_change();
-  /// For a model whose units the program reaches only by calling them. From now on, a change to a
-  /// resident unit is spread behind the forward of the units before it.
+  /// From now on end_change() does not wait for the all-gathers of resident units, and each unit
+  /// waits when it is called. That is safe only if the program reads parameters in no other way.
   void gather_lazily() { gathers_lazily_ = true; }
-  /// Undoes that, for a program that is about to reach them otherwise.
+  /// Undoes that, for a program that may read parameters at any time.
   void gather_eagerly();
   /// The next change waits for a reader on another thread.
   void hold_until(std::shared_future<void> read) { readers_.push_back(std::move(read)); }
 
-  /// Whole, and on the device.
+  /// Gathers one whole parameter from the master weights, on the device.
   at::Tensor read(Index index) const;
   void write(Index index, const at::Tensor& value);
 
@@ -61,27 +65,27 @@ class Weights {
     at::Storage storage;
     /// Defined if resident.
     at::Tensor whole;
-    /// In the compute type. One tensor with `master` if types and places agree.
+    /// This rank's range in the compute type. It is `master` itself if types and devices agree.
     at::Tensor shard;
     at::Tensor master;
     std::size_t gather_offset_bytes = 0;
   };
 
-  void adopt(Index index);
+  void shard_flat(Index index);
   void await_all_gathers();
   void bind(const Parameter& parameter);
-  at::Tensor own_share(const Parameter& parameter, const at::Tensor& whole,
-                       StagePlace source) const;
-  void overlay(const std::vector<Rank>& ranks, const at::Tensor& value,
-               const std::string& label) const;
+  at::Tensor broadcast_share(const Parameter& parameter, const at::Tensor& whole,
+                             StagePlace source) const;
+  void merge_bytes(const std::vector<Rank>& ranks, const at::Tensor& value,
+                   const std::string& label) const;
   void store(const Parameter& parameter, const at::Tensor& value);
   /// Takes the memory from a sharded unit's parameters, so that using them throws.
   void forbid_access(Index unit);
 
   const EngineContext& context_;
   std::vector<Memory> flats_;
-  // By unit.
-  std::vector<int> entries_;
+  // By unit. The first counts the calls of unshard() that have had no reshard() yet.
+  std::vector<int> unshard_counts_;
   std::vector<std::size_t> gather_bytes_;
   std::vector<std::vector<Future<Buffer>>> all_gathers_;
   bool gathers_lazily_ = false;

@@ -18,7 +18,7 @@ using torch::autograd::AutogradContext;
 using torch::autograd::variable_list;
 
 struct LossSetting : torch::CustomClassHolder {
-  std::weak_ptr<UnitHost> host;
+  std::weak_ptr<EngineInterface> engine;
   Factor head;
   std::int64_t classes = 0;
   bool is_split = false;
@@ -40,7 +40,7 @@ class ChunkedLoss {
         weight_(setting.head.outputs_by_inputs()),
         wide_type_(at::promote_types(rows.scalar_type(), at::kFloat)),
         keeps_factors_(keeps_logit_gradient(rows.size(0), rows.size(1), rows.element_size())) {
-    if (setting.is_split) ranks_ = expect_alive(setting.host)->tensor_ranks();
+    if (setting.is_split) ranks_ = expect_alive(setting.engine)->tensor_ranks();
     const TensorPlace place = ranks_ ? TensorPlace{ranks_->rank(), ranks_->size()} : TensorPlace{};
     const Range own = place.share_of(setting.classes);
     assert_on_device((((ids >= 0) & (ids < setting.classes)) | (ids == ignored_target)).all(),
@@ -152,7 +152,7 @@ struct CrossEntropy : torch::autograd::Function<CrossEntropy> {
                             const at::Tensor& targets,
                             const c10::intrusive_ptr<LossSetting>& setting) {
     at::Tensor input = operands.front();
-    if (setting->is_split) input = start_all_gather(*expect_alive(setting->host), input).wait();
+    if (setting->is_split) input = start_all_gather(*expect_alive(setting->engine), input).wait();
     if (input.dim() == 0 || targets.scalar_type() != at::kLong ||
         input.sizes().slice(0, input.dim() - 1) != targets.sizes()) {
       throw UsageError(fmt::format(
@@ -173,19 +173,19 @@ struct CrossEntropy : torch::autograd::Function<CrossEntropy> {
     }
     const auto setting =
         c10::static_intrusive_pointer_cast<LossSetting>(context->saved_data["setting"].toCapsule());
-    const auto host = setting->is_split ? expect_alive(setting->host) : setting->host.lock();
+    const auto engine = setting->is_split ? expect_alive(setting->engine) : setting->engine.lock();
     const Factor& head = setting->head;
     const variable_list saved = context->get_saved_variables();
     const at::Tensor factor = gradients.front() / setting->scale;
 
     at::Tensor terms = setting->trains_input ? saved[0] * factor : at::Tensor();
-    Pending sum = setting->is_split && terms.defined() ? start_sum(*host, terms)
+    Pending sum = setting->is_split && terms.defined() ? start_sum(*engine, terms)
                                                        : Pending([=] { return terms; });
     variable_list results(2);
     if (setting->trains_weight) {
       const GradientWriter write =
           writer_of({saved.begin() + 2, saved.end()}, factor, head.is_transposed);
-      if (!host || !host->take_gradient(head.weight, write)) {
+      if (!engine || !engine->take_gradient(head.weight, write)) {
         results[1] = at::empty(head.weight.sizes(), factor.options());
         write(results[1], /*overwrites=*/true);
       }
@@ -199,21 +199,21 @@ struct CrossEntropy : torch::autograd::Function<CrossEntropy> {
 
 }  // namespace
 
-at::Tensor chunked_cross_entropy(const std::shared_ptr<UnitHost>& host, const at::Tensor& input,
-                                 const Factor& head, const at::Tensor& targets,
-                                 std::int64_t classes, bool is_split) {
+at::Tensor chunked_cross_entropy(const std::shared_ptr<EngineInterface>& engine,
+                                 const at::Tensor& input, const Factor& head,
+                                 const at::Tensor& targets, std::int64_t classes, bool is_split) {
   const auto trains = [](const at::Tensor& operand) {
     return at::GradMode::is_enabled() && operand.defined() && operand.requires_grad();
   };
   const auto setting = c10::make_intrusive<LossSetting>();
-  setting->host = host;
+  setting->engine = engine;
   setting->head = head;
   setting->classes = classes;
   setting->is_split = is_split;
   setting->trains_input = trains(input);
   setting->trains_weight = trains(head.weight);
   setting->trains_bias = trains(head.bias);
-  setting->scale = host ? host->loss_scale() : 1;
+  setting->scale = engine ? engine->loss_scale() : 1;
   setting->fills_gradients = !are_saved_tensors_dropped();
   variable_list operands{input, head.weight};
   if (head.bias.defined()) operands.push_back(head.bias);

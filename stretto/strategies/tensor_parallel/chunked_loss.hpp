@@ -7,13 +7,13 @@
 
 namespace stretto::detail::inline strategies {
 
-/// Of a target that counts for nothing.
+/// A target with this value adds nothing to the loss.
 constexpr std::int64_t ignored_target = -100;
 
 /// The loss in fp32, summed over the targets. With `is_split`, the factor has this tensor rank's
-/// share of the `classes`. `host` may otherwise be null.
-at::Tensor chunked_cross_entropy(const std::shared_ptr<UnitHost>& host, const at::Tensor& input,
-                                 const Factor& head, const at::Tensor& targets,
-                                 std::int64_t classes, bool is_split);
+/// share of the `classes`. Without it, `engine` may be null.
+at::Tensor chunked_cross_entropy(const std::shared_ptr<EngineInterface>& engine,
+                                 const at::Tensor& input, const Factor& head,
+                                 const at::Tensor& targets, std::int64_t classes, bool is_split);
 
 }  // namespace stretto::detail::inline strategies

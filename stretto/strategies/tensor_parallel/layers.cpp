@@ -18,12 +18,13 @@ namespace stretto {
 namespace {
 
 using detail::ShardSpec;
-using Host = std::shared_ptr<detail::UnitHost>;
+using EnginePointer = std::shared_ptr<detail::EngineInterface>;
 
-bool is_split(const Host& host) { return host && host->tensor_ranks().size() > 1; }
+bool is_split(const EnginePointer& engine) { return engine && engine->tensor_ranks().size() > 1; }
 
-void expect_usable(const Host& host, const at::Tensor& weight, at::IntArrayRef whole_shape) {
-  if (is_split(host) || weight.sizes() == whole_shape) return;
+void expect_usable(const EnginePointer& engine, const at::Tensor& weight,
+                   at::IntArrayRef whole_shape) {
+  if (is_split(engine) || weight.sizes() == whole_shape) return;
   throw UsageError("a split layer was used after its engine was gone: use Engine::copy_to first");
 }
 
@@ -56,55 +57,55 @@ std::optional<ShardSpec> LinearImpl::shard_spec_of(const std::string& parameter)
 
 at::Tensor LinearImpl::forward(const at::Tensor& input) {
   if (options_.split == Split::columns) return forward_with({}, input).front();
-  const Host host = host_.lock();
-  expect_usable(host, weight, whole_shape_);
-  if (options_.split == Split::none || !is_split(host)) {
-    return detail::multiply(host, input, {{weight, bias, options_.transposed}}, false).front();
+  const EnginePointer engine = engine_.lock();
+  expect_usable(engine, weight, whole_shape_);
+  if (options_.split == Split::none || !is_split(engine)) {
+    return detail::multiply(engine, input, {{weight, bias, options_.transposed}}, false).front();
   }
   const at::Tensor sum = detail::sum_terms(
-      host, detail::multiply(host, input, {{weight, {}, options_.transposed}}, false).front());
+      engine, detail::multiply(engine, input, {{weight, {}, options_.transposed}}, false).front());
   return bias.defined() ? sum + bias : sum;
 }
 
 std::vector<at::Tensor> LinearImpl::forward_with(const std::vector<const LinearImpl*>& others,
                                                  const at::Tensor& input) const {
-  const Host host = host_.lock();
+  const EnginePointer engine = engine_.lock();
   std::vector layers{this};
   layers.insert(layers.end(), others.begin(), others.end());
   std::vector<detail::Factor> factors;
   for (const LinearImpl* layer : layers) {
-    if (!layer || layer->options_.split != Split::columns || layer->host_.lock() != host) {
+    if (!layer || layer->options_.split != Split::columns || layer->engine_.lock() != engine) {
       throw UsageError("forward_with takes layers of one model that are split by columns");
     }
-    expect_usable(host, layer->weight, layer->whole_shape_);
+    expect_usable(engine, layer->weight, layer->whole_shape_);
     factors.push_back({layer->weight, layer->bias, layer->options_.transposed});
   }
-  if (is_split(host)) check_first_input(*host, input);
-  return detail::multiply(host, input, factors, is_split(host));
+  if (is_split(engine)) check_first_input(*engine, input);
+  return detail::multiply(engine, input, factors, is_split(engine));
 }
 
 at::Tensor LinearImpl::cross_entropy(const at::Tensor& input, const at::Tensor& targets) const {
   if (options_.split == Split::rows || options_.parts > 1) {
     throw UsageError("cross_entropy takes a layer of one part that is not split by rows");
   }
-  const Host host = host_.lock();
-  expect_usable(host, weight, whole_shape_);
-  const bool has_share = is_split(host) && options_.split == Split::columns;
-  if (has_share) check_first_input(*host, input);
-  return detail::chunked_cross_entropy(host, input, {weight, bias, options_.transposed}, targets,
+  const EnginePointer engine = engine_.lock();
+  expect_usable(engine, weight, whole_shape_);
+  const bool has_share = is_split(engine) && options_.split == Split::columns;
+  if (has_share) check_first_input(*engine, input);
+  return detail::chunked_cross_entropy(engine, input, {weight, bias, options_.transposed}, targets,
                                        whole_shape_[options_.transposed ? 1 : 0], has_share);
 }
 
-void LinearImpl::check_first_input(detail::UnitHost& host, const at::Tensor& input) const {
-  if (host.splits_sequence()) return host.check_sequence(input);
-  if (!std::exchange(has_checked_input_, true)) detail::expect_same_input(host, input);
+void LinearImpl::check_first_input(detail::EngineInterface& engine, const at::Tensor& input) const {
+  if (engine.splits_sequence()) return engine.check_sequence(input);
+  if (!std::exchange(has_checked_input_, true)) detail::expect_same_input(engine, input);
 }
 
 at::Tensor LinearImpl::shared(const at::Tensor& parameter) const {
-  const Host host = host_.lock();
+  const EnginePointer engine = engine_.lock();
   // With the sequence split, the step sums the gradient of every parameter that is not split.
-  if (!is_split(host) || host->splits_sequence()) return parameter;
-  return detail::sum_gradients(host, parameter);
+  if (!is_split(engine) || engine->splits_sequence()) return parameter;
+  return detail::sum_gradients(engine, parameter);
 }
 
 EmbeddingImpl::EmbeddingImpl(std::int64_t rows, std::int64_t width,
@@ -124,12 +125,12 @@ std::optional<ShardSpec> EmbeddingImpl::shard_spec_of(const std::string& /*param
 }
 
 at::Tensor EmbeddingImpl::forward(const at::Tensor& ids) {
-  const Host host = host_.lock();
-  expect_usable(host, weight, whole_shape_);
-  if (!is_split(host)) return at::embedding(weight, ids, padding_.value_or(-1));
+  const EnginePointer engine = engine_.lock();
+  expect_usable(engine, weight, whole_shape_);
+  if (!is_split(engine)) return at::embedding(weight, ids, padding_.value_or(-1));
 
-  if (!std::exchange(has_checked_input_, true)) detail::expect_same_input(*host, ids);
-  const World& ranks = host->tensor_ranks();
+  if (!std::exchange(has_checked_input_, true)) detail::expect_same_input(*engine, ids);
+  const World& ranks = engine->tensor_ranks();
   const detail::Range own =
       detail::TensorPlace{ranks.rank(), ranks.size()}.share_of(whole_shape_[0]);
   detail::assert_on_device(((ids >= 0) & (ids < whole_shape_[0])).all(),
@@ -138,14 +139,14 @@ at::Tensor EmbeddingImpl::forward(const at::Tensor& ids) {
   const bool has_padding = padding_ >= own.begin && padding_ < own.end();
   const at::Tensor rows = at::embedding(weight, (ids - own.begin).masked_fill(is_elsewhere, 0),
                                         has_padding ? *padding_ - own.begin : -1);
-  return detail::sum_terms(host, rows.masked_fill(is_elsewhere.unsqueeze(-1), 0));
+  return detail::sum_terms(engine, rows.masked_fill(is_elsewhere.unsqueeze(-1), 0));
 }
 
 // The key comes from the generator, so a recomputed unit draws the same again.
 SplitRandom::SplitRandom(const LinearImpl& layer) {
-  const Host host = layer.host_.lock();
-  if (!is_split(host)) return;
-  const World& ranks = host->tensor_ranks();
+  const EnginePointer engine = layer.engine_.lock();
+  if (!is_split(engine)) return;
+  const World& ranks = engine->tensor_ranks();
   const auto key = at::empty({}, at::kLong).random_().item<std::int64_t>();
   guard_ =
       std::make_shared<detail::RandomGuard>(ranks.device(), detail::hash_of(key, ranks.rank()));

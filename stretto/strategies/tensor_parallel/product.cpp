@@ -21,10 +21,10 @@ variable_list products(const at::Tensor& input, const std::vector<Factor>& facto
 }
 
 struct Setting : torch::CustomClassHolder {
-  Setting(std::weak_ptr<UnitHost> host, std::vector<Factor> factors, bool gathers_input)
-      : host(std::move(host)), factors(std::move(factors)), gathers_input(gathers_input) {}
+  Setting(std::weak_ptr<EngineInterface> engine, std::vector<Factor> factors, bool gathers_input)
+      : engine(std::move(engine)), factors(std::move(factors)), gathers_input(gathers_input) {}
 
-  std::weak_ptr<UnitHost> host;
+  std::weak_ptr<EngineInterface> engine;
   std::vector<Factor> factors;
   bool gathers_input;
 };
@@ -37,7 +37,7 @@ struct Product : torch::autograd::Function<Product> {
     context->saved_data["setting"] = c10::IValue::make_capsule(setting);
     const at::Tensor& input = operands.front();
     variable_list outputs = products(
-        setting->gathers_input ? start_all_gather(*expect_alive(setting->host), input).wait()
+        setting->gathers_input ? start_all_gather(*expect_alive(setting->engine), input).wait()
                                : input,
         setting->factors);
     // Autograd would forbid changing an output in place if it were a view.
@@ -48,11 +48,12 @@ struct Product : torch::autograd::Function<Product> {
   static variable_list backward(AutogradContext* context, const variable_list& gradients) {
     const auto setting =
         c10::static_intrusive_pointer_cast<Setting>(context->saved_data["setting"].toCapsule());
-    const auto host = setting->gathers_input ? expect_alive(setting->host) : setting->host.lock();
+    const auto engine =
+        setting->gathers_input ? expect_alive(setting->engine) : setting->engine.lock();
     const std::vector<Factor>& factors = setting->factors;
     at::Tensor input = context->get_saved_variables().front();
     // Only this rank's part of the sequence was kept.
-    Pending whole_input = setting->gathers_input ? start_all_gather(*host, input.detach())
+    Pending whole_input = setting->gathers_input ? start_all_gather(*engine, input.detach())
                                                  : Pending([=] { return input; });
 
     at::Tensor terms;
@@ -60,7 +61,7 @@ struct Product : torch::autograd::Function<Product> {
       const at::Tensor term = gradients[index].matmul(factors[index].outputs_by_inputs());
       terms = terms.defined() ? terms.add_(term) : term;
     }
-    Pending sum = setting->gathers_input && terms.defined() ? start_sum(*host, terms)
+    Pending sum = setting->gathers_input && terms.defined() ? start_sum(*engine, terms)
                                                             : Pending([=] { return terms; });
 
     const at::Tensor x = as_rows(whole_input.wait());
@@ -74,7 +75,7 @@ struct Product : torch::autograd::Function<Product> {
         add_product(sum, left, right, overwrites);
       };
       const bool is_due = context->needs_input_grad(results.size()) &&
-                          !(host && host->take_gradient(factor.weight, write));
+                          !(engine && engine->take_gradient(factor.weight, write));
       results.push_back(is_due ? left.mm(right) : at::Tensor());
       if (!factor.bias.defined()) continue;
       results.push_back(context->needs_input_grad(results.size()) ? dy.sum(0) : at::Tensor());
@@ -97,10 +98,11 @@ void add_product(at::Tensor sum, const at::Tensor& left, const at::Tensor& right
   }
 }
 
-std::vector<at::Tensor> multiply(const std::shared_ptr<UnitHost>& host, const at::Tensor& input,
-                                 const std::vector<Factor>& factors, bool gathers_input) {
+std::vector<at::Tensor> multiply(const std::shared_ptr<EngineInterface>& engine,
+                                 const at::Tensor& input, const std::vector<Factor>& factors,
+                                 bool gathers_input) {
   // Autocast's conversions need autograd's own nodes.
-  const bool is_plain = !host || !at::GradMode::is_enabled() ||
+  const bool is_plain = !engine || !at::GradMode::is_enabled() ||
                         at::autocast::is_autocast_enabled(input.device().type());
   if (!gathers_input && is_plain) return products(input, factors);
   variable_list operands{input};
@@ -109,7 +111,7 @@ std::vector<at::Tensor> multiply(const std::shared_ptr<UnitHost>& host, const at
     if (factor.bias.defined()) operands.push_back(factor.bias);
   }
   return Product::apply(at::TensorList(operands),
-                        c10::make_intrusive<Setting>(host, factors, gathers_input));
+                        c10::make_intrusive<Setting>(engine, factors, gathers_input));
 }
 
 }  // namespace stretto::detail::inline strategies

@@ -5,7 +5,7 @@
 #include <memory>
 #include <vector>
 
-#include "stretto/strategies/unit_host.hpp"
+#include "stretto/strategies/engine_interface.hpp"
 
 namespace stretto::detail::inline strategies {
 
@@ -18,16 +18,17 @@ struct Factor {
   at::Tensor outputs_by_inputs() const { return is_transposed ? weight.t() : weight; }
 };
 
-/// As a matrix, with all dimensions but the last in one.
+/// The tensor as a matrix, with all dimensions but the last merged into one.
 at::Tensor as_rows(const at::Tensor& x);
 
 /// Adds the matrix product to `sum`, which may be of a wider type, or with `overwrites` puts it
 /// there.
 void add_product(at::Tensor sum, const at::Tensor& left, const at::Tensor& right, bool overwrites);
 
-/// One output for each factor. With `spreads`, the input is made whole first, and its gradient is
-/// summed over the tensor ranks while the weights' are computed. `host` may be null.
-std::vector<at::Tensor> multiply(const std::shared_ptr<UnitHost>& host, const at::Tensor& input,
-                                 const std::vector<Factor>& factors, bool gathers_input);
+/// Returns one output for each factor. With `gathers_input`, the input is made whole first, and its
+/// gradient is summed over the tensor ranks while the weights' are computed. `engine` may be null.
+std::vector<at::Tensor> multiply(const std::shared_ptr<EngineInterface>& engine,
+                                 const at::Tensor& input, const std::vector<Factor>& factors,
+                                 bool gathers_input);
 
 }  // namespace stretto::detail::inline strategies

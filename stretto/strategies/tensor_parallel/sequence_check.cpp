@@ -9,7 +9,8 @@
 namespace stretto::detail::inline strategies {
 namespace {
 
-// Of the process, since split_sequence knows no engine and may run on a loader's thread.
+// It counts for the whole process, since split_sequence knows no engine and may run on a loader's
+// thread.
 std::atomic<std::uint64_t> sequences_split = 0;
 
 struct SequenceFacts {
@@ -25,10 +26,10 @@ void SequenceCheck::count_split() { ++sequences_split; }
 
 SequenceCheck::SequenceCheck(const Mesh& mesh) : mesh_(mesh), splits_before_(sequences_split) {}
 
-void SequenceCheck::on_input(const UnitHost& host, const at::Tensor& input) {
+void SequenceCheck::on_input(const EngineInterface& engine, const at::Tensor& input) {
   if (splits_by_input_) return;
   splits_by_input_ = sequences_split;
-  is_input_alike_ = is_same_on_all_ranks(host, input);
+  is_input_alike_ = is_same_on_all_ranks(engine, input);
   if (mesh_.pipeline.size() == 1) conclude();
 }
 

@@ -5,8 +5,8 @@
 #include <cstdint>
 #include <optional>
 
+#include "stretto/strategies/engine_interface.hpp"
 #include "stretto/strategies/mesh.hpp"
-#include "stretto/strategies/unit_host.hpp"
 
 namespace stretto::detail::inline strategies {
 
@@ -17,8 +17,9 @@ class SequenceCheck {
 
   explicit SequenceCheck(const Mesh& mesh);
 
-  /// Of each input of a column layer. Only the first is looked at, which waits for the device.
-  void on_input(const UnitHost& host, const at::Tensor& input);
+  /// Called with each input of a column layer. Only the first is looked at, which waits for the
+  /// device.
+  void on_input(const EngineInterface& engine, const at::Tensor& input);
   /// Throws UsageError unless that input was split. In a pipeline an earlier stage may have done
   /// that, so all stages call it together once they have run.
   void conclude();
@@ -26,7 +27,7 @@ class SequenceCheck {
  private:
   const Mesh& mesh_;
   const std::uint64_t splits_before_;
-  /// As the count was at the first input.
+  /// How many splits the process had made when the first input came.
   std::optional<std::uint64_t> splits_by_input_;
   bool is_input_alike_ = false;
   bool has_concluded_ = false;

@@ -138,7 +138,7 @@ void SummaryWriter::add_parameter_histograms(const std::string& tag, Engine& eng
   own.reserve(parameters.size());
   for (const ParameterInfo& parameter : parameters) own.push_back(shares[parameter.name]);
   const std::vector<tfevents::Histogram> histograms =
-      histograms_of(state.world(), own, state.home());
+      histograms_of(state.world(), own, state.optimizer_device());
   for (std::size_t index = 0; parts_ && index < parameters.size(); ++index) {
     parts_->add(tag + "/" + parameters[index].name, histograms[index], step);
   }

@@ -28,10 +28,10 @@ class Backend {
   virtual void end() {}
 };
 
-/// Calls are in order within a group and lane, and a launch is the whole call.
+/// It orders calls within each group and lane. Its launch is ready when the whole call has ended.
 std::unique_ptr<Backend> make_host_backend(const CollectivesParts& parts);
 
-/// Calls are in one order across all groups and lanes. The device is a CUDA one.
+/// It needs one order of calls across all groups and lanes. The device must be a CUDA one.
 std::unique_ptr<Backend> make_nccl_backend(const CollectivesParts& parts);
 
 }  // namespace stretto::detail::inline transports

@@ -1,4 +1,4 @@
-// One collective call as data: what the front checks and orders, and a back end carries out.
+// One collective call as data. collectives.cpp checks and orders it, and a back end carries it out.
 #pragma once
 
 #include <cstdint>
@@ -63,7 +63,8 @@ struct Call {
   /// A hash of the group, the call's place in its order, and its signature, so calls that differ
   /// never exchange a byte. The call's transfers count up from it.
   Fabric::Tag tag = 0;
-  /// Those of the flight recorder that it has a place in.
+  /// The flight recorder's sequences in which it is open: one, or one for each transfer of an
+  /// exchange.
   std::vector<std::uint64_t> sequences;
 
   bool has_shard() const {
@@ -78,7 +79,7 @@ struct Call {
 
 std::string_view name_of(Lane lane);
 
-/// Its place among the members, or their number if it is not one.
+/// The rank's index among the members, or the number of members if it is not one.
 std::size_t index_of(const std::vector<Rank>& members, Rank rank);
 
 // These throw UsageError.

@@ -1,5 +1,5 @@
-// The front of the collectives: it checks each call, gives it its place in the order and in the
-// call log, and hands it to the back end for its memory.
+// Checks each collective call, gives it its place in the order and in the call log, and hands it to
+// the back end for its memory: host/host_backend.cpp or cuda/nccl_backend.cpp.
 #include <map>
 #include <utility>
 
@@ -23,9 +23,9 @@ std::vector<TaggedTransfer> untagged(const std::vector<Transfer>& transfers) {
   return tagged;
 }
 
-class Front final : public Collectives {
+class OrderedCollectives final : public Collectives {
  public:
-  explicit Front(const CollectivesParts& parts)
+  explicit OrderedCollectives(const CollectivesParts& parts)
       : parts_(parts),
         watchdog_(parts),
         call_log_(parts, watchdog_),
@@ -148,7 +148,8 @@ class Front final : public Collectives {
         std::exchange(on_device ? last_on_device_ : channel.last_on_host, launched.future().done());
     return scope_.run([&] {
       execute(std::move(call), turn, launched, matched);
-      // The engine checks its own lanes before each update.
+      // A result usually waits until the call has matched the neighbour's. In the engine's lanes it
+      // need not, since the engine verifies the whole log before each update.
       const bool is_checked_later =
           lane == Lane::gather || lane == Lane::reduce || lane == Lane::tensor;
       Future<Ready> result =
@@ -225,6 +226,7 @@ class Front final : public Collectives {
     co_await never.future();
   }
 
+  // Holds a result back until the call has matched, and the channel's earlier results are out.
   static Future<Ready> deliver(Future<Ready> launched, Future<> matched, Future<> earlier) {
     Ready ready = co_await launched;
     co_await matched;
@@ -275,14 +277,14 @@ class Front final : public Collectives {
   Promise<> idle_;
   std::exception_ptr cause_;
   Scope scope_;
-  /// No scope can cancel itself.
+  /// It cancels `scope_`, since no scope can cancel itself.
   Scope ending_;
 };
 
 }  // namespace
 
 std::unique_ptr<Collectives> make_collectives(const CollectivesParts& parts) {
-  return std::make_unique<Front>(parts);
+  return std::make_unique<OrderedCollectives>(parts);
 }
 
 }  // namespace stretto::detail::inline transports

@@ -233,7 +233,7 @@ void RingCallLog::compare(Ring& ring) {
   }
 }
 
-// Answers those that no entry ever will.
+// Settles the peeks that no entry will ever answer, because a member has left or failed.
 void RingCallLog::settle_hopeless_peeks(Ring& ring) {
   if (cause_ || (!ring.departure && lost_.contains(ring.previous))) {
     const std::exception_ptr error = cause_ ? cause_ : loss_of(ring.previous);

@@ -1,5 +1,7 @@
-// The CallLog of a real job. Entries go to the next member in batches, one per turn of the loop,
-// and are kept only until they match. Word that a member has left goes round the whole ring.
+// The CallLog of a real job. The members form a ring, and each compares its entries with those of
+// the one before it, so all are equal if all neighbours are. Entries go to the next member in
+// batches, one per turn of the loop, and are kept only until they match. The news that a member has
+// left goes round the whole ring.
 #pragma once
 
 #include <cstdint>
@@ -14,7 +16,8 @@
 
 namespace stretto::detail::inline transports {
 
-/// One sequence of entries. Topic 0 is the members' own; others are for transfers between a pair.
+/// Names one sequence of entries. Topic 0 is for the whole group, and the others are for transfers
+/// between a pair.
 struct RingName {
   std::vector<Rank> members;
   std::uint64_t topic = 0;
@@ -24,7 +27,7 @@ struct RingName {
 
 class RingCallLog final : public CallLog {
  public:
-  /// How far a member may be ahead of its neighbour.
+  /// How many entries a member may be ahead of its neighbour: 262,144.
   static constexpr std::size_t max_unmatched = std::size_t{1} << 18;
 
   RingCallLog(const CollectivesParts& parts, Watchdog& watchdog);
@@ -68,10 +71,10 @@ class RingCallLog final : public CallLog {
     std::uint64_t received = 0;
     LogEntry last_recorded;
     LogEntry last_received;
-    /// At most one of these two holds anything.
+    /// The entries that wait for their counterpart. At most one of the two queues holds any.
     std::deque<Unmatched> mine;
     std::deque<LogEntry> theirs;
-    /// The one at the lowest position.
+    /// Of the members that are known to have left, the one that had recorded the fewest entries.
     std::optional<Departure> departure;
     /// By position.
     std::map<std::uint64_t, Promise<LogEntry>> peeks;

@@ -17,7 +17,7 @@ class Watchdog {
   };
 
  public:
-  /// A wait, for as long as it lives.
+  /// Marks a wait on other ranks for as long as it lives.
   class Watch {
    public:
     /// `describe` completes "rank 1 waited 10 s ...".

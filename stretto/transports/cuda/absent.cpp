@@ -1,4 +1,4 @@
-// Stands in for this folder in a build that found no CUDA or NCCL headers.
+// Takes the place of this folder in a build that found no CUDA or NCCL headers.
 #include "stretto/transports/collectives/backend.hpp"
 #include "stretto/transports/profiling.hpp"
 

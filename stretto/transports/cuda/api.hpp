@@ -1,5 +1,5 @@
-// All that Stretto calls in the CUDA driver and in NCCL. Nothing links either library: the table is
-// filled at run time, so a build works where they are missing, and a test can stand behind it.
+// All that Stretto calls in the CUDA driver and in NCCL. Nothing links either library. The table is
+// filled at run time, so a build works where they are missing, and tests can replace them.
 #pragma once
 
 #include <string>

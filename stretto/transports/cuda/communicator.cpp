@@ -7,7 +7,7 @@
 
 namespace stretto::detail::inline transports {
 
-Future<> Pause::next() {
+Future<> Backoff::next() {
   const Duration longer = std::min<Duration>(2 * length_, std::chrono::milliseconds(1));
   return Scope::current()->sleep(std::exchange(length_, longer));
 }
@@ -42,7 +42,7 @@ Future<> Communicator::open(Rank rank, Backend& host, Fabric::Tag tag) {
                                       number_of(rank), &config),
               "create a communicator");
   }
-  co_await settle();
+  co_await await_launch();
 }
 
 bool Communicator::poll() const {
@@ -66,8 +66,8 @@ bool Communicator::spin() const {
   return false;
 }
 
-Future<> Communicator::settle() const {
-  for (Pause pause; !poll();) co_await pause.next();
+Future<> Communicator::await_launch() const {
+  for (Backoff backoff; !poll();) co_await backoff.next();
 }
 
 }  // namespace stretto::detail::inline transports

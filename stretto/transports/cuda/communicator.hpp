@@ -1,5 +1,5 @@
 // A non-blocking NCCL communicator. A call on it may return before its work is on the stream, so
-// nothing else is launched or recorded until settle() is ready.
+// nothing else is launched or recorded until await_launch() is ready.
 #pragma once
 
 #include <memory>
@@ -10,7 +10,7 @@
 namespace stretto::detail::inline transports {
 
 /// Waits between polls: briefly at first, and never for more than a millisecond.
-class Pause {
+class Backoff {
  public:
   /// Call it from a coroutine.
   Future<> next();
@@ -37,7 +37,7 @@ class Communicator {
 
   /// Whether its last call is on the stream. Throws if anything on it has failed.
   bool poll() const;
-  Future<> settle() const;
+  Future<> await_launch() const;
   /// Polls for about as long as a launch takes, which is less than the shortest sleep. True if the
   /// call is on the stream by then.
   bool spin() const;

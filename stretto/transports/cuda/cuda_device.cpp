@@ -49,7 +49,7 @@ CudaContext::CudaContext(const CudaApi& api, int index) : api_(api) {
             action);
   std::array<char, 32> address{};
   api.check(api.locate_device(address.data(), address.size() - 1, device_), action);
-  for (char& letter : address) letter = static_cast<char>(std::tolower(letter));
+  for (char& character : address) character = static_cast<char>(std::tolower(character));
   pci_address_ = address.data();
   api.check(api.retain_context(&handle_, device_), action);
 }

@@ -26,7 +26,7 @@ class CudaContext {
 
    private:
     const CudaContext& context_;
-    /// If not, the call that follows reports why.
+    /// If the push failed, the driver call that follows reports why.
     bool is_pushed_;
   };
 

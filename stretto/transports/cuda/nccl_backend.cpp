@@ -53,7 +53,7 @@ class NcclBackend final : public Backend {
   Future<Launch> launch(const Call& call) override {
     const ProfiledRange range(call.name());
     Channel& channel = channel_of(call.group);
-    SubsetPeers peers;
+    PeerCommunicators peers;
     if (call.operation == Operation::exchange) {
       for (const Rank peer : peers_of(call)) peers[peer] = co_await connect(channel, call, peer);
     } else if (call.group.members.size() > 1 && call.whole.bytes > 0) {
@@ -75,7 +75,7 @@ class NcclBackend final : public Backend {
     }
     sent_bytes_ += bytes_sent_by(call, rank_);
     const std::shared_ptr<Event> ready = device_.record(channel.stream);
-    channel.last = follow(channel.last, ready, std::move(peers), held);
+    channel.last = await_completion(channel.last, ready, std::move(peers), held);
     co_return Launch{ready, channel.last};
   }
 
@@ -101,12 +101,12 @@ class NcclBackend final : public Backend {
 
  private:
   /// The communicator for each peer. That of the whole group is under this rank's own number.
-  using SubsetPeers = std::map<Rank, const Communicator*>;
+  using PeerCommunicators = std::map<Rank, const Communicator*>;
   using Memory = std::list<std::vector<Buffer>>;
 
   struct Channel {
     Stream stream;
-    SubsetPeers communicators;
+    PeerCommunicators communicators;
     Future<> last;
   };
 
@@ -164,12 +164,12 @@ class NcclBackend final : public Backend {
       calls.push_back({.operation = Operation::all_gather, .whole = memory, .shard = shard});
       calls.push_back({.operation = Operation::all_reduce, .whole = memory});
     }
-    const SubsetPeers peers{{peer, &communicator}};
+    const PeerCommunicators peers{{peer, &communicator}};
     for (const Call& call : calls) co_await issue(call, peers, stream);
   }
 
   /// Ready once the call is on the stream.
-  Future<> issue(const Call& call, const SubsetPeers& peers, Stream stream) {
+  Future<> issue(const Call& call, const PeerCommunicators& peers, Stream stream) {
     {
       const CudaContext::Use use(*device_.context());
       api_.check(call.operation == Operation::exchange
@@ -178,7 +178,7 @@ class NcclBackend final : public Backend {
                  "launch " + call.name());
     }
     for (const auto& [peer, communicator] : peers) {
-      if (!communicator->spin()) co_await communicator->settle();
+      if (!communicator->spin()) co_await communicator->await_launch();
     }
   }
 
@@ -206,7 +206,8 @@ class NcclBackend final : public Backend {
   }
 
   /// As one NCCL group, or opposing transfers would wait for each other.
-  ncclResult_t start_exchange(const Call& call, const SubsetPeers& peers, CUstream stream) const {
+  ncclResult_t start_exchange(const Call& call, const PeerCommunicators& peers,
+                              CUstream stream) const {
     api_.check(api_.start_group(), "start a group");
     ncclResult_t failure = ncclSuccess;
     const auto start_all = [&](const std::vector<TaggedTransfer>& transfers, auto start) {
@@ -223,11 +224,12 @@ class NcclBackend final : public Backend {
     return failure == ncclSuccess ? ended : failure;
   }
 
-  /// Only the oldest call on a stream polls.
-  Future<> follow(Future<> earlier, std::shared_ptr<Event> ready, SubsetPeers peers,
-                  Memory::iterator held) {
+  /// Ready when the call's kernel has ended. It awaits `earlier` first, so that only the oldest
+  /// call on a stream polls.
+  Future<> await_completion(Future<> earlier, std::shared_ptr<Event> ready, PeerCommunicators peers,
+                            Memory::iterator held) {
     co_await earlier;
-    for (Pause pause;; co_await pause.next()) {
+    for (Backoff backoff;; co_await backoff.next()) {
       // A failed kernel also ends, so the communicators are asked after the event.
       const bool has_ended = device_.has_happened(ready);
       for (const auto& [peer, communicator] : peers) communicator->poll();

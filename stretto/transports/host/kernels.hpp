@@ -14,7 +14,7 @@ using Kernel = void (*)(const std::byte* left, const std::byte* right, std::byte
 
 Kernel kernel_for(DType dtype, Reduction reduction);
 
-/// For a target that would leave the cache before it is read anyway. It is not fetched first.
+/// Copies with non-temporal stores, for a target that would leave the cache before it is read.
 void copy_past_cache(const std::byte* from, std::byte* to, std::size_t bytes);
 
 }  // namespace stretto::detail::inline transports

@@ -22,7 +22,7 @@ Buffer clipped(const Buffer& buffer, std::size_t offset, std::size_t bytes) {
 }
 
 struct Column {
-  /// Of the range that lies `back` members before this one's.
+  /// This column's chunk of the range that belongs to the member `back` places before this one.
   Buffer chunk(std::size_t back) const {
     const std::size_t range = (team.self + team.size - back) % team.size;
     return chunk_of(clipped(team.call.whole, range * range_bytes, range_bytes));

@@ -51,16 +51,19 @@ struct Team {
   Kernel combine;
 };
 
-/// Unless they are the same memory.
+/// Copies the bytes, unless both buffers are the same memory.
 void copy(const Buffer& from, const Buffer& to);
 
 // For large calls: chunks flow round the ring of members, and each link carries the least it can.
+// Four chunks are in flight at once, so a call needs at most 2 MiB of scratch memory.
 Future<> ring_all_gather(const Team& team);
 Future<> ring_reduce_scatter(const Team& team);
 Future<> ring_all_reduce(const Team& team);
 Future<> ring_broadcast(const Team& team);
 
-// For calls of at most one chunk: a logarithmic number of steps.
+// For calls of at most one chunk: a logarithmic number of steps. A tree crosses between hosts more
+// often if a host's ranks are not a power of two. Both trees and rings cross once for each rank if
+// ranks are dealt to the hosts in turn.
 Future<> tree_all_gather(const Team& team);
 Future<> tree_reduce_scatter(const Team& team);
 /// With no bytes, it is a barrier.

@@ -19,7 +19,7 @@ Future<> combine_whole(const Team& team, Kernel combine) {
   const Buffer& own = team.call.whole;
   const std::size_t self = team.self;
   const bool leads_a_half = self % middle(team) == 0;
-  // How many members it speaks for, itself included.
+  // The size of the subtree that this member leads, itself included.
   const std::size_t span = leads_a_half ? middle(team) : std::size_t{1} << std::countr_zero(self);
   const ScratchChunk scratch(team.resources);
   const Buffer other = scratch.first(own.bytes);
@@ -50,7 +50,7 @@ Buffer own_range(const Team& team) {
 
 Future<> tree_all_reduce(const Team& team) { return combine_whole(team, team.combine); }
 
-// Each byte is summed with zeros.
+// An all-reduce of bytes, in which each member has zeros outside its own range.
 Future<> tree_all_gather(const Team& team) {
   const Buffer& whole = team.call.whole;
   const Buffer own = own_range(team);

@@ -13,7 +13,7 @@ namespace {
 
 bool is_set(const std::string& setting) { return std::getenv(("UCX_" + setting).c_str()); }
 
-void give_back(int signal) {
+void restore_signal(int signal) {
   struct sigaction action{};
   Dl_info handler{};
   if (sigaction(signal, nullptr, &action) == 0 &&
@@ -24,10 +24,10 @@ void give_back(int signal) {
 }
 
 /// UCX takes signals as it loads. Undoing that any later would undo the program's handlers too.
-[[gnu::constructor]] void give_back_signals() {
-  if (!is_set("DEBUG_SIGNO")) give_back(SIGHUP);
+[[gnu::constructor]] void restore_signals() {
+  if (!is_set("DEBUG_SIGNO")) restore_signal(SIGHUP);
   if (is_set("HANDLE_ERRORS")) return;
-  for (const int signal : {SIGILL, SIGSEGV, SIGBUS, SIGFPE}) give_back(signal);
+  for (const int signal : {SIGILL, SIGSEGV, SIGBUS, SIGFPE}) restore_signal(signal);
 }
 
 /// UCX has one list for interfaces and RDMA ports, and naming an interface must not rule RDMA out.
@@ -69,10 +69,14 @@ UcxContext open_ucx_context(const UcxOptions& options) {
     check_ucx(ucp_config_modify(config, setting.c_str(), value.c_str()), "set " + setting);
   };
 
-  // Without this, endpoints that report a peer's failure pass over shared memory for TCP.
+  // Without this, endpoints that report a peer's failure use TCP in place of shared memory. Over
+  // shared memory UCX is still slow to notice a dead peer, so that is left to the coordinator.
   prefer("MM_ERROR_HANDLING", "y");
-  // Without this, they also pass over the single copy of "cma" for two copies through a queue.
+  // Without this, they also pass over the single copy of "cma" for two copies through a queue. With
+  // it, large calls in ordinary pages are slower (15-20 ms against 11-14, in one run each), but the
+  // loop takes a fifth less of a medium FSDP step.
   prefer("CMA_MEMORY_INVALIDATE", "y");
+  // Below 64 KiB, two copies cost less than waiting for the receiver.
   prefer("RNDV_THRESH", "intra:64k,inter:auto");
   // UCX warns of the settings above if the user's UCX_TLS has no shared memory.
   if (is_set("TLS")) prefer("WARN_INVALID_CONFIG", "n");

@@ -153,7 +153,7 @@ class UcxFabric final : public Fabric {
     Rank rank = 0;
     ucp_ep_h endpoint = nullptr;
     std::unique_ptr<MessageKey> key;
-    /// The reason.
+    /// Set, to the reason, once the peer is lost.
     std::optional<std::string> lost;
     /// Not empty exactly while the address is being looked up.
     std::list<std::function<void()>> waiting;
@@ -319,7 +319,7 @@ class UcxFabric final : public Fabric {
 
   void take(Part&& part) {
     Peer& peer = peer_of(part.header.from);
-    // One that has had its turn is a recording, played again.
+    // A part with an old number is a replay, and is dropped.
     if (peer.lost || part.header.number < peer.parts_taken) return;
     if (const std::uint64_t number = part.header.number; number != peer.parts_taken) {
       peer.early.emplace(number, std::move(part));
@@ -350,7 +350,7 @@ class UcxFabric final : public Fabric {
 
   Directory& directory_;
   UcxOptions options_;
-  /// Null if it has no port.
+  /// Null if this rank opens no port.
   std::unique_ptr<MessageKey> key_;
   Receiver* receiver_ = nullptr;
   std::map<Rank, Peer> peers_;

@@ -32,7 +32,7 @@ std::unique_ptr<Fabric> make_ucx_fabric(AsioLoop& loop, Directory& directory,
                                         const UcxOptions& options);
 
 /// UCX's names for what carries data to `peer`, such as "sysv", "cma" or "tcp". `fabric` comes from
-/// make_ucx_fabric. Loop thread only.
+/// make_ucx_fabric. Call it on the loop.
 Future<std::vector<std::string>> ucx_transports_to(Fabric& fabric, Rank peer);
 
 }  // namespace stretto::detail::inline transports

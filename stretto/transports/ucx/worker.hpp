@@ -45,9 +45,9 @@ class UcxWorker final : public Poller {
   void receive(Rank from, ucp_tag_t tag, const Buffer& buffer, Completion completion);
   void flush(ucp_ep_h endpoint, Completion completion);
 
-  /// UCX keeps a receive posted even when its sender has died.
+  /// Call it for a lost peer, since UCX keeps a receive posted even when its sender has died.
   void cancel_receives(Rank from);
-  /// At once: what is in flight on it fails.
+  /// Closes the endpoint at once. Whatever is in flight on it fails.
   void close(ucp_ep_h endpoint);
   /// Drops the transfers that nobody has asked for, which UCX would otherwise warn of.
   void discard_unexpected();

@@ -44,7 +44,7 @@ def _step(
 ) -> dict[str, Any]:
     twin = copy_without_hooks(optimizer)
     settings = {key: copy.copy(value) for key, value in group.items() if "param" not in key}
-    # A warm-up may have the rate at 0.
+    # A warm-up may have the learning rate at 0.
     twin.param_groups = [group | settings | {"params": values, "lr": 1e-2}]
     twin.state = defaultdict(dict)
     with torch.random.fork_rng(devices=[]):

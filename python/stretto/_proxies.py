@@ -1,4 +1,4 @@
-"""Shows the engine a model: as a tree of native modules with the same names and tensors."""
+"""Shows the engine a model, as a tree of native proxy modules with the same names and tensors."""
 
 from dataclasses import dataclass, field
 
@@ -12,42 +12,42 @@ from ._torch_internals import buffer_dict, child_dict, is_persistent_buffer
 
 
 @dataclass
-class Mirrors:
+class Proxies:
     """Nothing changes the model until `hook`, so one that the engine refuses stays as it was."""
 
     units: set[nn.Module]
-    _made: dict[nn.Module, _native.Mirror] = field(default_factory=dict)
+    _made: dict[nn.Module, _native.ModuleProxy] = field(default_factory=dict)
     _buffers: list[tuple[nn.Module, str, Tensor]] = field(default_factory=list)
 
-    def of(self, module: nn.Module) -> _native.Mirror:
+    def of(self, module: nn.Module) -> _native.ModuleProxy:
         if module in self._made:
             return self._made[module]
         is_norm = isinstance(module, nn.SyncBatchNorm)
         # A norm is too small to be worth a unit.
-        kind = _native.UnitMirror if module in self.units else _native.Mirror
-        mirror = self._made[module] = _native.NormMirror() if is_norm else kind()
+        kind = _native.UnitProxy if module in self.units else _native.ModuleProxy
+        proxy = self._made[module] = _native.NormProxy() if is_norm else kind()
         for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
-            mirror.add_parameter(name, parameter)
+            proxy.add_parameter(name, parameter)
         for name, buffer in saved_buffers(module):
-            mirror.add_buffer(name, buffer)
+            proxy.add_buffer(name, buffer)
             self._buffers.append((module, name, buffer))
         for name, child in child_dict(module).items():
             if child is not None:
-                mirror.add_child(name, self.of(child))
-        if isinstance(module, nn.SyncBatchNorm) and isinstance(mirror, _native.NormMirror):
-            mirror.configure(module.num_features, module.eps, module.momentum)
-        return mirror
+                proxy.add_child(name, self.of(child))
+        if isinstance(module, nn.SyncBatchNorm) and isinstance(proxy, _native.NormProxy):
+            proxy.configure(module.num_features, module.eps, module.momentum)
+        return proxy
 
     def hook(self, device: torch.device, recomputed: set[nn.Module], seeded: bool) -> None:
-        for module, mirror in self._made.items():
+        for module, proxy in self._made.items():
             for buffer in module.buffers(recurse=False):
                 buffer.data = buffer.to(device)
-            if isinstance(mirror, _native.UnitMirror):
-                Unit(module, mirror, module in recomputed, seeded)
-            elif isinstance(module, nn.SyncBatchNorm) and isinstance(mirror, _native.NormMirror):
-                synchronise(module, mirror)
+            if isinstance(proxy, _native.UnitProxy):
+                Unit(module, proxy, module in recomputed, seeded)
+            elif isinstance(module, nn.SyncBatchNorm) and isinstance(proxy, _native.NormProxy):
+                synchronise(module, proxy)
 
-    def follow_buffers(self) -> None:
+    def sync_buffers(self) -> None:
         """A forward may assign a new tensor to a buffer. The engine's own then takes its value."""
         for module, name, known in self._buffers:
             current = buffer_dict(module)[name]
@@ -63,6 +63,6 @@ class Mirrors:
 
 
 def saved_buffers(module: nn.Module) -> list[tuple[str, Tensor]]:
-    """Its own that are part of a state_dict. Ranks agree on these, and checkpoints hold them."""
+    """The module's own persistent buffers. Ranks agree on these, and checkpoints hold them."""
     own = module.named_buffers(recurse=False, remove_duplicate=False)
     return [(name, each) for name, each in own if is_persistent_buffer(module, name)]

@@ -1,31 +1,31 @@
-#include "python/native/mirror.hpp"
+#include "python/native/module_proxy.hpp"
 
 namespace stretto::python {
 
-void Mirror::add_parameter(const std::string& name, const at::Tensor& parameter) {
+void ModuleProxy::add_parameter(const std::string& name, const at::Tensor& parameter) {
   register_parameter(name, parameter, parameter.requires_grad());
 }
 
-void Mirror::add_buffer(const std::string& name, const at::Tensor& buffer) {
+void ModuleProxy::add_buffer(const std::string& name, const at::Tensor& buffer) {
   register_buffer(name, buffer);
 }
 
-void Mirror::add_child(const std::string& name, std::shared_ptr<Mirror> child) {
+void ModuleProxy::add_child(const std::string& name, std::shared_ptr<ModuleProxy> child) {
   register_module(name, std::move(child));
 }
 
 // Python recomputes by itself, so the engine never asks for that.
-Tensors UnitMirror::call(bool is_training, const std::function<Tensors()>& body) {
-  const auto host = host_.lock();
-  if (!host) return body();
+Tensors UnitProxy::call(bool is_training, const std::function<Tensors()>& body) {
+  const auto engine = engine_.lock();
+  if (!engine) return body();
   Tensors outputs;
-  host->call(number_, is_training,
-             [&](bool /*recomputes*/) { return detail::tensors_in(outputs = body()); });
+  engine->call(number_, is_training,
+               [&](bool /*recomputes*/) { return detail::tensors_in(outputs = body()); });
   return outputs;
 }
 
 // The norm computes with this module's tensors, and registers none under its own name.
-void NormMirror::configure(std::int64_t features, double eps, std::optional<double> momentum) {
+void NormProxy::configure(std::int64_t features, double eps, std::optional<double> momentum) {
   auto options = torch::nn::BatchNormOptions(features).eps(eps).momentum(momentum);
   norm_ = register_module("synchronised", std::make_shared<SyncBatchNormImpl>(
                                               options.affine(false).track_running_stats(false)));
@@ -41,7 +41,7 @@ void NormMirror::configure(std::int64_t features, double eps, std::optional<doub
   norm_->options.track_running_stats(norm_->running_mean.defined());
 }
 
-at::Tensor NormMirror::normalise(const at::Tensor& input, std::optional<double> momentum) {
+at::Tensor NormProxy::normalise(const at::Tensor& input, std::optional<double> momentum) {
   norm_->train();
   norm_->options.momentum(momentum);
   return norm_->forward(input);

@@ -10,11 +10,11 @@
 
 namespace stretto::python {
 
-class Mirror : public Block {
+class ModuleProxy : public Block {
  public:
   void add_parameter(const std::string& name, const at::Tensor& parameter);
   void add_buffer(const std::string& name, const at::Tensor& buffer);
-  void add_child(const std::string& name, std::shared_ptr<Mirror> child);
+  void add_child(const std::string& name, std::shared_ptr<ModuleProxy> child);
 
   /// Only a pipeline's blocks are called by the engine.
   void set_forward(detail::TensorFunction forward) { forward_ = std::move(forward); }
@@ -24,18 +24,18 @@ class Mirror : public Block {
   detail::TensorFunction forward_;
 };
 
-class UnitMirror final : public Mirror, public detail::UnitBase {
+class UnitProxy final : public ModuleProxy, public detail::UnitBase {
  public:
   /// `body` returns the tensors among its results. The caller must use those that this returns.
   Tensors call(bool is_training, const std::function<Tensors()>& body);
 };
 
-/// Of a torch.nn.SyncBatchNorm.
-class NormMirror final : public Mirror {
+/// The proxy of a torch.nn.SyncBatchNorm.
+class NormProxy final : public ModuleProxy {
  public:
   /// Call it once the tensors have been added.
   void configure(std::int64_t features, double eps, std::optional<double> momentum);
-  /// As in training mode.
+  /// Normalises as in training mode.
   at::Tensor normalise(const at::Tensor& input, std::optional<double> momentum);
 
  private:

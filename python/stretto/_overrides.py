@@ -22,7 +22,8 @@ _wrapped_parameters = WeakIdKeyDictionary()
 
 
 def _refuse_other_optimizers(optimizer: Optimizer, *_: object) -> None:
-    """It would find no gradient, and do nothing. A wrapped one holds pieces instead."""
+    """Another optimizer would find no gradient on a wrapped parameter, and silently do nothing.
+    The wrapped optimizer passes, since it holds pieces in place of the parameters."""
     if any(
         each in _wrapped_parameters for group in optimizer.param_groups for each in group["params"]
     ):
@@ -135,7 +136,7 @@ def _save_pretrained(model: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _name_type(config: Any, dtype: torch.dtype) -> None:
-    """In the configs of the models inside, where they name one."""
+    """Sets the dtype in the configs of the models inside, where they name one."""
     for key in getattr(config, "sub_configs", ()):
         inner = getattr(config, key, None)
         if inner is not None and getattr(inner, "dtype", None) is not None:

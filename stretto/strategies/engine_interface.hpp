@@ -1,4 +1,5 @@
-// What modules inside a model ask of the engine that has it. Nothing here is public.
+// The interface through which modules inside a model call the engine that has it: units, split
+// layers and SyncBatchNorm. AutogradHooks implements it. Nothing here is public.
 #pragma once
 
 #include <functional>
@@ -32,9 +33,9 @@ struct Replay {
   std::function<void(const std::vector<at::Tensor>& inputs)> forward;
 };
 
-class UnitHost {
+class EngineInterface {
  public:
-  virtual ~UnitHost() = default;
+  virtual ~EngineInterface() = default;
 
   /// Runs `body` with the unit's parameters whole. `body` is told whether the unit is
   /// recomputed, and returns where its outputs are.
@@ -53,8 +54,8 @@ class UnitHost {
   virtual void check_sequence(const at::Tensor& input) = 0;
   /// What the engine's next backward will multiply a loss by.
   virtual double loss_scale() const = 0;
-  /// In backward. If true, the engine has the weight's gradient written straight into its own
-  /// buffer, now or in a pipeline's next bubble.
+  /// Called in backward. If it returns true, the engine calls `write` on its own gradient buffer,
+  /// now or in a pipeline's next bubble, and the caller returns no gradient for the weight.
   virtual bool take_gradient(const at::Tensor& weight, GradientWriter write) = 0;
 };
 
@@ -68,28 +69,29 @@ class Attached {
   Attached& operator=(const Attached& /*other*/) { return *this; }
   virtual ~Attached() = default;
 
-  void attach(std::weak_ptr<UnitHost> host, std::size_t number) {
-    host_ = std::move(host);
+  void attach(std::weak_ptr<EngineInterface> engine, std::size_t number) {
+    engine_ = std::move(engine);
     number_ = number;
   }
 
  protected:
-  std::weak_ptr<UnitHost> host_;
-  /// Among the model's units, or among its StatsModules.
+  std::weak_ptr<EngineInterface> engine_;
+  /// Its number among the model's units, or among its StatsAllReduce modules.
   std::size_t number_ = 0;
 };
 
-/// A module that calls UnitHost::sum.
+/// A module that calls EngineInterface::sum.
 class StatsAllReduce : public Attached {
  public:
-  /// Gets each sum of its forward, on ranks that are out of work too. Recomputation is no forward.
+  /// Called with the result of each sum in forward, also on ranks that are out of work. It is not
+  /// called again when a unit is recomputed.
   virtual void on_sum(const at::Tensor& totals) = 0;
 };
 
 /// A module whose parameters tensor ranks may divide.
 class SplitLayer : public Attached {
  public:
-  /// Of one of its own parameters.
+  /// How one of its own parameters is split, if it is.
   virtual std::optional<ShardSpec> shard_spec_of(const std::string& parameter) const = 0;
 };
 
