@@ -4,10 +4,10 @@ namespace stretto::testing {
 namespace {
 
 constexpr std::size_t message_bytes = 1000;
-constexpr detail::SystemOptions ten_parcels{.mailbox_bytes = 10 * message_bytes,
-                                            .send_timeout = 1min};
+constexpr detail::SystemOptions ten_messages{.mailbox_bytes = 10 * message_bytes,
+                                             .send_timeout = 1min};
 
-struct TensorMessage {
+struct Bulky {
   int number;
   Buffer contents = Buffer::allocate(message_bytes);
 };
@@ -15,20 +15,20 @@ struct Go {};
 
 class Sink : public Actor {
  public:
-  using Accepts = Messages<TensorMessage>;
+  using Accepts = Messages<Bulky>;
   explicit Sink(std::vector<int>& seen) : seen_(seen) {}
-  void handle(TensorMessage parcel) { seen_.push_back(parcel.number); }
+  void handle(Bulky message) { seen_.push_back(message.number); }
 
  private:
   std::vector<int>& seen_;
 };
 
-// Sends one parcel for each Go, and never awaits.
+// Sends one message for each Go, and never awaits.
 class Source : public Actor {
  public:
   using Accepts = Messages<Go>;
   Source(Rank to, int& sent) : to_(to), sent_(sent) {}
-  void handle(Go) { find<Sink>(to_, "sink").send(TensorMessage{sent_++}); }
+  void handle(Go) { find<Sink>(to_, "sink").send(Bulky{sent_++}); }
 
  private:
   Rank to_;
@@ -45,7 +45,7 @@ class Mailbox : public ::testing::TestWithParam<Rank> {
 
   int sent = 0;
   std::vector<int> seen;
-  Cluster cluster{2, ten_parcels};
+  Cluster cluster{2, ten_messages};
 };
 INSTANTIATE_TEST_SUITE_P(HereAndThere, Mailbox, ::testing::Values(0, 1));
 
@@ -66,7 +66,7 @@ TEST_P(Mailbox, AMessageLargerThanTheMailboxPassesAlone) {
   cluster[GetParam()].spawn<Sink>("sink", seen);
   cluster.simulation.run_for(1s);
   const auto sink = cluster[0].find<Sink>(GetParam(), "sink");
-  for (const int number : {100, 101}) sink.send(TensorMessage{number, Buffer::allocate(1 << 20)});
+  for (const int number : {100, 101}) sink.send(Bulky{number, Buffer::allocate(1 << 20)});
   cluster.simulation.run_for(1s);
   EXPECT_EQ(seen.back(), 101);
 }

@@ -27,8 +27,7 @@ class Worker : public Actor {
     timer_ = after(1s, [] { throw std::runtime_error("boom"); });
   }
   Future<> handle(Hang) {
-    const std::shared_ptr<void> flight_record_server(
-        nullptr, [this](void*) { log_.emplace_back("unwound"); });
+    const std::shared_ptr<void> on_unwind(nullptr, [this](void*) { log_.emplace_back("unwound"); });
     co_await sleep(100h);
   }
 
