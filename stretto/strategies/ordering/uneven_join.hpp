@@ -16,18 +16,19 @@
 //      entries as doing it first hand: the op, and the collective calls that it makes.
 //   3. A rank logs `Joined` as it leaves, and leaves only once it knows P and has reached it.
 //
-// No rank follows past the join. An entry at position P or later is first written by a rank that is
-// not following. That rank arrived no later than P, so it has left the join, and by 3 the entry at
-// P is `Joined`. A rank reads only the entry at its own position and never follows `Joined`, so it
-// cannot pass P. That holds even if its own all-reduce has not completed yet, while a faster
-// neighbour is already in the next step. Nor does a rank leave too early, by 3. So all leave at P.
+// No rank follows past the join. The entry at P is first written by a rank that is not following.
+// That rank arrived no later than P, so it has left the join, and by 3 the entry is `Joined`. A
+// rank reads only the entry at its own position, and never follows `Joined`. Nor can it skip P,
+// which by 2 lies between two ops. So it stops at P, even if its own all-reduce has not completed
+// while a faster neighbour is in the next step already. By 3 no rank leaves sooner, so all leave at
+// P.
 //
-// It ends. The last rank to arrive is not following, and so writes every entry below P from its own
-// program. Each entry travels round the ring of members: a rank that is still working writes it
+// It ends. The rank that arrives at P follows nobody, and so writes every entry below P from its
+// own program. Each entry travels round the ring of members: a rank that is still working writes it
 // itself, and one that has arrived copies it from the previous member. So each collective call
-// below P gets all its members, the last rank arrives, the all-reduce completes, and every rank
-// can read its way up to P. An entry below P that a waiting rank cannot follow, such as a call on
-// the World, becomes a mismatch that names both ranks. A peer that is lost or stalls fails the
+// below P gets all its members, every rank arrives, the all-reduce completes, and every rank can
+// read its way up to P. An entry below P that a waiting rank cannot follow, such as a call on the
+// World, becomes a mismatch that names both ranks. A peer that is lost or stalls fails the
 // all-reduce, which has the deadline of any collective call.
 #pragma once
 
