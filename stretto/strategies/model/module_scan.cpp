@@ -1,6 +1,7 @@
 #include "stretto/strategies/model/module_scan.hpp"
 
 #include <algorithm>
+#include <ranges>
 #include <unordered_map>
 
 #include <fmt/format.h>

@@ -1,6 +1,7 @@
 #include "stretto/strategies/model/parameter_table.hpp"
 
 #include <algorithm>
+#include <ranges>
 
 #include <c10/util/accumulate.h>
 #include <fmt/ranges.h>
