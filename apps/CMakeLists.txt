@@ -41,7 +41,7 @@ stretto_library(apps TORCH
     models/gpt2.cpp models/language_model.cpp models/llama.cpp models/parts.cpp models/rotary.cpp
     models/save.cpp
     train/engine_setup.cpp train/evaluator.cpp train/trainer.cpp train/trainer_state.cpp
-    train/utilisation.cpp train/watcher.cpp
+    train/utilisation.cpp train/run_logger.cpp
   LINK stretto_apps_plain stretto_training)
 
 stretto_program(stretto SOURCES main.cpp LINK stretto_apps_plain stretto_cli11)

@@ -97,11 +97,13 @@ std::vector<Host> choose_hosts(const HostFlags& flags, int ranks) {
   return hosts;
 }
 
-Reach make_reach(const HostFlags& flags) {
-  Reach reach{.address = flags.address, .port = static_cast<std::uint16_t>(flags.port)};
-  if (!flags.remote_shell.empty()) reach.remote_shell = split_words(flags.remote_shell, "--rsh");
-  if (!flags.prefix.empty()) reach.prefix = split_words(flags.prefix, "--command-prefix");
-  return reach;
+LaunchOptions make_launch_options(const HostFlags& flags) {
+  LaunchOptions launch_options{.address = flags.address,
+                               .port = static_cast<std::uint16_t>(flags.port)};
+  if (!flags.remote_shell.empty())
+    launch_options.remote_shell = split_words(flags.remote_shell, "--rsh");
+  if (!flags.prefix.empty()) launch_options.prefix = split_words(flags.prefix, "--command-prefix");
+  return launch_options;
 }
 
 void share_environment(Job& job) {

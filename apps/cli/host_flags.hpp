@@ -25,7 +25,7 @@ struct HostFlags {
 /// the slots that the job may use. `ranks` is -n, or 0.
 std::vector<Host> choose_hosts(const HostFlags& flags, int ranks);
 
-Reach make_reach(const HostFlags& flags);
+LaunchOptions make_launch_options(const HostFlags& flags);
 
 /// Gives ranks on other hosts this working folder, and the variables that they need from here.
 void share_environment(Job& job);

@@ -167,13 +167,13 @@ Job make_job(const LaunchFlags& flags, Program program) {
           .stall_timeout = from_seconds(flags.stall_timeout_seconds),
           .log_folder = std::move(program.log_folder),
           .built_in = program.built_in,
-          .reach = make_reach(flags.hosts),
+          .launch_options = make_launch_options(flags.hosts),
           .takes_gpus = program.takes_gpus && !flags.share_gpus,
           .rank_multiple = program.rank_multiple,
           .events_file = std::move(program.events_file)};
   plan_recovery(job, flags, std::move(offered));
   if (flags.hosts.start_timeout_seconds) {
-    job.reach.start_timeout = from_seconds(*flags.hosts.start_timeout_seconds);
+    job.launch_options.start_timeout = from_seconds(*flags.hosts.start_timeout_seconds);
   }
   if (!flags.log_folder.empty()) job.log_folder = flags.log_folder;
   job.command.variables[terminal_variable] = prints_to_terminal() ? "1" : "0";

@@ -73,7 +73,7 @@ std::vector<ProbeJob> run_probe_jobs(const std::vector<Job>& jobs) {
   numbers.push_back(SIGCHLD);
   const sigset_t signals = block_signals(numbers);
   // Launchers cannot share a port.
-  const std::size_t at_once = !jobs.empty() && jobs[0].reach.port != 0 ? 1 : most_at_once;
+  const std::size_t at_once = !jobs.empty() && jobs[0].launch_options.port != 0 ? 1 : most_at_once;
 
   std::vector<ProbeJob> probe_jobs(jobs.size());
   std::map<pid_t, Running> running;
@@ -81,7 +81,7 @@ std::vector<ProbeJob> run_probe_jobs(const std::vector<Job>& jobs) {
   std::optional<std::string> refusal;
   for (std::size_t next = 0; (next < jobs.size() && !interrupted) || !running.empty();) {
     for (; next < jobs.size() && running.size() < at_once && !interrupted; ++next) {
-      Running probe_job{next, Clock::now() + jobs[next].reach.start_timeout + time_limit};
+      Running probe_job{next, Clock::now() + jobs[next].launch_options.start_timeout + time_limit};
       const pid_t launcher = start(jobs[next], probe_job);
       running.emplace(launcher, std::move(probe_job));
     }

@@ -31,10 +31,12 @@ struct HubSocket {
 };
 
 HubSocket open_hub_socket(const Job& job) try {
-  const Reach& reach = job.reach;
-  if (!reach.address.empty()) return {listen_on({reach.address, reach.port}), {reach.address}};
-  if (job.is_local()) return {listen_on({loopback_address, reach.port}), {loopback_address}};
-  HubSocket hub_socket{listen_on({any_address(), reach.port})};
+  const LaunchOptions& launch_options = job.launch_options;
+  if (!launch_options.address.empty())
+    return {listen_on({launch_options.address, launch_options.port}), {launch_options.address}};
+  if (job.is_local())
+    return {listen_on({loopback_address, launch_options.port}), {loopback_address}};
+  HubSocket hub_socket{listen_on({any_address(), launch_options.port})};
   for (const Interface& interface : list_interfaces())
     hub_socket.addresses.push_back(interface.address);
   hub_socket.addresses.resize(std::min(hub_socket.addresses.size(), max_hub_addresses));
@@ -119,7 +121,8 @@ int run_job(Job job, const Command& agent_command) {
   const auto start_agent = [&](int agent) {
     const Credentials credentials{star, RankMap::node_of_agent(agent),
                                   beat_interval(job.heartbeat_timeout)};
-    agents.start(agent, {command_on(job.pool()[agent], job.reach, agent_command.arguments)},
+    agents.start(agent,
+                 {command_on(job.pool()[agent], job.launch_options, agent_command.arguments)},
                  {credentials, hub_socket.addresses, job.pool()[agent].ranks, hosts == 1, id});
   };
   const Promise<JobResult> done;

@@ -73,7 +73,7 @@ void check_run_folder(const fs::path& folder, bool resumes) {
   if (::access(existing.c_str(), W_OK | X_OK) != 0) {
     refuse(folder, "cannot be written: " + std::generic_category().message(errno));
   }
-  expect_unclaimed(checkpoints_folder(folder));
+  expect_unlocked(checkpoints_folder(folder));
   if (is_taken(model_folder(folder)) && !has_checkpoints(folder)) {
     refuse(folder, "holds a finished model and no checkpoint to resume from; choose another --out");
   }

@@ -15,9 +15,9 @@
 #include "apps/settings/settings_file.hpp"
 #include "apps/train/engine_setup.hpp"
 #include "apps/train/progress.hpp"
+#include "apps/train/run_logger.hpp"
 #include "apps/train/trainer_state.hpp"
 #include "apps/train/utilisation.hpp"
-#include "apps/train/watcher.hpp"
 #include "stretto/strategies/engine.hpp"
 #include "stretto/tensors/gather_values.hpp"
 #include "stretto/tensors/rank_context.hpp"
@@ -75,7 +75,7 @@ class Trainer {
       : world_(world),
         settings_(as_on_first_rank(world, settings)),
         on_terminal_(on_terminal),
-        watcher_(world, settings_, [this](std::string_view line) { progress_->say(line); }),
+        logger_(world, settings_, [this](std::string_view line) { progress_->say(line); }),
         layout_(layout_of(settings_, world.size())),
         saved_(settings_.resume || runtime().restarts() > 0 ? saved_run(world, settings_)
                                                             : std::nullopt),
@@ -95,28 +95,28 @@ class Trainer {
     check_earlier_starts(step);
     print_opening(step);
     if (world_.rank() == 0) save_settings_file(settings_, world_.size());
-    watcher_.open(inputs_.model.outline, step);
+    logger_.open(inputs_.model.outline, step);
     const std::int64_t last = settings_.stop_at.value_or(settings_.steps);
     if (step < last) load_batch();
     learn_of_bad_data();
     while (step < last && !bad_data_) {
       StepMetrics metrics = train_step(++step, last);
       if (evaluates_at(step)) {
-        watcher_.enter(Activity::evaluation);
+        logger_.enter(Activity::evaluation);
         metrics.val_loss = evaluate(*inputs_.validation, inputs_.validation->count());
       }
       // Record the step before it can be saved, so that no recovery ever leaves it out of the
       // record.
       if (record_) record_->stepped(metrics);
       if (progress_) progress_->stepped(metrics);
-      watcher_.stepped(metrics, engine_);
-      watcher_.enter(Activity::saving);
+      logger_.stepped(metrics, engine_);
+      logger_.enter(Activity::saving);
       Divergence& divergence = trainer_state_.divergence;
       divergence.stepped(metrics, settings_.precision == Precision::fp16,
                          inputs_.model.outline.vocabulary);
       if (const auto why = divergence.midway(step)) return stop_diverged(step, *why);
       CheckpointerAccess::set_sound(checkpointer_, divergence.is_sound());
-      if (!checkpointer_.step()) return watcher_.close();
+      if (!checkpointer_.step()) return logger_.close();
     }
     finish_run(step);
   }
@@ -175,7 +175,7 @@ class Trainer {
   }
 
   void finish_run(std::int64_t step) {
-    watcher_.enter(Activity::other);
+    logger_.enter(Activity::other);
     // No step has computed a loss with the final weights, so check them on one batch.
     const std::int64_t probed =
         std::min(inputs_.training.count(), *settings_.micro_batch * layout_.data_ranks());
@@ -184,7 +184,7 @@ class Trainer {
       if (const auto why = trainer_state_.divergence.at_end(step, *loss))
         return stop_diverged(step, *why);
     }
-    watcher_.enter(Activity::saving);
+    logger_.enter(Activity::saving);
     if (bad_data_) return stop_for_bad_data(step);
 
     const bool is_finished = step == settings_.steps;
@@ -207,7 +207,7 @@ class Trainer {
           "the loss or its gradient has been far above its best since step {}; see --lr",
           stable_step + 1));
     }
-    watcher_.close();
+    logger_.close();
     if (is_finished && settings_.generate > 0) generate();
     engine_.finish();
     if (record_) record_->ended(step);
@@ -226,7 +226,7 @@ class Trainer {
   void stop(const std::string& why) {
     if (record_) record_->sync();
     runtime().stopped(1, why);
-    watcher_.close();
+    logger_.close();
   }
 
   void stop_diverged(std::int64_t step, const std::string& why) {
@@ -294,11 +294,11 @@ class Trainer {
   }
 
   StepMetrics train_step(std::int64_t step, std::int64_t last) {
-    watcher_.enter(Activity::passes);
+    logger_.enter(Activity::passes);
     const Clock::time_point start = Clock::now();
     const Duration waited_before = WorldAccess::rank_context(world_)->waited();
     engine_.run(std::exchange(next_batch_, {}), next_token_loss);
-    watcher_.enter(Activity::update);
+    logger_.enter(Activity::update);
     const StepResult result = engine_.step();
     trainer_state_.samples += settings_.global_batch;
     if (step < last) load_batch();
@@ -357,7 +357,7 @@ class Trainer {
                        .length_multiple = settings_.sequence_parallel ? settings_.tensor : 1,
                        .temperature = settings_.temperature,
                        .seed = static_cast<std::uint64_t>(settings_.seed)});
-    watcher_.generated(text);
+    logger_.generated(text);
     if (!progress_) return;
     progress_->say("\nA sample of what the model writes:\n");
     progress_->quote(text);
@@ -366,7 +366,7 @@ class Trainer {
   World world_;
   TrainSettings settings_;
   bool on_terminal_;
-  Watcher watcher_;
+  RunLogger logger_;
   RunLayout layout_;
   /// If there is a saved run, the engine has no weights until they are restored.
   std::optional<SavedRun> saved_;

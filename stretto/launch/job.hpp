@@ -53,7 +53,7 @@ inline int count_ranks(const std::vector<Host>& hosts) {
 }
 
 /// How the launcher reaches the hosts, and how they connect back to it.
-struct Reach {
+struct LaunchOptions {
   std::vector<std::string> remote_shell{"ssh"};
   /// Comes before the agent's command on every host.
   std::vector<std::string> prefix;
@@ -77,7 +77,7 @@ struct Job {
   /// The program is Stretto's own. Rank 0's output then passes through untagged and at once, and
   /// a failed job has status 1 or 2, however its rank ended.
   bool built_in = false;
-  Reach reach;
+  LaunchOptions launch_options;
   /// Each rank takes one of the GPUs that CUDA_VISIBLE_DEVICES names, if it names any.
   bool takes_gpus = true;
   /// CUDA_VISIBLE_DEVICES for the hosts that have none of their own.

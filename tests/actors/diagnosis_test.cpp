@@ -44,7 +44,7 @@ class Diagnosis : public testing::Test {
     for (int step = 1; step <= 2 * WorkTime::steps; ++step) {
       for (Rank rank = 0; rank < 4; ++rank) {
         const auto work_time = meters[rank].add(step, work(rank, step), microbatches[rank]);
-        if (work_time) job.ranks.at(rank).membership->paced(*work_time);
+        if (work_time) job.ranks.at(rank).membership->report_work_time(*work_time);
       }
       job.simulation.run_for(1s);
     }

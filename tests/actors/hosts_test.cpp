@@ -157,11 +157,12 @@ TEST(HostCommand, SplitsWordsAndExpandsNothing) {
 }
 
 TEST(HostCommand, CallsTheRemoteShellWithHostAndCommand) {
-  const Reach reach{.remote_shell = {"rsh", "-v"}, .prefix = {"in"}};
+  const LaunchOptions launch_options{.remote_shell = {"rsh", "-v"}, .prefix = {"in"}};
   Host host{.name = "a", .access = Access::remote_shell};
-  EXPECT_THAT(command_on(host, reach, {"x y"}), ElementsAre("rsh", "-v", "a", "'in' 'x y'"));
+  EXPECT_THAT(command_on(host, launch_options, {"x y"}),
+              ElementsAre("rsh", "-v", "a", "'in' 'x y'"));
   host.access = Access::direct;
-  EXPECT_THAT(command_on(host, reach, {"x y"}), ElementsAre("in", "x y"));
+  EXPECT_THAT(command_on(host, launch_options, {"x y"}), ElementsAre("in", "x y"));
 }
 
 }  // namespace

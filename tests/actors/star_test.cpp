@@ -112,9 +112,10 @@ class Relay {
 
 class StarTest : public testing::Test {
  protected:
-  void open_hub(const std::optional<Doorbell>& doorbell = {}) {
-    hub.emplace(
-        [&](AsioLoop& loop) { return make_hub(loop, star, std::move(listener), doorbell); });
+  void open_hub(const std::optional<MissingSecretReport>& missing_secret_report = {}) {
+    hub.emplace([&](AsioLoop& loop) {
+      return make_hub(loop, star, std::move(listener), missing_secret_report);
+    });
   }
   static End spoke(const Star& star, Rank node) {
     return End([&](AsioLoop& loop) { return make_spoke(loop, star, node); });
@@ -234,10 +235,10 @@ TEST_F(StarTest, AnAlteredMessageIsNotDelivered) {
   EXPECT_EQ(hub->next().loss, "a message was altered on the way");
 }
 
-TEST_F(StarTest, TheDoorbellLetsNobodyInAndGivesUpOnlyANodeThatStaysAway) {
+TEST_F(StarTest, AMissingSecretReportLetsNobodyInAndGivesUpOnlyANodeThatStaysAway) {
   Star outside = star;
   outside.secret = derive_secret("the job's name");
-  open_hub(Doorbell{outside.secret, 10ms, "it has no key"});
+  open_hub(MissingSecretReport{outside.secret, 10ms, "it has no key"});
   End member = spoke(star, 1);
   member.post(hub_node, {"hello"});
   EXPECT_EQ(hub->next().packet.bytes, "hello");

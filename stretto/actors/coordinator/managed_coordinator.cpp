@@ -29,7 +29,7 @@ void ManagedCoordinator::start_ranks() {
   try {
     for (const int number : rank_map().agents()) {
       if (!state_.agents.mark_starting(number)) continue;
-      state_.liveness.expect(RankMap::node_of_agent(number), job_.reach.start_timeout);
+      state_.liveness.expect(RankMap::node_of_agent(number), job_.launch_options.start_timeout);
       if (start_agent_) start_agent_(number);
     }
   } catch (const Error& error) {
@@ -125,8 +125,8 @@ void ManagedCoordinator::handle(const AgentStderr& output) {
 void ManagedCoordinator::on_silence(Rank node, const std::string& what) {
   if (const auto number = agent_at(node)) {
     if (state_.agents.is_registered(*number)) return lose_agent(*number, what);
-    return lose_agent(*number,
-                      state_.agents.describe_late_start(*number, job_.reach.start_timeout));
+    return lose_agent(
+        *number, state_.agents.describe_late_start(*number, job_.launch_options.start_timeout));
   }
   // When a whole host falls silent, chance decides which of its nodes is overdue first.
   if (const auto rank = rank_map().rank_at(node)) {

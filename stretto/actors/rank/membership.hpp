@@ -54,7 +54,7 @@ class Membership final : public Directory {
 
   /// `read` is called on the control thread, when the coordinator asks where this rank is.
   void observe(std::function<FlightRecord()> read);
-  void paced(const WorkTime& work_time) { straggler_detector_.send(work_time); }
+  void report_work_time(const WorkTime& work_time) { straggler_detector_.send(work_time); }
 
   void publish(std::string address) override;
   Future<std::string> lookup(Rank rank) override;

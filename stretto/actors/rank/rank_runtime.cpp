@@ -230,8 +230,8 @@ FaultEffects RankRuntime::reach(FaultPoint point, std::int64_t step) {
   return parts_->fault_executor ? parts_->fault_executor->reach(point, step) : FaultEffects{};
 }
 
-void RankRuntime::paced(const WorkTime& work_time) {
-  if (parts_->control) parts_->control->membership.paced(work_time);
+void RankRuntime::report_work_time(const WorkTime& work_time) {
+  if (parts_->control) parts_->control->membership.report_work_time(work_time);
 }
 
 bool RankRuntime::fail(const std::exception_ptr& cause) {

@@ -61,7 +61,7 @@ class RankRuntime {
   /// thread but the loop's. A fault inside a save is due in the first one at or after its step.
   FaultEffects reach(FaultPoint point, std::int64_t step);
   /// Sends this rank's work time to the straggler detector. Any thread may call it.
-  void paced(const WorkTime& work_time);
+  void report_work_time(const WorkTime& work_time);
 
   /// Fails this rank, and so the job. Returns once the coordinator knows. True if the coordinator
   /// prints the report, so that the caller should not.

@@ -52,9 +52,9 @@ std::vector<std::string> split_words(std::string_view text, std::string_view ori
   return words;
 }
 
-std::vector<std::string> command_on(const Host& host, const Reach& reach,
+std::vector<std::string> command_on(const Host& host, const LaunchOptions& launch_options,
                                     const std::vector<std::string>& words) {
-  std::vector<std::string> there = reach.prefix;
+  std::vector<std::string> there = launch_options.prefix;
   there.insert(there.end(), words.begin(), words.end());
   if (host.access == Access::direct) return there;
   if (host.access == Access::srun) {
@@ -62,7 +62,7 @@ std::vector<std::string> command_on(const Host& host, const Reach& reach,
     here.insert(here.end(), there.begin(), there.end());
     return here;
   }
-  std::vector<std::string> here = reach.remote_shell;
+  std::vector<std::string> here = launch_options.remote_shell;
   if (host.port != 0) here.insert(here.end(), {"-p", std::to_string(host.port)});
   here.push_back(host.user.empty() ? host.name : host.user + "@" + host.name);
   here.push_back(for_a_shell(there));

@@ -15,7 +15,7 @@ std::vector<std::string> split_words(std::string_view text, std::string_view ori
 
 /// The local command that runs `words` on that host, after the job's --command-prefix, with the
 /// same standard streams.
-std::vector<std::string> command_on(const Host& host, const Reach& reach,
+std::vector<std::string> command_on(const Host& host, const LaunchOptions& launch_options,
                                     const std::vector<std::string>& words);
 
 }  // namespace stretto::detail::inline launch

@@ -184,7 +184,7 @@ Duration OptimizerStep::time_step() {
   const Duration waited = so_far - std::exchange(waited_at_last_step_, so_far);
   const Duration work = now - std::exchange(end_of_last_step_, now) - waited;
   if (const auto work_time = work_time_.add(number(), work, tally_.microbatches)) {
-    context_.rank_context.runtime().paced(*work_time);
+    context_.rank_context.runtime().report_work_time(*work_time);
   }
   return waited;
 }

@@ -11,7 +11,7 @@
 namespace stretto::detail::inline transports {
 namespace {
 
-constexpr const char* log_actor_name = "stretto.journal";
+constexpr const char* log_actor_name = "stretto.call_log";
 
 LogEntry departure_of(Rank rank) { return {.kind = LogEntry::Kind::departure, .origin = rank}; }
 

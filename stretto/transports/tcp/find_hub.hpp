@@ -11,8 +11,8 @@
 namespace stretto::detail::inline transports {
 
 /// Blocks for a few seconds at most. Earlier addresses get a head start. If none leads to the hub,
-/// it throws with the reason for each. If `star` has a Doorbell's secret, `announced_node` tells
-/// the hub which node lacks the real one.
+/// it throws with the reason for each. If `star` has the secret of a MissingSecretReport,
+/// `announced_node` tells the hub which node lacks the real one.
 std::string find_hub(const Star& star, const std::vector<std::string>& addresses,
                      Rank announced_node = -1);
 

@@ -21,7 +21,7 @@ Future<> admit(Connection& connection, std::vector<Secret> secrets,
 Future<> join_hub(Connection& connection, Secret secret, Rank node);
 
 /// Fails unless the other end is a hub that holds the secret. It does not join. `announced_node`
-/// matters only to a hub with a Doorbell.
+/// matters only to a hub with a MissingSecretReport.
 Future<> probe_hub(Connection& connection, Secret secret, Rank announced_node = -1);
 
 }  // namespace stretto::detail::inline transports

@@ -44,8 +44,8 @@ class StarTransport final : public Transport {
  public:
   StarTransport(AsioLoop& loop, Star star) : loop_(loop), star_(std::move(star)), scope_(loop) {}
 
-  void listen(Descriptor listener, std::optional<Doorbell> doorbell) {
-    doorbell_ = std::move(doorbell);
+  void listen(Descriptor listener, std::optional<MissingSecretReport> missing_secret_report) {
+    missing_secret_ = std::move(missing_secret_report);
     listener_.emplace(loop_, std::move(listener));
     scope_.post([this] { accept(); });
   }
@@ -109,7 +109,7 @@ class StarTransport final : public Transport {
     }
     Rank node = hub_node;
     std::vector<Secret> secrets(1, star_.secret);
-    if (doorbell_) secrets.push_back(doorbell_->secret);
+    if (missing_secret_) secrets.push_back(missing_secret_->secret);
     const auto claim = [this, &node](std::size_t secret, Rank claimed) {
       node = claimed;
       if (node <= hub_node || node >= star_.nodes) return false;
@@ -124,8 +124,8 @@ class StarTransport final : public Transport {
   }
 
   Future<> lose_after_grace(Rank node) {
-    co_await scope_.sleep(doorbell_->grace);
-    if (!std::exchange(peers_[node].claimed, true)) lose(node, doorbell_->reason);
+    co_await scope_.sleep(missing_secret_->grace);
+    if (!std::exchange(peers_[node].claimed, true)) lose(node, missing_secret_->reason);
   }
 
   Future<> connect_to_hub(Rank node) {
@@ -196,7 +196,7 @@ class StarTransport final : public Transport {
   Star star_;
   Receiver* receiver_ = nullptr;
   std::optional<Watched> listener_;
-  std::optional<Doorbell> doorbell_;
+  std::optional<MissingSecretReport> missing_secret_;
   /// A spoke's own node number, until it has connected to the hub.
   std::optional<Rank> connect_as_;
   std::map<Rank, Peer> peers_;
@@ -208,9 +208,9 @@ class StarTransport final : public Transport {
 }  // namespace
 
 std::unique_ptr<Transport> make_hub(AsioLoop& loop, const Star& star, Descriptor listener,
-                                    std::optional<Doorbell> doorbell) {
+                                    std::optional<MissingSecretReport> missing_secret_report) {
   auto hub = std::make_unique<StarTransport>(loop, star);
-  hub->listen(std::move(listener), std::move(doorbell));
+  hub->listen(std::move(listener), std::move(missing_secret_report));
   return hub;
 }
 

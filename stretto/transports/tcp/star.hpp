@@ -34,7 +34,7 @@ struct Star {
 /// Lets a node that has found the hub, but cannot learn the secret, say so. It uses this well-known
 /// secret, which admits nobody. Unless the node then joins within `grace`, the hub reports it as
 /// lost.
-struct Doorbell {
+struct MissingSecretReport {
   Secret secret{};
   Duration grace{};
   /// Why the node is lost.
@@ -43,7 +43,7 @@ struct Doorbell {
 
 /// Build and destroy both kinds on the loop's thread, or while the loop does not run.
 std::unique_ptr<Transport> make_hub(AsioLoop& loop, const Star& star, Descriptor listener,
-                                    std::optional<Doorbell> doorbell = {});
+                                    std::optional<MissingSecretReport> missing_secret_report = {});
 /// A spoke that cannot join reports the hub as lost, with the reason. It connects only when it has
 /// its first packet to send, so that an actor exists by then to receive that report.
 std::unique_ptr<Transport> make_spoke(AsioLoop& loop, const Star& star, Rank node);

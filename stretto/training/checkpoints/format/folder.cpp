@@ -103,7 +103,7 @@ std::shared_ptr<void> share_folder(const fs::path& folder, std::chrono::seconds 
 }
 
 // The ranks of a job that was just killed take up to a second to go.
-void expect_unclaimed(const fs::path& folder) {
+void expect_unlocked(const fs::path& folder) {
   if (const auto lock = open_lock(folder, "r+e")) take_lock(fileno(lock.get()), folder, 2s);
 }
 

@@ -24,7 +24,7 @@ bool has_lock_file(const std::filesystem::path& folder);
 std::shared_ptr<void> share_folder(const std::filesystem::path& folder,
                                    std::chrono::seconds timeout);
 /// Throws a UsageError if a living job holds the folder. It writes nothing.
-void expect_unclaimed(const std::filesystem::path& folder);
+void expect_unlocked(const std::filesystem::path& folder);
 
 /// Creates a folder if need be, and keeps other callers out until the result is dropped. It covers
 /// the gaps between a job's restarts, in which no rank has a FolderLock. Throws a UsageError.

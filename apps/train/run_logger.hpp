@@ -15,12 +15,12 @@
 
 namespace stretto::detail::inline apps {
 
-class Watcher {
+class RunLogger {
  public:
-  using Say = std::function<void(std::string_view line)>;
+  using Print = std::function<void(std::string_view line)>;
 
   /// The settings must outlive it. Only the first rank's `say` is called.
-  Watcher(const World& world, const TrainSettings& settings, Say say);
+  RunLogger(const World& world, const TrainSettings& settings, Print say);
 
   /// Call it once `done` steps are restored, and the microbatch size is known.
   void open(const ModelOutline& model, std::int64_t done);
@@ -41,7 +41,7 @@ class Watcher {
 
   World world_;
   const TrainSettings& settings_;
-  Say say_;
+  Print say_;
   TimeBreakdown time_breakdown_;
   std::optional<SummaryWriter> writer_;
   std::optional<Trace> trace_;

@@ -17,7 +17,7 @@ struct Tampering {
   std::function<std::shared_ptr<Snapshots>(std::shared_ptr<Snapshots>)> snapshots;
 };
 
-struct Ordeal {
+struct ChaosResult {
   /// The first promise that the job broke.
   std::optional<std::string> offence;
   /// Each fault, restart and report, with its time.
@@ -29,6 +29,6 @@ struct Ordeal {
   int recoveries_on_fewer = 0;
 };
 
-Ordeal run_ordeal(std::uint64_t seed, const Tampering& tampering = {});
+ChaosResult run_chaos(std::uint64_t seed, const Tampering& tampering = {});
 
 }  // namespace stretto::detail

@@ -1,10 +1,10 @@
 // STRETTO_SEEDS sets how many seeds run, and STRETTO_SEED the first.
-#include "tests/actors/ordeal.hpp"
-
 #include <cstdlib>
 
 #include <fmt/format.h>
 #include <gmock/gmock.h>
+
+#include "tests/actors/chaos_run.hpp"
 
 namespace stretto::detail {
 namespace {
@@ -27,21 +27,21 @@ void print_hint_and_die(int number) {
   std::raise(number);
 }
 
-TEST(OrdealTest, AJobEndsRightAndLosesNoWholeSnapshot) {
+TEST(ChaosTest, AJobEndsRightAndLosesNoWholeSnapshot) {
   const std::uint64_t first = number_in("STRETTO_SEED", 0);
   const std::uint64_t seeds = number_in("STRETTO_SEEDS", usual_seeds);
   const auto earlier_handler = std::signal(SIGABRT, print_hint_and_die);
-  Ordeal sum;
+  ChaosResult sum;
   int successes = 0;
   for (std::uint64_t seed = first; seed < first + seeds && !HasFailure(); ++seed) {
     *fmt::format_to(replay_hint.data(), "replay with STRETTO_SEED={} STRETTO_SEEDS=1\n", seed) = 0;
     SCOPED_TRACE(replay_hint.data());
-    const Ordeal ordeal = run_ordeal(seed);
-    EXPECT_EQ(ordeal.offence, std::nullopt) << ordeal.history;
-    successes += ordeal.status == 0 ? 1 : 0;
-    sum.recoveries += ordeal.recoveries;
-    sum.recoveries_from_copies += ordeal.recoveries_from_copies;
-    sum.recoveries_on_fewer += ordeal.recoveries_on_fewer;
+    const ChaosResult result = run_chaos(seed);
+    EXPECT_EQ(result.offence, std::nullopt) << result.history;
+    successes += result.status == 0 ? 1 : 0;
+    sum.recoveries += result.recoveries;
+    sum.recoveries_from_copies += result.recoveries_from_copies;
+    sum.recoveries_on_fewer += result.recoveries_on_fewer;
   }
   std::signal(SIGABRT, earlier_handler);
   fmt::print("{} of {} jobs finished, after {} recoveries: {} from copies, {} on fewer ranks\n",
@@ -85,29 +85,29 @@ class Hasty final : public Snapshots {
 
 void expect_caught(const Tampering& bug) {
   for (std::uint64_t seed = 0; seed < usual_seeds; ++seed) {
-    const Ordeal ordeal = run_ordeal(seed, bug);
-    if (!ordeal.offence || !ordeal.offence->ends_with("its snapshot was whole")) continue;
-    EXPECT_EQ(run_ordeal(seed, bug).history, ordeal.history);
-    EXPECT_EQ(run_ordeal(seed).offence, std::nullopt);
+    const ChaosResult result = run_chaos(seed, bug);
+    if (!result.offence || !result.offence->ends_with("its snapshot was whole")) continue;
+    EXPECT_EQ(run_chaos(seed, bug).history, result.history);
+    EXPECT_EQ(run_chaos(seed).offence, std::nullopt);
     return;
   }
   FAIL() << "no seed finds the bug";
 }
 
-TEST(OrdealTest, ItCatchesASnapshotThatOverwritesTheLast) {
+TEST(ChaosTest, ItCatchesASnapshotThatOverwritesTheLast) {
   expect_caught({.regions = [] { return std::make_shared<OneRegion>(); }});
 }
 
-TEST(OrdealTest, ItCatchesACommitThatDoesNotWait) {
+TEST(ChaosTest, ItCatchesACommitThatDoesNotWait) {
   expect_caught({.snapshots = [](auto real) { return std::make_shared<Hasty>(real); }});
 }
 
-TEST(OrdealTest, ASeedReplaysExactly) {
+TEST(ChaosTest, ASeedReplaysExactly) {
   for (std::uint64_t seed = 0; seed < 20; ++seed) {
-    const std::string history = run_ordeal(seed).history;
+    const std::string history = run_chaos(seed).history;
     EXPECT_THAT(history, HasSubstr("\n"));
-    EXPECT_EQ(run_ordeal(seed).history, history);
-    EXPECT_NE(run_ordeal(seed + 1).history, history);
+    EXPECT_EQ(run_chaos(seed).history, history);
+    EXPECT_NE(run_chaos(seed + 1).history, history);
   }
 }
 

@@ -1,4 +1,4 @@
-#include "tests/actors/ordeal.hpp"
+#include "tests/actors/chaos_run.hpp"
 
 #include <random>
 
@@ -43,7 +43,7 @@ Job draw_job(Dice& dice, int faults) {
   job.hosts = fill_hosts(job.offered, ranks);
   job.rank_multiple = ranks % 2 == 0 ? dice.roll(1, 2) : 1;
   job.min_ranks = dice.roll(0, 3) == 0 ? ranks : 1;
-  job.reach.start_timeout = 2s;
+  job.launch_options.start_timeout = 2s;
   return job;
 }
 
@@ -72,7 +72,7 @@ class Trial final : public Console {
   }
 
   // Faults are spaced in events, not in time, so that most fall where most is going on.
-  Ordeal run() {
+  ChaosResult run() {
     const int events_per_run = 400 * count_ranks(job_.hosts);
     if (dice_.roll(0, 3) > 0) simulation_.run_while([&] { return is_running() && taken_.empty(); });
     for (int fault = 0; fault < faults_; ++fault) {
@@ -82,7 +82,7 @@ class Trial final : public Console {
     }
     simulation_.run_while([this] { return is_running(); });
     judge_ending();
-    return ordeal_;
+    return result_;
   }
 
  private:
@@ -201,9 +201,9 @@ class Trial final : public Console {
     if (size < job_.min_ranks || size % job_.rank_multiple != 0) offend("a forbidden size");
     promised_ = step > 0 ? taken_.at(step) : Taken{};
     if (step == 0) return;
-    ++ordeal_.recoveries;
-    ordeal_.recoveries_from_copies += lacks_host ? 1 : 0;
-    ordeal_.recoveries_on_fewer += size < promised_.ranks ? 1 : 0;
+    ++result_.recoveries;
+    result_.recoveries_from_copies += lacks_host ? 1 : 0;
+    result_.recoveries_on_fewer += size < promised_.ranks ? 1 : 0;
   }
 
   void judge_ending() {
@@ -219,7 +219,7 @@ class Trial final : public Console {
       }
     }
     const JobResult result = done_.future().get();
-    ordeal_.status = result.status;
+    result_.status = result.status;
     if (result.status == 0 && finisher_ != generation_) offend("it succeeded without finishing");
     const bool is_short = sound_slots - (sound_slots % job_.rank_multiple) < job_.min_ranks &&
                           result.report.ends_with("see --min-ranks");
@@ -251,12 +251,12 @@ class Trial final : public Console {
     timers_.push_back(simulation_.loop(0).call_at(simulation_.now() + delay, std::move(work)));
   }
   void note(const std::string& what) {
-    ordeal_.history +=
+    result_.history +=
         fmt::format("{:.9f} {}\n", to_seconds(simulation_.now().time_since_epoch()), what);
   }
   void offend(const std::string& what) {
     note(what);
-    if (!ordeal_.offence) ordeal_.offence = what;
+    if (!result_.offence) result_.offence = what;
   }
 
   Future<> print(Channel /*channel*/, std::string text) override {
@@ -270,7 +270,7 @@ class Trial final : public Console {
   Job job_;
   Script script_;
   Simulation simulation_;
-  Ordeal ordeal_;
+  ChaosResult result_;
   Promise<JobResult> done_;
   std::deque<PlayedRank> ranks_;
   std::deque<PlayedHost> hosts_;
@@ -290,7 +290,7 @@ class Trial final : public Console {
 
 }  // namespace
 
-Ordeal run_ordeal(std::uint64_t seed, const Tampering& tampering) {
+ChaosResult run_chaos(std::uint64_t seed, const Tampering& tampering) {
   return Trial(seed, tampering).run();
 }
 

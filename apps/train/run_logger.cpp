@@ -1,4 +1,4 @@
-#include "apps/train/watcher.hpp"
+#include "apps/train/run_logger.hpp"
 
 #include <ATen/Parallel.h>
 #include <fmt/format.h>
@@ -48,17 +48,17 @@ TimePoint start_of(const World& world, const TrainSettings& settings) {
 
 }  // namespace
 
-Watcher::Watcher(const World& world, const TrainSettings& settings, Say say)
+RunLogger::RunLogger(const World& world, const TrainSettings& settings, Print say)
     : world_(world),
       settings_(settings),
       say_(std::move(say)),
       time_breakdown_(start_of(world, settings)) {}
 
-void Watcher::say(std::string_view line) const {
+void RunLogger::say(std::string_view line) const {
   if (world_.rank() == 0) say_(line);
 }
 
-void Watcher::open(const ModelOutline& model, std::int64_t done) {
+void RunLogger::open(const ModelOutline& model, std::int64_t done) {
   last_.step = done_ = done;
   const bool on_gpus = !world_.device().is_cpu();
   say(transport_line(gather_values(world_, facts_of(world_)), on_gpus));
@@ -72,7 +72,7 @@ void Watcher::open(const ModelOutline& model, std::int64_t done) {
   if (settings_.trace) trace_.emplace(world_);
 }
 
-void Watcher::enter(Activity activity) {
+void RunLogger::enter(Activity activity) {
   time_breakdown_.enter(activity, {Clock::now(), WorldAccess::rank_context(world_)->waited()});
   activity_span_.reset();
   if (!trace_) return;
@@ -82,7 +82,7 @@ void Watcher::enter(Activity activity) {
   activity_span_.emplace(world_, std::string(name_of(activity)));
 }
 
-void Watcher::stepped(const StepMetrics& metrics, Engine& engine) {
+void RunLogger::stepped(const StepMetrics& metrics, Engine& engine) {
   enter(Activity::other);
   last_ = metrics;
   step_seconds_ += metrics.step_seconds;
@@ -93,7 +93,7 @@ void Watcher::stepped(const StepMetrics& metrics, Engine& engine) {
   if (trace_ && metrics.step - done_ == settings_.trace_steps) save_trace();
 }
 
-void Watcher::chart(const StepMetrics& metrics) {
+void RunLogger::chart(const StepMetrics& metrics) {
   const auto tokens = static_cast<double>(settings_.global_batch * settings_.seq_len);
   const auto add = [&](const char* tag, double value) {
     writer_->add_scalar(tag, value, metrics.step);
@@ -114,17 +114,17 @@ void Watcher::chart(const StepMetrics& metrics) {
                        metrics.step);
 }
 
-bool Watcher::has_histograms_at(std::int64_t step) const {
+bool RunLogger::has_histograms_at(std::int64_t step) const {
   const std::int64_t every = settings_.histogram_every.value_or(
       std::max(settings_.steps / most_histograms, fewest_steps_between_histograms));
   return every > 0 && (step % every == 0 || step == settings_.steps);
 }
 
-void Watcher::generated(const std::string& text) {
+void RunLogger::generated(const std::string& text) {
   if (writer_) writer_->add_text("sample", verbatim(text), last_.step);
 }
 
-void Watcher::save_trace() {
+void RunLogger::save_trace() {
   activity_span_.reset();
   step_span_.reset();
   const std::filesystem::path file = trace_file(*settings_.out);
@@ -135,13 +135,13 @@ void Watcher::save_trace() {
   trace_.reset();
 }
 
-void Watcher::attempt(const std::function<void()>& write) const try {
+void RunLogger::attempt(const std::function<void()>& write) const try {
   write();
 } catch (const UsageError& error) {
   warn(error.what());
 }
 
-void Watcher::close() {
+void RunLogger::close() {
   enter(Activity::other);
   if (trace_ && last_.step > done_) save_trace();
   if (writer_) attempt([&] { writer_->export_scalars(scalars_file(*settings_.out)); });
