@@ -1,7 +1,8 @@
 stretto_library(tensors TORCH
   SOURCES
-    gather_values.cpp host_memory.cpp metrics.cpp rank_context.cpp staging.cpp tensor_buffer.cpp
-    tensor_codec.cpp torch_internals.cpp versions.cpp world.cpp
+    rank_context.cpp torch_internals.cpp versions.cpp
+    collectives/gather_values.cpp collectives/metrics.cpp collectives/world.cpp
+    memory/host_memory.cpp memory/staging.cpp memory/tensor_buffer.cpp memory/tensor_codec.cpp
   LINK stretto_actors)
 # The libtorch.so of PyTorch's wheel exports parts of std::filesystem, whose remove_all crashes. So
 # the real ones must come first, in every program that links LibTorch.
