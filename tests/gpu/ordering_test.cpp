@@ -77,7 +77,10 @@ TEST(GpuOrdering, TheFirstGatherFollowsTheSharding) {
 }
 
 TEST(GpuOrdering, ASaveReadsBesideTheStreamThatComputes) {
-  on_gpu_ranks(2, [](World& world) {
+  // Snapshots are due by the clock, and the first two wait while their memory is pinned.
+  Job job = gpu_job(2);
+  job.flags.insert(job.flags.end(), {"--snapshot-every", "off"});
+  const Report report = launch(job, [](World& world) {
     Engine engine(world, split_model(), AdamW{});
     Checkpointer checkpointer(engine, {.folder = folder() / "saves", .every_steps = 1});
     checkpointer.restore();
@@ -89,6 +92,7 @@ TEST(GpuOrdering, ASaveReadsBesideTheStreamThatComputes) {
     EXPECT_GT(std::erase(waits, "Stream::synchronize on a side stream"), 0);
     EXPECT_THAT(waits, ElementsAre(reading_the_result));
   });
+  EXPECT_EQ(report.status, 0) << report.output;
 }
 
 TEST(GpuOrdering, ASnapshotIsCopiedAtOnceIntoMemoryThatStaysPinned) {
