@@ -1,11 +1,17 @@
 #include "stretto/launch/process/signals.hpp"
 
+#include <map>
+
 #include <boost/asio/io_context.hpp>
 #include <boost/asio/signal_set.hpp>
 #include <boost/scope/scope_exit.hpp>
 
 namespace stretto::detail::inline launch {
 namespace {
+
+// `timeout` signals its child and then its group, and a wrapper may pass Ctrl-C on. Such an echo
+// must not count as a second signal, which would cut a save short.
+constexpr Duration echo_time = std::chrono::milliseconds(20);
 
 sigset_t change_mask(int how, const std::vector<int>& numbers) {
   sigset_t set;
@@ -21,12 +27,16 @@ Future<> watch(AsioLoop& loop, std::vector<int> numbers, std::function<void(int)
   // Asio leaves the mask alone, and restores the default actions when the set is destroyed.
   change_mask(SIG_UNBLOCK, numbers);
   const boost::scope::scope_exit block_again([&] { change_mask(SIG_BLOCK, numbers); });
+  std::map<int, TimePoint> quiet_until;
   while (true) {
     const Promise<int> caught;
     signals.async_wait([caught](const boost::system::error_code& error, int number) {
       if (!error) caught.fulfil(number);
     });
-    handler(co_await caught.future());
+    const int number = co_await caught.future();
+    if (number != SIGCHLD && loop.now() < quiet_until[number]) continue;
+    quiet_until[number] = loop.now() + echo_time;
+    handler(number);
   }
 }
 
