@@ -21,6 +21,8 @@ LONGEST_FILES = [
     "cli/test_train_endings.py",
     "python/test_ranks.py",
     "python/test_jobs.py",
+    "backend/test_backend_calls.py",
+    "backend/test_backend_failures.py",
     "python/test_spawned.py",
     "cli/test_real_models.py",
     "cluster/test_other_launchers.py",

@@ -1,4 +1,4 @@
-"""The `stretto` command of a wheel. It lies outside the package, whose import loads PyTorch."""
+"""The `stretto` command of a wheel. It lies outside the packages, whose import loads PyTorch."""
 
 import os
 import signal
@@ -7,7 +7,7 @@ from pathlib import Path
 
 
 def main() -> None:
-    program = Path(__file__).parents[1] / "stretto/bin/stretto"
+    program = Path(__file__).parents[1] / "_stretto/bin/stretto"
     # Python ignores these, and the command would inherit that.
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)

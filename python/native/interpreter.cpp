@@ -34,7 +34,8 @@ class Interpreter final : public detail::Embedder {
   bool is_forked() const { return process != 0 && process != getpid(); }
 
   void while_waiting() override {
-    if (PyThread_get_thread_ident() != main_thread || !checks_signals) return;
+    if (PyThread_get_thread_ident() != main_thread || !checks_signals || !Py_IsInitialized())
+      return;
     std::optional<python_error> raised;
     {
       const py::gil_scoped_acquire gil;
@@ -70,7 +71,7 @@ class Interpreter final : public detail::Embedder {
     }
   }
 
-  void free_released() {
+  void free_released() override {
     if (is_forked()) return;
     std::vector<std::shared_ptr<void>> all;
     const std::scoped_lock lock(mutex_);

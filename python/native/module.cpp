@@ -1,4 +1,4 @@
-// stretto._native, which only the package itself uses. _native.pyi gives its signatures.
+// _stretto._native, which only the packages themselves use. _native.pyi gives its signatures.
 #include <pybind11/chrono.h>
 #include <pybind11/native_enum.h>
 
@@ -28,8 +28,14 @@ void bind_world(py::module_& module) {
       .value("product", Reduction::product)
       .value("min", Reduction::min)
       .value("max", Reduction::max)
+      .value("average", Reduction::average)
+      .value("bit_and", Reduction::bit_and)
+      .value("bit_or", Reduction::bit_or)
+      .value("bit_xor", Reduction::bit_xor)
       .finalize();
-  py::class_<Pending, Held<Pending>>(module, "Pending").def("wait", &Pending::wait, Released());
+  py::class_<Pending, Held<Pending>>(module, "Pending")
+      .def("is_ready", &Pending::is_ready)
+      .def("wait", &Pending::wait, Released());
   py::class_<World, Held<World>>(module, "World")
       .def_static(
           "join",
@@ -69,6 +75,24 @@ void bind_world(py::module_& module) {
       .def("broadcast_async", &World::broadcast_async, Released())
       .def("all_gather_async", &World::all_gather_async, Released())
       .def("reduce_scatter_async", &World::reduce_scatter_async, Released())
+      .def("reduce", &World::reduce, Released())
+      .def("reduce_async", &World::reduce_async, Released())
+      .def("gather", &World::gather, Released())
+      .def("gather_async", &World::gather_async, Released())
+      .def("scatter", &World::scatter, Released())
+      .def("scatter_async", &World::scatter_async, Released())
+      .def("all_to_all", &World::all_to_all, Released())
+      .def("all_to_all_async", &World::all_to_all_async, Released())
+      .def("all_gather_into", &World::all_gather_into, Released())
+      .def("all_gather_into_async", &World::all_gather_into_async, Released())
+      .def("reduce_scatter_into", &World::reduce_scatter_into, Released())
+      .def("reduce_scatter_into_async", &World::reduce_scatter_into_async, Released())
+      .def("all_to_all_into", &World::all_to_all_into, Released())
+      .def("all_to_all_into_async", &World::all_to_all_into_async, Released())
+      .def("send", &World::send, Released())
+      .def("send_async", &World::send_async, Released())
+      .def("receive", &World::receive, Released())
+      .def("receive_async", &World::receive_async, Released())
       .def("sum_metrics", &sum_metrics, Released());
 }
 
@@ -128,6 +152,7 @@ void bind_data_and_watching(py::module_& module) {
 PYBIND11_MODULE(_native, module) {
   embed();
   bind_world(module);
+  bind_backend(module);
   bind_engine(module);
   bind_checkpointer(module);
   bind_data_and_watching(module);

@@ -5,11 +5,9 @@
 Start the script with `stretto run -n 4 -- python train.py`, or with torchrun.
 """
 
-# First, since the native module may be loaded only beside the PyTorch that it was built for.
-from . import _torch_version  # noqa: F401
+from _stretto import backend as _backend
+from _stretto._built import VERSION as __version__
 
-# isort: split
-from ._built import VERSION as __version__
 from ._checkpointer import Checkpointer
 from ._engine import Engine, StepResult
 from ._errors import Error, PeerError, TimeoutError, UsageError
@@ -17,6 +15,9 @@ from ._metrics import SummaryWriter, Trace
 from ._sampler import Sampler
 from ._world import Pending, World, join, pool_host_memory
 from ._wrap import wrap
+
+# PyTorch finds the back end by itself only from release 2.14.
+_backend.register()
 
 __all__ = [
     "Checkpointer",

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import _native
+from _stretto import _native
+
 from ._engine import Engine
 from ._errors import UsageError
 from ._generators import generator_states, set_generator_states

@@ -9,7 +9,8 @@ from typing import Any, SupportsFloat
 import torch
 from torch import Tensor, nn
 
-from . import _native
+from _stretto import _native
+
 from ._errors import UsageError, whole_number
 from ._optimizer import ShardedOptimizer
 from ._pipeline import Blocks, LossFunction, Microbatches, loader, scorer

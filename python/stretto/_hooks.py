@@ -9,17 +9,18 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
-from . import _native
-from ._errors import UsageError
-from ._nested import tensors_in, with_tensors
-from ._recompute import attributes_of, run_recomputed
-from ._torch_internals import (
+from _stretto import _native
+from _stretto.torch_internals import (
     CALL_METHODS,
     is_in_backward,
     next_sequence_number,
     swap_compiler,
     was_computed_since,
 )
+
+from ._errors import UsageError
+from ._nested import tensors_in, with_tensors
+from ._recompute import attributes_of, run_recomputed
 
 Function = Callable[..., Any]
 

@@ -13,11 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from . import _native
-from ._errors import UsageError
-from ._proxies import saved_buffers
-from ._recording import Recorded, Write, is_model_of_transformers, writes_to
-from ._torch_internals import (
+from _stretto import _native
+from _stretto.torch_internals import (
     NO_TORCH_FUNCTION,
     buffer_dict,
     child_dict,
@@ -28,6 +25,10 @@ from ._torch_internals import (
     tree_map_only,
     writes_in_place,
 )
+
+from ._errors import UsageError
+from ._proxies import saved_buffers
+from ._recording import Recorded, Write, is_model_of_transformers, writes_to
 from ._world import World
 
 Initialise = Callable[[nn.Module], object]

@@ -6,7 +6,8 @@ from typing import SupportsFloat
 
 from torch import Tensor
 
-from . import _native
+from _stretto import _native
+
 from ._engine import Engine
 from ._world import World, as_number, join
 

@@ -9,11 +9,12 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from . import _native
+from _stretto import _native
+from _stretto.torch_internals import without_step_hooks
+
 from ._errors import UsageError
 from ._hooks import Function, weakly
 from ._optimizer_check import state_after_steps
-from ._torch_internals import without_step_hooks
 from ._world import World
 
 _NO_GRADIENT = (

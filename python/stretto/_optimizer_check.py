@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from _stretto.torch_internals import copy_without_hooks
+
 from ._errors import UsageError
-from ._torch_internals import copy_without_hooks
 
 _SHAPE = (6, 8)
 _CUT = 19

@@ -11,12 +11,13 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
+from _stretto.torch_internals import load_state_dict_result, step_post_hooks, step_pre_hooks
+
 from ._engine import Engine
 from ._errors import UsageError
 from ._hooks import Function, mark, override, uncompiled
 from ._pipeline import Values, as_list, as_values
 from ._precision import input_hook
-from ._torch_internals import load_state_dict_result, step_post_hooks, step_pre_hooks
 
 _wrapped_parameters = WeakIdKeyDictionary()
 

@@ -7,14 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from . import _native
+from _stretto import _native
+from _stretto.torch_internals import child_dict
+
 from ._errors import UsageError, whole_number
 from ._hooks import weakly
 from ._meta import replace_tensors
 from ._precision import convert_input
 from ._proxies import Proxies
 from ._recompute import run_recomputed
-from ._torch_internals import child_dict
 
 # A tensor, or a tuple of two or more.
 Values = Any

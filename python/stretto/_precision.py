@@ -14,8 +14,9 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from _stretto.torch_internals import parameter_dict
+
 from ._nested import map_tensors
-from ._torch_internals import parameter_dict
 
 Function = Callable[..., Any]
 

@@ -7,7 +7,6 @@ anyone may read that. The job's secret is shared as under any other launcher.
 import contextlib
 import multiprocessing
 import os
-import pickle
 import socket
 import uuid
 from collections.abc import Iterator
@@ -15,9 +14,10 @@ from pathlib import Path
 
 import torch.distributed as dist
 
-from . import _native
+from _stretto import _native
+from _stretto.torch_internals import default_store, innermost_store
+
 from ._errors import TimeoutError
-from ._torch_internals import default_store
 
 
 def size() -> int:
@@ -58,9 +58,7 @@ def _describe() -> dict[str, str]:
         "STRETTO_GROUP_LOCAL_SIZE": str(hosts.count(hosts[rank])),
         "STRETTO_GROUP_NAME": names[0].decode(),
     }
-    while hasattr(store, "underlying_store"):
-        store = store.underlying_store
-    if hasattr(store, "host"):
+    if hasattr(store := innermost_store(store), "host"):
         variables["MASTER_ADDR"] = store.host
     return variables
 
@@ -77,7 +75,3 @@ def as_launcher() -> Iterator[None]:
         for name in variables:
             del os.environ[name]
         os.environ.update(before)
-
-
-def traceback_in(file: Path | None) -> str | None:
-    return str(pickle.loads(file.read_bytes())) if file is not None and file.exists() else None

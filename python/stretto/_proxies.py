@@ -5,10 +5,11 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor, nn
 
-from . import _native
+from _stretto import _native
+from _stretto.torch_internals import buffer_dict, child_dict, is_persistent_buffer
+
 from ._errors import UsageError
 from ._hooks import Unit, synchronise
-from ._torch_internals import buffer_dict, child_dict, is_persistent_buffer
 
 
 @dataclass

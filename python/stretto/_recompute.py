@@ -7,9 +7,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from _stretto.torch_internals import buffer_dict
+
 from ._generators import generator_states, set_generator_states
 from ._nested import map_tensors, tensors_in
-from ._torch_internals import buffer_dict
 
 # Larger attributes are tables and masks, whose copies would cost what recomputing saves.
 _MOST_SUMS = 4096

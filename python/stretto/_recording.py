@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ._torch_internals import (
+from _stretto.torch_internals import (
     buffer_dict,
     parameter_dict,
     set_is_parameter,

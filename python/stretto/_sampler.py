@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator, Sized
 
-from . import _native
+from _stretto import _native
+
 from ._errors import UsageError
 from ._world import World, join
 

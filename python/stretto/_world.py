@@ -1,30 +1,23 @@
 """This process's place in a job, and the collectives between its ranks."""
 
-import atexit
 import functools
-import multiprocessing.util
 import os
 import sys
-import traceback
 import weakref
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Literal, Protocol, SupportsFloat
 
 import torch
 from torch import Tensor
 
-from . import _native, _process_group
+from _stretto import _native
+from _stretto.ending import at_exit
+
+from . import _process_group
 from ._errors import Error, UsageError, choose
-from ._torch_internals import spawn_error_file
 
-# NCCL reads this at its first launch, which may be torch.distributed's and come before `join`. Once
-# a GPU is in use that may be past, and Stretto then orders its collectives by a stream instead.
-_ORDER = "NCCL_LAUNCH_ORDER_IMPLICIT"
-if _native.nccl_setting(_ORDER) is None and not torch.cuda.is_initialized():
-    os.environ[_ORDER] = "1"
-
-Reduction = Literal["sum", "product", "min", "max"]
+Reduction = Literal["sum", "product", "min", "max", "average", "bit_and", "bit_or", "bit_xor"]
+Rows = Sequence[int]
 
 
 class Pending:
@@ -32,6 +25,10 @@ class Pending:
 
     def __init__(self, native: _native.Pending) -> None:
         self._native = native
+
+    def is_ready(self) -> bool:
+        """Whether `wait` would return without waiting for other ranks."""
+        return self._native.is_ready()
 
     def wait(self) -> Tensor:
         """Returns the result, or raises the job's failure."""
@@ -96,8 +93,54 @@ class World:
         """Row `rank` of the combined tensors, whose first dimension is `size`."""
         return self._native.reduce_scatter(tensor, _reduction(reduction))
 
+    def reduce(self, tensor: Tensor, root: int = 0, reduction: Reduction = "sum") -> Tensor:
+        """Combines the ranks' tensors in that of `root`, and returns the tensor."""
+        self._native.reduce(tensor, root, _reduction(reduction))
+        return tensor
+
+    def gather(self, tensor: Tensor, root: int = 0) -> Tensor:
+        """As `all_gather` on `root`. The other ranks get a tensor of no rows."""
+        return self._native.gather(tensor, root)
+
+    def scatter(self, tensor: Tensor, root: int = 0) -> Tensor:
+        """Row `rank` of the tensor that `root` has. Every rank gives one of that shape."""
+        return self._native.scatter(tensor, root)
+
+    def all_to_all(self, tensor: Tensor, send_rows: Rows = (), receive_rows: Rows = ()) -> Tensor:
+        """Sends the next `send_rows[i]` rows to each rank i, and returns the rows that come back.
+
+        Without counts, the parts are equal.
+        """
+        return self._native.all_to_all(tensor, send_rows, receive_rows)
+
     def barrier(self) -> None:
         self._native.barrier()
+
+    # These three fill and return `output`. No gradient can flow through them.
+
+    def all_gather_into(self, output: Tensor, tensor: Tensor) -> Tensor:
+        self._native.all_gather_into(output, tensor)
+        return output
+
+    def reduce_scatter_into(
+        self, output: Tensor, tensor: Tensor, reduction: Reduction = "sum"
+    ) -> Tensor:
+        self._native.reduce_scatter_into(output, tensor, _reduction(reduction))
+        return output
+
+    def all_to_all_into(
+        self, output: Tensor, tensor: Tensor, send_rows: Rows = (), receive_rows: Rows = ()
+    ) -> Tensor:
+        self._native.all_to_all_into(output, tensor, send_rows, receive_rows)
+        return output
+
+    def send(self, tensor: Tensor, to: int, tag: int = 0) -> None:
+        """Returns once that rank has received the values. Only these two ranks take part."""
+        self._native.send(tensor, to, tag)
+
+    def receive(self, tensor: Tensor, source: int | None = None, tag: int = 0) -> int:
+        """Fills the tensor, and returns the sender. On the CPU, `source` may be left open."""
+        return self._native.receive(tensor, source, tag)
 
     def all_reduce_async(self, tensor: Tensor, reduction: Reduction = "sum") -> Pending:
         return Pending(self._native.all_reduce_async(tensor, _reduction(reduction)))
@@ -110,6 +153,41 @@ class World:
 
     def reduce_scatter_async(self, tensor: Tensor, reduction: Reduction = "sum") -> Pending:
         return Pending(self._native.reduce_scatter_async(tensor, _reduction(reduction)))
+
+    def reduce_async(self, tensor: Tensor, root: int = 0, reduction: Reduction = "sum") -> Pending:
+        return Pending(self._native.reduce_async(tensor, root, _reduction(reduction)))
+
+    def gather_async(self, tensor: Tensor, root: int = 0) -> Pending:
+        return Pending(self._native.gather_async(tensor, root))
+
+    def scatter_async(self, tensor: Tensor, root: int = 0) -> Pending:
+        return Pending(self._native.scatter_async(tensor, root))
+
+    def all_to_all_async(
+        self, tensor: Tensor, send_rows: Rows = (), receive_rows: Rows = ()
+    ) -> Pending:
+        return Pending(self._native.all_to_all_async(tensor, send_rows, receive_rows))
+
+    def all_gather_into_async(self, output: Tensor, tensor: Tensor) -> Pending:
+        return Pending(self._native.all_gather_into_async(output, tensor))
+
+    def reduce_scatter_into_async(
+        self, output: Tensor, tensor: Tensor, reduction: Reduction = "sum"
+    ) -> Pending:
+        return Pending(
+            self._native.reduce_scatter_into_async(output, tensor, _reduction(reduction))
+        )
+
+    def all_to_all_into_async(
+        self, output: Tensor, tensor: Tensor, send_rows: Rows = (), receive_rows: Rows = ()
+    ) -> Pending:
+        return Pending(self._native.all_to_all_into_async(output, tensor, send_rows, receive_rows))
+
+    def send_async(self, tensor: Tensor, to: int, tag: int = 0) -> Pending:
+        return Pending(self._native.send_async(tensor, to, tag))
+
+    def receive_async(self, tensor: Tensor, source: int, tag: int = 0) -> Pending:
+        return Pending(self._native.receive_async(tensor, source, tag))
 
     def sum_metrics(self, own: Mapping[str, SupportsFloat]) -> dict[str, float]:
         """Named numbers, summed over the ranks. Every rank gives the same names."""
@@ -146,12 +224,7 @@ def join(device: Literal["auto", "cpu", "cuda"] = "auto") -> World:
     if _everyone is None:
         with _process_group.as_launcher():
             _everyone = World(_native.World.join(choice))
-        arguments = (_everyone._native, os.getpid(), spawn_error_file())
-        leave = functools.cache(lambda: _leave(*arguments))
-        atexit.register(leave)
-        if multiprocessing.parent_process() is not None:
-            # Before Python 3.13, a forked child runs only these as it exits.
-            multiprocessing.util.Finalize(None, leave, exitpriority=0)
+        at_exit(functools.partial(_leave, _everyone._native))
     elif _everyone.size == 1 and _process_group.size() > 1:
         raise UsageError(
             "this process joined as a job of one rank before its process group was made, and would "
@@ -162,24 +235,16 @@ def join(device: Literal["auto", "cpu", "cuda"] = "auto") -> World:
     return _everyone
 
 
-def _leave(world: _native.World, process: int, error_file: Path | None) -> None:
-    if os.getpid() != process:
-        return
-    cause: BaseException | None = getattr(sys, "last_value", None)
-    if cause is not None:
-        text = "".join(traceback.format_exception_only(cause)).strip()
-        world.fail(text.encode(errors="replace"), isinstance(cause, UsageError))
-    elif raised := _process_group.traceback_in(error_file):
-        # mp.spawn shows only that of the rank that exits first, which may be another.
-        print(raised, end="", file=sys.stderr, flush=True)
-        world.fail(raised.strip().splitlines()[-1].encode(errors="replace"), False)
+def _leave(world: _native.World, failure: bytes | None, cause: BaseException | None) -> None:
+    if failure is not None:
+        world.fail(failure, isinstance(cause, UsageError))
     try:
         for each in list(close_before_leaving):
             each.close()
         world.leave()
-    except (Error, KeyboardInterrupt) as failure:
+    except (Error, KeyboardInterrupt) as error:
         # An exception here would leave the exit status at 0.
-        print(f"stretto: {failure or 'interrupted'}", file=sys.stderr, flush=True)
+        print(f"stretto: {error or 'interrupted'}", file=sys.stderr, flush=True)
         sys.stdout.flush()
         os._exit(1)
 

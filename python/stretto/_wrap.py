@@ -7,7 +7,10 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from . import _meta, _native
+from _stretto import _native
+from _stretto.torch_internals import original_of_compiled
+
+from . import _meta
 from ._engine import Engine
 from ._errors import UsageError, choose, whole_number
 from ._hooks import is_marked
@@ -17,7 +20,6 @@ from ._pipeline import Blocks
 from ._precision import accept_wider_arguments
 from ._proxies import Proxies
 from ._recording import Recorded
-from ._torch_internals import original_of_compiled
 from ._units import Units, choose_units, innermost
 from ._world import World, join
 

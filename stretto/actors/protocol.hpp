@@ -101,6 +101,14 @@ enum class Blame : std::uint8_t { own, usage, peer, stall };
 struct Fail {
   Blame blame = Blame::own;
   std::string message;
+  /// After a stall of a call that had a timeout of its own.
+  std::optional<Duration> own_timeout;
+  using Reply = void;
+};
+
+/// Rank 0 of the back end's job is about to go, and its coordinator with it. Answered once the
+/// ranks that stay have been told.
+struct Retire {
   using Reply = void;
 };
 
@@ -188,6 +196,11 @@ struct Abort {
   std::string cause;
 };
 
+/// The coordinator is about to go, which is no failure. These are the ranks' addresses.
+struct Retired {
+  std::vector<std::string> addresses;
+};
+
 // To an agent or a rank.
 
 /// The job has given up on this process, which must end at once.
@@ -198,7 +211,7 @@ using ToCoordinator =
              Fail, Committed, AwaitStopSignal, Stopped, AgentExited, AgentStderr>;
 using ToAddressBook = Messages<Publish, Lookup>;
 using ToAgent = Messages<Start, Stop, Standby, Evict>;
-using ToRank = Messages<Abort, Beat, Evict>;
+using ToRank = Messages<Abort, Retired, Beat, Evict>;
 
 /// How long a rank has to unwind once its job has failed. All must be gone within a second.
 constexpr Duration failure_grace = std::chrono::milliseconds(400);

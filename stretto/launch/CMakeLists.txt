@@ -14,7 +14,7 @@ stretto_library(launch
     process/agent_processes.cpp process/children.cpp
     process/rescue_report.cpp process/signals.cpp
     rendezvous/agent_config.cpp rendezvous/credentials.cpp rendezvous/external_rank.cpp
-    rendezvous/rendezvous_file.cpp
+    rendezvous/rendezvous_file.cpp rendezvous/store_rendezvous.cpp
   LINK stretto_transports)
 
 # UCX warns of a variable that it does not know.

@@ -17,6 +17,7 @@
 #include <vector>
 
 #include "stretto/runtime/error.hpp"
+#include "stretto/runtime/types.hpp"
 
 namespace stretto {
 
@@ -42,7 +43,8 @@ class FutureState {
   void abandon();
 
   void subscribe(std::function<void()> callback);
-  void wait();
+  /// False if it has not settled in that time.
+  bool wait(Duration timeout = Duration::max());
 
  private:
   std::atomic<bool> claimed_ = false;
@@ -131,6 +133,9 @@ class Future {
     }
     if constexpr (!std::is_void_v<T>) return *state_->value;
   }
+
+  /// Blocks until ready, or for `timeout`. True if it is ready. An actor may not call it.
+  bool wait_for(Duration timeout) const { return !state_ || state_->wait(timeout); }
 
   /// The error of a ready future, or null.
   std::exception_ptr error() const { return state_ && ready() ? state_->error() : nullptr; }

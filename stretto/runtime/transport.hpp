@@ -37,7 +37,8 @@ class Transport {
 ///
 /// A send matches the receive with the same ranks and tag; both name the same number of bytes, and
 /// no two transfers in flight between two ranks share a tag. A send may or may not finish before
-/// its receive is posted. Both fail with PeerError if the peer is lost.
+/// its receive is posted. Both fail with PeerError if the peer is lost, but a receive may
+/// still get bytes that had arrived before.
 class Fabric : public Transport {
  public:
   using Tag = std::uint64_t;

@@ -31,11 +31,17 @@ at::Device device_of(const Device& device) {
 RankContext::RankContext(const WorldOptions& options)
     : runtime_(options.device, gpu_obstacle(options.device), libtorch_versions()),
       device_(device_of(runtime_.device())),
-      shares_nccl_(!device_.is_cpu() && !options.is_only_nccl_user) {
+      shares_nccl_(!device().is_cpu() && !options.is_only_nccl_user) {
   adopt_thread();
   // cuDNN's attention would throw without it. LibTorch has other fused kernels.
-  if (device_.is_cuda() && !load_nvrtc()) at::globalContext().setSDPUseCuDNN(false);
+  if (device().is_cuda() && !load_nvrtc()) at::globalContext().setSDPUseCuDNN(false);
 }
+
+RankContext::RankContext(const ExternalRank& backend_rank, KeyValueStore& store)
+    : runtime_(backend_rank, store, libtorch_versions()),
+      device_(at::Device(at::kCPU)),
+      shares_nccl_(true),
+      takes_any_gpu_(true) {}
 
 RankContext::~RankContext() {
   try {
@@ -65,23 +71,32 @@ void RankContext::await_launches() {
 }
 
 void RankContext::adopt_thread() const {
-  if (!device_.is_cpu()) at::accelerator::setDeviceIndex(device_.index());
+  if (!device().is_cpu()) at::accelerator::setDeviceIndex(device().index());
 }
 
 Stream RankContext::current_stream() const {
-  if (device_.is_cpu()) return {};
-  return {current_stream_on(device_).native_handle()};
+  if (device().is_cpu()) return {};
+  return {current_stream_on(device()).native_handle()};
 }
 
 std::shared_ptr<Event> RankContext::record_event() {
   return runtime_.device().record(current_stream());
 }
 
-Buffer RankContext::to_buffer(const at::Tensor& tensor) {
-  if (!tensor.is_cpu() && tensor.device() != device_) {
-    throw UsageError(fmt::format("a tensor is on {}, and this rank's device is {}",
-                                 tensor.device().str(), device_.str()));
+void RankContext::take_gpu(at::Device gpu) {
+  const std::scoped_lock lock(taking_gpu_);
+  if (takes_any_gpu_ && device().is_cpu() && gpu.type() == at::getAccelerator()) {
+    runtime_.add_gpu(gpu.index());
+    device_ = gpu;
   }
+  if (gpu != device()) {
+    throw UsageError(
+        fmt::format("a tensor is on {}, and this rank's device is {}", gpu.str(), device().str()));
+  }
+}
+
+Buffer RankContext::to_buffer(const at::Tensor& tensor) {
+  if (!tensor.is_cpu() && tensor.device() != device()) take_gpu(tensor.device());
   Buffer buffer = as_buffer(tensor);
   if (!tensor.is_cpu()) buffer.ready = record_event();
   return buffer;
@@ -91,6 +106,13 @@ Buffer RankContext::wait_on_stream(const Future<Buffer>& result) {
   Buffer buffer = wait(result);
   runtime_.device().wait(current_stream(), buffer.ready);
   return buffer;
+}
+
+bool RankContext::wait_for(const Future<>& future, Duration timeout) {
+  const TimePoint start = begin_wait();
+  const bool is_ready = future.wait_for(timeout);
+  if (!future.error()) end_wait(start);
+  return is_ready;
 }
 
 TimePoint RankContext::begin_wait() {

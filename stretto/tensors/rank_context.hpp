@@ -3,8 +3,10 @@
 // way out.
 #pragma once
 
+#include <atomic>
 #include <map>
 #include <memory>
+#include <mutex>
 #include <vector>
 
 #include <ATen/core/Tensor.h>
@@ -17,6 +19,8 @@ namespace stretto::detail::inline tensors {
 class RankContext {
  public:
   explicit RankContext(const WorldOptions& options);
+  /// For the torch.distributed back end. Its GPU is that of the first GPU tensor that it gets.
+  RankContext(const ExternalRank& backend_rank, KeyValueStore& store);
   ~RankContext();
 
   RankRuntime& runtime() { return runtime_; }
@@ -58,6 +62,8 @@ class RankContext {
       return value;
     }
   }
+  /// False if the future is not ready in that time.
+  bool wait_for(const Future<>& future, Duration timeout);
   /// The time spent in wait() and wait_on_stream().
   Duration waited() const { return Duration(waited_); }
 
@@ -71,12 +77,15 @@ class RankContext {
   }
 
  private:
+  void take_gpu(at::Device gpu);
   TimePoint begin_wait();
   void end_wait(TimePoint start);
 
   RankRuntime runtime_;
-  at::Device device_;
+  std::atomic<at::Device> device_;
   bool shares_nccl_;
+  bool takes_any_gpu_ = false;
+  std::mutex taking_gpu_;
   std::atomic<Duration::rep> waited_ = 0;
   const int exceptions_at_start_ = std::uncaught_exceptions();
   bool left_ = false;

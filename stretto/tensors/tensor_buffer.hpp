@@ -1,6 +1,8 @@
 // Tensors as Buffers and back. Both ways share the memory and keep it alive.
 #pragma once
 
+#include <optional>
+
 #include <ATen/core/Tensor.h>
 
 #include "stretto/runtime/buffer.hpp"
@@ -13,7 +15,9 @@ Buffer as_buffer(const at::Tensor& tensor);
 /// The result has one dimension.
 at::Tensor as_tensor(const Buffer& buffer, const at::TensorOptions& options);
 
-/// Throws UsageError for a type that collectives cannot combine.
+/// Nothing for a type that the collectives' kernels lack.
+std::optional<DType> find_dtype(at::ScalarType type);
+/// Throws UsageError for such a type.
 DType dtype_of(at::ScalarType type);
 
 }  // namespace stretto::detail::inline tensors

@@ -46,7 +46,6 @@ struct BackwardMark : c10::DebugInfoBase {
   static c10::DebugInfoKind kind() { return c10::DebugInfoKind::PRODUCER_INFO; }
 };
 
-using torch::autograd::edge_list;
 using torch::autograd::SavedVariableHooks;
 using torch::autograd::variable_list;
 
@@ -63,9 +62,24 @@ class HooksOfOneTensor final : public SavedVariableHooks {
   UnpackHook unpack_;
 };
 
+/// Passes execute() on, with whatever parameters it has in this release.
+template <class Execute>
+class ForwardingEngine;
+
+template <class... Parameters>
+class ForwardingEngine<variable_list (torch::autograd::Engine::*)(Parameters...)>
+    : public torch::autograd::Engine {
+ public:
+  variable_list execute(Parameters... arguments) override { return usual_.execute(arguments...); }
+
+ protected:
+  Engine& usual_ = get_default_engine();
+};
+
 /// LibTorch asks its default autograd engine for these hooks, and only Python's has any. This one
 /// takes that place, and leaves all other work to the engine that was there.
-class AutogradWithHooks final : public torch::autograd::Engine {
+class AutogradWithHooks final
+    : public ForwardingEngine<decltype(&torch::autograd::Engine::execute)> {
  public:
   /// It is never destroyed, since a graph may be built at any time.
   static AutogradWithHooks& instance() {
@@ -80,18 +94,9 @@ class AutogradWithHooks final : public torch::autograd::Engine {
     return usual_.get_default_saved_variable_hooks();
   }
 
-  variable_list execute(const edge_list& roots, const variable_list& inputs, bool keep_graph,
-                        bool create_graph, bool accumulate_grad,
-                        const edge_list& outputs) override {
-    return usual_.execute(roots, inputs, keep_graph, create_graph, accumulate_grad, outputs);
-  }
-
   std::unique_ptr<torch::autograd::AnomalyMetadata> make_anomaly_metadata() override {
     return usual_.make_anomaly_metadata();
   }
-
- private:
-  Engine& usual_ = get_default_engine();
 };
 
 }  // namespace
@@ -220,6 +225,11 @@ c10::Stream current_stream_on(at::Device device) {
 
 c10::Stream pooled_stream_on(at::Device device) {
   return c10::impl::VirtualGuardImpl(device.type()).getStreamFromGlobalPool(device);
+}
+
+void keep_for_current_stream(const at::Tensor& tensor) {
+  c10::impl::VirtualGuardImpl(tensor.device().type())
+      .recordDataPtrOnStream(tensor.storage().data_ptr(), current_stream_on(tensor.device()));
 }
 
 void* allocate_as_libtorch(std::size_t bytes) { return c10::alloc_cpu(bytes); }

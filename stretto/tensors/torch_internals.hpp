@@ -1,6 +1,6 @@
 // Everything that Stretto uses of LibTorch beyond its public interface, each use under a plain
 // name. Any of it may change in a release of PyTorch, and then this file and its source are the
-// ones to repair. python/stretto/_torch_internals.py does the same for Python.
+// ones to repair. python/_stretto/torch_internals.py does the same for Python.
 #pragma once
 
 #include <cstdint>
@@ -9,6 +9,7 @@
 #include <string>
 #include <vector>
 
+#include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/core/Tensor.h>
 #include <torch/csrc/autograd/function.h>
 
@@ -25,6 +26,10 @@ const at::TensorBase& base_of_view(const at::Tensor& view);
 std::int64_t version_of(const at::Tensor& tensor);
 /// Gives the tensor a version counter of its own, at 0.
 void reset_version(const at::Tensor& tensor);
+
+/// While one lives, this thread's operators make no graph and change no version. They may write to
+/// any tensor, be it a parameter or one made in inference mode.
+using BelowAutograd = at::AutoDispatchBelowADInplaceOrView;
 
 // Storages whose memory comes and goes, while the tensors that view them stay.
 
@@ -128,6 +133,9 @@ bool is_causal_attention_unfused(const at::Tensor& queries, const at::Tensor& ke
 /// The calling thread's stream on any kind of device, the CPU included.
 c10::Stream current_stream_on(at::Device device);
 c10::Stream pooled_stream_on(at::Device device);
+/// Keeps the allocator from reusing the GPU tensor's memory before the calling thread's stream has
+/// done what it has been given.
+void keep_for_current_stream(const at::Tensor& tensor);
 /// The memory of LibTorch's default CPU allocator. It throws LibTorch's error if there is none.
 void* allocate_as_libtorch(std::size_t bytes);
 void free_as_libtorch(void* data);

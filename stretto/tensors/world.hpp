@@ -3,6 +3,7 @@
 
 #include <functional>
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include <ATen/core/Tensor.h>
@@ -17,7 +18,11 @@ namespace stretto {
 /// The result of a collective that is still running.
 class [[nodiscard]] Pending {
  public:
-  explicit Pending(std::function<at::Tensor()> finish) : finish_(std::move(finish)) {}
+  explicit Pending(std::function<at::Tensor()> finish, Future<> ready = {})
+      : finish_(std::move(finish)), ready_(std::move(ready)) {}
+
+  /// Whether wait() would return without waiting for other ranks.
+  bool is_ready() const { return ready_.ready(); }
 
   /// Returns the result, or throws the job's failure. On a GPU it orders the caller's stream after
   /// the collective, and does not wait for the device.
@@ -29,6 +34,7 @@ class [[nodiscard]] Pending {
 
  private:
   std::function<at::Tensor()> finish_;
+  Future<> ready_;
   at::Tensor result_;
 };
 
@@ -81,15 +87,52 @@ class World {
   at::Tensor all_gather(const at::Tensor& tensor) const;
   /// Row `rank()` of the combined tensors, whose first dimension is `size()`.
   at::Tensor reduce_scatter(const at::Tensor& tensor, Reduction reduction = Reduction::sum) const;
+  /// In place on `root`. The other ranks' tensors keep their values.
+  void reduce(const at::Tensor& tensor, Rank root, Reduction reduction = Reduction::sum) const;
+  /// As all_gather on `root`. The other ranks get a tensor of no rows.
+  at::Tensor gather(const at::Tensor& tensor, Rank root) const;
+  /// Row `rank()` of the tensor that `root` has. Every rank gives one of that shape.
+  at::Tensor scatter(const at::Tensor& tensor, Rank root) const;
+  /// Sends the next `send_rows[i]` rows to each rank i, and returns the `receive_rows[i]` rows that
+  /// it sends back, in the order of the ranks. Without counts, the parts are equal.
+  at::Tensor all_to_all(const at::Tensor& tensor, at::IntArrayRef send_rows = {},
+                        at::IntArrayRef receive_rows = {}) const;
   void barrier() const;
 
-  /// Leave the tensor alone until the result has been waited for.
+  /// These write into a tensor that the caller has. No gradient can flow through them.
+  void all_gather_into(const at::Tensor& output, const at::Tensor& tensor) const;
+  void reduce_scatter_into(const at::Tensor& output, const at::Tensor& tensor,
+                           Reduction reduction = Reduction::sum) const;
+  void all_to_all_into(const at::Tensor& output, const at::Tensor& tensor,
+                       at::IntArrayRef send_rows = {}, at::IntArrayRef receive_rows = {}) const;
+
+  /// Only these two ranks take part, and only the values travel. It returns once they have been
+  /// received. On the CPU a message matches by its tag, and on a GPU by its order.
+  void send(const at::Tensor& tensor, Rank to, int tag = 0) const;
+  /// Fills the tensor, and returns the sender. On the CPU, `from` may be left open.
+  Rank receive(const at::Tensor& tensor, std::optional<Rank> from = {}, int tag = 0) const;
+
+  /// Leave the tensors alone until the result has been waited for.
   Pending all_reduce_async(const at::Tensor& tensor, Reduction reduction = Reduction::sum) const;
   Pending broadcast_async(const at::Tensor& tensor, Rank root) const;
   Pending all_gather_async(const at::Tensor& tensor) const;
   Pending reduce_scatter_async(const at::Tensor& tensor,
                                Reduction reduction = Reduction::sum) const;
+  Pending reduce_async(const at::Tensor& tensor, Rank root,
+                       Reduction reduction = Reduction::sum) const;
+  Pending gather_async(const at::Tensor& tensor, Rank root) const;
+  Pending scatter_async(const at::Tensor& tensor, Rank root) const;
+  Pending all_to_all_async(const at::Tensor& tensor, at::IntArrayRef send_rows = {},
+                           at::IntArrayRef receive_rows = {}) const;
   Pending barrier_async() const;
+  Pending all_gather_into_async(const at::Tensor& output, const at::Tensor& tensor) const;
+  Pending reduce_scatter_into_async(const at::Tensor& output, const at::Tensor& tensor,
+                                    Reduction reduction = Reduction::sum) const;
+  Pending all_to_all_into_async(const at::Tensor& output, const at::Tensor& tensor,
+                                at::IntArrayRef send_rows = {},
+                                at::IntArrayRef receive_rows = {}) const;
+  Pending send_async(const at::Tensor& tensor, Rank to, int tag = 0) const;
+  Pending receive_async(const at::Tensor& tensor, Rank from, int tag = 0) const;
 
  private:
   friend struct detail::WorldAccess;

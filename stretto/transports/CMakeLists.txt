@@ -2,7 +2,8 @@ stretto_library(transports
   SOURCES
     secret.cpp versions.cpp
     collectives/call.cpp collectives/collectives.cpp collectives/dtype.cpp
-    collectives/flight_recorder.cpp collectives/ring_call_log.cpp collectives/watchdog.cpp
+    collectives/flight_recorder.cpp collectives/point_to_point.cpp collectives/ring_call_log.cpp
+    collectives/watchdog.cpp
     cuda/numa.cpp cuda/nvrtc.cpp cuda/settings.cpp
     host/host_backend.cpp host/kernels.cpp host/ring.cpp host/team.cpp host/tree.cpp
     sim/sim_fabric.cpp sim/sim_loop.cpp sim/simulation.cpp
@@ -10,6 +11,11 @@ stretto_library(transports
     tcp/star.cpp tcp/tls.cpp
     ucx/context.cpp ucx/message_key.cpp ucx/ucx_fabric.cpp ucx/worker.cpp
   LINK stretto_runtime)
+# The builds for PyTorch's wheel are at -O1, where GCC would not vectorise the reductions.
+if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+  set_source_files_properties(host/kernels.cpp PROPERTIES
+    COMPILE_OPTIONS -O3 SKIP_PRECOMPILE_HEADERS ON)
+endif()
 # A program loads UCX only if it uses ucx/, since every link is --as-needed.
 target_link_libraries(stretto_transports PRIVATE
   OpenSSL::Crypto OpenSSL::SSL ucx::ucp ucx::ucs ${CMAKE_DL_LIBS})

@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "stretto/runtime/buffer.hpp"
+#include "stretto/runtime/device.hpp"
 #include "stretto/runtime/future.hpp"
 #include "stretto/runtime/types.hpp"
 #include "stretto/transports/call_log.hpp"
@@ -32,6 +33,10 @@ struct Group {
   /// Distinct, this rank among them, in the same order on each. Shard i is that of `members[i]`.
   std::vector<Rank> members;
   Lane lane = Lane::general;
+  /// Tells apart groups of the same members. Each has its own order of calls, and its own call log.
+  std::uint64_t identity = 0;
+
+  auto operator<=>(const Group&) const = default;
 };
 
 struct CallOptions {
@@ -40,6 +45,26 @@ struct CallOptions {
   /// An earlier call's result, which this one starts after, its event included. It keeps its place
   /// in the order meanwhile.
   std::optional<Future<Buffer>> after;
+  /// How long the call may take once its turn has come. Without it, the stall timeout applies.
+  std::optional<Duration> timeout;
+};
+
+/// The event that a call's buffers may be touched after. It is null on the host.
+using Ready = std::shared_ptr<Event>;
+
+/// One side of a point-to-point message on host memory. It matches the oldest other side that has
+/// the same group and tag, whatever other calls are under way.
+struct TaggedMessage {
+  /// A receive without one takes a message from any member.
+  std::optional<Rank> peer;
+  Buffer buffer;
+  int tag = 0;
+  /// Equal on both sides, as the size of the buffer is.
+  std::string label;
+  /// A receive may be posted long before its message comes, so the timeout runs only once this is
+  /// ready.
+  Future<> awaited;
+  std::optional<Duration> timeout;
 };
 
 struct Transfer {
@@ -57,7 +82,7 @@ class Collectives {
   /// Returns `whole`. `shard` lies apart from it, or is this rank's own range of it.
   virtual Future<Buffer> all_gather(const Group& group, Buffer shard, Buffer whole, DType dtype,
                                     CallOptions options) = 0;
-  /// Returns `shard`, placed as for all_gather. What else `whole` then holds is unspecified.
+  /// Returns `shard`, placed as for all_gather. The rest of `whole` is left as it was.
   virtual Future<Buffer> reduce_scatter(const Group& group, Buffer whole, Buffer shard, DType dtype,
                                         Reduction reduction, CallOptions options) = 0;
   /// In place. Every member gets the same bits.
@@ -66,13 +91,32 @@ class Collectives {
   /// In place. `root` is a rank of the job.
   virtual Future<Buffer> broadcast(const Group& group, Buffer buffer, DType dtype, Rank root,
                                    CallOptions options) = 0;
+  /// In place on `root`. The others' buffers are left as they were.
+  virtual Future<Buffer> reduce(const Group& group, Buffer buffer, DType dtype, Reduction reduction,
+                                Rank root, CallOptions options) = 0;
+  /// Only `root` gives `parts`: one for each member, each as large as `shard`.
+  virtual Future<Ready> gather(const Group& group, Buffer shard, std::vector<Buffer> parts,
+                               DType dtype, Rank root, CallOptions options) = 0;
+  virtual Future<Ready> scatter(const Group& group, std::vector<Buffer> parts, Buffer shard,
+                                DType dtype, Rank root, CallOptions options) = 0;
+  /// Each list has a buffer for each member, of any size that the two ranks agree on.
+  virtual Future<Ready> all_to_all(const Group& group, std::vector<Buffer> sends,
+                                   std::vector<Buffer> receives, CallOptions options) = 0;
   virtual Future<> barrier(const Group& group, CallOptions options) = 0;
   /// Sends and receives as one call, so that opposing transfers cannot deadlock. Only the peers
-  /// named take part; transfers between two ranks match in order. Returns the received buffers.
+  /// named take part; transfers between two ranks match in order. Returns the received buffers,
+  /// and after them the sent ones.
   virtual Future<std::vector<Buffer>> exchange(const Group& group, std::vector<Transfer> sends,
                                                std::vector<Transfer> receives,
                                                CallOptions options) = 0;
 
+  /// Ready once the peer has received it. If the peer leaves first, only this future fails.
+  virtual Future<> send(const Group& group, TaggedMessage message) = 0;
+  /// Returns the sender.
+  virtual Future<Rank> receive(const Group& group, TaggedMessage message) = 0;
+
+  /// For collectives that were made for the CPU: from now on they take this GPU's memory too.
+  virtual void add_gpu(Device& gpu) = 0;
   /// Ready once every call so far on GPU memory is on its stream.
   virtual Future<> launched() const = 0;
 

@@ -8,6 +8,7 @@
 #include <deque>
 #include <map>
 #include <mutex>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -20,7 +21,11 @@ namespace stretto::detail::inline transports {
 /// Other ranks have kept this one waiting for the stall timeout. The records can say which.
 class StallError : public TimeoutError {
  public:
-  using TimeoutError::TimeoutError;
+  explicit StallError(const std::string& message, std::optional<Duration> own_timeout = {})
+      : TimeoutError(message), own_timeout(own_timeout) {}
+
+  /// Set if the call had a timeout of its own, in place of the stall timeout.
+  std::optional<Duration> own_timeout;
 };
 
 /// Evenly spaced ranks. Most groups are one such run, so records do not grow with the job.

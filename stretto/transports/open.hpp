@@ -43,7 +43,7 @@ struct CollectivesParts {
   Duration stall_timeout = std::chrono::minutes(10);
 };
 
-/// Build and destroy them while the loop does not run. They spawn one actor on the System, and end
+/// Build and destroy them while the loop does not run. They spawn actors on the System, and end
 /// when it does.
 std::unique_ptr<Collectives> make_collectives(const CollectivesParts& parts);
 

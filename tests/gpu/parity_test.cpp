@@ -2,6 +2,7 @@
 #include "apps/train/utilisation.hpp"
 #include "stretto/training/checkpointer.hpp"
 #include "tests/strategies/split_model.hpp"
+#include "tests/tensors/communicator_suite.hpp"
 
 namespace stretto::testing {
 namespace {
@@ -100,6 +101,12 @@ TEST(Utilisation, KnowsOnlyWholeGpusByName) {
   EXPECT_FALSE(peak_flops_of("NVIDIA A100-SXM4-40GB MIG 1g.5gb", Precision::bf16));
   EXPECT_FALSE(peak_flops_of("NVIDIA RTX A1000", Precision::bf16));
 }
+
+TEST(GpuCommunicator, CombinesEveryTypeByEveryReduction) {
+  on_gpu_ranks(3, check_every_type_and_reduction);
+}
+TEST(GpuCommunicator, MovesTensorsOfAnyLayout) { on_gpu_ranks(3, check_calls_that_move_tensors); }
+TEST(GpuCommunicator, ServesTheBackendOfTorchDistributed) { on_gpu_ranks(3, check_the_backend); }
 
 }  // namespace
 }  // namespace stretto::testing

@@ -1,2 +1,3 @@
-stretto_tests(tensors TORCH SOURCES metrics_test.cpp world_test.cpp LINK stretto_test_support)
+stretto_library(communicator_suite TORCH SOURCES communicator_suite.cpp LINK stretto_test_support)
+stretto_tests(tensors TORCH SOURCES metrics_test.cpp world_test.cpp LINK stretto_communicator_suite)
 add_dependencies(tensors_tests stretto)

@@ -2,6 +2,7 @@
 
 #include "stretto/transports/open.hpp"
 #include "tests/support/ranks.hpp"
+#include "tests/tensors/communicator_suite.hpp"
 
 namespace stretto::testing {
 namespace {
@@ -65,12 +66,19 @@ TEST(World, CollectivesWorkOnAllRanksAndOnSubsets) {
   });
 }
 
+TEST(Communicator, CombinesEveryTypeByEveryReduction) {
+  on_ranks(3, check_every_type_and_reduction);
+}
+TEST(Communicator, MovesTensorsOfAnyLayout) { on_ranks(3, check_calls_that_move_tensors); }
+TEST(Communicator, ServesTheBackendOfTorchDistributed) { on_ranks(3, check_the_backend); }
+
 TEST(World, AsynchronousCallsMayBeWaitedForInAnyOrder) {
   on_ranks(2, [](World& world) {
     Pending large = world.all_reduce_async(torch::ones({1 << 20}));
     Pending small = world.all_gather_async(torch::tensor(world.rank()));
     Pending barrier = world.barrier_async();
     barrier.wait();
+    EXPECT_TRUE(large.is_ready());
     if (world.rank() == 0) large.wait();
     EXPECT_TRUE(small.wait().equal(torch::arange(2)));
     EXPECT_TRUE(large.wait().eq(2).all().item<bool>());
@@ -80,7 +88,13 @@ TEST(World, AsynchronousCallsMayBeWaitedForInAnyOrder) {
 TEST(World, BadArgumentsAreRefusedAndChangeNothing) {
   on_ranks(2, [](World& world) {
     EXPECT_THROW(world.all_reduce(at::Tensor()), UsageError);
-    EXPECT_THROW(world.all_reduce(torch::ones({2}, at::kBool)), UsageError);
+    EXPECT_THROW(world.all_reduce(torch::ones({2}, at::kBool), Reduction::average), UsageError);
+    EXPECT_THROW(world.all_to_all(torch::ones({3})), UsageError);
+    EXPECT_THROW(world.all_to_all(torch::ones({3}), {1, 1}, {1, 1}), UsageError);
+    EXPECT_THROW(world.all_gather_into(torch::ones({3}), torch::ones({2})), UsageError);
+    EXPECT_THROW(world.all_gather_into(torch::ones({2}), torch::ones({1}, torch::requires_grad())),
+                 UsageError);
+    EXPECT_THROW(world.send(torch::ones({2}), world.rank()), UsageError);
     EXPECT_THROW(world.broadcast(torch::ones({2}), 2), UsageError);
     EXPECT_THROW(world.reduce_scatter(torch::ones({3})), UsageError);
     EXPECT_THROW(world.subset({1 - world.rank()}), UsageError);
@@ -119,8 +133,20 @@ TEST(World, CollectivesCarryTheGradientsOfOneProcess) {
     expect_gradients(
         world, [&](at::Tensor own) { return world.broadcast_async(own, 1).wait(); },
         [&](const at::Tensor& all) { return to_all(all[1]); });
+    expect_gradients(
+        world, [&](at::Tensor own) { return world.scatter(own, 1); },
+        [](const at::Tensor& all) { return all[1]; });
+    expect_gradients(
+        world, [&](at::Tensor own) { return world.all_to_all(own); },
+        [](const at::Tensor& all) { return all.transpose(0, 1); });
+    expect_gradients(
+        world, [&](at::Tensor own) { return world.gather(own, 1).square().sum(0); },
+        [](const at::Tensor& all) {
+          return torch::stack({all[0] * 0, all.square().sum(0), all[0] * 0});
+        });
     const std::map<Reduction, std::function<at::Tensor(const at::Tensor&)>> reductions{
         {Reduction::sum, [](const at::Tensor& all) { return all.sum(0); }},
+        {Reduction::average, [](const at::Tensor& all) { return all.mean(0); }},
         {Reduction::product, [](const at::Tensor& all) { return all.prod(0); }},
         {Reduction::min, [](const at::Tensor& all) { return all.amin(0); }},
         {Reduction::max, [](const at::Tensor& all) { return all.amax(0); }}};
@@ -133,6 +159,9 @@ TEST(World, CollectivesCarryTheGradientsOfOneProcess) {
                        [&](const at::Tensor& all) { return to_all(combine(all)); });
       expect_gradients(
           world, [&](at::Tensor own) { return world.reduce_scatter(own, reduction); }, combine);
+      expect_gradients(
+          world, [&](at::Tensor own) { return world.reduce_async(own, 1, reduction).wait(); },
+          [&](const at::Tensor& all) { return torch::stack({all[0], combine(all), all[2]}); });
     }
   });
 }

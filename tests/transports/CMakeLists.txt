@@ -1,7 +1,7 @@
 stretto_tests(transports SHARDS 2
   SOURCES
     call_log_test.cpp cluster.cpp collectives_test.cpp fabric_test.cpp kernels_test.cpp
-    simulation_test.cpp ucx_test.cpp
+    point_to_point_test.cpp simulation_test.cpp ucx_test.cpp
   LINK stretto_transports)
 
 if(STRETTO_HAS_CUDA)

@@ -36,6 +36,7 @@ Future<> call_everything(Member& self, Group group, std::size_t count) {
     const Buffer shard = in_place ? whole.slice(index * bytes, bytes) : Buffer::allocate(bytes);
     const Buffer reduced = co_await calls.reduce_scatter(group, whole, shard, int32, sum, {});
     EXPECT_TRUE(same_bytes(reduced, ramp(count, total, index * count))) << count;
+    EXPECT_TRUE(in_place || same_bytes(whole, ramp(count * size, index + 1))) << count;
     const Buffer gathered = co_await calls.all_gather(group, shard, whole, int32, {});
     EXPECT_TRUE(same_bytes(gathered, ramp(count * size, total))) << count;
   }
@@ -44,6 +45,34 @@ Future<> call_everything(Member& self, Group group, std::size_t count) {
   const Rank root = group.members[count % size];
   const Buffer shared = co_await calls.broadcast(group, pattern(bytes, self.rank), int32, root, {});
   EXPECT_TRUE(same_bytes(shared, pattern(bytes, root))) << count;
+  const bool is_root = self.rank == root;
+  const Buffer reduced = co_await calls.reduce(group, ramp(count, index + 1), int32, sum, root, {});
+  EXPECT_TRUE(same_bytes(reduced, ramp(count, is_root ? total : index + 1))) << count;
+
+  std::vector<Buffer> parts;
+  while (is_root && parts.size() < size) parts.push_back(Buffer::allocate(bytes));
+  co_await calls.gather(group, pattern(bytes, index), parts, int32, root, {});
+  for (std::size_t from = 0; from < parts.size(); ++from) {
+    EXPECT_TRUE(same_bytes(parts[from], pattern(bytes, from))) << count;
+  }
+  const Buffer own = Buffer::allocate(bytes);
+  co_await calls.scatter(group, parts, own, int32, root, {});
+  EXPECT_TRUE(same_bytes(own, pattern(bytes, index))) << count;
+
+  // The parts are unequal, and some are empty.
+  const auto part = [&](std::size_t from, std::size_t to) {
+    return pattern(((from + (2 * to)) % 3) * count, (from * size) + to);
+  };
+  std::vector<Buffer> sends;
+  std::vector<Buffer> receives;
+  for (std::size_t other = 0; other < size; ++other) {
+    sends.push_back(part(index, other));
+    receives.push_back(Buffer::allocate(part(other, index).bytes));
+  }
+  co_await calls.all_to_all(group, sends, receives, {});
+  for (std::size_t from = 0; from < size; ++from) {
+    EXPECT_TRUE(same_bytes(receives[from], part(from, index))) << count;
+  }
   co_await calls.barrier(group, {});
 }
 
@@ -71,6 +100,39 @@ TEST_P(HostCollectives, SubGroupsInAnyOrderOfMembersRunAtOnce) {
     return when_all(
         {call_everything(self, part, 9001), call_everything(self, self.everyone(), 9001)});
   });
+}
+
+TEST_P(HostCollectives, GroupsOfTheSameMembersHaveEachTheirOwnOrder) {
+  Cluster(GetParam(), 2).run([](Member& self) {
+    const Group first{{0, 1}, Lane::general, self.rank == 0 ? 1U : 2U};
+    const Group second{{0, 1}, Lane::general, self.rank == 0 ? 2U : 1U};
+    return when_all({call_everything(self, first, first.identity),
+                     call_everything(self, second, second.identity)});
+  });
+}
+
+TEST_P(CollectivesContract, RanksThatDisagreeOnAPartAreNamed) {
+  const auto errors = cluster_of(2).attempt([](Member& self) {
+    const std::vector sends{pattern(4, 0), pattern(4, 0)};
+    const std::vector receives{pattern(self.rank == 0 ? 4 : 8, 0), pattern(4, 0)};
+    return self.collectives->all_to_all(self.everyone(), sends, receives, {}).done();
+  });
+  EXPECT_THAT(errors,
+              testing::Each(HasSubstr("rank 1 called exchange of 8 bytes from rank 0 to rank 1")));
+}
+
+TEST(Collectives, ACallsOwnTimeoutRunsWhileOtherCallsComplete) {
+  const auto errors = Cluster(Network::simulated, 2).attempt([](Member& self) -> Future<> {
+    const Future<> lonely = self.rank == 0
+                                ? self.collectives->barrier({{0, 1}, Lane::general, 7},
+                                                            {.timeout = std::chrono::seconds(2)})
+                                : Future<>();
+    for (int call = 0; call < 10; ++call) {
+      co_await self.collectives->barrier(self.everyone(), {});
+      co_await self.scope.sleep(std::chrono::seconds(1));
+    }
+  });
+  EXPECT_THAT(errors[0], HasSubstr("rank 0 waited 2 s in barrier with rank 1"));
 }
 
 TEST_P(CollectivesContract, LargeCallsSendTheLeastThatIsPossible) {
@@ -191,6 +253,9 @@ TEST(Collectives, RefuseBadArgumentsAndCarryOn) {
     refuses("overlaps", [&] { calls.all_gather(all, whole.slice(4, 8), whole, int32, {}); });
     refuses("mix host and GPU", [&] { calls.all_gather(all, whole, on_gpu, int32, {}); });
     refuses("computes on the CPU", [&] { calls.all_reduce(all, on_gpu, int32, sum, {}); });
+    refuses("must give 2 parts", [&] { calls.all_to_all(all, {whole}, {whole, whole}, {}); });
+    refuses("differ in size",
+            [&] { calls.gather(all, whole, {whole, whole.slice(0, 4)}, int32, self.rank, {}); });
     refuses("not another member", [&] { calls.exchange(all, {{self.rank, whole}}, {}, {}); });
     return call_everything(self, all, 3);
   });

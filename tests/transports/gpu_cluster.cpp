@@ -32,6 +32,32 @@ class Staged final : public Collectives {
                            CallOptions options) override {
     return down(real_->broadcast(group, up(buffer), dtype, root, options), buffer);
   }
+  Future<Buffer> reduce(const Group& group, Buffer buffer, DType dtype, Reduction how, Rank root,
+                        CallOptions options) override {
+    return down(real_->reduce(group, up(buffer), dtype, how, root, options), buffer);
+  }
+  Future<Ready> gather(const Group& group, Buffer shard, std::vector<Buffer> parts, DType dtype,
+                       Rank root, CallOptions options) override {
+    const std::vector<Buffer> on_gpu = up(parts);
+    return down(real_->gather(group, up(shard), on_gpu, dtype, root, options), on_gpu, parts);
+  }
+  Future<Ready> scatter(const Group& group, std::vector<Buffer> parts, Buffer shard, DType dtype,
+                        Rank root, CallOptions options) override {
+    const Buffer on_gpu = up(shard);
+    return down(real_->scatter(group, up(parts), on_gpu, dtype, root, options), {on_gpu}, {shard});
+  }
+  Future<Ready> all_to_all(const Group& group, std::vector<Buffer> sends,
+                           std::vector<Buffer> receives, CallOptions options) override {
+    const std::vector<Buffer> on_gpu = up(receives);
+    return down(real_->all_to_all(group, up(sends), on_gpu, options), on_gpu, receives);
+  }
+  Future<> send(const Group& group, TaggedMessage message) override {
+    return real_->send(group, message);
+  }
+  Future<Rank> receive(const Group& group, TaggedMessage message) override {
+    return real_->receive(group, message);
+  }
+  void add_gpu(Device& gpu) override { real_->add_gpu(gpu); }
   Future<> barrier(const Group& group, CallOptions options) override {
     return real_->barrier(group, options);
   }
@@ -42,7 +68,7 @@ class Staged final : public Collectives {
     for (Transfer& transfer : sends) transfer.buffer = up(transfer.buffer);
     for (Transfer& transfer : on_gpu) transfer.buffer = up(transfer.buffer);
     std::vector<Buffer> results = co_await real_->exchange(group, sends, on_gpu, options);
-    for (std::size_t index = 0; index < results.size(); ++index) {
+    for (std::size_t index = 0; index < receives.size(); ++index) {
       results[index] = co_await download(device_, down_, results[index], receives[index].buffer);
     }
     co_return results;
@@ -59,6 +85,18 @@ class Staged final : public Collectives {
 
  private:
   Buffer up(const Buffer& host) { return upload(device_, up_, host); }
+  std::vector<Buffer> up(std::vector<Buffer> all) {
+    for (Buffer& buffer : all) buffer = up(buffer);
+    return all;
+  }
+  Future<Ready> down(Future<Ready> launched, std::vector<Buffer> on_gpu, std::vector<Buffer> host) {
+    const Ready ready = co_await launched;
+    for (std::size_t index = 0; index < host.size(); ++index) {
+      on_gpu[index].ready = ready;
+      co_await download(device_, down_, on_gpu[index], host[index]);
+    }
+    co_return Ready();
+  }
   /// In place on the GPU if it is on the host.
   Buffer up(const Buffer& shard, const Buffer& whole, const Buffer& whole_on_gpu) {
     if (shard.data < whole.data || shard.data >= whole.data + whole.bytes) return up(shard);

@@ -9,6 +9,7 @@ from functools import cache
 from pathlib import Path
 
 PREFIX = Path(os.environ["CONDA_PREFIX"]).resolve()
+BUILD = Path(os.environ["STRETTO_BUILD_DIR"])
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,12 @@ def packages() -> dict[str, Package]:
         )
         for record in records
     }
+
+
+def cache_entry(name: str) -> str:
+    """A variable of the build's CMake cache."""
+    lines = (BUILD / "CMakeCache.txt").read_text().splitlines()
+    return next(line.partition("=")[2] for line in lines if line.startswith(f"{name}:"))
 
 
 def uses_wheel() -> bool:

@@ -15,11 +15,10 @@ from io import BufferedIOBase
 from pathlib import Path
 
 import conda_package
-from environment import uses_wheel
+from environment import BUILD, cache_entry, uses_wheel
 from python_wheel import build_wheel, package_tree
 from trees import ROOT, installed_tree, standalone_tree
 
-BUILD = Path(os.environ["STRETTO_BUILD_DIR"])
 # gzip's higher levels take several times as long over LibTorch and MKL.
 COMPRESSORS: dict[str, Callable[[Path], BufferedIOBase]] = {
     ".bz2": partial(bz2.BZ2File, mode="w"),
@@ -46,8 +45,7 @@ def announce(file: Path) -> None:
 
 
 def version() -> str:
-    cache = (BUILD / "CMakeCache.txt").read_text()
-    return cache.partition("\nCMAKE_PROJECT_VERSION:STATIC=")[2].split()[0]
+    return cache_entry("CMAKE_PROJECT_VERSION")
 
 
 def pack_tarball(scratch: Path, out: Path) -> None:
@@ -75,7 +73,7 @@ def pack_wheel(scratch: Path, out: Path) -> None:
 def pack_gpu_bundle(scratch: Path, out: Path) -> None:
     tree = scratch / "stretto-gpu"
     package_tree(BUILD, tree / "packages", ("lib",))
-    (tree / "bin").symlink_to("packages/stretto/bin")
+    (tree / "bin").symlink_to("packages/_stretto/bin")
     shutil.copytree(ROOT / "bench", tree / "bench", ignore=shutil.ignore_patterns("__pycache__"))
     (tree / "check.py").symlink_to("bench/check_gpus.py")
     archive(scratch, out / "stretto-gpu.tar.xz")
@@ -84,6 +82,8 @@ def pack_gpu_bundle(scratch: Path, out: Path) -> None:
 def main() -> None:
     # A conda package cannot depend on a wheel.
     packagers = [pack_tarball, pack_wheel] + ([] if uses_wheel() else [pack_conda])
+    if os.environ.get("STRETTO_ENV") == "wheel":
+        packagers = [pack_wheel]
     kinds = {"package": packagers, "gpu-bundle": [pack_gpu_bundle]}
     kind, *arguments = sys.argv[1:]
     parser = argparse.ArgumentParser(prog=f"./dev {kind}")

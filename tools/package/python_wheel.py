@@ -1,12 +1,15 @@
 """Makes the Python package's wheel from a finished build, with the libraries that PyTorch lacks."""
 
+import contextlib
+import importlib.metadata
+import re
 import shutil
 import struct
 import subprocess
-import sys
 from pathlib import Path
 
-from environment import loaded_by, plugins_of
+import scikit_build_core.build
+from environment import cache_entry, loaded_by, plugins_of
 from trees import PROGRAMS, ROOT, add_licenses, copy_libraries, search_in
 
 PYTORCH_LIBRARIES = ("libc10", "libtorch")
@@ -58,7 +61,7 @@ def package_tree(build: Path, sources: Path, folders: tuple[str, ...] = LIBRARY_
     install = ["cmake", "--install", str(build), "--component=python", f"--prefix={sources}"]
     subprocess.run(install, check=True, stdout=subprocess.DEVNULL)
 
-    package = sources / "stretto"
+    package = sources / "_stretto"
     (module,) = package.glob("_native.*.so")
     programs = [package / "bin" / name for name in PROGRAMS]
     libraries = loaded_by([module, *programs], but_for=PYTORCH_LIBRARIES)
@@ -72,10 +75,20 @@ def package_tree(build: Path, sources: Path, folders: tuple[str, ...] = LIBRARY_
         search_in(program, tuple(f"../{folder}" for folder in folders))
 
 
+def torch_release() -> str:
+    """Of the PyTorch that the build has used, as pip knows it."""
+    folder = cache_entry("STRETTO_TORCH_PACKAGE")
+    (torch,) = importlib.metadata.distributions(name="torch", path=[str(Path(folder).parent)])
+    return torch.version.partition("+")[0]
+
+
 def build_wheel(build: Path, scratch: Path, out: Path) -> None:
-    for name in ("pyproject.toml", "README.md", "LICENSE"):
+    for name in ("README.md", "LICENSE"):
         shutil.copy(ROOT / name, scratch)
+    project = (ROOT / "pyproject.toml").read_text()
+    pinned = re.sub(r'"torch>=[\d.]+"', f'"torch=={torch_release()}"', project)
+    (scratch / "pyproject.toml").write_text(pinned)
     package_tree(build, scratch / "python")
-    pip = [sys.executable, "-m", "pip", "wheel", "--quiet", "--no-deps", "--no-build-isolation"]
-    pip += ["--no-index", "-Cwheel.cmake=false", "-Cwheel.platlib=true"]
-    subprocess.run([*pip, f"--wheel-dir={out}", str(scratch)], check=True)
+    with contextlib.chdir(scratch):
+        settings = {"wheel.cmake": "false", "wheel.platlib": "true"}
+        scikit_build_core.build.build_wheel(str(out), {**settings})

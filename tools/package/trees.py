@@ -1,5 +1,6 @@
 """Lays the built programs out in a folder that can be moved."""
 
+import os
 import shutil
 import subprocess
 from pathlib import Path
@@ -36,7 +37,7 @@ def copy_libraries(libraries: set[Path], tree: Path) -> None:
         place.parent.mkdir(parents=True, exist_ok=True)
         # Two copies of libomp, which is also libgomp, would each start threads.
         if (first := copies.setdefault(library.resolve(), place)) != place:
-            place.symlink_to(first.relative_to(place.parent, walk_up=True))
+            place.symlink_to(os.path.relpath(first, place.parent))
         else:
             place.write_bytes(library.read_bytes().replace(here, nowhere))
 

@@ -96,7 +96,7 @@ Future<> Coordinator::wait_at_barrier() {
 
 Future<> Coordinator::handle(Fail failure) {
   if (root_cause().failed(rank_map(), sending_rank(), failure) && failure.blame == Blame::stall) {
-    supervise(diagnose(std::nullopt));
+    supervise(diagnose(std::nullopt, failure.own_timeout));
   }
   review();
   return waits_->diagnosis;
@@ -147,11 +147,13 @@ void Coordinator::on_disconnect(Rank node, const std::string& /*reason*/) {
   review();
 }
 
-Future<> Coordinator::diagnose(std::optional<Rank> silent) {
+Future<> Coordinator::diagnose(std::optional<Rank> silent, std::optional<Duration> own_timeout) {
   if (state_.phase != JobPhase::running) co_return;
   state_.enter(JobPhase::diagnosing);
-  StallDiagnoser::Diagnose query{
-      .rank_map = rank_map(), .report = root_cause().text(), .silent = silent};
+  StallDiagnoser::Diagnose query{.rank_map = rank_map(),
+                                 .report = root_cause().text(),
+                                 .silent = silent,
+                                 .own_timeout = own_timeout};
   for (Rank rank = 0; rank < rank_map().size(); ++rank) {
     if (state_.liveness.is_nearly_overdue(rank_map().node_of_rank(rank))) continue;
     query.responsive_ranks.push_back(rank);

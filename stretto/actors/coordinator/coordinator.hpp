@@ -94,7 +94,7 @@ class Coordinator : public Actor {
   Future<> wait_at_barrier();
   void tick();
   /// Improves the root cause's report with the ranks' flight records.
-  Future<> diagnose(std::optional<Rank> silent);
+  Future<> diagnose(std::optional<Rank> silent, std::optional<Duration> own_timeout = {});
 
   std::unique_ptr<OpenWaits> waits_;
   ActorRef<AddressBook> address_book_;

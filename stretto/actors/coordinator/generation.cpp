@@ -1,6 +1,7 @@
 #include "stretto/actors/coordinator/generation.hpp"
 
 #include "stretto/launch/hosts/host_setup.hpp"
+#include "stretto/launch/rendezvous/external_rank.hpp"
 
 namespace stretto::detail::inline actors {
 using namespace control;
@@ -24,6 +25,10 @@ std::vector<Start> Generation::start(const Job& job, const std::vector<HostFacts
     const int share = std::max(own[host].cores / on_own_hosts.hosts[host].ranks, 1);
     auto variables = rank_map.variables(rank, job.threads > 0 ? job.threads : share);
     variables["TORCHELASTIC_RESTART_COUNT"] = std::to_string(restarts);
+    // For the torch.distributed back end, whose job has a coordinator of its own.
+    if (job.heartbeat_timeout != ExternalRank{}.heartbeat_timeout) {
+      variables[heartbeat_timeout_variable] = std::to_string(to_seconds(job.heartbeat_timeout));
+    }
     starts[host].ranks.push_back({rank, rank_map.node_of_rank(rank), std::move(variables)});
   }
   for (int host = 0; host < rank_map.hosts(); ++host) {

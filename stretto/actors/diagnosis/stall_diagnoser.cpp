@@ -30,8 +30,9 @@ Future<std::string> StallDiagnoser::handle(Diagnose query) {
     co_return waiting.empty() ? query.report : query.report + "; " + waiting;
   }
   if (const std::string laggards = analysis.laggards(query.rank_map); !laggards.empty()) {
-    co_return fmt::format("the job has stalled for {:g} s: {}; see --stall-timeout",
-                          to_seconds(stall_timeout_), laggards);
+    co_return fmt::format("the job has stalled for {:g} s: {}; see {}",
+                          to_seconds(query.own_timeout.value_or(stall_timeout_)), laggards,
+                          query.own_timeout ? "the timeout of the call" : "--stall-timeout");
   }
   if (!analysis.has_open_calls()) co_return query.report;
   co_return query.report +

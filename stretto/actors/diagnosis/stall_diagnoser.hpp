@@ -24,6 +24,8 @@ class StallDiagnoser : public Actor {
     std::string report;
     /// The rank that the report is about. Without one, it is about a stall.
     std::optional<Rank> silent;
+    /// The timeout of the call that has stalled, if that was not the stall timeout.
+    std::optional<Duration> own_timeout;
     using Reply = std::string;
   };
   using Accepts = Messages<Diagnose>;

@@ -18,7 +18,8 @@ class RankActor : public Actor {
   struct Bindings {
     Promise<JoinReply> join_reply;
     Promise<> aborted;
-    Future<> left;
+    Promise<> left;
+    Promise<std::shared_ptr<const Retired>> retired;
     std::function<void()> exit;
     std::optional<ExternalRankDuties> external_rank;
   };
@@ -31,6 +32,11 @@ class RankActor : public Actor {
     const auto cause = std::make_exception_ptr(PeerError(abort.cause));
     bindings_.aborted.fail(cause);
     bindings_.join_reply.fail(cause);
+  }
+
+  void handle(Retired retired) {
+    bindings_.retired.fulfil(std::make_shared<const Retired>(std::move(retired)));
+    bindings_.left.fulfil();
   }
 
   void handle(Evict /*evict*/) { bindings_.exit(); }
@@ -66,9 +72,9 @@ class RankActor : public Actor {
     leave_soon();
   }
 
-  // Losing rank 0 is no failure once all ranks have left, or have been told to abort.
+  // Losing rank 0 is no failure once it has retired, or all ranks have left or been told to abort.
   void lose_embedded_coordinator(const std::string& what) {
-    if (bindings_.left.ready() || bindings_.aborted.future().ready()) return;
+    if (bindings_.left.future().ready() || bindings_.aborted.future().ready()) return;
     const std::string cause = "rank 0, which coordinates the job, " + what;
     bindings_.external_rank->report(cause);
     handle(Abort{cause});
@@ -84,17 +90,18 @@ class RankActor : public Actor {
   std::optional<Timer> grace_;
 };
 
-Blame blame_for(const std::exception_ptr& cause) {
+Fail failure_from(const std::exception_ptr& cause) {
+  std::string message = message_of(cause).substr(0, max_message_bytes);
   try {
     std::rethrow_exception(cause);
   } catch (const UsageError&) {
-    return Blame::usage;
+    return {Blame::usage, std::move(message)};
   } catch (const PeerError&) {
-    return Blame::peer;
-  } catch (const StallError&) {
-    return Blame::stall;
+    return {Blame::peer, std::move(message)};
+  } catch (const StallError& stall) {
+    return {Blame::stall, std::move(message), stall.own_timeout};
   } catch (...) {
-    return Blame::own;
+    return {Blame::own, std::move(message)};
   }
 }
 
@@ -104,6 +111,7 @@ Membership::Membership(System& control, Duration beat_interval, std::function<vo
                        std::optional<ExternalRankDuties> external_rank)
     : node_(control.rank()),
       coordinator_(control.find<ToCoordinator>(coordinator_node, coordinator_name)),
+      embedded_coordinator_(control.find<Messages<Retire>>(coordinator_node, coordinator_name)),
       address_book_(control.find<ToAddressBook>(coordinator_node, address_book_name)),
       straggler_detector_(
           control.find<Messages<WorkTime>>(coordinator_node, straggler_detector_name)),
@@ -111,7 +119,7 @@ Membership::Membership(System& control, Duration beat_interval, std::function<vo
       flight_record_server_(control.spawn<FlightRecordServer>(FlightRecordServer::name)),
       is_external_rank_(external_rank.has_value()) {
   control.spawn<RankActor>(rank_name,
-                           RankActor::Bindings{join_reply_, aborted_, left_.future(),
+                           RankActor::Bindings{join_reply_, aborted_, left_, retired_,
                                                std::move(exit), std::move(external_rank)},
                            beat_interval);
   control.spawn<Heartbeat>("heartbeat", beat_interval);
@@ -132,12 +140,17 @@ Future<> Membership::barrier(JobBarrier barrier) {
 }
 
 Future<> Membership::report(const std::exception_ptr& cause) {
-  Future<> known = coordinator_.request(
-      Fail{blame_for(cause), message_of(cause).substr(0, max_message_bytes)}, report_timeout);
+  Future<> known = coordinator_.request(failure_from(cause), report_timeout);
   if (!is_external_rank_ || left_.future().ready()) return known;
   const Promise<> reported;
-  aborted().on_ready([reported] { reported.fulfil(); });
+  for (const Future<>& end : {aborted(), left_.future()}) {
+    end.on_ready([reported] { reported.fulfil(); });
+  }
   return reported.future();
+}
+
+Future<> Membership::retire_coordinator() {
+  return embedded_coordinator_.request(Retire{}, while_job_lasts);
 }
 
 void Membership::committed(std::int64_t step) { coordinator_.send(Committed{step}); }
@@ -159,6 +172,9 @@ void Membership::publish(std::string address) { address_book_.send(Publish{std::
 
 // The ranks of one generation have consecutive node numbers on the control network.
 Future<std::string> Membership::lookup(Rank rank) {
+  if (const auto retired = retired_.future(); retired.ready()) {
+    return make_ready_future(retired.get()->addresses.at(rank));
+  }
   const JoinReply job = join_reply_.future().get();
   return address_book_.request(Lookup{node_ - job.position.rank + rank}, job.stall_timeout);
 }

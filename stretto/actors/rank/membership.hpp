@@ -42,6 +42,9 @@ class Membership final : public Directory {
   /// Fails with a PeerError that holds the first cause, if the job fails. It never succeeds.
   Future<> aborted() const { return aborted_.future(); }
 
+  /// For rank 0 of the back end's job: lets the ranks that stay go on without the coordinator.
+  Future<> retire_coordinator();
+
   void committed(std::int64_t step);
   /// Gives the signal that asks the job to stop, if one ever does.
   Future<int> await_stop_signal();
@@ -62,6 +65,7 @@ class Membership final : public Directory {
  private:
   Rank node_;
   ActorRef<control::ToCoordinator> coordinator_;
+  ActorRef<Messages<control::Retire>> embedded_coordinator_;
   ActorRef<control::ToAddressBook> address_book_;
   ActorRef<Messages<WorkTime>> straggler_detector_;
   ActorRef<CommonStep> common_step_;
@@ -69,6 +73,7 @@ class Membership final : public Directory {
   Promise<control::JoinReply> join_reply_;
   Promise<> aborted_;
   Promise<> left_;
+  Promise<std::shared_ptr<const control::Retired>> retired_;
   bool is_external_rank_;
 };
 

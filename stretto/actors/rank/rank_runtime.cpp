@@ -7,6 +7,7 @@
 
 #include <unistd.h>
 
+#include "stretto/actors/diagnosis/stall_diagnoser.hpp"
 #include "stretto/actors/external/rendezvous.hpp"
 #include "stretto/actors/faults/cuttable_link.hpp"
 #include "stretto/actors/faults/executor.hpp"
@@ -21,14 +22,19 @@
 namespace stretto::detail::inline actors {
 namespace {
 
+/// How long a rank of the back end stays once it has left, so that its last messages arrive.
+constexpr Duration linger = std::chrono::seconds(1);
+/// A diagnosis takes longest when a rank does not answer.
+constexpr Duration explanation_timeout = StallDiagnoser::patience + std::chrono::seconds(2);
+
 // The control thread, and all that lives on it.
 struct ControlThread {
-  ControlThread(const Credentials& credentials, std::optional<ExternalRankDuties> external_rank)
+  ControlThread(const Credentials& credentials, std::function<void()> exit,
+                std::optional<ExternalRankDuties> external_rank)
       : link(loop, make_spoke(loop, credentials.star, credentials.node),
              credentials.star.link_timeout),
         system(loop, &link, credentials.node, credentials.star.nodes),
-        membership(
-            system, credentials.beat_interval, [] { std::_Exit(1); }, std::move(external_rank)) {
+        membership(system, credentials.beat_interval, std::move(exit), std::move(external_rank)) {
     loop.start("stretto-control");
   }
   ~ControlThread() { loop.stop(); }
@@ -72,6 +78,8 @@ struct LoopThread {
   AsioLoop loop;
   Timeline timeline;
   std::unique_ptr<Device> device;
+  std::unique_ptr<Device> added_gpu;
+  std::atomic<Device*> newest_device = device.get();
   std::unique_ptr<Fabric> fabric;
   System system;
   std::unique_ptr<Collectives> collectives;
@@ -98,7 +106,10 @@ struct RankRuntime::Parts {
             std::optional<ExternalRankDuties> external_rank = {}) {
     profile.hub_address = credentials.star.hub.address;
     try {
-      job = control.emplace(credentials, std::move(external_rank))
+      const auto exit = [ends = !is_backend] {
+        if (ends) std::_Exit(1);
+      };
+      job = control.emplace(credentials, exit, std::move(external_rank))
                 .membership.join(std::move(profile))
                 .get();
     } catch (const PeerError& error) {
@@ -106,11 +117,12 @@ struct RankRuntime::Parts {
     }
   }
 
-  void join_as_external_rank(const ExternalRank& external_rank, Profile profile) {
-    const auto report = [](const std::string& cause) {
-      write_all(STDERR_FILENO, "stretto: " + cause + "\n");
+  void join_as_external_rank(const ExternalRank& external_rank, Profile profile,
+                             KeyValueStore* store = nullptr) {
+    const auto report = [prints = !is_backend](const std::string& cause) {
+      if (prints) write_all(STDERR_FILENO, "stretto: " + cause + "\n");
     };
-    join(rendezvous.emplace(external_rank).credentials(), std::move(profile),
+    join(rendezvous.emplace(external_rank, store).credentials(), std::move(profile),
          ExternalRankDuties{external_rank.heartbeat_timeout, report});
     job = rendezvous->complete_join(job);
   }
@@ -126,7 +138,7 @@ struct RankRuntime::Parts {
     const Future<> ended = work->system.ended();
     ended.on_ready(work->own.bind([this, ended] {
       if (!ended.error()) return;
-      if (control) control->membership.report(ended.error());
+      if (control && !left) control->membership.report(ended.error());
       work->users.cancel(ended.error());
     }));
     if (!control) return;
@@ -145,7 +157,7 @@ struct RankRuntime::Parts {
   }
 
   bool report(const std::exception_ptr& cause) {
-    if (!control) return false;
+    if (!control || left) return false;
     try {
       control->membership.report(cause).get();
       return true;
@@ -158,6 +170,19 @@ struct RankRuntime::Parts {
     return control ? control->membership.barrier(barrier) : Future<>();
   }
 
+  // The others may go on for hours, in groups without this rank. If they lose rank 0, they lose
+  // the heartbeats too, and only their timeouts are left.
+  void leave_without_the_others() {
+    const Promise<> all_have_left;
+    barrier({.last = true}).then([all_have_left] { all_have_left.fulfil(); });
+    const Future<> over = unless_failed(work->system.ended(), all_have_left.future());
+    if (!over.wait_for(linger) && job.position.rank == 0) {
+      control.value().membership.retire_coordinator().wait_for(linger);
+    }
+    work->system.fail(std::make_exception_ptr(Error("its process group has been destroyed")));
+  }
+
+  bool is_backend = false;
   // These are declared first, so that they outlive the control thread, which reads them.
   std::atomic<bool> stops_gracefully = false;
   std::atomic<int> stop_request = 0;
@@ -168,7 +193,8 @@ struct RankRuntime::Parts {
   control::JoinReply job;
   std::optional<LoopThread> work;
   std::optional<FaultExecutor> fault_executor;
-  bool left = false;
+  /// From then on, a failure of this rank is not one of the job.
+  std::atomic<bool> left = false;
   std::mutex snapshots_mutex;
   std::shared_ptr<Snapshots> snapshots;
 };
@@ -190,11 +216,24 @@ RankRuntime::RankRuntime(DeviceChoice device, const std::optional<std::string>& 
   } else if (external_rank && external_rank->size > 1) {
     parts_->join_as_external_rank(*external_rank, own_profile(std::move(libraries), uses_gpu));
   }
-  try {
+  start([&] {
     if (gpu_obstacle && uses_gpu) throw UsageError("the device is cuda, but " + *gpu_obstacle);
-    parts_->work.emplace(
-        uses_gpu ? open_cuda_device(gpu_for(parts_->job, external_rank)) : make_host_device(),
-        parts_->job, parts_->directory());
+    return uses_gpu ? open_cuda_device(gpu_for(parts_->job, external_rank)) : make_host_device();
+  });
+}
+
+RankRuntime::RankRuntime(const ExternalRank& backend_rank, KeyValueStore& store, Versions libraries)
+    : parts_(std::make_unique<Parts>()) {
+  parts_->is_backend = true;
+  if (backend_rank.size > 1) {
+    parts_->join_as_external_rank(backend_rank, own_profile(std::move(libraries), false), &store);
+  }
+  start(&make_host_device);
+}
+
+void RankRuntime::start(const std::function<std::unique_ptr<Device>()>& open_device) {
+  try {
+    parts_->work.emplace(open_device(), parts_->job, parts_->directory());
   } catch (const std::exception& error) {
     if (!parts_->report(std::current_exception())) throw;
     if (dynamic_cast<const UsageError*>(&error)) throw ReportedError<UsageError>(error.what());
@@ -202,7 +241,7 @@ RankRuntime::RankRuntime(DeviceChoice device, const std::optional<std::string>& 
   }
   parts_->connect_failures();
   // NCCL's calls must all come from one thread.
-  parts_->work->loop.allow_inline_progress(!uses_gpu);
+  parts_->work->loop.allow_inline_progress(device().memory() == MemoryKind::host);
   parts_->work->loop.start("stretto-loop");
   if (auto& control = parts_->control) {
     control->membership.observe([&recorder = collectives().recorder()] { return recorder.read(); });
@@ -220,11 +259,21 @@ const RankPosition& RankRuntime::position() const { return parts_->job.position;
 Duration RankRuntime::stall_timeout() const { return parts_->job.stall_timeout; }
 const std::string& RankRuntime::interface() const { return parts_->job.interface; }
 System& RankRuntime::system() { return parts_->work->system; }
-Device& RankRuntime::device() { return *parts_->work->device; }
+Device& RankRuntime::device() { return *parts_->work->newest_device; }
 Timeline& RankRuntime::timeline() { return parts_->work->timeline; }
 Scope& RankRuntime::scope() { return parts_->work->users; }
 Collectives& RankRuntime::collectives() { return *parts_->work->collectives; }
 Fabric& RankRuntime::fabric() { return *parts_->work->fabric; }
+
+void RankRuntime::add_gpu(int index) {
+  LoopThread& work = *parts_->work;
+  GpuRequest request = gpu_for(parts_->job, std::nullopt);
+  request.index = index;
+  work.added_gpu = open_cuda_device(request);
+  work.loop.allow_inline_progress(false);
+  scope().submit([&work] { work.collectives->add_gpu(*work.added_gpu); }).get();
+  work.newest_device = work.added_gpu.get();
+}
 
 FaultEffects RankRuntime::reach(FaultPoint point, std::int64_t step) {
   return parts_->fault_executor ? parts_->fault_executor->reach(point, step) : FaultEffects{};
@@ -242,10 +291,26 @@ bool RankRuntime::fail(const std::exception_ptr& cause) {
   return reported;
 }
 
+std::string RankRuntime::fail_and_explain(const std::exception_ptr& cause) {
+  system().fail(cause);
+  const Future<> ended = system().ended();
+  ended.wait_for(explanation_timeout);
+  std::exception_ptr first = ended.error() ? ended.error() : cause;
+  if (auto& control = parts_->control; control && !parts_->left) {
+    control->membership.report(first).wait_for(explanation_timeout);
+    if (const std::exception_ptr verdict = control->membership.aborted().error()) first = verdict;
+  }
+  return message_of(first);
+}
+
 void RankRuntime::leave() {
   if (parts_->left) return;
   const Future<> ended = system().ended();
   unless_failed(ended, scope().submit([this] { return collectives().close(); })).get();
+  if (parts_->is_backend) {
+    parts_->left = true;
+    return parts_->leave_without_the_others();
+  }
   unless_failed(ended, parts_->barrier({})).get();
   shut_down(system(), stall_timeout()).get();
   // A rank's last messages can leave only while its peers still drive their transports.

@@ -19,6 +19,11 @@
 #include "stretto/runtime/transport.hpp"
 #include "stretto/transports/collectives.hpp"
 
+namespace stretto::detail::inline launch {
+struct ExternalRank;
+class KeyValueStore;
+}  // namespace stretto::detail::inline launch
+
 namespace stretto::detail::inline actors {
 
 struct AgreedStep;
@@ -38,6 +43,9 @@ class RankRuntime {
   /// the caller's, which must be the same on every rank.
   explicit RankRuntime(DeviceChoice device, const std::optional<std::string>& gpu_obstacle = {},
                        Versions libraries = {});
+  /// Joins a job of the torch.distributed back end, whose ranks meet through the store. A process
+  /// may be in several of these, beside its launcher's. The rank is on the CPU until add_gpu().
+  RankRuntime(const ExternalRank& backend_rank, KeyValueStore& store, Versions libraries);
   /// Without leave(), the job counts this rank as failed.
   ~RankRuntime();
   RankRuntime(const RankRuntime&) = delete;
@@ -50,6 +58,8 @@ class RankRuntime {
 
   System& system();
   Device& device();
+  /// Makes that GPU the device of a rank that was on the CPU. Call it at most once.
+  void add_gpu(int index);
   Timeline& timeline();
   /// For other threads to reach the loop. It is cancelled with the cause if the rank fails.
   Scope& scope();
@@ -66,8 +76,11 @@ class RankRuntime {
   /// Fails this rank, and so the job. Returns once the coordinator knows. True if the coordinator
   /// prints the report, so that the caller should not.
   bool fail(const std::exception_ptr& cause);
-  /// Waits for every rank to leave, serving their messages meanwhile, then stops the actors.
-  /// Throws if the job fails first.
+  /// Fails this rank too, and returns the job's first cause in the coordinator's words. If that has
+  /// not answered in a few seconds, it returns the words of this rank's own first cause.
+  std::string fail_and_explain(const std::exception_ptr& cause);
+  /// Waits for every rank to leave, serving their messages meanwhile, then stops the actors. A rank
+  /// of the back end waits only for a moment. Throws if the job fails first.
   void leave();
 
   /// How often the job's ranks have been started again.
@@ -99,6 +112,8 @@ class RankRuntime {
 
  private:
   struct Parts;
+  void start(const std::function<std::unique_ptr<Device>()>& open_device);
+
   std::unique_ptr<Parts> parts_;
 };
 

@@ -161,6 +161,22 @@ std::optional<ExternalRank> find_external_rank(const Environment& environment) {
   return external_rank;
 }
 
+ExternalRank backend_rank(Rank rank, int size, Duration timeout, const Environment& environment) {
+  if (size > max_ranks) {
+    throw UsageError(fmt::format("a job has at most {} ranks, not {}", max_ranks, size));
+  }
+  const Reader read(environment);
+  return {.launcher = process_group.name,
+          .rank = rank,
+          .size = size,
+          .master = read.text("MASTER_ADDR"),
+          .secret = read.text(secret_variable),
+          .heartbeat_timeout =
+              read.seconds(heartbeat_timeout_variable, ExternalRank{}.heartbeat_timeout),
+          .stall_timeout = timeout,
+          .is_backend = true};
+}
+
 Duration stall_timeout_of_external_ranks(const Environment& environment) {
   return Reader(environment).seconds(stall_timeout_variable, ExternalRank{}.stall_timeout);
 }

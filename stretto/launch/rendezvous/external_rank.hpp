@@ -51,6 +51,9 @@ struct ExternalRank {
   std::string local_folder;
   Duration heartbeat_timeout = std::chrono::seconds(10);
   Duration stall_timeout = std::chrono::minutes(10);
+  /// The job is that of the torch.distributed back end, and the process outlives it. So a failure
+  /// is only an exception, with no report and no exit, and a rank leaves without the others.
+  bool is_backend = false;
 
   /// Whether the launcher says that all ranks share a host. They may do so even if it does not say.
   bool is_on_one_host() const { return local_size == size; }
@@ -65,6 +68,10 @@ using Environment = std::function<const char*(const char* name)>;
 /// Gives nothing if no such launcher started this process. If launchers are nested, the innermost
 /// counts. Throws UsageError if its variables make no sense.
 std::optional<ExternalRank> find_external_rank(const Environment& environment = &std::getenv);
+
+/// A rank of the torch.distributed back end. No launcher's variables count for it.
+ExternalRank backend_rank(Rank rank, int size, Duration timeout,
+                          const Environment& environment = &std::getenv);
 
 /// The stall timeout that an external rank would have, from STRETTO_STALL_TIMEOUT.
 Duration stall_timeout_of_external_ranks(const Environment& environment = &std::getenv);

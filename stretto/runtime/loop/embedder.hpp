@@ -15,6 +15,8 @@ class Embedder {
   virtual void while_waiting() {}
   /// Lets go of the program's memory, on any thread. It must not block.
   virtual void release(std::shared_ptr<void> owner) { owner.reset(); }
+  /// Frees what release() has put off. Called by a thread of the program, which may block.
+  virtual void free_released() {}
   /// Throws an error of Stretto's in a form that autograd hands to the program whole.
   [[noreturn]] virtual void throw_through_autograd(const std::exception_ptr& error) {
     std::rethrow_exception(error);

@@ -36,18 +36,23 @@ void FutureState::subscribe(std::function<void()> callback) {
   callback();
 }
 
-void FutureState::wait() {
-  if (settled()) return;
+bool FutureState::wait(Duration timeout) {
+  if (settled()) return true;
   if (Scope::current()) {
     throw UsageError("an actor may not block its loop: use co_await instead of get()");
   }
+  const auto now = &std::chrono::steady_clock::now;
+  const TimePoint deadline = later(now(), timeout);
   InlineProgress::run_until([this] { return settled(); });
   std::unique_lock lock(mutex_);
-  while (!changed_.wait_for(lock, between_calls_to_embedder, [this] { return settled(); })) {
+  while (!changed_.wait_until(lock, std::min(deadline, now() + between_calls_to_embedder),
+                              [this] { return settled(); })) {
     lock.unlock();
     embedder().while_waiting();
+    if (now() >= deadline) return settled();
     lock.lock();
   }
+  return true;
 }
 
 }  // namespace detail::inline runtime

@@ -4,239 +4,43 @@
 #include <numeric>
 #include <set>
 
-#include <ATen/ATen.h>
 #include <fmt/ranges.h>
-#include <torch/csrc/autograd/custom_function.h>
 
 #include "stretto/runtime/loop/asio_loop.hpp"
-#include "stretto/runtime/loop/embedder.hpp"
 #include "stretto/runtime/loop/inline_progress.hpp"
-#include "stretto/tensors/rank_context.hpp"
-#include "stretto/tensors/tensor_buffer.hpp"
-#include "stretto/tensors/torch_internals.hpp"
+#include "stretto/tensors/collectives/differentiable.hpp"
 
 namespace stretto {
 namespace {
 
-using detail::CallOptions;
-using detail::Collectives;
-using detail::DType;
-using detail::Group;
-using detail::InlineProgress;
+using detail::pending;
 using detail::RankContext;
+using detail::WorldAccess;
 
-at::Tensor packed(const at::Tensor& tensor) {
-  if (!tensor.defined() || tensor.layout() != at::kStrided) {
-    throw UsageError("a collective takes a tensor that is defined and dense");
+detail::TensorGroup tensor_group(const World& world) {
+  return {WorldAccess::rank_context(world), WorldAccess::group(world), world.rank()};
+}
+
+detail::Communicator communicator_of(const World& world) {
+  return {WorldAccess::rank_context(world), WorldAccess::group(world)};
+}
+
+/// For a call that writes into the caller's tensor.
+detail::Communicator without_gradient(const World& world, const at::Tensor& input,
+                                      std::string_view call) {
+  if (detail::needs_gradient(input)) {
+    throw UsageError(fmt::format(
+        "{0}_into would drop the gradient of its input: detach that, or call {0}", call));
   }
-  return tensor.detach().contiguous();
+  return communicator_of(world);
 }
 
-// The label is part of a call's signature, so ranks whose tensors differ only in shape or type
-// are told so.
-CallOptions labelled(const at::Tensor& tensor, std::string_view purpose) {
-  return {.label = fmt::format("{}{}{}", purpose, c10::toString(tensor.scalar_type()),
-                               tensor.sizes().vec())};
-}
-
-struct TensorGroup;
-/// Gives the gradient of a call's input. It is a collective too.
-using Adjoint = std::function<at::Tensor(const TensorGroup& peers, const at::Tensor& gradient)>;
-
-/// A World's ranks, and their collectives. Each call's backward is its adjoint, so a rank's input
-/// gets the gradient of the sum of all ranks' losses.
-struct TensorGroup {
-  Pending all_reduce(const at::Tensor& tensor, Reduction reduction) const;
-  Pending broadcast(const at::Tensor& tensor, Rank root) const;
-  Pending all_gather(const at::Tensor& tensor) const;
-  Pending reduce_scatter(const at::Tensor& tensor, Reduction reduction) const;
-
-  /// Starts `call`, which fills `result`, and gives `output` its place in the graph if there is an
-  /// adjoint. `output` is the input itself if the call is in place.
-  template <class Call>
-  Pending start(Call call, const at::Tensor& input, const at::Tensor& result, at::Tensor output,
-                Adjoint adjoint) const;
-
-  std::shared_ptr<RankContext> rank_context;
-  Group group;
-  Rank rank = 0;
-  /// In backward, it says which call's gradient this is, so that ranks cannot mix up two.
-  std::string purpose;
-};
-
-TensorGroup tensor_group(const World& world) {
-  return {detail::WorldAccess::rank_context(world), detail::WorldAccess::group(world),
-          world.rank()};
-}
-
-/// What backward needs of a call. It holds the rank weakly, or a graph would keep it in the job.
-struct RecordedCall : torch::CustomClassHolder {
-  std::weak_ptr<RankContext> rank_context;
-  Group group;
-  Rank rank = 0;
-  Adjoint adjoint;
-  /// The call's position in the group's call log. The loop sets it as the call starts.
-  std::shared_ptr<std::uint64_t> position = std::make_shared<std::uint64_t>();
-};
-
-struct CollectiveBackward : torch::autograd::Function<CollectiveBackward> {
-  static at::Tensor forward(torch::autograd::AutogradContext* context, const at::Tensor& input,
-                            const at::Tensor* output,
-                            const c10::intrusive_ptr<RecordedCall>& call) {
-    context->saved_data["call"] = c10::IValue::make_capsule(call);
-    if (output->is_same(input)) context->mark_dirty({input});
-    return *output;
-  }
-
-  static torch::autograd::variable_list backward(torch::autograd::AutogradContext* context,
-                                                 const torch::autograd::variable_list& gradients) {
-    const auto call =
-        c10::static_intrusive_pointer_cast<RecordedCall>(context->saved_data["call"].toCapsule());
-    const at::Tensor gradient = detail::under_autograd([&] {
-      const std::shared_ptr<RankContext> rank_context = call->rank_context.lock();
-      if (!rank_context)
-        throw UsageError("backward reached a collective of a job that this rank has left");
-      const TensorGroup peers{rank_context, call->group, call->rank,
-                              fmt::format("the gradient of call {}, ", *call->position + 1)};
-      // Sums are in fp32 at least. Autograd converts the result back.
-      const at::Tensor& own = gradients.front();
-      return call->adjoint(peers, own.to(at::promote_types(own.scalar_type(), at::kFloat)));
-    });
-    return {gradient, {}, {}};
-  }
-};
-
-bool needs_gradient(const at::Tensor& tensor) {
-  return at::GradMode::is_enabled() && tensor.requires_grad();
-}
-
-// An in-place call on a parameter, or on a view of one, only sets its value and has no gradient.
-bool needs_gradient_in_place(const at::Tensor& tensor) {
-  return needs_gradient(tensor) && !tensor.is_leaf() &&
-         !(tensor.is_view() && detail::base_of_view(tensor).is_leaf());
-}
-
-// The derivative of the combined tensors by this rank's. Ranks that tie share the gradient.
-at::Tensor slope(const TensorGroup& peers, const at::Tensor& own, Reduction reduction,
-                 at::ScalarType type) {
-  const at::Tensor all = peers.all_gather(own).wait().to(type);
-  if (reduction == Reduction::product) {
-    all[peers.rank].fill_(1);
-    return all.prod(0);
-  }
-  const at::Tensor wins =
-      (all == (reduction == Reduction::max ? all.amax(0) : all.amin(0))).to(type);
-  return wins[peers.rank] / wins.sum(0);
-}
-
-// `of_sum` is the adjoint that the call would have if its reduction were a sum.
-Adjoint through(Reduction reduction, const at::Tensor& data, Adjoint of_sum) {
-  if (reduction == Reduction::sum) return of_sum;
-  return [=, own = data.clone()](const TensorGroup& peers, const at::Tensor& gradient) {
-    if (at::GradMode::is_enabled()) {
-      throw UsageError("create_graph cannot pass through a reduction other than sum");
-    }
-    const at::Tensor total = of_sum(peers, gradient);
-    return total * slope(peers, own, reduction, total.scalar_type());
-  };
-}
-
-at::Tensor summed(const TensorGroup& peers, const at::Tensor& gradient) {
-  return peers.all_reduce(gradient.clone(at::MemoryFormat::Contiguous), Reduction::sum).wait();
-}
-
-// The node is made now and not in wait(), so that backward has the reverse order of the calls on
-// every rank, in whatever order they are waited for.
+/// Makes the call and waits for it, with the loop running on this thread meanwhile.
 template <class Call>
-Pending TensorGroup::start(Call call, const at::Tensor& input, const at::Tensor& result,
-                           at::Tensor output, Adjoint adjoint) const {
-  const bool is_in_place = output.is_same(input);
-  std::shared_ptr<std::uint64_t> position;
-  if (adjoint) {
-    const auto recorded = c10::make_intrusive<RecordedCall>();
-    recorded->rank_context = rank_context;
-    recorded->group = group;
-    recorded->rank = rank;
-    recorded->adjoint = std::move(adjoint);
-    position = recorded->position;
-    // The loop holds `result`, and must not hold the graph.
-    const at::Tensor alias = is_in_place ? input : result.variable_data();
-    output = CollectiveBackward::apply(input, &alias, recorded);
-  }
-  const Future<Buffer> done = rank_context->submit(
-      [call = std::move(call), position, group = group](Collectives& collectives) {
-        if (position) *position = collectives.call_log().position(group.members);
-        return call(collectives, group);
-      });
-  if (!result.is_cpu()) rank_context->await_launches();
-  return Pending([=, rank_context = rank_context] {
-    rank_context->wait_on_stream(done);
-    if (is_in_place && !output.is_contiguous()) output.detach().copy_(result);
-    return output;
-  });
-}
-
-Pending TensorGroup::all_reduce(const at::Tensor& tensor, Reduction reduction) const {
-  const at::Tensor data = packed(tensor);
-  // First, so that the call waits for its copy of the data too.
-  Adjoint adjoint = needs_gradient_in_place(tensor) ? through(reduction, data, summed) : nullptr;
-  auto call = [reduction, buffer = rank_context->to_buffer(data), options = labelled(data, purpose),
-               dtype = detail::dtype_of(data.scalar_type())](Collectives& collectives,
-                                                             const Group& ranks) {
-    return collectives.all_reduce(ranks, buffer, dtype, reduction, options);
-  };
-  return start(call, tensor, data, tensor, std::move(adjoint));
-}
-
-Pending TensorGroup::broadcast(const at::Tensor& tensor, Rank root) const {
-  const at::Tensor data = packed(tensor);
-  auto call = [root, buffer = rank_context->to_buffer(data), options = labelled(data, purpose)](
-                  Collectives& collectives, const Group& ranks) {
-    return collectives.broadcast(ranks, buffer, DType::uint8, ranks.members[root], options);
-  };
-  // The others' zeros stay in the graph, so that all ranks make the same calls under create_graph.
-  const auto adjoint = [root](const TensorGroup& peers, const at::Tensor& gradient) {
-    const at::Tensor total = summed(peers, gradient);
-    return total.masked_fill(at::full({}, peers.rank != root, total.options().dtype(at::kBool)), 0);
-  };
-  return start(call, tensor, data, tensor,
-               needs_gradient_in_place(tensor) ? Adjoint(adjoint) : nullptr);
-}
-
-Pending TensorGroup::all_gather(const at::Tensor& tensor) const {
-  const at::Tensor data = packed(tensor);
-  std::vector<std::int64_t> shape = data.sizes().vec();
-  shape.insert(shape.begin(), std::ssize(group.members));
-  const at::Tensor result = at::empty(shape, data.options());
-  auto call = [shard = rank_context->to_buffer(data), whole = rank_context->to_buffer(result),
-               options = labelled(data, purpose)](Collectives& collectives, const Group& ranks) {
-    return collectives.all_gather(ranks, shard, whole, DType::uint8, options);
-  };
-  const auto adjoint = [](const TensorGroup& peers, const at::Tensor& gradient) {
-    return peers.reduce_scatter(gradient, Reduction::sum).wait();
-  };
-  return start(call, tensor, result, result, needs_gradient(tensor) ? Adjoint(adjoint) : nullptr);
-}
-
-Pending TensorGroup::reduce_scatter(const at::Tensor& tensor, Reduction reduction) const {
-  const at::Tensor data = packed(tensor);
-  if (const auto size = std::ssize(group.members); data.dim() == 0 || data.size(0) != size) {
-    throw UsageError(fmt::format("reduce_scatter on {} ranks needs a tensor of {} rows, not {}",
-                                 size, size, data.sizes().vec()));
-  }
-  const at::Tensor result = at::empty(data.sizes().slice(1), data.options());
-  // A copy, because the call may use its input as scratch space.
-  auto call = [reduction, whole = rank_context->to_buffer(data.clone()),
-               shard = rank_context->to_buffer(result), options = labelled(data, purpose),
-               dtype = detail::dtype_of(data.scalar_type())](Collectives& collectives,
-                                                             const Group& ranks) {
-    return collectives.reduce_scatter(ranks, whole, shard, dtype, reduction, options);
-  };
-  const auto gathered = [](const TensorGroup& peers, const at::Tensor& gradient) {
-    return peers.all_gather(gradient).wait();
-  };
-  return start(call, tensor, result, result,
-               needs_gradient(tensor) ? through(reduction, data, gathered) : nullptr);
+auto blocking(const World& world, const Call& call) {
+  const detail::InlineProgress inline_progress(
+      WorldAccess::rank_context(world)->runtime().scope().loop());
+  return call().wait();
 }
 
 }  // namespace
@@ -288,9 +92,6 @@ Pending World::all_reduce_async(const at::Tensor& tensor, Reduction reduction) c
 }
 
 Pending World::broadcast_async(const at::Tensor& tensor, Rank root) const {
-  if (root < 0 || root >= size()) {
-    throw UsageError(fmt::format("cannot broadcast from rank {} of {}", root, size()));
-  }
   return tensor_group(*this).broadcast(tensor, root);
 }
 
@@ -302,40 +103,112 @@ Pending World::reduce_scatter_async(const at::Tensor& tensor, Reduction reductio
   return tensor_group(*this).reduce_scatter(tensor, reduction);
 }
 
-Pending World::barrier_async() const {
-  const Future<> call =
-      rank_context_->submit([group = Group{members_, lane_}](Collectives& collectives) {
-        return collectives.barrier(group, {});
-      });
-  return Pending([rank_context = rank_context_, call] {
-    rank_context->wait(call);
-    return at::Tensor();
-  });
+Pending World::reduce_async(const at::Tensor& tensor, Rank root, Reduction reduction) const {
+  return tensor_group(*this).reduce(tensor, root, reduction);
+}
+
+Pending World::gather_async(const at::Tensor& tensor, Rank root) const {
+  return tensor_group(*this).gather(tensor, root);
+}
+
+Pending World::scatter_async(const at::Tensor& tensor, Rank root) const {
+  return tensor_group(*this).scatter(tensor, root);
+}
+
+Pending World::all_to_all_async(const at::Tensor& tensor, at::IntArrayRef send_rows,
+                                at::IntArrayRef receive_rows) const {
+  return tensor_group(*this).all_to_all(tensor, send_rows, receive_rows);
+}
+
+Pending World::barrier_async() const { return pending(communicator_of(*this).barrier()); }
+
+Pending World::all_gather_into_async(const at::Tensor& output, const at::Tensor& tensor) const {
+  return pending(without_gradient(*this, tensor, "all_gather").all_gather(output, tensor), output);
+}
+
+Pending World::reduce_scatter_into_async(const at::Tensor& output, const at::Tensor& tensor,
+                                         Reduction reduction) const {
+  return pending(
+      without_gradient(*this, tensor, "reduce_scatter").reduce_scatter(output, tensor, reduction),
+      output);
+}
+
+Pending World::all_to_all_into_async(const at::Tensor& output, const at::Tensor& tensor,
+                                     at::IntArrayRef send_rows,
+                                     at::IntArrayRef receive_rows) const {
+  return pending(without_gradient(*this, tensor, "all_to_all")
+                     .all_to_all(detail::split_rows(output, receive_rows, size()),
+                                 detail::split_rows(tensor, send_rows, size())),
+                 output);
+}
+
+Pending World::send_async(const at::Tensor& tensor, Rank to, int tag) const {
+  return pending(communicator_of(*this).send(tensor, to, tag), tensor);
+}
+
+Pending World::receive_async(const at::Tensor& tensor, Rank from, int tag) const {
+  return pending(communicator_of(*this).receive(tensor, from, tag), tensor);
 }
 
 void World::all_reduce(const at::Tensor& tensor, Reduction reduction) const {
-  const InlineProgress inline_progress(rank_context_->runtime().scope().loop());
-  all_reduce_async(tensor, reduction).wait();
+  blocking(*this, [&] { return all_reduce_async(tensor, reduction); });
 }
 
 void World::broadcast(const at::Tensor& tensor, Rank root) const {
-  const InlineProgress inline_progress(rank_context_->runtime().scope().loop());
-  broadcast_async(tensor, root).wait();
+  blocking(*this, [&] { return broadcast_async(tensor, root); });
 }
 
 at::Tensor World::all_gather(const at::Tensor& tensor) const {
-  const InlineProgress inline_progress(rank_context_->runtime().scope().loop());
-  return all_gather_async(tensor).wait();
+  return blocking(*this, [&] { return all_gather_async(tensor); });
 }
 
 at::Tensor World::reduce_scatter(const at::Tensor& tensor, Reduction reduction) const {
-  const InlineProgress inline_progress(rank_context_->runtime().scope().loop());
-  return reduce_scatter_async(tensor, reduction).wait();
+  return blocking(*this, [&] { return reduce_scatter_async(tensor, reduction); });
+}
+
+void World::reduce(const at::Tensor& tensor, Rank root, Reduction reduction) const {
+  blocking(*this, [&] { return reduce_async(tensor, root, reduction); });
+}
+
+at::Tensor World::gather(const at::Tensor& tensor, Rank root) const {
+  return blocking(*this, [&] { return gather_async(tensor, root); });
+}
+
+at::Tensor World::scatter(const at::Tensor& tensor, Rank root) const {
+  return blocking(*this, [&] { return scatter_async(tensor, root); });
+}
+
+at::Tensor World::all_to_all(const at::Tensor& tensor, at::IntArrayRef send_rows,
+                             at::IntArrayRef receive_rows) const {
+  return blocking(*this, [&] { return all_to_all_async(tensor, send_rows, receive_rows); });
 }
 
 void World::barrier() const {
-  const InlineProgress inline_progress(rank_context_->runtime().scope().loop());
-  barrier_async().wait();
+  blocking(*this, [&] { return barrier_async(); });
+}
+
+void World::all_gather_into(const at::Tensor& output, const at::Tensor& tensor) const {
+  blocking(*this, [&] { return all_gather_into_async(output, tensor); });
+}
+
+void World::reduce_scatter_into(const at::Tensor& output, const at::Tensor& tensor,
+                                Reduction reduction) const {
+  blocking(*this, [&] { return reduce_scatter_into_async(output, tensor, reduction); });
+}
+
+void World::all_to_all_into(const at::Tensor& output, const at::Tensor& tensor,
+                            at::IntArrayRef send_rows, at::IntArrayRef receive_rows) const {
+  blocking(*this, [&] { return all_to_all_into_async(output, tensor, send_rows, receive_rows); });
+}
+
+void World::send(const at::Tensor& tensor, Rank to, int tag) const {
+  blocking(*this, [&] { return send_async(tensor, to, tag); });
+}
+
+Rank World::receive(const at::Tensor& tensor, std::optional<Rank> from, int tag) const {
+  std::optional<detail::Work> work;
+  blocking(*this, [&] { return work.emplace(communicator_of(*this).receive(tensor, from, tag)); });
+  return work.value().source();
 }
 
 int run(const std::function<void(World&)>& body, const WorldOptions& options) {
@@ -344,7 +217,7 @@ int run(const std::function<void(World&)>& body, const WorldOptions& options) {
   int status = 1;
   try {
     body(world.emplace(World::join(options)));
-    detail::RankContext& rank_context = *detail::WorldAccess::rank_context(*world);
+    RankContext& rank_context = *WorldAccess::rank_context(*world);
     rank_context.leave();
     return rank_context.runtime().exit_status();
   } catch (const UsageError&) {
@@ -355,7 +228,7 @@ int run(const std::function<void(World&)>& body, const WorldOptions& options) {
   } catch (...) {
     cause = std::current_exception();
   }
-  const bool is_reported = world ? detail::WorldAccess::rank_context(*world)->fail(cause)
+  const bool is_reported = world ? WorldAccess::rank_context(*world)->fail(cause)
                                  : detail::is_a<detail::Reported>(cause);
   if (!is_reported) fmt::print(stderr, "stretto: {}\n", detail::message_of(cause));
   return status;

@@ -29,7 +29,7 @@ at::Tensor as_tensor(const Buffer& buffer, const at::TensorOptions& options) {
       .make_tensor();
 }
 
-DType dtype_of(at::ScalarType type) {
+std::optional<DType> find_dtype(at::ScalarType type) {
   switch (type) {
     case at::kByte:
       return DType::uint8;
@@ -48,10 +48,15 @@ DType dtype_of(at::ScalarType type) {
     case at::kDouble:
       return DType::float64;
     default:
-      throw UsageError(fmt::format(
-          "collectives cannot combine {} tensors: convert to an integer or floating type first",
-          c10::toString(type)));
+      return std::nullopt;
   }
+}
+
+DType dtype_of(at::ScalarType type) {
+  if (const std::optional<DType> dtype = find_dtype(type)) return *dtype;
+  throw UsageError(fmt::format(
+      "collectives cannot combine {} tensors: convert to an integer or floating type first",
+      c10::toString(type)));
 }
 
 }  // namespace stretto::detail::inline tensors

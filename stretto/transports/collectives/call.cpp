@@ -10,14 +10,22 @@ namespace stretto::detail::inline transports {
 namespace {
 
 // Each in the order of its enum.
-constexpr std::array operation_names{"all_gather", "reduce_scatter", "all_reduce",
-                                     "broadcast",  "barrier",        "exchange"};
+constexpr std::array operation_names{"all_gather", "reduce_scatter", "all_reduce", "broadcast",
+                                     "reduce",     "barrier",        "gather",     "scatter",
+                                     "all_to_all", "exchange"};
 constexpr std::array lane_names{"general",  "gather",  "reduce",   "tensor",
                                 "pipeline", "meeting", "snapshot", "checkpoint"};
-constexpr std::array reduction_names{"sum", "product", "min", "max"};
 
 std::string_view name_of(Operation operation) {
   return operation_names.at(static_cast<std::size_t>(operation));
+}
+
+bool starts_at_root(Operation operation) {
+  return operation == Operation::broadcast || operation == Operation::scatter;
+}
+
+bool ends_at_root(Operation operation) {
+  return operation == Operation::reduce || operation == Operation::gather;
 }
 
 bool overlap(const Buffer& one, const Buffer& other) {
@@ -42,6 +50,24 @@ void check_shard(const Call& call, Rank rank) {
   }
 }
 
+void check_parts(const Call& call, Rank rank) {
+  const bool has_all = call.operation == Operation::all_to_all || call.root == rank;
+  const std::size_t expected = has_all ? call.group.members.size() : 0;
+  if ((call.operation != Operation::gather && call.sends.size() != expected) ||
+      (call.operation != Operation::scatter && call.receives.size() != expected)) {
+    refuse(call, fmt::format("rank {} must give {} parts", rank, expected));
+  }
+  if (call.operation != Operation::all_to_all) {
+    for (const Buffer* buffer : call.buffers()) {
+      if (buffer->bytes != call.shard.bytes) refuse(call, "its parts differ in size");
+    }
+  }
+  if (const auto own = call.own_transfer(rank); own && own->first.bytes != own->second.bytes) {
+    refuse(call, fmt::format("rank {} sends itself {} bytes, and expects {}", rank,
+                             own->first.bytes, own->second.bytes));
+  }
+}
+
 void check_peers(const Call& call, Rank rank) {
   for (const auto* transfers : {&call.sends, &call.receives}) {
     for (const Transfer& transfer : *transfers) {
@@ -54,13 +80,14 @@ void check_peers(const Call& call, Rank rank) {
 
 std::string describe_call(const CollectiveSignature& call) {
   std::string text(name_of(call.operation));
-  if (call.operation != Operation::barrier && call.operation != Operation::exchange) {
+  if (call.operation != Operation::barrier && call.operation < Operation::all_to_all) {
     text += fmt::format(" of {} {}", call.bytes / size_of(call.dtype), name_of(call.dtype));
   }
   if (call.reduction != Reduction::sum) {
-    text += fmt::format(" ({})", reduction_names.at(static_cast<std::size_t>(call.reduction)));
+    text += fmt::format(" ({})", transports::name_of(call.reduction));
   }
-  if (call.operation == Operation::broadcast) text += fmt::format(" from rank {}", call.root);
+  if (starts_at_root(call.operation)) text += fmt::format(" from rank {}", call.root);
+  if (ends_at_root(call.operation)) text += fmt::format(" to rank {}", call.root);
   if (!call.label.empty()) text += fmt::format(" for {:?}", call.label);
   if (call.memory == MemoryKind::device) text += " on the GPU";
   if (call.lane != Lane::general) text += fmt::format(" in the {} lane", name_of(call.lane));
@@ -75,9 +102,18 @@ std::string describe_call(const TransferSignature& transfer) {
 
 }  // namespace
 
+bool Call::has_root() const { return starts_at_root(operation) || ends_at_root(operation); }
+
+std::optional<std::pair<Buffer, Buffer>> Call::own_transfer(Rank rank) const {
+  const auto send = std::ranges::find(sends, rank, &Transfer::peer);
+  const auto receive = std::ranges::find(receives, rank, &Transfer::peer);
+  if (send == sends.end() || receive == receives.end()) return std::nullopt;
+  return std::pair(send->buffer, receive->buffer);
+}
+
 std::vector<const Buffer*> Call::buffers() const {
   if (has_shard()) return {&whole, &shard};
-  if (operation == Operation::all_reduce || operation == Operation::broadcast) return {&whole};
+  if (operation < Operation::barrier) return {&whole};
   std::vector<const Buffer*> all;
   for (const auto* transfers : {&sends, &receives}) {
     for (const Transfer& transfer : *transfers) all.push_back(&transfer.buffer);
@@ -86,9 +122,8 @@ std::vector<const Buffer*> Call::buffers() const {
 }
 
 MemoryKind Call::memory() const {
-  if (operation != Operation::exchange) return whole.kind;
-  const std::vector<const Buffer*> all = buffers();
-  return all.empty() ? MemoryKind::host : all.front()->kind;
+  if (!sends.empty()) return sends.front().buffer.kind;
+  return receives.empty() ? whole.kind : receives.front().buffer.kind;
 }
 
 std::string Call::name() const {
@@ -99,7 +134,7 @@ CollectiveSignature Call::signature() const {
   return {.operation = operation,
           .lane = group.lane,
           .memory = memory(),
-          .bytes = (operation == Operation::all_gather ? shard : whole).bytes,
+          .bytes = (operation == Operation::all_gather || has_transfers() ? shard : whole).bytes,
           .dtype = dtype,
           .reduction = reduction,
           .root = root,
@@ -155,12 +190,16 @@ void check_call(const Call& call, Rank rank, int size) {
   if (memory == MemoryKind::device && !is_logged(call.group.lane)) {
     refuse(call, fmt::format("the {} lane takes only host memory", name_of(call.group.lane)));
   }
-  if (call.operation == Operation::broadcast &&
-      std::ranges::count(call.group.members, call.root) == 0) {
+  if (!has_kernel(call.reduction)) refuse(call, "no back end has that reduction");
+  if (call.has_root() && std::ranges::count(call.group.members, call.root) == 0) {
     refuse(call, fmt::format("the root, rank {}, is not in the group", call.root));
   }
   if (call.has_shard()) check_shard(call, rank);
-  check_peers(call, rank);
+  if (call.operation == Operation::exchange) {
+    check_peers(call, rank);
+  } else if (call.has_transfers()) {
+    check_parts(call, rank);
+  }
 }
 
 }  // namespace stretto::detail::inline transports

@@ -13,7 +13,19 @@
 
 namespace stretto::detail::inline transports {
 
-enum class Operation { all_gather, reduce_scatter, all_reduce, broadcast, barrier, exchange };
+enum class Operation {
+  all_gather,
+  reduce_scatter,
+  all_reduce,
+  broadcast,
+  reduce,
+  barrier,
+  // These are made of transfers.
+  gather,
+  scatter,
+  all_to_all,
+  exchange
+};
 
 struct TaggedTransfer : Transfer {
   Fabric::Tag tag = 0;
@@ -24,7 +36,7 @@ struct CollectiveSignature {
   Operation operation = Operation::barrier;
   Lane lane = Lane::general;
   MemoryKind memory = MemoryKind::host;
-  /// The size of one member's input.
+  /// The size of one member's input, or in scatter of its output. In all_to_all it is 0.
   std::uint64_t bytes = 0;
   DType dtype = DType::uint8;
   Reduction reduction = Reduction::sum;
@@ -32,7 +44,7 @@ struct CollectiveSignature {
   std::string label;
 };
 
-/// All that must be equal on the two ranks of one transfer in an exchange.
+/// All that must be equal on the two ranks of one transfer in an exchange or an all_to_all.
 struct TransferSignature {
   Rank from = 0;
   Rank to = 0;
@@ -55,21 +67,25 @@ struct Call {
   Reduction reduction = Reduction::sum;
   Rank root = 0;
   Buffer whole;
-  /// Only in all_gather and reduce_scatter.
+  /// Only in all_gather, reduce_scatter, gather and scatter.
   Buffer shard;
-  /// Only in exchange.
+  /// Only in calls that are made of transfers. Except in exchange, a rank may be its own peer.
   std::vector<TaggedTransfer> sends;
   std::vector<TaggedTransfer> receives;
   /// A hash of the group, the call's place in its order, and its signature, so calls that differ
   /// never exchange a byte. The call's transfers count up from it.
   Fabric::Tag tag = 0;
-  /// The flight recorder's sequences in which it is open: one, or one for each transfer of an
-  /// exchange.
+  /// The flight recorder's sequences in which it is open: the group's, or one for each transfer
+  /// of an exchange.
   std::vector<std::uint64_t> sequences;
 
   bool has_shard() const {
     return operation == Operation::all_gather || operation == Operation::reduce_scatter;
   }
+  bool has_transfers() const { return operation >= Operation::gather; }
+  bool has_root() const;
+  /// What the rank sends to itself, and where that goes.
+  std::optional<std::pair<Buffer, Buffer>> own_transfer(Rank rank) const;
   std::vector<const Buffer*> buffers() const;
   MemoryKind memory() const;
   /// The operation and the label.
@@ -81,6 +97,9 @@ std::string_view name_of(Lane lane);
 
 /// The rank's index among the members, or the number of members if it is not one.
 std::size_t index_of(const std::vector<Rank>& members, Rank rank);
+
+/// How many calls, and how many messages, a rank may have under way.
+constexpr std::size_t max_pending_calls = std::size_t{1} << 16;
 
 // These throw UsageError.
 void check_members(const std::vector<Rank>& members, Rank rank, int size);

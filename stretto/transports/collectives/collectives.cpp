@@ -7,14 +7,11 @@
 
 #include "stretto/runtime/support/hash.hpp"
 #include "stretto/transports/collectives/backend.hpp"
+#include "stretto/transports/collectives/point_to_point.hpp"
 #include "stretto/transports/collectives/ring_call_log.hpp"
 
 namespace stretto::detail::inline transports {
 namespace {
-
-constexpr std::size_t max_pending_calls = std::size_t{1} << 16;
-
-using Ready = std::shared_ptr<Event>;
 
 std::vector<TaggedTransfer> untagged(const std::vector<Transfer>& transfers) {
   std::vector<TaggedTransfer> tagged;
@@ -23,12 +20,25 @@ std::vector<TaggedTransfer> untagged(const std::vector<Transfer>& transfers) {
   return tagged;
 }
 
+/// Part i goes with member i. A list of the wrong length stays so, for check_call to refuse.
+std::vector<TaggedTransfer> by_member(const Group& group, std::vector<Buffer> parts) {
+  std::vector<TaggedTransfer> transfers;
+  transfers.reserve(parts.size());
+  for (Buffer& part : parts) {
+    const std::size_t index = transfers.size();
+    transfers.push_back(
+        {{index < group.members.size() ? group.members[index] : -1, std::move(part)}});
+  }
+  return transfers;
+}
+
 class OrderedCollectives final : public Collectives {
  public:
   explicit OrderedCollectives(const CollectivesParts& parts)
       : parts_(parts),
         watchdog_(parts),
         call_log_(parts, watchdog_),
+        point_to_point_(parts, watchdog_),
         host_(make_host_backend(parts)),
         device_(parts.device.memory() == MemoryKind::device ? make_nccl_backend(parts) : nullptr),
         scope_(parts.loop),
@@ -63,6 +73,45 @@ class OrderedCollectives final : public Collectives {
         buffer);
   }
 
+  Future<Buffer> reduce(const Group& group, Buffer buffer, DType dtype, Reduction reduction,
+                        Rank root, CallOptions options) override {
+    return submit({Operation::reduce, group, std::move(options), dtype, reduction, root, buffer},
+                  buffer);
+  }
+
+  Future<Ready> gather(const Group& group, Buffer shard, std::vector<Buffer> parts, DType dtype,
+                       Rank root, CallOptions options) override {
+    return submit({.operation = Operation::gather,
+                   .group = group,
+                   .options = std::move(options),
+                   .dtype = dtype,
+                   .root = root,
+                   .shard = shard,
+                   .sends = {{{root, shard}}},
+                   .receives = by_member(group, std::move(parts))});
+  }
+
+  Future<Ready> scatter(const Group& group, std::vector<Buffer> parts, Buffer shard, DType dtype,
+                        Rank root, CallOptions options) override {
+    return submit({.operation = Operation::scatter,
+                   .group = group,
+                   .options = std::move(options),
+                   .dtype = dtype,
+                   .root = root,
+                   .shard = shard,
+                   .sends = by_member(group, std::move(parts)),
+                   .receives = {{{root, shard}}}});
+  }
+
+  Future<Ready> all_to_all(const Group& group, std::vector<Buffer> sends,
+                           std::vector<Buffer> receives, CallOptions options) override {
+    return submit({.operation = Operation::all_to_all,
+                   .group = group,
+                   .options = std::move(options),
+                   .sends = by_member(group, std::move(sends)),
+                   .receives = by_member(group, std::move(receives))});
+  }
+
   Future<> barrier(const Group& group, CallOptions options) override {
     return submit({Operation::barrier, group, std::move(options)}).done();
   }
@@ -70,18 +119,32 @@ class OrderedCollectives final : public Collectives {
   Future<std::vector<Buffer>> exchange(const Group& group, std::vector<Transfer> sends,
                                        std::vector<Transfer> receives,
                                        CallOptions options) override {
-    return submit({.operation = Operation::exchange,
-                   .group = group,
-                   .options = std::move(options),
-                   .sends = untagged(sends),
-                   .receives = untagged(receives)})
-        .then([receives = std::move(receives)](const Ready& ready) {
-          std::vector<Buffer> received;
-          for (const Transfer& transfer : receives) {
-            received.emplace_back(transfer.buffer).ready = ready;
-          }
-          return received;
-        });
+    Call call{.operation = Operation::exchange,
+              .group = group,
+              .options = std::move(options),
+              .sends = untagged(sends),
+              .receives = untagged(receives)};
+    receives.insert(receives.end(), sends.begin(), sends.end());
+    return submit(std::move(call)).then([all = std::move(receives)](const Ready& ready) {
+      std::vector<Buffer> buffers;
+      for (const Transfer& transfer : all) buffers.emplace_back(transfer.buffer).ready = ready;
+      return buffers;
+    });
+  }
+
+  Future<> send(const Group& group, TaggedMessage message) override {
+    return point_to_point_.send(group, std::move(message));
+  }
+
+  Future<Rank> receive(const Group& group, TaggedMessage message) override {
+    return point_to_point_.receive(group, std::move(message));
+  }
+
+  void add_gpu(Device& gpu) override {
+    parts_.loop.assert_on_loop();
+    invariant(!device_, "a rank has one GPU");
+    device_ = make_nccl_backend({parts_.loop, parts_.system, parts_.fabric, gpu, parts_.timeline,
+                                 parts_.rank, parts_.size, parts_.stall_timeout});
   }
 
   Future<> launched() const override {
@@ -93,11 +156,13 @@ class OrderedCollectives final : public Collectives {
 
   std::uint64_t sent_bytes() const override {
     parts_.loop.assert_on_loop();
-    return host_->sent_bytes() + (device_ ? device_->sent_bytes() : 0);
+    return host_->sent_bytes() + point_to_point_.sent_bytes() +
+           (device_ ? device_->sent_bytes() : 0);
   }
 
   Future<> close() override {
     call_log_.leave();
+    point_to_point_.leave();
     return scope_.submit([this]() -> Future<> {
       if (pending_calls_ > 0) co_await idle_.future();
       co_await call_log_.verified();
@@ -160,8 +225,8 @@ class OrderedCollectives final : public Collectives {
   }
 
   Channel& channel_of(const Group& group) {
-    const auto [place, is_new] = channels_.try_emplace({group.members, group.lane});
-    if (is_new) place->second.id = hash_of(group.members, group.lane);
+    const auto [place, is_new] = channels_.try_emplace(group);
+    if (is_new) place->second.id = hash_of(group);
     return place->second;
   }
 
@@ -172,9 +237,16 @@ class OrderedCollectives final : public Collectives {
     recorder_.begin(call.sequences.emplace_back(channel.id), call.group.members,
                     is_logged(call.group.lane), signature);
     call.tag = hash_of(channel.id, channel.calls++, hash_bytes(signature));
+    for (auto* transfers : {&call.sends, &call.receives}) {
+      for (TaggedTransfer& transfer : *transfers) transfer.tag = call.tag;
+    }
     if (!is_logged(call.group.lane)) return {};
-    return call_log_.append({call.group.members},
-                            {LogEntry::Kind::collective, std::move(signature), parts_.rank});
+    const Future<> matched =
+        call_log_.append({call.group.members, call.group.identity},
+                         {LogEntry::Kind::collective, std::move(signature), parts_.rank});
+    if (call.operation != Operation::all_to_all) return matched;
+    // Its parts may have any size, so each pair compares those too.
+    return when_all({matched, log_exchange(call, channel)});
   }
 
   /// Only the peers named take part, so each direction of each pair has a sequence of its own.
@@ -182,10 +254,13 @@ class OrderedCollectives final : public Collectives {
     const MemoryKind memory = call.memory();
     std::vector<Future<>> matches;
     const auto log_transfer = [&](TaggedTransfer& transfer, const std::vector<Rank>& pair) {
+      if (transfer.peer == parts_.rank) return;
       std::string signature =
           encode_signature(TransferSignature{pair[0], pair[1], memory, transfer.buffer.bytes});
-      recorder_.begin(call.sequences.emplace_back(hash_of(channel.id, pair)), pair,
-                      is_logged(call.group.lane), signature);
+      if (call.operation == Operation::exchange) {
+        recorder_.begin(call.sequences.emplace_back(hash_of(channel.id, pair)), pair,
+                        is_logged(call.group.lane), signature);
+      }
       transfer.tag = hash_of(channel.id, channel.transfers[pair]++, hash_bytes(signature));
       if (!is_logged(call.group.lane)) return;
       matches.push_back(call_log_.append(
@@ -200,9 +275,10 @@ class OrderedCollectives final : public Collectives {
 
   Future<> execute(Call call, Future<> turn, Promise<Ready> launched, Future<> matched) {
     if (pending_calls_++ == 0) idle_ = {};
-    const Watchdog::Watch watch(watchdog_, [this, &call] { return describe_wait(call); });
+    std::optional<Watchdog::Watch> watch;
     try {
-      co_await turn;
+      co_await turn;  // Until then, an earlier call is watched.
+      watch.emplace(watchdog_, [this, &call] { return describe_wait(call); }, call.options.timeout);
       if (call.options.after) co_await *call.options.after;
       const TimePoint begin = parts_.loop.now();
       const Launch launch =
@@ -249,7 +325,7 @@ class OrderedCollectives final : public Collectives {
     }
     std::string text = fmt::format("in {} with {}", what, describe_ranks(peers));
     if (call.operation != Operation::exchange && is_logged(call.group.lane)) {
-      text += "; " + call_log_.describe_neighbour({call.group.members});
+      text += "; " + call_log_.describe_neighbour({call.group.members, call.group.identity});
     }
     return text;
   }
@@ -261,16 +337,18 @@ class OrderedCollectives final : public Collectives {
     }
     scope_.cancel(cause_);
     call_log_.end(cause_);
+    point_to_point_.end(cause_);
     if (device_) device_->end();
   }
 
   CollectivesParts parts_;
   Watchdog watchdog_;
   RingCallLog call_log_;
+  PointToPoint point_to_point_;
   FlightRecorder recorder_{describe_signature};
   std::unique_ptr<Backend> host_;
   std::unique_ptr<Backend> device_;
-  std::map<std::pair<std::vector<Rank>, Lane>, Channel> channels_;
+  std::map<Group, Channel> channels_;
   Future<> last_on_device_;
   std::size_t pending_calls_ = 0;
   /// Settles when the count above next falls to 0.

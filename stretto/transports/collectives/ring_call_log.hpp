@@ -16,8 +16,8 @@
 
 namespace stretto::detail::inline transports {
 
-/// Names one sequence of entries. Topic 0 is for the whole group, and the others are for transfers
-/// between a pair.
+/// Names one sequence of entries. The topic is the group's identity, or for transfers between a
+/// pair, their channel.
 struct RingName {
   std::vector<Rank> members;
   std::uint64_t topic = 0;

@@ -6,11 +6,12 @@
 
 namespace stretto::detail::inline transports {
 
-Watchdog::Watch::Watch(Watchdog& watchdog, std::function<std::string()> describe)
+Watchdog::Watch::Watch(Watchdog& watchdog, std::function<std::string()> describe,
+                       std::optional<Duration> timeout)
     : watchdog_(watchdog),
       place_(watchdog.waits_.insert(watchdog.waits_.end(),
-                                    {watchdog.parts_.loop.now(), std::move(describe)})) {
-  if (!watchdog.is_armed_) watchdog.check();
+                                    {watchdog.parts_.loop.now(), std::move(describe), timeout})) {
+  if (watchdog.deadline_of(*place_) < watchdog.next_check_) watchdog.check();
 }
 
 Watchdog::Watch::~Watch() {
@@ -18,17 +19,24 @@ Watchdog::Watch::~Watch() {
   watchdog_.last_end_ = watchdog_.parts_.loop.now();
 }
 
+TimePoint Watchdog::deadline_of(const Wait& wait) const {
+  return wait.timeout ? later(wait.since, *wait.timeout)
+                      : later(std::max(last_end_, wait.since), parts_.stall_timeout);
+}
+
 void Watchdog::check() {
-  is_armed_ = !waits_.empty();
-  if (!is_armed_) return;
-  const TimePoint deadline = later(std::max(last_end_, waits_.front().since), parts_.stall_timeout);
-  if (parts_.loop.now() < deadline) {
-    timer_ = parts_.loop.call_at(deadline, [this] { check(); });
+  const auto first =
+      std::ranges::min_element(waits_, {}, [this](const Wait& wait) { return deadline_of(wait); });
+  next_check_ = first == waits_.end() ? TimePoint::max() : deadline_of(*first);
+  if (first == waits_.end()) return;
+  if (parts_.loop.now() < next_check_) {
+    timer_ = parts_.loop.call_at(next_check_, [this] { check(); });
     return;
   }
-  parts_.system.fail(std::make_exception_ptr(
-      StallError(fmt::format("rank {} waited {:g} s {}", parts_.rank,
-                             to_seconds(parts_.stall_timeout), waits_.front().describe()))));
+  const Duration waited = first->timeout.value_or(parts_.stall_timeout);
+  parts_.system.fail(std::make_exception_ptr(StallError(
+      fmt::format("rank {} waited {:g} s {}", parts_.rank, to_seconds(waited), first->describe()),
+      first->timeout)));
 }
 
 }  // namespace stretto::detail::inline transports

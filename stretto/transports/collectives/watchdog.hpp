@@ -1,5 +1,5 @@
 // Gives every wait on other ranks an end. It fails the System once some wait has lasted for the
-// stall timeout, and no other has ended in that time.
+// stall timeout, and no other has ended in that time; or has lasted for a timeout of its own.
 #pragma once
 
 #include <functional>
@@ -14,6 +14,7 @@ class Watchdog {
   struct Wait {
     TimePoint since;
     std::function<std::string()> describe;
+    std::optional<Duration> timeout;
   };
 
  public:
@@ -21,7 +22,8 @@ class Watchdog {
   class Watch {
    public:
     /// `describe` completes "rank 1 waited 10 s ...".
-    Watch(Watchdog& watchdog, std::function<std::string()> describe);
+    Watch(Watchdog& watchdog, std::function<std::string()> describe,
+          std::optional<Duration> timeout = {});
     ~Watch();
     Watch(const Watch&) = delete;
     Watch& operator=(const Watch&) = delete;
@@ -34,6 +36,7 @@ class Watchdog {
   explicit Watchdog(const CollectivesParts& parts) : parts_(parts) {}
 
  private:
+  TimePoint deadline_of(const Wait& wait) const;
   void check();
 
   CollectivesParts parts_;
@@ -42,7 +45,7 @@ class Watchdog {
   TimePoint last_end_;
   /// One timer serves all waits, and outlasts them, so that a call costs no system call.
   Timer timer_;
-  bool is_armed_ = false;
+  TimePoint next_check_ = TimePoint::max();
 };
 
 }  // namespace stretto::detail::inline transports

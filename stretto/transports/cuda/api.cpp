@@ -79,6 +79,7 @@ void load_nccl(CudaApi& api) {
   api.reduce_scatter = STRETTO_SYMBOL(nccl, ncclReduceScatter);
   api.all_reduce = STRETTO_SYMBOL(nccl, ncclAllReduce);
   api.broadcast = STRETTO_SYMBOL(nccl, ncclBroadcast);
+  api.reduce = STRETTO_SYMBOL(nccl, ncclReduce);
   api.send = STRETTO_SYMBOL(nccl, ncclSend);
   api.receive = STRETTO_SYMBOL(nccl, ncclRecv);
 }

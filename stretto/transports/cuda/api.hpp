@@ -52,6 +52,7 @@ struct CudaApi {
   decltype(&ncclReduceScatter) reduce_scatter;
   decltype(&ncclAllReduce) all_reduce;
   decltype(&ncclBroadcast) broadcast;
+  decltype(&ncclReduce) reduce;
   decltype(&ncclSend) send;
   decltype(&ncclRecv) receive;
 

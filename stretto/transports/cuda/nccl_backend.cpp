@@ -30,8 +30,9 @@ std::uint64_t bytes_sent_by(const Call& call, Rank rank) {
     const Rank next = call.group.members[(index_of(call.group.members, rank) + 1) % size];
     return next == call.root ? 0 : call.whole.bytes;
   }
+  if (call.operation == Operation::reduce) return rank == call.root ? 0 : call.whole.bytes;
   std::uint64_t bytes = 0;
-  for (const Transfer& send : call.sends) bytes += send.buffer.bytes;
+  for (const Transfer& send : call.sends) bytes += send.peer == rank ? 0 : send.buffer.bytes;
   return bytes;
 }
 
@@ -56,7 +57,7 @@ class NcclBackend final : public Backend {
     PeerCommunicators peers;
     if (call.operation == Operation::exchange) {
       for (const Rank peer : peers_of(call)) peers[peer] = co_await connect(channel, call, peer);
-    } else if (call.group.members.size() > 1 && call.whole.bytes > 0) {
+    } else if (call.group.members.size() > 1 && (call.has_transfers() || call.whole.bytes > 0)) {
       peers[rank_] = co_await connect(channel, call, rank_);
     }
 
@@ -66,6 +67,9 @@ class NcclBackend final : public Backend {
       device_.wait(channel.stream, buffer->ready);
     }
     if (call.options.after) device_.wait(channel.stream, call.options.after->get().ready);
+    if (const auto own = call.own_transfer(rank_); own && own->first.data != own->second.data) {
+      device_.copy(own->first, own->second, channel.stream);
+    }
     if (!peers.empty()) {
       co_await issue(call, peers, channel.stream);
     } else if (call.operation == Operation::all_gather) {
@@ -128,7 +132,7 @@ class NcclBackend final : public Backend {
   /// Kernels of different communicators must start in one order on all ranks. Where NCCL does not
   /// see to that, one stream does.
   Channel& channel_of(const Group& group) {
-    const auto [place, is_new] = channels_.try_emplace({group.members, group.lane});
+    const auto [place, is_new] = channels_.try_emplace(group);
     if (!is_new) return place->second;
     if (!newest_stream_ || device_.nccl_orders_launches()) newest_stream_ = device_.create_stream();
     place->second.stream = *newest_stream_;
@@ -142,8 +146,7 @@ class NcclBackend final : public Backend {
     const std::vector<Rank> members =
         is_pair ? std::vector{std::min(rank_, peer), std::max(rank_, peer)} : call.group.members;
     Communicator& made = held_.communicators.emplace_back(device_.context(), members);
-    co_await made.open(rank_, *host_,
-                       hash_of(call.group.members, call.group.lane, members, is_pair));
+    co_await made.open(rank_, *host_, hash_of(call.group, members, is_pair));
     co_await warm_up(made, members, peer, channel.stream);
     co_return known = &made;
   }
@@ -172,9 +175,8 @@ class NcclBackend final : public Backend {
   Future<> issue(const Call& call, const PeerCommunicators& peers, Stream stream) {
     {
       const CudaContext::Use use(*device_.context());
-      api_.check(call.operation == Operation::exchange
-                     ? start_exchange(call, peers, handle_of(stream))
-                     : start_collective(call, *peers.at(rank_), handle_of(stream)),
+      api_.check(call.has_transfers() ? start_transfers(call, peers, handle_of(stream))
+                                      : start_collective(call, *peers.at(rank_), handle_of(stream)),
                  "launch " + call.name());
     }
     for (const auto& [peer, communicator] : peers) {
@@ -200,21 +202,26 @@ class NcclBackend final : public Backend {
       case Operation::broadcast:
         return api_.broadcast(whole, whole, count, type, communicator.number_of(call.root), handle,
                               stream);
+      case Operation::reduce:
+        return api_.reduce(whole, whole, count, type, how, communicator.number_of(call.root),
+                           handle, stream);
       default:
         return ncclInvalidUsage;
     }
   }
 
   /// As one NCCL group, or opposing transfers would wait for each other.
-  ncclResult_t start_exchange(const Call& call, const PeerCommunicators& peers,
-                              CUstream stream) const {
+  ncclResult_t start_transfers(const Call& call, const PeerCommunicators& peers,
+                               CUstream stream) const {
     api_.check(api_.start_group(), "start a group");
     ncclResult_t failure = ncclSuccess;
     const auto start_all = [&](const std::vector<TaggedTransfer>& transfers, auto start) {
       for (const Transfer& transfer : transfers) {
-        const Communicator& pair = *peers.at(transfer.peer);
+        if (transfer.peer == rank_) continue;
+        const Communicator& own =
+            *peers.at(call.operation == Operation::exchange ? transfer.peer : rank_);
         const ncclResult_t result = start(transfer.buffer.data, transfer.buffer.bytes, ncclUint8,
-                                          pair.number_of(transfer.peer), pair.handle(), stream);
+                                          own.number_of(transfer.peer), own.handle(), stream);
         if (result != ncclSuccess && result != ncclInProgress) failure = result;
       }
     };
@@ -243,7 +250,7 @@ class NcclBackend final : public Backend {
   const CudaApi& api_;
   /// Carries the communicators' ids.
   std::unique_ptr<Backend> host_;
-  std::map<std::pair<std::vector<Rank>, Lane>, Channel> channels_;
+  std::map<Group, Channel> channels_;
   std::optional<Stream> newest_stream_;
   Held held_;
   std::uint64_t sent_bytes_ = 0;

@@ -53,25 +53,32 @@ class HostBackend final : public Backend {
       case Operation::broadcast:
         if (moves_nothing) return {};
         return is_small ? tree_broadcast(team) : ring_broadcast(team);
+      case Operation::reduce:
+        if (moves_nothing) return {};
+        return is_small ? tree_reduce(team) : ring_reduce(team);
       case Operation::barrier:
         return team.size == 1 ? Future<>() : tree_all_reduce(team);
-      case Operation::exchange:
-        break;
+      default:
+        return transfer(team.call);
     }
-    return exchange(team.call);
   }
 
-  Future<> exchange(const Call& call) {
+  /// Each buffer goes straight to its peer.
+  Future<> transfer(const Call& call) {
     Fabric& fabric = resources_.parts.fabric;
+    const Rank rank = resources_.parts.rank;
     std::vector<Future<>> transfers;
     transfers.reserve(call.receives.size() + call.sends.size());
     for (const TaggedTransfer& receive : call.receives) {
+      if (receive.peer == rank) continue;
       transfers.push_back(fabric.receive(receive.peer, receive.tag, receive.buffer));
     }
     for (const TaggedTransfer& send : call.sends) {
+      if (send.peer == rank) continue;
       resources_.sent_bytes += send.buffer.bytes;
       transfers.push_back(fabric.send(send.peer, send.tag, send.buffer));
     }
+    if (const auto own = call.own_transfer(rank)) copy(own->first, own->second);
     return when_all(transfers);
   }
 

@@ -12,6 +12,7 @@ namespace stretto::detail::inline transports {
 using Kernel = void (*)(const std::byte* left, const std::byte* right, std::byte* out,
                         std::size_t bytes);
 
+/// For a reduction that has_kernel().
 Kernel kernel_for(DType dtype, Reduction reduction);
 
 /// Copies with non-temporal stores, for a target that would leave the cache before it is read.

@@ -2,6 +2,8 @@
 // makes up column c, which goes round the ring on its own; a few columns are under way at once.
 // Range i is summed in the order i+1, i+2, ..., i.
 #include <algorithm>
+#include <array>
+#include <optional>
 
 #include "stretto/transports/host/team.hpp"
 
@@ -78,15 +80,18 @@ Future<> gather(const Column& column, Buffer own) {
   if (size == 1) copy(own, column.chunk(0));
 }
 
+// It writes to `result` alone. One scratch chunk receives a partial sum while the other sends one.
 Future<> reduce(const Column& column, Buffer result) {
   const Team& team = column.team;
   if (team.size == 1) co_return copy(column.chunk(0), result);
-  const ScratchChunk scratch(team.resources);
+  std::array<std::optional<ScratchChunk>, 2> scratch;
+  Buffer outgoing = column.chunk(1);
   for (std::size_t step = 1; step < team.size; ++step) {
     const Buffer own = column.chunk(step + 1);
-    const Buffer partial = scratch.first(own.bytes);
-    co_await column.pass(step - 1, column.chunk(step), partial);
-    team.combine(partial.data, own.data, step + 1 == team.size ? result.data : own.data, own.bytes);
+    const Buffer partial = scratch.at(step % 2).emplace(team.resources).first(own.bytes);
+    co_await column.pass(step - 1, outgoing, partial);
+    outgoing = step + 1 == team.size ? result : partial;
+    team.combine(partial.data, own.data, outgoing.data, own.bytes);
   }
 }
 
@@ -111,6 +116,23 @@ Future<> ring_all_reduce(const Team& team) {
   return for_each_column(team, range_bytes, [](const Column& column) -> Future<> {
     co_await reduce(column, column.chunk(0));
     co_await gather(column, column.chunk(0));
+  });
+}
+
+// Each chunk is summed along the ring, from the member after the root to the root.
+Future<> ring_reduce(const Team& team) {
+  return for_each_column(team, team.call.whole.bytes, [](const Column& column) -> Future<> {
+    const Team& ring = column.team;
+    const std::size_t root = index_of(ring.call.group.members, ring.call.root);
+    const Buffer own = column.chunk_of(ring.call.whole);
+    if (ring.self == (root + 1) % ring.size) {
+      co_return co_await ring.send(ring.self + 1, column.number, own);
+    }
+    const ScratchChunk scratch(ring.resources);
+    const Buffer partial = scratch.first(own.bytes);
+    co_await ring.receive(ring.self + ring.size - 1, column.number, partial);
+    ring.combine(partial.data, own.data, ring.self == root ? own.data : partial.data, own.bytes);
+    if (ring.self != root) co_await ring.send(ring.self + 1, column.number, partial);
   });
 }
 

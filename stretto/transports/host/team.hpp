@@ -55,11 +55,12 @@ struct Team {
 void copy(const Buffer& from, const Buffer& to);
 
 // For large calls: chunks flow round the ring of members, and each link carries the least it can.
-// Four chunks are in flight at once, so a call needs at most 2 MiB of scratch memory.
+// Four chunks are in flight at once, so a call needs at most 4 MiB of scratch memory.
 Future<> ring_all_gather(const Team& team);
 Future<> ring_reduce_scatter(const Team& team);
 Future<> ring_all_reduce(const Team& team);
 Future<> ring_broadcast(const Team& team);
+Future<> ring_reduce(const Team& team);
 
 // For calls of at most one chunk: a logarithmic number of steps. A tree crosses between hosts more
 // often if a host's ranks are not a power of two. Both trees and rings cross once for each rank if
@@ -69,5 +70,6 @@ Future<> tree_reduce_scatter(const Team& team);
 /// With no bytes, it is a barrier.
 Future<> tree_all_reduce(const Team& team);
 Future<> tree_broadcast(const Team& team);
+Future<> tree_reduce(const Team& team);
 
 }  // namespace stretto::detail::inline transports

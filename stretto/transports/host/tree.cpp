@@ -15,8 +15,7 @@ namespace {
 std::size_t middle(const Team& team) { return std::bit_ceil(team.size) / 2; }
 
 // Values go up to the first members of the two halves, which swap them, and come down again.
-Future<> combine_whole(const Team& team, Kernel combine) {
-  const Buffer& own = team.call.whole;
+Future<> combine_whole(const Team& team, Buffer own, Kernel combine) {
   const std::size_t self = team.self;
   const bool leads_a_half = self % middle(team) == 0;
   // The size of the subtree that this member leads, itself included.
@@ -42,13 +41,24 @@ Future<> combine_whole(const Team& team, Kernel combine) {
   co_await when_all(sends);
 }
 
+/// Sums a copy of the whole, and leaves in `result` the bytes of that sum from `offset` on.
+Future<> reduce_into(const Team& team, std::size_t offset, Buffer result) {
+  const ScratchChunk scratch(team.resources);
+  const Buffer sum = scratch.first(team.call.whole.bytes);
+  copy(team.call.whole, sum);
+  co_await combine_whole(team, sum, team.combine);
+  copy(sum.slice(offset, result.bytes), result);
+}
+
 Buffer own_range(const Team& team) {
   return team.call.whole.slice(team.self * team.call.shard.bytes, team.call.shard.bytes);
 }
 
 }  // namespace
 
-Future<> tree_all_reduce(const Team& team) { return combine_whole(team, team.combine); }
+Future<> tree_all_reduce(const Team& team) {
+  return combine_whole(team, team.call.whole, team.combine);
+}
 
 // An all-reduce of bytes, in which each member has zeros outside its own range.
 Future<> tree_all_gather(const Team& team) {
@@ -57,12 +67,16 @@ Future<> tree_all_gather(const Team& team) {
   copy(team.call.shard, own);
   std::fill(whole.data, own.data, std::byte{});
   std::fill(own.data + own.bytes, whole.data + whole.bytes, std::byte{});
-  return combine_whole(team, kernel_for(DType::uint8, Reduction::sum));
+  return combine_whole(team, whole, kernel_for(DType::uint8, Reduction::sum));
 }
 
 Future<> tree_reduce_scatter(const Team& team) {
-  co_await tree_all_reduce(team);
-  copy(own_range(team), team.call.shard);
+  return reduce_into(team, team.self * team.call.shard.bytes, team.call.shard);
+}
+
+Future<> tree_reduce(const Team& team) {
+  const bool is_root = team.call.root == team.resources.parts.rank;
+  return reduce_into(team, 0, is_root ? team.call.whole : Buffer());
 }
 
 // From the largest block down, the member that has the data gives it to the block's other half.

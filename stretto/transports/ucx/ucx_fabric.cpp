@@ -127,12 +127,10 @@ class UcxFabric final : public Fabric {
     scope_.loop().assert_on_loop();
     const Promise<> done;
     Peer& peer = peer_of(from);
-    if (peer.lost) {
-      done.fail(error_of(peer));
-    } else {
-      worker_.receive(from, tag_from(from, tag, key_.get()), buffer, settling(peer, done));
-      when_connected(peer, [] {});  // Only an endpoint can tell that the sender has died.
-    }
+    // A peer that has left in good order may have sent the bytes before it went.
+    worker_.receive(from, tag_from(from, tag, key_.get()), buffer, settling(peer, done));
+    if (peer.lost) worker_.cancel_receives(from);
+    when_connected(peer, [] {});  // Only an endpoint can tell that the sender has died.
     return done.future();
   }
 

@@ -65,7 +65,7 @@ void write_result(const Collective& call, const std::vector<Bytes>& shares, std:
     if (call.how && rank > 0) {
       detail::kernel_for(dtype_of(call.type), reduction_of(*call.how))(
           result.data(), shares[rank].data(), result.data(), result.size());
-    } else if (call.root.value_or(rank) == rank) {
+    } else if (call.how || call.root.value_or(rank) == rank) {
       result.insert(result.end(), shares[rank].begin(), shares[rank].end());
     }
   }
@@ -90,7 +90,8 @@ ncclResult_t collect(const Collective& call, ncclComm_t handle, cudaStream_t str
         expect_apart_or_in_place(input, output,
                                  (call.scatters ? own : 0) - (call.gathers ? own : 0));
         const std::byte* const source = touch(machine, launch, input);
-        std::byte* const target = touch(machine, launch, output);
+        const bool gets_nothing = call.how && call.root.value_or(self.rank) != self.rank;
+        std::byte* const target = gets_nothing ? nullptr : touch(machine, launch, output);
         const auto share_for = [&](int rank) {
           return Bytes(source + (call.scatters ? rank * bytes : 0), bytes);
         };
@@ -114,7 +115,7 @@ ncclResult_t collect(const Collective& call, ncclComm_t handle, cudaStream_t str
                 shares.push_back(is_own ? own_share
                                         : std::as_bytes(std::span(*parts[next++].incoming)));
               }
-              write_result(call, shares, target);
+              if (!gets_nothing) write_result(call, shares, target);
             });
       });
 }
@@ -162,6 +163,12 @@ ncclResult_t ncclAllReduce(const void* input, void* output, std::size_t count, n
 ncclResult_t ncclBroadcast(const void* input, void* output, std::size_t count, ncclDataType_t type,
                            int root, ncclComm_t handle, cudaStream_t stream) {
   return collect({"ncclBroadcast", input, output, count, type, false, false, {}, root}, handle,
+                 stream);
+}
+
+ncclResult_t ncclReduce(const void* input, void* output, std::size_t count, ncclDataType_t type,
+                        ncclRedOp_t how, int root, ncclComm_t handle, cudaStream_t stream) {
+  return collect({"ncclReduce", input, output, count, type, false, false, how, root}, handle,
                  stream);
 }
 

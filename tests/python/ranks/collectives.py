@@ -1,4 +1,4 @@
-"""Gradients through the collectives of a World, against one process."""
+"""The collectives of a World, and gradients through them against one process."""
 
 import pytest
 import torch
@@ -6,6 +6,32 @@ from torch import nn
 from twins import Net, rows, sgd
 
 import stretto
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_each_call_gives_its_result(world, is_async):
+    def call(name, *arguments):
+        if is_async:
+            return getattr(world, f"{name}_async")(*arguments).wait()
+        return getattr(world, name)(*arguments)
+
+    rank, size = world.rank, world.size
+    table = torch.arange(float(size * size)).view(size, size)
+    own, column, mean = table[rank], table[:, rank], table.mean(0)
+    assert call("reduce", own.clone(), 1, "average").equal(mean if rank == 1 else own)
+    assert call("gather", own, 1).equal(table if rank == 1 else table[:0])
+    assert call("scatter", own, 1) == table[1, rank]
+    assert call("all_to_all", own).equal(column)
+    assert call("all_gather_into", torch.empty(size, size), own).equal(table)
+    assert call("reduce_scatter_into", torch.empty(()), own, "average") == mean[rank]
+    to_first, from_all = [size] + [0] * (size - 1), [size * (rank == 0)] * size
+    output = call("all_to_all_into", torch.empty(sum(from_all)), own, to_first, from_all)
+    assert output.equal(table.flatten()[: len(output)])
+
+    sent = world.send_async(own, (rank + 1) % size, 5)
+    call("receive", received := torch.empty(size), (rank - 1) % size, 5)
+    sent.wait()
+    assert sent.is_ready() and received.equal(table[rank - 1])
 
 
 def test_a_contrastive_loss_trains_as_in_one_process(world, sharding):

@@ -1,10 +1,12 @@
-"""Everything that the package uses of PyTorch beyond its public interface, under plain names.
+"""Everything that the packages use of PyTorch beyond its public interface, under plain names.
 
 Any of it may change in a release of PyTorch, and then this file is the one to repair.
 stretto/tensors/torch_internals.hpp does the same for C++.
 """
 
+import inspect
 import multiprocessing
+import traceback
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -154,6 +156,21 @@ def set_is_parameter(tensor: Tensor, is_parameter: bool) -> None:
 def default_store() -> Any:
     """The key-value store of the default process group."""
     return dist.distributed_c10d._get_default_store()
+
+
+def group_being_made_on(backend: str) -> dist.ProcessGroup | None:
+    """The group that PyTorch is asking a back end for, if that one is to serve all its devices."""
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        if frame.f_code.co_name == "_new_process_group_helper":
+            return frame.f_locals.get("pg") if frame.f_locals.get("backend") == backend else None
+    return None
+
+
+def innermost_store(store: Any) -> Any:
+    """The store without the prefixes that process groups put around it."""
+    while hasattr(store, "underlying_store"):
+        store = store.underlying_store
+    return store
 
 
 def spawn_error_file() -> Path | None:

@@ -1,0 +1,47 @@
+"""What a rank does as its process ends."""
+
+import atexit
+import functools
+import multiprocessing.util
+import os
+import pickle
+import sys
+import traceback
+from collections.abc import Callable
+
+from .torch_internals import spawn_error_file
+
+Leave = Callable[[bytes | None, BaseException | None], None]
+
+
+def at_exit(leave: Leave) -> None:
+    """Calls `leave` once as this process ends, and never in a child that it forks.
+
+    If an exception ends the process, `leave` gets its last line, and itself where that is known.
+    """
+    process, error_file = os.getpid(), spawn_error_file()
+
+    @functools.cache
+    def end() -> None:
+        if os.getpid() != process:
+            return
+        cause: BaseException | None = getattr(sys, "last_value", None)
+        text = None
+        if cause is not None:
+            text = "".join(traceback.format_exception_only(cause)).strip()
+        elif error_file is not None and error_file.exists():
+            # mp.spawn shows only that of the rank that exits first, which may be another.
+            raised = str(pickle.loads(error_file.read_bytes()))
+            print(raised, end="", file=sys.stderr, flush=True)
+            text = raised.strip().splitlines()[-1]
+        leave(None if text is None else text.encode(errors="replace"), cause)
+
+    atexit.register(end)
+    if is_child():
+        # Before Python 3.13, a forked child runs only these as it exits.
+        multiprocessing.util.Finalize(None, end, exitpriority=0)
+
+
+def is_child() -> bool:
+    """Whether `multiprocessing` has started this process."""
+    return multiprocessing.parent_process() is not None
