@@ -14,7 +14,8 @@ import uuid
 from pathlib import Path
 
 PATIENCE = 120
-SSHD = "/usr/sbin/sshd"
+# `./dev test` brings its own.
+SSHD = shutil.which("sshd") or "/usr/sbin/sshd"
 SECOND_SSH_PORT = 2222
 # Packets to it vanish.
 BLACK_HOLE = "10.77.0.99"
@@ -38,8 +39,9 @@ def why_no_hosts():
     """What this machine lacks, or None."""
     if os.geteuid() != 0:
         return "making hosts in network namespaces needs root"
-    tools = {"ip": "iproute2", "ssh": "openssh-client", SSHD: "openssh-server"}
-    for tool, package in (tools | {"unshare": "util-linux", "nsenter": "util-linux"}).items():
+    if not shutil.which(SSHD):
+        return "sshd is missing: run the tests through ./dev test"
+    for tool, package in {"ip": "iproute2", "unshare": "util-linux"}.items():
         if not shutil.which(tool):
             return f"{tool} is missing: install {package}"
     attempt = subprocess.run([*UNSHARE, "true"], capture_output=True, text=True, check=False)

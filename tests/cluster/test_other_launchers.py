@@ -17,9 +17,9 @@ ON_TWO_HOSTS = ["--nnodes=2", "--nproc-per-node=2", "--master-addr=a", "--master
 
 @pytest.fixture
 def mpirun(cluster):
-    if not (path := shutil.which("mpirun.openmpi")):
+    if not (path := shutil.which("mpirun")):
         give_up = pytest.fail if os.environ.get("STRETTO_REQUIRE_HOSTS") else pytest.skip
-        give_up("mpirun is missing: install openmpi-bin")
+        give_up("mpirun is missing: run the tests through ./dev test")
     # Open MPI would take the Docker bridge for a way to the other hosts.
     network = ["--mca", "oob_tcp_if_include", "10.77.0.0/24"]
     return [path, "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", *network]
@@ -60,6 +60,21 @@ def test_a_python_trainer_under_torchrun(cluster):
     assert result.returncode == 0, result.stderr
     losses = [float(each) for each in re.findall(r"loss (\S+)", result.stdout)]
     assert len(losses) == 20 and losses[-1] < losses[0] / 10
+
+
+@pytest.mark.parametrize("launcher", ["torchrun", "stretto run"])
+def test_the_backend_across_hosts_that_share_no_file_and_no_secret(cluster, stretto, launcher):
+    a, b, _ = cluster
+    script = [sys.executable, Path(__file__).parents[1] / "backend/plain_script.py", "hsdp"]
+    variables = {"HOME": "/nowhere", "PYTHONPATH": os.environ["PYTHONPATH"]}
+    if launcher == "torchrun":
+        jobs = [
+            host.start(*TORCHRUN, *ON_TWO_HOSTS, f"--node-rank={node}", *script, env=variables)
+            for node, host in enumerate([a, b])
+        ]
+    else:
+        jobs = [a.start(stretto, "run", "--hosts=a:2,b:2", "-xPYTHONPATH", "--", *script)]
+    assert sum(line.endswith("hsdp matches") for line in lines_of(*jobs)) == 4
 
 
 def test_training_under_mpirun(cluster, mpirun, training):

@@ -39,8 +39,8 @@ def unpack(dist, pattern, folder, *flags):
 def configure(folder, *flags):
     project = shutil.copytree(HERE / "project", folder / "project")
     shutil.copy(README_EXAMPLE, project)
-    compilers = ["-DCMAKE_C_COMPILER=clang", "-DCMAKE_CXX_COMPILER=clang++"]
-    succeed("cmake", project, "-B", folder / "build", "-GNinja", *compilers, *flags)
+    # As in the manual, no compiler is named, so CMake takes the system's if there is one.
+    succeed("cmake", project, "-B", folder / "build", "-GNinja", *flags)
     return folder / "build"
 
 
@@ -88,7 +88,7 @@ def test_the_tarball_trains_on_nothing_but_glibc(dist, tmp_path):
 def origin(tmp_path_factory):
     """A repository of the working tree."""
     origin = tmp_path_factory.mktemp("origin")
-    for name in ("apps", "bench", "cmake", "examples", "python", "stretto", "tests"):
+    for name in ("apps", "bench", "cmake", "examples", "python", "stretto", "tests", "tools"):
         shutil.copytree(ROOT / name, origin / name, ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("CMakeLists.txt", "LICENSE", "README.md", "pyproject.toml"):
         shutil.copy(ROOT / name, origin)
@@ -128,6 +128,8 @@ def expect_pip_to_install(folder, *arguments, **variables):
     output = succeed(command, "run", "-n2", "--", python, example, cwd=folder, env={})
     assert float(re.findall(r"loss (\S+)", output)[-1]) < 0.05
     assert (folder / "model.pt").exists()
+    script = [python, ROOT / "tests/backend/plain_script.py", "ddp"]
+    assert succeed(command, "run", "-n2", "--", *script, env={}).count("ddp matches") == 2
     (metadata,) = folder.glob("a venv/lib/*/site-packages/stretto-*.dist-info")
     assert metadata.stem.removeprefix("stretto-") in succeed(command, "--version")
     return command
@@ -136,10 +138,10 @@ def expect_pip_to_install(folder, *arguments, **variables):
 def test_pip_installs_the_wheel(dist, tmp_path):
     command = expect_pip_to_install(tmp_path, *dist.glob("stretto-*.whl"))
     # Under their usual names they would stand in for those of Python's ssl module.
-    carried = [path.name for path in tmp_path.glob("a venv/lib/*/site-packages/stretto/lib/*")]
+    carried = [path.name for path in tmp_path.glob("a venv/lib/*/site-packages/_stretto/lib/*")]
     assert "libssl-stretto.so.3" in carried and not {"libssl.so.3", "libcrypto.so.3"} & {*carried}
     # The loader would share these between it and the libstdc++ that PyTorch has loaded.
-    (own,) = tmp_path.glob("a venv/lib/*/site-packages/stretto/lib/libstdc++-stretto.*")
+    (own,) = tmp_path.glob("a venv/lib/*/site-packages/_stretto/lib/libstdc++-stretto.*")
     assert " UNIQUE " not in succeed("readelf", "--dyn-syms", "--wide", own)
     # As if it were in the conda environment itself.
     for library in Path(sys.prefix, "lib").glob("*.so*"):
