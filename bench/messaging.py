@@ -51,10 +51,10 @@ def open_mpi() -> list[Command]:
     ]
 
 
-def gloo() -> list[Command]:
+def torch_distributed(backend: str) -> list[Command]:
     variables = python_variables("lo") | meeting_at("127.0.0.1")
     # One rank's warning could land in the middle of the other's figure.
-    words = [sys.executable, "-Wignore", "-m", "peers.collectives"]
+    words = [sys.executable, "-Wignore", "-m", "peers.collectives", backend]
     return [Command(words, variables | {"RANK": str(rank)}) for rank in range(RANKS)]
 
 
@@ -115,14 +115,16 @@ def collectives() -> Iterator[tuple[str, Contest]]:
     programs: dict[str, Program] = {
         "open-mpi": open_mpi,
         "stretto": partial(stretto_run, RANKS, "bench_collectives", MALLOC),
-        "gloo": gloo,
+        "backend": partial(torch_distributed, "stretto"),
+        "gloo": partial(torch_distributed, "gloo"),
     }
     operations = ["all-reduce", "all-gather", "reduce-scatter"]
     cases = [(each, "64MiB", Target("stretto", "open-mpi", at_most=1)) for each in operations]
     cases += [(each, "1MiB", Target("stretto", "open-mpi", at_most=2)) for each in operations]
     cases += [("all-reduce", "8B", Target("stretto", "gloo", at_most=1 / 10))]
     settings = "2 ranks of one host, with a malloc that keeps freed memory, in huge pages. "
-    settings += "Open MPI is bound to cores."
+    settings += "Open MPI is bound to cores. The back end and Gloo are called from Python."
+    through_torch = {"64MiB": 1 / 3, "1MiB": 1, "8B": 1 / 5}
     for operation, size, target in cases:
         figure = f"{operation}-{size}"
         unit, scale = ("ms", 1e-3) if size == "64MiB" else ("us", 1)
@@ -130,7 +132,8 @@ def collectives() -> Iterator[tuple[str, Contest]]:
             name: partial(reading, program, figure, scale) for name, program in programs.items()
         }
         title = "a call from the user's thread, on fp32"
-        yield f"collectives/{figure}", Contest(title, unit, entries, [target], 5, settings)
+        targets = [target, Target("backend", "gloo", at_most=through_torch[size])]
+        yield f"collectives/{figure}", Contest(title, unit, entries, targets, 5, settings)
 
 
 def actors() -> Iterator[tuple[str, Contest]]:

@@ -75,9 +75,11 @@ class Peer:
     name: str
     under_torchrun: bool = False
     restartable: bool = False
+    backend: str = "gloo"
 
     def commands(self, work: list[str], link: SlowLink | None) -> list[Command]:
-        program = ["-m", "peers", self.name, *work] + ["--restartable"] * self.restartable
+        program = ["-m", "peers", self.name, f"--backend={self.backend}", *work]
+        program += ["--restartable"] * self.restartable
         variables = python_variables(INTERFACE if link else "lo", *installed(self.name))
         if self.under_torchrun:
             flags = f"--nproc-per-node={RANKS} --max-restarts=1 --monitor-interval=0.01"

@@ -23,8 +23,8 @@ WARM_UP_STEPS = 2
 LIBRARIES = ["fairscale-sdp", "deepspeed-zero2", "deepspeed-zero3"]
 SETTINGS = (
     "2 ranks of 1 thread, fp32, AdamW, clipping at 1. Stretto has its defaults, but takes no "
-    "snapshots unless they are measured. Peers have Gloo, fused AdamW, foreach clipping, "
-    "and a glibc malloc that keeps freed memory, in huge pages. "
+    "snapshots unless they are measured. Peers have Gloo, unless they are on Stretto's back end, "
+    "fused AdamW, foreach clipping, and a glibc malloc that keeps freed memory, in huge pages. "
 )
 DATA_PARALLEL = SETTINGS + "DDP has gradient_as_bucket_view, and each layer is a unit of FSDP."
 
@@ -105,7 +105,12 @@ def step_contest(
 
 
 def peers(*names: str) -> dict[str, Trainer]:
-    return {name: Peer(name) for name in names}
+    """One whose name ends in -on-stretto has Stretto's back end in place of Gloo."""
+    return {
+        name: Peer(base, backend="stretto" if ending else "gloo")
+        for name in names
+        for base, ending, _ in [name.partition("-on-stretto")]
+    }
 
 
 def contests(flags: list[str]) -> dict[str, Contest]:
@@ -119,36 +124,38 @@ def contests(flags: list[str]) -> dict[str, Contest]:
         return Stretto(["--snapshot-every=off", *more, *flags])
 
     # Those whose ratios have the least room take their turns side by side.
-    sharded: dict[str, Trainer] = peers("python-fsdp", "fsdp2", "floor")
+    sharded: dict[str, Trainer] = peers("python-fsdp", "fsdp2", "fsdp2-on-stretto", "floor")
     for mode in ("fsdp", "zero2", "zero1", "ddp"):
         sharded[mode] = alone(f"--sharding={mode}")
     sharded |= peers("torch-ddp", *LIBRARIES)
     always = [Target(mode, "torch-ddp", at_most=1) for mode in ("ddp", "zero1", "zero2")]
     always.append(Target("python-fsdp", "fsdp2", at_most=1 / 1.4))
+    always.append(Target("fsdp", "fsdp2-on-stretto", at_most=1))
+    transport = Target("fsdp2-on-stretto", "fsdp2", at_most=0.8)
     stretto = Stretto(flags)
     return {
         "small": step_contest(
             "a step of 4 layers of width 128, on 6 samples of 64 tokens per rank",
             SMALL,
             sharded,
-            [Target("fsdp", "fsdp2", at_most=1 / 2), *always],
+            [Target("fsdp", "fsdp2", at_most=1 / 2), transport, *always],
         ),
         "medium": step_contest(
             "a step of 8 layers of width 512, on 2 samples of 128 tokens per rank",
             MEDIUM,
             sharded,
-            [Target("fsdp", "fsdp2", 1 / 1.5), Target("fsdp", "floor", 1.03), *always],
+            [Target("fsdp", "fsdp2", 1 / 1.5), Target("fsdp", "floor", 1.03), transport, *always],
         ),
         "slow-link": step_contest(
             "a step of the medium model on 4 samples per rank, over a link of 2 Gbit/s",
             SLOW_LINK,
             sharded,
-            [Target("fsdp", "fsdp2", 1 / 1.8), Target("fsdp", "floor", 1.15), *always],
+            [Target("fsdp", "fsdp2", 1 / 1.8), Target("fsdp", "floor", 1.15), transport, *always],
         ),
         "pipeline": step_contest(
             "a step of the medium model on 8 samples, in a pipeline of 2",
             MEDIUM_8,
-            peers("pipelining")
+            peers("pipelining", "pipelining-on-stretto", "fsdp2-on-stretto")
             | {
                 name: alone("--pipeline=2", f"--schedule={name}")
                 for name in ("1f1b", "zero-bubble")
@@ -164,7 +171,8 @@ def contests(flags: list[str]) -> dict[str, Contest]:
         "tensor": step_contest(
             "a step of the medium model on 8 samples, split between 2 tensor ranks",
             MEDIUM_8,
-            {"stretto": alone("--tensor=2")} | peers("dtensor"),
+            {"stretto": alone("--tensor=2")}
+            | peers("dtensor", "dtensor-on-stretto", "fsdp2-on-stretto"),
             [Target("stretto", "dtensor", at_most=1 / 1.1)],
             SETTINGS + "DTensor splits attention and the MLP, and keeps embeddings whole.",
         ),

@@ -50,18 +50,19 @@ def parse_flags() -> argparse.Namespace:
     parser.add_argument("--micro-batch", type=int, default=1, help="for a pipeline")
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--backend", help="of torch.distributed (nccl or gloo)")
     parser.add_argument("--precision", choices=PRECISIONS, default="fp32")
     parser.add_argument("--compile", metavar="BACKEND", help="compile each layer, and the loss")
     parser.add_argument("--restartable", action="store_true", help="torch-ddp saves every step")
     return parser.parse_args()
 
 
-def join(kind: str) -> torch.device:
+def join(kind: str, backend: str | None) -> torch.device:
     device = torch.device(kind)
     if kind == "cuda":
         device = torch.device(kind, int(os.environ["LOCAL_RANK"]))
         torch.cuda.set_device(device)
-    distributed.init_process_group("nccl" if kind == "cuda" else "gloo")
+    distributed.init_process_group(backend or ("nccl" if kind == "cuda" else "gloo"))
     return device
 
 
@@ -83,7 +84,7 @@ def main() -> None:
     torch.set_num_threads(flags.threads)
     if flags.peer == "python-fsdp":
         import stretto  # noqa: F401  Before a GPU is in use, as at the top of a user's script.
-    device = join(flags.device)
+    device = join(flags.device, flags.backend)
     torch.manual_seed(0)
     compute_type = PRECISIONS[flags.precision]
     setup = Setup(device, flags.global_batch, flags.micro_batch, compute_type, flags.compile)

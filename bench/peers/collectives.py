@@ -1,6 +1,7 @@
-"""One rank of Gloo's collectives, timed as bench/native/timing.hpp times the others."""
+"""One rank of the back end that is named, timed as bench/native/timing.hpp times the others."""
 
 import statistics
+import sys
 import time
 from collections.abc import Callable
 from functools import partial
@@ -21,7 +22,7 @@ def median_microseconds(call: Callable[[], object], calls: int) -> float:
 
 
 def main() -> None:
-    distributed.init_process_group("gloo")
+    distributed.init_process_group(sys.argv[1])
     for size, byte_count, calls in SIZES:
         whole = torch.zeros(byte_count // 4)
         shard = torch.zeros(len(whole) // distributed.get_world_size())
