@@ -24,6 +24,7 @@ at::Tensor view_on_cpu(const at::Tensor& tensor) {
   const at::Tensor view = at::detail::make_tensor<at::TensorImpl>(
       at::Storage(storage), c10::DispatchKeySet(c10::DispatchKey::CPU), tensor.dtype());
   view.unsafeGetTensorImpl()->set_sizes_and_strides(tensor.sizes(), tensor.strides());
+  view._set_conj(tensor.is_conj());
   return view;
 }
 

@@ -181,6 +181,11 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
   }
 }
 
+// Otherwise the copy of a conjugate view would first make a copy of it.
+TORCH_LIBRARY_IMPL(aten, Conjugate, library) {
+  library.impl("_copy_from", torch::CppFunction::makeFallthrough());
+}
+
 TORCH_LIBRARY_IMPL(_, PrivateUse1, library) {
   library.fallback(torch::CppFunction::makeFromBoxedFunction<&on_cpu>());
 }
