@@ -9,11 +9,13 @@ find_package(ZLIB REQUIRED)
 find_package(ucx CONFIG REQUIRED)
 include("${CMAKE_CURRENT_LIST_DIR}/torch.cmake")
 
-# Libraries from conda need its libstdc++, which is newer than that of the system's compiler.
+# Libraries from conda need its libstdc++, which is newer than that of the system's compiler. And
+# conda's linker, which that compiler may find first, would check them against conda's older glibc.
 get_target_property(stretto_fmt_library fmt::fmt LOCATION)
 cmake_path(GET stretto_fmt_library PARENT_PATH stretto_library_folder)
 if(EXISTS "${stretto_library_folder}/libstdc++.so")
   target_link_directories(stretto_torch INTERFACE "${stretto_library_folder}")
+  target_link_options(stretto_torch INTERFACE LINKER:--allow-shlib-undefined)
 endif()
 
 # For libraries that ship no CMake package.
