@@ -4,12 +4,17 @@ resume_support takes seconds to import, so only the fixtures that need it import
 """
 
 import os
+import signal
 from functools import cache
 from pathlib import Path
 
 import pytest
 
 pytest.register_assert_rewrite("resume_support")
+
+# Under nohup the launchers would inherit an ignored SIGHUP. They inherit no handler.
+if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN:
+    signal.signal(signal.SIGHUP, lambda *_: None)
 
 BUILD = Path(os.environ.get("STRETTO_BUILD_DIR", Path(__file__).resolve().parents[1] / "build"))
 # `./dev sanitize` takes the rank programs from another build.

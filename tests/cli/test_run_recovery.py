@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -206,6 +207,7 @@ def test_a_second_ctrl_c_does_not_wait_for_the_save(count):
     job.ready(3)
     job.launcher.send_signal(signal.SIGINT)
     assert "saving" in job.launcher.stdout.readline()
+    time.sleep(0.05)  # Any sooner, it would count as a copy of the first.
     job.launcher.send_signal(signal.SIGINT)
     assert finish(job)[::2] == (130, "stretto: stopped by SIGINT\n")
 

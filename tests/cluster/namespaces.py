@@ -26,7 +26,14 @@ hostname "$1"
 mount -t sysfs sysfs /sys
 mount -t tmpfs -o size=64m tmpfs /dev/shm
 mount -t tmpfs tmpfs /run
-mkdir /run/sshd
+mkdir /run/sshd /run/var
+# conda's sshd needs this folder, which is made without touching the machine's /var.
+if [ ! -d /var/empty ]; then
+    mount --rbind /var /run/var
+    mount -t tmpfs -o mode=755 tmpfs /var
+    ln -s /run/var/* /var
+    mkdir -m 755 /var/empty
+fi
 mount --bind boot_id /proc/sys/kernel/random/boot_id
 for file in hosts passwd shadow; do mount --bind $file /etc/$file; done
 ip link set lo up
