@@ -7,8 +7,13 @@ from typing import Any
 import torch.distributed as dist
 
 from . import _native
-from .ending import at_exit, is_child
-from .torch_internals import group_being_made_on, innermost_store
+from .ending import after_exit_handlers, at_exit, is_child
+from .torch_internals import (
+    DEFAULT_GROUP_PREFIX,
+    group_being_made_on,
+    innermost_store,
+    is_store_torchruns,
+)
 
 # The default process group, if it is Stretto's. Its subgroups share its job.
 _default: _native.Backend | None = None
@@ -38,6 +43,8 @@ def _backend_for(group: Any) -> _native.Backend:
         # old server is still up. If that stays up, PyTorch uses it again, and nobody is cut off.
         store = innermost_store(group.store)
         _last_server = store if isinstance(store, dist.TCPStore) and group.group_size > 1 else None
+        if _last_server is not None and group.group_rank == 0 and not is_store_torchruns():
+            backend.clear_on_leaving(_last_server, DEFAULT_GROUP_PREFIX)
     return backend
 
 
@@ -49,3 +56,4 @@ def _leave_at_exit(_process: int) -> None:
     before the ranks that it fails. A child of `multiprocessing` may never get that far.
     """
     at_exit(lambda failure, _cause: _native.leave_process_groups(failure, is_child()))
+    after_exit_handlers(_native.stop_callbacks)

@@ -42,6 +42,17 @@ def at_exit(leave: Leave) -> None:
         multiprocessing.util.Finalize(None, end, exitpriority=0)
 
 
+def after_exit_handlers(call: Callable[[], None]) -> None:
+    """Calls it once every handler of `atexit` has run, while threads can still take the GIL."""
+
+    class Argument:
+        def __del__(self) -> None:
+            call()
+
+    # Python lets go of the handlers' arguments only after the last handler.
+    atexit.register(id, Argument())
+
+
 def is_child() -> bool:
     """Whether `multiprocessing` has started this process."""
     return multiprocessing.parent_process() is not None

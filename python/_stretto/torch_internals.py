@@ -6,6 +6,7 @@ stretto/tensors/torch_internals.hpp does the same for C++.
 
 import inspect
 import multiprocessing
+import os
 import traceback
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
@@ -171,6 +172,15 @@ def innermost_store(store: Any) -> Any:
     while hasattr(store, "underlying_store"):
         store = store.underlying_store
     return store
+
+
+# What init_process_group puts before all keys, in a store that it has made itself.
+DEFAULT_GROUP_PREFIX = "default_pg/"
+
+
+def is_store_torchruns() -> bool:
+    """Whether torchrun serves the store that `init_process_group` connects to, and not rank 0."""
+    return os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
 
 
 def spawn_error_file() -> Path | None:

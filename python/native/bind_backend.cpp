@@ -70,6 +70,14 @@ void leave_process_groups(std::optional<std::string> failure, bool at_once) {
   all.leave();
 }
 
+void stop_callbacks() {
+  const OpenJobs all = open_jobs();
+  const py::gil_scoped_release released;
+  for (const auto& job : all.jobs) {
+    if (job->rank_context()) job->callback_threads().stop();
+  }
+}
+
 }  // namespace
 
 void bind_backend(py::module_& module) {
@@ -77,12 +85,17 @@ void bind_backend(py::module_& module) {
   py::class_<TorchBackend, c10d::Backend, c10::intrusive_ptr<TorchBackend>>(module, "Backend")
       .def_static("join", &join_process_group)
       .def("subgroup", &TorchBackend::subgroup)
+      .def("clear_on_leaving",
+           [](const TorchBackend& self, c10::intrusive_ptr<c10d::Store> store, std::string prefix) {
+             self.job()->clear_on_leaving(std::move(store), std::move(prefix));
+           })
       .def("is_live",
            [](const TorchBackend& self) { return self.job()->rank_context() != nullptr; })
       // new_group calls this on the ranks that it leaves out, which have nothing to do here.
       .def("perform_nocolor_split", [](const TorchBackend& /*self*/, const py::object& /*gpu*/) {});
   module.def("named_group", &named_group);
   module.def("leave_process_groups", &leave_process_groups);
+  module.def("stop_callbacks", &stop_callbacks);
 }
 
 }  // namespace stretto::python

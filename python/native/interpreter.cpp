@@ -1,6 +1,6 @@
 #include "python/native/interpreter.hpp"
 
-#include <c10/util/ScopeExit.h>
+#include <pthread.h>
 #include <torch/csrc/Exceptions.h>
 #include <unistd.h>
 
@@ -34,8 +34,7 @@ class Interpreter final : public detail::Embedder {
   bool is_forked() const { return process != 0 && process != getpid(); }
 
   void while_waiting() override {
-    if (PyThread_get_thread_ident() != main_thread || !checks_signals || !Py_IsInitialized())
-      return;
+    if (PyThread_get_thread_ident() != main_thread || !Py_IsInitialized()) return;
     std::optional<python_error> raised;
     {
       const py::gil_scoped_acquire gil;
@@ -43,17 +42,17 @@ class Interpreter final : public detail::Embedder {
       raised.emplace(take_python_error());
     }
     if (const auto own = rank_context.lock()) {
-      without_signal_checks(
-          [&] { own->fail(std::make_exception_ptr(Error("it was interrupted"))); });
+      const detail::Uninterrupted uninterrupted;
+      own->fail(std::make_exception_ptr(Error("it was interrupted")));
     }
     throw std::move(*raised);
   }
 
   // Freeing a storage that Python has seen, or that NumPy owns, takes the GIL.
   void release(std::shared_ptr<void> owner) override {
-    const std::scoped_lock lock(mutex_);
-    released_.push_back(std::move(owner));
-    if (released_.size() > 1 || !Py_IsInitialized()) return;
+    const std::scoped_lock lock(released_->mutex);
+    released_->owners.push_back(std::move(owner));
+    if (released_->owners.size() > 1 || !Py_IsInitialized()) return;
     const auto free_later = [](void* self) {
       static_cast<Interpreter*>(self)->free_released();
       return 0;
@@ -74,15 +73,12 @@ class Interpreter final : public detail::Embedder {
   void free_released() override {
     if (is_forked()) return;
     std::vector<std::shared_ptr<void>> all;
-    const std::scoped_lock lock(mutex_);
-    all.swap(released_);
+    const std::scoped_lock lock(released_->mutex);
+    all.swap(released_->owners);
   }
 
-  static void without_signal_checks(const std::function<void()>& work) {
-    const auto restore = c10::make_scope_exit(
-        [before = std::exchange(checks_signals, false)] { checks_signals = before; });
-    work();
-  }
+  /// For a forked child. The parent's list may be locked, and may hold memory on a GPU.
+  void abandon_released() { released_ = new Released; }
 
   unsigned long main_thread = 0;
   /// The one that joined the job.
@@ -90,9 +86,12 @@ class Interpreter final : public detail::Embedder {
   std::weak_ptr<detail::RankContext> rank_context;
 
  private:
-  static inline thread_local bool checks_signals = true;
-  std::mutex mutex_;
-  std::vector<std::shared_ptr<void>> released_;
+  struct Released {
+    std::mutex mutex;
+    std::vector<std::shared_ptr<void>> owners;
+  };
+
+  Released* released_ = new Released;
 };
 
 Interpreter& interpreter() {
@@ -106,6 +105,7 @@ void embed() {
   const py::object main = py::module_::import("threading").attr("main_thread")();
   interpreter().main_thread = main.attr("ident").cast<unsigned long>();
   detail::embed_in(interpreter());
+  pthread_atfork(nullptr, nullptr, [] { interpreter().abandon_released(); });
   // NOLINTNEXTLINE(performance-unnecessary-value-param): pybind11 sets the signature.
   py::register_local_exception_translator([](std::exception_ptr error) {
     try {
@@ -139,7 +139,8 @@ Call::Call() {
 void run_without_gil(const std::function<void()>& work) {
   if (interpreter().is_forked()) return;
   const py::gil_scoped_release released;
-  Interpreter::without_signal_checks(work);
+  const detail::Uninterrupted uninterrupted;
+  work();
 }
 
 }  // namespace stretto::python

@@ -1,8 +1,8 @@
 stretto_library(tensors TORCH
   SOURCES
     rank_context.cpp torch_internals.cpp versions.cpp
-    backend/backend_job.cpp backend/backend_work.cpp backend/callback_threads.cpp
-    backend/torch_backend.cpp
+    backend/backend_job.cpp backend/backend_work.cpp backend/call_order.cpp
+    backend/callback_threads.cpp backend/torch_backend.cpp
     collectives/communicator.cpp collectives/differentiable.cpp collectives/gather_values.cpp
     collectives/metrics.cpp collectives/reducer.cpp collectives/work.cpp collectives/world.cpp
     memory/host_memory.cpp memory/staging.cpp memory/tensor_buffer.cpp memory/tensor_codec.cpp

@@ -25,10 +25,8 @@ class Work {
  public:
   /// Settles once wait() would not block, on the loop.
   const Future<>& ready() const;
-  /// Whether it is ready and, on a GPU, has run there.
+  /// Whether it is ready and, on a GPU, has run there, with all that wait() has added.
   bool has_ended() const;
-  /// Whether wait() still has to put the results in place, as after a copy or for an average.
-  bool needs_finishing() const;
 
   /// Starts the timeout of a send or a receive. The two waits do so too.
   void mark_awaited() const;

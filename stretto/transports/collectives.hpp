@@ -39,6 +39,9 @@ struct Group {
   auto operator<=>(const Group&) const = default;
 };
 
+/// Two members of `group`, in the order that they have there, as a group of their own.
+Group pair_in(const Group& group, Rank first, Rank second);
+
 struct CallOptions {
   /// What the call is for, such as a unit's name. Equal on every member.
   std::string label;
@@ -70,6 +73,12 @@ struct TaggedMessage {
 struct Transfer {
   Rank peer = 0;
   Buffer buffer;
+};
+
+struct Exchanged {
+  std::vector<Buffer> received;
+  /// The event of those, and of the buffers that were sent.
+  Ready ready;
 };
 
 /// Use it on the loop only. It asserts that. Bad arguments throw UsageError. Any other error fails
@@ -104,16 +113,18 @@ class Collectives {
                                    std::vector<Buffer> receives, CallOptions options) = 0;
   virtual Future<> barrier(const Group& group, CallOptions options) = 0;
   /// Sends and receives as one call, so that opposing transfers cannot deadlock. Only the peers
-  /// named take part; transfers between two ranks match in order. Returns the received buffers,
-  /// and after them the sent ones.
-  virtual Future<std::vector<Buffer>> exchange(const Group& group, std::vector<Transfer> sends,
-                                               std::vector<Transfer> receives,
-                                               CallOptions options) = 0;
+  /// named take part; transfers between two ranks match in order.
+  virtual Future<Exchanged> exchange(const Group& group, std::vector<Transfer> sends,
+                                     std::vector<Transfer> receives, CallOptions options) = 0;
 
   /// Ready once the peer has received it. If the peer leaves first, only this future fails.
   virtual Future<> send(const Group& group, TaggedMessage message) = 0;
   /// Returns the sender.
   virtual Future<Rank> receive(const Group& group, TaggedMessage message) = 0;
+
+  /// This rank makes no more calls in the group, or in its pairs. Later groups of the same members
+  /// take over its NCCL communicators and its streams.
+  virtual void retire(const Group& group) = 0;
 
   /// For collectives that were made for the CPU: from now on they take this GPU's memory too.
   virtual void add_gpu(Device& gpu) = 0;

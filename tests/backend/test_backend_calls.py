@@ -169,6 +169,41 @@ def test_every_way_to_meet_works_again_after_destroy(tmp_path, method):
     assert answers == [([0, 2, 4], [])] * 2
 
 
+def with_gloo_three_times(rank, port):
+    totals = []
+    for number in range(3):
+        dist.init_process_group("stretto", f"tcp://127.0.0.1:{port}", rank=rank, world_size=2)
+        if rank == number % 2:
+            time.sleep(0.1)  # The other would find this rank's old address.
+        totals.append(total(number, dist.new_group(backend="gloo", timeout=timedelta(seconds=20))))
+        dist.destroy_process_group()
+    return totals
+
+
+def test_another_back_end_finds_no_keys_of_an_earlier_init(tmp_path):
+    options = {"init": None, "GLOO_SOCKET_IFNAME": "lo"}
+    assert on_ranks(2, tmp_path, with_gloo_three_times, free_port(), **options) == [[0, 2, 4]] * 2
+
+
+CALLBACK_AT_EXIT = """
+import atexit, time, torch, torch.distributed as dist
+def add(): return dist.all_reduce(torch.ones(1), async_op=True).get_future()
+def last_words():
+    time.sleep(dist.get_rank() / 10)
+    print("total", add().then(lambda done: done.value()[0].item()).wait(), flush=True)
+    time.sleep(dist.get_rank())
+    add().then(lambda _: None)
+atexit.register(last_words)
+dist.init_process_group("stretto")
+"""
+
+
+def test_callbacks_run_in_exit_handlers_but_not_after_the_interpreter_has_ended(stretto):
+    words = [stretto, "run", "-n2", "--", sys.executable, "-c", CALLBACK_AT_EXIT]
+    result = subprocess.run(words, capture_output=True, text=True, timeout=PATIENCE)
+    assert (result.returncode, result.stdout.count("total 2.0")) == (0, 2), result.stderr
+
+
 def wait_for_exit_of(process):
     deadline = time.monotonic() + PATIENCE
     while Path(f"/proc/{process}").exists():

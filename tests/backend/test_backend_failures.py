@@ -115,6 +115,22 @@ def test_nobody_waits_for_a_rank_that_has_finished(tmp_path, call):
     assert re.match(f"{call} failed on rank 0: .*rank 1 left the job", error)
 
 
+def interrupted_in_destroy(rank):
+    dist.barrier()
+    if rank == 1:
+        time.sleep(PATIENCE)
+    signal.signal(signal.SIGALRM, signal.default_int_handler)
+    signal.setitimer(signal.ITIMER_REAL, 1.5)  # Rank 0's coordinator is waiting for rank 1 then.
+    with pytest.raises(KeyboardInterrupt):
+        dist.destroy_process_group()
+        time.sleep(PATIENCE)
+    return "lives"
+
+
+def test_a_signal_in_destroy_is_an_exception(tmp_path):
+    assert on_ranks(2, tmp_path, interrupted_in_destroy, lost=[1]) == ["lives"]
+
+
 def alone(rank):
     options = {"rank": 0, "world_size": 3, "timeout": timedelta(seconds=0.5)}
     return error_of(dist.init_process_group, "stretto", store=dist.HashStore(), **options)

@@ -172,6 +172,15 @@ void check_the_backend(World& world) {
   future->waitAndThrow();
   EXPECT_TRUE(same_values(future->value().toTensorVector()[0], torch::full({3}, world.size() - 1)));
 
+  // Only the last call is waited for, and that one reads the result of the one before it.
+  TensorVector unwaited{own()};
+  at::Tensor whole = own();
+  at::Tensor shard = torch::empty({1}, world.device());
+  backend->allreduce(unwaited, {.reduceOp = c10d::ReduceOp::AVG});
+  backend->_reduce_scatter_base(shard, whole, {.reduceOp = c10d::ReduceOp::AVG});
+  backend->_allgather_base(whole, shard, {})->wait();
+  EXPECT_TRUE(same_values(torch::cat({unwaited[0], whole}), torch::full({6}, world.size() - 1)));
+
   // Each rank sends before it receives.
   TensorVector sent{own()};
   TensorVector received{own()};
@@ -188,6 +197,8 @@ void check_the_backend(World& world) {
     TensorVector shared{own()};
     pair->broadcast(shared, {.rootRank = 0})->wait();
     EXPECT_TRUE(same_values(shared[0], torch::full({3}, 4)));
+    pair->shutdown();
+    EXPECT_THROW(pair->barrier({}), c10::DistBackendError);
   }
   backend->barrier({.asyncOp = false})->wait();
   backend->shutdown();

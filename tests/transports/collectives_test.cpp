@@ -185,9 +185,10 @@ TEST_P(CollectivesContract, OpposingExchangesMatchInOrderAndInvolveOnlyTheirPeer
     const Group group = self.everyone(Lane::pipeline);
     const Rank peer = 2 - self.rank;
     for (std::size_t bytes = 1; self.rank != 1 && bytes < 2'000'000; bytes *= 100) {
-      const auto got = co_await self.collectives->exchange(
+      const auto [got, ready] = co_await self.collectives->exchange(
           group, {{peer, pattern(bytes, self.rank)}, {peer, pattern(bytes, 7)}},
           {{peer, Buffer::allocate(bytes)}, {peer, Buffer::allocate(bytes)}}, {});
+      EXPECT_EQ(got.size(), 2);
       EXPECT_TRUE(same_bytes(got.at(0), pattern(bytes, peer)));
       EXPECT_TRUE(same_bytes(got.at(1), pattern(bytes, 7)));
     }

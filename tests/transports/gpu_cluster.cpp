@@ -57,21 +57,22 @@ class Staged final : public Collectives {
   Future<Rank> receive(const Group& group, TaggedMessage message) override {
     return real_->receive(group, message);
   }
+  void retire(const Group& group) override { real_->retire(group); }
   void add_gpu(Device& gpu) override { real_->add_gpu(gpu); }
   Future<> barrier(const Group& group, CallOptions options) override {
     return real_->barrier(group, options);
   }
-  Future<std::vector<Buffer>> exchange(const Group& group, std::vector<Transfer> sends,
-                                       std::vector<Transfer> receives,
-                                       CallOptions options) override {
+  Future<Exchanged> exchange(const Group& group, std::vector<Transfer> sends,
+                             std::vector<Transfer> receives, CallOptions options) override {
     std::vector<Transfer> on_gpu = receives;
     for (Transfer& transfer : sends) transfer.buffer = up(transfer.buffer);
     for (Transfer& transfer : on_gpu) transfer.buffer = up(transfer.buffer);
-    std::vector<Buffer> results = co_await real_->exchange(group, sends, on_gpu, options);
+    std::vector<Buffer> results =
+        (co_await real_->exchange(group, sends, on_gpu, options)).received;
     for (std::size_t index = 0; index < receives.size(); ++index) {
       results[index] = co_await download(device_, down_, results[index], receives[index].buffer);
     }
-    co_return results;
+    co_return Exchanged{results};
   }
 
   Future<> launched() const override { return real_->launched(); }

@@ -67,6 +67,20 @@ TEST(Nccl, MembersMayComeInAnyOrder) {
   EXPECT_GT(counts.late_launches, 0);
 }
 
+TEST(Nccl, ALaterGroupTakesOverTheCommunicatorOfARetiredOne) {
+  cluster_of(3).run([](Member& self) -> Future<> {
+    Collectives& calls = *self.collectives;
+    for (int round = 1; round <= 5; ++round) {
+      const Group group{{2, 0, 1}, Lane::general, static_cast<std::uint64_t>(round)};
+      const auto total = calls.all_reduce(group, own(self, {round}), int32, sum, {});
+      if (self.rank != 1) calls.retire(group);
+      EXPECT_THAT(co_await read(self, total), ElementsAre(3 * round));
+    }
+    co_await calls.close();
+  });
+  EXPECT_EQ(gpu_double::take_counts().communicators, 1);
+}
+
 TEST(Nccl, LanesHaveTheirOwnCommunicatorsAndOneLaunchOrder) {
   Cluster cluster = cluster_of(2);
   cluster.run([](Member& self) -> Future<> {
@@ -107,7 +121,7 @@ TEST(Nccl, ExchangesInARingNeedOnlyTheirPeers) {
     const auto received = self.collectives->exchange(
         self.everyone(Lane::pipeline), {{(self.rank + 1) % 3, own(self, {self.rank})}},
         {{previous, self.device->allocate(4)}}, {});
-    EXPECT_THAT(co_await read(self, received.then([](auto all) { return all.at(0); })),
+    EXPECT_THAT(co_await read(self, received.then([](auto all) { return all.received.at(0); })),
                 ElementsAre(previous));
   });
 }

@@ -67,6 +67,20 @@ TEST_P(TaggedMessages, NobodyWaitsForARankThatHasLeft) {
   EXPECT_THAT(cluster.wait(got), HasSubstr("from rank 0, but rank 0 left the job"));
 }
 
+TEST_P(TaggedMessages, AReceiveFromAnyRankEndsOnceAllOthersHaveLeft) {
+  Cluster cluster(GetParam(), 3);
+  cluster.run_on(1, [](Member& self) { return self.collectives->close(); });
+  const auto any = [](Member& self) { return receive_from(self, {}, pattern(4, 0)).done(); };
+  const auto first = cluster.start(0, any);
+  const auto second = cluster.start(0, any);
+  cluster.run_on(2, [](Member& self) -> Future<> {
+    co_await send_to(self, 0, pattern(4, 0));
+    co_await self.collectives->close();
+  });
+  EXPECT_EQ(cluster.wait(first), "");
+  EXPECT_THAT(cluster.wait(second), HasSubstr("any rank, but no other rank of the group is left"));
+}
+
 TEST(TaggedMessagesInTime, TheTimeoutRunsOnlyOnceAMessageIsAwaited) {
   Cluster cluster(Network::simulated, 2);
   cluster.start(1, [](Member& self) {

@@ -16,6 +16,7 @@
 #include "stretto/actors/snapshots/snapshot_store.hpp"
 #include "stretto/launch/rank_info.hpp"
 #include "stretto/launch/rendezvous/credentials.hpp"
+#include "stretto/runtime/loop/embedder.hpp"
 #include "stretto/transports/open.hpp"
 #include "stretto/transports/ucx/ucx_fabric.hpp"
 
@@ -251,6 +252,7 @@ void RankRuntime::start(const std::function<std::unique_ptr<Device>()>& open_dev
 }
 
 RankRuntime::~RankRuntime() {
+  const Uninterrupted uninterrupted;
   // Report a failure now, or the coordinator would think that this rank had just dropped out.
   if (const std::exception_ptr cause = system().ended().error()) parts_->report(cause);
 }

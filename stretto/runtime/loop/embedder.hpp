@@ -23,6 +23,18 @@ class Embedder {
   }
 };
 
+/// While one lives, this thread's waits do not call while_waiting(), which a destructor cannot let
+/// throw. Such waits must be short.
+class Uninterrupted {
+ public:
+  Uninterrupted();
+  ~Uninterrupted();
+  Uninterrupted(const Uninterrupted&) = delete;
+  Uninterrupted& operator=(const Uninterrupted&) = delete;
+
+  static bool is_in_force();
+};
+
 Embedder& embedder();
 /// Call it before joining a job. The embedder is used until the process ends.
 void embed_in(Embedder& interpreter);

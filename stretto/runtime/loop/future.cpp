@@ -9,6 +9,14 @@ namespace detail::inline runtime {
 
 constexpr auto between_calls_to_embedder = std::chrono::milliseconds(100);
 
+namespace {
+thread_local int uninterrupted_scopes = 0;
+}  // namespace
+
+Uninterrupted::Uninterrupted() { ++uninterrupted_scopes; }
+Uninterrupted::~Uninterrupted() { --uninterrupted_scopes; }
+bool Uninterrupted::is_in_force() { return uninterrupted_scopes > 0; }
+
 void FutureState::settle(std::exception_ptr error) {
   std::vector<std::function<void()>> callbacks;
   {
@@ -48,7 +56,7 @@ bool FutureState::wait(Duration timeout) {
   while (!changed_.wait_until(lock, std::min(deadline, now() + between_calls_to_embedder),
                               [this] { return settled(); })) {
     lock.unlock();
-    embedder().while_waiting();
+    if (!Uninterrupted::is_in_force()) embedder().while_waiting();
     if (now() >= deadline) return settled();
     lock.lock();
   }

@@ -12,7 +12,8 @@ Future<std::vector<Buffer>> StageActor::transfer(Rank from, Rank to,
   for (const Buffer& buffer : buffers) {
     (sends ? outgoing : incoming).push_back({sends ? to : from, buffer});
   }
-  return collectives_.exchange({{from, to}, Lane::pipeline}, outgoing, incoming, {.label = label});
+  return collectives_.exchange({{from, to}, Lane::pipeline}, outgoing, incoming, {.label = label})
+      .then([](const Exchanged& done) { return done.received; });
 }
 
 Future<> StageActor::handle(SendTensors message) {

@@ -49,7 +49,7 @@ BackendJob::BackendJob(c10d::Store& store, Rank rank, int size, Duration timeout
 
 BackendJob::~BackendJob() {
   // A forked child has none of the threads that the context's destructor would wait for.
-  if (is_forked()) static_cast<void>(new auto(std::pair(rank_context_, unfinished_)));
+  if (is_forked()) static_cast<void>(new auto(std::pair(rank_context_, clear_store_)));
   leave();
 }
 
@@ -61,25 +61,21 @@ std::shared_ptr<RankContext> BackendJob::rank_context() const {
   return rank_context_;
 }
 
-void BackendJob::keep_until_finished(const Work& work) {
-  finish_ready_works();
+std::shared_ptr<CallOrder> BackendJob::make_order() {
+  auto order = std::make_shared<CallOrder>();
   const std::scoped_lock lock(mutex_);
-  unfinished_.push_back(work);
+  std::erase_if(orders_, [](const auto& old) { return old.expired(); });
+  orders_.push_back(order);
+  return order;
 }
 
-void BackendJob::finish_ready_works() {
-  std::vector<Work> ready;
-  {
-    const std::scoped_lock lock(mutex_);
-    std::erase_if(unfinished_, [&ready](const Work& work) {
-      if (!work.ready().ready()) return false;
-      ready.push_back(work);
-      return true;
-    });
-  }
-  for (const Work& work : ready) {
-    if (!work.ready().error()) work.wait();
-  }
+void BackendJob::clear_on_leaving(c10::intrusive_ptr<c10d::Store> store, std::string prefix) {
+  clear_store_ = [store = std::move(store), prefix = std::move(prefix)] {
+    for (const std::string& key : store->listKeys()) {
+      // A quick rank may be at Stretto's next rendezvous already, which ignores old keys.
+      if (key.starts_with(prefix) && key.find("/stretto/") == key.npos) store->deleteKey(key);
+    }
+  };
 }
 
 std::string BackendJob::explain(const std::exception_ptr& error) {
@@ -98,6 +94,8 @@ std::string BackendJob::explain(const std::exception_ptr& error) {
 void BackendJob::leave(const std::optional<std::string>& failure) {
   const std::shared_ptr<RankContext> context = rank_context();
   if (!context) return;
+  // The other ranks wait a moment for this one to leave, so the store is clear before they go on.
+  if (const auto clear = std::exchange(clear_store_, {})) clear();
   try {
     if (failure) throw Error(*failure);
     context->leave();
@@ -105,10 +103,14 @@ void BackendJob::leave(const std::optional<std::string>& failure) {
     context->fail(std::current_exception());
   }
   context->runtime().system().ended().wait_for(std::chrono::seconds(1));
-  finish_ready_works();
   callback_threads_.close();
-  const std::scoped_lock lock(mutex_);
+  std::unique_lock lock(mutex_);
   rank_context_.reset();
+  const std::vector<std::weak_ptr<CallOrder>> orders = std::exchange(orders_, {});
+  lock.unlock();
+  for (const auto& each : orders) {
+    if (const auto order = each.lock()) order->finish_all();
+  }
 }
 
 void throw_backend_error(const std::string& message) { C10_THROW_ERROR(DistBackendError, message); }

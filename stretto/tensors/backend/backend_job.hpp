@@ -6,6 +6,7 @@
 // keeps its calls out of the order of an engine's in the same process.
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -14,6 +15,7 @@
 
 #include <torch/csrc/distributed/c10d/Store.hpp>
 
+#include "stretto/tensors/backend/call_order.hpp"
 #include "stretto/tensors/backend/callback_threads.hpp"
 #include "stretto/tensors/communicator.hpp"
 
@@ -33,10 +35,11 @@ class BackendJob {
   std::shared_ptr<RankContext> rank_context() const;
   const CallbackThreads& callback_threads() const { return callback_threads_; }
 
-  /// A program may leave a call on the CPU unwaited, and read its result after a later call. So
-  /// one that needs finishing is kept until finish_ready_works() finds it ready.
-  void keep_until_finished(const Work& work);
-  void finish_ready_works();
+  /// For a new group. leave() finishes the calls that are still in it.
+  std::shared_ptr<CallOrder> make_order();
+  /// For a store that outlives the process group: has leave() delete the keys that other back ends
+  /// put there under `prefix`, which those of the next process group would take for their own.
+  void clear_on_leaving(c10::intrusive_ptr<c10d::Store> store, std::string prefix);
 
   /// Fails the job, unless the error is only a bad argument. Returns the first cause.
   std::string explain(const std::exception_ptr& error);
@@ -51,7 +54,8 @@ class BackendJob {
   int process_;
   mutable std::mutex mutex_;
   std::shared_ptr<RankContext> rank_context_;
-  std::vector<Work> unfinished_;
+  std::vector<std::weak_ptr<CallOrder>> orders_;
+  std::function<void()> clear_store_;
   std::optional<std::string> first_cause_;
   CallbackThreads callback_threads_;
 };

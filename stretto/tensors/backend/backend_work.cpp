@@ -26,11 +26,14 @@ void BackendCall::fail(BackendJob& job, const std::exception_ptr& error) const {
 }
 
 BackendWork::BackendWork(std::shared_ptr<BackendJob> job, BackendCall call,
-                         std::vector<tensors::Work> works)
+                         std::vector<tensors::Work> works, std::shared_ptr<CallOrder> order,
+                         std::uint64_t number)
     : c10d::Work(job->rank(), call.type, call.title, call.inputs),
       job_(std::move(job)),
       call_(std::move(call)),
-      works_(std::move(works)) {}
+      works_(std::move(works)),
+      order_(std::move(order)),
+      number_(number) {}
 
 bool BackendWork::isCompleted() {
   if (!std::ranges::all_of(works_, &tensors::Work::has_ended)) return false;
@@ -63,6 +66,7 @@ void BackendWork::complete() {
   try {
     try {
       for (const tensors::Work& work : works_) work.wait();
+      order_->finish_before(number_);
     } catch (const Error&) {
       call_.fail(*job_, std::current_exception());
     }
@@ -70,7 +74,6 @@ void BackendWork::complete() {
     note_end(std::current_exception());
     throw;
   }
-  job_->finish_ready_works();
   note_end(nullptr);
 }
 

@@ -20,6 +20,7 @@ struct BackendCall {
   std::vector<at::Tensor> inputs;
   std::vector<at::Tensor> outputs;
 
+  bool is_collective() const { return !c10d::isP2POp(type) && type != c10d::OpType::COALESCED; }
   /// That of its tensors. The CPU if it has none.
   at::Device device() const;
   /// Throws DistBackendError, with the first cause of `error`.
@@ -28,7 +29,9 @@ struct BackendCall {
 
 class BackendWork final : public c10d::Work {
  public:
-  BackendWork(std::shared_ptr<BackendJob> job, BackendCall call, std::vector<tensors::Work> works);
+  /// `number` is the call's in `order`. It is 0 for a send or a receive, which waits for no other.
+  BackendWork(std::shared_ptr<BackendJob> job, BackendCall call, std::vector<tensors::Work> works,
+              std::shared_ptr<CallOrder> order, std::uint64_t number);
 
   bool isCompleted() override;
   int sourceRank() const override;
@@ -50,6 +53,8 @@ class BackendWork final : public c10d::Work {
   std::shared_ptr<BackendJob> job_;
   BackendCall call_;
   std::vector<tensors::Work> works_;
+  std::shared_ptr<CallOrder> order_;
+  std::uint64_t number_;
   std::atomic<bool> has_ended_ = false;
   c10::intrusive_ptr<c10::ivalue::Future> future_;
 };

@@ -34,6 +34,7 @@ struct CallbackThreads::Shared {
   std::size_t threads = 0;
   std::size_t idle = 0;
   bool is_closed = false;
+  bool is_stopped = false;
 };
 
 CallbackThreads::CallbackThreads() : shared_(std::make_shared<Shared>()) {}
@@ -44,12 +45,22 @@ void CallbackThreads::run_after(const Future<>& future, std::function<void()> wo
   lock.unlock();
   future.on_ready([shared = shared_, place] {
     const std::scoped_lock own(shared->mutex);
+    if (shared->is_stopped) return;
     shared->due.splice(shared->due.end(), shared->waiting, place);
     if (shared->due.size() <= shared->idle) return shared->changed.notify_all();
     ++shared->threads;
     ++shared->idle;
     std::thread([shared] { shared->serve(); }).detach();
   });
+}
+
+void CallbackThreads::stop() const {
+  static_cast<void>(new auto(shared_));
+  {
+    const std::scoped_lock lock(shared_->mutex);
+    shared_->is_stopped = true;
+  }
+  close();
 }
 
 void CallbackThreads::close() const {

@@ -19,6 +19,9 @@ class CallbackThreads {
   /// Each thread ends once it is idle. This waits a moment for that, and no longer, since a
   /// callback may be the caller, or may wait for an interpreter that is shutting down.
   void close() const;
+  /// For the end of an interpreter, after which its callbacks can be neither run nor destroyed. It
+  /// waits a moment for those that are due, and leaks all later ones.
+  void stop() const;
 
  private:
   struct Shared;

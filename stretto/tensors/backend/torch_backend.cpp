@@ -135,6 +135,11 @@ c10::intrusive_ptr<c10d::Backend> TorchBackend::split(
 }
 
 void TorchBackend::shutdown() {
+  if (const auto rank_context = job_->rank_context();
+      rank_context && !is_shut_down_.exchange(true)) {
+    order_->finish_all();
+    rank_context->submit([group = group_](Collectives& calls) { calls.retire(group); });
+  }
   if (group_.identity == 0) job_->leave();
 }
 
@@ -147,26 +152,26 @@ Result TorchBackend::run(BackendCall call, Timing timing,
   std::optional<InlineProgress> inline_progress;
   Works works;
   try {
-    if (!rank_context) {
+    if (!rank_context || is_shut_down_) {
       throw UsageError("its process group has been destroyed, or belongs to a parent process");
     }
     embedder().free_released();
     if (blocks) inline_progress.emplace(rank_context->runtime().scope().loop());
+    if (call.is_collective()) order_->make_way_for(call.inputs, call.outputs);
     const auto timeout = timing.timeout == c10d::kUnsetTimeout ? timeout_.load() : timing.timeout;
     works = start(Communicator(rank_context, group_, {.timeout = duration_of(timeout)}));
   } catch (const Error&) {
     call.fail(*job_, std::current_exception());
   }
   ++calls_;
-  for (const tensors::Work& work : works) {
-    if (!blocks && call.device().is_cpu() && work.needs_finishing())
-      job_->keep_until_finished(work);
-  }
+  const std::uint64_t number =
+      call.is_collective() ? order_->add(blocks ? Works() : works, call.inputs, call.outputs) : 0;
   if (batch_) {
     batch_->started.insert(batch_->started.end(), works.begin(), works.end());
     batch_->outputs.insert(batch_->outputs.end(), call.outputs.begin(), call.outputs.end());
   }
-  auto work = c10::make_intrusive<BackendWork>(job_, std::move(call), std::move(works));
+  auto work =
+      c10::make_intrusive<BackendWork>(job_, std::move(call), std::move(works), order_, number);
   if (blocks) work->complete();
   return work;
 }

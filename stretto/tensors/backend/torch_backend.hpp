@@ -105,6 +105,8 @@ class TorchBackend final : public c10d::Backend {
 
   std::shared_ptr<BackendJob> job_;
   Group group_;
+  std::shared_ptr<CallOrder> order_ = job_->make_order();
+  std::atomic<bool> is_shut_down_ = false;
   std::atomic<std::chrono::milliseconds> timeout_;
   std::atomic<std::uint64_t> calls_ = 0;
   int splits_ = 0;

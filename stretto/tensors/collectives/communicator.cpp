@@ -6,7 +6,6 @@
 #include <ATen/ATen.h>
 #include <fmt/ranges.h>
 
-#include "stretto/runtime/support/hash.hpp"
 #include "stretto/tensors/collectives/reducer.hpp"
 #include "stretto/tensors/tensor_buffer.hpp"
 #include "stretto/tensors/torch_internals.hpp"
@@ -321,8 +320,8 @@ Work Communicator::exchange(const std::vector<TensorTransfer>& sends,
     incoming.push_back({peer(from), work.write(dense(tensor))});
   }
   return work.start(submit([outgoing, incoming, options = options_](auto& calls, auto& group) {
-    return calls.exchange(group, outgoing, incoming, options).then([](const auto& buffers) {
-      return buffers.empty() ? Ready() : buffers.front().ready;
+    return calls.exchange(group, outgoing, incoming, options).then([](const Exchanged& done) {
+      return done.ready;
     });
   }));
 }
@@ -343,9 +342,7 @@ Rank Communicator::peer(Rank rank) const {
 Communicator Communicator::pair_with(Rank rank) const {
   const Rank other = peer(rank);
   const Rank own = member(rank_);
-  return {rank_context_,
-          {rank > rank_ ? std::vector{own, other} : std::vector{other, own}, group_.lane,
-           hash_of(group_)},
+  return {rank_context_, rank > rank_ ? pair_in(group_, own, other) : pair_in(group_, other, own),
           options_};
 }
 

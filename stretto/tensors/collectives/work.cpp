@@ -91,12 +91,9 @@ const Future<>& Work::ready() const { return state_->ready; }
 bool Work::has_ended() const {
   if (!ready().ready()) return false;
   if (!state_->is_on_gpu || ready().error()) return true;
-  return state_->context()->runtime().device().has_happened(state_->launched.value().get());
-}
-
-bool Work::needs_finishing() const {
   const std::scoped_lock lock(state_->mutex);
-  return !state_->steps.empty();
+  return state_->rank_context->runtime().device().has_happened(
+      state_->finished ? state_->finished : state_->launched.value().get());
 }
 
 void Work::mark_awaited() const {

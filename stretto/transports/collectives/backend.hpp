@@ -24,6 +24,8 @@ class Backend {
   /// Ready when the next call in order may start. `call` lives until the launch has finished.
   virtual Future<Launch> launch(const Call& call) = 0;
   virtual std::uint64_t sent_bytes() const = 0;
+  /// All calls of the group and of its pairs have been launched.
+  virtual void retire(const Group& /*group*/) {}
   /// Every launch has been cancelled, and no other will come.
   virtual void end() {}
 };

@@ -116,19 +116,17 @@ class OrderedCollectives final : public Collectives {
     return submit({Operation::barrier, group, std::move(options)}).done();
   }
 
-  Future<std::vector<Buffer>> exchange(const Group& group, std::vector<Transfer> sends,
-                                       std::vector<Transfer> receives,
-                                       CallOptions options) override {
+  Future<Exchanged> exchange(const Group& group, std::vector<Transfer> sends,
+                             std::vector<Transfer> receives, CallOptions options) override {
     Call call{.operation = Operation::exchange,
               .group = group,
               .options = std::move(options),
               .sends = untagged(sends),
               .receives = untagged(receives)};
-    receives.insert(receives.end(), sends.begin(), sends.end());
-    return submit(std::move(call)).then([all = std::move(receives)](const Ready& ready) {
-      std::vector<Buffer> buffers;
-      for (const Transfer& transfer : all) buffers.emplace_back(transfer.buffer).ready = ready;
-      return buffers;
+    return submit(std::move(call)).then([receives = std::move(receives)](const Ready& ready) {
+      Exchanged done{.ready = ready};
+      for (const Transfer& each : receives) done.received.emplace_back(each.buffer).ready = ready;
+      return done;
     });
   }
 
@@ -138,6 +136,12 @@ class OrderedCollectives final : public Collectives {
 
   Future<Rank> receive(const Group& group, TaggedMessage message) override {
     return point_to_point_.receive(group, std::move(message));
+  }
+
+  void retire(const Group& group) override {
+    parts_.loop.assert_on_loop();
+    if (!device_) return;
+    last_on_device_.on_ready(scope_.bind([this, group] { device_->retire(group); }));
   }
 
   void add_gpu(Device& gpu) override {
@@ -360,6 +364,10 @@ class OrderedCollectives final : public Collectives {
 };
 
 }  // namespace
+
+Group pair_in(const Group& group, Rank first, Rank second) {
+  return {{first, second}, group.lane, hash_of(group)};
+}
 
 std::unique_ptr<Collectives> make_collectives(const CollectivesParts& parts) {
   return std::make_unique<OrderedCollectives>(parts);

@@ -57,7 +57,7 @@ Future<> PointToPoint::send(const Group& group, TaggedMessage message) {
   const OpenPointer send = open(group, std::move(message), /*is_send=*/true);
   const TaggedMessage& sent = send->message;
   const Rank peer = sent.peer.value();
-  if (gone_.contains(peer)) std::rethrow_exception(absence(*send));
+  if (is_hopeless(*send)) std::rethrow_exception(absence(*send));
   const std::uint64_t number = ++offers_made_;
   sends_.emplace(number, send);
   notify(peer, {Offer{{hash_of(group), sent.tag}, number, sent.buffer.bytes, sent.label}});
@@ -78,8 +78,11 @@ Future<Rank> PointToPoint::receive(const Group& group, TaggedMessage message) {
     auto taken = offers_.extract(offer);
     pair(receive, taken.mapped().first, std::move(taken.mapped().second));
   } else {
-    if (peer && gone_.contains(*peer)) std::rethrow_exception(absence(*receive));
-    if (peer && !contacts_.contains(*peer)) notify(*peer, {Expecting{}});
+    if (!peer) std::erase(receive->senders = group.members, parts_.rank);
+    if (is_hopeless(*receive)) std::rethrow_exception(absence(*receive));
+    for (const Rank sender : peer ? std::vector{*peer} : receive->senders) {
+      if (!contacts_.contains(sender)) notify(sender, {Expecting{}});
+    }
     receives_.emplace(key, receive);
   }
   return receive->done.future();
@@ -175,7 +178,7 @@ void PointToPoint::on_gone(Rank peer, const std::string& what) {
   // Settling runs the caller's code, which may post another message, so that comes last.
   std::vector<OpenPointer> hopeless;
   const auto take = [&](const auto& each) {
-    if (each.second->message.peer != peer) return false;
+    if (!is_hopeless(*each.second)) return false;
     hopeless.push_back(each.second);
     return true;
   };
@@ -198,11 +201,18 @@ void PointToPoint::end(const std::exception_ptr& cause) {
   for (const auto& [key, receive] : std::exchange(receives_, {})) settle(*receive, cause);
 }
 
+bool PointToPoint::is_hopeless(const Open& open) const {
+  const auto is_gone = [this](Rank rank) { return gone_.contains(rank); };
+  return open.message.peer ? is_gone(*open.message.peer)
+                           : std::ranges::all_of(open.senders, is_gone);
+}
+
 std::exception_ptr PointToPoint::absence(const Open& open) const {
-  const Rank peer = open.message.peer.value();
-  return std::make_exception_ptr(
-      PeerError(fmt::format("rank {} called {}, but rank {} {}", parts_.rank,
-                            describe_side(open.message, open.is_send), peer, gone_.at(peer))));
+  const std::optional<Rank> peer = open.message.peer;
+  return std::make_exception_ptr(PeerError(fmt::format(
+      "rank {} called {}, but {}", parts_.rank, describe_side(open.message, open.is_send),
+      peer ? fmt::format("rank {} {}", *peer, gone_.at(*peer))
+           : "no other rank of the group is left")));
 }
 
 std::string PointToPoint::describe_wait(const Open& open) const {

@@ -55,6 +55,8 @@ class PointToPoint {
   struct Open {
     bool is_send = false;
     TaggedMessage message;
+    /// For a receive that names no rank, all who could send it.
+    std::vector<Rank> senders;
     /// Gives the peer.
     Promise<Rank> done;
     std::optional<Watchdog::Watch> watch;
@@ -70,6 +72,7 @@ class PointToPoint {
   void on_offer(Rank from, Offer offer);
   /// `what` completes "rank 2 ...".
   void on_gone(Rank peer, const std::string& what);
+  bool is_hopeless(const Open& open) const;
   std::exception_ptr absence(const Open& open) const;
   std::string describe_wait(const Open& open) const;
 

@@ -1,7 +1,6 @@
 #include "stretto/transports/cuda/communicator.hpp"
 
 #include <algorithm>
-#include <cstring>
 #include <thread>
 #include <utility>
 
@@ -19,20 +18,14 @@ Communicator::~Communicator() {
   context_->api().abort_communicator(handle_);
 }
 
-Future<> Communicator::open(Rank rank, Backend& host, Fabric::Tag tag) {
+Future<> Communicator::open(Rank rank, Backend& host) {
   const CudaApi& api = context_->api();
   ncclUniqueId id{};
   if (rank == members_.front()) {
     const CudaContext::Use use(*context_);
     api.check(api.make_id(&id), "make an id");
   }
-  const Call share{.operation = Operation::broadcast,
-                   .group = {members_},
-                   .root = members_.front(),
-                   .whole = Buffer::copy_of(std::as_bytes(std::span(&id, 1))),
-                   .tag = tag};
-  co_await host.launch(share);
-  std::memcpy(&id, share.whole.data, sizeof id);
+  id = co_await from_first_member(host, members_, tag_, id);
 
   ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
   config.blocking = 0;

@@ -2,6 +2,7 @@
 // nothing else is launched or recorded until await_launch() is ready.
 #pragma once
 
+#include <cstring>
 #include <memory>
 
 #include "stretto/transports/collectives/backend.hpp"
@@ -19,18 +20,35 @@ class Backoff {
   Duration length_ = std::chrono::microseconds(10);
 };
 
+/// The value that the first member has given.
+template <class T>
+Future<T> from_first_member(Backend& host, std::vector<Rank> members, Fabric::Tag tag, T value) {
+  const Call share{.operation = Operation::broadcast,
+                   .group = {members},
+                   .root = members.front(),
+                   .whole = Buffer::copy_of(std::as_bytes(std::span(&value, 1))),
+                   .tag = tag};
+  co_await host.launch(share);
+  std::memcpy(&value, share.whole.data, sizeof value);
+  co_return value;
+}
+
 class Communicator {
  public:
-  Communicator(std::shared_ptr<const CudaContext> context, std::vector<Rank> members)
-      : context_(std::move(context)), members_(std::move(members)) {}
+  /// All members give it the same `tag`, which no other has.
+  Communicator(std::shared_ptr<const CudaContext> context, std::vector<Rank> members,
+               Fabric::Tag tag)
+      : context_(std::move(context)), members_(std::move(members)), tag_(tag) {}
   /// Aborts it, which may never return.
   ~Communicator();
   Communicator(const Communicator&) = delete;
   Communicator& operator=(const Communicator&) = delete;
 
-  /// Every member calls it, with the same `tag`. The id travels by a broadcast on `host`.
-  Future<> open(Rank rank, Backend& host, Fabric::Tag tag);
+  /// Every member calls it. The id travels by a broadcast on `host`.
+  Future<> open(Rank rank, Backend& host);
 
+  const std::vector<Rank>& members() const { return members_; }
+  Fabric::Tag tag() const { return tag_; }
   ncclComm_t handle() const { return handle_; }
   /// NCCL's number for a member.
   int number_of(Rank rank) const { return static_cast<int>(index_of(members_, rank)); }
@@ -45,6 +63,7 @@ class Communicator {
  private:
   std::shared_ptr<const CudaContext> context_;
   std::vector<Rank> members_;
+  Fabric::Tag tag_;
   ncclComm_t handle_ = nullptr;
 };
 

@@ -85,6 +85,23 @@ class NcclBackend final : public Backend {
 
   std::uint64_t sent_bytes() const override { return sent_bytes_; }
 
+  /// An abort waits for the whole device, so the communicators are kept, to be used again.
+  void retire(const Group& group) override {
+    std::erase_if(channels_, [&](const auto& each) {
+      const auto& [key, channel] = each;
+      const std::vector<Rank>& members = key.members;
+      if (key != group && key != pair_in(group, members.front(), members.back())) return false;
+      for (const auto& [peer, communicator] : channel.communicators) {
+        if (communicator && communicator->members().front() == rank_) {
+          spare_communicators_.emplace(std::pair(communicator->members(), peer != rank_),
+                                       communicator->tag());
+        }
+      }
+      if (device_.nccl_orders_launches()) spare_streams_.push_back(channel.stream);
+      return true;
+    });
+  }
+
   /// Only an abort frees a stream that waits for a dead peer, and the abort itself may hang.
   void end() override {
     if (aborter_.joinable()) return;
@@ -134,7 +151,12 @@ class NcclBackend final : public Backend {
   Channel& channel_of(const Group& group) {
     const auto [place, is_new] = channels_.try_emplace(group);
     if (!is_new) return place->second;
-    if (!newest_stream_ || device_.nccl_orders_launches()) newest_stream_ = device_.create_stream();
+    if (!spare_streams_.empty()) {
+      newest_stream_ = spare_streams_.back();
+      spare_streams_.pop_back();
+    } else if (!newest_stream_ || device_.nccl_orders_launches()) {
+      newest_stream_ = device_.create_stream();
+    }
     place->second.stream = *newest_stream_;
     return place->second;
   }
@@ -145,8 +167,17 @@ class NcclBackend final : public Backend {
     const bool is_pair = peer != rank_;
     const std::vector<Rank> members =
         is_pair ? std::vector{std::min(rank_, peer), std::max(rank_, peer)} : call.group.members;
-    Communicator& made = held_.communicators.emplace_back(device_.context(), members);
-    co_await made.open(rank_, *host_, hash_of(call.group, members, is_pair));
+    // The first member decides whether to use a spare one. Another member may not have retired its
+    // old group yet, which does no harm, since all make their calls in one order.
+    const Fabric::Tag tag = hash_of(call.group, members, is_pair);
+    const auto spare = spare_communicators_.extract({members, is_pair});
+    const Fabric::Tag chosen =
+        co_await from_first_member(*host_, members, hash_of(tag), spare ? spare.mapped() : tag);
+    if (chosen != tag) {
+      co_return known = &*std::ranges::find(held_.communicators, chosen, &Communicator::tag);
+    }
+    Communicator& made = held_.communicators.emplace_back(device_.context(), members, tag);
+    co_await made.open(rank_, *host_);
     co_await warm_up(made, members, peer, channel.stream);
     co_return known = &made;
   }
@@ -252,6 +283,9 @@ class NcclBackend final : public Backend {
   std::unique_ptr<Backend> host_;
   std::map<Group, Channel> channels_;
   std::optional<Stream> newest_stream_;
+  std::vector<Stream> spare_streams_;
+  /// Those of which this rank is the first member, by their members and whether they are a pair's.
+  std::multimap<std::pair<std::vector<Rank>, bool>, Fabric::Tag> spare_communicators_;
   Held held_;
   std::uint64_t sent_bytes_ = 0;
   std::thread aborter_;

@@ -129,9 +129,11 @@ class StateLoader {
     }
     if (sends.empty() && receives.empty()) return {};
     RankContext& rank_context = *WorldAccess::rank_context(world_);
-    return rank_context.wait(rank_context.submit([=](Collectives& collectives) {
-      return collectives.exchange({members}, sends, receives, {.label = "saved state"});
-    }));
+    return rank_context
+        .wait(rank_context.submit([=](Collectives& collectives) {
+          return collectives.exchange({members}, sends, receives, {.label = "saved state"});
+        }))
+        .received;
   }
 
   const World& world_;
