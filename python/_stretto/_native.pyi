@@ -5,6 +5,7 @@ from enum import Enum
 
 import torch
 from torch import Tensor
+from torch._C._distributed_c10d import Store
 
 _Path = str | os.PathLike[str]
 _Rows = Sequence[int]
@@ -70,11 +71,9 @@ class World:
 
 class Backend(torch._C._distributed_c10d.Backend):
     @staticmethod
-    def join(
-        store: torch.distributed.Store, rank: int, size: int, timeout: timedelta, /
-    ) -> Backend: ...
+    def join(store: Store, rank: int, size: int, timeout: timedelta, /) -> Backend: ...
     def subgroup(self, ranks: Sequence[int], name: str, timeout: timedelta, /) -> Backend: ...
-    def clear_on_leaving(self, store: torch.distributed.Store, prefix: str, /) -> None: ...
+    def clear_on_leaving(self, store: Store, prefix: str, /) -> None: ...
     def is_live(self) -> bool: ...
 
 def named_group(

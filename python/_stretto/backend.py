@@ -11,13 +11,13 @@ from .ending import after_exit_handlers, at_exit, is_child
 from .torch_internals import (
     DEFAULT_GROUP_PREFIX,
     group_being_made_on,
-    innermost_store,
     is_store_torchruns,
+    tcp_store_under,
 )
 
 # The default process group, if it is Stretto's. Its subgroups share its job.
 _default: _native.Backend | None = None
-_last_server: dist.TCPStore | None = None
+_last_server: Any = None
 
 
 def register() -> None:
@@ -41,8 +41,7 @@ def _backend_for(group: Any) -> _native.Backend:
         _default = backend
         # After destroy_process_group, a quick rank may connect for the next init while rank 0's
         # old server is still up. If that stays up, PyTorch uses it again, and nobody is cut off.
-        store = innermost_store(group.store)
-        _last_server = store if isinstance(store, dist.TCPStore) and group.group_size > 1 else None
+        _last_server = tcp_store_under(group.store) if group.group_size > 1 else None
         if _last_server is not None and group.group_rank == 0 and not is_store_torchruns():
             backend.clear_on_leaving(_last_server, DEFAULT_GROUP_PREFIX)
     return backend

@@ -167,11 +167,11 @@ def group_being_made_on(backend: str) -> dist.ProcessGroup | None:
     return None
 
 
-def innermost_store(store: Any) -> Any:
-    """The store without the prefixes that process groups put around it."""
+def tcp_store_under(store: Any) -> Any:
+    """The TCPStore inside the prefixes that process groups put around it, or None for another."""
     while hasattr(store, "underlying_store"):
         store = store.underlying_store
-    return store
+    return store if isinstance(store, torch._C._distributed_c10d.TCPStore) else None
 
 
 # What init_process_group puts before all keys, in a store that it has made itself.

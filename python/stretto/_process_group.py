@@ -15,7 +15,7 @@ from pathlib import Path
 import torch.distributed as dist
 
 from _stretto import _native
-from _stretto.torch_internals import default_store, innermost_store
+from _stretto.torch_internals import default_store, tcp_store_under
 
 from ._errors import TimeoutError
 
@@ -58,7 +58,7 @@ def _describe() -> dict[str, str]:
         "STRETTO_GROUP_LOCAL_SIZE": str(hosts.count(hosts[rank])),
         "STRETTO_GROUP_NAME": names[0].decode(),
     }
-    if hasattr(store := innermost_store(store), "host"):
+    if (store := tcp_store_under(store)) is not None:
         variables["MASTER_ADDR"] = store.host
     return variables
 

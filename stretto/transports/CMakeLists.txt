@@ -23,7 +23,8 @@ target_link_libraries(stretto_transports PRIVATE
 include(${PROJECT_SOURCE_DIR}/cmake/cuda.cmake)
 if(STRETTO_HAS_CUDA)
   target_sources(stretto_transports PRIVATE
-    cuda/api.cpp cuda/communicator.cpp cuda/cuda_device.cpp cuda/nccl_backend.cpp cuda/open.cpp
+    cuda/api.cpp cuda/cuda_device.cpp cuda/nccl_backend.cpp cuda/nccl_communicator.cpp
+    cuda/open.cpp
     cuda/profiling.cpp)
   target_link_libraries(stretto_transports PRIVATE $<BUILD_INTERFACE:stretto_cuda_headers>)
 else()

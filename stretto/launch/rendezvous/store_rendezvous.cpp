@@ -5,7 +5,6 @@
 
 #include <fmt/format.h>
 
-#include "stretto/launch/hosts/resources.hpp"
 #include "stretto/runtime/error.hpp"
 #include "stretto/runtime/loop/embedder.hpp"
 #include "stretto/runtime/support/hash.hpp"
@@ -65,7 +64,7 @@ bool poll_until(const ExternalRank& self, const std::function<bool()>& is_done) 
 
 }  // namespace
 
-void invite_ranks(KeyValueStore& store, const ExternalRank& self,
+void invite_ranks(KeyValueStore& store, const ExternalRank& self, std::uint64_t machine,
                   const std::function<RendezvousInfo(bool)>& listen) {
   const KeyAgreement keys;
   store.set(first_rank_key, wire::encode(keys.public_key()).bytes);
@@ -90,14 +89,15 @@ void invite_ranks(KeyValueStore& store, const ExternalRank& self,
     give_up_on(describe_ranks(absent), self);
   }
   const RendezvousInfo info =
-      listen(std::ranges::count(arrivals, machine_identity(), &Arrival::machine) == self.size - 1);
+      listen(std::ranges::count(arrivals, machine, &Arrival::machine) == self.size - 1);
   for (const Arrival& arrival : arrivals) {
     store.set(invitation_key(arrival.key),
               wire::encode(masked(info, keys.shared_with(arrival.key), self)).bytes);
   }
 }
 
-RendezvousInfo await_invitation(KeyValueStore& store, const ExternalRank& self) {
+RendezvousInfo await_invitation(KeyValueStore& store, const ExternalRank& self,
+                                std::uint64_t machine) {
   const KeyAgreement keys;
   std::optional<PublicKey> first_rank;
   std::optional<RendezvousInfo> invitation;
@@ -108,7 +108,7 @@ RendezvousInfo await_invitation(KeyValueStore& store, const ExternalRank& self) 
     const auto newest = find_value<PublicKey>(store, first_rank_key);
     if (newest && std::exchange(first_rank, newest) != newest) {
       store.set(arrival_key(*newest, self.rank),
-                wire::encode(Arrival{keys.public_key(), machine_identity()}).bytes);
+                wire::encode(Arrival{keys.public_key(), machine}).bytes);
     }
     return false;
   };

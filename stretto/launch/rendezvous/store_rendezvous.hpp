@@ -26,12 +26,13 @@ class KeyValueStore {
   virtual std::optional<std::string> find(const std::string& key) = 0;
 };
 
-// Both throw TimeoutError after the rank's stall timeout.
+// Both throw TimeoutError after the rank's stall timeout. `machine` tells the ranks' hosts apart.
 
 /// For rank 0. Once all ranks have come, it calls `listen`, and gives them what that returns.
-void invite_ranks(KeyValueStore& store, const ExternalRank& self,
+void invite_ranks(KeyValueStore& store, const ExternalRank& self, std::uint64_t machine,
                   const std::function<RendezvousInfo(bool is_on_one_host)>& listen);
 /// For the other ranks.
-RendezvousInfo await_invitation(KeyValueStore& store, const ExternalRank& self);
+RendezvousInfo await_invitation(KeyValueStore& store, const ExternalRank& self,
+                                std::uint64_t machine);
 
 }  // namespace stretto::detail::inline launch

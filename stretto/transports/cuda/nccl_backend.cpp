@@ -8,7 +8,7 @@
 #include <thread>
 
 #include "stretto/runtime/support/hash.hpp"
-#include "stretto/transports/cuda/communicator.hpp"
+#include "stretto/transports/cuda/nccl_communicator.hpp"
 #include "stretto/transports/profiling.hpp"
 
 namespace stretto::detail::inline transports {
@@ -122,7 +122,7 @@ class NcclBackend final : public Backend {
 
  private:
   /// The communicator for each peer. That of the whole group is under this rank's own number.
-  using PeerCommunicators = std::map<Rank, const Communicator*>;
+  using PeerCommunicators = std::map<Rank, const NcclCommunicator*>;
   using Memory = std::list<std::vector<Buffer>>;
 
   struct Channel {
@@ -134,7 +134,7 @@ class NcclBackend final : public Backend {
   /// Freeing memory waits for the device, so after a failure it goes only once NCCL has stopped.
   struct Held {
     Memory memory;
-    std::list<Communicator> communicators;
+    std::list<NcclCommunicator> communicators;
   };
 
   /// In rising order, which is how ranks that all connect at once avoid waiting in a circle.
@@ -161,8 +161,8 @@ class NcclBackend final : public Backend {
     return place->second;
   }
 
-  Future<const Communicator*> connect(Channel& channel, const Call& call, Rank peer) {
-    const Communicator*& known = channel.communicators[peer];
+  Future<const NcclCommunicator*> connect(Channel& channel, const Call& call, Rank peer) {
+    const NcclCommunicator*& known = channel.communicators[peer];
     if (known) co_return known;
     const bool is_pair = peer != rank_;
     const std::vector<Rank> members =
@@ -174,16 +174,16 @@ class NcclBackend final : public Backend {
     const Fabric::Tag chosen =
         co_await from_first_member(*host_, members, hash_of(tag), spare ? spare.mapped() : tag);
     if (chosen != tag) {
-      co_return known = &*std::ranges::find(held_.communicators, chosen, &Communicator::tag);
+      co_return known = &*std::ranges::find(held_.communicators, chosen, &NcclCommunicator::tag);
     }
-    Communicator& made = held_.communicators.emplace_back(device_.context(), members, tag);
+    NcclCommunicator& made = held_.communicators.emplace_back(device_.context(), members, tag);
     co_await made.open(rank_, *host_);
     co_await warm_up(made, members, peer, channel.stream);
     co_return known = &made;
   }
 
   /// NCCL connects on first use, which waits for the peer. Later calls then need not.
-  Future<> warm_up(const Communicator& communicator, std::vector<Rank> members, Rank peer,
+  Future<> warm_up(const NcclCommunicator& communicator, std::vector<Rank> members, Rank peer,
                    Stream stream) {
     constexpr std::size_t bytes = 256;
     const Buffer memory = device_.allocate(members.size() * bytes);
@@ -215,7 +215,7 @@ class NcclBackend final : public Backend {
     }
   }
 
-  ncclResult_t start_collective(const Call& call, const Communicator& communicator,
+  ncclResult_t start_collective(const Call& call, const NcclCommunicator& communicator,
                                 CUstream stream) const {
     const ncclDataType_t type = nccl_types.at(static_cast<std::size_t>(call.dtype));
     const ncclRedOp_t how = nccl_reductions.at(static_cast<std::size_t>(call.reduction));
@@ -249,7 +249,7 @@ class NcclBackend final : public Backend {
     const auto start_all = [&](const std::vector<TaggedTransfer>& transfers, auto start) {
       for (const Transfer& transfer : transfers) {
         if (transfer.peer == rank_) continue;
-        const Communicator& own =
+        const NcclCommunicator& own =
             *peers.at(call.operation == Operation::exchange ? transfer.peer : rank_);
         const ncclResult_t result = start(transfer.buffer.data, transfer.buffer.bytes, ncclUint8,
                                           own.number_of(transfer.peer), own.handle(), stream);

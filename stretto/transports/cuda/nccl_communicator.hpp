@@ -33,16 +33,16 @@ Future<T> from_first_member(Backend& host, std::vector<Rank> members, Fabric::Ta
   co_return value;
 }
 
-class Communicator {
+class NcclCommunicator {
  public:
   /// All members give it the same `tag`, which no other has.
-  Communicator(std::shared_ptr<const CudaContext> context, std::vector<Rank> members,
-               Fabric::Tag tag)
+  NcclCommunicator(std::shared_ptr<const CudaContext> context, std::vector<Rank> members,
+                   Fabric::Tag tag)
       : context_(std::move(context)), members_(std::move(members)), tag_(tag) {}
   /// Aborts it, which may never return.
-  ~Communicator();
-  Communicator(const Communicator&) = delete;
-  Communicator& operator=(const Communicator&) = delete;
+  ~NcclCommunicator();
+  NcclCommunicator(const NcclCommunicator&) = delete;
+  NcclCommunicator& operator=(const NcclCommunicator&) = delete;
 
   /// Every member calls it. The id travels by a broadcast on `host`.
   Future<> open(Rank rank, Backend& host);

@@ -1,4 +1,4 @@
-#include "stretto/transports/cuda/communicator.hpp"
+#include "stretto/transports/cuda/nccl_communicator.hpp"
 
 #include <algorithm>
 #include <thread>
@@ -11,14 +11,14 @@ Future<> Backoff::next() {
   return Scope::current()->sleep(std::exchange(length_, longer));
 }
 
-Communicator::~Communicator() {
+NcclCommunicator::~NcclCommunicator() {
   if (!handle_) return;
   // ncclCommDestroy would wait for the other members.
   const CudaContext::Use use(*context_);
   context_->api().abort_communicator(handle_);
 }
 
-Future<> Communicator::open(Rank rank, Backend& host) {
+Future<> NcclCommunicator::open(Rank rank, Backend& host) {
   const CudaApi& api = context_->api();
   ncclUniqueId id{};
   if (rank == members_.front()) {
@@ -38,7 +38,7 @@ Future<> Communicator::open(Rank rank, Backend& host) {
   co_await await_launch();
 }
 
-bool Communicator::poll() const {
+bool NcclCommunicator::poll() const {
   const CudaApi& api = context_->api();
   const CudaContext::Use use(*context_);
   ncclResult_t state = ncclSuccess;
@@ -49,7 +49,7 @@ bool Communicator::poll() const {
   return false;
 }
 
-bool Communicator::spin() const {
+bool NcclCommunicator::spin() const {
   // About 200 us. It is a count and no time, so that a simulation takes the same course each time.
   constexpr int most_polls = 256;
   for (int polls = 0; polls < most_polls; ++polls) {
@@ -59,7 +59,7 @@ bool Communicator::spin() const {
   return false;
 }
 
-Future<> Communicator::await_launch() const {
+Future<> NcclCommunicator::await_launch() const {
   for (Backoff backoff; !poll();) co_await backoff.next();
 }
 
