@@ -263,7 +263,7 @@ Result TorchBackend::allgather_coalesced(Lists& outputs, Tensors& inputs,
 
 Result TorchBackend::allgather_into_tensor_coalesced(Tensors& outputs, Tensors& inputs,
                                                      const c10d::AllgatherOptions& options) {
-  return run({OpType::ALLGATHER_INTO_TENSOR_COALESCED, "stretto:all_gather", inputs, outputs},
+  return run({OpType::_ALLGATHER_BASE, "stretto:all_gather", inputs, outputs},
              {options.timeout, options.asyncOp}, [&](const Communicator& group) {
                return for_each_pair(outputs, inputs, [&](auto& output, auto& input) {
                  return group.all_gather(output, input);
