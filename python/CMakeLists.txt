@@ -10,7 +10,7 @@ set(package ${CMAKE_CURRENT_BINARY_DIR}/_stretto)
 Python_add_library(stretto_python MODULE WITH_SOABI)
 stretto_configure(stretto_python PRIVATE TORCH
   SOURCES
-    native/bind_backend.cpp native/bind_engine.cpp native/interpreter.cpp native/module.cpp
+    native/bind_backend.cpp native/bind_engine.cpp native/bind_shards.cpp native/interpreter.cpp native/module.cpp
     native/module_proxy.cpp native/python_updater.cpp
   LINK stretto_training $<TARGET_NAME_IF_EXISTS:pybind11::headers> ${STRETTO_TORCH_PYTHON})
 set_target_properties(stretto_python PROPERTIES OUTPUT_NAME _native

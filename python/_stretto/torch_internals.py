@@ -4,6 +4,8 @@ Any of it may change in a release of PyTorch, and then this file is the one to r
 stretto/tensors/torch_internals.hpp does the same for C++.
 """
 
+import copy
+import functools
 import inspect
 import multiprocessing
 import os
@@ -21,7 +23,9 @@ from torch._C import DisableTorchFunctionSubclass
 from torch._C._dynamo.eval_frame import set_eval_frame
 from torch.nn.modules.module import _IncompatibleKeys
 from torch.optim import Optimizer
-from torch.utils import _pytree
+from torch.optim.optimizer import _foreach_supported_types
+from torch.utils import _foreach_utils, _pytree
+from torch.utils._python_dispatch import TorchDispatchMode
 
 Function = Callable[..., Any]
 Subclass = TypeVar("Subclass", bound=Tensor)
@@ -54,6 +58,24 @@ def reset_method_of(module: nn.Module) -> Any:
     return getattr(module, "reset_parameters", getattr(module, "_reset_parameters", None))
 
 
+_PRE_HOOKS = ("_forward_pre_hooks", "_forward_pre_hooks_with_kwargs")
+
+
+def attributes_now(module: nn.Module) -> dict[str, Any]:
+    return vars(module) | {name: vars(module)[name].copy() for name in _PRE_HOOKS}
+
+
+def forward_pre_hook_keys(attributes: dict[str, Any]) -> set[int]:
+    return set(attributes[_PRE_HOOKS[0]])
+
+
+def without_forward_pre_hooks(attributes: dict[str, Any], keys: set[int]) -> dict[str, Any]:
+    return attributes | {
+        name: OrderedDict(each for each in attributes[name].items() if each[0] not in keys)
+        for name in _PRE_HOOKS
+    }
+
+
 def load_state_dict_result(missing: list[str], unexpected: list[str]) -> Any:
     return _IncompatibleKeys(missing, unexpected)
 
@@ -63,6 +85,11 @@ def load_state_dict_result(missing: list[str], unexpected: list[str]) -> Any:
 # Sets the compiler for the Python frames that start from now on, and returns the one before. None
 # turns it off. This is no wrapper, since the compiler would compile a wrapper's frame.
 swap_compiler = set_eval_frame
+
+
+def is_compiled(module: nn.Module) -> bool:
+    """By its method `compile`."""
+    return module._compiled_call_impl is not None
 
 
 def original_of_compiled(module: nn.Module) -> nn.Module:
@@ -93,12 +120,23 @@ def without_step_hooks(optimizer: Optimizer) -> Iterator[None]:
         attributes.update(hooks)
 
 
+def mark_stepped(optimizer: Optimizer) -> None:
+    """Otherwise a scheduler would warn that it is stepped first."""
+    vars(optimizer)["_opt_called"] = True
+
+
+def leave_unscaling_to_scaler(optimizer: Optimizer) -> None:
+    """A GradScaler would have a fused optimizer unscale the gradients, inside its kernel."""
+    vars(optimizer)["_step_supports_amp_scaling"] = False
+
+
 def copy_without_hooks(optimizer: Optimizer) -> Optimizer:
     """A shallow copy with the `step` of its class. Optimizers have no common constructor."""
     twin = object.__new__(type(optimizer))
     for name, value in vars(optimizer).items():
         if name != "step":
-            vars(twin)[name] = OrderedDict() if name.endswith("_hooks") else value
+            own = copy.copy(value) if isinstance(value, list | dict | set) else value
+            vars(twin)[name] = OrderedDict() if name.endswith("_hooks") else own
     return twin
 
 
@@ -133,12 +171,59 @@ tree_leaves = _pytree.tree_leaves
 tree_map_only = _pytree.tree_map_only
 
 
-def tensor_without_memory(kind: type[Subclass], like: Tensor) -> Subclass:
-    """An instance of a subclass on the CPU, with the shape, strides and type of `like`."""
-    layout = like.shape, like.stride(), like.storage_offset()
-    return Tensor._make_wrapper_subclass(
-        kind, *layout, dtype=like.dtype, device=torch.device("cpu")
-    )
+DispatchMode: Any = TorchDispatchMode
+# The descriptors of `data` and `grad`, for a subclass that hides them.
+DATA: Any = vars(torch._C.TensorBase)["data"]
+GRAD: Any = vars(torch._C.TensorBase)["grad"]
+
+
+def tensor_without_memory(
+    kind: type[Subclass], *layout: Any, dtype: torch.dtype, device: torch.device
+) -> Subclass:
+    """`layout` is a shape, which strides and an offset may follow."""
+    if torch.is_inference_mode_enabled():
+        # It may become a view of a tensor that was made outside that mode.
+        with torch.inference_mode(False):
+            return tensor_without_memory(kind, *layout, dtype=dtype, device=device)
+    make: Callable[..., Subclass] = Tensor._make_wrapper_subclass
+    return make(kind, *layout, dtype=dtype, device=device)
+
+
+def has_own_dispatch(tensor: Tensor) -> bool:
+    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
+def instance_of(kind: type[Subclass], values: Tensor, requires_grad: bool) -> Subclass:
+    """It calls no constructor of the subclass."""
+    return Tensor._make_subclass(kind, values, requires_grad)
+
+
+def use_foreach_on(kind: type[Tensor]) -> None:
+    """Has clipping and optimizers pass all tensors of this class to one operator."""
+    _foreach_utils._foreach_supported_types.append(kind)
+    _foreach_supported_types.append(kind)
+
+
+def norm_of_each(tensors: list[Tensor], order: float) -> list[Tensor]:
+    return list(torch._foreach_norm(tensors, order))
+
+
+@functools.cache
+def name_of_operator(operator: Any) -> str:
+    """Without its namespace and its overload."""
+    return str(operator._schema.name).partition("::")[2]
+
+
+@functools.cache
+def _written_places(operator: Any) -> list[tuple[int, str]]:
+    arguments = enumerate(operator._schema.arguments)
+    return [(place, x.name) for place, x in arguments if x.alias_info and x.alias_info.is_write]
+
+
+def written_arguments(operator: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
+    """Those that an operator which `__torch_dispatch__` has got changes."""
+    places = _written_places(operator)
+    return [args[place] if place < len(args) else kwargs.get(name) for place, name in places]
 
 
 def writes_in_place(operator: Any) -> bool:

@@ -2,7 +2,6 @@
 
 #include "python/native/interpreter.hpp"
 #include "python/native/module_proxy.hpp"
-#include "python/native/python_updater.hpp"
 #include "stretto/strategies/engine/engine_access.hpp"
 
 namespace stretto::python {
@@ -81,7 +80,8 @@ void bind_proxies(py::module_& module) {
   py::class_<UnitProxy, ModuleProxy, std::shared_ptr<UnitProxy>>(module, "UnitProxy",
                                                                  py::multiple_inheritance())
       .def(py::init())
-      .def("call", &UnitProxy::call, Released());
+      .def("call", &UnitProxy::call, Released())
+      .def("prepare_second_call", &UnitProxy::prepare_second_call, Released());
   py::class_<NormProxy, ModuleProxy, std::shared_ptr<NormProxy>>(module, "NormProxy")
       .def(py::init())
       .def("configure", &NormProxy::configure)
@@ -93,8 +93,6 @@ void bind_proxies(py::module_& module) {
 void bind_engine(py::module_& module) {
   bind_options(module);
   bind_proxies(module);
-  module.def("poisoned_grad_for", &detail::poisoned_grad_for);
-  using Calls = PythonUpdater::Calls;
   py::class_<Engine, Held<Engine>>(module, "Engine")
       .def_static(
           "of_module",
@@ -103,24 +101,20 @@ void bind_engine(py::module_& module) {
           },
           Released())
       .def_static("of_blocks", &pipeline_of, Released())
-      .def("shards", [](Engine& engine) { return shards_of(EngineAccess::model(engine)); })
-      .def("update_with",
-           [](Engine& engine, decltype(Calls::step) step, decltype(Calls::state_of) state_of,
-              decltype(Calls::steps_of) steps_of, decltype(Calls::set_steps) set_steps) {
-             detail::ShardedModel& model = EngineAccess::model(engine);
-             model.optimizer_step().replace_updater(std::make_unique<PythonUpdater>(
-                 model.table(), Calls{std::move(step), std::move(state_of), std::move(steps_of),
-                                      std::move(set_steps)}));
-           })
+      .def(
+          "lay_out_again",
+          [](Engine& engine, ModuleProxy& model) {
+            EngineAccess::lay_out_again(engine, model, no_optimizer);
+          },
+          Released())
       .def("expect_more",
            [](Engine& engine, bool more) { return EngineAccess::hooks(engine).expect_more(more); })
       .def("data_ranks", [](const Engine& engine) { return engine.mesh().data; })
       .def("backward", &Engine::backward, Released())
-      .def("zero_grad", &Engine::zero_grad, Released())
       .def(
           "step",
-          [](Engine& engine) {
-            const StepResult result = engine.step();
+          [](Engine& engine, std::size_t optimizer) {
+            const StepResult result = EngineAccess::step(engine, optimizer);
             return std::tuple(result.step, result.loss, result.count, result.grad_norm,
                               result.skipped, result.loss_scale, result.wait_seconds);
           },
@@ -131,6 +125,7 @@ void bind_engine(py::module_& module) {
       .def("forward", &Engine::forward, Released())
       .def("get_parameter", &Engine::get_parameter, Released())
       .def("set_parameter", &Engine::set_parameter, Released());
+  bind_shards(module);
 }
 
 }  // namespace stretto::python

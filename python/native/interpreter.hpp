@@ -46,5 +46,6 @@ using Held = std::unique_ptr<T, Destroy>;
 
 void bind_backend(py::module_& module);
 void bind_engine(py::module_& module);
+void bind_shards(py::module_& module);
 
 }  // namespace stretto::python

@@ -24,6 +24,10 @@ Tensors UnitProxy::call(bool is_training, const std::function<Tensors()>& body) 
   return outputs;
 }
 
+void UnitProxy::prepare_second_call() {
+  if (const auto engine = engine_.lock()) engine->prepare_second_call(number_);
+}
+
 // The norm computes with this module's tensors, and registers none under its own name.
 void NormProxy::configure(std::int64_t features, double eps, std::optional<double> momentum) {
   auto options = torch::nn::BatchNormOptions(features).eps(eps).momentum(momentum);

@@ -28,6 +28,7 @@ class UnitProxy final : public ModuleProxy, public detail::UnitBase {
  public:
   /// `body` returns the tensors among its results. The caller must use those that this returns.
   Tensors call(bool is_training, const std::function<Tensors()>& body);
+  void prepare_second_call();
 };
 
 /// The proxy of a torch.nn.SyncBatchNorm.

@@ -4,36 +4,15 @@ namespace stretto::python {
 
 using detail::Index;
 
-std::vector<Shard> shards_of(detail::ShardedModel& model) {
-  const detail::ParameterTable& table = model.table();
-  std::vector<Shard> shards;
-  for (const detail::Parameter& parameter : table.parameters) {
-    const detail::Piece piece = table.piece(parameter);
-    std::optional<at::Tensor> values;
-    if (table.flats[parameter.flat].trainable) {
-      values = piece.in_shard.of(model.weights().master(parameter.flat)).variable_data();
-    }
-    shards.emplace_back(parameter.info.name, values, piece.in_parameter.begin);
-  }
-  return shards;
+std::set<Index> flats_of(const detail::ParameterTable& table,
+                         const std::vector<Index>& parameters) {
+  std::set<Index> flats;
+  for (const Index index : parameters) flats.insert(table.parameters.at(index).flat);
+  return flats;
 }
 
-// An empty piece is stepped too, so that every rank has the optimizer's counters.
 void PythonUpdater::update(const detail::Update& update) {
-  std::vector<std::optional<at::Tensor>> gradients(table_.parameters.size());
-  for (Index flat = 0; flat < table_.flats.size(); ++flat) {
-    const at::Tensor& sum = update.gradients[flat];
-    if (!sum.defined()) continue;
-    if (update.divisor != 1) sum.div_(update.divisor);
-    for (const Index index : table_.flats[flat].parameters) {
-      if (!update.used[index]) continue;
-      gradients[index] = table_.piece(table_.parameters[index]).in_shard.of(sum);
-    }
-  }
-  calls_.step(gradients);
-  for (Index flat = 0; flat < table_.flats.size(); ++flat) {
-    if (update.gradients[flat].defined()) update.on_updated(flat);
-  }
+  for (const Index flat : flats_of(table_, calls_.step(update.optimizer))) update.on_updated(flat);
 }
 
 // It returns aliases that Python does not own, so that the thread that saves them needs no GIL.

@@ -88,7 +88,11 @@ class Checkpointer:
     def restore(self) -> int:
         """Loads the newest whole snapshot or checkpoint, and returns how often `step` had been
         called by then: 0 if there is none."""
-        return self._open().restore()
+        try:
+            return self._open().restore()
+        finally:
+            for engine in self._engines:
+                engine._layout.optimizers.forget_layout()
 
     def step(self) -> None:
         """Counts a step, and starts whatever save is due. Call it last in each step.
@@ -113,32 +117,31 @@ class Checkpointer:
         if self._native is None:
             raise UsageError("this Checkpointer is closed")
         for engine in self._engines:
-            engine._sync_with_model()
+            engine._layout.sync()
         return self._native
 
 
 class _RankState:
-    """What a rank has beside an engine: its optimizer's settings, and with the first engine, the
+    """What a rank has beside an engine: its optimizers' values, and with the first engine, the
     generators that LibTorch does not know."""
 
     def __init__(self, engine: Engine, has_generators: bool) -> None:
-        self._optimizer = engine._optimizer
+        self._optimizers = engine._layout.optimizers
         self._ranks = engine.world.size
         self._has_generators = has_generators
 
     def state_dict(self) -> dict[str, Any]:
         return {
-            "groups": self._optimizer.state_dict(),
-            "own_steps": self._optimizer.own_steps,
+            "optimizers": self._optimizers.values(),
             "ranks": self._ranks,
             "generators": generator_states() if self._has_generators else None,
         }
 
     def load_state_dict(self, saved: dict[str, Any] | list[dict[str, Any]]) -> None:
         if isinstance(saved, list):  # Version 1 has only the groups.
-            return self._optimizer.load_state_dict(saved)
-        self._optimizer.load_state_dict(saved["groups"])
-        self._optimizer.own_steps = saved["own_steps"]
+            return self._optimizers.load_values([{"groups": saved}])
+        # Version 2 has the values of its one optimizer at the top.
+        self._optimizers.load_values(saved.get("optimizers", [saved]))
         # As with PyTorch's: on another number of ranks, two of them would draw the same.
         if saved["generators"] and saved["ranks"] == self._ranks:
             set_generator_states(saved["generators"])

@@ -10,11 +10,13 @@ import torch
 from torch import Tensor, nn
 
 from _stretto import _native
+from _stretto.torch_internals import mark_stepped
 
 from ._errors import UsageError, whole_number
+from ._layout import Layout
 from ._optimizer import ShardedOptimizer
 from ._pipeline import Blocks, LossFunction, Microbatches, loader, scorer
-from ._proxies import Proxies
+from ._sharded_tensor import plain
 from ._world import World
 
 
@@ -46,18 +48,17 @@ class Engine:
         native: _native.Engine,
         world: World,
         model: nn.Module,
-        proxies: Proxies,
-        optimizer: ShardedOptimizer,
+        layout: Layout,
         blocks: Blocks | None,
     ) -> None:
         self._native = native
         self._world = world
         self._model = model
         self._local_state_dict = model.state_dict
-        self._proxies = proxies
-        self._optimizer = optimizer
+        self._layout = layout
+        # A tensor of the engine keeps all of it alive.
+        layout.shards.engine = self
         self._blocks = blocks
-        self._parameters = set(model.parameters())
         self._last_step: StepResult | None = None
 
     @property
@@ -93,7 +94,7 @@ class Engine:
 
     def finish(self) -> None:
         """Says that this rank is out of work, and serves the others until they are too."""
-        self._sync_with_model()
+        self._layout.sync()
         self._native.finish()
 
     def run(self, microbatches: Microbatches, loss: LossFunction) -> None:
@@ -118,13 +119,13 @@ class Engine:
 
     def get_parameter(self, name: str) -> Tensor:
         """A copy of a whole parameter or buffer, in full precision, on the CPU."""
-        self._sync_with_model()
+        self._layout.sync()
         return self._native.get_parameter(name)
 
     def set_parameter(self, name: str, value: Tensor) -> None:
         """Gives a whole parameter or buffer the value that rank 0 passes."""
-        self._sync_with_model()
-        self._native.set_parameter(name, value)
+        self._layout.sync()
+        self._set(name, value)
 
     def state_dict(self, rank: int | None = None) -> dict[str, Any]:
         """The whole model in full precision, on the CPU, under the model's own keys.
@@ -162,25 +163,25 @@ class Engine:
                 shapes = list(state[key].shape), list(own[key].shape)
                 raise UsageError(f"{key!r} has the shape {shapes[0]}, and the model {shapes[1]}")
         for name, key in given.items():
-            self._native.set_parameter(name, state[key])
+            self._set(name, state[key])
         return missing, unexpected
 
     def _entries(self) -> tuple[dict[str, Any], dict[str, str]]:
         """The model's own state_dict, and by its keys the names that the engine knows."""
-        self._sync_with_model()
+        self._layout.sync()
         state = self._local_state_dict(keep_vars=True)
         named = [*self._model.named_parameters(), *self._model.named_buffers()]
         names = {id(tensor): name for name, tensor in named}
         return state, {key: names[id(each)] for key, each in state.items() if id(each) in names}
 
-    def _sync_with_model(self) -> None:
-        """Brings the engine up to date with what the program has assigned to the model."""
-        if set(self._model.parameters()) != self._parameters:
-            raise UsageError(
-                "a parameter or module was added, removed or replaced after stretto.wrap: do that "
-                "before, or give the one that was there a new value with engine.set_parameter"
-            )
-        self._proxies.sync_buffers()
+    def _set(self, name: str, value: Tensor) -> None:
+        shards, value = self._layout.shards, plain(value.detach())
+        slot = self._layout.slots_by_name.get(name)
+        if slot is not None and value.shape == slot.shape and not shards.is_pipeline:
+            return shards.write(slot.weight, value, must_agree=False)
+        shards.are_all_at("engine.set_parameter", name)  # No peer is reading then.
+        shards.changes += 1
+        return self._native.set_parameter(name, value)
 
     def _expect_pipeline(self, call: str) -> None:
         if self._blocks is None:
@@ -188,13 +189,14 @@ class Engine:
                 f"engine.{call} is for pipelines: call the model, or wrap it with pipeline=1"
             )
 
-    def _step(self) -> None:
-        self._sync_with_model()
-        self._optimizer.own_steps += 1
-        result = self._last_step = StepResult(*self._native.step())
-        if not result.skipped:
+    def _step(self, optimizer: ShardedOptimizer) -> None:
+        optimizer.own_steps += 1
+        mark_stepped(optimizer.optimizer)
+        before = self._last_step
+        number = self._layout.optimizers.all.index(optimizer)
+        result = self._last_step = StepResult(*self._native.step(number))
+        if not result.skipped or (before and before.step == result.step):
             return
-        self._optimizer.step_without_gradients()
         # fp16 expects such steps while it looks for its scale.
         is_half = any(each.dtype == torch.half for each in self._model.parameters())
         if result.count > 0 and not is_half and self._world.rank == 0:

@@ -38,7 +38,6 @@ _NAMES = {
     "Engine::zero_grad": "optimizer.zero_grad",
     "Engine::": "engine.",
     "Checkpointer::": "Checkpointer.",
-    "EngineOptions::recompute": "recompute=True",
     "NoGradGuard": "torch.no_grad",
     "add_per_rank a function": "Checkpointer.add a function",
     "blocks_per_stage": "stages",
@@ -47,8 +46,11 @@ _NAMES = {
 # By a part of the message: what a Python program is likely to have done.
 _HINTS = {
     "ranks diverged": "If ranks call different units, choose larger `units`. If they do unequal "
-    "work, all must call engine.finish() before anything else that they do together",
-    "outside its unit's forward": "Under reentrant checkpointing, use recompute=True instead",
+    "work, all must call engine.finish() before anything else that they do together. A rank that "
+    "calls the model alone must do so under torch.no_grad()",
+    "waiting for the ranks that work": "A rank that uses a gradient or writes a weight waits for "
+    "the others to do so, to step or to call engine.finish()",
+    "with checksum": "Ranks must write the same values: give their generators the same seed",
 }
 
 

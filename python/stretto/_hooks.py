@@ -4,7 +4,7 @@ import functools
 import weakref
 from collections.abc import Callable
 from types import MethodType
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -12,10 +12,13 @@ from torch import Tensor, nn
 from _stretto import _native
 from _stretto.torch_internals import (
     CALL_METHODS,
+    forward_pre_hook_keys,
+    is_compiled,
     is_in_backward,
     next_sequence_number,
     swap_compiler,
     was_computed_since,
+    without_forward_pre_hooks,
 )
 
 from ._errors import UsageError
@@ -30,7 +33,7 @@ class Mark:
 
     def __reduce__(self) -> NoReturn:
         raise UsageError(
-            "a wrapped model cannot be copied or pickled: save engine.state_dict(), or load that "
+            "a wrapped module with its own way of being copied cannot be: load its state_dict() "
             "into a copy that was made before stretto.wrap"
         )
 
@@ -73,19 +76,24 @@ def weakly(method: Function) -> Function:
     return call
 
 
-class Unit:
-    """Has a module's parameters whole while its forward and its hooks run."""
+class Calls(Protocol):
+    """What is told of the calls of a model's modules. See _parameters.py."""
 
-    def __init__(
-        self,
-        module: nn.Module,
-        proxy: _native.UnitProxy,
-        recomputes: bool,
-        is_seeded: bool,
-    ) -> None:
+    def before_call(self) -> None: ...
+    def enter(self, module: nn.Module, is_compiled: bool) -> None: ...
+    def leave(self, module: nn.Module) -> None: ...
+    def after_call(self) -> None: ...
+
+
+class Hooked:
+    """Has a module's parameters whole while its forward and its hooks run. For a unit, which has a
+    `proxy`, that takes a call of the engine."""
+
+    def __init__(self, module: nn.Module, calls: Calls, recomputes: bool, is_seeded: bool) -> None:
         self._module = module
-        self._proxy = proxy
-        self._parts = list(module.modules())
+        self._calls = calls
+        self.proxy: _native.UnitProxy | None = None
+        self.parts: list[nn.Module] = []
         self._recomputes = recomputes
         self._is_seeded = is_seeded
         self._is_running = False
@@ -102,20 +110,29 @@ class Unit:
         compiler = swap_compiler(None)
 
         def body(*args: Any, **kwargs: Any) -> Any:
+            inner = swap_compiler(None)
+            self._calls.enter(self._module, compiler is not None or is_compiled(self._module))
             self._is_running = True
-            outer = swap_compiler(compiler)
+            swap_compiler(compiler)
             try:
                 return original(*args, **kwargs)
             finally:
-                swap_compiler(outer)
+                swap_compiler(None)
                 self._is_running = False
+                self._calls.leave(self._module)
+                swap_compiler(inner)
 
         try:
-            return self._run(body, args, kwargs)
+            self._calls.before_call()
+            result = (
+                self._run(self.proxy, body, args, kwargs) if self.proxy else body(*args, **kwargs)
+            )
+            self._calls.after_call()
+            return result
         finally:
             swap_compiler(compiler)
 
-    def _run(self, body: Function, args: Any, kwargs: Any) -> Any:
+    def _run(self, proxy: _native.UnitProxy, body: Function, args: Any, kwargs: Any) -> Any:
         # A call in backward comes from the program's own activation checkpointing.
         if is_in_backward():
             if self._is_seeded or self._recomputes:
@@ -123,6 +140,7 @@ class Unit:
                     "torch.utils.checkpoint ran a unit again, which does not work with `seed` or "
                     "`recompute`: turn it off, and give stretto.wrap recompute=True"
                 )
+            proxy.prepare_second_call()
             return body(*args, **kwargs)
 
         result = None
@@ -139,7 +157,7 @@ class Unit:
             outputs = tensors_in(result)
             return outputs + self._side_outputs(outputs, (args, kwargs), first_node)
 
-        tensors = self._proxy.call(self._module.training, with_parameters)
+        tensors = proxy.call(self._module.training, with_parameters)
         return with_tensors(result, tensors)
 
     def _side_outputs(self, outputs: list[Tensor], arguments: Any, first_node: int) -> list[Tensor]:
@@ -155,19 +173,46 @@ class Unit:
             return []
         kept = [
             each
-            for part in self._parts
+            for part in self.parts
             for each in attributes_of(part).values()
             if isinstance(each, Tensor | list | tuple | dict)
         ]
         return list(filter(is_new, tensors_in((arguments, kept))))
 
 
-def synchronise(norm: nn.SyncBatchNorm, proxy: _native.NormProxy) -> None:
+def synchronise(norm: nn.SyncBatchNorm, proxy: Callable[[], _native.NormProxy]) -> None:
     """Has the engine's ranks take the place of a process group."""
 
     @uncompiled
     def forward(original: Function, input: Tensor) -> Any:
-        return proxy.normalise(input, norm.momentum) if norm.training else original(input)
+        return proxy().normalise(input, norm.momentum) if norm.training else original(input)
 
     mark(norm)
     override(norm, "forward", forward)
+
+
+def copy_without_additions(model: nn.Module, before: dict[nn.Module, dict[str, Any]]) -> None:
+    """From now on, a copy or a pickle of a module has only the attributes that are the program's.
+
+    `before` has the modules' attributes from before they were hooked, with copies of their dicts.
+    """
+    for module in model.modules():
+        old = before.get(module, vars(module))
+        added = {
+            name
+            for name, each in vars(module).items()
+            if callable(each) and old.get(name) is not each
+        }
+        if added:
+            kept = {name: old[name] for name in added if name in old}
+            own = forward_pre_hook_keys(vars(module)) - forward_pre_hook_keys(old)
+            vars(module)["__getstate__"] = functools.partial(_state, module, added, kept, own)
+
+
+def _state(
+    module: nn.Module, added: set[str], replaced: dict[str, Any], hooks: set[int]
+) -> dict[str, Any]:
+    state = type(module).__getstate__(module)
+    dropped = added | {"_stretto", "__getstate__"}
+    own = {name: each for name, each in state.items() if name not in dropped}
+    return without_forward_pre_hooks(own | replaced, hooks)

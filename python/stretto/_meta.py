@@ -108,7 +108,8 @@ class _Stored(Tensor):
     def __new__(
         cls, parameters: "_Parameters", own: Tensor, layout: Tensor, keeps_writes: bool
     ) -> "_Stored":
-        stored = tensor_without_memory(cls, layout)
+        where = layout.shape, layout.stride(), layout.storage_offset()
+        stored = tensor_without_memory(cls, *where, dtype=layout.dtype, device=torch.device("cpu"))
         stored._parameters, stored._own, stored._layout = parameters, own, layout
         stored._keeps_writes = keeps_writes
         return stored

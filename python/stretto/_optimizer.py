@@ -1,122 +1,192 @@
-"""Points an optimizer's groups at this rank's shards, and steps it when the engine says so."""
+"""The optimizers of one engine. Each keeps the model's own parameters, and a state in pieces.
+
+One that is known to treat each element on its own steps this rank's pieces, as plain tensors. Any
+other runs on all ranks together, and sees ShardedTensors.
+"""
 
 from collections import defaultdict
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cached_property
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
 
-from _stretto import _native
 from _stretto.torch_internals import without_step_hooks
 
 from ._errors import UsageError
-from ._hooks import Function, weakly
-from ._optimizer_check import state_after_steps
+from ._optimizer_check import state_after_steps, takes_pieces
+from ._parameters import slot_of
+from ._sharded_tensor import ShardedTensor, plain
+from ._shards import Shards, Slot
 from ._world import World
 
-_NO_GRADIENT = (
-    "Stretto's engine holds the gradients until optimizer.step(): give the engine `clip` in place "
-    'of clip_grad_norm_. In place of a GradScaler, give it precision="bf16", or "fp16" with '
-    "engine.backward, which scales the loss itself"
-)
-
-
-@dataclass
-class Piece:
-    values: Tensor
-    # Its grad between steps. Reading it raises an error that says where the gradient is.
-    poisoned_grad: Tensor
-    # The state of a trial tensor in its group, which shows the keys and shapes to save and load.
-    sample: dict[str, Any]
-    steps: int = 0
-    # Zeros that stand for its state, until it has one.
-    blank: dict[str, Tensor] | None = None
+_MEMBERS = ("params", "param_names")
+# They choose how a step is computed, which may differ between the job that saves and the next.
+_KERNELS = ("capturable", "differentiable", "foreach", "fused")
 
 
 class ShardedOptimizer:
-    def __init__(self, optimizer: Optimizer, model: nn.Module, device: torch.device) -> None:
-        """Checks the optimizer, and changes nothing until `attach`."""
-        self._optimizer = optimizer
-        names: dict[Tensor, str] = {each: name for name, each in model.named_parameters()}
-        for group in optimizer.param_groups:
-            if any(parameter not in names for parameter in group["params"]):
-                raise UsageError(
-                    "the optimizer has a parameter that is not the model's: make it after the "
-                    "model is complete, or wrap an nn.ModuleList of all that it trains"
-                )
-        self._names = [
-            [names[each] for each in group["params"]] for group in optimizer.param_groups
-        ]
-        self._samples = [state_after_steps(optimizer, g, device) for g in optimizer.param_groups]
-        # That of a parameter on the meta device has no values.
-        self._states = {
-            names[key]: state for key, state in optimizer.state.items() if not key.is_meta
-        }
-        self._pieces: dict[int, Piece] = {}
-        self._step: Callable[[], object] = optimizer.step
-        self.own_steps = 0
-
-    def attach(self, engine: _native.Engine, world: World) -> None:
+    def __init__(self, optimizer: Optimizer, shards: Shards, world: World) -> None:
+        self.optimizer = optimizer
+        self._shards = shards
         self._world = world
-        # A frozen parameter has no piece, nor has one of another stage.
-        shards = {
-            name: (index, values, begin)
-            for index, (name, values, begin) in enumerate(engine.shards())
-            if values is not None
-        }
-        self._optimizer.state = defaultdict(dict)
-        groups = self._optimizer.param_groups
-        for group, names, sample in zip(groups, self._names, self._samples, strict=True):
-            kept = [name for name in names if name in shards]
-            group["params"] = [shards[name][1] for name in kept]
-            if "param_names" in group:
-                group["param_names"] = kept
-            for name in kept:
-                index, values, begin = shards[name]
-                values.grad = poisoned_grad = _native.poisoned_grad_for(values, _NO_GRADIENT)
-                self._pieces[index] = Piece(values, poisoned_grad, sample)
-                self._take_state(self._pieces[index], self._states.get(name, {}), begin)
-        self._states.clear()
-        calls: list[Function] = [self._update, self._state_of, self._steps_of, self._set_steps]
-        engine.update_with(*map(weakly, calls))
+        self._step: Callable[..., Any] = optimizer.step
+        self._samples: dict[int, dict[str, Any]] = {}
+        self.own_steps = 0
+        # How often each parameter has been updated.
+        self.updates: defaultdict[Slot, int] = defaultdict(int)
 
-    def _take_state(self, piece: Piece, state: dict[str, Any], begin: int) -> None:
+    @cached_property
+    def takes_pieces(self) -> bool:
+        return takes_pieces(self.optimizer, self._device(), self._shards.is_pipeline)
+
+    def members(self) -> Iterator[tuple[int, Slot]]:
+        """Its parameters that this engine has, each with the number of its group."""
+        for number, group in enumerate(self.optimizer.param_groups):
+            for each in group["params"]:
+                if (slot := slot_of(each)) is not None and slot.shards is self._shards:
+                    yield number, slot
+
+    def strangers(self) -> list[Tensor]:
+        return [
+            each
+            for group in self.optimizer.param_groups
+            for each in group["params"]
+            if (slot := slot_of(each)) is None or slot.shards is not self._shards
+        ]
+
+    def sample(self, group: int) -> dict[str, Any]:
+        """The state of a trial piece in that group, which shows its keys and shapes."""
+        if group not in self._samples:
+            settings = self.optimizer.param_groups[group]
+            self._samples[group] = state_after_steps(self.optimizer, settings, self._device())
+        return self._samples[group]
+
+    def shard_state(self) -> None:
+        """Cuts the whole tensors that the optimizer has made or loaded. Every rank calls it."""
+        for group, slot in self.members():
+            if state := self.optimizer.state.get(slot.parameter):
+                self.shard(group, slot, state)
+                self.updates[slot] = int(state.get("step", 1))
+        self._shards.publish()
+
+    def update(self) -> list[int]:
+        """Every rank calls it, inside the engine's step. Returns the parameters it changed."""
+        with self._agreed_settings(), without_step_hooks(self.optimizer):
+            return self._shards.update_together(self._update)
+
+    def step_alone(self, closure: Callable[[], Any] | None) -> Any:
+        """Outside the engine's step, where a closure may run the model again and again. Each
+        operator then waits for the other ranks, and the state is whole on each."""
+
+        def evaluate() -> Any:
+            assert closure is not None
+            self._shards.shows_masters = False
+            loss = closure()
+            self._shards.shows_masters = True
+            if isinstance(loss, Tensor):
+                return torch.full_like(loss, self._shards.mean(loss.item()))
+            return self._shards.mean(loss) if isinstance(loss, float) else loss
+
+        with without_step_hooks(self.optimizer), self._shards.showing_masters():
+            return self._step(evaluate) if closure else self._step()
+
+    def _device(self) -> torch.device:
+        return self._shards.slots[0].master.device if self._shards.slots else torch.device("cpu")
+
+    def shard(self, group: int, slot: Slot, state: dict[Any, Any]) -> None:
         for key, value in state.items():
-            like = piece.sample.get(key)
-            if isinstance(like, Tensor) and like.dim() > 0:
-                value = value.flatten()[begin : begin + len(piece.values)].to(
-                    piece.values, copy=True
-                )
-            elif isinstance(like, Tensor):
-                value = torch.as_tensor(value).to(like)
-            self._optimizer.state[piece.values][key] = value
-        piece.steps = int(state.get("step", bool(state)))
+            if isinstance(value, ShardedTensor) and value.placed.slot is slot:
+                continue
+            like = self.sample(group).get(key) if self.takes_pieces else value
+            if not isinstance(like, Tensor):
+                continue
+            if like.dim() > 0 and value.shape == slot.shape and isinstance(key, str):
+                piece = slot.piece_of(plain(value.detach()))
+                dtype = slot.master.dtype if piece.dtype == slot.dtype else piece.dtype
+                piece = piece.to(slot.master.device, dtype, copy=True)
+                state[key] = ShardedTensor.of(self._shards.new_state(slot, piece))
+            elif like.dim() == 0 and not isinstance(value, Tensor):
+                state[key] = torch.full_like(like, value)
+            elif like.dim() == 0:
+                state[key] = value.to(like.device)
 
-    def step_without_gradients(self) -> None:
-        """For a step that is skipped. It changes nothing, but schedulers still count it."""
-        self._step_with({})
+    def _update(self) -> None:
+        used = [
+            (group, slot, gradient)
+            for group, slot in self.members()
+            if (gradient := self._shards.gradient_piece(slot)) is not None
+        ]
+        for _, slot, _ in used:
+            has_state = bool(self.optimizer.state.get(slot.parameter))
+            self.updates[slot] = self.updates[slot] + 1 if has_state else 1
+        if not self.takes_pieces:
+            with self._same_random_numbers():
+                self._step()
+            return
+        with self._shards.changing([slot.weight for _, slot, _ in used]):
+            self._step_pieces(used)
 
-    def _step_with(self, gradients: dict[int, Tensor | None]) -> None:
-        for index, piece in self._pieces.items():
-            piece.values.grad = gradients.get(index)
-            if piece.values.grad is not None:
-                piece.steps += 1
-                piece.blank = None
-        # The program's hooks run around the whole step: here they would see only shards.
-        with without_step_hooks(self._optimizer):
+    # An empty piece is stepped too, so that every rank has the optimizer's counters.
+    def _step_pieces(self, used: list[tuple[int, Slot, Tensor]]) -> None:
+        optimizer, groups = self.optimizer, self.optimizer.param_groups
+        whole_state, parameters = optimizer.state, [group["params"] for group in groups]
+        inner: defaultdict[Tensor, dict[str, Any]] = defaultdict(dict)
+        pieces: list[list[Tensor]] = [[] for _ in groups]
+        for group, slot, gradient in used:
+            slot.master.grad = gradient
+            pieces[group].append(slot.master)
+            state = whole_state[slot.parameter]
+            self.shard(group, slot, state)
+            inner[slot.master] = {key: piece_in(value) for key, value in state.items()}
+        try:
+            optimizer.state = inner
+            for settings, own in zip(groups, pieces, strict=True):
+                settings["params"] = own
             self._step()
-        for piece in self._pieces.values():
-            piece.values.grad = piece.poisoned_grad
+        finally:
+            optimizer.state = whole_state
+            for settings, own in zip(groups, parameters, strict=True):
+                settings["params"] = own
+        for _, slot, _ in used:
+            slot.master.grad = None
+            state = whole_state[slot.parameter]
+            for key, value in inner[slot.master].items():
+                if value is piece_in(state.get(key)):
+                    continue
+                is_piece = isinstance(value, Tensor) and value.shape == slot.master.shape
+                state[key] = self.state_from(slot, value) if is_piece else value
 
-    def _update(self, gradients: list[Tensor | None]) -> None:
-        groups = self._optimizer.param_groups
+    def state_from(self, slot: Slot, piece: Tensor) -> ShardedTensor:
+        return ShardedTensor.of(self._shards.new_state(slot, piece))
+
+    @contextmanager
+    def _same_random_numbers(self) -> Iterator[None]:
+        """An optimizer may add noise, so every rank draws what the first does."""
+        ranks, device = self._shards.ranks, self._device()
+        generators = [torch.default_generator]
+        if device.type == "cuda":
+            generators.append(torch.cuda.default_generators[device.index])
+        lent = []
+        for generator in generators:
+            own = generator.get_state()
+            if not own.equal(first := ranks.broadcast(own.clone())):
+                generator.set_state(first)
+                lent.append((generator, own))
+        yield
+        for generator, own in lent:
+            generator.set_state(own)
+
+    @contextmanager
+    def _agreed_settings(self) -> Iterator[None]:
+        groups = self.optimizer.param_groups
         own = [dict(group) for group in groups]
         self._agree_on_settings()
         agreed = [dict(group) for group in groups]
-        self._step_with(dict(enumerate(gradients)))
+        yield
         for group, before, during in zip(groups, own, agreed, strict=True):
             group.update({key: value for key, value in before.items() if during[key] is not value})
 
@@ -127,7 +197,7 @@ class ShardedOptimizer:
             return
         places = [
             (number, key, numbers)
-            for number, group in enumerate(self._optimizer.param_groups)
+            for number, group in enumerate(self.optimizer.param_groups)
             for key, value in group.items()
             if key != "params" and (numbers := _numbers_in(value))
         ]
@@ -144,53 +214,20 @@ class ShardedOptimizer:
                     raise UsageError(
                         f"{key} of the optimizer's group {number} is {theirs} on rank {first} and "
                         f"{column[other].tolist()} on rank {other}: step schedulers on every rank, "
-                        "and give them metrics that are summed over the ranks"
+                        "after engine.finish() if their epochs are unequal, and give them metrics "
+                        "that are summed over the ranks"
                     )
             if theirs != numbers:
-                self._optimizer.param_groups[number][key] = theirs if theirs[1:] else theirs[0]
-
-    # What checkpoints call. They count each parameter's steps themselves.
-
-    def _state_of(self, index: int) -> list[tuple[str, Tensor]]:
-        piece = self._pieces.get(index)
-        if piece is None:
-            return []
-        keys = [key for key, like in piece.sample.items() if key != "step" and like is not None]
-        for key in keys:
-            if not isinstance(piece.sample[key], Tensor):
-                raise UsageError(
-                    f"the state of {type(self._optimizer).__name__} cannot be saved, since its "
-                    f"{key!r} is no tensor: use an optimizer of torch.optim"
-                )
-        state = self._optimizer.state.get(piece.values)
-        if not state:
-            state = piece.blank = piece.blank or {key: _zeros_for(piece, key) for key in keys}
-        return [(key, state[key]) for key in keys]
-
-    def _steps_of(self, index: int) -> int:
-        return self._pieces[index].steps if index in self._pieces else 0
-
-    def _set_steps(self, index: int, steps: int) -> None:
-        piece = self._pieces.get(index)
-        if piece is None:
-            return
-        piece.steps = steps
-        if steps == 0:
-            return
-        state = self._optimizer.state[piece.values]
-        state.update(piece.blank or {})
-        piece.blank = None
-        if (like := piece.sample.get("step")) is not None:
-            state["step"] = torch.full_like(like, steps) if isinstance(like, Tensor) else steps
+                self.optimizer.param_groups[number][key] = theirs if theirs[1:] else theirs[0]
 
     # The groups' settings, which schedulers change.
 
-    def state_dict(self) -> list[dict[str, Any]]:
-        groups = self._optimizer.param_groups
+    def settings(self) -> list[dict[str, Any]]:
+        groups = self.optimizer.param_groups
         return [{k: v for k, v in group.items() if k not in _MEMBERS} for group in groups]
 
-    def load_state_dict(self, saved: list[dict[str, Any]]) -> None:
-        groups = self._optimizer.param_groups
+    def load_settings(self, saved: list[dict[str, Any]]) -> None:
+        groups = self.optimizer.param_groups
         if len(saved) != len(groups):
             raise UsageError(
                 f"the checkpoint's optimizer has {len(saved)} groups, and this one {len(groups)}"
@@ -199,14 +236,8 @@ class ShardedOptimizer:
             group.update({key: value for key, value in settings.items() if key not in _KERNELS})
 
 
-_MEMBERS = ("params", "param_names")
-# They choose how a step is computed, which may differ between the job that saves and the next.
-_KERNELS = ("capturable", "differentiable", "foreach", "fused")
-
-
-def _zeros_for(piece: Piece, key: str) -> Tensor:
-    like = piece.sample[key]
-    return torch.zeros_like(piece.values if like.dim() > 0 else like)
+def piece_in(value: Any) -> Any:
+    return value.placed.local() if isinstance(value, ShardedTensor) else value
 
 
 def _numbers_in(value: object) -> list[float]:

@@ -1,91 +1,146 @@
 """Makes the methods of a wrapped model and optimizer work on the engine, or say what to use."""
 
 import inspect
+import os
 from collections.abc import Callable
-from functools import cache, partial
-from typing import Any, NoReturn
+from contextlib import nullcontext
+from functools import cache, partial, wraps
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
-from torch.utils.weak import WeakIdKeyDictionary
 
-from _stretto.torch_internals import load_state_dict_result, step_post_hooks, step_pre_hooks
+from _stretto.torch_internals import (
+    leave_unscaling_to_scaler,
+    load_state_dict_result,
+    step_post_hooks,
+    step_pre_hooks,
+    tree_map_only,
+)
 
 from ._engine import Engine
 from ._errors import UsageError
 from ._hooks import Function, mark, override, uncompiled
+from ._optimizer import ShardedOptimizer
+from ._parameters import slot_of
 from ._pipeline import Values, as_list, as_values
 from ._precision import input_hook
+from ._sharded_tensor import ShardedTensor, plain
+from ._shards import checksum
 
-_wrapped_parameters = WeakIdKeyDictionary()
+NOT_THE_MODELS = (
+    "the optimizer has a parameter that is not the model's: make it after the model is complete, "
+    "or wrap an nn.ModuleList of all that it trains"
+)
 
 
-def _refuse_other_optimizers(optimizer: Optimizer, *_: object) -> None:
-    """Another optimizer would find no gradient on a wrapped parameter, and silently do nothing.
-    The wrapped optimizer passes, since it holds pieces in place of the parameters."""
-    if any(
-        each in _wrapped_parameters for group in optimizer.param_groups for each in group["params"]
-    ):
-        raise UsageError(
-            f"this {type(optimizer).__name__} has parameters of a wrapped model, which has one "
-            "optimizer: put them in a group of that one before stretto.wrap, or wrap each part of "
-            "the model with its own"
-        )
+def _adopt_if_wrapped(optimizer: Optimizer, *_: object) -> None:
+    if "_stretto" in vars(optimizer):
+        return
+    for group in optimizer.param_groups:
+        for slot in filter(None, map(slot_of, group["params"])):
+            assert isinstance(slot.shards.engine, Engine)
+            adopt(optimizer, slot.shards.engine)
+            return
 
 
 @cache
-def _watch_other_optimizers() -> None:
-    register_optimizer_step_pre_hook(_refuse_other_optimizers)
+def _watch_optimizers() -> None:
+    """Optimizers have no hook for being made. One that was made before `wrap`, and not given to it,
+    is found in its first step, which is right too, but slow."""
+    add_param_group = Optimizer.add_param_group
+
+    @wraps(add_param_group)
+    def add_and_adopt(optimizer: Optimizer, param_group: dict[str, Any]) -> None:
+        add_param_group(optimizer, param_group)
+        _adopt_if_wrapped(optimizer)
+
+    Optimizer.add_param_group = add_and_adopt  # type: ignore[method-assign, assignment]
+    register_optimizer_step_pre_hook(_adopt_if_wrapped)
 
 
-def adapt_optimizer(optimizer: Optimizer, engine: Engine) -> None:
-    def step(_: Function, closure: Callable[[], Any] | None = None) -> Any:
+def adopt(optimizer: Optimizer, engine: Engine) -> ShardedOptimizer:
+    layout = engine._layout
+    shards, sharded = layout.shards, layout.optimizers.add(optimizer)
+
+    def step(original: Function, closure: Callable[[], Any] | None = None) -> Any:
+        if shards.is_together:  # It is a part of another optimizer.
+            return original(closure) if closure else original()
         for hook in step_pre_hooks(optimizer):
             hook(optimizer, (optimizer, closure), {})
-        with torch.enable_grad():
-            loss = closure() if closure else None
-        engine._step()
+        layout.sync()
+        strangers = sharded.strangers()
+        if any(slot_of(each) is None and each.grad is not None for each in strangers):
+            raise UsageError(NOT_THE_MODELS)
+        repeats = closure and not sharded.takes_pieces and _repeats_closure(optimizer)
+        if repeats or any(map(slot_of, strangers)):
+            loss = sharded.step_alone(closure)
+        else:
+            with torch.enable_grad():
+                loss = closure() if closure else None
+            engine._step(sharded)
         for after in step_post_hooks(optimizer):
             after(optimizer, (optimizer, closure), {})
         return loss
 
-    def unsharded(*_: Any, **__: Any) -> NoReturn:
+    def zero_grad(_: Function, set_to_none: bool = True) -> None:
+        slots = [slot for _, slot in sharded.members()]
+        if len(layout.optimizers.all) == 1 and not shards.is_together:
+            slots = shards.slots  # No other optimizer would ever clear the rest.
+        shards.clear_gradients(slots, set_to_none)
+        for each in sharded.strangers():
+            each.grad = None
+
+    def load_state_dict(original: Function, state_dict: dict[str, Any]) -> None:
+        whole = tree_map_only(ShardedTensor, plain, state_dict)
+        digests = tree_map_only(Tensor, checksum, whole["state"])
+        if not shards.are_all_at("optimizer.load_state_dict", digests):
+            raise UsageError("every rank must load the same state into an optimizer")
+        with shards.showing_masters():
+            original(whole)
+        sharded.shard_state()
+
+    def refuse_in_pipeline(*_: Any, **__: Any) -> None:
         raise UsageError(
-            "each rank has only its shards of the optimizer's state: save and load it with a "
+            "each rank has only the state of its own stages: save and load it with a "
             "stretto.Checkpointer, or load it before stretto.wrap"
         )
 
-    def grown(*_: Any, **__: Any) -> NoReturn:
-        raise UsageError("add parameter groups before stretto.wrap")
-
+    vars(optimizer)["_stretto"] = sharded
+    leave_unscaling_to_scaler(optimizer)
     override(optimizer, "step", uncompiled(step))
-    override(optimizer, "zero_grad", _zeroing(engine))
-    override(optimizer, "state_dict", unsharded)
-    override(optimizer, "load_state_dict", unsharded)
-    override(optimizer, "add_param_group", grown)
+    override(optimizer, "zero_grad", uncompiled(zero_grad))
+    override(optimizer, "load_state_dict", load_state_dict)
+    for name in ("state_dict", "load_state_dict") if shards.is_pipeline else ():
+        override(optimizer, name, refuse_in_pipeline)
+    return sharded
 
 
-def adapt_model(
-    model: nn.Module, engine: Engine, dtype: torch.dtype | None, is_whole: bool
-) -> None:
-    """`is_whole` says that each rank's own parameters are all of the model, in full precision."""
+def _repeats_closure(optimizer: Optimizer) -> bool:
+    """Those that need one, as L-BFGS does, or that hold another optimizer, as SAM does."""
+    closure = inspect.signature(type(optimizer).step).parameters.get("closure")
+    holds_another = any(isinstance(each, Optimizer) for each in vars(optimizer).values())
+    return holds_another or (closure is not None and closure.default is closure.empty)
 
-    def state_dict(original: Function, *args: Any, **kwargs: Any) -> Any:
-        if not is_whole:
-            raise UsageError(
-                "no rank has the whole model in full precision: call engine.state_dict() on every "
-                "rank, and save that on one, as with save_pretrained(folder, state_dict=...)"
-            )
-        state = original(*args, **kwargs)
-        # Parameters share their storage, which savers would take for ties.
-        copies: dict[tuple[int, torch.Size], Tensor] = {}
-        for key, value in state.items():
-            if type(value) is Tensor:
-                place = value.data_ptr(), value.shape
-                state[key] = copies[place] = copies[place] if place in copies else value.clone()
-        return state
+
+def adapt_model(model: nn.Module, engine: Engine, dtype: torch.dtype | None) -> None:
+    shards = engine._layout.shards
+
+    def refuse_in_pipeline(*_: Any, **__: Any) -> None:
+        raise UsageError(
+            "each rank has only its own stages: call engine.state_dict() on every rank"
+        )
+
+    def zero_grad(_: Function, set_to_none: bool = True) -> None:
+        shards.clear_gradients(shards.slots, set_to_none)
+
+    def generate(original: Function, /, *args: Any, **kwargs: Any) -> Any:
+        needed = sum(slot.shape.numel() * slot.dtype.itemsize for slot in shards.slots)
+        has_room = 2 * needed < _free_bytes(engine.world.device, len(shards.group))
+        with shards.keeping_fetched() if has_room else nullcontext():
+            return original(*args, **kwargs)
 
     def load_state_dict(
         _: Function, state_dict: Any, strict: bool = True, assign: bool = False
@@ -101,11 +156,13 @@ def adapt_model(
         return as_values(engine._native.forward(as_list(input, "the input")))
 
     mark(model)
-    _wrapped_parameters.update((each, True) for each in model.parameters())
-    _watch_other_optimizers()
-    override(model, "state_dict", state_dict)
+    _watch_optimizers()
+    if shards.is_pipeline:
+        override(model, "state_dict", refuse_in_pipeline)
     override(model, "load_state_dict", load_state_dict)
-    override(model, "zero_grad", _zeroing(engine))
+    override(model, "zero_grad", uncompiled(zero_grad))
+    if inspect.ismethod(getattr(model, "generate", None)):
+        override(model, "generate", generate)
     if not hasattr(model, "no_sync"):
         vars(model)["no_sync"] = engine.no_sync
     if engine._blocks is not None:
@@ -122,7 +179,13 @@ def _save_pretrained(model: Any, /, *args: Any, **kwargs: Any) -> Any:
     """transformers writes the type of the model's parameters to the config, and converts the
     weights to that when it loads them. So it is shown the weights that it is given."""
     save = type(model).save_pretrained
-    state = inspect.signature(save).bind(model, *args, **kwargs).arguments.get("state_dict") or {}
+    call = inspect.signature(save).bind(model, *args, **kwargs)
+    if "state_dict" not in call.signature.parameters:
+        return save(model, *args, **kwargs)
+    state = call.arguments.get("state_dict")
+    state = model.state_dict() if state is None else state
+    state = {key: x.copy() if isinstance(x, ShardedTensor) else x for key, x in state.items()}
+    call.arguments["state_dict"] = state
     weights = [x for x in state.values() if isinstance(x, Tensor) and x.is_floating_point()]
     if not weights:
         return save(model, *args, **kwargs)
@@ -131,7 +194,7 @@ def _save_pretrained(model: Any, /, *args: Any, **kwargs: Any) -> Any:
     _name_type(getattr(model, "config", None), largest.dtype)
     vars(model)["parameters"] = lambda recurse=True: iter([largest, *weights])
     try:
-        return save(model, *args, **kwargs)
+        return save(*call.args, **call.kwargs)
     finally:
         del vars(model)["parameters"]
 
@@ -145,5 +208,8 @@ def _name_type(config: Any, dtype: torch.dtype) -> None:
         _name_type(inner, dtype)
 
 
-def _zeroing(engine: Engine) -> Function:
-    return uncompiled(lambda _, set_to_none=True: engine._native.zero_grad())
+def _free_bytes(device: torch.device, ranks: int) -> int:
+    """This rank's share, if all the ranks were on one host."""
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[0]
+    return os.sysconf("SC_AVPHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // ranks

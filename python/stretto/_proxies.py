@@ -1,6 +1,7 @@
 """Shows the engine a model, as a tree of native proxy modules with the same names and tensors."""
 
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -9,7 +10,8 @@ from _stretto import _native
 from _stretto.torch_internals import buffer_dict, child_dict, is_persistent_buffer
 
 from ._errors import UsageError
-from ._hooks import Unit, synchronise
+from ._hooks import Calls, Hooked, synchronise
+from ._units import has_forward
 
 
 @dataclass
@@ -19,6 +21,12 @@ class Proxies:
     units: set[nn.Module]
     _made: dict[nn.Module, _native.ModuleProxy] = field(default_factory=dict)
     _buffers: list[tuple[nn.Module, str, Tensor]] = field(default_factory=list)
+    _hooked: dict[nn.Module, Hooked | None] = field(default_factory=dict)
+
+    def start_again(self) -> object:
+        """For a model that has changed. Keep the result until the engine has the new proxies."""
+        old, self._made, self._buffers = self._made, {}, []
+        return old
 
     def of(self, module: nn.Module) -> _native.ModuleProxy:
         if module in self._made:
@@ -39,14 +47,40 @@ class Proxies:
             proxy.configure(module.num_features, module.eps, module.momentum)
         return proxy
 
-    def hook(self, device: torch.device, recomputed: set[nn.Module], seeded: bool) -> None:
+    def hook(
+        self,
+        model: nn.Module,
+        calls: Calls,
+        device: torch.device,
+        recomputed: set[nn.Module],
+        seeded: bool,
+    ) -> None:
+        """Beside units, it hooks the model and its children, which a program may call itself."""
+        outermost = {model, *model.children()}
         for module, proxy in self._made.items():
             for buffer in module.buffers(recurse=False):
                 buffer.data = buffer.to(device)
-            if isinstance(proxy, _native.UnitProxy):
-                Unit(module, proxy, module in recomputed, seeded)
-            elif isinstance(module, nn.SyncBatchNorm) and isinstance(proxy, _native.NormProxy):
-                synchronise(module, proxy)
+            is_new = module not in self._hooked
+            if isinstance(module, nn.SyncBatchNorm):
+                if is_new:
+                    synchronise(module, partial(self._norm_proxy, module))
+                    self._hooked[module] = None
+                continue
+            is_unit = isinstance(proxy, _native.UnitProxy)
+            is_entry = (
+                module in outermost
+                and has_forward(module)
+                and any(True for _ in module.parameters())
+            )
+            if is_new and (is_unit or is_entry):
+                self._hooked[module] = Hooked(module, calls, module in recomputed, seeded)
+            if isinstance(proxy, _native.UnitProxy) and (hooked := self._hooked[module]):
+                hooked.proxy, hooked.parts = proxy, list(module.modules())
+
+    def _norm_proxy(self, module: nn.Module) -> _native.NormProxy:
+        proxy = self._made[module]
+        assert isinstance(proxy, _native.NormProxy)
+        return proxy
 
     def sync_buffers(self) -> None:
         """A forward may assign a new tensor to a buffer. The engine's own then takes its value."""

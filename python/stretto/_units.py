@@ -31,7 +31,7 @@ def innermost(units: set[nn.Module]) -> set[nn.Module]:
     return {unit for unit in units if len(units.intersection(unit.modules())) == 1}
 
 
-def _has_forward(module: nn.Module) -> bool:
+def has_forward(module: nn.Module) -> bool:
     return type(module).forward is not nn.Module.forward and not isinstance(
         module, nn.ParameterList | nn.ParameterDict
     )
@@ -41,7 +41,7 @@ def _repeated_blocks(module: nn.Module) -> Iterator[nn.Module]:
     """The items of the outermost lists and sequences."""
     is_list = isinstance(module, nn.ModuleList | nn.Sequential)
     for child in module.children():
-        if not (is_list and _has_forward(child)):
+        if not (is_list and has_forward(child)):
             yield from _repeated_blocks(child)
         elif next(child.parameters(), None) is not None:
             yield child
@@ -54,7 +54,7 @@ def _choose_by_size(module: nn.Module, least: int, chosen: set[nn.Module]) -> in
     else:
         left = sum(parameter.numel() for parameter in module.parameters(recurse=False))
         left += sum(_choose_by_size(child, least, chosen) for child in module.children())
-    if left < least or not _has_forward(module):
+    if left < least or not has_forward(module):
         return left
     chosen.add(module)
     return 0
@@ -69,6 +69,6 @@ def _of_classes(model: nn.Module, classes: tuple[type[nn.Module], ...]) -> set[n
         if not matches:
             known = ", ".join(sorted({type(module).__name__ for module in inside}))
             raise UsageError(f"units names {kind.__name__}, and the model holds only: {known}")
-        if not all(map(_has_forward, matches)):
+        if not all(map(has_forward, matches)):
             raise UsageError(f"a {kind.__name__} is never called: make units of what it holds")
     return {module for module in inside if isinstance(module, classes)}

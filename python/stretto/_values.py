@@ -28,9 +28,10 @@ import torch
 from torch import Tensor, nn
 
 from ._errors import UsageError
+from ._sharded_tensor import ShardedTensor
 
 # Version 1 held the state as it was, and so only what `weights_only` takes.
-_VERSION = 2
+_VERSION = 3
 
 # Building one of these, with any arguments, does nothing else.
 _STANDARD_CLASSES: dict[str, type] = {
@@ -138,6 +139,8 @@ def _encode(value: Any) -> Any:
         return kind.__name__, _encode(list(value.items() if kind is dict else value))
     if kind is bytes or kind is bytearray:
         return kind.__name__, _as_tensor(value)
+    if isinstance(value, Tensor) and isinstance(value.detach(), ShardedTensor):
+        return _encode(value.detach().clone())
     if kind in (Tensor, nn.Parameter) and value.layout == torch.strided and not value.is_meta:
         # Without their devices, the equal values of two ranks have equal bytes.
         return kind.__name__, value.detach().cpu(), value.requires_grad

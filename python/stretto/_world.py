@@ -4,7 +4,8 @@ import functools
 import os
 import sys
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Literal, Protocol, SupportsFloat
 
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from _stretto import _native
 from _stretto.ending import at_exit
+from _stretto.torch_internals import has_own_dispatch
 
 from . import _process_group
 from ._errors import Error, UsageError, choose
@@ -77,17 +79,19 @@ class World:
 
     def all_reduce(self, tensor: Tensor, reduction: Reduction = "sum") -> Tensor:
         """Combines the ranks' tensors in place, and returns the tensor."""
-        self._native.all_reduce(tensor, _reduction(reduction))
+        with _in_memory(tensor) as own:
+            self._native.all_reduce(own, _reduction(reduction))
         return tensor
 
     def broadcast(self, tensor: Tensor, root: int = 0) -> Tensor:
         """Gives the tensor the values that `root` has, and returns it."""
-        self._native.broadcast(tensor, root)
+        with _in_memory(tensor) as own:
+            self._native.broadcast(own, root)
         return tensor
 
     def all_gather(self, tensor: Tensor) -> Tensor:
         """Every rank's tensor, stacked along a new first dimension."""
-        return self._native.all_gather(tensor)
+        return self._native.all_gather(tensor if type(tensor) is Tensor else tensor.clone())
 
     def reduce_scatter(self, tensor: Tensor, reduction: Reduction = "sum") -> Tensor:
         """Row `rank` of the combined tensors, whose first dimension is `size`."""
@@ -196,6 +200,17 @@ class World:
 
 def as_number(value: SupportsFloat) -> float:
     return float(value.detach() if isinstance(value, Tensor) else value)
+
+
+@contextmanager
+def _in_memory(tensor: Tensor) -> Iterator[Tensor]:
+    """A weight or a gradient of a wrapped model has no memory of its own, and goes by a copy."""
+    if not has_own_dispatch(tensor.detach()):
+        yield tensor
+        return
+    own = tensor.detach().clone()
+    yield own
+    tensor.detach().copy_(own)
 
 
 def _reduction(word: str) -> _native.Reduction:

@@ -4,18 +4,19 @@ from collections.abc import Sequence
 from typing import Literal
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from _stretto import _native
-from _stretto.torch_internals import original_of_compiled
+from _stretto.torch_internals import attributes_now, original_of_compiled
 
 from . import _meta
 from ._engine import Engine
 from ._errors import UsageError, choose, whole_number
-from ._hooks import is_marked
-from ._optimizer import ShardedOptimizer
-from ._overrides import adapt_model, adapt_optimizer
+from ._hooks import copy_without_additions, is_marked
+from ._layout import Layout
+from ._optimizer_check import takes_pieces
+from ._overrides import NOT_THE_MODELS, adapt_model, adopt
 from ._pipeline import Blocks
 from ._precision import accept_wider_arguments
 from ._proxies import Proxies
@@ -28,7 +29,7 @@ _COMPUTE_TYPES = {"bf16": torch.bfloat16, "fp16": torch.half}
 
 def wrap(
     model: nn.Module,
-    optimizer: Optimizer,
+    optimizer: Optimizer | Sequence[Optimizer] | None = None,
     *,
     sharding: Literal["ddp", "zero1", "zero2", "fsdp"] = "fsdp",
     units: Units = None,
@@ -50,6 +51,7 @@ def wrap(
     Every rank calls it alike, and starts from rank 0's weights, on its own device.
 
     Args:
+        optimizer: One, several, or none. Those that are made later need no further call.
         sharding: What is sharded among the ranks: nothing, the optimizer's state, the gradients
             too, or the parameters as well. All give the same numbers.
         units: What fsdp gathers at once, and `recompute` runs again: classes of modules, or the
@@ -73,7 +75,10 @@ def wrap(
         world: The ranks. By default, those of `stretto.join()`.
     """
     model = original_of_compiled(model)
-    _check(model, optimizer)
+    optimizers = (
+        [] if optimizer is None else optimizer if isinstance(optimizer, Sequence) else [optimizer]
+    )
+    _check(model, optimizers)
     if seed is not None and whole_number(seed, "seed") not in range(1 << 64):
         raise UsageError(f"seed is {seed}, and must be from 0 to 2**64 - 1")
     if not isinstance(clip, int | float | None):
@@ -112,9 +117,13 @@ def wrap(
     blocks = None if pipeline is None else Blocks(model, proxies, recomputed, dtype)
 
     world = world or join()
-    sharded = ShardedOptimizer(optimizer, model, torch.device("cpu") if offload else world.device)
+    is_split = (pipeline or 1) > 1
+    for each in optimizers if is_split else ():
+        takes_pieces(each, torch.device("cpu") if offload else world.device, is_pipeline=True)
     if precision == "fp32":
         model.float()
+    given = dict(model.named_parameters(remove_duplicate=False))
+    own_dtypes = {name: each.dtype for name, each in given.items()}
     writes = _meta.add_placeholders(model) if is_on_meta else {}
     if blocks is None:
         native = _native.Engine.of_module(world._native, proxies.of(model), options)
@@ -126,25 +135,43 @@ def wrap(
     if blocks is not None:
         blocks.drop_other_stages()
 
-    sharded.attach(native, world)
+    attributes = {module: attributes_now(module) for module in model.modules()}
     if dtype is not None:
         accept_wider_arguments(model, every_unit, dtype)
-    proxies.hook(world.device, recomputed, seed is not None)
-    engine = Engine(native, world, model, proxies, sharded, blocks)
-    adapt_optimizer(optimizer, engine)
-    has_masters = any(each.element_size() < 4 and each.requires_grad for each in model.parameters())
-    adapt_model(
-        model, engine, dtype, sharding != "fsdp" and not has_masters and (pipeline or 1) == 1
+    layout = Layout(
+        native, model, proxies, every_unit, recomputed, seed is not None, blocks is not None
     )
+    layout.open(world, own_dtypes, is_split)
+    engine = Engine(native, world, model, layout, blocks)
+    adapt_model(model, engine, dtype)
+    copy_without_additions(model, attributes)
+    for each in optimizers:
+        _point_at(each, given, model)
+        adopt(each, engine).shard_state()
     return engine
 
 
-def _check(model: nn.Module, optimizer: Optimizer) -> None:
-    if not isinstance(model, nn.Module) or not isinstance(optimizer, Optimizer):
-        kinds = type(model).__name__, type(optimizer).__name__
-        raise UsageError(
-            f"wrap takes a module and its optimizer, not a {kinds[0]} and a {kinds[1]}"
-        )
+def _point_at(optimizer: Optimizer, given: dict[str, nn.Parameter], model: nn.Module) -> None:
+    """Parameters on the meta device have been replaced, and so have those of other stages."""
+    now = dict(model.named_parameters(remove_duplicate=False))
+    new: dict[Tensor, Tensor] = {
+        old: now[name] for name, old in given.items() if now[name] is not old
+    }
+    for group in optimizer.param_groups:
+        group["params"] = [new.get(each, each) for each in group["params"]]
+    for old in new:
+        optimizer.state.pop(old, None)
+
+
+def _check(model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
+    if not isinstance(model, nn.Module):
+        raise UsageError(f"wrap takes a module, not a {type(model).__name__}")
+    parameters = set(model.parameters())
+    for optimizer in optimizers:
+        if not isinstance(optimizer, Optimizer):
+            raise UsageError(f"wrap takes optimizers, not a {type(optimizer).__name__}")
+        if any(x not in parameters for group in optimizer.param_groups for x in group["params"]):
+            raise UsageError(NOT_THE_MODELS)
     for module in model.modules():
         if is_marked(module):
             raise UsageError(f"a {type(module).__name__} is wrapped already: wrap each model once")

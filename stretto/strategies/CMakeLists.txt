@@ -11,13 +11,14 @@ stretto_library(strategies TORCH
     engine/engine.cpp engine/state.cpp
     mesh/data_groups.cpp
     model/module_scan.cpp model/parameter_table.cpp
-    optim/optimizer_step.cpp optim/optimizers.cpp optim/torch_updater.cpp
+    optim/optimizer_step.cpp optim/optimizers.cpp optim/torch_updater.cpp optim/trial.cpp
     ordering/backward_order.cpp ordering/ops.cpp ordering/sharded_model.cpp ordering/uneven_join.cpp
     pipeline/block_sequence.cpp pipeline/p2p_channel.cpp pipeline/pipeline.cpp
     pipeline/stage_actor.cpp
     sharding/connect.cpp sharding/engine_context.cpp sharding/gather_cache.cpp
     sharding/gradients.cpp sharding/parameter_index.cpp sharding/poisoned_grads.cpp
-    sharding/replicated_parameters.cpp sharding/sharding_actor.cpp sharding/weights.cpp
+    sharding/replicated_parameters.cpp sharding/settled_gradients.cpp sharding/shard_server.cpp
+    sharding/sharding_actor.cpp sharding/weights.cpp
     tensor_parallel/chunked_loss.cpp tensor_parallel/layers.cpp tensor_parallel/outputs.cpp
     tensor_parallel/product.cpp tensor_parallel/sequence_check.cpp tensor_parallel/transfers.cpp
   LINK stretto_strategies_plain stretto_tensors)

@@ -41,6 +41,9 @@ class EngineInterface {
   /// recomputed, and returns where its outputs are.
   virtual void call(std::size_t unit, bool is_training,
                     const std::function<TensorSlots(bool recomputes)>& body) = 0;
+  /// Makes the unit's parameters whole for the program's own activation checkpointing, which is
+  /// about to call it from backward.
+  virtual void prepare_second_call(std::size_t unit) = 0;
   /// Inside call(): runs `forward` so that backward finds the unit through all that it computes,
   /// and not only through its outputs. With `replay`, nothing but the inputs is kept.
   virtual void run_forward(const std::function<void()>& forward, std::optional<Replay> replay) = 0;

@@ -37,13 +37,14 @@ struct Sgd {
   bool nesterov = false;
 };
 
-/// Any torch::optim::Optimizer that treats each element on its own, as RMSprop and Adagrad do.
+/// Any torch::optim::Optimizer. One that does not treat each element on its own, as a trial on
+/// small tensors shows, is given whole parameters on every rank.
 struct TorchOptimizer {
   /// Takes the place of the rates that `make` gives its optimizers. Without it, those are used.
   std::optional<double> lr;
   double weight_decay = 0;
   /// Called once per parameter group, with this rank's one-dimensional pieces of it, or with
-  /// an empty one if it has none.
+  /// an empty one if it has none. For a class of your own, the trial calls it several times first.
   std::function<std::unique_ptr<torch::optim::Optimizer>(std::vector<at::Tensor> pieces,
                                                          double weight_decay)>
       make;

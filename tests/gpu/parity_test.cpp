@@ -1,5 +1,6 @@
 // Every strategy on the GPU double gives the numbers of one plain process on the CPU.
 #include "apps/train/utilisation.hpp"
+#include "stretto/strategies/engine/engine_access.hpp"
 #include "stretto/training/checkpointer.hpp"
 #include "tests/strategies/split_model.hpp"
 #include "tests/tensors/communicator_suite.hpp"
@@ -19,6 +20,22 @@ TEST(GpuParity, EveryShardingMode) {
     }
     expect_one_process_numbers(world.subset({world.rank()}), {}, {});
     expect_one_process_numbers(world, {}, {.overlap = false});
+  });
+}
+
+TEST(GpuParity, OneRankEvaluatesOnWeightsThatItsPeersServe) {
+  on_gpu_ranks(2, [](World& world) {
+    const auto net = make(three_blocks);
+    const auto plain = make(three_blocks);
+    Engine engine(world, *net, Sgd{.lr = 0.1});
+    detail::EngineAccess::model(engine).open([](const std::string& /*payload*/) {});
+    engine.backward(loss_of(net->forward(rows(2, 0).to(world.device()))), 2);
+    engine.step();
+    if (world.rank() == 1) return engine.copy_to(*plain);
+    const at::NoGradGuard no_grad;
+    const at::Tensor outputs = net->forward(rows(2, 1).to(world.device())).cpu();
+    engine.copy_to(*plain);
+    EXPECT_TRUE(outputs.allclose(plain->forward(rows(2, 1)), 1e-5, 1e-5));
   });
 }
 

@@ -102,6 +102,14 @@ def raises():
         print("heard:", error)
 
 
+def writes_differ():
+    model = Net()
+    stretto.wrap(model)
+    model.blocks[1].up.weight.data.fill_(stretto.join().rank)
+    model(rows(0)).mean().backward()
+    print("went on")
+
+
 def interrupted():
     """Rank 0 waits in backward for a rank that never comes. A thread interrupts it there."""
     world = stretto.join()

@@ -39,6 +39,13 @@ def test_a_trainer_ends_on_the_same_bits_after_a_kill_or_a_signal(run, tmp_path)
     assert said(killed, "weights") == [unbroken]
 
 
+def test_ranks_that_write_different_values_are_named(run):
+    result = run(2, "scripts.py", "writes_differ")
+    wrote = r'wrote to "blocks.1.up.weight" values with checksum \w+'
+    assert re.search(f"rank 1 {wrote} where rank 0 {wrote}", result.stderr)
+    assert result.returncode == 1 and "went on" not in result.stdout
+
+
 def test_checkpointers_on_subsets_go_back_to_one_step(run, tmp_path):
     def local_sgd(name, *flags, status=0):
         result = run(2, "scripts.py", "local_sgd", tmp_path / name, flags=flags)

@@ -43,18 +43,6 @@ TEST(Misuse, AShardedParameterCannotBeUsedOutsideItsUnit) {
   });
 }
 
-// It would work until the day that the program moves to FSDP or to more ranks.
-TEST(Misuse, NorCanItInTheOtherModes) {
-  fails_on_ranks(2, HasSubstr("\"b.up.weight\" was used outside its unit's forward"),
-                 [](World& world) {
-                   const auto net = make(three_blocks);
-                   Engine engine(world, *net, Sgd{}, {.sharding = Sharding::ddp});
-                   const at::Tensor loss = loss_of(net->forward(rows(2, 0)));
-                   const at::Tensor weight = net->named_parameters()["b.up.weight"];
-                   engine.backward(weight.square().sum() + loss.detach(), 2);
-                 });
-}
-
 void expect_models_to_differ(const ::testing::Matcher<std::string>& report,
                              const std::function<Piece::Forward(Piece&, bool is_odd)>& build) {
   fails_on_ranks(2, AllOf(HasSubstr("rank 0"), HasSubstr("rank 1"), report), [&](World& world) {

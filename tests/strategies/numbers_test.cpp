@@ -210,6 +210,72 @@ TEST(Numbers, EveryOptimizerMatchesLibTorchs) {
   });
 }
 
+/// It scales each tensor's step by a norm, or all of them by the norm of the whole gradient.
+class Normalising : public torch::optim::SGD {
+ public:
+  Normalising(const Tensors& parameters, bool is_global)
+      : SGD(parameters, torch::optim::SGDOptions(1).momentum(0.5)), is_global_(is_global) {}
+
+  at::Tensor step(LossClosure closure) override {
+    const Tensors& parameters = param_groups().front().params();
+    if (is_global_) torch::nn::utils::clip_grad_norm_(parameters, 0.1);
+    for (const at::Tensor& each : is_global_ ? Tensors() : parameters) {
+      if (each.grad().defined()) each.grad().div_(each.grad().norm() + 1e-9);
+    }
+    return SGD::step(closure);
+  }
+
+ private:
+  bool is_global_;
+};
+
+TEST(Numbers, AnOptimizerThatTakesNormsGetsWholeTensors) {
+  on_every_layout([](const World& world, const EngineOptions& options) {
+    const auto with = [](const Optimizer& optimizer) {
+      return Case{.microbatches = {2, 1}, .steps = 2, .optimizer = optimizer};
+    };
+    const auto own = [&](bool is_global) {
+      return with(TorchOptimizer{.lr = 0.05, .make = [=](const Tensors& parameters, double) {
+                                   return std::make_unique<Normalising>(parameters, is_global);
+                                 }});
+    };
+    expect_one_process_numbers(world, own(false), options);
+    expect_same(train(world, own(true), options),
+                train_alone(with(Sgd{.lr = 0.05, .momentum = 0.5}), {.clip = 0.1}), 1e-5);
+  });
+}
+
+TEST(Numbers, AWriteThroughDataReachesTheMasterWeights) {
+  on_ranks(2, [](World& world) {
+    for (const EngineOptions& options :
+         {EngineOptions{.sharding = Sharding::zero1, .precision = Precision::bf16},
+          EngineOptions{.sharding = Sharding::ddp, .offload = true}}) {
+      const auto net = make(three_blocks);
+      Engine engine(world, *net, Sgd{.lr = 0}, options);
+      const at::Tensor exact = engine.get_parameter("a.up.weight");
+      net->named_parameters()["a.up.weight"].data()[0].fill_(2);
+      engine.backward(loss_of(net->forward(rows(2, 0).to(engine.dtype()))), 2);
+      engine.step();
+      net->named_parameters()["a.up.weight"].data()[-1].fill_(3);
+      exact[0].fill_(2);
+      exact[-1].fill_(3);
+      EXPECT_TRUE(engine.get_parameter("a.up.weight").equal(exact));
+    }
+  });
+}
+
+TEST(Numbers, AWholeParameterMayBeUsedOutsideItsUnit) {
+  on_ranks(2, [](World& world) {
+    const auto net = make(three_blocks);
+    Engine engine(world, *net, Sgd{.lr = 0.25}, {.sharding = Sharding::zero2});
+    const at::Tensor weight = net->named_parameters()["b.up.weight"];
+    const at::Tensor before = weight.clone();
+    engine.backward(weight.square().sum(), 1);
+    engine.step();
+    EXPECT_TRUE(engine.get_parameter("b.up.weight").equal(before / 2));
+  });
+}
+
 TEST(Numbers, ATorchOptimizerKeepsTheRateThatItWasBuiltWith) {
   const TorchOptimizer built{.make = [](const Tensors& pieces, double /*decay*/) {
     return std::make_unique<torch::optim::SGD>(pieces, 0.07);

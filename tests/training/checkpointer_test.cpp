@@ -121,6 +121,10 @@ TEST(Checkpointer, ARateFromSetLrIsRestored) {
   });
 }
 
+struct OwnSgd : torch::optim::SGD {
+  using SGD::SGD;
+};
+
 template <class Kind, class Options>
 TorchOptimizer supplied(Options options) {
   return {.lr = 0.01,
@@ -136,6 +140,7 @@ TEST(Checkpointer, SavesTheStateOfLibTorchsOptimizers) {
           supplied<optim::AdamW>(optim::AdamWOptions()),
           supplied<optim::RMSprop>(optim::RMSpropOptions().momentum(0.5).centered(true)),
           supplied<optim::Adagrad>(optim::AdagradOptions().lr_decay(0.5)),
+          supplied<OwnSgd>(optim::SGDOptions(1)),
           supplied<optim::SGD>(optim::SGDOptions(1).momentum(0.5))}) {
       const fs::path broken = folder / std::to_string(++run);
       train_to(world, {}, broken, 2, optimizer);

@@ -122,14 +122,19 @@ void AutogradHooks::call(Index unit, bool is_training,
                          const std::function<TensorSlots(bool)>& body) {
   if (pass_) expect_idle("a unit that is not registered inside the unit that calls it");
   const Phase phase = at::GradMode::is_enabled() ? Phase::forward : Phase::inference;
-  const bool gathers = model_.weights().is_sharded(unit);
+  Weights& weights = model_.weights();
+  // No peer need make a call that has no backward.
+  const bool fetches = phase == Phase::inference && weights.server();
+  const bool gathers = weights.is_sharded(unit) && !fetches;
   context_.wait_for_last_stream();
-  gathers ? model_.execute(ops::Unshard{unit, phase}) : model_.weights().await_all_gather(unit);
+  const bool unpins = fetches && weights.pin(unit) && !keeps_fetched_;
+  gathers ? model_.execute(ops::Unshard{unit, phase}) : weights.await_all_gather(unit);
   const auto tracked = phase == Phase::forward ? std::make_shared<TrackedCall>() : nullptr;
   auto leave = [&, outer = std::exchange(running_, tracked)] {
     running_ = outer;
     --depth_;
     if (gathers) model_.execute(ops::Reshard{unit});
+    if (unpins) weights.unpin(unit);
   };
 
   ++depth_;
@@ -158,6 +163,15 @@ void AutogradHooks::call(Index unit, bool is_training,
   }
   record_span("forward", unit, start);
   leave();
+}
+
+void AutogradHooks::prepare_second_call(Index unit) {
+  if (!model_.weights().is_unsharded(unit)) model_.weights().pin(unit);
+}
+
+void AutogradHooks::keep_fetched(bool keeps) {
+  keeps_fetched_ = keeps;
+  if (!keeps) model_.weights().unpin_all();
 }
 
 // A side loss that is computed after the unit's outputs has its backward before theirs. So
@@ -302,19 +316,9 @@ void AutogradHooks::run_or_defer(std::function<void()> work) {
   own_pass_ && own_pass_->deferred ? own_pass_->deferred->push_back(std::move(work)) : work();
 }
 
-void AutogradHooks::add_gradient(Index index, std::function<void(Gradients&)> add) {
-  const Parameter& parameter = context_.table.parameters[index];
-  if (parameter.unit != root_unit && pass_->entered[parameter.unit] == 0) {
-    throw UsageError(fmt::format(
-        "parameter {:?} was used outside its unit's forward: call the unit {:?} itself, or move "
-        "the parameter out of it",
-        parameter.info.name, context_.table.units[parameter.unit].name));
-  }
-  if (pass_->awaited[parameter.flat] < 0) {
-    throw UsageError(fmt::format(
-        "parameter {:?} got a gradient from a nested backward pass: use EngineOptions::recompute",
-        parameter.info.name));
-  }
+// A gradient may come after its flat has been reduced, from a use outside the unit or from a nested
+// pass. That opens the flat again, and the step reduces it once more.
+void AutogradHooks::add_gradient(std::function<void(Gradients&)> add) {
   if (!adds_) return;
   run_or_defer([this, add = std::move(add)] {
     const at::NoGradGuard no_grad;
@@ -331,9 +335,8 @@ bool AutogradHooks::take_gradient(const at::Tensor& weight, GradientWriter write
     return false;
   }
   begin_pass(nullptr);
-  add_gradient(found->second, [index = found->second, write = std::move(write)](Gradients& all) {
-    all.add(index, write);
-  });
+  add_gradient(
+      [index = found->second, write = std::move(write)](Gradients& all) { all.add(index, write); });
   return true;
 }
 
@@ -359,7 +362,6 @@ void AutogradHooks::begin_pass(const GraphNode* first_node, const TrackedCall* f
 
   const ParameterTable& table = context_.table;
   pass_ = Pass{.order = plan_backward_order(table, calls),
-               .entered = std::vector<int>(table.units.size()),
                .awaited = std::vector<int>(table.flats.size())};
   for (const auto& [node, flat] : accumulators_) {
     if (is_in_graph(node.get())) ++pass_->awaited[flat];
@@ -379,7 +381,7 @@ void AutogradHooks::on_gradient(Index index, const at::Tensor& gradient) {
   begin_pass(nullptr);
   int& awaited = pass_->awaited[context_.table.parameters[index].flat];
   if (gradient.defined()) {
-    add_gradient(index, [index, gradient](Gradients& all) { all.add(index, gradient); });
+    add_gradient([index, gradient](Gradients& all) { all.add(index, gradient); });
     if (!own_pass_) model_.optimizer_step().count_plain_pass();
     if (!own_pass_ && is_in_marked_backward()) model_.optimizer_step().count_foreign_pass();
   }
@@ -397,11 +399,12 @@ void AutogradHooks::run_next_op() {
   const Op op = pass_->order[pass_->next++].op;
   if (const auto* unshard = std::get_if<ops::Unshard>(&op)) {
     if (reduces()) model_.execute(op);
-    ++pass_->entered[unshard->unit];
+    // A pass that builds a graph saves the weights, and no hook will tell when they are needed.
+    if (at::GradMode::is_enabled() && model_.weights().server())
+      model_.weights().pin(unshard->unit);
     pass_->ranges.emplace_back("backward " + context_.table.units[unshard->unit].name);
     pass_->began.push_back(std::chrono::steady_clock::now());
   } else if (const auto* reshard = std::get_if<ops::Reshard>(&op)) {
-    --pass_->entered[reshard->unit];
     record_span("backward", reshard->unit, pass_->began.back());
     pass_->began.pop_back();
     pass_->ranges.pop_back();

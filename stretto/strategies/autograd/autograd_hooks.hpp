@@ -40,6 +40,7 @@ class AutogradHooks final : public EngineInterface,
   static void expect_no_engine(const std::string& name, const at::Tensor& parameter);
 
   void call(Index unit, bool is_training, const std::function<TensorSlots(bool)>& body) override;
+  void prepare_second_call(Index unit) override;
   void run_forward(const std::function<void()>& forward, std::optional<Replay> replay) override;
   at::Tensor sum(Index stats_module, const at::Tensor& values) override;
   const World& tensor_ranks() const override { return context_.mesh.tensor; }
@@ -59,6 +60,8 @@ class AutogradHooks final : public EngineInterface,
   bool expect_more(bool are_more_to_come) {
     return std::exchange(are_more_to_come_, are_more_to_come);
   }
+  /// While it is set, a unit that is called without gradients stays whole.
+  void keep_fetched(bool keeps);
   /// Says which microbatch of the step's global batch comes next, which seeds its random numbers.
   /// Each backward pass advances it by the number of data ranks.
   void start_microbatch(std::int64_t index);
@@ -81,8 +84,6 @@ class AutogradHooks final : public EngineInterface,
   struct Pass {
     std::vector<BackwardOp> order;
     Index next = 0;
-    /// By unit: calls entered and not yet left.
-    std::vector<int> entered;
     /// By flat parameter: how many of its gradients are still to come, or -1 once it is reduced.
     std::vector<int> awaited;
     std::vector<TimePoint> began;
@@ -100,7 +101,7 @@ class AutogradHooks final : public EngineInterface,
   void run_pass(const Tensors& roots, const Tensors& gradients, const PassOptions& options,
                 bool adds);
   void run_or_defer(std::function<void()> work);
-  void add_gradient(Index index, std::function<void(Gradients&)> add);
+  void add_gradient(std::function<void(Gradients&)> add);
   void begin_pass(const GraphNode* first_node, const TrackedCall* first_call = nullptr);
   /// Runs the ops up to this call, since backward has come to it: to the node of one of its
   /// outputs, or to a tensor that it saved.
@@ -129,6 +130,7 @@ class AutogradHooks final : public EngineInterface,
   /// False during a pass over a loss with a count of 0, whose gradients are dropped.
   bool adds_ = true;
   bool are_more_to_come_ = false;
+  bool keeps_fetched_ = false;
   SequenceCheck sequence_check_{context_.mesh};
 
   std::int64_t microbatch_;

@@ -34,6 +34,12 @@ struct Engine::Parts {
       : model(world, optimizer, options),
         lr(std::visit([](const auto& all) { return std::optional<double>(all.lr); }, optimizer)) {}
 
+  void take(torch::nn::Module& root) {
+    model.scan().add(model.table(), root);
+    model.shard_new_parameters();
+    finalize(root);
+  }
+
   void finalize(torch::nn::Module& root) {
     module = &root;
     model.finalize();
@@ -75,10 +81,7 @@ Engine::Engine(const World& world, torch::nn::Module& module, const Optimizer& o
     detail::AutogradHooks::expect_no_engine(parameter.key(), *parameter);
   }
   parts_ = std::make_unique<Parts>(world, optimizer, options);
-  detail::ShardedModel& model = parts_->model;
-  model.scan().add(model.table(), module);
-  model.shard_new_parameters();
-  parts_->finalize(module);
+  parts_->take(module);
 }
 
 Engine::Engine(const World& world, const Blueprint& model, const Optimizer& optimizer,
@@ -111,14 +114,36 @@ void Engine::zero_grad() {
   parts_->model.execute(detail::ops::ZeroGrad{});
 }
 
-StepResult Engine::step() {
-  parts_->hooks->expect_idle("Engine::step");
-  parts_->hooks->start_microbatch(parts_->model.context().data_groups.index);
-  parts_->dealt = 0;
-  detail::OptimizerStep& optimizer_step = parts_->model.optimizer_step();
+StepResult Engine::step() { return detail::EngineAccess::step(*this, 0); }
+
+StepResult detail::EngineAccess::step(Engine& engine, std::size_t optimizer) {
+  Engine::Parts& parts = *engine.parts_;
+  parts.hooks->expect_idle("Engine::step");
+  parts.hooks->start_microbatch(parts.model.context().data_groups.index);
+  parts.dealt = 0;
+  OptimizerStep& optimizer_step = parts.model.optimizer_step();
   const std::optional<double> lr =
-      optimizer_step.counters().lr ? optimizer_step.counters().lr : parts_->lr;
-  return parts_->model.step(lr ? *lr : optimizer_step.updater().own_lr().value_or(0));
+      optimizer_step.counters().lr ? optimizer_step.counters().lr : parts.lr;
+  return parts.model.step({lr ? *lr : optimizer_step.updater().own_lr().value_or(0), optimizer});
+}
+
+// The new parts have the address of the old, where a Checkpointer looks for them.
+void detail::EngineAccess::lay_out_again(Engine& engine, torch::nn::Module& module,
+                                         const Optimizer& optimizer) {
+  Engine::Parts* const parts = engine.parts_.get();
+  const World world = parts->model.context().everyone;
+  const EngineOptions options = parts->model.context().options;
+  const OptimizerStep::Counters counters = parts->model.optimizer_step().counters();
+  const OptimizerStep::Round round = parts->model.optimizer_step().round();
+  const bool expects_more = parts->hooks->expect_more(false);
+  [&]() noexcept {  // NOLINT(bugprone-exception-escape): these options have been accepted before.
+    std::destroy_at(parts);
+    std::construct_at(parts, world, optimizer, options);
+  }();
+  parts->take(module);
+  parts->model.optimizer_step().counters() = counters;
+  parts->model.optimizer_step().go_on_with(round);
+  parts->hooks->expect_more(expects_more);
 }
 
 void Engine::set_lr(double lr) {
@@ -128,7 +153,7 @@ void Engine::set_lr(double lr) {
 
 void Engine::finish() {
   parts_->hooks->expect_idle("Engine::finish");
-  parts_->model.uneven_join().finish();
+  parts_->model.uneven_join().join("Engine::finish", detail::Urgency::finish);
   parts_->model.weights().await_idle();
 }
 

@@ -8,6 +8,11 @@ namespace stretto::detail::inline strategies {
 struct EngineAccess {
   static ShardedModel& model(Engine& engine);
   static AutogradHooks& hooks(Engine& engine);
+  /// Engine::step, for one of several optimizers.
+  static StepResult step(Engine& engine, std::size_t optimizer);
+  /// Makes it a new engine of `module`, which goes on counting the old one's steps. Every rank
+  /// calls it, between passes, when no all-gather or save is under way.
+  static void lay_out_again(Engine& engine, torch::nn::Module& module, const Optimizer& optimizer);
 };
 
 }  // namespace stretto::detail::inline strategies

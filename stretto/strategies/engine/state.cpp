@@ -101,6 +101,7 @@ at::Device EngineState::optimizer_device() const {
 std::vector<StateTensor> EngineState::tensors() const {
   const EngineContext& context = model_->context();
   context.wait_for_last_stream();
+  model_->weights().absorb_writes();
   std::vector<StateTensor> all;
   for (Index index = 0; index < context.table.parameters.size(); ++index) {
     add_parameter(*model_, index, all);
@@ -123,6 +124,17 @@ std::vector<StateTensor> EngineState::tensors() const {
       [&counters](const at::Tensor& loaded) { counters.lr = loaded.item<double>(); }));
   all.back().is_optional = true;
   return all;
+}
+
+void EngineState::expect(const std::string& name, at::ScalarType type,
+                         at::IntArrayRef shape) const {
+  const std::size_t slash = name.find('/');
+  if (slash == name.npos) return;
+  const std::string role = name.substr(0, slash);
+  const Index* index = model_->table().find(name.substr(slash + 1));
+  if (!index || role == "model" || role == "updates") return;
+  const bool is_sliced = shape.equals(model_->table().parameters[*index].info.shape);
+  model_->optimizer_step().updater().expect_state(*index, role, type, is_sliced);
 }
 
 std::map<std::string, at::Tensor> EngineState::own_shares() const {

@@ -48,6 +48,8 @@ class EngineState {
   bool scales_loss() const;
   /// Throws UsageError if the optimizer's state is of a kind that cannot be saved.
   std::vector<StateTensor> tensors() const;
+  /// Before tensors() for a load: tells the optimizer of a tensor that the checkpoint has.
+  void expect(const std::string& name, at::ScalarType type, at::IntArrayRef shape) const;
   /// This rank's share of each parameter, by name. Between them, the ranks have each element once.
   std::map<std::string, at::Tensor> own_shares() const;
   /// Keeps all values as they are until `read` is ready, by making the next update wait.

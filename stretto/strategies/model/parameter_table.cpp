@@ -151,12 +151,13 @@ const Index* ParameterTable::find(const std::string& name) const {
   return found == names_.end() ? nullptr : &found->second;
 }
 
-Piece ParameterTable::piece(const Parameter& parameter) const {
-  const Range& shard = flats[parameter.flat].shard;
-  const std::int64_t begin = std::max(parameter.range.begin, shard.begin);
-  const std::int64_t count = std::min(parameter.range.end(), shard.end()) - begin;
+Piece ParameterTable::piece(const Parameter& parameter, int shard) const {
+  const std::int64_t each = flats[parameter.flat].shard.count;
+  const Range held{each * shard, each};
+  const std::int64_t begin = std::max(parameter.range.begin, held.begin);
+  const std::int64_t count = std::min(parameter.range.end(), held.end()) - begin;
   if (count <= 0) return {};
-  return {{begin - parameter.range.begin, count}, {begin - shard.begin, count}};
+  return {{begin - parameter.range.begin, count}, {begin - held.begin, count}};
 }
 
 }  // namespace stretto::detail::inline strategies

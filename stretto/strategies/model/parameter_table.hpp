@@ -106,7 +106,9 @@ class ParameterTable {
 
   /// Null if there is none.
   const Index* find(const std::string& name) const;
-  Piece piece(const Parameter& parameter) const;
+  Piece piece(const Parameter& parameter) const { return piece(parameter, data_groups_.shard); }
+  /// That of any rank of the shard group.
+  Piece piece(const Parameter& parameter, int shard) const;
 
   const TensorPlace place;
   std::vector<Parameter> parameters;

@@ -25,6 +25,16 @@ constexpr int steps_between_doublings = 500;
 // into such chunks by itself.
 constexpr std::int64_t norm_chunk = 1 << 16;
 
+at::Tensor squared_norm_of(const std::vector<at::Tensor>& tensors) {
+  std::vector<at::Tensor> norms;
+  for (const at::Tensor& each : tensors) {
+    std::ranges::move(norm_of_each(each.is_cpu() ? each.split(norm_chunk) : std::vector{each}),
+                      std::back_inserter(norms));
+  }
+  if (norms.empty()) return at::zeros({}, at::kDouble);
+  return at::stack(norms).to(at::kDouble).square().sum();
+}
+
 PeerGroup peer_group_of(const EngineContext& context, std::uint64_t engine) {
   const World& stages = context.mesh.pipeline;
   return {hash_of(WorldAccess::members(context.everyone), engine, stages.rank()),
@@ -51,21 +61,35 @@ void OptimizerStep::count_loss(const at::Tensor& loss_sum, std::int64_t count) {
       loss_sum.detach().to(context_.on_device(at::kDouble), false, true).reshape({});
   tally_.loss_sum = tally_.loss_sum.defined() ? tally_.loss_sum + value : value;
   tally_.count += count;
-  ++tally_.microbatches;
+  ++microbatches_;
 }
 
 at::Tensor OptimizerStep::squared_norm() {
-  std::vector<at::Tensor> norms;
+  std::vector<at::Tensor> sums;
   for (Index flat = 0; flat < context_.table.flats.size(); ++flat) {
     const at::Tensor sum = gradients_.sum(flat);
-    if (!sum.defined() || !context_.data_groups.is_first_replica ||
-        !replicated_.is_first_copy(flat) || gradients_.is_unreduced(flat))
-      continue;
-    std::ranges::move(norm_of_each(sum.is_cpu() ? sum.split(norm_chunk) : std::vector{sum}),
-                      std::back_inserter(norms));
+    if (sum.defined() && context_.data_groups.is_first_replica && replicated_.is_first_copy(flat) &&
+        !gradients_.is_unreduced(flat)) {
+      sums.push_back(sum);
+    }
   }
-  if (norms.empty()) return at::zeros({}, at::kDouble);
-  return at::stack(norms).to(at::kDouble).square().sum();
+  return squared_norm_of(sums);
+}
+
+double OptimizerStep::settled_squared_norm() {
+  const SettledGradients& settled = gradients_.settled();
+  if (const std::optional<double> known = settled.squared_norm()) return *known;
+  std::vector<at::Tensor> pieces;
+  for (Index index = 0; index < context_.table.parameters.size(); ++index) {
+    const at::Tensor& piece = settled.undivided()[index];
+    if (piece.defined() && context_.data_groups.is_first_replica &&
+        replicated_.is_first_copy(context_.table.parameters[index].flat)) {
+      pieces.push_back(piece);
+    }
+  }
+  const at::Tensor sum = upload(squared_norm_of(pieces), context_.rank_context.device());
+  context_.everyone.all_reduce(sum);
+  return download(context_.rank_context, sum).item<double>();
 }
 
 at::Tensor OptimizerStep::all_reduce_with_norm(const at::Tensor& own) {
@@ -83,7 +107,8 @@ OptimizerStep::Totals OptimizerStep::all_reduce_totals() {
                           static_cast<double>(tally_.count),
                           tally_.loss_sum.defined() ? 1. : 0.,
                           tally_.has_plain_pass ? 1. : 0.,
-                          tally_.has_foreign_pass ? 1. : 0.};
+                          tally_.has_foreign_pass ? 1. : 0.,
+                          has_worked_in_step() ? 1. : 0.};
   for (Index index = 0; index < table.parameters.size(); ++index) {
     own.push_back(gradients_.is_used(index) ? 1 : 0);
   }
@@ -99,7 +124,7 @@ OptimizerStep::Totals OptimizerStep::all_reduce_totals() {
     sums = all_reduce_with_norm(sums);
   }
   const auto* next = sums.const_data_ptr<double>();
-  Totals totals{*next++, *next++, *next++, *next++, *next++, *next++};
+  Totals totals{*next++, *next++, *next++, *next++, *next++, *next++, *next++};
   while (totals.used.size() < table.parameters.size()) totals.used.push_back(*next++ > 0);
   for (Index flat = 0; flat < table.flats.size(); ++flat) {
     if (*next++ > 0) totals.unreduced.push_back(flat);
@@ -123,9 +148,9 @@ void OptimizerStep::all_reduce_across_model(Totals& totals) {
 
 void OptimizerStep::check_passes(const Totals& totals) {
   const char* fault = nullptr;
-  if (totals.counting_ranks + totals.plain_ranks == 0) {
-    fault = "no rank has run a backward pass since the last step: call Engine::backward first";
-  } else if (totals.counting_ranks > 0 && totals.plain_ranks > 0) {
+  const bool is_plain = totals.plain_ranks > 0;
+  if ((is_plain && totals.counting_ranks > 0) ||
+      (round_.count > 0 && round_.is_plain != is_plain)) {
     fault =
         "this step has gradients from Engine::backward and from a backward pass that it did not "
         "start: use one kind, or call zero_grad() after another engine's loss has passed through";
@@ -141,9 +166,9 @@ void OptimizerStep::check_passes(const Totals& totals) {
   throw UsageError(fmt::format("step {}: {}", number(), fault));
 }
 
-StepResult OptimizerStep::step(double lr) {
-  const ProfiledRange range("step");
+bool OptimizerStep::settle() {
   const at::NoGradGuard no_grad;
+  SettledGradients& settled = gradients_.settled();
   Totals totals = all_reduce_totals();
   // A gradient is still unreduced only if some rank's last pass was an accumulate().
   if (!totals.unreduced.empty()) {
@@ -151,30 +176,86 @@ StepResult OptimizerStep::step(double lr) {
     totals = all_reduce_totals();
   }
   if (context_.splits_model()) all_reduce_across_model(totals);
-  check_passes(totals);
+  const bool has_passes = totals.counting_ranks + totals.plain_ranks > 0;
+  if (has_passes) {
+    check_passes(totals);
+    const ParameterTable& table = context_.table;
+    std::vector<at::Tensor> pieces(table.parameters.size());
+    for (Index index = 0; index < pieces.size(); ++index) {
+      const Parameter& parameter = table.parameters[index];
+      if (!totals.used[index]) continue;
+      pieces[index] = table.piece(parameter).in_shard.of(gradients_.sum(parameter.flat));
+    }
+    settled.drop_spent();
+    // However often it is settled, a step's gradient is one mean over its ranks or its items.
+    const bool is_plain = totals.plain_ranks > 0;
+    const double ranks = round_.count > 0 ? totals.working_ranks : totals.plain_ranks;
+    const auto total = [&](double before) { return is_plain ? ranks : before + totals.count; };
+    round_ = {true, has_worked_in_step(), is_plain, round_.loss_sum + totals.loss_sum,
+              total(round_.count)};
+    if (total(0) > 0) settled.add(std::move(pieces), total, loss_scale(), totals.squared_norm);
+  }
+  gradients_.clear();
+  tally_ = {};
+  return has_passes;
+}
+
+void OptimizerStep::set_gradient(Index parameter, at::Tensor piece) {
+  if (!round_.has_gradient) round_ = {.has_gradient = true, .is_plain = true};
+  gradients_.settled().set(parameter, std::move(piece));
+}
+
+void OptimizerStep::reset_gradient(Index parameter, bool keeps_zeros) {
+  SettledGradients& settled = gradients_.settled();
+  settled.reset(parameter, keeps_zeros);
+  if (round_.has_gradient && !settled.is_open()) round_ = {.has_gradient = true, .is_plain = true};
+}
+
+void OptimizerStep::go_on_with(const Round& round) {
+  round_ = round;
+  gradients_.settled() = SettledGradients(context_.table.parameters.size(), round.count);
+}
+
+StepResult OptimizerStep::step(double lr, std::size_t optimizer) {
+  const ProfiledRange range("step");
+  const at::NoGradGuard no_grad;
+  settle();
+  SettledGradients& settled = gradients_.settled();
+  const Round round = std::exchange(round_, {});
+  if (!round.has_gradient && !last_step_) {
+    throw UsageError(fmt::format(
+        "step {}: no rank has run a backward pass since the last step: call Engine::backward first",
+        number()));
+  }
+  if (!round.has_gradient) {
+    if (!last_step_->skipped) update(last_step_->lr, optimizer);
+    settled.spend(updater_->left_to_others(optimizer));
+    return *last_step_;
+  }
 
   const EngineOptions& options = context_.options;
-  const bool is_plain = totals.plain_ranks > 0;
-  const double count = is_plain ? totals.plain_ranks : totals.count;
   StepResult result{.step = number(),
-                    .count = static_cast<std::int64_t>(count),
+                    .count = static_cast<std::int64_t>(round.count),
                     .lr = options.schedule ? options.schedule(number(), lr) : lr,
                     .skipped = true,
                     .loss_scale = loss_scale()};
-  if (count > 0) {
-    double divisor = count * loss_scale();
-    result.loss = is_plain ? NAN : totals.loss_sum / count;
-    result.grad_norm = std::sqrt(totals.squared_norm) / divisor;
+  if (round.count > 0 || round.is_plain) {
+    result.loss = round.is_plain ? NAN : round.loss_sum / round.count;
+    result.grad_norm = std::sqrt(settled_squared_norm()) / settled.divisor();
     result.skipped = !std::isfinite(result.grad_norm);
     result_ = result;
-    // As torch.nn.utils.clip_grad_norm_ has it.
-    if (options.clip > 0) divisor *= std::max(1.0, (result.grad_norm + 1e-6) / options.clip);
-    if (!result.skipped) update(totals, divisor, result.lr);
+    if (!result.skipped) {
+      // As torch.nn.utils.clip_grad_norm_ has it.
+      if (options.clip > 0)
+        settled.divide_by(std::max(1.0, (result.grad_norm + 1e-6) / options.clip));
+      update(result.lr, optimizer);
+    }
     if (options.precision == Precision::fp16) adapt_loss_scale(!result.skipped);
   }
   result.wait_seconds = to_seconds(time_step());
-  discard();
+  settled.spend(updater_->left_to_others(optimizer));
   ++counters_.steps;
+  last_step_ = result;
   return result;
 }
 
@@ -183,19 +264,18 @@ Duration OptimizerStep::time_step() {
   const Duration so_far = context_.rank_context.waited();
   const Duration waited = so_far - std::exchange(waited_at_last_step_, so_far);
   const Duration work = now - std::exchange(end_of_last_step_, now) - waited;
-  if (const auto work_time = work_time_.add(number(), work, tally_.microbatches)) {
+  if (const auto work_time = work_time_.add(number(), work, std::exchange(microbatches_, 0))) {
     context_.rank_context.runtime().report_work_time(*work_time);
   }
   return waited;
 }
 
 // Each flat is all-gathered while the next is updated.
-void OptimizerStep::update(const Totals& totals, double divisor, double lr) {
+void OptimizerStep::update(double lr, std::size_t optimizer) {
   weights_.begin_change();
+  weights_.absorb_writes();
   const TimePoint began = std::chrono::steady_clock::now();
-  std::vector<at::Tensor> sums(context_.table.flats.size());
-  for (Index flat = 0; flat < sums.size(); ++flat) sums[flat] = gradients_.sum(flat);
-  updater_->update({std::move(sums), divisor, totals.used, lr,
+  updater_->update({gradients_.settled(), optimizer, lr,
                     [this](Index flat) { weights_.all_gather_update(flat); }});
   context_.rank_context.runtime().timeline().record(
       {"compute", "optimizer", began, std::chrono::steady_clock::now()});
@@ -214,6 +294,9 @@ void OptimizerStep::adapt_loss_scale(bool was_finite) {
 
 void OptimizerStep::discard() {
   gradients_.clear();
+  gradients_.settled().clear();
+  last_step_.reset();
+  round_ = {};
   tally_ = {};
 }
 

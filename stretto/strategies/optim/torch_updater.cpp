@@ -96,7 +96,7 @@ NamedTensors supplied_state(optim::Optimizer& optimizer, const at::Tensor& param
   }
   throw UsageError(
       "the state of this TorchOptimizer cannot be saved: use LibTorch's Adagrad, Adam, AdamW, "
-      "RMSprop, or SGD without dampening");
+      "RMSprop, SGD without dampening, or one that has no state");
 }
 
 }  // namespace
@@ -129,12 +129,12 @@ void validate(const Optimizer& optimizer, const EngineOptions& options) {
 TorchUpdater::TorchUpdater(const EngineContext& context, const Weights& weights,
                            Optimizer optimizer)
     : context_(context),
+      weights_(weights),
       optimizer_(std::move(optimizer)),
       steps_(context.table.parameters.size()),
       pieces_(steps_.size()),
       moments_(steps_.size()) {
   const ParameterTable& table = context.table;
-  std::vector<std::vector<at::Tensor>> by_group(context.options.groups.size() + 1);
   for (Index flat = 0; flat < table.flats.size(); ++flat) {
     if (!table.flats[flat].trainable) continue;
     std::vector<at::Tensor> moments(count_moments(optimizer_));
@@ -144,19 +144,47 @@ TorchUpdater::TorchUpdater(const EngineContext& context, const Weights& weights,
       if (range.count == 0) continue;
       pieces_[index] = range.of(weights.master(flat));
       for (const at::Tensor& moment : moments) moments_[index].push_back(range.of(moment));
-      by_group[table.parameters[index].group].push_back(pieces_[index]);
     }
   }
-  if (const auto* supplied = std::get_if<TorchOptimizer>(&optimizer_)) {
-    for (Index group = 0; group < by_group.size(); ++group) {
-      // A rank with no piece in a group still makes its optimizer, to read the learning rate from
-      // it.
-      if (by_group[group].empty())
-        by_group[group].push_back(at::empty({0}, weights.master(0).options()));
-      supplied_.push_back(supplied->make(by_group[group], weight_decay(group)));
-      if (!supplied_.back() || supplied_.back()->param_groups().empty()) {
-        throw UsageError("a TorchOptimizer's `make` must return an optimizer of the pieces");
-      }
+  const auto* settings = std::get_if<TorchOptimizer>(&optimizer_);
+  if (!settings) return;
+  supply(*settings, pieces_);
+  if (std::ranges::all_of(supplied_, [](const auto& each) { return is_known(*each); })) return;
+  trial_ = try_out(*settings, weights.master(0).options());
+  std::ranges::move(supplied_, std::back_inserter(trial_.made));
+  if (!trial_.is_elementwise) {
+    if (context.splits_model()) {
+      throw UsageError(
+          "with pipeline or tensor ranks, a TorchOptimizer must treat each element on its own");
+    }
+    wholes_.resize(pieces_.size());
+    for (Index index = 0; index < wholes_.size(); ++index) {
+      const Parameter& parameter = table.parameters[index];
+      if (!table.flats[parameter.flat].trainable) continue;
+      wholes_[index] = weights.read(index).to(weights.master(parameter.flat).device());
+    }
+  }
+  // The ones that train are made last, for a program that keeps a pointer to the newest.
+  supply(*settings, trial_.is_elementwise ? pieces_ : wholes_);
+}
+
+void TorchUpdater::supply(const TorchOptimizer& settings,
+                          const std::vector<at::Tensor>& parameters) {
+  std::vector<std::vector<at::Tensor>> by_group(context_.options.groups.size() + 1);
+  for (const FlatParameter& flat : context_.table.flats) {
+    for (const Index index : flat.parameters) {
+      if (!parameters[index].defined()) continue;
+      by_group[context_.table.parameters[index].group].push_back(parameters[index]);
+    }
+  }
+  supplied_.clear();
+  for (Index group = 0; group < by_group.size(); ++group) {
+    // A rank with no piece in a group still makes its optimizer, to read the learning rate from it.
+    if (by_group[group].empty())
+      by_group[group].push_back(at::empty({0}, weights_.master(0).options()));
+    supplied_.push_back(settings.make(by_group[group], weight_decay(group)));
+    if (!supplied_.back() || supplied_.back()->param_groups().empty()) {
+      throw UsageError("a TorchOptimizer's `make` must return an optimizer of the pieces");
     }
   }
 }
@@ -171,7 +199,7 @@ double TorchUpdater::lr_scale(Index group) const {
 }
 
 NamedTensors TorchUpdater::state_of(Index parameter) {
-  if (!pieces_[parameter].defined()) return {};
+  if (!pieces_[parameter].defined() || trial_.is_stateless) return {};
   if (!supplied_.empty()) {
     return supplied_state(*supplied_[context_.table.parameters[parameter].group],
                           pieces_[parameter], steps_[parameter]);
@@ -193,33 +221,60 @@ double TorchUpdater::weight_decay(Index group) const {
 }
 
 void TorchUpdater::update(const Update& update) {
-  for (Index flat = 0; flat < update.gradients.size(); ++flat) {
-    if (!update.gradients[flat].defined()) continue;
-    update_flat(flat, update);
+  if (!wholes_.empty()) update_wholes(update);
+  const auto is_used = [&](Index index) { return update.gradients.undivided()[index].defined(); };
+  for (Index flat = 0; flat < context_.table.flats.size(); ++flat) {
+    if (std::ranges::none_of(context_.table.flats[flat].parameters, is_used)) continue;
+    if (wholes_.empty()) update_flat(flat, update);
     update.on_updated(flat);
   }
 }
 
+void TorchUpdater::update_wholes(const Update& update) {
+  const ParameterTable& table = context_.table;
+  const std::vector<at::Tensor>& gradients = update.gradients.undivided();
+  std::vector<Batch> batches(supplied_.size());
+  for (Index index = 0; index < wholes_.size(); ++index) {
+    if (!gradients[index].defined()) continue;
+    ++steps_[index];
+    Batch& batch = batches[table.parameters[index].group];
+    batch.values.push_back(wholes_[index].copy_(weights_.read(index)));
+    batch.gradients.push_back(weights_.gather(index, gradients[index]).to(wholes_[index].device()));
+  }
+  for (Index group = 0; group < batches.size(); ++group) {
+    Batch& batch = batches[group];
+    batch.group = group;
+    batch.lr = update.lr * lr_scale(group);
+    batch.divisor = update.gradients.divisor();
+    if (!batch.values.empty()) apply(std::get<TorchOptimizer>(optimizer_), batch);
+  }
+  for (Index index = 0; index < wholes_.size(); ++index) {
+    if (!gradients[index].defined() || !pieces_[index].defined()) continue;
+    pieces_[index].copy_(
+        table.piece(table.parameters[index]).in_parameter.of(wholes_[index].view(-1)));
+  }
+}
+
 void TorchUpdater::update_flat(Index flat, const Update& update) {
-  const auto& [gradients, divisor, used, lr, on_updated] = update;
+  const std::vector<at::Tensor>& gradients = update.gradients.undivided();
   const ParameterTable& table = context_.table;
   std::map<std::pair<Index, std::int64_t>, Batch> batches;
   for (const Index index : table.flats[flat].parameters) {
-    if (!used[index]) continue;
+    if (!gradients[index].defined()) continue;
     const std::int64_t step = ++steps_[index];
     if (!pieces_[index].defined()) continue;
     const Parameter& parameter = table.parameters[index];
     Batch& batch = batches[{parameter.group, step}];
     batch.values.push_back(pieces_[index]);
-    batch.gradients.push_back(table.piece(parameter).in_shard.of(gradients[flat]));
+    batch.gradients.push_back(gradients[index]);
     for (Index kind = 0; kind < moments_[index].size(); ++kind) {
       batch.moments[kind].push_back(moments_[index][kind]);
     }
   }
   for (auto& [key, batch] : batches) {
     std::tie(batch.group, batch.step) = key;
-    batch.lr = lr * lr_scale(batch.group);
-    batch.divisor = divisor;
+    batch.lr = update.lr * lr_scale(batch.group);
+    batch.divisor = update.gradients.divisor();
     std::visit([&](const auto& settings) { apply(settings, batch); }, optimizer_);
   }
 }

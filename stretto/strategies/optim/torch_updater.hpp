@@ -1,9 +1,11 @@
 // Updates with LibTorch's fused kernels, or with one of its optimizers that the program supplies.
+// If that one is not element-wise, every rank steps all its parameters whole, and keeps its pieces.
 #pragma once
 
 #include <memory>
 #include <vector>
 
+#include "stretto/strategies/optim/trial.hpp"
 #include "stretto/strategies/optim/updater.hpp"
 #include "stretto/strategies/sharding/weights.hpp"
 
@@ -30,7 +32,9 @@ class TorchUpdater final : public Updater {
     std::array<std::vector<at::Tensor>, 2> moments;
   };
 
+  void supply(const TorchOptimizer& settings, const std::vector<at::Tensor>& parameters);
   void update_flat(Index flat, const Update& update);
+  void update_wholes(const Update& update);
   double weight_decay(Index group) const;
   double lr_scale(Index group) const;
   template <class AnyAdam>
@@ -39,10 +43,13 @@ class TorchUpdater final : public Updater {
   void apply(const TorchOptimizer& settings, const Batch& batch);
 
   const EngineContext& context_;
+  const Weights& weights_;
   const Optimizer optimizer_;
+  TrialResult trial_;
   // By parameter. Pieces are views of one tensor per flat, and undefined where empty.
   std::vector<std::int64_t> steps_;
   std::vector<at::Tensor> pieces_;
+  std::vector<at::Tensor> wholes_;
   std::vector<std::vector<at::Tensor>> moments_;
   // By group, for a TorchOptimizer.
   std::vector<std::unique_ptr<torch::optim::Optimizer>> supplied_;

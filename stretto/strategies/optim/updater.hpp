@@ -8,7 +8,7 @@
 #include <utility>
 #include <vector>
 
-#include "stretto/strategies/model/parameter_table.hpp"
+#include "stretto/strategies/sharding/settled_gradients.hpp"
 
 namespace stretto::detail::inline strategies {
 
@@ -16,13 +16,11 @@ using NamedTensors = std::vector<std::pair<std::string, at::Tensor>>;
 
 /// One update. All but the gradients is the same on every data rank.
 struct Update {
-  /// By flat: this rank's range of the sum, which may be overwritten. Undefined if there is none.
-  std::vector<at::Tensor> gradients;
-  double divisor = 1;
-  /// By parameter.
-  std::vector<bool> used;
+  /// They may be overwritten.
+  SettledGradients& gradients;
+  std::size_t optimizer = 0;
   double lr = 0;
-  /// To be called for each flat that has a gradient, in order, as soon as it is updated.
+  /// To be called for each flat that may have changed, in order, as soon as it is updated.
   std::function<void(Index flat)> on_updated;
 };
 
@@ -36,6 +34,12 @@ class Updater {
   /// The learning rate that the program's optimizer has now, if the engine was given none.
   virtual std::optional<double> own_lr() const { return std::nullopt; }
 
+  /// With several optimizers, the parameters that only others than this one step.
+  virtual std::vector<Index> left_to_others(std::size_t /*optimizer*/) const { return {}; }
+
+  /// A load calls it first, for each tensor of the optimizer's in the checkpoint.
+  virtual void expect_state(Index /*parameter*/, const std::string& /*role*/,
+                            at::ScalarType /*type*/, bool /*is_sliced*/) {}
   /// The optimizer's own tensors, under PyTorch's names. Those of one dimension go with this rank's
   /// piece, and those of none with the whole parameter. A load writes to them.
   virtual NamedTensors state_of(Index parameter) = 0;

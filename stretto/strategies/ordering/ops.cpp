@@ -34,8 +34,10 @@ struct OpInWords {
   }
   std::string operator()(const ops::ZeroGrad& /*op*/) const { return "called Engine::zero_grad"; }
   std::string operator()(const ops::Step& op) const {
-    return fmt::format("called Engine::step with lr {}", op.lr);
+    return fmt::format("called Engine::step with lr {}{}", op.lr,
+                       op.optimizer == 0 ? "" : fmt::format(" of optimizer {}", op.optimizer + 1));
   }
+  std::string operator()(const ops::Scripted& /*op*/) const { return subject; }
 
   const std::string& subject;
 };

@@ -58,18 +58,26 @@ struct ZeroGrad {};
 
 struct Step {
   double lr = 0;
+  /// Its number among the optimizers of a Python model.
+  std::size_t optimizer = 0;
+};
+
+/// An op that Python defines and carries out, such as a write to a weight.
+struct Scripted {
+  std::string payload;
 };
 
 }  // namespace ops
 
 using Op = std::variant<ops::Unshard, ops::Reshard, ops::ReduceGrad, ops::AllReduce,
-                        ops::ReadParameter, ops::ZeroGrad, ops::Step>;
+                        ops::ReadParameter, ops::ZeroGrad, ops::Step, ops::Scripted>;
 
 struct LoggedOp {
   /// The engine's number among those of the same ranks, from 0.
   std::uint64_t engine = 0;
   Op op;
-  /// The name of the unit, flat parameter, module or parameter that the op acts on.
+  /// The name of the unit, flat parameter, module or parameter that the op acts on. For a
+  /// Scripted op, its whole description.
   std::string subject;
 };
 

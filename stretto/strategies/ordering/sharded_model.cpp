@@ -58,7 +58,9 @@ ShardedModel::ShardedModel(const World& world, const Optimizer& optimizer,
       weights_(context_) {
   validate(optimizer, options);
   everyone_.log(settings_of(optimizer, options));
-  number_ = uneven_join_.add_engine([this](const Op& op) { apply(op); });
+  number_ = uneven_join_.add_engine(
+      {[this](const Op& op) { apply(op); },
+       [this] { return optimizer_step_ && optimizer_step_->has_worked(); }});
 }
 
 ShardedModel::~ShardedModel() {
@@ -105,6 +107,11 @@ void ShardedModel::finalize() {
   if (!context_.rank_context.device().is_cpu()) connect_communicators(context_, *replicated_);
 }
 
+void ShardedModel::open(std::function<void(const std::string&)> run_script) {
+  run_script_ = std::move(run_script);
+  weights_.serve(actor_name("shards"));
+}
+
 std::string ShardedModel::actor_name(std::string_view kind) const {
   return fmt::format("stretto.{}.{:x}", kind, hash_of(context_.data_groups.everyone, number_));
 }
@@ -128,6 +135,11 @@ void ShardedModel::log(const Op& op) {
   if (!uneven_join_.is_alone()) uneven_join_.log(LoggedOp{number_, op, subject_of(op)});
 }
 
+void ShardedModel::log_scripted(std::string payload, std::string description) {
+  context_.wait_for_last_stream();
+  uneven_join_.log(LoggedOp{number_, ops::Scripted{std::move(payload)}, std::move(description)});
+}
+
 void ShardedModel::execute(const Op& op) {
   log(op);
   apply(op);
@@ -147,19 +159,22 @@ void ShardedModel::apply(const Op& op) {
                 },
                 [&](const ops::ReadParameter& get) { weights_.read(get.parameter); },
                 [&](const ops::ZeroGrad& /*zero*/) { optimizer_step_->discard(); },
-                [&](const ops::Step& update) { take_step(update.lr); }},
+                [&](const ops::Step& step) { take_step(step); },
+                [&](const ops::Scripted& scripted) { run_script_(scripted.payload); }},
       op);
 }
 
-StepResult ShardedModel::step(double lr) {
-  weights_.check_handles();
-  gradients_->check_handles();
-  uneven_join_.join("Engine::step");
-  log(ops::Step{lr});
-  return take_step(lr);
+StepResult ShardedModel::step(const ops::Step& step) {
+  if (!run_script_) {
+    weights_.check_handles();
+    gradients_->check_handles();
+  }
+  uneven_join_.join("Engine::step", Urgency::step);
+  log(step);
+  return take_step(step);
 }
 
-StepResult ShardedModel::take_step(double lr) {
+StepResult ShardedModel::take_step(const ops::Step& step) {
   context_.wait_for_last_stream();
   if (context_.rank_context.runtime()
           .reach(FaultPoint::step, optimizer_step_->number())
@@ -172,11 +187,13 @@ StepResult ShardedModel::take_step(double lr) {
   if (!scan_.buffers.empty() && !uneven_join_.is_alone()) {
     const World& world = context_.mesh.data;
     const at::Tensor first_worker =
-        at::tensor(optimizer_step_->has_worked() ? world.rank() : world.size());
+        at::tensor(optimizer_step_->has_worked_in_step() ? world.rank() : world.size());
     world.all_reduce(first_worker, Reduction::min);
     broadcast_buffers(first_worker.item<int>() % world.size());
   }
-  return optimizer_step_->step(lr);
+  const StepResult result = optimizer_step_->step(step.lr, step.optimizer);
+  if (!run_script_) optimizer_step_->discard();
+  return result;
 }
 
 // Broadcasts all buffers in one call, as bytes.

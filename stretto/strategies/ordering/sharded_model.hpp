@@ -23,9 +23,14 @@ class ShardedModel {
   /// Checks that all ranks have added the same parameters, and shards them.
   void shard_new_parameters();
   void finalize();
+  /// For Python, which sees every use of a parameter or a gradient, and makes ops of them. From now
+  /// on a rank may read weights alone, and gradients outlast the step.
+  void open(std::function<void(const std::string& payload)> run_script);
 
   const EngineContext& context() const { return context_; }
   const ParameterIndex& parameter_index() const { return *parameter_index_; }
+  /// Its number among the engines of its data ranks.
+  std::uint64_t number() const { return number_; }
   /// A name for an actor of this engine, which differs from those of other engines on the rank.
   std::string actor_name(std::string_view kind) const;
   /// The join among the data ranks.
@@ -37,7 +42,9 @@ class ShardedModel {
 
   /// Enters an op in the call log, and carries it out.
   void execute(const Op& op);
-  StepResult step(double lr);
+  /// Enters one that the caller carries out itself. A rank that follows gives it to `run_script`.
+  void log_scripted(std::string payload, std::string description);
+  StepResult step(const ops::Step& step);
   at::Tensor sum(const at::Tensor& values, std::optional<Index> stats_module = {},
                  Phase phase = Phase::forward);
   at::Tensor read(const std::string& name);
@@ -48,7 +55,7 @@ class ShardedModel {
   std::string subject_of(const Op& op) const;
   /// Carries out an op, whether this rank's program or a peer's has asked for it.
   void apply(const Op& op);
-  StepResult take_step(double lr);
+  StepResult take_step(const ops::Step& step);
   at::Tensor all_reduce(const ops::AllReduce& op, at::Tensor values);
   /// Null if no buffer of this rank's stages has that name.
   const at::Tensor* buffer_named(const std::string& name) const;
@@ -67,6 +74,7 @@ class ShardedModel {
   std::optional<Gradients> gradients_;
   std::optional<OptimizerStep> optimizer_step_;
   std::string actor_name_;
+  std::function<void(const std::string&)> run_script_;
 };
 
 }  // namespace stretto::detail::inline strategies

@@ -1,9 +1,15 @@
 #include "stretto/strategies/ordering/uneven_join.hpp"
 
+#include <algorithm>
 #include <optional>
 
 namespace stretto::detail::inline strategies {
 namespace {
+
+constexpr int fingerprint_bits = 40;
+constexpr int urgency_shift = 60;
+constexpr std::int64_t fingerprint_mask = (std::int64_t{1} << fingerprint_bits) - 1;
+constexpr std::int64_t last_place = (std::int64_t{1} << (urgency_shift - fingerprint_bits)) - 1;
 
 bool is_joined(const LogEntry& entry) {
   return entry.kind == LogEntry::Kind::strategy && entry.value == encode_logged(checks::Joined{});
@@ -15,13 +21,20 @@ class JoinRound {
  public:
   struct Outcome {
     std::int64_t position;
-    std::int64_t has_more_work;
+    /// The urgency, the rank's place backwards, and the fingerprint. So the greatest is the
+    /// leader's.
+    std::int64_t claim;
+    /// The urgency and the fingerprint, and the same negated, which gives the least.
+    std::int64_t wish;
+    std::int64_t negated_wish;
+    std::int64_t has_unsettled;
   };
 
-  JoinRound(Collectives& collectives, std::vector<Rank> members, bool has_more_work)
+  JoinRound(Collectives& collectives, std::vector<Rank> members, Outcome own)
       : call_log_(collectives.call_log()), members_(std::move(members)) {
     const Buffer buffer = Buffer::allocate(sizeof(Outcome));
-    buffer.as<Outcome>()[0] = {position(), has_more_work ? 1 : 0};
+    own.position = position();
+    buffer.as<Outcome>()[0] = own;
     result_ = collectives.all_reduce({members_, Lane::uneven_join}, buffer, DType::int64,
                                      Reduction::max, {.label = "waiting for the ranks that work"});
     result_.on_ready([wake = wake_] { Promise<>(*wake).fulfil(); });
@@ -69,8 +82,8 @@ UnevenJoin& UnevenJoin::of(const World& world) {
   return *static_cast<UnevenJoin*>(shared.get());
 }
 
-std::uint64_t UnevenJoin::add_engine(std::function<void(const Op&)> apply) {
-  engines_.emplace(engines_added_, std::move(apply));
+std::uint64_t UnevenJoin::add_engine(Member engine) {
+  engines_.emplace(engines_added_, std::move(engine));
   return engines_added_++;
 }
 
@@ -98,24 +111,37 @@ void UnevenJoin::verify() {
       [](Collectives& collectives) { return collectives.call_log().verified(); }));
 }
 
-void UnevenJoin::finish() {
-  while (join_once("Engine::finish", /*has_more_work=*/false)) {
-  }
-}
-
-bool UnevenJoin::join_once(const std::string& method, bool has_more_work) {
-  if (is_alone()) return has_more_work;
-  const auto round = std::make_shared<std::optional<JoinRound>>();
-  const auto next = [=, members = members_](Collectives& collectives) {
-    if (!*round) round->emplace(collectives, members, has_more_work);
-    return (*round)->next();
+Turn UnevenJoin::join(const std::string& method, Urgency urgency, std::uint64_t fingerprint) {
+  const auto has_unsettled = [this] {
+    return std::ranges::any_of(engines_, [](auto& each) { return each.second.has_unsettled(); });
   };
-  // What follow() logs is submitted before the next request, so the loop sees the new position.
-  while (auto entry = rank_context_.wait(rank_context_.submit(next))) {
-    follow(std::move(*entry), method);
+  if (is_alone()) return {.has_unsettled = has_unsettled()};
+  const std::int64_t place =
+      std::ranges::find(members_, rank_context_.runtime().position().rank) - members_.begin();
+  const std::int64_t wish = (static_cast<std::int64_t>(urgency) << urgency_shift) |
+                            static_cast<std::int64_t>(fingerprint & fingerprint_mask);
+  while (true) {
+    const JoinRound::Outcome own{0, wish | ((last_place - place) << fingerprint_bits), wish, -wish,
+                                 has_unsettled() ? 1 : 0};
+    const auto round = std::make_shared<std::optional<JoinRound>>();
+    const auto next = [=, members = members_](Collectives& collectives) {
+      if (!*round) round->emplace(collectives, members, own);
+      return (*round)->next();
+    };
+    // What follow() logs is submitted before the next request, so the loop sees the new position.
+    while (auto entry = rank_context_.wait(rank_context_.submit(next))) {
+      follow(std::move(*entry), method);
+    }
+    log(checks::Joined{});
+    const JoinRound::Outcome all = (*round)->outcome();
+    const std::int64_t chosen = all.claim & ~(last_place << fingerprint_bits);
+    // Writers that differ all leave, so that the call log can name them.
+    if (urgency == Urgency::read ? chosen == wish
+                                 : chosen >> urgency_shift == wish >> urgency_shift) {
+      return {static_cast<int>(last_place - ((all.claim >> fingerprint_bits) & last_place)),
+              all.wish == -all.negated_wish, all.has_unsettled != 0};
+    }
   }
-  log(checks::Joined{});
-  return (*round)->outcome().has_more_work != 0;
 }
 
 void UnevenJoin::follow(LogEntry entry, const std::string& method) {
@@ -124,7 +150,7 @@ void UnevenJoin::follow(LogEntry entry, const std::string& method) {
     const auto* logged = std::get_if<LoggedOp>(&value);
     if (logged && engines_.contains(logged->engine)) {
       record(std::move(entry));
-      return engines_.at(logged->engine)(logged->op);
+      return engines_.at(logged->engine).apply(logged->op);
     }
   }
   // The peer's program does something that this rank's does not. The call log reports both.

@@ -5,6 +5,10 @@
 // peers: it reads each op from the previous member's log and carries it out too, with zeros for
 // its own share. So every rank makes the same collective calls, and none waits for one in vain.
 //
+// Each rank comes to a join with what it wants to do next. Those that want the most urgent thing
+// leave and do it, and the others come to the next join, where they follow it. So a rank may read
+// or write a gradient while its peers are at their step already, or have finished.
+//
 // The engines of one set of ranks share an UnevenJoin, so a rank that waits in one serves them all.
 //
 // Why it is right. Take one join. A position is an index into the members' common log. Rank r
@@ -42,6 +46,20 @@
 
 namespace stretto::detail::inline strategies {
 
+/// Later ones go first. That is their order in a step, backwards, and a rank that wants one is past
+/// those that come before it.
+enum class Urgency { finish, step, write, read };
+
+/// How a join has ended for a rank that has left it.
+struct Turn {
+  /// The place among the members of the first one that has left.
+  int leader = 0;
+  /// Whether all members wanted the same.
+  bool is_unanimous = true;
+  /// Whether any member has run a backward pass whose gradient is not settled.
+  bool has_unsettled = false;
+};
+
 class UnevenJoin {
  public:
   /// The one that belongs to this set of ranks. It is made on first use.
@@ -49,9 +67,13 @@ class UnevenJoin {
   UnevenJoin(RankContext& rank_context, std::vector<Rank> members)
       : rank_context_(rank_context), members_(std::move(members)) {}
 
-  /// `apply` carries out an op that a peer has logged for this engine. Returns the engine's number,
-  /// which is the same on every rank.
-  std::uint64_t add_engine(std::function<void(const Op&)> apply);
+  struct Member {
+    /// Carries out an op that a peer has logged for this engine.
+    std::function<void(const Op&)> apply;
+    std::function<bool()> has_unsettled;
+  };
+  /// Returns the engine's number, which is the same on every rank.
+  std::uint64_t add_engine(Member engine);
   void remove_engine(std::uint64_t engine) { engines_.erase(engine); }
 
   bool is_alone() const { return members_.size() == 1; }
@@ -60,21 +82,18 @@ class UnevenJoin {
   /// Returns once all that this rank has logged, in any group, has matched.
   void verify();
 
-  /// Follows the working ranks until every rank has come to a join. `method` is the method of
-  /// Engine that this rank waits in, for reports.
-  void join(const std::string& method) { join_once(method, /*has_more_work=*/true); }
-  /// Takes part in one join after another, until every rank has called finish().
-  void finish();
+  /// Follows the other ranks until none wants anything more urgent. Ranks that want to read take
+  /// turns, unless their `fingerprint` is the same. `method` is what this rank waits in, for
+  /// reports.
+  Turn join(const std::string& method, Urgency urgency, std::uint64_t fingerprint = 0);
 
  private:
-  /// Returns whether any rank has more work after this join.
-  bool join_once(const std::string& method, bool has_more_work);
   void follow(LogEntry entry, const std::string& method);
   void record(LogEntry entry);
 
   RankContext& rank_context_;
   const std::vector<Rank> members_;
-  std::map<std::uint64_t, std::function<void(const Op&)>> engines_;
+  std::map<std::uint64_t, Member> engines_;
   std::uint64_t engines_added_ = 0;
   bool has_logged_ = false;
 };

@@ -73,11 +73,11 @@ void Pipeline::run_schedule(ScheduleRun& schedule_run, const char* call) {
     if (first + data.size() > count) {
       is_join_due |= action.verb == StageAction::Verb::compute;
     } else if (std::exchange(is_join_due, false)) {
-      model_.uneven_join().join(call);
+      model_.uneven_join().join(call, Urgency::step);
     }
     if (first + data.rank() < count) run_action(schedule_run, action);
   }
-  if (is_join_due) model_.uneven_join().join(call);
+  if (is_join_due) model_.uneven_join().join(call, Urgency::step);
   if (!p2p_channel_) return;
   p2p_channel_->drain();
   hooks_.conclude_sequence_check();

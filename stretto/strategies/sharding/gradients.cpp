@@ -25,7 +25,8 @@ Gradients::Gradients(const EngineContext& context)
       poisoned_grads_(context.table),
       flats_(context.table.flats.size()),
       used_(context.table.parameters.size()),
-      written_(context.table.parameters.size()) {
+      written_(context.table.parameters.size()),
+      settled_(context.table.parameters.size()) {
   for (Index index = 0; index < flats_.size(); ++index) {
     const FlatParameter& flat = context.table.flats[index];
     if (!flat.trainable) continue;
@@ -52,6 +53,10 @@ std::array<ShardingPlan::PoolSize, 2> Gradients::pool_sizes() const {
 void Gradients::open(Index index) {
   State& state = flats_[index];
   if (std::exchange(state.is_open, true)) return;
+  if (std::exchange(is_clear_, false)) {
+    settled_.drop_spent();
+    if (!context_.data_groups.shards_gradients || context_.options.offload) settled_.move_out();
+  }
   const FlatParameter& flat = context_.table.flats[index];
   bool holds_sum = false;
   if (context_.data_groups.shards_gradients) {
@@ -163,6 +168,7 @@ void Gradients::clear() {
     flats_[flat].is_open = false;
   }
   poisoned_grads_.remove_all();
+  is_clear_ = true;
   used_.assign(used_.size(), false);
 }
 

@@ -13,6 +13,7 @@
 #include "stretto/strategies/engine_interface.hpp"
 #include "stretto/strategies/sharding/engine_context.hpp"
 #include "stretto/strategies/sharding/poisoned_grads.hpp"
+#include "stretto/strategies/sharding/settled_gradients.hpp"
 
 namespace stretto::detail::inline strategies {
 
@@ -39,7 +40,9 @@ class Gradients {
 
   /// Throws if the program has tried to clear a gradient through its parameter.
   void check_handles() const { poisoned_grads_.check_all(); }
+  /// Drops the sums, but not what has been settled.
   void clear();
+  SettledGradients& settled() { return settled_; }
 
  private:
   struct State {
@@ -67,6 +70,8 @@ class Gradients {
   // By parameter, while its flat is open. The first gradient is copied in and not added, which
   // spares zeroing the buffer.
   std::vector<bool> written_;
+  SettledGradients settled_;
+  bool is_clear_ = true;
 };
 
 }  // namespace stretto::detail::inline strategies

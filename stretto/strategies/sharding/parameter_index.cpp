@@ -74,7 +74,7 @@ void ParameterIndex::add(IndexEntry entry) {
 }
 
 void ParameterIndex::check(const EngineContext& context, const ModuleScan& scan) const {
-  if (std::ranges::none_of(entries_, &IndexEntry::trainable)) {
+  if (std::ranges::all_of(entries_, &IndexEntry::is_buffer)) {
     throw UsageError("the model has no parameter to train: are its modules registered?");
   }
   for (const auto& [alias, original] : scan.ties) {

@@ -8,12 +8,16 @@
 
 namespace stretto::detail::inline strategies {
 
+namespace {
+
 at::Tensor poisoned_grad_for(const at::Tensor& tensor, const std::string& message) {
   const at::Storage storage = storage_without_memory(tensor.nbytes(), tensor.device());
   at::Tensor poisoned = at::empty({0}, tensor.options()).set_(storage, 0, tensor.sizes());
   detach_memory(storage, message);
   return poisoned;
 }
+
+}  // namespace
 
 PoisonedGrads::PoisonedGrads(const ParameterTable& table)
     : table_(table), installed_(table.parameters.size()) {

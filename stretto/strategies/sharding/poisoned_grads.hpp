@@ -9,10 +9,6 @@
 
 namespace stretto::detail::inline strategies {
 
-/// A tensor with the same shape, type and device, which throws `message` when its values are
-/// touched.
-at::Tensor poisoned_grad_for(const at::Tensor& tensor, const std::string& message);
-
 class PoisonedGrads {
  public:
   explicit PoisonedGrads(const ParameterTable& table);

@@ -1,9 +1,11 @@
 #include "stretto/strategies/sharding/weights.hpp"
 
 #include <ATen/ops/empty.h>
+#include <ATen/ops/where.h>
 #include <ATen/ops/zeros.h>
 #include <fmt/ranges.h>
 
+#include "stretto/tensors/tensor_buffer.hpp"
 #include "stretto/tensors/torch_internals.hpp"
 
 namespace stretto::detail::inline strategies {
@@ -163,12 +165,78 @@ void Weights::unshard(Index unit, Phase phase) {
 
 void Weights::reshard(Index unit) {
   if (!is_sharded(unit)) return;
-  if (--unshard_counts_[unit] == 0) forbid_access(unit);
+  if (--unshard_counts_[unit] == 0) attach_pinned(unit);
   context_.actor.send(ReleaseUnit{unit, context_.rank_context.record_event()});
+}
+
+void Weights::serve(const std::string& actor_name) {
+  const ParameterTable& table = context_.table;
+  server_.emplace(context_, actor_name);
+  if (context_.data_groups.shards() == 1) return;
+  ShardServer::Key key = 0;
+  for (const Parameter& parameter : table.parameters) {
+    server_->publish(key++, table.piece(parameter).in_shard.of(master(parameter.flat)));
+  }
+  for (const Memory& memory : flats_) server_->publish(key++, memory.shard);
+}
+
+bool Weights::pin(Index unit) {
+  const std::vector<Index>& flats = context_.table.units[unit].flats;
+  if (!is_sharded(unit) || flats_[flats.front()].pinned.defined()) return false;
+  const at::NoGradGuard no_grad;
+  std::vector<at::Tensor> wholes;
+  wholes.reserve(flats.size());
+  for (const Index flat : flats) {
+    const at::Tensor& shard = flats_[flat].shard;
+    wholes.push_back(
+        server_.value().fetch(context_.table.parameters.size() + flat, shard,
+                              std::vector(context_.data_groups.shards(), shard.numel())));
+  }
+  for (Index place = 0; place < flats.size(); ++place) flats_[flats[place]].pinned = wholes[place];
+  if (!is_unsharded(unit)) attach_pinned(unit);
+  return true;
+}
+
+void Weights::unpin(Index unit) {
+  if (!is_sharded(unit)) return;
+  bool was_pinned = false;
+  for (const Index flat : context_.table.units[unit].flats) {
+    was_pinned = std::exchange(flats_[flat].pinned, {}).defined();
+  }
+  if (was_pinned && !is_unsharded(unit)) forbid_access(unit);
+}
+
+void Weights::unpin_all() {
+  for (Index unit = 0; unit < unshard_counts_.size(); ++unit) unpin(unit);
+}
+
+// If the unit is not pinned, it is left with no memory.
+void Weights::attach_pinned(Index unit) {
+  for (const Index flat : context_.table.units[unit].flats) {
+    if (!flats_[flat].pinned.defined()) return forbid_access(unit);
+    const Buffer buffer = as_buffer(flats_[flat].pinned);
+    attach_memory(flats_[flat].storage, buffer.data, buffer.owner);
+  }
+}
+
+void Weights::absorb_writes() const {
+  for (Index flat = 0; flat < flats_.size(); ++flat) absorb_writes(flat);
+}
+
+// A program that gathers lazily has no way to its parameters, and Python sees every write.
+void Weights::absorb_writes(Index flat) const {
+  const Memory& memory = flats_[flat];
+  if (gathers_lazily_ || server_ || !memory.whole.defined() ||
+      memory.shard.is_same(memory.master)) {
+    return;
+  }
+  const at::Tensor seen = memory.shard.to(memory.master.device());
+  memory.master.copy_(at::where(seen == memory.master.to(seen.scalar_type()), memory.master, seen));
 }
 
 void Weights::begin_change() {
   context_.wait_for_last_stream();
+  unpin_all();
   for (const auto& reader : std::exchange(readers_, {})) reader.wait();
   if (std::exchange(is_uploading_, false)) context_.synchronize();
   await_all_gathers();
@@ -201,20 +269,27 @@ void Weights::all_gather_update(Index flat) {
 // The program may read the root unit's parameters at any time, so their all-gathers are always
 // awaited.
 void Weights::end_change() {
+  if (server_ && context_.data_groups.shards() > 1) server_->end_change();
   if (context_.data_groups.shards_parameters)
     context_.actor.send(ShardsChanged{context_.rank_context.record_event()});
   gathers_lazily_ ? await_all_gather(root_unit) : await_all_gathers();
 }
 
+at::Tensor Weights::gather(Index index, const at::Tensor& own) const {
+  const Parameter& parameter = context_.table.parameters[index];
+  const at::Tensor value =
+      at::zeros({parameter.range.count}, context_.on_device(own.scalar_type()));
+  context_.table.piece(parameter).in_parameter.of(value).copy_(own);
+  merge_bytes(context_.data_groups.shard_group, value, parameter.info.name);
+  return value.view(parameter.shape);
+}
+
 at::Tensor Weights::read(Index index) const {
   const Parameter& parameter = context_.table.parameters[index];
-  const at::Tensor& shard = master(parameter.flat);
-  const Piece piece = context_.table.piece(parameter);
-  const at::Tensor value =
-      at::zeros({parameter.range.count}, context_.on_device(shard.scalar_type()));
-  piece.in_parameter.of(value).copy_(piece.in_shard.of(shard));
-  merge_bytes(context_.data_groups.shard_group, value, parameter.info.name);
-  if (!parameter.shard_spec) return value.view(parameter.shape);
+  absorb_writes(parameter.flat);
+  at::Tensor value =
+      gather(index, context_.table.piece(parameter).in_shard.of(master(parameter.flat)));
+  if (!parameter.shard_spec) return value;
 
   const at::Tensor whole = at::zeros(parameter.info.shape, value.options());
   const at::Tensor share = parameter.shard_spec->view_of(whole, context_.table.place);

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "stretto/strategies/sharding/engine_context.hpp"
+#include "stretto/strategies/sharding/shard_server.hpp"
 
 namespace stretto::detail::inline strategies {
 
@@ -34,6 +35,17 @@ class Weights {
   void unshard(Index unit, Phase phase);
   void reshard(Index unit);
 
+  /// From now on a rank may fetch weights alone. The master of parameter i has the key i.
+  void serve(const std::string& actor_name);
+  /// Null before that.
+  const ShardServer* server() const { return server_ ? &*server_ : nullptr; }
+  /// Makes a sharded unit's parameters whole in memory of their own, with no call from the peers.
+  /// That lasts until unpin() or the next change. False if there was nothing to do.
+  bool pin(Index unit);
+  void unpin(Index unit);
+  void unpin_all();
+  bool is_unsharded(Index unit) const { return unshard_counts_[unit] > 0; }
+
   /// This rank's range of the master weights, on the device where the optimizer works.
   const at::Tensor& master(Index flat) const { return flats_[flat].master; }
   /// Master weights may be written only between begin_change() and end_change(). Call all_gather()
@@ -55,6 +67,12 @@ class Weights {
 
   /// Gathers one whole parameter from the master weights, on the device.
   at::Tensor read(Index index) const;
+  /// Gathers any tensor that is cut as this tensor rank's share of that parameter is.
+  at::Tensor gather(Index index, const at::Tensor& own) const;
+  /// A write through `data()` leaves no trace but the values. This copies those that differ to the
+  /// master weights, where they are a tensor of their own.
+  void absorb_writes() const;
+  void absorb_writes(Index flat) const;
   void write(Index index, const at::Tensor& value);
 
   /// Throws if the model has been changed in a way that training would silently miss.
@@ -69,6 +87,8 @@ class Weights {
     at::Tensor shard;
     at::Tensor master;
     std::size_t gather_offset_bytes = 0;
+    /// Defined while its unit is pinned.
+    at::Tensor pinned;
   };
 
   void shard_flat(Index index);
@@ -81,6 +101,7 @@ class Weights {
   void store(const Parameter& parameter, const at::Tensor& value);
   /// Takes the memory from a sharded unit's parameters, so that using them throws.
   void forbid_access(Index unit);
+  void attach_pinned(Index unit);
 
   const EngineContext& context_;
   std::vector<Memory> flats_;
@@ -92,6 +113,7 @@ class Weights {
   std::vector<std::shared_future<void>> readers_;
   /// The device may still be reading masters on the host.
   bool is_uploading_ = false;
+  std::optional<ShardServer> server_;
 };
 
 }  // namespace stretto::detail::inline strategies

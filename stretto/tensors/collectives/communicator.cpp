@@ -381,6 +381,9 @@ const at::Tensor& dense(const at::Tensor& tensor) {
   if (!tensor.defined() || tensor.layout() != at::kStrided) {
     throw UsageError("a collective takes a tensor that is defined and dense");
   }
+  if (tensor.key_set().has(c10::DispatchKey::Python)) {
+    throw UsageError("this collective takes a plain tensor: give it a clone of a sharded one");
+  }
   return tensor;  // NOLINT(bugprone-return-const-ref-from-parameter): callers use it at once.
 }
 

@@ -1,64 +1,15 @@
-"""What PyTorch's users do: each works, or raises an error that names its replacement."""
+"""Wrapped models beside the rest of PyTorch, and what wrap refuses."""
 
 import copy
-import io
 
 import pytest
 import torch
-from torch import distributed, nn, optim
+from torch import distributed, nn
 from torch.utils.data import DataLoader, DistributedSampler
-from twins import Block, Net, Twins, expect_same_bits, rows, sgd, share
+from twins import Block, Net, Twins, expect_same_bits, rows, sgd
 
 import stretto
 from stretto import UsageError
-
-
-@pytest.mark.parametrize("foreach", [None, True, False])
-def test_clipping_by_pytorch_names_clip(sharding, foreach):
-    both = Twins(sharding=sharding)
-    both.model(share(rows(0))).mean().backward()
-    for clip in (nn.utils.clip_grad_norm_, nn.utils.clip_grad_value_):
-        with pytest.raises(RuntimeError, match="give the engine `clip`"):
-            clip(both.model.blocks.parameters(), 1.0, foreach=foreach)
-    both.optimizer.step()
-    assert all(each.grad is None for each in both.model.parameters())
-
-
-def test_clipping_the_optimizers_parameters_names_clip():
-    both = Twins()
-    both.model(rows(0)).mean().backward()
-    with pytest.raises(RuntimeError, match="give the engine `clip`"):
-        nn.utils.clip_grad_norm_(both.optimizer.param_groups[0]["params"], 1.0)
-
-
-def test_a_part_of_the_model_cannot_clear_its_gradients():
-    both = Twins()
-    both.model(rows(0)).mean().backward()
-    both.model.blocks.zero_grad()
-    with pytest.raises(UsageError, match=r"call optimizer\.zero_grad"):
-        both.optimizer.step()
-    both.optimizer.zero_grad()
-    both.train().check()
-
-
-def test_saving_on_one_rank(world, sharding):
-    both = Twins(sharding=sharding).train()
-    if world.rank == 0 and sharding == "fsdp":
-        with pytest.raises(UsageError, match=r"call engine\.state_dict\(\) on every rank"):
-            both.model.state_dict()
-        with pytest.raises(RuntimeError, match="get_parameter"):
-            torch.save(both.model.blocks.state_dict(), io.BytesIO())
-    elif world.rank == 0:
-        torch.save(both.model.state_dict(), file := io.BytesIO())
-        state = torch.load(io.BytesIO(file.getvalue()))
-        torch.testing.assert_close(state, both.twin.state_dict())
-        assert state["blocks.0.up.weight"] is state["blocks.2.up.weight"]
-    for whole in (both.model, both.model.blocks[1]) if sharding == "fsdp" else (both.model,):
-        for duplicate in (copy.deepcopy, lambda model: torch.save(model, io.BytesIO())):
-            with pytest.raises(UsageError, match=r"engine\.state_dict"):
-                duplicate(whole)
-    with pytest.raises(UsageError, match="Checkpointer"):
-        both.optimizer.state_dict()
 
 
 def test_loading_sets_the_masters(sharding):
@@ -72,14 +23,6 @@ def test_loading_sets_the_masters(sharding):
     with pytest.raises(UsageError, match=r"'unused.bias' has the shape \[3\]"):
         both.model.load_state_dict(Net().state_dict() | {"unused.bias": torch.ones(3)})
     expect_same_bits(both.engine.state_dict(), state)
-
-
-def test_a_grad_scaler_names_precision():
-    both = Twins()
-    scaler = torch.amp.GradScaler("cpu")
-    scaler.scale(both.model(rows(0)).mean()).backward()
-    with pytest.raises(RuntimeError, match="GradScaler.*precision"):
-        scaler.step(both.optimizer)
 
 
 def test_autocast_gives_the_numbers_of_autocast(sharding):
@@ -171,27 +114,16 @@ def test_a_process_group_may_be_live(world, folder):
     distributed.destroy_process_group()
 
 
-def test_parameters_are_not_changed_or_read_behind_the_engines_back(world):
+def test_what_the_ranks_could_not_share_is_refused():
     both = Twins()
-    with pytest.raises(RuntimeError, match="outside that unit's forward"):
-        both.model.blocks[1].up.weight.sum()
-    with pytest.raises(UsageError, match="before stretto.wrap"):
-        both.optimizer.add_param_group({"params": [torch.ones(1)]})
     with pytest.raises(UsageError, match="wrapped already"):
         stretto.wrap(both.model, sgd(both.model))
-    nn.init.ones_(both.model.gain)
-    with pytest.raises(UsageError, match=r'"gain" was changed in place.*engine\.set_parameter'):
+    with pytest.raises(UsageError, match="'blocks.0.up.weight' cannot move to torch.float64"):
+        both.model.double()
+    both.optimizer.add_param_group({"params": [outsider := torch.ones(1, requires_grad=True)]})
+    (outsider * both.model(rows(0))).mean().backward()
+    with pytest.raises(UsageError, match="not the model's"):
         both.optimizer.step()
-
-
-def test_another_optimizer_or_another_head_is_refused():
-    both = Twins().train()
-    with pytest.raises(UsageError, match="this SGD has parameters of a wrapped model"):
-        sgd(both.model.unused).step()
-    both.model.unused = nn.Linear(2, 2)
-    for call in (both.optimizer.step, both.engine.state_dict):
-        with pytest.raises(UsageError, match="replaced after stretto.wrap"):
-            call()
 
 
 def test_a_gradient_that_is_scaled_for_another_engine_is_refused():
@@ -214,19 +146,6 @@ def test_an_optimizers_hooks_see_whole_parameters():
     torch.testing.assert_close(seen[:2], seen[2:])
 
 
-class DecayingMatrices(optim.SGD):
-    def step(self):
-        for each in self.param_groups[0]["params"]:
-            each.data.mul_(1 - 1e-7 * (each.dim() > 1))
-        super().step()
-
-
-def test_an_error_in_backward_keeps_its_class(world):
-    both = Twins(sharding="ddp", units=Block, world=world.subset([world.rank]))
-    with pytest.raises(UsageError, match='"blocks.1.up.bias" was used outside its unit'):
-        both.model.blocks[1].up.bias.sum().backward()
-
-
 def test_ranks_whose_rates_differ_are_named(world):
     both = Twins()
     both.optimizer.param_groups[0]["lr"] = world.rank / 2
@@ -237,10 +156,6 @@ def test_ranks_whose_rates_differ_are_named(world):
 @pytest.mark.parametrize(
     ("optimizer", "options", "cause"),
     [
-        (lambda model: optim.Adafactor(model.parameters()), {}, "other numbers on pieces"),
-        (lambda model: optim.LBFGS(model.parameters()), {}, "LBFGS cannot step flat pieces"),
-        (lambda model: optim.Muon([model.unused.weight]), {}, "Muon cannot step flat pieces"),
-        (lambda model: DecayingMatrices(model.parameters()), {}, "other numbers on pieces"),
         (lambda _: sgd(Net()), {}, "not the model's"),
         (sgd, {"sharding": "zero4"}, "one of ddp, zero1, zero2, fsdp"),
         (sgd, {"units": nn.Conv2d}, "holds only: Block, Dropout, Linear, ModuleList"),

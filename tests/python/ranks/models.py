@@ -106,23 +106,29 @@ def test_units_may_be_chosen_by_size(world, name):
     expect_one_process(world, name, units=300)
 
 
-def test_the_models_own_checkpointing_works(world):
-    expect_one_process(world, "llama", lambda model: model.gradient_checkpointing_enable())
-
-
 @pytest.mark.parametrize("units", [None, ()])
-def test_the_reentrant_kind_is_refused(world, units):
-    model = MODELS["llama"]()
-    model.gradient_checkpointing_enable({"use_reentrant": True})
-    stretto.wrap(model, sgd(model), units=units, world=world.subset([world.rank]))
-    with pytest.raises(stretto.UsageError, match="recompute=True"):
-        loss_of(model, 0).backward()
+@pytest.mark.parametrize("is_reentrant", [False, True])
+def test_the_models_own_checkpointing_works(world, units, is_reentrant):
+    def prepare(model):
+        model.gradient_checkpointing_enable({"use_reentrant": is_reentrant})
+
+    expect_one_process(world, "llama", prepare, units=units)
+
+
+def test_one_rank_saves_and_generates_alone(world, folder):
+    model, engine = expect_one_process(world, "gpt2")
+    state = engine.state_dict()
+    if world.rank == 0:
+        model.save_pretrained(folder)
+        plain = hf.AutoModelForCausalLM.from_pretrained(folder)
+        expect_same_bits(plain.state_dict(), state)
+        prompt, options = torch.arange(3)[None], {"max_new_tokens": 4, "do_sample": False}
+        expect_same_bits(*(each.eval().generate(prompt, **options) for each in (model, plain)))
+    world.barrier()
 
 
 def test_save_pretrained_takes_the_state_dict(world, folder):
     model, engine = expect_one_process(world, "gpt2")
-    with pytest.raises(stretto.UsageError, match=r"engine\.state_dict\(\) on every rank"):
-        model.save_pretrained(folder / str(world.rank))
     state = engine.state_dict(rank=0)
     assert bool(state) == (world.rank == 0)
     if state:

@@ -57,6 +57,33 @@ def test_another_layout_loads_it(folder):
     torch.testing.assert_close(run(folder / "broken", 5), run(folder / "unbroken", 5))
 
 
+class Averaging(optim.Optimizer):
+    """An optimizer that steps flat pieces in the releases that write version 2."""
+
+    def __init__(self, model):
+        super().__init__(model.parameters(), {"lr": 0.1})
+
+    @torch.no_grad()
+    def step(self):
+        for each in self.param_groups[0]["params"]:
+            if each.grad is None:
+                continue
+            state = self.state[each]
+            if not state:
+                state.update(step=0, total=torch.zeros_like(each), decay=torch.ones(()))
+            state["step"] += 1
+            rate = self.param_groups[0]["lr"] * state["decay"].mul_(0.9) / state["step"]
+            each.sub_(state["total"].add_(each.grad) * rate)
+
+
+def test_a_checkpoint_of_version_2_still_opens_for_an_optimizer_of_ones_own(world, folder):
+    if world.rank == 0:
+        shutil.copytree(STORED.with_name("version-2"), folder / "old")
+    world.barrier()
+    run = partial(train, optimizer=Averaging)
+    torch.testing.assert_close(run(folder / "old", 5), run(folder / "new", 5))
+
+
 def test_a_checkpoint_of_version_1_still_opens(world, folder):
     if world.rank == 0:
         shutil.copytree(STORED, folder / "old")

@@ -35,14 +35,6 @@ def test_optimizers_step_their_groups(kind):
     Twins(optimizer=in_groups(kind)).train().check(1e-4)
 
 
-def test_the_optimizer_holds_only_this_ranks_share(world, sharding):
-    model = nn.Sequential(*(nn.Linear(96, 64, bias=False) for _ in range(2)))
-    optimizer = sgd(model)
-    stretto.wrap(model, optimizer, sharding=sharding)
-    held = sum(each.numel() for each in optimizer.param_groups[0]["params"])
-    assert held == 2 * 96 * 64 / (1 if sharding == "ddp" else world.size)
-
-
 def test_state_from_before_the_wrap_is_kept():
     torch.manual_seed(0)
     models = Net(), Net()

@@ -209,7 +209,14 @@ std::vector<StateTensor> SavedState::to_load(const Contents& contents, int ranks
   std::vector<StateTensor> wanted = of_engines([&](const std::string& prefix) {
     // If one engine was saved under a name, every subset loads that one.
     const bool has_several = contents.find(subset_prefix(prefix, 1) + "steps") != nullptr;
-    return *prefixes.insert(subset_prefix(prefix, has_several ? variants.own(prefix) : 0)).first;
+    std::string chosen = subset_prefix(prefix, has_several ? variants.own(prefix) : 0);
+    prefixes.insert(chosen);
+    for (const TensorLayout& layout : contents.tensors()) {
+      if (!layout.name.starts_with(chosen)) continue;
+      engines_.at(prefix).expect(layout.name.substr(chosen.size()), torch_dtype(layout.dtype),
+                                 layout.shape);
+    }
+    return chosen;
   });
   std::erase_if(wanted, [&](const StateTensor& tensor) {
     return tensor.is_optional && !contents.find(tensor.name);
