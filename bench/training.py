@@ -124,12 +124,15 @@ def contests(flags: list[str]) -> dict[str, Contest]:
         return Stretto(["--snapshot-every=off", *more, *flags])
 
     # Those whose ratios have the least room take their turns side by side.
-    sharded: dict[str, Trainer] = peers("python-fsdp", "fsdp2", "fsdp2-on-stretto", "floor")
+    sharded: dict[str, Trainer] = peers(
+        "python-clip", "python-fsdp", "fsdp2", "fsdp2-on-stretto", "floor"
+    )
     for mode in ("fsdp", "zero2", "zero1", "ddp"):
         sharded[mode] = alone(f"--sharding={mode}")
     sharded |= peers("torch-ddp", *LIBRARIES)
     always = [Target(mode, "torch-ddp", at_most=1) for mode in ("ddp", "zero1", "zero2")]
     always.append(Target("python-fsdp", "fsdp2", at_most=1 / 1.4))
+    always.append(Target("python-clip", "python-fsdp", at_most=1.03))
     always.append(Target("fsdp", "fsdp2-on-stretto", at_most=1))
     transport = Target("fsdp2-on-stretto", "fsdp2", at_most=0.8)
     stretto = Stretto(flags)

@@ -25,6 +25,7 @@ from .recipe import Setup, Trainer
 SHARDED: dict[str, Callable[[Gpt | Llama, Setup], Trainer]] = {
     "fsdp2": pytorch.fsdp2,
     "python-fsdp": wrapped.python_fsdp,
+    "python-clip": partial(wrapped.python_fsdp, clips_itself=True),
 }
 PEERS: dict[str, Callable[[Gpt, Setup], Trainer]] = {
     "floor": pytorch.floor,
@@ -82,7 +83,7 @@ def save(trainer: Trainer, step: int, file: Path) -> None:
 def main() -> None:
     flags = parse_flags()
     torch.set_num_threads(flags.threads)
-    if flags.peer == "python-fsdp":
+    if flags.peer.startswith("python-"):
         import stretto  # noqa: F401  Before a GPU is in use, as at the top of a user's script.
     device = join(flags.device, flags.backend)
     torch.manual_seed(0)
