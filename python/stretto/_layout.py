@@ -6,8 +6,10 @@ import torch
 from torch import nn
 
 from _stretto import _native
+from _stretto.torch_internals import attributes_now
 
 from ._errors import UsageError
+from ._hooks import copy_without_additions, is_marked
 from ._optimizers import Optimizers
 from ._parameters import Parameters
 from ._proxies import Proxies
@@ -58,6 +60,7 @@ class Layout:
                 "stretto.wrap: do that before"
             )
         self._parameters.give_back()
+        new = {each: attributes_now(each) for each in self.model.modules() if not is_marked(each)}
         # One that has been frozen may train again, and keeps its master weights for that.
         paused = [
             x.parameter for x in self.shards.slots if x.can_train and not x.parameter.requires_grad
@@ -72,4 +75,5 @@ class Layout:
             for each in paused:
                 each.requires_grad_(False)
             self._take(own_dtypes)
+        copy_without_additions(self.model, new)
         self.optimizers.forget_layout()

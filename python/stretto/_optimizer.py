@@ -102,7 +102,7 @@ class ShardedOptimizer:
             if isinstance(value, ShardedTensor) and value.placed.slot is slot:
                 continue
             like = self.sample(group).get(key) if self.takes_pieces else value
-            if not isinstance(like, Tensor):
+            if value is None or not isinstance(like, Tensor):
                 continue
             if like.dim() > 0 and value.shape == slot.shape and isinstance(key, str):
                 piece = slot.piece_of(plain(value.detach()))

@@ -240,6 +240,7 @@ def test_a_model_that_changes(sharding):
         head = s.model.head = Adapted(s.model.head)
         s.optimizer.add_param_group({"params": [head.down.weight, head.up.weight]})
         s.train()
+        s.note(copy.deepcopy(s.model)(rows(0)))
         head.base.weight.data += head.up.weight @ head.down.weight
         s.model.head = head.base
         s.train()
