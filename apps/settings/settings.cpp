@@ -172,7 +172,8 @@ Words<DeviceChoice> words_for(DeviceChoice) {
 }
 
 Words<OptimizerKind> words_for(OptimizerKind) {
-  return {{"adamw", OptimizerKind::adamw}, {"sgd", OptimizerKind::sgd}};
+  return {
+      {"adamw", OptimizerKind::adamw}, {"sgd", OptimizerKind::sgd}, {"muon", OptimizerKind::muon}};
 }
 
 Words<Decay> words_for(Decay) {
@@ -236,6 +237,7 @@ void check_values(const TrainSettings& settings) {
   check_amount("--weight-decay", settings.weight_decay);
   check_amount("--clip", settings.clip);
   check_amount("--temperature", settings.temperature);
+  if (settings.optimizer == OptimizerKind::muon) check_fraction("--momentum", settings.momentum);
   check_fraction("--beta1", settings.beta1);
   check_fraction("--beta2", settings.beta2);
   check_fraction("--dropout", settings.dropout.value_or(0));

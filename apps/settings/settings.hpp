@@ -19,7 +19,7 @@ namespace stretto::detail::inline apps {
 
 constexpr std::int64_t max_batch = 10'000'000;
 
-enum class OptimizerKind { adamw, sgd };
+enum class OptimizerKind { adamw, sgd, muon };
 
 struct TimeSpan {
   double seconds = 0;
@@ -96,9 +96,10 @@ struct TrainSettings {
   std::int64_t trace_steps = 20;
 };
 
-/// How many numbers the optimizer keeps for each parameter.
+/// How many numbers the optimizer keeps for each parameter. Muon keeps one for a matrix, and needs
+/// room for another in its step.
 inline int moments_of(const TrainSettings& settings) {
-  if (settings.optimizer == OptimizerKind::adamw) return 2;
+  if (settings.optimizer != OptimizerKind::sgd) return 2;
   return settings.momentum > 0 ? 1 : 0;
 }
 

@@ -150,14 +150,15 @@ void add_train_flags(CLI::App& command, TrainSettings& settings) {
              "The most that one device can compute, for `mfu` (from the GPU's name)");
 
   const Group optimizer{command, "Optimizer"};
-  optimizer.add("--optimizer", settings.optimizer, "NAME", "The update rule");
+  optimizer.add("--optimizer", settings.optimizer, "NAME",
+                "The update rule; muon leaves all but the layers' matrices to AdamW");
   optimizer.add("--lr", settings.lr, "X", "The learning rate after the warm-up");
   optimizer.add("--min-lr", settings.min_lr, "X", "The rate at the last step of a decay");
   optimizer.add("--warmup", settings.warmup, "N", "Steps over which the rate rises to --lr");
   optimizer.add("--lr-schedule", settings.lr_schedule, "NAME", "The decay");
   optimizer.add("--beta1", settings.beta1, "X", "AdamW's decay of its mean");
   optimizer.add("--beta2", settings.beta2, "X", "AdamW's decay of its mean square");
-  optimizer.add("--momentum", settings.momentum, "X", "SGD's momentum");
+  optimizer.add("--momentum", settings.momentum, "X", "SGD's, or Muon's in place of 0.95");
   optimizer.add("--weight-decay", settings.weight_decay, "X", "Not applied to biases or norms");
   optimizer.add("--clip", settings.clip, "X", "The greatest gradient norm; 0 does not clip");
 

@@ -29,6 +29,18 @@ Optimizer optimizer_for(const TrainSettings& settings) {
     return Sgd{
         .lr = settings.lr, .momentum = settings.momentum, .weight_decay = settings.weight_decay};
   }
+  if (settings.optimizer == OptimizerKind::muon) {
+    Muon muon{.lr = settings.lr,
+              .beta1 = settings.beta1,
+              .beta2 = settings.beta2,
+              .weight_decay = settings.weight_decay};
+    if (settings.momentum > 0) muon.momentum = settings.momentum;
+    // Only the parameters of the layers have a number in their names.
+    muon.matches = [](const ParameterInfo& parameter) {
+      return parameter.name.find_first_of("0123456789") != std::string::npos;
+    };
+    return muon;
+  }
   return AdamW{.lr = settings.lr,
                .beta1 = settings.beta1,
                .beta2 = settings.beta2,

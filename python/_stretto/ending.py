@@ -1,7 +1,9 @@
 """What a rank does as its process ends."""
 
 import atexit
+import dis
 import functools
+import inspect
 import multiprocessing.util
 import os
 import pickle
@@ -40,6 +42,15 @@ def at_exit(leave: Leave) -> None:
     if is_child():
         # Before Python 3.13, a forked child runs only these as it exits.
         multiprocessing.util.Finalize(None, end, exitpriority=0)
+
+
+def watch_main() -> Callable[[], bool]:
+    """The result says whether the script has run to its end. No exit handler learns the status that
+    `sys.exit` was given, but the outermost frame shows the instruction at which it stopped."""
+    frames = [frame for frame, _ in traceback.walk_stack(inspect.currentframe())]
+    of_child = [each for each in frames if each.f_code is multiprocessing.Process.run.__code__]
+    main = of_child[0] if of_child else frames[-1]
+    return lambda: dis.opname[main.f_code.co_code[main.f_lasti]].startswith("RETURN_")
 
 
 def after_exit_handlers(call: Callable[[], None]) -> None:

@@ -34,6 +34,8 @@ Subclass = TypeVar("Subclass", bound=Tensor)
 
 # The methods through which a module can be called. The second is None unless it is compiled.
 CALL_METHODS = ("_call_impl", "_compiled_call_impl", "forward")
+# The method behind `to`, `cpu`, `half` and their like.
+CONVERT_METHOD = "_apply"
 
 
 def parameter_dict(module: nn.Module) -> dict[str, Any]:

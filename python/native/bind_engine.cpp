@@ -15,6 +15,11 @@ using Score = std::function<std::pair<at::Tensor, std::int64_t>(const Tensors&, 
 // A placeholder with no state, which a PythonUpdater replaces.
 constexpr Sgd no_optimizer;
 
+/// Python sees the uses of its parameters by itself, once bind_shards.cpp has given it the engine.
+void stop_watching(Engine& engine) {
+  EngineAccess::model(engine).set_face(std::make_unique<detail::Face>());
+}
+
 Held<Engine> pipeline_of(const World& world, const std::vector<Factory>& blocks,
                          const std::map<std::string, std::string>& ties,
                          const EngineOptions& options) {
@@ -22,6 +27,7 @@ Held<Engine> pipeline_of(const World& world, const std::vector<Factory>& blocks,
   Blueprint model{.ties = ties, .converts_inputs = false};
   for (const auto& [name, make] : blocks) model.blocks.push_back({name, make});
   Held<Engine> engine(new Engine(world, model, no_optimizer, options));
+  stop_watching(*engine);
   // The program keeps its modules, and may read their parameters at any time.
   EngineAccess::model(*engine).weights().gather_eagerly();
   return engine;
@@ -97,7 +103,9 @@ void bind_engine(py::module_& module) {
       .def_static(
           "of_module",
           [](const World& world, ModuleProxy& model, const EngineOptions& options) {
-            return Held<Engine>(new Engine(world, model, no_optimizer, options));
+            Held<Engine> engine(new Engine(world, model, no_optimizer, options));
+            stop_watching(*engine);
+            return engine;
           },
           Released())
       .def_static("of_blocks", &pipeline_of, Released())
@@ -105,6 +113,7 @@ void bind_engine(py::module_& module) {
           "lay_out_again",
           [](Engine& engine, ModuleProxy& model) {
             EngineAccess::lay_out_again(engine, model, no_optimizer);
+            stop_watching(engine);
           },
           Released())
       .def("expect_more",

@@ -5,6 +5,7 @@
 #include "python/native/interpreter.hpp"
 #include "python/native/python_updater.hpp"
 #include "stretto/strategies/engine/engine_access.hpp"
+#include "stretto/strategies/optim/owners.hpp"
 
 namespace stretto::python {
 namespace {
@@ -16,6 +17,18 @@ using detail::Urgency;
 using Calls = PythonUpdater::Calls;
 using Key = detail::ShardServer::Key;
 
+class PythonFace final : public detail::Face {
+ public:
+  explicit PythonFace(std::function<void(const std::string&)> run_script)
+      : run_script_(std::move(run_script)) {}
+
+  void follow(const std::string& payload) override { run_script_(payload); }
+  bool has_pytorchs_rules() const override { return true; }
+
+ private:
+  std::function<void(const std::string&)> run_script_;
+};
+
 /// Parameters are numbered as in layout(). Python keeps the engine alive.
 class Shards {
  public:
@@ -26,7 +39,8 @@ class Shards {
 
   Shards(Engine& engine, std::function<void(const std::string&)> run_script, Calls calls)
       : engine_(engine), model_(EngineAccess::model(engine)) {
-    model_.open(std::move(run_script));
+    model_.set_face(std::make_unique<PythonFace>(std::move(run_script)));
+    weights().stop_absorbing();
     model_.optimizer_step().replace_updater(
         std::make_unique<PythonUpdater>(model_.table(), std::move(calls)));
   }
@@ -37,14 +51,10 @@ class Shards {
     std::vector<Entry> entries;
     for (const detail::Parameter& parameter : table.parameters) {
       const detail::Piece own = table.piece(parameter);
-      std::vector<std::int64_t> counts(model_.context().data_groups.shards());
-      for (int shard = 0; shard < std::ssize(counts); ++shard) {
-        counts[shard] = table.piece(parameter, shard).in_parameter.count;
-      }
-      entries.emplace_back(parameter.info.name,
-                           own.in_shard.of(weights().master(parameter.flat)).variable_data(),
-                           own.in_parameter.begin, counts, table.flats[parameter.flat].trainable,
-                           !weights().is_sharded(parameter.unit));
+      entries.emplace_back(
+          parameter.info.name, own.in_shard.of(weights().master(parameter.flat)).variable_data(),
+          own.in_parameter.begin, table.piece_counts(parameter),
+          table.flats[parameter.flat].trainable, !weights().is_sharded(parameter.unit));
     }
     return entries;
   }
@@ -62,14 +72,21 @@ class Shards {
 
   at::Tensor fetch(Key key, const at::Tensor& own, const std::vector<std::int64_t>& counts) const {
     model_.context().wait_for_last_stream();
-    return weights().server()->fetch(key, own, counts);
+    return weights().server().fetch(key, own, counts);
   }
   at::Tensor gather(Index index, const at::Tensor& own) const {
     return weights().gather(index, own);
   }
-  void publish(Key key, const at::Tensor& own) const { weights().server()->publish(key, own); }
-  void retire(Key key) const { weights().server()->retire(key); }
+  void publish(Key key, const at::Tensor& own) const { weights().server().publish(key, own); }
+  void retire(Key key) const { weights().server().retire(key); }
   void keep_fetched(bool keeps) const { EngineAccess::hooks(engine_).keep_fetched(keeps); }
+
+  std::vector<at::Tensor> on_owners(const std::vector<Index>& parameters,
+                                    const std::vector<at::Tensor>& pieces,
+                                    const detail::Owners::Compute& compute) {
+    if (!owners_) owners_.emplace(model_.context());
+    return owners_->map(parameters, pieces, compute);
+  }
 
   void begin_change() const { weights().begin_change(); }
   void end_change(const std::vector<Index>& written) const {
@@ -78,7 +95,7 @@ class Shards {
   }
 
   bool has_unsettled() const { return model_.optimizer_step().has_worked(); }
-  bool settle() const { return model_.optimizer_step().settle(); }
+  bool settle() const { return model_.optimizer_step().hand_out_gradients(); }
   bool has_gradient(Index index) const { return settled().undivided().at(index).defined(); }
   at::Tensor gradient(Index index) const { return settled().pieces().at(index); }
   bool is_spent(Index index) const { return settled().is_spent(index); }
@@ -96,6 +113,7 @@ class Shards {
 
   Engine& engine_;
   ShardedModel& model_;
+  std::optional<detail::Owners> owners_;
 };
 
 }  // namespace
@@ -125,6 +143,7 @@ void bind_shards(py::module_& module) {
       .def("publish", &Shards::publish, Released())
       .def("retire", &Shards::retire, Released())
       .def("keep_fetched", &Shards::keep_fetched, Released())
+      .def("on_owners", &Shards::on_owners, Released())
       .def("begin_change", &Shards::begin_change, Released())
       .def("end_change", &Shards::end_change, Released())
       .def("has_unsettled", &Shards::has_unsettled)

@@ -4,6 +4,7 @@
 
 #include "python/native/interpreter.hpp"
 #include "stretto/launch/rendezvous/external_rank.hpp"
+#include "stretto/strategies/ordering/uneven_join.hpp"
 #include "stretto/stretto.hpp"
 #include "stretto/tensors/rank_context.hpp"
 #include "stretto/training/checkpoints/stores/saved_state.hpp"
@@ -47,6 +48,13 @@ void bind_world(py::module_& module) {
           Released())
       .def(
           "leave", [](const World& world) { rank_context_of(world).leave(); }, Released())
+      .def(
+          "join_to_leave",
+          [](const World& world, bool follows) {
+            detail::UnevenJoin::of(world).join_to_leave(follows);
+          },
+          Released())
+      .def("members", &detail::WorldAccess::members)
       .def("fail",
            [](const World& world, const std::string& cause, bool is_misuse) {
              run_without_gil([&] {

@@ -1,7 +1,7 @@
 """The optimizers of one engine. Each keeps the model's own parameters, and a state in pieces.
 
-One that is known to treat each element on its own steps this rank's pieces, as plain tensors. Any
-other runs on all ranks together, and sees ShardedTensors.
+One that is known to treat each element on its own steps this rank's pieces, as plain tensors, and
+so does most of Muon. Any other runs on all ranks together, and sees ShardedTensors.
 """
 
 from collections import defaultdict
@@ -17,7 +17,8 @@ from torch.optim import Optimizer
 from _stretto.torch_internals import without_step_hooks
 
 from ._errors import UsageError
-from ._optimizer_check import state_after_steps, takes_pieces
+from ._muon import Matrix, step_muon
+from ._optimizer_check import is_pytorchs, state_after_steps, takes_pieces
 from ._parameters import slot_of
 from ._sharded_tensor import ShardedTensor, plain
 from ._shards import Shards, Slot
@@ -42,6 +43,10 @@ class ShardedOptimizer:
     @cached_property
     def takes_pieces(self) -> bool:
         return takes_pieces(self.optimizer, self._device(), self._shards.is_pipeline)
+
+    @cached_property
+    def _is_muon(self) -> bool:
+        return is_pytorchs(self.optimizer, torch.optim.Muon)
 
     def members(self) -> Iterator[tuple[int, Slot]]:
         """Its parameters that this engine has, each with the number of its group."""
@@ -123,12 +128,23 @@ class ShardedOptimizer:
         for _, slot, _ in used:
             has_state = bool(self.optimizer.state.get(slot.parameter))
             self.updates[slot] = self.updates[slot] + 1 if has_state else 1
-        if not self.takes_pieces:
+        if not self.takes_pieces and not self._is_muon:
             with self._same_random_numbers():
                 self._step()
             return
         with self._shards.changing([slot.weight for _, slot, _ in used]):
-            self._step_pieces(used)
+            if self._is_muon:
+                step_muon(self.optimizer, self._shards, [self._matrix(*each) for each in used])
+            else:
+                self._step_pieces(used)
+
+    def _matrix(self, group: int, slot: Slot, gradient: Tensor) -> Matrix:
+        state = self.optimizer.state[slot.parameter]
+        if "momentum_buffer" not in state:
+            state["momentum_buffer"] = self.state_from(slot, torch.zeros_like(gradient))
+        self.shard(group, slot, state)
+        momentum = piece_in(state["momentum_buffer"])
+        return Matrix(slot, self.optimizer.param_groups[group], gradient, momentum)
 
     # An empty piece is stepped too, so that every rank has the optimizer's counters.
     def _step_pieces(self, used: list[tuple[int, Slot, Tensor]]) -> None:

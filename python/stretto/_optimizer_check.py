@@ -26,7 +26,7 @@ _GRADIENT_SCALES = (1, 1e4, 1e-4)
 def takes_pieces(optimizer: Optimizer, device: torch.device, is_pipeline: bool) -> bool:
     """No trial can prove that an optimizer treats each element on its own. So one is trusted only
     where whole tensors will not do: in a pipeline, and for a kernel that needs their memory."""
-    if _is_pytorchs(type(optimizer)):
+    if any(is_pytorchs(optimizer, kind) for kind in _ELEMENTWISE):
         return True
     holds_another = any(isinstance(each, Optimizer) for each in vars(optimizer).values())
     try:
@@ -44,16 +44,12 @@ def takes_pieces(optimizer: Optimizer, device: torch.device, is_pipeline: bool) 
     return is_elementwise and (is_pipeline or not writes.has_seen_one)
 
 
-def _is_pytorchs(kind: type[Optimizer]) -> bool:
-    """Or a subclass that changes none of its methods but the constructor."""
-    return any(
-        issubclass(kind, base)
-        and all(
-            inspect.unwrap(getattr(kind, name)) is inspect.unwrap(method)
-            for name, method in inspect.getmembers(base, inspect.isfunction)
-            if name != "__init__"
-        )
-        for base in _ELEMENTWISE
+def is_pytorchs(optimizer: Optimizer, kind: type[Optimizer]) -> bool:
+    """Whether it is of that class, or of a subclass that changes no method but the constructor."""
+    return isinstance(optimizer, kind) and all(
+        inspect.unwrap(getattr(type(optimizer), name)) is inspect.unwrap(method)
+        for name, method in inspect.getmembers(kind, inspect.isfunction)
+        if name != "__init__"
     )
 
 

@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from _stretto.torch_internals import (
+    CONVERT_METHOD,
     leave_unscaling_to_scaler,
     load_state_dict_result,
     step_post_hooks,
@@ -136,6 +137,10 @@ def adapt_model(model: nn.Module, engine: Engine, dtype: torch.dtype | None) -> 
     def zero_grad(_: Function, set_to_none: bool = True) -> None:
         shards.clear_gradients(shards.slots, set_to_none)
 
+    def convert(original: Function, /, *args: Any, **kwargs: Any) -> Any:
+        with shards.hiding_spent_gradients():
+            return original(*args, **kwargs)
+
     def generate(original: Function, /, *args: Any, **kwargs: Any) -> Any:
         needed = sum(slot.shape.numel() * slot.dtype.itemsize for slot in shards.slots)
         has_room = 2 * needed < _free_bytes(engine.world.device, len(shards.group))
@@ -160,6 +165,7 @@ def adapt_model(model: nn.Module, engine: Engine, dtype: torch.dtype | None) -> 
     if shards.is_pipeline:
         override(model, "state_dict", refuse_in_pipeline)
     override(model, "load_state_dict", load_state_dict)
+    override(model, CONVERT_METHOD, convert)
     override(model, "zero_grad", uncompiled(zero_grad))
     if inspect.ismethod(getattr(model, "generate", None)):
         override(model, "generate", generate)

@@ -68,7 +68,35 @@ class _Use(torch.autograd.Function):
         return gradients[0], None, None
 
 
-class _Resting(nn.Parameter):
+class _Wrapped(nn.Parameter):
+    """A parameter whose gradient lies in an engine."""
+
+    @property
+    def grad(self) -> Tensor | None:
+        slot = slot_of(self)
+        if slot is None:
+            return GRAD.__get__(self)  # type: ignore[no-any-return]
+        placed = slot.shards.gradient_of(slot)
+        return None if placed is None else ShardedTensor.of(placed)
+
+    @grad.setter
+    def grad(self, value: Tensor | None) -> None:
+        slot = slot_of(self)
+        if slot is None:
+            GRAD.__set__(self, value)
+        elif value is None:
+            slot.shards.clear_gradients([slot])
+        elif not (
+            isinstance(value, ShardedTensor) and value.is_all and value.placed is slot.gradient
+        ):
+            slot.shards.set_gradient(slot, plain(value.detach()))
+
+    @grad.deleter
+    def grad(self) -> None:
+        self.grad = None
+
+
+class _Resting(_Wrapped):
     """A parameter between the calls of its module."""
 
     plain_class: type[nn.Parameter]
@@ -120,44 +148,14 @@ class _Resting(nn.Parameter):
         is_itself = isinstance(value, ShardedTensor) and value.is_all and value.placed.slot is slot
         if value is self or (is_itself and value.placed.kind == "weight"):  # type: ignore[attr-defined]
             return
-        if slot is None or value.shape != slot.shape:
+        if slot is None or not slot.can_hold(value):
             values = plain(value.detach())
             if slot is not None:
-                release(slot)
+                release(slot, keeps_state=value.shape == slot.shape)
             DATA.__set__(self, values)
             return
-        types = slot.dtype, slot.own_dtype, slot.master.dtype
-        if value.dtype not in types or value.device not in (slot.device, slot.master.device):
-            raise UsageError(
-                f"{slot.name!r} cannot move to {value.dtype} on {value.device}, since the ranks "
-                "share it: convert the model before stretto.wrap, or a copy.deepcopy of it"
-            )
         slot.shards.detach_holders(slot)
         self.detach().copy_(value.detach())
-
-    @property
-    def grad(self) -> Tensor | None:
-        slot = slot_of(self)
-        if slot is None:
-            return GRAD.__get__(self)  # type: ignore[no-any-return]
-        placed = slot.shards.gradient_of(slot)
-        return None if placed is None else ShardedTensor.of(placed)
-
-    @grad.setter
-    def grad(self, value: Tensor | None) -> None:
-        slot = slot_of(self)
-        if slot is None:
-            GRAD.__set__(self, value)
-        elif value is None:
-            slot.shards.clear_gradients([slot])
-        elif not (
-            isinstance(value, ShardedTensor) and value.is_all and value.placed is slot.gradient
-        ):
-            slot.shards.set_gradient(slot, plain(value.detach()))
-
-    @grad.deleter
-    def grad(self) -> None:
-        self.grad = None
 
     def _shown(self) -> Tensor:
         slot = slot_of(self)
@@ -194,7 +192,7 @@ class _Resting(nn.Parameter):
         return repr(self.plain_copy())
 
 
-class _Running(nn.Parameter):
+class _Running(_Wrapped):
     """A parameter while its module runs. A write through `data` leaves no trace but the values."""
 
     @property
@@ -227,7 +225,10 @@ def _plain_class(parameter: nn.Parameter) -> type[nn.Parameter]:
     return getattr(parameter, "plain_class", type(parameter))
 
 
-def release(slot: Slot) -> None:
+def release(slot: Slot, keeps_state: bool) -> None:
+    """Makes the parameter a plain one on this rank. To train, the engine is then laid out again."""
+    if keeps_state:
+        slot.shards.make_states_whole(slot)
     slot.is_released = True
     slot.parameter.__class__ = _plain_class(slot.parameter)
     del _slots[id(slot.parameter)]

@@ -101,7 +101,13 @@ class ShardedTensor(Tensor):
             known = shards.read(placed, self.whole_type).to(self.device, self.whole_type, copy=True)
             placed.copy = shards.changes, weakref.ref(known)
         self._copy = known
+        self.note_copy()
         return self.view_in(known)
+
+    def note_copy(self) -> None:
+        shards = self.placed.slot.shards
+        if self.placed.kind == "weight" and not shards.is_together:
+            shards.copied_at = shards.changes
 
     @property
     def data(self) -> Tensor:
@@ -132,7 +138,7 @@ class ShardedTensor(Tensor):
         return self.copy().__reduce_ex__(protocol)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        return self.read().clone()
+        return self.detach().clone()
 
     def __repr__(self) -> str:  # type: ignore[override]
         return repr(self.read())
@@ -195,6 +201,8 @@ def _dispatch(operator: Any, arguments: Arguments) -> Any:
     if name in ("linalg_vector_norm", "_foreach_norm") and (norms := _norms(operator, arguments)):
         return norms if name == "_foreach_norm" else norms[0]
 
+    if name in ("clone", "_to_copy"):
+        args[0].note_copy()
     operands = _tensors_in([*args, *kwargs.values()])
     # torch.distributed does not say what it writes.
     is_collective = operator.namespace == "c10d"

@@ -22,7 +22,7 @@ from _stretto.torch_internals import DATA, norm_of_each, without_torch_function
 
 from ._errors import UsageError
 from ._hooks import weakly
-from ._world import World
+from ._world import World, serve_before_leaving
 
 _READ, _WRITE = _native.Urgency.read, _native.Urgency.write
 # The keys below it are those of weights.
@@ -58,6 +58,14 @@ class Slot:
 
     def piece_of(self, whole: Tensor) -> Tensor:
         return whole.reshape(-1).narrow(0, self.begin, len(self.master))
+
+    def can_hold(self, value: Tensor) -> bool:
+        """Whether the parameter keeps its shape, type and device when it is given this value."""
+        return (
+            value.shape == self.shape
+            and value.dtype in (self.dtype, self.own_dtype, self.master.dtype)
+            and value.device in (self.device, self.master.device)
+        )
 
     def is_cut_like(self, other: "Slot") -> bool:
         own, theirs = ((each.shape, each.counts, each.shards.group) for each in (self, other))
@@ -120,12 +128,16 @@ class Shards:
         self.is_together = False
         # Whether parameters show the type and device of their master weights.
         self.shows_masters = False
+        self._hides_spent = False
         self.changes = 0
+        # The number of changes before a weight was last copied or saved.
+        self.copied_at: int | None = None
         self._settlings = 0
         self._written: set[int] = set()
         self._states: weakref.WeakValueDictionary[int, Placed] = weakref.WeakValueDictionary()
         self._next_key = self._published_below = _FIRST_STATE_KEY
         self._dead_keys: list[int] = []
+        serve_before_leaving(self)
 
     def open(
         self,
@@ -214,6 +226,8 @@ class Shards:
     # Gradients.
 
     def gradient_of(self, slot: Slot) -> Placed | None:
+        if self._hides_spent and self._native.is_spent(slot.index):
+            return None
         if not self.is_together and self._native.has_unsettled():
             if self.is_pipeline:
                 raise UsageError("a pipeline's gradients are whole only in its step: use `clip`")
@@ -223,6 +237,15 @@ class Shards:
         elif slot.gradient is None:
             slot.gradient = Placed(slot, "gradient")
         return slot.gradient
+
+    @contextmanager
+    def hiding_spent_gradients(self) -> Iterator[None]:
+        """So that one rank can convert the model alone, which would convert those too."""
+        before, self._hides_spent = self._hides_spent, True
+        try:
+            yield
+        finally:
+            self._hides_spent = before
 
     def gradient_piece(self, slot: Slot) -> Tensor | None:
         return self._native.gradient(slot.index)
@@ -305,6 +328,21 @@ class Shards:
         self._next_key += 1
         return placed
 
+    def on_owners(
+        self, pieces: dict[Slot, Tensor], compute: Callable[[Slot, Tensor], Tensor]
+    ) -> dict[Slot, Tensor]:
+        """Inside a step: this rank's pieces of what `compute` makes of each whole, on one rank."""
+        results: dict[Slot, Tensor] = {}
+        for dtype in dict.fromkeys(each.dtype for each in pieces.values()):
+            slots = [slot for slot, piece in pieces.items() if piece.dtype == dtype]
+            made = self._native.on_owners(
+                [slot.index for slot in slots],
+                [pieces[slot] for slot in slots],
+                lambda index, whole: compute(self.slots[index], whole),
+            )
+            results.update(zip(slots, made, strict=True))
+        return results
+
     def publish(self) -> None:
         if self._published_below == self._next_key:
             return
@@ -341,6 +379,20 @@ class Shards:
         return list(self._written)
 
     # A model that changes.
+
+    def make_states_whole(self, slot: Slot) -> None:
+        """For a parameter that moves to another type or device, which its optimizers outlast."""
+        has_gradient = self._native.has_gradient(slot.index) and not self._native.is_spent(
+            slot.index
+        )
+        if self.is_pipeline or has_gradient or self._native.has_unsettled():
+            raise UsageError(
+                f"{slot.name!r} cannot move to another type or device in a pipeline, or while the "
+                "ranks hold its gradient: move it after the step, or move a copy.deepcopy of it"
+            )
+        for placed in list(self._states.values()):
+            if placed.slot is slot:
+                placed.former = self.read(placed).clone()
 
     @contextmanager
     def taken_out(self, kept: set[int]) -> Iterator[None]:

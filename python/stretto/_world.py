@@ -4,7 +4,7 @@ import functools
 import os
 import sys
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Literal, Protocol, SupportsFloat
 
@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 
 from _stretto import _native
-from _stretto.ending import at_exit
+from _stretto.ending import at_exit, watch_main
 from _stretto.torch_internals import has_own_dispatch
 
 from . import _process_group
-from ._errors import Error, UsageError, choose
+from ._errors import UsageError, choose
 
 Reduction = Literal["sum", "product", "min", "max", "average", "bit_and", "bit_or", "bit_xor"]
 Rows = Sequence[int]
@@ -221,7 +221,18 @@ class Closable(Protocol):
     def close(self) -> None: ...
 
 
+class Served(Protocol):
+    """What the end of a script needs of an engine. See _shards.py."""
+
+    ranks: World
+    changes: int
+    copied_at: int | None
+
+
 _everyone: World | None = None
+_engines: weakref.WeakSet[Served] = weakref.WeakSet()
+# Those of every engine that there has been, since a peer may still have it.
+_data_ranks: dict[tuple[int, ...], _native.World] = {}
 # These objects have threads that talk to other ranks, so they are closed before this rank leaves.
 close_before_leaving: weakref.WeakSet[Closable] = weakref.WeakSet()
 
@@ -231,15 +242,16 @@ def join(device: Literal["auto", "cpu", "cuda"] = "auto") -> World:
 
     Ranks that the program has started itself, as with `mp.spawn`, are one job if their
     `torch.distributed` process group is live. Otherwise, started by hand, it is a job of one rank.
-    The process leaves as it exits, and waits there for the other ranks. If an exception ends it,
-    that leads the job's report and reaches every rank.
+    The process leaves as it exits, and waits there for the other ranks. If its script has run to
+    the end, it serves their engines meanwhile, as in `finish`. If an exception ends it, that leads
+    the job's report and reaches every rank.
     """
     global _everyone
     choice = choose(_native.Device, device, "device")
     if _everyone is None:
         with _process_group.as_launcher():
             _everyone = World(_native.World.join(choice))
-        at_exit(functools.partial(_leave, _everyone._native))
+        at_exit(functools.partial(_leave, _everyone._native, watch_main()))
     elif _everyone.size == 1 and _process_group.size() > 1:
         raise UsageError(
             "this process joined as a job of one rank before its process group was made, and would "
@@ -250,14 +262,37 @@ def join(device: Literal["auto", "cpu", "cuda"] = "auto") -> World:
     return _everyone
 
 
-def _leave(world: _native.World, failure: bytes | None, cause: BaseException | None) -> None:
+def serve_before_leaving(engine: Served) -> None:
+    _engines.add(engine)
+    _data_ranks[tuple(engine.ranks._native.members())] = engine.ranks._native
+
+
+def _serve(follows: bool) -> None:
+    copied = [each for each in _engines if each.copied_at == each.changes]
+    for _, ranks in sorted(_data_ranks.items()):
+        ranks.join_to_leave(follows)
+    if any(each.copied_at != each.changes for each in copied):
+        raise UsageError(
+            "this rank copied or saved weights after its last step, and other ranks then took "
+            "more steps, which the copy lacks: call engine.finish() before it"
+        )
+
+
+def _leave(
+    world: _native.World,
+    has_returned: Callable[[], bool],
+    failure: bytes | None,
+    cause: BaseException | None,
+) -> None:
     if failure is not None:
         world.fail(failure, isinstance(cause, UsageError))
     try:
         for each in list(close_before_leaving):
             each.close()
+        if failure is None:
+            _serve(follows=has_returned())
         world.leave()
-    except (Error, KeyboardInterrupt) as error:
+    except (Exception, KeyboardInterrupt) as error:
         # An exception here would leave the exit status at 0.
         print(f"stretto: {error or 'interrupted'}", file=sys.stderr, flush=True)
         sys.stdout.flush()

@@ -58,6 +58,8 @@ struct StepResult {
   double wait_seconds = 0;
 };
 
+/// Operators may use its parameters and their `grad()` as whole tensors: see docs/engine.md.
+///
 /// One thread drives an engine. Every rank makes the same calls, except that a rank may run fewer
 /// microbatches than others before step(), and fewer steps before finish().
 class Engine {

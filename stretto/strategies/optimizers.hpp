@@ -37,6 +37,21 @@ struct Sgd {
   bool nesterov = false;
 };
 
+/// Muon for matrices, and AdamW for all other parameters. It is PyTorch's with
+/// `adjust_lr_fn="match_rms_adamw"`, so that one rate serves both, but it orthogonalises in bf16
+/// only if the model computes in 16 bits.
+struct Muon {
+  double lr = 1e-3;
+  double momentum = 0.95;
+  double beta1 = 0.9;
+  double beta2 = 0.999;
+  double eps = 1e-8;
+  double weight_decay = 0.1;
+  /// Which parameters of two dimensions it takes: by default, all. Embeddings and the output layer
+  /// usually train better with AdamW.
+  std::function<bool(const ParameterInfo&)> matches;
+};
+
 /// Any torch::optim::Optimizer. One that does not treat each element on its own, as a trial on
 /// small tensors shows, is given whole parameters on every rank.
 struct TorchOptimizer {
@@ -50,6 +65,6 @@ struct TorchOptimizer {
       make;
 };
 
-using Optimizer = std::variant<AdamW, Adam, Sgd, TorchOptimizer>;
+using Optimizer = std::variant<AdamW, Adam, Sgd, TorchOptimizer, Muon>;
 
 }  // namespace stretto

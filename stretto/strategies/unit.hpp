@@ -4,7 +4,7 @@
 //   register_module("block", block);
 //   y = block(x);
 //
-// Its parameters keep their names, and may be used only during its forward. A parameter that two
+// Its parameters keep their names, and are whole during its forward. A parameter that two
 // units share belongs to the unit around both. Without an engine it is the plain module.
 #pragma once
 

@@ -1,6 +1,8 @@
 #include "stretto/tensors/torch_internals.hpp"
 
 #include <algorithm>
+#include <mutex>
+#include <unordered_map>
 #include <utility>
 
 #include <ATen/ATen.h>
@@ -9,10 +11,12 @@
 #include <c10/core/StorageImpl.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 #include <c10/core/impl/alloc_cpu.h>
+#include <c10/util/ScopeExit.h>
 #include <c10/util/ThreadLocalDebugInfo.h>
 #include <caffe2/core/common.h>
 #include <torch/csrc/autograd/autograd.h>
 #include <torch/csrc/autograd/engine.h>
+#include <torch/library.h>
 #include <torch/version.h>
 
 namespace stretto::detail::inline tensors {
@@ -99,6 +103,126 @@ class AutogradWithHooks final
   }
 };
 
+// LibTorch keeps this key for other projects. It comes before autograd.
+constexpr c10::DispatchKey watched_key = c10::DispatchKey::DeferredInit;
+
+struct KeysOfTensor : c10::TensorImpl {
+  using TensorImpl::key_set_;
+};
+
+class Watchers {
+ public:
+  /// It is never destroyed, since a watched tensor may be used at any time.
+  static Watchers& instance() {
+    static auto* const watchers = new Watchers;
+    return *watchers;
+  }
+
+  void set(const at::Storage& storage, StorageWatcher watcher) {
+    const std::scoped_lock lock(mutex_);
+    if (watcher) {
+      by_storage_[storage.unsafeGetStorageImpl()] = std::move(watcher);
+    } else {
+      by_storage_.erase(storage.unsafeGetStorageImpl());
+    }
+  }
+
+ private:
+  /// What one operator does with one storage.
+  struct Use {
+    at::Storage storage;
+    StorageWatcher watcher;
+    std::vector<TensorUse> tensors;
+    Interception interception;
+  };
+
+  Watchers() { library_.fallback(torch::CppFunction::makeFromBoxedFunction<&intercept>()); }
+
+  void collect(const c10::IValue& value, bool writes, std::vector<Use>& uses) {
+    if (value.isList()) {
+      for (const c10::IValue& item : value.toListRef()) collect(item, writes, uses);
+    }
+    if (!value.isTensor()) return;
+    const at::Tensor& tensor = value.toTensor();
+    if (!tensor.key_set().has(watched_key) || tensor.numel() == 0) return;
+    auto use =
+        std::ranges::find_if(uses, [&](const Use& each) { return lies_in(tensor, each.storage); });
+    if (use == uses.end()) {
+      const std::scoped_lock lock(mutex_);
+      const auto found = by_storage_.find(tensor.storage().unsafeGetStorageImpl());
+      if (found == by_storage_.end()) return;
+      use = uses.insert(uses.end(), {tensor.storage(), found->second});
+    }
+    use->tensors.push_back({tensor, writes});
+  }
+
+  /// Those that may copy, such as `to`, do so by another operator.
+  static bool only_views(const c10::OperatorHandle& op) {
+    const std::vector<c10::Argument>& arguments = op.schema().arguments();
+    const c10::AliasInfo* alias = arguments.front().alias_info();
+    return alias && (!alias->isWrite() || op.hasTag(at::Tag::inplace_view));
+  }
+
+  /// As torch::load does. set_ would take the tensor out of its storage, and drop its hooks.
+  static bool loads_by_set(const c10::OperatorHandle& op, const torch::jit::Stack& stack) {
+    static const c10::OperatorName set{"aten::set_", "source_Tensor"};
+    if (op.operator_name() != set) return false;
+    const at::Tensor& target = stack[stack.size() - 2].toTensor();
+    return target.key_set().has(watched_key) && target.sizes() == stack.back().toTensor().sizes();
+  }
+
+  static void intercept(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
+                        torch::jit::Stack* stack) {
+    const auto next = keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, watched_key);
+    if (loads_by_set(op, *stack)) {
+      const at::Tensor source = torch::jit::pop(*stack).toTensor();
+      stack->back().toTensor().copy_(source);
+      return;
+    }
+    if (only_views(op)) return op.redispatchBoxed(next, stack);
+    const std::vector<c10::Argument>& arguments = op.schema().arguments();
+    std::vector<Use> uses;
+    for (std::size_t place = 0; place < arguments.size(); ++place) {
+      const c10::AliasInfo* alias = arguments[place].alias_info();
+      instance().collect(torch::jit::peek(*stack, place, arguments.size()),
+                         alias && alias->isWrite(), uses);
+    }
+
+    const c10::impl::ExcludeDispatchKeyGuard unwatched(watched_key);
+    const auto for_each_use = [&](const auto& call) {
+      const c10::InferenceMode as_usual(false);
+      const at::NoGradGuard no_grad;
+      std::ranges::for_each(uses, call);
+    };
+    for_each_use([](Use& use) { use.interception = use.watcher(use.tensors); });
+    run_with_memory(uses, [&] { op.redispatchBoxed(next, stack); });
+    for_each_use([](Use& use) {
+      if (use.interception.after) use.interception.after();
+    });
+  }
+
+  template <class Run>
+  static void run_with_memory(const std::vector<Use>& uses, const Run& run) {
+    const auto take_back = c10::make_scope_exit([&] {
+      for (const Use& use : uses) {
+        if (!use.interception.memory.defined()) continue;
+        detach_memory(use.storage,
+                      "a sharded parameter or gradient has no memory of its own: use its clone(), "
+                      "or for torch::save the engine's copy_to");
+      }
+    });
+    for (const Use& use : uses) {
+      const at::Tensor& memory = use.interception.memory;
+      if (memory.defined()) attach_memory(use.storage, memory.data_ptr(), nullptr);
+    }
+    run();
+  }
+
+  torch::Library library_{torch::Library::IMPL, "_", watched_key, __FILE__, __LINE__};
+  std::mutex mutex_;
+  std::unordered_map<const c10::StorageImpl*, StorageWatcher> by_storage_;
+};
+
 }  // namespace
 
 void* identity_of(const at::Tensor& tensor) { return tensor.unsafeGetTensorImpl(); }
@@ -115,6 +239,11 @@ at::Storage storage_without_memory(std::size_t bytes, at::Device device) {
   return at::Storage({}, bytes, at::DataPtr(nullptr, device));
 }
 
+bool lies_in(const at::Tensor& tensor, const at::Storage& storage) {
+  return tensor.has_storage() &&
+         tensor.storage().unsafeGetStorageImpl() == storage.unsafeGetStorageImpl();
+}
+
 void attach_memory(const at::Storage& storage, void* data, std::shared_ptr<void> owner) {
   c10::StorageImpl& inside = *storage.unsafeGetStorageImpl();
   allow_access(inside);
@@ -126,6 +255,16 @@ void detach_memory(const at::Storage& storage, const std::string& message) {
   c10::StorageImpl& inside = *storage.unsafeGetStorageImpl();
   inside.set_data_ptr_noswap({nullptr, inside.device()});
   inside.release_data_and_set_meta_custom_data_ptr_error_msg_(message);
+}
+
+void set_watcher(const at::Storage& storage, StorageWatcher watcher) {
+  Watchers::instance().set(storage, std::move(watcher));
+}
+
+void set_watched(const at::Tensor& tensor, bool is_watched) {
+  Watchers::instance();
+  c10::DispatchKeySet& keys = tensor.unsafeGetTensorImpl()->*&KeysOfTensor::key_set_;
+  keys = is_watched ? keys.add(watched_key) : keys.remove(watched_key);
 }
 
 void add_node_hook(GraphNode& node, std::unique_ptr<NodeHook> hook) {

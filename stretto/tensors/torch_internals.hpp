@@ -34,10 +34,34 @@ using BelowAutograd = at::AutoDispatchBelowADInplaceOrView;
 // Storages whose memory comes and goes, while the tensors that view them stay.
 
 at::Storage storage_without_memory(std::size_t bytes, at::Device device);
+/// Unlike is_alias_of(), it touches no memory.
+bool lies_in(const at::Tensor& tensor, const at::Storage& storage);
 /// The storage uses `data` from now on, and holds `owner` for as long as it does.
 void attach_memory(const at::Storage& storage, void* data, std::shared_ptr<void> owner);
 /// Takes the storage's memory away. Until it gets some again, each access throws `message`.
 void detach_memory(const at::Storage& storage, const std::string& message);
+
+// Tensors whose uses by operators are seen, as `__torch_dispatch__` sees them in Python.
+
+struct TensorUse {
+  at::Tensor tensor;
+  bool writes = false;
+};
+
+struct Interception {
+  /// If defined, the storage has this memory while the operator runs, and none afterwards.
+  at::Tensor memory;
+  std::function<void()> after;
+};
+
+/// Is called before an operator uses the values of watched tensors in its storage. It and `after`
+/// run without gradients, and their own operators are not watched.
+using StorageWatcher = std::function<Interception(const std::vector<TensorUse>&)>;
+
+/// An empty one removes it, which must come before the storage is freed.
+void set_watcher(const at::Storage& storage, StorageWatcher watcher);
+/// Views that are taken of it from now on, `data()` included, inherit this.
+void set_watched(const at::Tensor& tensor, bool is_watched);
 
 // The autograd graph.
 

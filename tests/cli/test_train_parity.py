@@ -80,6 +80,18 @@ def test_every_sharding_with_uneven_microbatches(train, sgd, sharding):
     assert not disagreements(found, one_process(sgd))
 
 
+@pytest.mark.parametrize(
+    ("ranks", "layout"), [(3, ""), (4, "--tensor 2"), (4, "--pipeline 2 --sharding ddp")]
+)
+def test_muon(train, adamw, ranks, layout):
+    muon = replace(adamw, optimizer="muon", lr=3e-3)
+    found, expected = train(muon, ranks, *layout.split()), one_process(muon)
+    assert disagreements(found, expected) <= {"weights"}
+    for name, weight in expected.weights.items():
+        if ".h." in name and weight.dim() == 2:
+            torch.testing.assert_close(found.weights[name], weight, rtol=0, atol=1e-4)
+
+
 def test_hybrid_sharding_with_recomputation(train, sgd):
     assert not disagreements(train(sgd, 4, "--shard-group", 2, "--recompute"), one_process(sgd))
 

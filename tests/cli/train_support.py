@@ -11,6 +11,7 @@ import subprocess
 from dataclasses import asdict, dataclass
 from functools import cache
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import torch
@@ -163,12 +164,32 @@ def batches(setting: Setting) -> torch.Tensor:
     return samples[order[:needed]].view(setting.steps, setting.global_batch, -1)
 
 
-def optimizer_for(model: PreTrainedModel, setting: Setting) -> torch.optim.Optimizer:
+class MuonAndAdamW:
+    def __init__(self, groups, betas):
+        matrices = [each for each in groups if each["is_layers_matrix"]]
+        others = [each for each in groups if not each["is_layers_matrix"]]
+        self.muon = torch.optim.Muon(matrices, adjust_lr_fn="match_rms_adamw")
+        self.adamw = torch.optim.AdamW(others, betas=betas)
+        self.param_groups = self.muon.param_groups + self.adamw.param_groups
+
+    def step(self):
+        # In fp32, `stretto train` does not round the matrices that it orthogonalises.
+        with mock.patch.object(torch.Tensor, "bfloat16", torch.clone):
+            self.muon.step()
+        self.adamw.step()
+
+
+def optimizer_for(model: PreTrainedModel, setting: Setting):
     decay = given(setting.weight_decay, 0.1)
     groups = [{"params": [p], "weight_decay": decay * (p.ndim > 1)} for p in model.parameters()]
     if setting.optimizer == "sgd":
         return torch.optim.SGD(groups, momentum=setting.momentum or 0.0)
-    return torch.optim.AdamW(groups, betas=(given(setting.beta1, 0.9), given(setting.beta2, 0.95)))
+    betas = given(setting.beta1, 0.9), given(setting.beta2, 0.95)
+    if setting.optimizer == "muon":
+        for group, (name, parameter) in zip(groups, model.named_parameters(), strict=True):
+            group["is_layers_matrix"] = parameter.ndim == 2 and ".h." in name
+        return MuonAndAdamW(groups, betas)
+    return torch.optim.AdamW(groups, betas=betas)
 
 
 @cache

@@ -42,7 +42,8 @@ def training(stretto, tmp_path):
 
 def lines_of(*processes):
     outputs = [process.communicate(timeout=120) for process in processes]
-    assert [process.returncode for process in processes] == [0] * len(processes), outputs
+    said = "\n".join(out + error for out, error in outputs)
+    assert [process.returncode for process in processes] == [0] * len(processes), said
     return sorted(line for out, _ in outputs for line in out.splitlines())
 
 

@@ -2,6 +2,7 @@
 #include "apps/train/utilisation.hpp"
 #include "stretto/strategies/engine/engine_access.hpp"
 #include "stretto/training/checkpointer.hpp"
+#include "tests/strategies/habits.hpp"
 #include "tests/strategies/split_model.hpp"
 #include "tests/tensors/communicator_suite.hpp"
 
@@ -23,12 +24,28 @@ TEST(GpuParity, EveryShardingMode) {
   });
 }
 
+TEST(GpuParity, MuonAndAProgramThatUsesItsWeightsAndGradients) {
+  on_gpu_ranks(2, [](World& world) {
+    for (const EngineOptions& options :
+         {EngineOptions{}, {.sharding = Sharding::ddp}, {.offload = true}}) {
+      expect_one_process_numbers(world, {.optimizer = Muon{.lr = 0.01}, .tolerance = 1e-4},
+                                 options);
+      expect_plain_habits(world, {.before_step = clip_and_mask, .after_step = clamp_and_shrink},
+                          options);
+    }
+  });
+}
+
+struct AsInPython : detail::Face {
+  bool has_pytorchs_rules() const override { return true; }
+};
+
 TEST(GpuParity, OneRankEvaluatesOnWeightsThatItsPeersServe) {
   on_gpu_ranks(2, [](World& world) {
     const auto net = make(three_blocks);
     const auto plain = make(three_blocks);
     Engine engine(world, *net, Sgd{.lr = 0.1});
-    detail::EngineAccess::model(engine).open([](const std::string& /*payload*/) {});
+    detail::EngineAccess::model(engine).set_face(std::make_unique<AsInPython>());
     engine.backward(loss_of(net->forward(rows(2, 0).to(world.device()))), 2);
     engine.step();
     if (world.rank() == 1) return engine.copy_to(*plain);

@@ -2,6 +2,7 @@
 
 import ctypes
 import hashlib
+import io
 import multiprocessing
 import os
 import signal
@@ -108,6 +109,25 @@ def writes_differ():
     model.blocks[1].up.weight.data.fill_(stretto.join().rank)
     model(rows(0)).mean().backward()
     print("went on")
+
+
+def simply_ends(how):
+    """Rank 1 has a step less, and no rank calls finish."""
+    world = stretto.join()
+    torch.manual_seed(0)
+    model = Net()
+    optimizer = torch.optim.AdamW(model.parameters())
+    stretto.wrap(model, optimizer)
+    for step in range(3 - world.rank):
+        model(rows(step)).mean().backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+        optimizer.step()
+        optimizer.zero_grad()
+    if world.rank == 0 or how == "saves":
+        torch.save(model.state_dict(), io.BytesIO())
+        print("saved", int(optimizer.state[model.gain]["step"]))
+    elif how == "exits":
+        sys.exit(3)
 
 
 def interrupted():

@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 HERE = Path(__file__).parent
 
@@ -44,6 +45,58 @@ def test_ranks_that_write_different_values_are_named(run):
     wrote = r'wrote to "blocks.1.up.weight" values with checksum \w+'
     assert re.search(f"rank 1 {wrote} where rank 0 {wrote}", result.stderr)
     assert result.returncode == 1 and "went on" not in result.stdout
+
+
+def with_three_lines_added(name, folder, before_wrap, before_share, share):
+    """Puts the import, the wrapping and a rank's share of each batch into a script of plain/."""
+    lines = (HERE / "plain" / name).read_text().splitlines()
+    for before, added in [
+        ("import torch", "import stretto"),
+        (before_wrap, "world = stretto.wrap(model, optimizer).world"),
+        (before_share, f"        {share}"),
+    ]:
+        lines.insert(next(n for n, line in enumerate(lines) if before in line), added)
+    (folder / name).write_text("\n".join(lines))
+    return folder / name
+
+
+def run_plain(name, *arguments):
+    subprocess.run([sys.executable, HERE / "plain" / name, *arguments], check=True, timeout=600)
+
+
+def test_a_script_like_nanogpts_needs_three_lines(run, tmp_path):
+    share = "rows = rows[world.rank :: world.size]"
+    script = with_three_lines_added("language_model.py", tmp_path, "best =", "scaler.scale", share)
+    result = run(3, script, tmp_path / "ours.pt")
+    assert result.returncode == 0, result.stderr
+    run_plain(script.name, tmp_path / "plain.pt")
+    ours, plain = (torch.load(tmp_path / f"{name}.pt") for name in ("ours", "plain"))
+    torch.testing.assert_close(ours, plain, rtol=0, atol=1e-5)
+
+
+def test_a_script_that_saves_and_restores_needs_three_lines(run, tmp_path):
+    share = "x, y = x[world.rank :: world.size], y[world.rank :: world.size]"
+    script = with_three_lines_added("digits.py", tmp_path, "parts =", "zero_grad", share)
+    for ranks, epochs in [(2, 1), (3, 2)]:
+        result = run(ranks, script, tmp_path / "ours.pt", epochs)
+        assert result.returncode == 0, result.stderr
+    run_plain(script.name, tmp_path / "plain.pt", "2")
+    ours, plain = (torch.load(tmp_path / f"{name}.pt") for name in ("ours", "plain"))
+    torch.testing.assert_close(ours, plain, rtol=0, atol=1e-5)
+
+
+def test_a_script_that_simply_ends_serves_the_ranks_that_go_on(run):
+    result = run(2, "scripts.py", "simply_ends", "quietly")
+    assert (result.returncode, said(result, "saved")) == (0, ["3"]), result.stderr
+
+
+@pytest.mark.parametrize(
+    ("how", "report"),
+    [("exits", "rank 1 left the job where rank 0"), ("saves", "which the copy lacks")],
+)
+def test_a_rank_that_exits_or_saves_too_soon_fails_the_job(run, how, report):
+    result = run(2, "scripts.py", "simply_ends", how)
+    assert result.returncode != 0 and report in result.stderr, result.stderr
 
 
 def test_checkpointers_on_subsets_go_back_to_one_step(run, tmp_path):

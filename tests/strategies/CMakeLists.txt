@@ -1,5 +1,5 @@
 stretto_library(test_models TORCH
-  SOURCES harness.cpp split_model.cpp
+  SOURCES habits.cpp harness.cpp split_model.cpp
   LINK stretto_strategies stretto_test_support)
 
 stretto_tests(strategies TORCH SHARDS 2
@@ -7,6 +7,6 @@ stretto_tests(strategies TORCH SHARDS 2
     batch_norm_test.cpp blueprint_test.cpp chunked_loss_test.cpp footprint_test.cpp hangs_test.cpp
     misuse_test.cpp numbers_test.cpp ops_test.cpp overlap_test.cpp pipeline_test.cpp
     precision_test.cpp property_test.cpp published_test.cpp schedules_test.cpp side_loss_test.cpp
-    tensor_test.cpp
+    tensor_test.cpp watched_test.cpp
   LINK stretto_test_models)
 add_dependencies(strategies_tests stretto)

@@ -12,6 +12,33 @@ at::Tensor microbatch(const Case& test, int step, int index) {
   return test.prepare(rows(test.microbatches[index], step * 100 + index), step, index);
 }
 
+/// Muon by its definition, on the singular values, for one matrix. Its options only hold the rate.
+class PlainMuon final : public torch::optim::SGD {
+ public:
+  PlainMuon(const at::Tensor& matrix, double momentum, double decay)
+      : SGD({matrix}, 0), mean_(at::zeros_like(matrix)), momentum_(momentum), decay_(decay) {}
+
+  at::Tensor step(LossClosure /*closure*/) override {
+    const at::NoGradGuard no_grad;
+    const at::Tensor& matrix = param_groups()[0].params()[0];
+    const double lr = param_groups()[0].options().get_lr();
+    mean_ = momentum_ * mean_ + matrix.grad();
+    auto [left, values, right] =
+        at::linalg_svd((matrix.grad() + momentum_ * mean_).to(at::kDouble), false);
+    values = values / values.norm();
+    for (int step = 0; step < 5; ++step) {
+      values = 3.4445 * values - 4.7750 * values.pow(3) + 2.0315 * values.pow(5);
+    }
+    const double scale = 0.2 * std::sqrt(std::max(matrix.size(0), matrix.size(1)));
+    return matrix.sub_(lr * (decay_ * matrix + scale * (left * values).mm(right)));
+  }
+
+ private:
+  at::Tensor mean_;
+  double momentum_;
+  double decay_;
+};
+
 std::unique_ptr<torch::optim::Optimizer> libtorch_twin(const Optimizer& optimizer,
                                                        const Tensors& parameters,
                                                        std::optional<double> decay) {
@@ -30,6 +57,13 @@ std::unique_ptr<torch::optim::Optimizer> libtorch_twin(const Optimizer& optimize
         .eps(own.eps)
         .weight_decay(decay.value_or(own.weight_decay));
   };
+  if (const auto* muon = std::get_if<Muon>(&optimizer)) {
+    if (parameters[0].dim() == 2) {
+      return std::make_unique<PlainMuon>(parameters[0], muon->momentum,
+                                         decay.value_or(muon->weight_decay));
+    }
+    return std::make_unique<torch::optim::AdamW>(parameters, adam_options(AdamWOptions(), *muon));
+  }
   if (const auto* adam = std::get_if<stretto::Adam>(&optimizer)) {
     return std::make_unique<torch::optim::Adam>(parameters, adam_options(AdamOptions(), *adam));
   }

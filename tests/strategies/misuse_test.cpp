@@ -1,4 +1,5 @@
 // Each mistake gets an error that says what to change.
+#include "stretto/strategies/layers.hpp"
 #include "tests/strategies/harness.hpp"
 
 namespace stretto::testing {
@@ -27,18 +28,16 @@ TEST(Misuse, AGroupThatMatchesNothingIsRefused) {
   });
 }
 
-TEST(Misuse, AShardedParameterCannotBeUsedOutsideItsUnit) {
+TEST(Misuse, AShardedParameterHasNoMemoryToPointTo) {
   on_ranks(2, [](World& world) {
     const auto net = make(three_blocks);
     Engine engine(world, *net, Sgd{});
     const at::Tensor weight = net->named_parameters()["b.up.weight"];
-    const std::string advice = "unit \"b\" was used outside that unit's forward: call the unit";
-    expect_refusal(advice, [&] { weight.sum(); });
-    expect_refusal(advice, [&] { torch::linear(rows(1, 0), weight); });
     std::ostringstream file;
-    expect_refusal("the engine's get_parameter", [&] { torch::save(net, file); });
+    expect_refusal("the engine's copy_to", [&] { torch::save(net, file); });
+    weight.sum();
+    expect_refusal("use its clone()", [&] { weight.data_ptr(); });
     engine.backward(loss_of(net->forward(rows(2, 0))), 2);
-    expect_refusal(advice, [&] { weight.sum(); });
     EXPECT_FALSE(engine.step().skipped);
   });
 }
@@ -119,40 +118,15 @@ TEST(Misuse, MistakesOfOneRankAreRefused) {
   });
 }
 
-TEST(Misuse, AParameterChangedInPlaceIsRefused) {
+TEST(Misuse, TensorRanksCannotUseGradientsOrWriteWeights) {
   on_ranks(2, [](World& world) {
-    for (const Sharding sharding : all_modes) {
-      // Inside its unit's forward, an embedding with max_norm rescales its own rows.
-      for (const std::string name : {"head.weight", "table.weight"}) {
-        const auto net = make([&](Piece& self) -> Piece::Forward {
-          torch::nn::EmbeddingOptions options(3, width);
-          if (name == "table.weight") options.max_norm(1);
-          const auto table = self.register_module("table", Unit<torch::nn::EmbeddingImpl>(options));
-          return [=, head = self.linear("head")](auto ids) { return head(table->forward(ids)); };
-        });
-        Engine engine(world, *net, Sgd{}, {.sharding = sharding});
-        if (name == "head.weight") torch::nn::init::zeros_(net->named_parameters()[name]);
-        engine.backward(loss_of(net->forward(torch::arange(3))), 3);
-        expect_refusal(name + "\" was changed in place", [&] { engine.step(); });
-      }
-    }
-  });
-}
-
-TEST(Misuse, AParametersGradIsNeitherClippedNorClearedInSilence) {
-  on_ranks(2, [](World& world) {
-    const auto net = make(three_blocks);
-    Engine engine(world, *net, Sgd{});
-    engine.backward(loss_of(net->forward(rows(2, 0))), 2);
-    expect_refusal("give the engine `clip`",
-                   [&] { torch::nn::utils::clip_grad_norm_(net->parameters(), 1); });
-    net->zero_grad();
-    expect_refusal("call Engine::zero_grad", [&] { engine.step(); });
-    engine.zero_grad();
-    engine.backward(loss_of(net->forward(rows(2, 0))), 2);
-    engine.step();
-    net->zero_grad();
-    for (const at::Tensor& parameter : net->parameters()) EXPECT_FALSE(parameter.grad().defined());
+    Linear layer(width, 4, {.split = Split::columns});
+    Engine engine(world, *layer, Sgd{}, {.tensor = {2}});
+    engine.backward(loss_of(layer->forward(rows(2, 0))), 2);
+    const at::Tensor weight = layer->parameters().front();
+    expect_refusal("no rank has the whole model", [&] { weight.grad().norm(); });
+    expect_refusal("no rank has the whole model", [&] { weight.data().zero_(); });
+    EXPECT_FALSE(engine.step().skipped);
   });
 }
 

@@ -332,5 +332,10 @@ TEST(Numbers, APlainBackwardOnAMeanGivesTheMeanOfTheRanks) {
   });
 }
 
+TEST(Numbers, MuonOrthogonalisesWholeMatrices) {
+  expect_one_process_numbers_on_every_layout({.optimizer = Muon{.lr = 0.01}, .tolerance = 1e-4},
+                                             {.clip = 0.5});
+}
+
 }  // namespace
 }  // namespace stretto::testing

@@ -97,7 +97,7 @@ void AutogradHooks::attach() {
 }
 
 void AutogradHooks::expect_idle(const char* call) const {
-  if (depth_ == 0 && !pass_) return;
+  if (is_idle()) return;
   const bool is_running = depth_ > 0 || is_in_backward();
   throw UsageError(fmt::format(
       is_running ? fmt::runtime("{} was called from inside a unit or a backward pass")
@@ -124,7 +124,7 @@ void AutogradHooks::call(Index unit, bool is_training,
   const Phase phase = at::GradMode::is_enabled() ? Phase::forward : Phase::inference;
   Weights& weights = model_.weights();
   // No peer need make a call that has no backward.
-  const bool fetches = phase == Phase::inference && weights.server();
+  const bool fetches = phase == Phase::inference && model_.face().has_pytorchs_rules();
   const bool gathers = weights.is_sharded(unit) && !fetches;
   context_.wait_for_last_stream();
   const bool unpins = fetches && weights.pin(unit) && !keeps_fetched_;
@@ -163,6 +163,7 @@ void AutogradHooks::call(Index unit, bool is_training,
   }
   record_span("forward", unit, start);
   leave();
+  if (is_idle()) model_.face().after_units();
 }
 
 void AutogradHooks::prepare_second_call(Index unit) {
@@ -270,6 +271,7 @@ void AutogradHooks::backward(const at::Tensor& loss_sum, std::int64_t count,
                              const PassOptions& options) {
   expect_idle("Engine::backward");
   check_loss(loss_sum, count, /*trains=*/true);
+  model_.face().catch_up();
   model_.optimizer_step().count_loss(count == 0 ? at::zeros_like(loss_sum) : loss_sum, count);
   if (!loss_sum.requires_grad()) return;
   // With a count of 0 the pass adds no gradient. It still runs, since the other ranks run theirs.
@@ -323,6 +325,7 @@ void AutogradHooks::add_gradient(std::function<void(Gradients&)> add) {
   run_or_defer([this, add = std::move(add)] {
     const at::NoGradGuard no_grad;
     context_.wait_for_last_stream();
+    model_.face().show_gradients();
     add(model_.gradients());
   });
 }
@@ -346,6 +349,7 @@ void AutogradHooks::run_deferred(DeferredWeightGrad work) {
 
 void AutogradHooks::begin_pass(const GraphNode* first_node, const TrackedCall* first_call) {
   if (pass_) return;
+  if (!own_pass_ && is_idle()) model_.face().catch_up();
   // LibTorch does not count the graph's root. If that has a hook, it is the first to fire.
   auto is_in_graph = [&](const GraphNode* node) {
     return node == first_node || is_in_backward_graph(node);
@@ -400,7 +404,7 @@ void AutogradHooks::run_next_op() {
   if (const auto* unshard = std::get_if<ops::Unshard>(&op)) {
     if (reduces()) model_.execute(op);
     // A pass that builds a graph saves the weights, and no hook will tell when they are needed.
-    if (at::GradMode::is_enabled() && model_.weights().server())
+    if (at::GradMode::is_enabled() && model_.face().has_pytorchs_rules())
       model_.weights().pin(unshard->unit);
     pass_->ranges.emplace_back("backward " + context_.table.units[unshard->unit].name);
     pass_->began.push_back(std::chrono::steady_clock::now());

@@ -69,6 +69,7 @@ class AutogradHooks final : public EngineInterface,
   void conclude_sequence_check() {
     if (splits_sequence()) sequence_check_.conclude();
   }
+  bool is_idle() const { return depth_ == 0 && !pass_; }
   /// Throws if a unit or a backward pass is running, or one has failed halfway.
   void expect_idle(const char* call) const;
 

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include "stretto/strategies/engine/engine_access.hpp"
+#include "stretto/strategies/engine/watched_tensors.hpp"
 #include "stretto/strategies/optim/torch_updater.hpp"
 #include "stretto/strategies/pipeline/pipeline.hpp"
 
@@ -45,6 +46,7 @@ struct Engine::Parts {
     model.finalize();
     hooks = std::make_shared<detail::AutogradHooks>(model);
     hooks->attach();
+    model.set_face(std::make_unique<detail::WatchedTensors>(model, *hooks));
   }
 
   detail::Pipeline& pipeline_for(const char* call) {
@@ -153,11 +155,13 @@ void Engine::set_lr(double lr) {
 
 void Engine::finish() {
   parts_->hooks->expect_idle("Engine::finish");
+  parts_->model.face().catch_up();
   parts_->model.uneven_join().join("Engine::finish", detail::Urgency::finish);
   parts_->model.weights().await_idle();
 }
 
 void Engine::run(const Microbatches& microbatches, const LossFunction& loss) {
+  parts_->model.face().catch_up();
   parts_->pipeline_for("Engine::run").run(microbatches, loss, parts_->dealt);
   parts_->dealt += microbatches.count;
 }

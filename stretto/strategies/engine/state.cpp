@@ -101,6 +101,7 @@ at::Device EngineState::optimizer_device() const {
 std::vector<StateTensor> EngineState::tensors() const {
   const EngineContext& context = model_->context();
   context.wait_for_last_stream();
+  model_->face().catch_up();
   model_->weights().absorb_writes();
   std::vector<StateTensor> all;
   for (Index index = 0; index < context.table.parameters.size(); ++index) {
@@ -157,7 +158,7 @@ void EngineState::hold_until(std::shared_future<void> read) const {
 void EngineState::load(const std::function<void()>& fill) const {
   const at::NoGradGuard no_grad;
   Weights& weights = model_->weights();
-  model_->optimizer_step().discard();
+  model_->discard_gradients();
   weights.begin_change();
   fill();
   for (Index flat = 0; flat < model_->context().table.flats.size(); ++flat)

@@ -160,4 +160,12 @@ Piece ParameterTable::piece(const Parameter& parameter, int shard) const {
   return {{begin - parameter.range.begin, count}, {begin - held.begin, count}};
 }
 
+std::vector<std::int64_t> ParameterTable::piece_counts(const Parameter& parameter) const {
+  std::vector<std::int64_t> counts(data_groups_.shards());
+  for (int shard = 0; shard < data_groups_.shards(); ++shard) {
+    counts[shard] = piece(parameter, shard).in_parameter.count;
+  }
+  return counts;
+}
+
 }  // namespace stretto::detail::inline strategies

@@ -109,6 +109,8 @@ class ParameterTable {
   Piece piece(const Parameter& parameter) const { return piece(parameter, data_groups_.shard); }
   /// That of any rank of the shard group.
   Piece piece(const Parameter& parameter, int shard) const;
+  /// The size of each such rank's piece.
+  std::vector<std::int64_t> piece_counts(const Parameter& parameter) const;
 
   const TensorPlace place;
   std::vector<Parameter> parameters;

@@ -200,6 +200,13 @@ bool OptimizerStep::settle() {
   return has_passes;
 }
 
+// All ranks divide now, and forget the norm, so that the step is the same on each.
+bool OptimizerStep::hand_out_gradients() {
+  const bool has_passes = settle();
+  gradients_.settled().pieces();
+  return has_passes;
+}
+
 void OptimizerStep::set_gradient(Index parameter, at::Tensor piece) {
   if (!round_.has_gradient) round_ = {.has_gradient = true, .is_plain = true};
   gradients_.settled().set(parameter, std::move(piece));

@@ -74,6 +74,8 @@ class OptimizerStep {
   /// Every rank calls these two at the same point, and step() once its call log has been verified.
   /// Returns whether any rank had run a pass.
   bool settle();
+  /// settle() for a program that is about to use its gradients, perhaps on one rank alone.
+  bool hand_out_gradients();
   /// With no new gradient since the last step, it is that step's update by a further optimizer.
   StepResult step(double lr, std::size_t optimizer);
   /// Replaces this rank's piece of a settled gradient.

@@ -17,6 +17,18 @@ std::size_t count_moments(const Optimizer& optimizer) {
   return std::holds_alternative<TorchOptimizer>(optimizer) ? 0 : 2;
 }
 
+/// Five Newton-Schulz steps, with the coefficients of Jordan et al. (2024). They bring the singular
+/// values near to 1.
+at::Tensor orthogonalised(const at::Tensor& matrix) {
+  if (matrix.size(0) > matrix.size(1)) return orthogonalised(matrix.t()).t();
+  at::Tensor result = matrix / matrix.norm().clamp_min(1e-7);
+  for (int step = 0; step < 5; ++step) {
+    const at::Tensor gram = result.mm(result.t());
+    result = result.addmm(gram.addmm(gram, gram, -4.7750, 2.0315), result, 3.4445);
+  }
+  return result;
+}
+
 at::Tensor scalar_beside(const at::Tensor& tensor, double value) {
   return at::full({}, value, tensor.options().dtype(at::kFloat));
 }
@@ -118,6 +130,8 @@ void validate(const Optimizer& optimizer, const EngineOptions& options) {
         } else if constexpr (std::is_same_v<Settings, TorchOptimizer>) {
           if (!settings.make) throw UsageError("a TorchOptimizer needs `make`");
         } else {
+          if constexpr (std::is_same_v<Settings, Muon>)
+            expect_within("momentum", settings.momentum, 1);
           expect_within("beta1", settings.beta1, 1);
           expect_within("beta2", settings.beta2, 1);
           expect_within("eps", settings.eps);
@@ -131,21 +145,24 @@ TorchUpdater::TorchUpdater(const EngineContext& context, const Weights& weights,
     : context_(context),
       weights_(weights),
       optimizer_(std::move(optimizer)),
-      steps_(context.table.parameters.size()),
+      is_muons_(context.table.parameters.size()),
+      steps_(is_muons_.size()),
       pieces_(steps_.size()),
       moments_(steps_.size()) {
   const ParameterTable& table = context.table;
-  for (Index flat = 0; flat < table.flats.size(); ++flat) {
-    if (!table.flats[flat].trainable) continue;
-    std::vector<at::Tensor> moments(count_moments(optimizer_));
-    for (at::Tensor& moment : moments) moment = at::zeros_like(weights.master(flat));
-    for (const Index index : table.flats[flat].parameters) {
-      const Range range = table.piece(table.parameters[index]).in_shard;
-      if (range.count == 0) continue;
-      pieces_[index] = range.of(weights.master(flat));
-      for (const at::Tensor& moment : moments) moments_[index].push_back(range.of(moment));
-    }
+  const auto* muon = std::get_if<Muon>(&optimizer_);
+  for (Index index = 0; index < table.parameters.size(); ++index) {
+    const Parameter& parameter = table.parameters[index];
+    if (!table.flats[parameter.flat].trainable) continue;
+    is_muons_[index] = muon && parameter.info.shape.size() == 2 &&
+                       (!muon->matches || muon->matches(parameter.info));
+    const Range range = table.piece(parameter).in_shard;
+    if (range.count == 0) continue;
+    pieces_[index] = range.of(weights.master(parameter.flat));
+    moments_[index].resize(is_muons_[index] ? 1 : count_moments(optimizer_));
+    for (at::Tensor& moment : moments_[index]) moment = at::zeros_like(pieces_[index]);
   }
+  if (muon) owners_.emplace(context);
   const auto* settings = std::get_if<TorchOptimizer>(&optimizer_);
   if (!settings) return;
   supply(*settings, pieces_);
@@ -222,6 +239,7 @@ double TorchUpdater::weight_decay(Index group) const {
 
 void TorchUpdater::update(const Update& update) {
   if (!wholes_.empty()) update_wholes(update);
+  if (const auto* muon = std::get_if<Muon>(&optimizer_)) update_matrices(*muon, update);
   const auto is_used = [&](Index index) { return update.gradients.undivided()[index].defined(); };
   for (Index flat = 0; flat < context_.table.flats.size(); ++flat) {
     if (std::ranges::none_of(context_.table.flats[flat].parameters, is_used)) continue;
@@ -255,6 +273,35 @@ void TorchUpdater::update_wholes(const Update& update) {
   }
 }
 
+void TorchUpdater::update_matrices(const Muon& settings, const Update& update) {
+  const at::ScalarType type =
+      context_.options.precision == Precision::fp32 ? at::kFloat : at::kBFloat16;
+  std::vector<Index> matrices;
+  std::vector<at::Tensor> directions;
+  for (Index index = 0; index < is_muons_.size(); ++index) {
+    const at::Tensor& gradient = update.gradients.undivided()[index];
+    if (!is_muons_[index] || !gradient.defined()) continue;
+    if (pieces_[index].defined()) {
+      const at::Tensor& mean = moments_[index].front();
+      mean.lerp_(gradient.div_(update.gradients.divisor()), 1 - settings.momentum);
+      gradient.lerp_(mean, settings.momentum);  // Nesterov's.
+    }
+    matrices.push_back(index);
+    directions.push_back(gradient.to(type));
+  }
+  directions = owners_.value().map(
+      matrices, directions, [](Index, const at::Tensor& whole) { return orthogonalised(whole); });
+  for (Index place = 0; place < matrices.size(); ++place) {
+    const Parameter& parameter = context_.table.parameters[matrices[place]];
+    const at::Tensor& piece = pieces_[matrices[place]];
+    if (!piece.defined()) continue;
+    const double lr = update.lr * lr_scale(parameter.group);
+    const double scale = 0.2 * std::sqrt(std::ranges::max(parameter.info.shape));
+    piece.mul_(1 - (lr * weight_decay(parameter.group)))
+        .add_(directions[place].to(piece.device()), -lr * scale);
+  }
+}
+
 void TorchUpdater::update_flat(Index flat, const Update& update) {
   const std::vector<at::Tensor>& gradients = update.gradients.undivided();
   const ParameterTable& table = context_.table;
@@ -262,7 +309,7 @@ void TorchUpdater::update_flat(Index flat, const Update& update) {
   for (const Index index : table.flats[flat].parameters) {
     if (!gradients[index].defined()) continue;
     const std::int64_t step = ++steps_[index];
-    if (!pieces_[index].defined()) continue;
+    if (!pieces_[index].defined() || is_muons_[index]) continue;
     const Parameter& parameter = table.parameters[index];
     Batch& batch = batches[{parameter.group, step}];
     batch.values.push_back(pieces_[index]);
@@ -285,7 +332,7 @@ void TorchUpdater::apply(const AnyAdam& settings, const Batch& batch) {
   const std::vector steps(batch.values.size(), scalar_beside(any, static_cast<double>(batch.step)));
   fused_adam_step({batch.values, batch.gradients, batch.lr, weight_decay(batch.group),
                    scalar_beside(any, batch.divisor)},
-                  {std::is_same_v<AnyAdam, AdamW>, batch.moments[0], batch.moments[1], steps,
+                  {!std::is_same_v<AnyAdam, Adam>, batch.moments[0], batch.moments[1], steps,
                    settings.beta1, settings.beta2, settings.eps});
 }
 

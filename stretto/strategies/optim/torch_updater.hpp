@@ -5,6 +5,7 @@
 #include <memory>
 #include <vector>
 
+#include "stretto/strategies/optim/owners.hpp"
 #include "stretto/strategies/optim/trial.hpp"
 #include "stretto/strategies/optim/updater.hpp"
 #include "stretto/strategies/sharding/weights.hpp"
@@ -35,6 +36,7 @@ class TorchUpdater final : public Updater {
   void supply(const TorchOptimizer& settings, const std::vector<at::Tensor>& parameters);
   void update_flat(Index flat, const Update& update);
   void update_wholes(const Update& update);
+  void update_matrices(const Muon& settings, const Update& update);
   double weight_decay(Index group) const;
   double lr_scale(Index group) const;
   template <class AnyAdam>
@@ -46,7 +48,9 @@ class TorchUpdater final : public Updater {
   const Weights& weights_;
   const Optimizer optimizer_;
   TrialResult trial_;
+  std::optional<Owners> owners_;
   // By parameter. Pieces are views of one tensor per flat, and undefined where empty.
+  std::vector<bool> is_muons_;
   std::vector<std::int64_t> steps_;
   std::vector<at::Tensor> pieces_;
   std::vector<at::Tensor> wholes_;

@@ -49,7 +49,7 @@ std::string in_words(const LoggedOp& logged) {
 }
 
 std::string in_words(const checks::EngineSettings& settings) {
-  constexpr std::array optimizers{"AdamW", "Adam", "Sgd", "TorchOptimizer"};
+  constexpr std::array optimizers{"AdamW", "Adam", "Sgd", "TorchOptimizer", "Muon"};
   constexpr std::array modes{"ddp", "zero1", "zero2", "fsdp"};
   std::vector<std::string> fields;
   fields.reserve(settings.optimizer_fields.size());

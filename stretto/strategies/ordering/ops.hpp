@@ -62,7 +62,7 @@ struct Step {
   std::size_t optimizer = 0;
 };
 
-/// An op that Python defines and carries out, such as a write to a weight.
+/// An op that the engine's Face defines and carries out, such as a write to a weight.
 struct Scripted {
   std::string payload;
 };

@@ -30,6 +30,8 @@ checks::EngineSettings settings_of(const Optimizer& optimizer, const EngineOptio
       [&]<class Settings>(const Settings& all) {
         if constexpr (std::is_same_v<Settings, TorchOptimizer>) {
           fields = {all.lr.value_or(NAN), all.weight_decay};
+        } else if constexpr (std::is_same_v<Settings, Muon>) {
+          fields = {all.lr, all.momentum, all.beta1, all.beta2, all.eps, all.weight_decay};
         } else {
           boost::pfr::for_each_field(all, [&](auto field) { fields.emplace_back(field); });
         }
@@ -92,7 +94,7 @@ void ShardedModel::finalize() {
   uneven_join_.log(checks::EndOfBuffers{});
   broadcast_buffers(0);
 
-  weights_.finalize();
+  weights_.finalize(actor_name("shards"));
   gradients_.emplace(context_);
   replicated_.emplace(context_, *parameter_index_);
   optimizer_step_.emplace(context_, weights_, *gradients_, *replicated_, optimizer_, number_);
@@ -105,11 +107,6 @@ void ShardedModel::finalize() {
   context_.actor.send(ShardsChanged{context_.rank_context.record_event()});
   replicated_->broadcast_tied(weights_);
   if (!context_.rank_context.device().is_cpu()) connect_communicators(context_, *replicated_);
-}
-
-void ShardedModel::open(std::function<void(const std::string&)> run_script) {
-  run_script_ = std::move(run_script);
-  weights_.serve(actor_name("shards"));
 }
 
 std::string ShardedModel::actor_name(std::string_view kind) const {
@@ -158,17 +155,14 @@ void ShardedModel::apply(const Op& op) {
                                                              : context_.on_device(at::kDouble)));
                 },
                 [&](const ops::ReadParameter& get) { weights_.read(get.parameter); },
-                [&](const ops::ZeroGrad& /*zero*/) { optimizer_step_->discard(); },
+                [&](const ops::ZeroGrad& /*zero*/) { discard_gradients(); },
                 [&](const ops::Step& step) { take_step(step); },
-                [&](const ops::Scripted& scripted) { run_script_(scripted.payload); }},
+                [&](const ops::Scripted& scripted) { face_->follow(scripted.payload); }},
       op);
 }
 
 StepResult ShardedModel::step(const ops::Step& step) {
-  if (!run_script_) {
-    weights_.check_handles();
-    gradients_->check_handles();
-  }
+  face_->catch_up();
   uneven_join_.join("Engine::step", Urgency::step);
   log(step);
   return take_step(step);
@@ -192,8 +186,13 @@ StepResult ShardedModel::take_step(const ops::Step& step) {
     broadcast_buffers(first_worker.item<int>() % world.size());
   }
   const StepResult result = optimizer_step_->step(step.lr, step.optimizer);
-  if (!run_script_) optimizer_step_->discard();
+  if (!face_->has_pytorchs_rules()) discard_gradients();
   return result;
+}
+
+void ShardedModel::discard_gradients() {
+  optimizer_step_->discard();
+  face_->hide_gradients();
 }
 
 // Broadcasts all buffers in one call, as bytes.
@@ -238,6 +237,7 @@ const at::Tensor* ShardedModel::buffer_named(const std::string& name) const {
 }
 
 at::Tensor ShardedModel::read(const std::string& name) {
+  face_->catch_up();
   context_.wait_for_last_stream();
   const IndexEntry& entry = parameter_index_->at(name);
   const World& stages = context_.mesh.pipeline;
@@ -263,7 +263,10 @@ void ShardedModel::write(const std::string& name, const at::Tensor& value) {
                                  entry.info.shape,
                                  value.defined() ? describe_tensor(value) : "an undefined tensor"));
   }
+  face_->catch_up();
   everyone_.log(checks::SetParameter{name});
+  // A peer may still be fetching the old value.
+  if (context_.data_groups.shards_parameters) context_.mesh.data.barrier();
   at::Tensor agreed = value.detach();
   // Weights::write takes the value of its stage's first rank.
   const World& ranks = entry.is_buffer ? context_.everyone : context_.mesh.pipeline;

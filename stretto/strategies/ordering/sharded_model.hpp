@@ -11,6 +11,29 @@
 
 namespace stretto::detail::inline strategies {
 
+/// What shows a program its weights and gradients as whole tensors, and makes ops of their uses:
+/// WatchedTensors in C++, and _shards.py in Python.
+class Face {
+ public:
+  Face() = default;
+  virtual ~Face() = default;
+  Face(const Face&) = delete;
+  Face& operator=(const Face&) = delete;
+
+  /// Carries out an op that a peer has given to log_scripted().
+  virtual void follow(const std::string& /*payload*/) {}
+  /// Takes over what the program has assigned to its parameters, before the engine uses them.
+  virtual void catch_up() {}
+  /// The outermost unit has returned.
+  virtual void after_units() {}
+  /// Backward has added to a gradient.
+  virtual void show_gradients() {}
+  virtual void hide_gradients() {}
+  /// Whether the program keeps PyTorch's rules: gradients outlast the step, and a rank may call the
+  /// model alone without gradients.
+  virtual bool has_pytorchs_rules() const { return false; }
+};
+
 class ShardedModel {
  public:
   ShardedModel(const World& world, const Optimizer& optimizer, const EngineOptions& options);
@@ -23,9 +46,7 @@ class ShardedModel {
   /// Checks that all ranks have added the same parameters, and shards them.
   void shard_new_parameters();
   void finalize();
-  /// For Python, which sees every use of a parameter or a gradient, and makes ops of them. From now
-  /// on a rank may read weights alone, and gradients outlast the step.
-  void open(std::function<void(const std::string& payload)> run_script);
+  void set_face(std::unique_ptr<Face> face) { face_ = std::move(face); }
 
   const EngineContext& context() const { return context_; }
   const ParameterIndex& parameter_index() const { return *parameter_index_; }
@@ -35,6 +56,7 @@ class ShardedModel {
   std::string actor_name(std::string_view kind) const;
   /// The join among the data ranks.
   UnevenJoin& uneven_join() { return uneven_join_; }
+  Face& face() { return *face_; }
   Weights& weights() { return weights_; }
   Gradients& gradients() { return *gradients_; }
   const ReplicatedParameters& replicated() const { return *replicated_; }
@@ -42,9 +64,10 @@ class ShardedModel {
 
   /// Enters an op in the call log, and carries it out.
   void execute(const Op& op);
-  /// Enters one that the caller carries out itself. A rank that follows gives it to `run_script`.
+  /// Enters one that the caller carries out itself. A rank that follows gives it to its face.
   void log_scripted(std::string payload, std::string description);
   StepResult step(const ops::Step& step);
+  void discard_gradients();
   at::Tensor sum(const at::Tensor& values, std::optional<Index> stats_module = {},
                  Phase phase = Phase::forward);
   at::Tensor read(const std::string& name);
@@ -74,7 +97,7 @@ class ShardedModel {
   std::optional<Gradients> gradients_;
   std::optional<OptimizerStep> optimizer_step_;
   std::string actor_name_;
-  std::function<void(const std::string&)> run_script_;
+  std::unique_ptr<Face> face_ = std::make_unique<Face>();
 };
 
 }  // namespace stretto::detail::inline strategies

@@ -10,6 +10,8 @@ constexpr int fingerprint_bits = 40;
 constexpr int urgency_shift = 60;
 constexpr std::int64_t fingerprint_mask = (std::int64_t{1} << fingerprint_bits) - 1;
 constexpr std::int64_t last_place = (std::int64_t{1} << (urgency_shift - fingerprint_bits)) - 1;
+// The last rank may evaluate or save for hours. If it is lost, that is noticed all the same.
+constexpr Duration longest_wait_to_leave = std::chrono::days(365);
 
 bool is_joined(const LogEntry& entry) {
   return entry.kind == LogEntry::Kind::strategy && entry.value == encode_logged(checks::Joined{});
@@ -30,13 +32,15 @@ class JoinRound {
     std::int64_t has_unsettled;
   };
 
-  JoinRound(Collectives& collectives, std::vector<Rank> members, Outcome own)
+  JoinRound(Collectives& collectives, std::vector<Rank> members, Outcome own, Urgency urgency)
       : call_log_(collectives.call_log()), members_(std::move(members)) {
     const Buffer buffer = Buffer::allocate(sizeof(Outcome));
     own.position = position();
     buffer.as<Outcome>()[0] = own;
+    CallOptions options{.label = "waiting for the ranks that work"};
+    if (urgency == Urgency::leave) options.timeout = longest_wait_to_leave;
     result_ = collectives.all_reduce({members_, Lane::uneven_join}, buffer, DType::int64,
-                                     Reduction::max, {.label = "waiting for the ranks that work"});
+                                     Reduction::max, options);
     result_.on_ready([wake = wake_] { Promise<>(*wake).fulfil(); });
   }
 
@@ -112,10 +116,28 @@ void UnevenJoin::verify() {
 }
 
 Turn UnevenJoin::join(const std::string& method, Urgency urgency, std::uint64_t fingerprint) {
+  const auto follow_or_fail = [&](LogEntry entry) {
+    if (follow(std::move(entry))) return true;
+    // The call log reports both ranks.
+    log(checks::CannotFollow{method});
+    verify();
+    return false;
+  };
+  const std::optional<Turn> turn = take_turn(urgency, fingerprint, follow_or_fail);
+  invariant(turn.has_value(), "the call log reports entries that differ");
+  return turn.value();
+}
+
+void UnevenJoin::join_to_leave(bool follows) {
+  take_turn(Urgency::leave, 0, [&](LogEntry entry) { return follows && follow(std::move(entry)); });
+}
+
+std::optional<Turn> UnevenJoin::take_turn(Urgency urgency, std::uint64_t fingerprint,
+                                          const std::function<bool(LogEntry)>& on_entry) {
   const auto has_unsettled = [this] {
     return std::ranges::any_of(engines_, [](auto& each) { return each.second.has_unsettled(); });
   };
-  if (is_alone()) return {.has_unsettled = has_unsettled()};
+  if (is_alone()) return Turn{.has_unsettled = has_unsettled()};
   const std::int64_t place =
       std::ranges::find(members_, rank_context_.runtime().position().rank) - members_.begin();
   const std::int64_t wish = (static_cast<std::int64_t>(urgency) << urgency_shift) |
@@ -125,12 +147,12 @@ Turn UnevenJoin::join(const std::string& method, Urgency urgency, std::uint64_t 
                                  has_unsettled() ? 1 : 0};
     const auto round = std::make_shared<std::optional<JoinRound>>();
     const auto next = [=, members = members_](Collectives& collectives) {
-      if (!*round) round->emplace(collectives, members, own);
+      if (!*round) round->emplace(collectives, members, own, urgency);
       return (*round)->next();
     };
     // What follow() logs is submitted before the next request, so the loop sees the new position.
     while (auto entry = rank_context_.wait(rank_context_.submit(next))) {
-      follow(std::move(*entry), method);
+      if (!on_entry(std::move(*entry))) return std::nullopt;
     }
     log(checks::Joined{});
     const JoinRound::Outcome all = (*round)->outcome();
@@ -138,25 +160,20 @@ Turn UnevenJoin::join(const std::string& method, Urgency urgency, std::uint64_t 
     // Writers that differ all leave, so that the call log can name them.
     if (urgency == Urgency::read ? chosen == wish
                                  : chosen >> urgency_shift == wish >> urgency_shift) {
-      return {static_cast<int>(last_place - ((all.claim >> fingerprint_bits) & last_place)),
-              all.wish == -all.negated_wish, all.has_unsettled != 0};
+      return Turn{static_cast<int>(last_place - ((all.claim >> fingerprint_bits) & last_place)),
+                  all.wish == -all.negated_wish, all.has_unsettled != 0};
     }
   }
 }
 
-void UnevenJoin::follow(LogEntry entry, const std::string& method) {
-  if (entry.kind == LogEntry::Kind::strategy) {
-    const LoggedValue value = decode_logged(entry.value);
-    const auto* logged = std::get_if<LoggedOp>(&value);
-    if (logged && engines_.contains(logged->engine)) {
-      record(std::move(entry));
-      return engines_.at(logged->engine).apply(logged->op);
-    }
-  }
-  // The peer's program does something that this rank's does not. The call log reports both.
-  log(checks::CannotFollow{method});
-  verify();
-  invariant(false, "the call log reports entries that differ");
+bool UnevenJoin::follow(LogEntry entry) {
+  if (entry.kind != LogEntry::Kind::strategy) return false;
+  const LoggedValue value = decode_logged(entry.value);
+  const auto* logged = std::get_if<LoggedOp>(&value);
+  if (!logged || !engines_.contains(logged->engine)) return false;
+  record(std::move(entry));
+  engines_.at(logged->engine).apply(logged->op);
+  return true;
 }
 
 }  // namespace stretto::detail::inline strategies

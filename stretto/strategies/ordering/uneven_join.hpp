@@ -48,7 +48,7 @@ namespace stretto::detail::inline strategies {
 
 /// Later ones go first. That is their order in a step, backwards, and a rank that wants one is past
 /// those that come before it.
-enum class Urgency { finish, step, write, read };
+enum class Urgency { leave, finish, step, write, read };
 
 /// How a join has ended for a rank that has left it.
 struct Turn {
@@ -87,8 +87,17 @@ class UnevenJoin {
   /// reports.
   Turn join(const std::string& method, Urgency urgency, std::uint64_t fingerprint = 0);
 
+  /// For a program that has ended, for as long as the others take. Every member calls it before it
+  /// leaves the job. It returns early if a peer does what this rank cannot follow, or without
+  /// `follows`, anything. Leaving then fails the job, with a report that names both.
+  void join_to_leave(bool follows);
+
  private:
-  void follow(LogEntry entry, const std::string& method);
+  /// Nothing if `on_entry` has returned false.
+  std::optional<Turn> take_turn(Urgency urgency, std::uint64_t fingerprint,
+                                const std::function<bool(LogEntry)>& on_entry);
+  /// False if the peer's program does something that this rank's does not.
+  bool follow(LogEntry entry);
   void record(LogEntry entry);
 
   RankContext& rank_context_;

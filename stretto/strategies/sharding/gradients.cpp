@@ -22,7 +22,6 @@ void zero(const at::Tensor& flat, std::int64_t begin, std::int64_t end) {
 
 Gradients::Gradients(const EngineContext& context)
     : context_(context),
-      poisoned_grads_(context.table),
       flats_(context.table.flats.size()),
       used_(context.table.parameters.size()),
       written_(context.table.parameters.size()),
@@ -73,7 +72,6 @@ void Gradients::open(Index index) {
 
 void Gradients::add(Index index, const GradientWriter& write) {
   const Parameter& parameter = context_.table.parameters[index];
-  poisoned_grads_.install(index);
   open(parameter.flat);
   const bool overwrites = !written_[index];
   written_[index] = used_[index] = true;
@@ -167,7 +165,6 @@ void Gradients::clear() {
     flats_[flat].reduction.reset();
     flats_[flat].is_open = false;
   }
-  poisoned_grads_.remove_all();
   is_clear_ = true;
   used_.assign(used_.size(), false);
 }

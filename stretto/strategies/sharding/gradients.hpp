@@ -12,7 +12,6 @@
 
 #include "stretto/strategies/engine_interface.hpp"
 #include "stretto/strategies/sharding/engine_context.hpp"
-#include "stretto/strategies/sharding/poisoned_grads.hpp"
 #include "stretto/strategies/sharding/settled_gradients.hpp"
 
 namespace stretto::detail::inline strategies {
@@ -38,8 +37,6 @@ class Gradients {
   /// step has not reduced the flat.
   at::Tensor sum(Index flat);
 
-  /// Throws if the program has tried to clear a gradient through its parameter.
-  void check_handles() const { poisoned_grads_.check_all(); }
   /// Drops the sums, but not what has been settled.
   void clear();
   SettledGradients& settled() { return settled_; }
@@ -64,7 +61,6 @@ class Gradients {
   void zero_unwritten(Index index);
 
   const EngineContext& context_;
-  PoisonedGrads poisoned_grads_;
   std::vector<State> flats_;
   std::vector<bool> used_;
   // By parameter, while its flat is open. The first gradient is copied in and not added, which

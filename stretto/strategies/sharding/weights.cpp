@@ -9,6 +9,14 @@
 #include "stretto/tensors/torch_internals.hpp"
 
 namespace stretto::detail::inline strategies {
+namespace {
+
+void copy_where_different(const at::Tensor& master, const at::Tensor& rounded) {
+  const at::Tensor seen = rounded.to(master.device());
+  master.copy_(at::where(seen == master.to(seen.scalar_type()), master, seen));
+}
+
+}  // namespace
 
 Weights::~Weights() {
   for (Index unit = 0; unit < unshard_counts_.size(); ++unit) {
@@ -54,27 +62,29 @@ void Weights::shard_flat(Index index) {
     if (parameter.source) {
       store(parameter, broadcast_share(parameter, parameter.handles.front(), *parameter.source));
     }
-    bind(parameter);
+    bind(member);
   }
   memory.shard.copy_(memory.master);
 }
 
-void Weights::bind(const Parameter& parameter) {
-  const auto options = context_.on_device(context_.table.flats[parameter.flat].compute_type);
+void Weights::bind(Index index) {
+  const Parameter& parameter = context_.table.parameters[index];
+  views_.resize(context_.table.parameters.size());
+  views_[index] =
+      at::empty({0}, context_.on_device(context_.table.flats[parameter.flat].compute_type))
+          .set_(flats_[parameter.flat].storage, parameter.range.begin, parameter.shape);
   for (const at::Tensor& handle : parameter.handles) {
     handle.mutable_grad().reset();
-    handle.set_data(
-        at::empty({0}, options)
-            .set_(flats_[parameter.flat].storage, parameter.range.begin, parameter.shape));
-    // The engine never writes through a handle, so any later version is the program's doing.
+    handle.set_data(view_of(index));
     reset_version(handle);
   }
 }
 
-void Weights::finalize() {
-  for (const Parameter& parameter : context_.table.parameters) {
-    if (parameter.handles.size() > 1) bind(parameter);
+void Weights::finalize(const std::string& server_name) {
+  for (Index index = 0; index < context_.table.parameters.size(); ++index) {
+    if (context_.table.parameters[index].handles.size() > 1) bind(index);
   }
+  serve(server_name);
   for (Index unit = 0; unit < unshard_counts_.size(); ++unit) {
     if (is_sharded(unit)) forbid_access(unit);
   }
@@ -125,9 +135,8 @@ void Weights::forbid_access(Index unit) {
     detach_memory(
         flats_[flat].storage,
         fmt::format(
-            "a sharded parameter of unit {:?} was used outside that unit's forward: call the unit "
-            "itself, move the parameter out of it, or read it with the engine's get_parameter. "
-            "A gradient penalty needs zero2 in place of fsdp, and a unit can return a side loss",
+            "a sharded parameter of unit {:?} has no memory outside that unit's forward: use its "
+            "clone(), or for torch::save the engine's copy_to",
             entry.name));
   }
 }
@@ -180,6 +189,14 @@ void Weights::serve(const std::string& actor_name) {
   for (const Memory& memory : flats_) server_->publish(key++, memory.shard);
 }
 
+at::Tensor Weights::fetch(Index index) const {
+  const ParameterTable& table = context_.table;
+  const Parameter& parameter = table.parameters[index];
+  context_.wait_for_last_stream();
+  return server().fetch(index, table.piece(parameter).in_shard.of(master(parameter.flat)),
+                        table.piece_counts(parameter));
+}
+
 bool Weights::pin(Index unit) {
   const std::vector<Index>& flats = context_.table.units[unit].flats;
   if (!is_sharded(unit) || flats_[flats.front()].pinned.defined()) return false;
@@ -188,9 +205,8 @@ bool Weights::pin(Index unit) {
   wholes.reserve(flats.size());
   for (const Index flat : flats) {
     const at::Tensor& shard = flats_[flat].shard;
-    wholes.push_back(
-        server_.value().fetch(context_.table.parameters.size() + flat, shard,
-                              std::vector(context_.data_groups.shards(), shard.numel())));
+    wholes.push_back(server().fetch(context_.table.parameters.size() + flat, shard,
+                                    std::vector(context_.data_groups.shards(), shard.numel())));
   }
   for (Index place = 0; place < flats.size(); ++place) flats_[flats[place]].pinned = wholes[place];
   if (!is_unsharded(unit)) attach_pinned(unit);
@@ -223,23 +239,26 @@ void Weights::absorb_writes() const {
   for (Index flat = 0; flat < flats_.size(); ++flat) absorb_writes(flat);
 }
 
-// A program that gathers lazily has no way to its parameters, and Python sees every write.
+// A program that gathers lazily has no way to its parameters.
 void Weights::absorb_writes(Index flat) const {
   const Memory& memory = flats_[flat];
-  if (gathers_lazily_ || server_ || !memory.whole.defined() ||
+  if (gathers_lazily_ || !absorbs_ || !memory.whole.defined() ||
       memory.shard.is_same(memory.master)) {
     return;
   }
-  const at::Tensor seen = memory.shard.to(memory.master.device());
-  memory.master.copy_(at::where(seen == memory.master.to(seen.scalar_type()), memory.master, seen));
+  copy_where_different(memory.master, memory.shard);
 }
 
-void Weights::begin_change() {
+void Weights::await_readers() {
   context_.wait_for_last_stream();
-  unpin_all();
   for (const auto& reader : std::exchange(readers_, {})) reader.wait();
   if (std::exchange(is_uploading_, false)) context_.synchronize();
   await_all_gathers();
+}
+
+void Weights::begin_change() {
+  await_readers();
+  unpin_all();
   if (context_.data_groups.shards_parameters) context_.request_and_wait(ShardsWillChange{});
 }
 
@@ -269,7 +288,7 @@ void Weights::all_gather_update(Index flat) {
 // The program may read the root unit's parameters at any time, so their all-gathers are always
 // awaited.
 void Weights::end_change() {
-  if (server_ && context_.data_groups.shards() > 1) server_->end_change();
+  if (context_.data_groups.shards() > 1) server_.value().end_change();
   if (context_.data_groups.shards_parameters)
     context_.actor.send(ShardsChanged{context_.rank_context.record_event()});
   gathers_lazily_ ? await_all_gather(root_unit) : await_all_gathers();
@@ -320,31 +339,15 @@ void Weights::write(Index index, const at::Tensor& value) {
   end_change();
 }
 
-void Weights::check_handles() const {
-  for (const Parameter& parameter : context_.table.parameters) {
-    for (const at::Tensor& handle : parameter.handles) {
-      if (!handle.storage().is_alias_of(flats_[parameter.flat].storage)) {
-        throw UsageError(fmt::format(
-            "parameter {:?} was replaced, by to() or a load, after the engine took it: do that "
-            "before making the engine, or use Engine::set_parameter",
-            parameter.info.name));
-      }
-      // Such a change would not reach the master weights in 16 bits, would be lost with the gather
-      // buffer under FSDP, and could make the replicas differ.
-      if (version_of(handle) != 0) {
-        throw UsageError(fmt::format(
-            "parameter {:?} was changed in place after the engine took it: do that before making "
-            "the engine, use Engine::set_parameter, or make it a buffer",
-            parameter.info.name));
-      }
-      if (handle.requires_grad() && !context_.table.flats[parameter.flat].trainable) {
-        throw UsageError(
-            fmt::format("parameter {:?} was frozen when the engine took it: copy the model with "
-                        "Engine::copy_to, and give the copy to a new engine",
-                        parameter.info.name));
-      }
-    }
-  }
+void Weights::merge(Index index, const at::Tensor& seen) {
+  const Parameter& parameter = context_.table.parameters[index];
+  const Memory& memory = flats_[parameter.flat];
+  const Piece piece = context_.table.piece(parameter);
+  begin_change();
+  copy_where_different(piece.in_shard.of(memory.master), piece.in_parameter.of(seen));
+  piece.in_shard.of(memory.shard).copy_(piece.in_parameter.of(seen));
+  if (memory.whole.defined()) parameter.range.of(memory.whole).copy_(seen);
+  end_change();
 }
 
 }  // namespace stretto::detail::inline strategies

@@ -20,7 +20,7 @@ class Weights {
   /// Takes over the table's new parameters, each with the value that its source has.
   void shard_new_parameters();
   /// Call it when the table is complete.
-  void finalize();
+  void finalize(const std::string& server_name);
   std::vector<GatherPlan> gather_plans() const;
 
   /// Whether the unit's parameters are sharded, so that calling it needs all ranks of the shard
@@ -35,10 +35,14 @@ class Weights {
   void unshard(Index unit, Phase phase);
   void reshard(Index unit);
 
-  /// From now on a rank may fetch weights alone. The master of parameter i has the key i.
-  void serve(const std::string& actor_name);
-  /// Null before that.
-  const ShardServer* server() const { return server_ ? &*server_ : nullptr; }
+  const at::Storage& storage(Index flat) const { return flats_[flat].storage; }
+  /// What the parameter's handles are, unless the program has replaced them.
+  const at::Tensor& view_of(Index index) const { return views_[index]; }
+
+  /// Lets a rank fetch weights alone. The master of parameter i has the key i.
+  const ShardServer& server() const { return server_.value(); }
+  /// This tensor rank's share of the master weights, flattened, with no call from the peers.
+  at::Tensor fetch(Index index) const;
   /// Makes a sharded unit's parameters whole in memory of their own, with no call from the peers.
   /// That lasts until unpin() or the next change. False if there was nothing to do.
   bool pin(Index unit);
@@ -65,18 +69,23 @@ class Weights {
   /// The next change waits for a reader on another thread.
   void hold_until(std::shared_future<void> read) { readers_.push_back(std::move(read)); }
 
+  /// Waits until nothing but the program uses the resident weights.
+  void await_readers();
+
   /// Gathers one whole parameter from the master weights, on the device.
   at::Tensor read(Index index) const;
   /// Gathers any tensor that is cut as this tensor rank's share of that parameter is.
   at::Tensor gather(Index index, const at::Tensor& own) const;
-  /// A write through `data()` leaves no trace but the values. This copies those that differ to the
-  /// master weights, where they are a tensor of their own.
+  /// A write through a raw pointer leaves no trace but the values. This copies those that differ to
+  /// the master weights, where they are a tensor of their own.
   void absorb_writes() const;
   void absorb_writes(Index flat) const;
+  /// For a program that can make no such write.
+  void stop_absorbing() { absorbs_ = false; }
   void write(Index index, const at::Tensor& value);
-
-  /// Throws if the model has been changed in a way that training would silently miss.
-  void check_handles() const;
+  /// Stores a share that every data rank has, flattened and in the compute type. The master keeps
+  /// its precision where it rounds to the same.
+  void merge(Index index, const at::Tensor& seen);
 
  private:
   struct Memory {
@@ -92,8 +101,9 @@ class Weights {
   };
 
   void shard_flat(Index index);
+  void serve(const std::string& actor_name);
   void await_all_gathers();
-  void bind(const Parameter& parameter);
+  void bind(Index index);
   at::Tensor broadcast_share(const Parameter& parameter, const at::Tensor& whole,
                              StagePlace source) const;
   void merge_bytes(const std::vector<Rank>& ranks, const at::Tensor& value,
@@ -105,11 +115,13 @@ class Weights {
 
   const EngineContext& context_;
   std::vector<Memory> flats_;
+  std::vector<at::Tensor> views_;
   // By unit. The first counts the calls of unshard() that have had no reshard() yet.
   std::vector<int> unshard_counts_;
   std::vector<std::size_t> gather_bytes_;
   std::vector<std::vector<Future<Buffer>>> all_gathers_;
   bool gathers_lazily_ = false;
+  bool absorbs_ = true;
   std::vector<std::shared_future<void>> readers_;
   /// The device may still be reading masters on the host.
   bool is_uploading_ = false;

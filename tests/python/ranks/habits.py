@@ -118,8 +118,6 @@ def test_what_the_ranks_could_not_share_is_refused():
     both = Twins()
     with pytest.raises(UsageError, match="wrapped already"):
         stretto.wrap(both.model, sgd(both.model))
-    with pytest.raises(UsageError, match="'blocks.0.up.weight' cannot move to torch.float64"):
-        both.model.double()
     both.optimizer.add_param_group({"params": [outsider := torch.ones(1, requires_grad=True)]})
     (outsider * both.model(rows(0))).mean().backward()
     with pytest.raises(UsageError, match="not the model's"):

@@ -9,6 +9,7 @@ import pytest
 import torch
 from loops import Script, compare
 from torch import nn, optim
+from torch.utils.flop_counter import FlopCounterMode
 from twins import expect_same_bits, sgd
 
 import stretto
@@ -99,6 +100,23 @@ def test_muon_beside_adamw_made_after_the_wrap(sharding):
 
     # Muon rounds to bf16, which turns the last bit of a sum into a part in 256.
     compare(run, optimizer=None, sharding=sharding, tolerance=1e-3)
+
+
+@pytest.mark.parametrize("nesterov", [False, True])
+def test_the_job_orthogonalises_each_matrix_once(world, sharding, nesterov):
+    def muon(model):
+        return optim.Muon([x for x in model.parameters() if x.dim() == 2], nesterov=nesterov)
+
+    def run(s):
+        s.train()
+        s.backward()
+        with FlopCounterMode(display=False) as counter:
+            s.optimizer.step()
+        flops = torch.tensor(counter.get_total_flops())
+        s.note(world.all_reduce(flops) if s.engine else flops)
+        s.note(*(each["momentum_buffer"] for each in s.optimizer.state.values()))
+
+    compare(run, optimizer=muon, sharding=sharding, tolerance=1e-3)
 
 
 def test_one_optimizer_accumulates_while_another_steps(sharding):

@@ -13,6 +13,8 @@ from torch import distributed, nn
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 from twins import WIDTH, Net, expect_same_bits, rows, sgd
 
+import stretto
+
 
 def saved(value):
     torch.save(value, file := io.BytesIO())
@@ -250,6 +252,39 @@ def test_a_model_that_changes(sharding):
         s.train()
 
     compare(run, make=make, sharding=sharding)
+
+
+def test_a_model_moves_to_another_type_and_back(sharding):
+    def run(s):
+        s.train()
+        s.note(s.model.double()(rows(0).double()))
+        s.model.float()
+        s.train()
+
+    compare(run, optimizer=lambda model: torch.optim.Adam(model.parameters()), sharding=sharding)
+
+
+def test_one_rank_halves_the_model_after_training(world, sharding):
+    def run(s):
+        s.backward()
+        s.optimizer.step()
+        if s.is_first:
+            s.note(*s.model.half().state_dict().values())
+        if s.engine:
+            world.barrier()
+
+    plain, wrapped = Script(None), Script({"sharding": sharding})
+    run(plain), run(wrapped)
+    if world.rank == 0:
+        torch.testing.assert_close(wrapped.seen, plain.seen)
+
+
+def test_a_model_cannot_move_while_the_ranks_hold_its_gradient():
+    s = Script({})
+    s.backward()
+    with pytest.raises(stretto.UsageError, match="while the ranks hold its gradient"):
+        s.model.double()
+    s.optimizer.step()
 
 
 def test_unfreezing_does_not_bring_back_a_gradient_that_was_stepped():
