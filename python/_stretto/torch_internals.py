@@ -89,6 +89,11 @@ def load_state_dict_result(missing: list[str], unexpected: list[str]) -> Any:
 swap_compiler = set_eval_frame
 
 
+def is_being_compiled() -> bool:
+    """Whether torch.compile is looking at the code's inputs, as well as tracing it."""
+    return torch._guards.TracingContext.try_get() is not None
+
+
 def is_compiled(module: nn.Module) -> bool:
     """By its method `compile`."""
     return module._compiled_call_impl is not None

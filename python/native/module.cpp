@@ -48,10 +48,13 @@ void bind_world(py::module_& module) {
           Released())
       .def(
           "leave", [](const World& world) { rank_context_of(world).leave(); }, Released())
-      .def(
+      .def_static(
           "join_to_leave",
-          [](const World& world, bool follows) {
-            detail::UnevenJoin::of(world).join_to_leave(follows);
+          [](const std::vector<World>& worlds, bool follows) {
+            std::vector<detail::UnevenJoin*> joins;
+            joins.reserve(worlds.size());
+            for (const World& world : worlds) joins.push_back(&detail::UnevenJoin::of(world));
+            detail::UnevenJoin::join_to_leave(joins, follows);
           },
           Released())
       .def("members", &detail::WorldAccess::members)

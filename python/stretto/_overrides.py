@@ -138,7 +138,7 @@ def adapt_model(model: nn.Module, engine: Engine, dtype: torch.dtype | None) -> 
         shards.clear_gradients(shards.slots, set_to_none)
 
     def convert(original: Function, /, *args: Any, **kwargs: Any) -> Any:
-        with shards.hiding_spent_gradients():
+        with shards.converting():
             return original(*args, **kwargs)
 
     def generate(original: Function, /, *args: Any, **kwargs: Any) -> Any:

@@ -18,6 +18,7 @@ from _stretto.torch_internals import (
     GRAD,
     child_dict,
     instance_of,
+    is_being_compiled,
     is_in_backward,
     parameter_dict,
     tree_leaves,
@@ -43,6 +44,8 @@ _AS_IT_IS = frozenset(
     is_pinned get_device requires_grad_ register_hook retain_grad grad backward data_ptr
     untyped_storage _has_compatible_shallow_copy_type _is_view""".split()  # noqa: SIM905
 )
+# Those of Tensor itself need memory.
+_EXPORTS = frozenset(["numpy", "tolist", "__dlpack__", "__format__"])
 _VIEW_ATTRIBUTES = frozenset(["T", "mT", "H", "mH", "real"])
 
 
@@ -74,7 +77,7 @@ class _Wrapped(nn.Parameter):
     @property
     def grad(self) -> Tensor | None:
         slot = slot_of(self)
-        if slot is None:
+        if slot is None or is_being_compiled():
             return GRAD.__get__(self)  # type: ignore[no-any-return]
         placed = slot.shards.gradient_of(slot)
         return None if placed is None else ShardedTensor.of(placed)
@@ -130,6 +133,8 @@ class _Resting(_Wrapped):
                 originals[id(made)] = value
                 return made
 
+            if name in _EXPORTS:
+                function = getattr(ShardedTensor, name)
             args = substitute(args)
             result = function(*args, **{key: substitute(each) for key, each in kwargs.items()})
             return originals.get(id(result), result)
@@ -229,6 +234,7 @@ def release(slot: Slot, keeps_state: bool) -> None:
     """Makes the parameter a plain one on this rank. To train, the engine is then laid out again."""
     if keeps_state:
         slot.shards.make_states_whole(slot)
+    slot.shards.detach_holders(slot)
     slot.is_released = True
     slot.parameter.__class__ = _plain_class(slot.parameter)
     del _slots[id(slot.parameter)]
@@ -239,8 +245,8 @@ class _Entry:
         self.slot = slot
         self.plain_class = _plain_class(slot.parameter)
         self.resting, self.running = _classes_for(self.plain_class)
-        # How many calls that use it are running, and its version as the first began.
-        self.calls = 0
+        # Its class in each running call that uses it, and its version as the first began.
+        self.calls: list[type[nn.Parameter]] = []
         self.version = 0
 
 
@@ -292,18 +298,26 @@ class Parameters:
         self._depth += 1
         self._unit_depth += module in self._units
         for entry in self._used_by(module):
-            entry.calls += 1
-            if entry.calls == 1 and not entry.slot.is_released:
-                entry.slot.parameter.__class__ = entry.plain_class if is_compiled else entry.running
+            entry.calls.append(entry.plain_class if is_compiled else entry.running)
+            if entry.slot.is_released:
+                continue
+            entry.slot.parameter.__class__ = entry.calls[-1]
+            if len(entry.calls) == 1:
                 entry.version = version_of(entry.slot.parameter)
+                # An earlier call inside the same unit has written to it, and it was gathered again.
+                if entry.slot in self._writes and not entry.slot.is_resident:
+                    DATA.__get__(entry.slot.parameter).copy_(self._writes[entry.slot])
 
     def leave(self, module: nn.Module) -> None:
         self._depth -= 1
         self._unit_depth -= module in self._units
         for entry in self._used_by(module):
-            entry.calls -= 1
+            entry.calls.pop()
             parameter = entry.slot.parameter
-            if entry.calls > 0 or entry.slot.is_released:
+            if entry.slot.is_released:
+                continue
+            if entry.calls:
+                parameter.__class__ = entry.calls[-1]
                 continue
             memory, before = _exposed.pop(id(parameter), (None, None))
             is_suspect = before is not None or version_of(parameter) != entry.version

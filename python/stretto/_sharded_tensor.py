@@ -118,11 +118,13 @@ class ShardedTensor(Tensor):
         self.detach().copy_(value)
 
     def numpy(self, *, force: bool = False) -> Any:
+        self.note_copy()
         values = self.read().clone().numpy(force=force)
         values.flags.writeable = False  # A write to it would be lost.
         return values
 
     def tolist(self) -> Any:
+        self.note_copy()
         return self.read().tolist()
 
     def data_ptr(self) -> int:
@@ -132,6 +134,7 @@ class ShardedTensor(Tensor):
         return self.copy().untyped_storage()
 
     def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
+        self.note_copy()
         return self.read().clone().__dlpack__(*args, **kwargs)
 
     def __reduce_ex__(self, protocol: Any) -> Any:

@@ -61,6 +61,8 @@ class Slot:
 
     def can_hold(self, value: Tensor) -> bool:
         """Whether the parameter keeps its shape, type and device when it is given this value."""
+        if self.shards.is_converting:
+            return (value.dtype, value.device) == (self.own_dtype, self.device)
         return (
             value.shape == self.shape
             and value.dtype in (self.dtype, self.own_dtype, self.master.dtype)
@@ -128,7 +130,10 @@ class Shards:
         self.is_together = False
         # Whether parameters show the type and device of their master weights.
         self.shows_masters = False
-        self._hides_spent = False
+        # Inside `to`, `half` and their like.
+        self.is_converting = False
+        # The parameters whose gradients zero_grad has filled with zeros.
+        self._zeroed: set[int] = set()
         self.changes = 0
         # The number of changes before a weight was last copied or saved.
         self.copied_at: int | None = None
@@ -137,7 +142,9 @@ class Shards:
         self._states: weakref.WeakValueDictionary[int, Placed] = weakref.WeakValueDictionary()
         self._next_key = self._published_below = _FIRST_STATE_KEY
         self._dead_keys: list[int] = []
-        serve_before_leaving(self)
+        # The ranks of a pipeline have equal work.
+        if not is_pipeline:
+            serve_before_leaving(self)
 
     def open(
         self,
@@ -226,7 +233,7 @@ class Shards:
     # Gradients.
 
     def gradient_of(self, slot: Slot) -> Placed | None:
-        if self._hides_spent and self._native.is_spent(slot.index):
+        if self.is_converting and self._has_no_use(slot):
             return None
         if not self.is_together and self._native.has_unsettled():
             if self.is_pipeline:
@@ -239,13 +246,17 @@ class Shards:
         return slot.gradient
 
     @contextmanager
-    def hiding_spent_gradients(self) -> Iterator[None]:
-        """So that one rank can convert the model alone, which would convert those too."""
-        before, self._hides_spent = self._hides_spent, True
+    def converting(self) -> Iterator[None]:
+        """Hides the gradients that have no more use, so that one rank can convert the model alone."""
+        before, self.is_converting = self.is_converting, True
         try:
             yield
         finally:
-            self._hides_spent = before
+            self.is_converting = before
+
+    def _has_no_use(self, slot: Slot) -> bool:
+        is_zero = slot.index in self._zeroed and not self._native.has_unsettled()
+        return is_zero or self._native.is_spent(slot.index)
 
     def gradient_piece(self, slot: Slot) -> Tensor | None:
         return self._native.gradient(slot.index)
@@ -307,6 +318,7 @@ class Shards:
         """Every rank writes to its pieces of these inside it."""
         self.changes += 1
         weights = [each.slot.index for each in written if each.kind == "weight"]
+        self._zeroed -= {each.slot.index for each in written if each.kind == "gradient"}
         for each in written:
             each.whole = None
         if self.is_together:
@@ -369,7 +381,7 @@ class Shards:
         """Runs an optimizer's step, and returns the parameters that it has written to."""
         self.is_together = True
         self.changes += 1
-        self._written = set()
+        self._written, self._zeroed = set(), set()
         try:
             with self.showing_masters():
                 update()
@@ -382,9 +394,7 @@ class Shards:
 
     def make_states_whole(self, slot: Slot) -> None:
         """For a parameter that moves to another type or device, which its optimizers outlast."""
-        has_gradient = self._native.has_gradient(slot.index) and not self._native.is_spent(
-            slot.index
-        )
+        has_gradient = self._native.has_gradient(slot.index) and not self._has_no_use(slot)
         if self.is_pipeline or has_gradient or self._native.has_unsettled():
             raise UsageError(
                 f"{slot.name!r} cannot move to another type or device in a pipeline, or while the "
@@ -416,7 +426,7 @@ class Shards:
                 slot.is_released = True
             slot.parameter.data = values
         yield
-        self._dead_keys = []
+        self._dead_keys, self._zeroed = [], set()
         with self.changing([slot.weight for slot in self.slots]):
             for slot in (each for each in live if not each.is_released):
                 begin, master, gradient = before[slot]
@@ -473,6 +483,7 @@ class Shards:
 
     def _op_settle(self) -> None:
         self.changes += 1
+        self._zeroed = set()
         self._settlings += self._native.settle()
 
     def _op_discard(self) -> None:
@@ -486,6 +497,8 @@ class Shards:
             self._native.reset_gradient(slot.index, not to_none)
             if to_none:
                 slot.gradient = None
+            else:
+                self._zeroed.add(slot.index)
 
     def _op_gather(self, index: int) -> Tensor:
         return self._gather(self.slots[index], self._settled_piece(index))

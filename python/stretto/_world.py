@@ -269,8 +269,7 @@ def serve_before_leaving(engine: Served) -> None:
 
 def _serve(follows: bool) -> None:
     copied = [each for each in _engines if each.copied_at == each.changes]
-    for _, ranks in sorted(_data_ranks.items()):
-        ranks.join_to_leave(follows)
+    _native.World.join_to_leave(list(_data_ranks.values()), follows)
     if any(each.copied_at != each.changes for each in copied):
         raise UsageError(
             "this rank copied or saved weights after its last step, and other ranks then took "

@@ -110,6 +110,11 @@ struct KeysOfTensor : c10::TensorImpl {
   using TensorImpl::key_set_;
 };
 
+struct Mark final : c10::BackendMeta {
+  explicit Mark(std::uint64_t value) : value(value) {}
+  std::uint64_t value;
+};
+
 class Watchers {
  public:
   /// It is never destroyed, since a watched tensor may be used at any time.
@@ -186,6 +191,12 @@ class Watchers {
       const c10::AliasInfo* alias = arguments[place].alias_info();
       instance().collect(torch::jit::peek(*stack, place, arguments.size()),
                          alias && alias->isWrite(), uses);
+    }
+
+    static const c10::OperatorName copy{"aten::copy_", ""};
+    if (op.operator_name() == copy && !uses.empty()) {
+      const at::Tensor& source = torch::jit::peek(*stack, 1, arguments.size()).toTensor();
+      if (!source.key_set().has(watched_key)) uses.front().tensors.front().assigned = source;
     }
 
     const c10::impl::ExcludeDispatchKeyGuard unwatched(watched_key);
@@ -265,6 +276,15 @@ void set_watched(const at::Tensor& tensor, bool is_watched) {
   Watchers::instance();
   c10::DispatchKeySet& keys = tensor.unsafeGetTensorImpl()->*&KeysOfTensor::key_set_;
   keys = is_watched ? keys.add(watched_key) : keys.remove(watched_key);
+}
+
+void set_mark(const at::Tensor& tensor, std::uint64_t mark) {
+  tensor.unsafeGetTensorImpl()->set_backend_meta(c10::make_intrusive<Mark>(mark));
+}
+
+std::optional<std::uint64_t> mark_of(const at::Tensor& tensor) {
+  const auto* mark = dynamic_cast<const Mark*>(tensor.unsafeGetTensorImpl()->get_backend_meta());
+  return mark ? std::optional(mark->value) : std::nullopt;
 }
 
 void add_node_hook(GraphNode& node, std::unique_ptr<NodeHook> hook) {

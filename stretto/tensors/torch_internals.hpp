@@ -46,6 +46,8 @@ void detach_memory(const at::Storage& storage, const std::string& message);
 struct TensorUse {
   at::Tensor tensor;
   bool writes = false;
+  /// If the operator is copy_ and writes this: its source, unless that is watched too.
+  at::Tensor assigned;
 };
 
 struct Interception {
@@ -62,6 +64,9 @@ using StorageWatcher = std::function<Interception(const std::vector<TensorUse>&)
 void set_watcher(const at::Storage& storage, StorageWatcher watcher);
 /// Views that are taken of it from now on, `data()` included, inherit this.
 void set_watched(const at::Tensor& tensor, bool is_watched);
+/// `data()`, `detach()` and `set_data()` pass the mark on. Other views have none.
+void set_mark(const at::Tensor& tensor, std::uint64_t mark);
+std::optional<std::uint64_t> mark_of(const at::Tensor& tensor);
 
 // The autograd graph.
 

@@ -141,6 +141,8 @@ class Collectives {
   /// that one that makes a further call gets an error at once. Ready when all calls have completed
   /// and matched.
   virtual Future<> close() = 0;
+  /// Tells the same to all groups but those of these members, and to peers that send or receive.
+  virtual void leave_all_but(std::vector<std::vector<Rank>> groups) = 0;
 };
 
 }  // namespace stretto::detail::inline transports

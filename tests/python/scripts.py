@@ -126,8 +126,38 @@ def simply_ends(how):
     if world.rank == 0 or how == "saves":
         torch.save(model.state_dict(), io.BytesIO())
         print("saved", int(optimizer.state[model.gain]["step"]))
+    elif how == "lists":
+        model.gain.tolist()
     elif how == "exits":
         sys.exit(3)
+
+
+def ends_while_awaited(how):
+    """Rank 1's script ends, and rank 0 waits for it in a call that no engine makes."""
+    world = stretto.join()
+    stretto.wrap(Net())
+    if world.rank == 0:
+        world.receive(torch.zeros(1), 1) if how == "receive" else world.subset([0, 1]).barrier()
+
+
+def ends_in_two_groups():
+    """Rank 0 has nothing to do. Rank 1 waits for rank 2, which needs rank 0 for its step."""
+    world = stretto.join()
+    engines = {}
+    for ranks in [(0, 1), (0, 2)]:
+        if world.rank in ranks:
+            model = Net()
+            optimizer = torch.optim.SGD(model.parameters())
+            engines[ranks] = stretto.wrap(model, optimizer, world=world.subset(ranks))
+    if world.rank == 1:
+        world.receive(torch.zeros(1), 2)
+    if world.rank > 0:
+        model(rows(0)).mean().backward()
+        optimizer.step()
+        print("stepped", engines[0, world.rank].last_step.step)
+    if world.rank == 2:
+        world.send(torch.zeros(1), 1)
+    return engines
 
 
 def interrupted():

@@ -92,11 +92,26 @@ def test_a_script_that_simply_ends_serves_the_ranks_that_go_on(run):
 
 @pytest.mark.parametrize(
     ("how", "report"),
-    [("exits", "rank 1 left the job where rank 0"), ("saves", "which the copy lacks")],
+    [
+        ("exits", "rank 1 left the job where rank 0"),
+        ("saves", "which the copy lacks"),
+        ("lists", "which the copy lacks"),
+    ],
 )
 def test_a_rank_that_exits_or_saves_too_soon_fails_the_job(run, how, report):
     result = run(2, "scripts.py", "simply_ends", how)
     assert result.returncode != 0 and report in result.stderr, result.stderr
+
+
+@pytest.mark.parametrize("how", ["receive", "barrier"])
+def test_a_rank_that_waits_for_one_whose_script_has_ended_is_told(run, how):
+    result = run(3, "scripts.py", "ends_while_awaited", how)
+    assert result.returncode == 1 and "left the job" in result.stderr, result.stderr
+
+
+def test_a_script_that_ends_serves_all_of_its_groups_at_once(run):
+    result = run(3, "scripts.py", "ends_in_two_groups")
+    assert (result.returncode, result.stdout.count("stepped 1")) == (0, 2), result.stderr
 
 
 def test_checkpointers_on_subsets_go_back_to_one_step(run, tmp_path):

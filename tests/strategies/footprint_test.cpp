@@ -1,6 +1,9 @@
 // What a rank holds, as malloc counts it, and what it sends, against ZeRO's formulas.
+#include <thread>
+
 #include <malloc.h>
 
+#include "stretto/strategies/engine/engine_access.hpp"
 #include "stretto/tensors/rank_context.hpp"
 #include "tests/strategies/harness.hpp"
 
@@ -47,6 +50,22 @@ struct Footprint {
   double sent_bytes = 0;
 };
 
+// A rank serves its shards until every peer has dropped its engine too.
+void drop_and_await_shards(std::optional<Engine>& engine) {
+  detail::ShardedModel& model = detail::EngineAccess::model(engine.value());
+  std::vector<c10::weak_intrusive_ptr<c10::StorageImpl>> shards;
+  shards.reserve(model.table().flats.size());
+  for (std::size_t flat = 0; flat < model.table().flats.size(); ++flat) {
+    shards.push_back(model.weights().master(flat).storage().getWeakStorageImpl());
+  }
+  engine.reset();
+  const auto deadline = std::chrono::steady_clock::now() + std::chrono::minutes(1);
+  while (!std::ranges::all_of(shards, [](const auto& each) { return each.expired(); })) {
+    ASSERT_LT(std::chrono::steady_clock::now(), deadline) << "the shards were never freed";
+    std::this_thread::yield();
+  }
+}
+
 Footprint measure(const World& world, const Optimizer& optimizer, const EngineOptions& options,
                   int trained_blocks = blocks) {
   Footprint footprint;
@@ -59,7 +78,8 @@ Footprint measure(const World& world, const Optimizer& optimizer, const EngineOp
   }
   world.barrier();
   const double before = heap_bytes();
-  Engine engine(world, model, optimizer, options);
+  std::optional<Engine> held;
+  Engine& engine = held.emplace(world, model, optimizer, options);
   for (int step = 0; step < 2; ++step) {
     const double sent = sent_bytes(world);
     engine.backward(loss_of(engine.forward({rows(1, 0, features)})[0]), 1);
@@ -69,6 +89,7 @@ Footprint measure(const World& world, const Optimizer& optimizer, const EngineOp
   }
   footprint.held_bytes = heap_bytes() - before;
   footprint.peak_bytes -= before;
+  drop_and_await_shards(held);
   return footprint;
 }
 

@@ -69,6 +69,48 @@ TEST(WatchedTensors, AUnitWritesToItsOwnWeight) {
   expect_on_every_layout({.build = build});
 }
 
+TEST(WatchedTensors, AUnitThatIsCalledTwiceInsideAnotherKeepsBothWrites) {
+  const Build shrinking = [](Piece& unit) -> Piece::Forward {
+    return [layer = unit.linear("layer"), weight = named(unit, "layer.weight")](auto x) {
+      weight.data().mul_(0.5);
+      return layer(x);
+    };
+  };
+  const Build outer = [&](Piece& unit) {
+    const Piece::Forward inner = unit.unit("inner", shrinking);
+    return in_turn({inner, unit.block("b"), unit.block("c"), inner});
+  };
+  const Build build = [&](Piece& net) { return net.unit("outer", outer); };
+  on_ranks(2, [&](World& world) {
+    const auto plain = make(build);
+    const auto net = make(build);
+    Engine engine(world, *net, Sgd{});
+    const at::NoGradGuard no_grad;
+    EXPECT_TRUE(net->forward(rows(2, 0)).allclose(plain->forward(rows(2, 0))));
+    const std::string name = "outer.inner.layer.weight";
+    EXPECT_TRUE(engine.get_parameter(name).equal(named(*plain, name)));
+  });
+}
+
+TEST(WatchedTensors, SetDataTakesAViewOfTheParameterButNotOneThatItHasReplaced) {
+  on_ranks(2, [](World& world) {
+    for (const Sharding sharding : all_modes) {
+      const auto net = make([](Piece& own) -> Piece::Forward { return own.linear("square"); });
+      Engine engine(world, *net, Sgd{}, {.sharding = sharding});
+      const at::Tensor weight = named(*net, "square.weight");
+      const at::Tensor before = engine.get_parameter("square.weight");
+      const at::Tensor kept = weight.data();
+      weight.set_data(kept.t());
+      EXPECT_TRUE(engine.get_parameter("square.weight").equal(before.t()));
+      const auto is_refused = ThrowsMessage<UsageError>(HasSubstr("before set_data"));
+      EXPECT_THAT([&] { kept.sum(); }, is_refused);
+      EXPECT_THAT([&] { weight.set_data(kept); }, is_refused);
+      weight.set_data(before);
+      EXPECT_TRUE(engine.get_parameter("square.weight").equal(before));
+    }
+  });
+}
+
 TEST(WatchedTensors, TorchLoadAndSetDataReachTheEngine) {
   const auto loading = [](Piece& net, Notes& notes) {
     if (notes.step == 1) {
@@ -96,6 +138,25 @@ TEST(WatchedTensors, AWriteKeepsThePrecisionOfTheMastersThatItLeavesAlone) {
   });
 }
 
+TEST(WatchedTensors, LoadingGivesTheMastersAllTheirBits) {
+  on_ranks(2, [](World& world) {
+    for (const Sharding sharding : all_modes) {
+      const auto plain = make(three_blocks);
+      for (const at::Tensor& each : plain->parameters()) each.data().mul_(1.001);
+      const auto net = make(three_blocks);
+      Engine engine(world, *net, Sgd{}, {.sharding = sharding, .precision = Precision::bf16});
+      std::stringstream file;
+      torch::save(plain, file);
+      torch::serialize::InputArchive archive;
+      archive.load_from(file);
+      net->load(archive);
+      for (const auto& each : plain->named_parameters()) {
+        EXPECT_TRUE(engine.get_parameter(each.key()).equal(*each)) << each.key();
+      }
+    }
+  });
+}
+
 TEST(WatchedTensors, RanksThatWriteDifferentValuesAreNamed) {
   const auto report = AllOf(HasSubstr("rank 0 wrote to \"b.up.bias\""), HasSubstr("rank 1 wrote"));
   fails_on_ranks(2, report, [](World& world) {
@@ -116,6 +177,22 @@ TEST(WatchedTensors, AGradientThatOutlastsItsStepIsNotTheNextOnes) {
     EXPECT_FALSE(named(*net, "head.bias").grad().defined());
     engine.backward(loss_of(net->forward(rows(2, 1))), 2);
     EXPECT_THAT([&] { kept.sum(); }, ThrowsMessage<c10::Error>(HasSubstr("has been cleared")));
+    engine.step();
+  });
+}
+
+TEST(WatchedTensors, AGradientThatIsClearedOrReplacedAloneIsNotTheNextOne) {
+  on_ranks(2, [](World& world) {
+    const auto net = make(three_blocks);
+    Engine engine(world, *net, Sgd{});
+    engine.backward(loss_of(net->forward(rows(2, 0))), 2);
+    const Tensors kept{named(*net, "head.bias").grad(), named(*net, "b.up.bias").grad()};
+    named(*net, "head.bias").mutable_grad().reset();
+    named(*net, "b.up.bias").mutable_grad() = 2 * kept[1];
+    engine.backward(loss_of(net->forward(rows(2, 1))), 2);
+    for (const at::Tensor& each : kept) {
+      EXPECT_THAT([&] { each.sum(); }, ThrowsMessage<c10::Error>(HasSubstr("has been cleared")));
+    }
     engine.step();
   });
 }

@@ -117,6 +117,17 @@ TEST_P(CallLogContract, ACallAfterAnyMemberLeftFailsWhateverTheOthersDo) {
   }
 }
 
+TEST_P(CallLogContract, ARankMayStayInSomeGroupsAsItLeavesTheOthers) {
+  Cluster cluster(GetParam(), 3);
+  cluster.run([](Member& self) {
+    if (self.rank == 0) self.collectives->leave_all_but({self.everyone().members});
+    return self.collectives->barrier(self.everyone(), {});
+  });
+  EXPECT_EQ(cluster.wait(cluster.start(
+                2, [](Member& self) { return self.collectives->barrier(Group{{0, 2}}, {}); })),
+            "ranks diverged: rank 2 called barrier where rank 0 left the job");
+}
+
 TEST_P(CallLogContract, JoinsStandOutsideIt) {
   Cluster(GetParam(), 3).run([](Member& self) -> Future<> {
     Future<> join;

@@ -79,6 +79,9 @@ class Staged final : public Collectives {
   CallLog& call_log() override { return real_->call_log(); }
   FlightRecorder& recorder() override { return real_->recorder(); }
   std::uint64_t sent_bytes() const override { return real_->sent_bytes(); }
+  void leave_all_but(std::vector<std::vector<Rank>> groups) override {
+    real_->leave_all_but(std::move(groups));
+  }
   Future<> close() override {
     co_await last_;
     co_await real_->close();

@@ -174,6 +174,9 @@ struct RankRuntime::Parts {
   // The others may go on for hours, in groups without this rank. If they lose rank 0, they lose
   // the heartbeats too, and only their timeouts are left.
   void leave_without_the_others() {
+    // Leaving may have opened a connection. A peer that finds it half open, and this rank gone,
+    // gets an error from UCX.
+    work->users.submit([this] { return work->fabric->flush(); }).wait_for(linger);
     const Promise<> all_have_left;
     barrier({.last = true}).then([all_have_left] { all_have_left.fulfil(); });
     const Future<> over = unless_failed(work->system.ended(), all_have_left.future());

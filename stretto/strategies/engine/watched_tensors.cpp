@@ -24,6 +24,11 @@ Index parameter_under(const at::Tensor& view, const FlatParameter& flat,
   return *std::ranges::upper_bound(flat.parameters, offset, {}, end_of);
 }
 
+bool is_same_view(const at::Tensor& one, const at::Tensor& other) {
+  return lies_in(one, other.storage()) && one.storage_offset() == other.storage_offset() &&
+         one.sizes() == other.sizes() && one.strides() == other.strides();
+}
+
 std::string gradient_of(const Parameter& parameter) {
   return fmt::format("the gradient of {:?}", parameter.info.name);
 }
@@ -35,15 +40,29 @@ WatchedTensors::WatchedTensors(ShardedModel& model, const AutogradHooks& hooks)
       hooks_(hooks),
       context_(model.context()),
       table_(context_.table),
+      replacements_(table_.parameters.size()),
       gradients_(table_.parameters.size()),
       is_shown_(gradients_.size()) {
   for (Index flat = 0; flat < table_.flats.size(); ++flat) {
     set_watcher(model.weights().storage(flat),
                 [this, flat](const auto& uses) { return use_weights(flat, uses); });
   }
-  for (const Parameter& parameter : table_.parameters) {
-    for (const at::Tensor& handle : parameter.handles) set_watched(handle, true);
+  for (Index index = 0; index < table_.parameters.size(); ++index) {
+    for (const at::Tensor& handle : table_.parameters[index].handles) watch(index, handle);
   }
+}
+
+void WatchedTensors::watch(Index index, const at::Tensor& handle) {
+  set_watched(handle, true);
+  set_mark(handle, replacements_[index]);
+}
+
+// In one process it would still have the old values, and here those are gone.
+void WatchedTensors::expect_current(Index index, const at::Tensor& view) const {
+  if (mark_of(view).value_or(replacements_[index]) == replacements_[index]) return;
+  throw UsageError(fmt::format(
+      "this tensor was taken from {:?} before set_data gave that other values: keep a clone()",
+      table_.parameters[index].info.name));
 }
 
 WatchedTensors::~WatchedTensors() {
@@ -71,16 +90,21 @@ Interception WatchedTensors::use_weights(Index flat, const std::vector<TensorUse
   Weights& weights = model_.weights();
   const FlatParameter& entry = table_.flats[flat];
   const bool has_memory = !weights.is_sharded(entry.unit) || weights.is_unsharded(entry.unit);
-  if (has_memory && !has_write(uses)) return {};
+  if (has_memory && !has_write(uses) && !has_replaced_ && unstored_.empty()) return {};
 
   std::set<Index> used;
-  std::set<Index> written;
-  for (const auto& [tensor, writes] : uses) {
+  /// With what is assigned to all of it, if that is more exact than the compute type.
+  std::map<Index, at::Tensor> written;
+  for (const auto& [tensor, writes, assigned] : uses) {
     const Index index = *used.insert(parameter_under(tensor, entry, table_)).first;
-    if (writes) written.insert(index);
+    expect_current(index, tensor);
+    if (!writes) continue;
+    const bool is_exact = assigned.defined() && entry.master_type != entry.compute_type &&
+                          is_same_view(tensor, weights.view_of(index));
+    written[index] = is_exact ? assigned.expand_as(tensor) : at::Tensor();
   }
   if (!written.empty()) {
-    const std::string& name = table_.parameters[*written.begin()].info.name;
+    const std::string& name = table_.parameters[written.begin()->first].info.name;
     expect_whole_model(fmt::format("write to {:?}", name));
     if (is_in_backward()) {
       throw UsageError(fmt::format(
@@ -92,19 +116,26 @@ Interception WatchedTensors::use_weights(Index flat, const std::vector<TensorUse
   }
 
   Interception result;
-  if (!has_memory) {
-    result.memory = at::empty({entry.count}, context_.on_device(entry.compute_type));
-    for (const Index index : used) {
-      const auto newer = unstored_.find(index);
+  if (!has_memory) result.memory = at::empty({entry.count}, context_.on_device(entry.compute_type));
+  for (const Index index : used) {
+    const auto newer = unstored_.find(index);
+    if (!has_memory) {
       table_.parameters[index]
           .range.of(result.memory)
           .copy_(newer == unstored_.end() ? weights.fetch(index) : newer->second);
+    } else if (newer != unstored_.end() && weights.is_sharded(entry.unit)) {
+      // The unit may have been gathered again since the write.
+      weights.view_of(index).view(-1).copy_(newer->second);
     }
   }
-  result.after = [this, &weights, written, memory = result.memory] {
-    for (const Index index : written) {
-      unstored_[index] = memory.defined() ? table_.parameters[index].range.of(memory)
-                                          : weights.view_of(index).flatten().clone();
+  result.after = [this, &weights, written, memory = result.memory, type = entry.master_type] {
+    for (const auto& [index, exact] : written) {
+      if (exact.defined()) {
+        unstored_[index] = at::empty(exact.sizes(), context_.on_device(type)).copy_(exact).view(-1);
+      } else {
+        unstored_[index] = memory.defined() ? table_.parameters[index].range.of(memory)
+                                            : weights.view_of(index).flatten().clone();
+      }
     }
     if (!written.empty() && hooks_.is_idle()) after_units();
   };
@@ -168,17 +199,19 @@ void WatchedTensors::show_gradient(Index index) {
 
 void WatchedTensors::hide_gradients() {
   shows_all_ = false;
-  for (Index index = 0; index < gradients_.size(); ++index) {
-    const Parameter& parameter = table_.parameters[index];
-    for (const at::Tensor& handle : parameter.handles) handle.mutable_grad().reset();
-    is_shown_[index] = false;
-    at::Tensor& gradient = gradients_[index];
-    if (!gradient.defined() || (gradient.use_count() == 1 && gradient.storage().unique())) continue;
-    // The program has kept it, and must not find the next step's values there.
-    set_watcher(gradient.storage(), {});
-    detach_memory(std::exchange(gradient, {}).storage(),
-                  gradient_of(parameter) + " has been cleared: clone it before the step");
-  }
+  for (Index index = 0; index < gradients_.size(); ++index) retire_gradient(index);
+}
+
+void WatchedTensors::retire_gradient(Index index) {
+  const Parameter& parameter = table_.parameters[index];
+  for (const at::Tensor& handle : parameter.handles) handle.mutable_grad().reset();
+  is_shown_[index] = false;
+  at::Tensor& gradient = gradients_[index];
+  if (!gradient.defined() || (gradient.use_count() == 1 && gradient.storage().unique())) return;
+  // The program has kept it, and must not find newer values there.
+  set_watcher(gradient.storage(), {});
+  detach_memory(std::exchange(gradient, {}).storage(),
+                gradient_of(parameter) + " has been cleared or replaced: keep a clone()");
 }
 
 void WatchedTensors::catch_up() {
@@ -201,8 +234,8 @@ void WatchedTensors::take_replaced_weights() {
                         "Engine::copy_to, and give the copy to a new engine",
                         name));
       }
-      if (lies_in(handle, weights.storage(parameter.flat))) continue;
       const at::Tensor& own = weights.view_of(index);
+      if (is_same_view(handle, own)) continue;
       if (handle.sizes() != own.sizes() || !handle.options().type_equal(own.options())) {
         throw UsageError(fmt::format(
             "parameter {:?} has another shape, type or device than the engine gave it: change "
@@ -211,8 +244,12 @@ void WatchedTensors::take_replaced_weights() {
       }
       expect_whole_model(fmt::format("replace {:?}", name));
       const at::Tensor whole = handle.detach().clone(at::MemoryFormat::Contiguous).flatten();
-      handle.set_data(own);
-      set_watched(handle, true);
+      ++replacements_[index];
+      has_replaced_ = true;
+      for (const at::Tensor& each : parameter.handles) {
+        each.set_data(own);
+        watch(index, each);
+      }
       write(index, false, whole);
     }
   }
@@ -228,11 +265,12 @@ void WatchedTensors::take_replaced_gradients() {
     keeps_any |= gradient.defined();
     if (!gradient.defined()) {
       if (is_shown_[index]) cleared.parameters.push_back(index);
-    } else if (!is_shown_[index] || !lies_in(gradient, gradients_[index].storage())) {
+    } else if (!is_shown_[index] || !is_same_view(gradient, gradients_[index])) {
       expect_whole_model("replace " + gradient_of(parameter));
       const at::Tensor whole =
           at::empty(parameter.shape, context_.on_device(table_.flats[parameter.flat].master_type));
       write(index, true, whole.copy_(gradient.to_dense()).flatten());
+      retire_gradient(index);
       show_gradient(index);
     }
   }
@@ -260,7 +298,8 @@ void WatchedTensors::log(const watched_ops::Any& op, std::string words) {
 
 void WatchedTensors::write(Index index, bool is_gradient, const at::Tensor& whole) {
   const Parameter& parameter = table_.parameters[index];
-  watched_ops::Store op{index, is_gradient};
+  watched_ops::Store op{index, is_gradient,
+                        whole.scalar_type() == table_.flats[parameter.flat].master_type};
   if (!model_.uneven_join().is_alone()) {
     const at::Tensor bytes = download(context_.rank_context, whole);
     op.checksum = hash_bytes({static_cast<const char*>(bytes.const_data_ptr()), bytes.nbytes()});
@@ -279,7 +318,7 @@ void WatchedTensors::store(const watched_ops::Store& op, at::Tensor whole) {
   const FlatParameter& flat = table_.flats[parameter.flat];
   if (!whole.defined()) {
     whole = at::empty({parameter.range.count},
-                      context_.on_device(op.is_gradient ? flat.master_type : flat.compute_type));
+                      context_.on_device(op.is_exact ? flat.master_type : flat.compute_type));
   }
   if (op.source) context_.mesh.data.broadcast(whole, *op.source);
   if (!op.is_gradient) return model_.weights().merge(op.parameter, whole);
@@ -302,9 +341,7 @@ void WatchedTensors::follow(const std::string& payload) {
     shows_all_ = false;
     for (const Index index : cleared->parameters) {
       model_.optimizer_step().reset_gradient(index, /*keeps_zeros=*/false);
-      for (const at::Tensor& handle : table_.parameters[index].handles)
-        handle.mutable_grad().reset();
-      is_shown_[index] = false;
+      retire_gradient(index);
     }
   } else {
     model_.optimizer_step().hand_out_gradients();

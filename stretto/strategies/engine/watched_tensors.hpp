@@ -27,6 +27,8 @@ struct ClearGradients {
 struct Store {
   Index parameter = 0;
   bool is_gradient = false;
+  /// Whether the values have the type of the master weights, and not the compute type.
+  bool is_exact = false;
   std::uint64_t checksum = 0;
   /// The data rank that sends the values, unless every rank has them.
   std::optional<int> source;
@@ -52,7 +54,10 @@ class WatchedTensors final : public Face {
   Interception use_gradient(Index index, const std::vector<TensorUse>& uses);
   void take_replaced_weights();
   void take_replaced_gradients();
+  void watch(Index index, const at::Tensor& handle);
+  void expect_current(Index index, const at::Tensor& view) const;
   void show_gradient(Index index);
+  void retire_gradient(Index index);
   void expect_whole_model(const std::string& subject) const;
 
   Turn join(const std::string& what, Urgency urgency, const watched_ops::Any& op, bool settles);
@@ -68,6 +73,9 @@ class WatchedTensors final : public Face {
   const ParameterTable& table_;
   /// What a running unit has written. It is stored once the outermost one has returned.
   std::map<Index, at::Tensor> unstored_;
+  /// By parameter: how often set_data() has replaced it. Its handles are marked with that.
+  std::vector<std::uint64_t> replacements_;
+  bool has_replaced_ = false;
   // By parameter: the tensor without memory that stands for its gradient, and whether its `grad`
   // should be that now.
   std::vector<at::Tensor> gradients_;

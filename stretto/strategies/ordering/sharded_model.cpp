@@ -60,9 +60,10 @@ ShardedModel::ShardedModel(const World& world, const Optimizer& optimizer,
       weights_(context_) {
   validate(optimizer, options);
   everyone_.log(settings_of(optimizer, options));
-  number_ = uneven_join_.add_engine(
-      {[this](const Op& op) { apply(op); },
-       [this] { return optimizer_step_ && optimizer_step_->has_worked(); }});
+  number_ =
+      uneven_join_.add_engine({[this](const Op& op) { apply(op); },
+                               [this] { return optimizer_step_ && optimizer_step_->has_worked(); },
+                               {context_.data_groups.shard_group, context_.data_groups.replicas}});
 }
 
 ShardedModel::~ShardedModel() {

@@ -1,6 +1,8 @@
 #include "stretto/strategies/ordering/uneven_join.hpp"
 
 #include <algorithm>
+#include <list>
+#include <mutex>
 #include <optional>
 
 namespace stretto::detail::inline strategies {
@@ -76,7 +78,74 @@ class JoinRound {
   std::shared_ptr<Promise<>> wake_ = std::make_shared<Promise<>>();
 };
 
+// Wakes a thread that waits for the first of several futures.
+class Alarm {
+ public:
+  Future<> set() {
+    const std::scoped_lock lock(mutex_);
+    return (rung_ = {}).future();
+  }
+  void ring() {
+    const std::scoped_lock lock(mutex_);
+    rung_.fulfil();
+  }
+
+ private:
+  std::mutex mutex_;
+  Promise<> rung_;
+};
+
 }  // namespace
+
+// One rank's wait for its turn, which may take several joins.
+class UnevenJoin::Wait {
+ public:
+  Wait(UnevenJoin& join, Urgency urgency, std::uint64_t fingerprint)
+      : join_(join),
+        urgency_(urgency),
+        wish_((static_cast<std::int64_t>(urgency) << urgency_shift) |
+              static_cast<std::int64_t>(fingerprint & fingerprint_mask)) {}
+
+  /// The entry to follow next, or nothing when it is time for leave(). What was logged before is
+  /// submitted first, so the loop sees the new position.
+  Future<std::optional<LogEntry>> next() {
+    const std::vector<Rank>& members = join_.members_;
+    if (!round_) {
+      const std::int64_t place =
+          std::ranges::find(members, join_.rank_context_.runtime().position().rank) -
+          members.begin();
+      own_ = {0, wish_ | ((last_place - place) << fingerprint_bits), wish_, -wish_,
+              join_.has_unsettled() ? 1 : 0};
+      round_ = std::make_shared<std::optional<JoinRound>>();
+    }
+    return join_.rank_context_.submit(
+        [members, round = round_, own = own_, urgency = urgency_](Collectives& collectives) {
+          if (!*round) round->emplace(collectives, members, own, urgency);
+          return (*round)->next();
+        });
+  }
+
+  /// Ends one join. Nothing if it is another rank's turn.
+  std::optional<Turn> leave() {
+    join_.log(checks::Joined{});
+    const JoinRound::Outcome all = std::exchange(round_, nullptr)->value().outcome();
+    const std::int64_t chosen = all.claim & ~(last_place << fingerprint_bits);
+    // Writers that differ all leave, so that the call log can name them.
+    if (urgency_ == Urgency::read ? chosen != wish_
+                                  : chosen >> urgency_shift != wish_ >> urgency_shift) {
+      return std::nullopt;
+    }
+    return Turn{static_cast<int>(last_place - ((all.claim >> fingerprint_bits) & last_place)),
+                all.wish == -all.negated_wish, all.has_unsettled != 0};
+  }
+
+ private:
+  UnevenJoin& join_;
+  const Urgency urgency_;
+  const std::int64_t wish_;
+  JoinRound::Outcome own_{};
+  std::shared_ptr<std::optional<JoinRound>> round_;
+};
 
 UnevenJoin& UnevenJoin::of(const World& world) {
   RankContext& rank_context = *WorldAccess::rank_context(world);
@@ -87,6 +156,8 @@ UnevenJoin& UnevenJoin::of(const World& world) {
 }
 
 std::uint64_t UnevenJoin::add_engine(Member engine) {
+  groups_.insert(members_);
+  groups_.insert(engine.groups.begin(), engine.groups.end());
   engines_.emplace(engines_added_, std::move(engine));
   return engines_added_++;
 }
@@ -115,54 +186,59 @@ void UnevenJoin::verify() {
       [](Collectives& collectives) { return collectives.call_log().verified(); }));
 }
 
+bool UnevenJoin::has_unsettled() const {
+  return std::ranges::any_of(engines_, [](auto& each) { return each.second.has_unsettled(); });
+}
+
 Turn UnevenJoin::join(const std::string& method, Urgency urgency, std::uint64_t fingerprint) {
-  const auto follow_or_fail = [&](LogEntry entry) {
-    if (follow(std::move(entry))) return true;
-    // The call log reports both ranks.
-    log(checks::CannotFollow{method});
-    verify();
-    return false;
-  };
-  const std::optional<Turn> turn = take_turn(urgency, fingerprint, follow_or_fail);
-  invariant(turn.has_value(), "the call log reports entries that differ");
-  return turn.value();
-}
-
-void UnevenJoin::join_to_leave(bool follows) {
-  take_turn(Urgency::leave, 0, [&](LogEntry entry) { return follows && follow(std::move(entry)); });
-}
-
-std::optional<Turn> UnevenJoin::take_turn(Urgency urgency, std::uint64_t fingerprint,
-                                          const std::function<bool(LogEntry)>& on_entry) {
-  const auto has_unsettled = [this] {
-    return std::ranges::any_of(engines_, [](auto& each) { return each.second.has_unsettled(); });
-  };
   if (is_alone()) return Turn{.has_unsettled = has_unsettled()};
-  const std::int64_t place =
-      std::ranges::find(members_, rank_context_.runtime().position().rank) - members_.begin();
-  const std::int64_t wish = (static_cast<std::int64_t>(urgency) << urgency_shift) |
-                            static_cast<std::int64_t>(fingerprint & fingerprint_mask);
+  Wait wait(*this, urgency, fingerprint);
   while (true) {
-    const JoinRound::Outcome own{0, wish | ((last_place - place) << fingerprint_bits), wish, -wish,
-                                 has_unsettled() ? 1 : 0};
-    const auto round = std::make_shared<std::optional<JoinRound>>();
-    const auto next = [=, members = members_](Collectives& collectives) {
-      if (!*round) round->emplace(collectives, members, own, urgency);
-      return (*round)->next();
-    };
-    // What follow() logs is submitted before the next request, so the loop sees the new position.
-    while (auto entry = rank_context_.wait(rank_context_.submit(next))) {
-      if (!on_entry(std::move(*entry))) return std::nullopt;
+    while (auto entry = rank_context_.wait(wait.next())) {
+      if (follow(std::move(*entry))) continue;
+      // The call log reports both ranks.
+      log(checks::CannotFollow{method});
+      verify();
+      invariant(false, "the call log reports entries that differ");
     }
-    log(checks::Joined{});
-    const JoinRound::Outcome all = (*round)->outcome();
-    const std::int64_t chosen = all.claim & ~(last_place << fingerprint_bits);
-    // Writers that differ all leave, so that the call log can name them.
-    if (urgency == Urgency::read ? chosen == wish
-                                 : chosen >> urgency_shift == wish >> urgency_shift) {
-      return Turn{static_cast<int>(last_place - ((all.claim >> fingerprint_bits) & last_place)),
-                  all.wish == -all.negated_wish, all.has_unsettled != 0};
+    if (const std::optional<Turn> turn = wait.leave()) return *turn;
+  }
+}
+
+void UnevenJoin::join_to_leave(const std::vector<UnevenJoin*>& joins, bool follows) {
+  struct Open {
+    UnevenJoin& join;
+    Wait wait{join, Urgency::leave, 0};
+    Future<std::optional<LogEntry>> entry = wait.next();
+  };
+  const auto alarm = std::make_shared<Alarm>();
+  const auto ring = [alarm] { alarm->ring(); };
+  std::list<Open> open;
+  std::vector<std::vector<Rank>> groups;
+  for (UnevenJoin* join : joins) {
+    if (join->is_alone()) continue;
+    open.push_back({*join});
+    open.back().entry.on_ready(ring);
+    groups.insert(groups.end(), join->groups_.begin(), join->groups_.end());
+  }
+  if (open.empty()) return;
+  RankContext& rank_context = joins.front()->rank_context_;
+  rank_context.submit([groups](Collectives& collectives) { collectives.leave_all_but(groups); });
+  while (!open.empty()) {
+    const Future<> rung = alarm->set();
+    const auto first = std::ranges::find_if(open, [](Open& each) { return each.entry.ready(); });
+    if (first == open.end()) {
+      rank_context.wait(rung);
+      continue;
     }
+    if (const std::optional<LogEntry> entry = first->entry.get()) {
+      if (!follows || !first->join.follow(*entry)) return;
+    } else if (first->wait.leave()) {
+      open.erase(first);
+      continue;
+    }
+    (first->entry = first->wait.next()).on_ready(ring);
+    open.splice(open.end(), open, first);
   }
 }
 

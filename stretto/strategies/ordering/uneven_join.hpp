@@ -38,6 +38,7 @@
 
 #include <functional>
 #include <map>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -71,6 +72,8 @@ class UnevenJoin {
     /// Carries out an op that a peer has logged for this engine.
     std::function<void(const Op&)> apply;
     std::function<bool()> has_unsettled;
+    /// The other sets of ranks among which its ops make calls.
+    std::vector<std::vector<Rank>> groups;
   };
   /// Returns the engine's number, which is the same on every rank.
   std::uint64_t add_engine(Member engine);
@@ -87,15 +90,16 @@ class UnevenJoin {
   /// reports.
   Turn join(const std::string& method, Urgency urgency, std::uint64_t fingerprint = 0);
 
-  /// For a program that has ended, for as long as the others take. Every member calls it before it
-  /// leaves the job. It returns early if a peer does what this rank cannot follow, or without
-  /// `follows`, anything. Leaving then fails the job, with a report that names both.
-  void join_to_leave(bool follows);
+  /// For a program that has ended: waits in all of its joins at once, for as long as the others
+  /// take. Every member calls it before it leaves the job. It returns early if a peer does what
+  /// this rank cannot follow, or without `follows`, anything. Leaving then fails the job, with a
+  /// report that names both. A call in any other group fails it at once.
+  static void join_to_leave(const std::vector<UnevenJoin*>& joins, bool follows);
 
  private:
-  /// Nothing if `on_entry` has returned false.
-  std::optional<Turn> take_turn(Urgency urgency, std::uint64_t fingerprint,
-                                const std::function<bool(LogEntry)>& on_entry);
+  class Wait;
+
+  bool has_unsettled() const;
   /// False if the peer's program does something that this rank's does not.
   bool follow(LogEntry entry);
   void record(LogEntry entry);
@@ -104,6 +108,8 @@ class UnevenJoin {
   const std::vector<Rank> members_;
   std::map<std::uint64_t, Member> engines_;
   std::uint64_t engines_added_ = 0;
+  /// Of every engine that there has been.
+  std::set<std::vector<Rank>> groups_;
   bool has_logged_ = false;
 };
 

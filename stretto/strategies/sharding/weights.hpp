@@ -83,8 +83,8 @@ class Weights {
   /// For a program that can make no such write.
   void stop_absorbing() { absorbs_ = false; }
   void write(Index index, const at::Tensor& value);
-  /// Stores a share that every data rank has, flattened and in the compute type. The master keeps
-  /// its precision where it rounds to the same.
+  /// Stores a share that every data rank has, flattened. If it has the compute type, the master
+  /// keeps its precision where it rounds to the same.
   void merge(Index index, const at::Tensor& seen);
 
  private:

@@ -164,6 +164,11 @@ class OrderedCollectives final : public Collectives {
            (device_ ? device_->sent_bytes() : 0);
   }
 
+  void leave_all_but(std::vector<std::vector<Rank>> groups) override {
+    call_log_.leave_all_but(std::move(groups));
+    point_to_point_.leave();
+  }
+
   Future<> close() override {
     call_log_.leave();
     point_to_point_.leave();

@@ -91,7 +91,7 @@ Future<> RingCallLog::await_matches() {
 
 Future<> RingCallLog::append(const RingName& name, LogEntry entry) {
   parts_.loop.assert_on_loop();
-  if (has_left_) {
+  if (has_left(name)) {
     throw UsageError(
         fmt::format("rank {} {} after it left the job", parts_.rank, describe_entry(entry)));
   }
@@ -123,11 +123,29 @@ std::string RingCallLog::describe_neighbour(const RingName& name) {
 
 void RingCallLog::leave() {
   parts_.loop.assert_on_loop();
+  has_left_ = true;
+  announce_departure();
+}
+
+void RingCallLog::leave_all_but(std::vector<std::vector<Rank>> groups) {
+  parts_.loop.assert_on_loop();
+  stays_in_ = std::move(groups);
+  announce_departure();
+}
+
+bool RingCallLog::has_left(const RingName& name) const {
+  if (has_left_ || !stays_in_) return has_left_;
+  return name.topic == 0 && name.members.size() > 1 &&
+         std::ranges::find(*stays_in_, name.members) == stays_in_->end();
+}
+
+void RingCallLog::announce_departure() {
   std::vector<Rank> everyone(parts_.size);
   std::iota(everyone.begin(), everyone.end(), 0);
   ring_of({std::move(everyone)});
-  has_left_ = true;
-  for (auto& [name, ring] : rings_) note_departure(ring, {parts_.rank, ring.recorded});
+  for (auto& [name, ring] : rings_) {
+    if (has_left(name)) note_departure(ring, {parts_.rank, ring.recorded});
+  }
   send_batches();
 }
 
@@ -151,7 +169,7 @@ RingCallLog::Ring& RingCallLog::ring_of(const RingName& name) {
   ring.name = &key;
   ring.previous = members[(index + members.size() - 1) % members.size()];
   ring.next = members[(index + 1) % members.size()];
-  if (has_left_) note_departure(ring, {parts_.rank, 0});
+  if (has_left(name)) note_departure(ring, {parts_.rank, 0});
   return ring;
 }
 

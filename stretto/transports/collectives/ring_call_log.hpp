@@ -44,6 +44,8 @@ class RingCallLog final : public CallLog {
   std::string describe_neighbour(const RingName& name);
   /// This rank records nothing more.
   void leave();
+  /// It records only with these sets of members, and the transfers that their calls make.
+  void leave_all_but(std::vector<std::vector<Rank>> groups);
   /// Fails every wait, now and later.
   void end(const std::exception_ptr& cause);
 
@@ -81,6 +83,8 @@ class RingCallLog final : public CallLog {
   };
 
   Ring& ring_of(const RingName& name);
+  bool has_left(const RingName& name) const;
+  void announce_departure();
   Batch& batch_for(const Ring& ring);
   void send_batches();
   void on_batch(Batch batch);
@@ -101,6 +105,7 @@ class RingCallLog final : public CallLog {
   std::map<RingName, Batch> batches_;
   std::map<Rank, std::string> lost_;
   bool has_left_ = false;
+  std::optional<std::vector<std::vector<Rank>>> stays_in_;
   /// Nothing matches after this.
   bool has_failed_ = false;
   std::exception_ptr cause_;

@@ -37,7 +37,9 @@ def test_autocast_gives_the_numbers_of_autocast(sharding):
     both.check(2e-3)
 
 
-@pytest.mark.parametrize("when", ["model before", "model after", "units before", "units after"])
+@pytest.mark.parametrize(
+    "when", ["model before", "model after", "units before", "units after", "forward after"]
+)
 def test_compiled_code_runs_inside_units(when):
     torch.compiler.reset()
     operators = []
@@ -50,7 +52,10 @@ def test_compiled_code_runs_inside_units(when):
         if when.startswith("model"):
             return torch.compile(model, backend=backend)
         for block in model.blocks:
-            block.compile(backend=backend)
+            if when.startswith("units"):
+                block.compile(backend=backend)
+            else:
+                block.forward = torch.compile(block.forward, backend=backend)
         return model
 
     both = Twins()

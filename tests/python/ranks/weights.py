@@ -28,6 +28,8 @@ def read_everything(s):
         weight.T[2],
         weight.detach().numpy().copy(),
         weight.data.tolist(),
+        weight.tolist(),
+        weight.numpy(force=True).copy(),
         weight[0, 1].item(),
     )
     s.note(*torch.load(io.BytesIO(saved(s.model.layers.state_dict()))).values())
@@ -264,12 +266,16 @@ def test_a_model_moves_to_another_type_and_back(sharding):
     compare(run, optimizer=lambda model: torch.optim.Adam(model.parameters()), sharding=sharding)
 
 
-def test_one_rank_halves_the_model_after_training(world, sharding):
+@pytest.mark.parametrize("zeroes", [False, True])
+def test_one_rank_halves_the_model_after_training(world, sharding, zeroes):
     def run(s):
         s.backward()
         s.optimizer.step()
+        if zeroes:
+            s.optimizer.zero_grad(set_to_none=False)
         if s.is_first:
-            s.note(*s.model.half().state_dict().values())
+            before = s.model.state_dict()
+            s.note(*s.model.half().state_dict().values(), *before.values())
         if s.engine:
             world.barrier()
 
@@ -277,6 +283,33 @@ def test_one_rank_halves_the_model_after_training(world, sharding):
     run(plain), run(wrapped)
     if world.rank == 0:
         torch.testing.assert_close(wrapped.seen, plain.seen)
+
+
+def test_one_rank_converts_the_model_to_the_type_of_its_precision(world):
+    plain, s = Script(None), Script({"precision": "bf16"})
+    if world.rank == 0:
+        expect_same_bits(s.model.bfloat16().state_dict(), plain.model.bfloat16().state_dict())
+    world.barrier()
+
+
+class Halving(nn.Linear):
+    def forward(self, x):
+        self.weight.data.mul_(0.5)
+        return super().forward(x)
+
+
+def test_a_unit_that_is_called_twice_inside_another_keeps_both_writes():
+    def make():
+        torch.manual_seed(0)
+        twice = Halving(WIDTH, WIDTH)
+        between = [nn.Linear(WIDTH, WIDTH) for _ in range(3)]
+        return nn.ModuleList([nn.Sequential(twice, *between, twice)])
+
+    plain, model = make(), make()
+    stretto.wrap(model, units=(nn.Sequential, nn.Linear))
+    with torch.no_grad():
+        expect_same_bits(model[0](rows(0)), plain[0](rows(0)))
+    expect_same_bits(model[0][0].weight.clone(), plain[0][0].weight)
 
 
 def test_a_model_cannot_move_while_the_ranks_hold_its_gradient():
