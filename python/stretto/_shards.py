@@ -247,7 +247,7 @@ class Shards:
 
     @contextmanager
     def converting(self) -> Iterator[None]:
-        """Hides the gradients that have no more use, so that one rank can convert the model alone."""
+        """Hides gradients that have no more use, so that one rank can convert the model alone."""
         before, self.is_converting = self.is_converting, True
         try:
             yield

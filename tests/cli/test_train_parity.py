@@ -81,7 +81,7 @@ def test_every_sharding_with_uneven_microbatches(train, sgd, sharding):
 
 
 @pytest.mark.parametrize(
-    ("ranks", "layout"), [(3, ""), (4, "--tensor 2"), (4, "--pipeline 2 --sharding ddp")]
+    ("ranks", "layout"), [(3, ""), (3, "--tensor 3"), (4, "--pipeline 2 --sharding ddp")]
 )
 def test_muon(train, adamw, ranks, layout):
     muon = replace(adamw, optimizer="muon", lr=3e-3)

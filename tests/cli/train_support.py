@@ -174,7 +174,7 @@ class MuonAndAdamW:
 
     def step(self):
         # In fp32, `stretto train` does not round the matrices that it orthogonalises.
-        with mock.patch.object(torch.Tensor, "bfloat16", torch.clone):
+        with mock.patch.object(torch.Tensor, "bfloat16", torch.Tensor.clone):
             self.muon.step()
         self.adamw.step()
 
