@@ -52,7 +52,7 @@ TEST(WatchedTensors, AWeightIsUsedOutsideItsUnitAndInAGradientPenalty) {
     const at::Tensor inputs = x.clone().requires_grad_();
     const at::Tensor loss = loss_of(net.forward(inputs));
     const at::Tensor slope = torch::autograd::grad({loss}, {inputs}, {}, true, true).front();
-    return loss + slope.square().sum() + 0.1 * x.size(0) * named(net, "b.up.weight").norm();
+    return loss + slope.square().sum() + 0.1 * named(net, "b.up.weight").norm() * x.size(0);
   }});
 }
 

@@ -164,7 +164,9 @@ void check_the_backend(World& world) {
   const auto backend = c10::make_intrusive<detail::TorchBackend>(
       std::make_shared<detail::BackendJob>(*store, world.rank(), world.size(), 2min), world.size(),
       2min);
-  const auto own = [&] { return torch::full({3}, 2.0F * world.rank(), world.device()); };
+  const auto own = [&] {
+    return torch::full({3}, static_cast<float>(2 * world.rank()), world.device());
+  };
 
   TensorVector averaged{own()};
   const auto future = backend->allreduce(averaged, {.reduceOp = c10d::ReduceOp::AVG})->getFuture();

@@ -21,8 +21,8 @@ namespace stretto::detail::inline actors {
 
 class Coordinator : public Actor {
  public:
-  void handle(control::Beat beat);
-  Future<control::JoinReply> handle(control::Join join);
+  virtual void handle(control::Beat beat);
+  virtual Future<control::JoinReply> handle(control::Join join);
   Future<> handle(control::JobBarrier barrier);
   Future<> handle(control::Fail failure);
   void handle(control::Committed progress);

@@ -49,7 +49,8 @@ BackendJob::BackendJob(c10d::Store& store, Rank rank, int size, Duration timeout
 
 BackendJob::~BackendJob() {
   // A forked child has none of the threads that the context's destructor would wait for.
-  if (is_forked()) static_cast<void>(new auto(std::pair(rank_context_, clear_store_)));
+  if (is_forked())
+    static_cast<void>(new (std::nothrow) auto(std::pair(rank_context_, clear_store_)));
   leave();
 }
 

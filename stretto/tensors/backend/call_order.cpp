@@ -42,7 +42,7 @@ void CallOrder::make_way_for(at::TensorList inputs, at::TensorList outputs) {
       return (each.is_written || held.is_written) && each.begin < held.end && held.begin < each.end;
     });
   };
-  const auto last = std::find_if(calls_.rbegin(), calls_.rend(), [&](const auto& call) {
+  const auto last = std::ranges::find_if(calls_.rbegin(), calls_.rend(), [&](const auto& call) {
     return std::ranges::any_of(call->extents, is_in_the_way);
   });
   if (last == calls_.rend()) return;

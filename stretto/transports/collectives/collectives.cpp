@@ -250,7 +250,7 @@ class OrderedCollectives final : public Collectives {
       for (TaggedTransfer& transfer : *transfers) transfer.tag = call.tag;
     }
     if (!is_logged(call.group.lane)) return {};
-    const Future<> matched =
+    Future<> matched =
         call_log_.append({call.group.members, call.group.identity},
                          {LogEntry::Kind::collective, std::move(signature), parts_.rank});
     if (call.operation != Operation::all_to_all) return matched;
