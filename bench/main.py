@@ -1,7 +1,7 @@
 """Measures Stretto and its peers in turn, and says which targets hold.
 
 It fails only if a contestant breaks down. FairScale and DeepSpeed take part only when they are
-asked for, and are then installed from PyPI under $STRETTO_CACHE.
+asked for. They and the trainers are installed from PyPI under $STRETTO_CACHE.
 """
 
 import argparse

@@ -23,12 +23,7 @@ STRETTO = BUILD / "bin/stretto"
 HEARTBEAT_TIMEOUT = "3600"
 # glibc keeps what is freed, in huge pages, rather than fault it in again at every step.
 TUNED_MALLOC = f"glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold={2**40}:glibc.malloc.hugetlb=1"
-# Listed with what they need, since pip would otherwise fetch a second PyTorch.
-PACKAGES = {
-    "fairscale": "fairscale==0.4.13",
-    "deepspeed": "deepspeed==0.20.3 einops hjson msgpack py-cpuinfo pydantic==2.14.4 "
-    "pydantic-core==2.50.5 annotated-types typing-inspection",
-}
+OF_LIBRARIES = ("fairscale", "deepspeed", "trainer")
 
 
 @dataclass(frozen=True)
@@ -121,18 +116,13 @@ def meeting_at(address: str) -> dict[str, str]:
 
 def installed(peer: str) -> list[Path]:
     """The folders of what a peer needs beyond PyTorch, which are filled on first use."""
-    library = peer.partition("-")[0]
-    if library not in PACKAGES:
+    if not peer.startswith(OF_LIBRARIES):
         return []
-    folder = Path(os.environ["STRETTO_CACHE"], "peers", library)
-    if not (folder / ".complete").exists():
-        pip = [sys.executable, "-m", "pip", "install", "--quiet", "--upgrade", f"--target={folder}"]
-        pip += ["--no-deps", "--no-build-isolation", *PACKAGES[library].split()]
-        result = subprocess.run(pip, capture_output=True, text=True, check=False)
-        if result.returncode:
-            raise Missing(f"pip could not install it: {result.stderr.strip()[-300:]}")
-        (folder / ".complete").touch()
-    return [folder]
+    words = [sys.executable, str(ROOT / "tools/libraries.py")]
+    result = subprocess.run(words, capture_output=True, text=True, check=False)
+    if result.returncode:
+        raise Missing(f"pip could not install it: {result.stderr.strip()[-300:]}")
+    return [Path(result.stdout.strip())]
 
 
 @dataclass(frozen=True)

@@ -136,6 +136,8 @@ def contests(flags: list[str]) -> dict[str, Contest]:
     always.append(Target("fsdp", "fsdp2-on-stretto", at_most=1))
     transport = Target("fsdp2-on-stretto", "fsdp2", at_most=0.8)
     stretto = Stretto(flags)
+    hugging_face = peers("trainer-plain-loop", "trainer-stretto", "trainer-ddp")
+    of_trainers = SETTINGS + "The model is the GPT-2 of transformers, and the loop its Trainer."
     return {
         "small": step_contest(
             "a step of 4 layers of width 128, on 6 samples of 64 tokens per rank",
@@ -186,6 +188,24 @@ def contests(flags: list[str]) -> dict[str, Contest]:
             [Target("fsdp", "fsdp2", at_most=1 / 2), Target("python-fsdp", "fsdp2", at_most=1)],
             rounds=1,
             settings=DATA_PARALLEL,
+        ),
+        "trainer": step_contest(
+            "a step of Trainer on the medium model, beside a plain loop under stretto.wrap",
+            MEDIUM,
+            hugging_face,
+            [
+                Target("trainer-stretto", "trainer-ddp", at_most=1),
+                Target("trainer-stretto", "trainer-plain-loop", at_most=1.05),
+            ],
+            of_trainers,
+        ),
+        "trainer-memory": Contest(
+            "a rank's peak memory in 4 medium steps of Trainer, above its peak with 1 tiny layer",
+            "MiB",
+            {name: partial(weighing, each) for name, each in hugging_face.items()},
+            [Target("trainer-stretto", "trainer-ddp", at_most=0.6)],
+            rounds=1,
+            settings=of_trainers,
         ),
         "snapshots": Contest(
             "the mean of 40 medium FSDP steps, with snapshots, as by default, and without",

@@ -23,7 +23,10 @@ RANKS_BUILD = Path(os.environ.get("STRETTO_RANKS_BUILD_DIR", BUILD))
 # the short ones fill the gaps at the end.
 LONGEST_FILES = [
     "install/test_install.py",
+    "trainers/test_trainers.py",
+    "trainers/test_other_libraries.py",
     "cli/test_train_endings.py",
+    "trainers/test_trainer_recovery.py",
     "python/test_ranks.py",
     "python/test_jobs.py",
     "backend/test_backend_calls.py",

@@ -21,6 +21,7 @@ NOT_INPUTS = {
     # pip's build compiles some of the tests' C++.
     "packaging": [*MANUAL, "tests/*.py", "!tests/conftest.py", "!tests/install/*"],
     "gpu-bundle": [*MANUAL, "examples/*", "tests/*"],
+    "trainers": ["*.md", "bench/*", "tests/*", "!tests/conftest.py", "!tests/trainers/*"],
 }
 BUILD_VARIABLES = ("CFLAGS", "CXXFLAGS", "LDFLAGS", "CUDA_HOME", "CUDA_PATH", "NCCL_ROOT")
 

@@ -15,7 +15,7 @@ from pathlib import Path
 import torch
 from torch import distributed
 
-from . import libraries, pytorch, wrapped
+from . import hugging_face, libraries, pytorch, wrapped
 from .gpt import Gpt
 from .llama import Llama
 from .models import load_model
@@ -42,7 +42,7 @@ PRECISIONS = {"fp32": None, "bf16": torch.bfloat16}
 
 def parse_flags() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("peer", choices=[*SHARDED, *PEERS])
+    parser.add_argument("peer", choices=[*SHARDED, *PEERS, *hugging_face.PEERS])
     parser.add_argument("--model", type=Path, required=True, help="a folder with a config.json")
     for name in ("--data", "--out"):
         parser.add_argument(name, type=Path, required=True)
@@ -80,9 +80,25 @@ def save(trainer: Trainer, step: int, file: Path) -> None:
     draft.replace(file)
 
 
+def is_last_rank() -> bool:
+    return int(os.environ["RANK"]) == int(os.environ["WORLD_SIZE"]) - 1
+
+
+def report(folder: Path, line: dict[str, float]) -> None:
+    if is_last_rank():
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+        with (folder / "metrics.jsonl").open("a") as metrics:
+            print(json.dumps(line | {"peak_rss_bytes": peak}), file=metrics)
+
+
 def main() -> None:
     flags = parse_flags()
     torch.set_num_threads(flags.threads)
+    text = torch.frombuffer(bytearray(flags.data.read_bytes()), dtype=torch.uint8)
+    samples = text.unfold(0, flags.seq_len + 1, flags.seq_len)
+    flags.out.mkdir(parents=True, exist_ok=True)
+    if flags.peer in hugging_face.PEERS:
+        return hugging_face.train(flags, samples[:, :-1].long(), partial(report, flags.out))
     if flags.peer.startswith("python-"):
         import stretto  # noqa: F401  Before a GPU is in use, as at the top of a user's script.
     device = join(flags.device, flags.backend)
@@ -97,27 +113,19 @@ def main() -> None:
         raise SystemExit(f"only {' and '.join(SHARDED)} take Llama, bf16 or --compile")
     else:
         trainer = PEERS[flags.peer](model, setup)
-    text = torch.frombuffer(bytearray(flags.data.read_bytes()), dtype=torch.uint8)
-    samples = text.unfold(0, flags.seq_len + 1, flags.seq_len)
     saved = flags.out / "state.pt"
     done = restore(trainer, saved) if flags.restartable and saved.exists() else 0
-    flags.out.mkdir(parents=True, exist_ok=True)
 
     for step in range(done + 1, flags.steps + 1):
         start = time.perf_counter()
         rows = torch.randint(len(samples), (flags.global_batch,))
         # Reading the loss waits for the device, and so for the whole step.
         loss = trainer.step(samples[rows].to(device, torch.long)).item()
-        seconds = time.perf_counter() - start
-        if distributed.get_rank() != distributed.get_world_size() - 1:
-            continue
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-        line = {"step": step, "loss": loss, "step_seconds": seconds, "peak_rss_bytes": peak}
+        line = {"step": step, "loss": loss, "step_seconds": time.perf_counter() - start}
         if device.type == "cuda":
             line["peak_gpu_bytes"] = trainer.peak_gpu_bytes()
-        with (flags.out / "metrics.jsonl").open("a") as metrics:
-            print(json.dumps(line), file=metrics)
-        if flags.restartable:
+        report(flags.out, line)
+        if flags.restartable and is_last_rank():
             save(trainer, step, saved)
     distributed.destroy_process_group()
 

@@ -57,6 +57,8 @@ void bind_world(py::module_& module) {
             detail::UnevenJoin::join_to_leave(joins, follows);
           },
           Released())
+      .def("may_restart",
+           [](const World& world) { return rank_context_of(world).runtime().may_restart(); })
       .def("members", &detail::WorldAccess::members)
       .def("fail",
            [](const World& world, const std::string& cause, bool is_misuse) {

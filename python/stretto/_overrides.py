@@ -37,7 +37,7 @@ NOT_THE_MODELS = (
 )
 
 
-def _adopt_if_wrapped(optimizer: Optimizer, *_: object) -> None:
+def adopt_if_wrapped(optimizer: Optimizer, *_: object) -> None:
     if "_stretto" in vars(optimizer):
         return
     for group in optimizer.param_groups:
@@ -56,10 +56,21 @@ def _watch_optimizers() -> None:
     @wraps(add_param_group)
     def add_and_adopt(optimizer: Optimizer, param_group: dict[str, Any]) -> None:
         add_param_group(optimizer, param_group)
-        _adopt_if_wrapped(optimizer)
+        adopt_if_wrapped(optimizer)
+
+    zero_grad = Optimizer.zero_grad
+
+    @wraps(zero_grad)
+    def clear_at_once(optimizer: Optimizer, set_to_none: bool = True) -> None:
+        """Libraries' stand-ins for an optimizer inherit this, and pass its attributes on."""
+        sharded = getattr(optimizer, "_stretto", None)
+        if sharded is None or sharded.optimizer is optimizer:
+            return zero_grad(optimizer, set_to_none)
+        sharded.optimizer.zero_grad(set_to_none)
 
     Optimizer.add_param_group = add_and_adopt  # type: ignore[method-assign, assignment]
-    register_optimizer_step_pre_hook(_adopt_if_wrapped)
+    Optimizer.zero_grad = clear_at_once  # type: ignore[method-assign, assignment]
+    register_optimizer_step_pre_hook(adopt_if_wrapped)
 
 
 def adopt(optimizer: Optimizer, engine: Engine) -> ShardedOptimizer:
@@ -150,7 +161,10 @@ def adapt_model(model: nn.Module, engine: Engine, dtype: torch.dtype | None) -> 
     def load_state_dict(
         _: Function, state_dict: Any, strict: bool = True, assign: bool = False
     ) -> Any:
-        return load_state_dict_result(*engine.load_state_dict(state_dict, strict))
+        missing, unexpected = engine.load_state_dict(state_dict, strict)
+        if not strict:  # As in PyTorch, that lists the absent keys of a tied weight too.
+            missing = [key for key in engine._entries()[1] if key not in state_dict]
+        return load_state_dict_result(missing, unexpected)
 
     def forward_in_pipeline(_: Function, input: Values) -> Values:
         if torch.is_grad_enabled():

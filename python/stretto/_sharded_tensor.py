@@ -138,7 +138,10 @@ class ShardedTensor(Tensor):
         return self.read().clone().__dlpack__(*args, **kwargs)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.copy().__reduce_ex__(protocol)
+        reduced = self.copy().__reduce_ex__(protocol)
+        if self.placed.kind == "state":
+            self._copy = None  # Its optimizer holds this object for good.
+        return reduced
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         return self.detach().clone()

@@ -1,4 +1,5 @@
-"""The examples in examples/python. tests/install runs first_trainer.py, from a wheel."""
+"""The examples in examples/python. tests/install runs first_trainer.py, from a wheel, and
+tests/trainers those that need other libraries."""
 
 import re
 import subprocess
@@ -14,23 +15,14 @@ ROOT = Path(__file__).parents[2]
 
 @pytest.fixture
 def losses_of(stretto):
-    def run(name, *arguments, flags=()):
-        launch = [stretto, "run", "-n2", "--threads=1", "--heartbeat-timeout=120", *flags, "--"]
+    def run(name, *arguments):
+        launch = [stretto, "run", "-n2", "--threads=1", "--heartbeat-timeout=120", "--"]
         words = [*launch, sys.executable, ROOT / f"examples/python/{name}.py", *arguments]
         result = subprocess.run(words, capture_output=True, text=True, timeout=600)
         assert result.returncode == 0, result.stdout + result.stderr
         return [float(each) for each in re.findall(r"loss (\S+)", result.stdout)]
 
     return run
-
-
-def test_the_fairscale_script_prints_the_same_losses_on_stretto(losses_of, tmp_path):
-    pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-build-isolation"]
-    subprocess.run([*pip, f"--target={tmp_path}", "fairscale==0.4.13"], check=True, timeout=600)
-    flags = [f"-xPYTHONPATH={tmp_path}", "-xGLOO_SOCKET_IFNAME=lo"]
-    before = losses_of("fairscale_before", flags=flags)
-    assert len(before) == 20 and before[-1] < before[0] / 10
-    assert losses_of("fairscale_after") == pytest.approx(before, abs=1e-4)
 
 
 def test_the_pipeline_learns(losses_of):

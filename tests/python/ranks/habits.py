@@ -25,6 +25,13 @@ def test_loading_sets_the_masters(sharding):
     expect_same_bits(both.engine.state_dict(), state)
 
 
+def test_a_tied_weight_loads_from_one_key_and_the_other_is_missing_as_in_pytorch():
+    both = Twins()
+    state = {key: x + 1 for key, x in Net().state_dict().items() if key != "blocks.2.up.weight"}
+    assert both.model.load_state_dict(state, False) == both.twin.load_state_dict(state, False)
+    both.check()
+
+
 def test_autocast_gives_the_numbers_of_autocast(sharding):
     both = Twins(sharding=sharding, units=Block)
     with torch.autocast("cpu"):

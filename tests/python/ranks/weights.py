@@ -67,6 +67,14 @@ def test_one_rank_reads_while_the_others_wait_elsewhere_and_have_dropped_the_mod
     distributed.destroy_process_group()
 
 
+def test_saving_an_optimizer_leaves_no_whole_copy_behind():
+    s = Script({})
+    s.train()
+    saved(s.optimizer.state_dict())
+    gc.collect()
+    assert all(x["momentum_buffer"].placed.copy[1]() is None for x in s.optimizer.state.values())
+
+
 @pytest.mark.parametrize("precision", [None, "bf16"])
 def test_a_saved_file_is_the_plain_one(sharding, precision):
     plain, s = (

@@ -1,0 +1,70 @@
+"""The GPT-2 of transformers: under its Trainer, on DDP or on Stretto, and in a plain loop."""
+
+import argparse
+import os
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .recipe import ADAMW, CLIP, adamw
+
+PEERS = ["trainer-ddp", "trainer-stretto", "trainer-plain-loop"]
+Report = Callable[[dict[str, float]], None]
+
+
+def train(flags: argparse.Namespace, samples: Tensor, report: Report) -> None:
+    import transformers
+
+    torch.manual_seed(0)
+    config = transformers.GPT2Config.from_pretrained(flags.model, use_cache=False)
+    model = transformers.GPT2LMHeadModel(config)
+    rows = flags.global_batch // int(os.environ["WORLD_SIZE"])
+    last = time.perf_counter()
+
+    def end_step(step: int) -> None:
+        nonlocal last
+        report({"step": step, "step_seconds": time.perf_counter() - last})
+        last = time.perf_counter()
+
+    if flags.peer == "trainer-plain-loop":
+        return plain_loop(model, samples, rows, flags.steps, end_step)
+
+    class Timer(transformers.TrainerCallback):
+        def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+            end_step(state.global_step)
+
+    arguments = transformers.TrainingArguments(
+        str(flags.out),
+        use_cpu=True,
+        max_steps=flags.steps,
+        per_device_train_batch_size=rows,
+        learning_rate=ADAMW["lr"],
+        save_strategy="no",
+        disable_tqdm=True,
+        ddp_find_unused_parameters=False,
+    )
+    data: Any = [{"input_ids": each, "labels": each} for each in samples]
+    trainer = transformers.Trainer(model, arguments, train_dataset=data, callbacks=[Timer()])
+    if flags.peer == "trainer-stretto":
+        import stretto
+
+        stretto.wrap_trainer(trainer)
+    trainer.train()
+
+
+def plain_loop(
+    model: nn.Module, samples: Tensor, rows: int, steps: int, end_step: Callable[[int], None]
+) -> None:
+    import stretto
+
+    optimizer = adamw(model)
+    stretto.wrap(model, optimizer, clip=CLIP, world=stretto.join("cpu"))
+    for step in range(1, steps + 1):
+        batch = samples[torch.randint(len(samples), (rows,))]
+        model(batch, labels=batch).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        end_step(step)
