@@ -132,6 +132,7 @@ void bind_checkpointer(py::module_& module) {
                  {std::move(get), std::move(set), is_per_rank, std::move(regroup)});
            })
       .def("restore", &Checkpointer::restore, Released())
+      .def("restore_again", &detail::CheckpointerAccess::restore_again, Released())
       .def("step", &Checkpointer::step, Released())
       .def("save", &Checkpointer::save, Released());
 }

@@ -27,6 +27,9 @@ OPTIONS = inspect.signature(wrap).parameters.keys() - _OF_PIPELINES - {"model", 
 
 def engine_of(model: nn.Module) -> Engine:
     """The engine of a model that a trainer has wrapped, as a `Checkpointer` needs it."""
+    # A wrapper may have put that off.
+    if wrap_now := getattr(type(model), "_wrap_now", None):
+        wrap_now(model)
     for slot in filter(None, map(slot_of, model.parameters())):
         assert isinstance(slot.shards.engine, Engine)
         return slot.shards.engine

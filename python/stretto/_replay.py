@@ -13,8 +13,9 @@ import sys
 import zlib
 from collections import deque
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 import torch
@@ -43,7 +44,8 @@ class RandomState:
 class Position:
     done: int
     passes: int = 0
-    # At the start of the pass: the global generators, and the loader's own.
+    # At the start of the pass: the workers' seed, the global generators, and the loader's own.
+    seed: int = 0
     start: RandomState | None = None
     generators: dict[str, Tensor] = field(default_factory=dict)
     # By the number of the batch that was loaded next.
@@ -62,8 +64,9 @@ class Replayed:
             if base is loader:
                 base = loader = copy.copy(loader)
             self._batches = vars(base)["batch_sampler"] = _Batches(base)
-        self._loader = loader
-        self._pass = Position(0)
+        self.original = loader
+        self.latest: Pass | None = None
+        self._passes = 0
         self._resumed: Position | None = None
         # Lightning looks for these without calling __getattr__.
         for name in ("state_dict", "load_state_dict"):
@@ -71,54 +74,74 @@ class Replayed:
                 vars(self)[name] = getattr(loader, name)
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(object.__getattribute__(self, "_loader"), name)
+        return getattr(object.__getattribute__(self, "original"), name)
 
     def __len__(self) -> int:
-        return len(self._loader)
+        return len(self.original)
 
-    def position(self, unused: int = 0) -> Position:
-        """In the present pass, before the last `unused` batches that it has handed out."""
-        recent = dict(self._batches.recent) if self._batches is not None else {}
-        now = self._pass
-        return replace(now, done=now.done - unused, passes=now.passes - 1, recent=recent)
+    def __iter__(self) -> "Pass":
+        self.latest = Pass(self, self._resumed)
+        self._resumed = None
+        return self.latest
 
     def next_pass(self) -> Position:
-        states = {path: each.get_state() for path, each in _generators(self._loader).items()}
-        return Position(0, self._pass.passes, RandomState(), states)
+        start = RandomState()
+        states = {path: each.get_state() for path, each in _generators(self.original).items()}
+        numbers = torch.cat([start.of_torch, *states.values()]).tolist()
+        seed = zlib.crc32(repr((numbers, self._passes, self._rank)).encode())
+        return Position(0, self._passes + 1, seed, start, states)
 
     def resume(self, position: Position) -> None:
         """The next pass goes on from there."""
         self._resumed = position
 
-    def __iter__(self) -> Iterator[Any]:
-        resumed, self._resumed = self._resumed or self.next_pass(), None
-        if resumed.start is None:
-            resumed = replace(self.next_pass(), done=resumed.done)
-        assert resumed.start is not None
-        before = RandomState()
-        resumed.start.restore()
-        for path, each in _generators(self._loader).items():
-            each.set_state(resumed.generators.get(path, each.get_state()))
-        now = self._pass = replace(resumed, passes=resumed.passes + 1)
 
-        skipped = 0
-        if self._batches is not None:
-            # The last one is loaded, since the library's loader may load the next beside it.
-            if resumed.done > 0 and len(self._batches) == len(self._loader):
-                skipped = resumed.done - 1
-            self._batches.begin(self._seed(now), skipped, resumed.recent)
-        batches = iter(self._loader)
-        if resumed.done > 0:
-            deque(islice(batches, resumed.done - skipped), maxlen=0)
-            before.restore()
-        for batch in batches:
-            now.done += 1
-            yield batch
+class Pass:
+    """One pass over a loader. It starts when its first batch is asked for."""
 
-    def _seed(self, start: Position) -> tuple[int, ...]:
-        assert start.start is not None
-        states = [start.start.of_torch, *start.generators.values()]
-        return zlib.crc32(bytes(torch.cat(states).tolist())), start.passes, self._rank
+    def __init__(self, loader: Replayed, resumed: Position | None) -> None:
+        self._loader = loader
+        self._at = resumed
+        self._batches: Iterator[Any] | None = None
+
+    def position(self, unused: int = 0) -> Position:
+        """Before the last `unused` batches that it has handed out."""
+        if self._at is None:
+            return self._loader.next_pass()
+        at, passes = self._at, max(self._at.passes, self._loader._passes)
+        return replace(at, done=at.done - unused, passes=passes, recent=dict(at.recent))
+
+    def __iter__(self) -> "Pass":
+        return self
+
+    def __next__(self) -> Any:
+        if self._batches is None:
+            self._batches = self._start()
+        batch = next(self._batches)
+        assert self._at is not None
+        self._at.done += 1
+        return batch
+
+    def _start(self) -> Iterator[Any]:
+        loader, sampler, before = self._loader.original, self._loader._batches, RandomState()
+        if self._at is None or self._at.start is None:
+            self._at = replace(self._loader.next_pass(), done=self._at.done if self._at else 0)
+        at, self._loader._passes = self._at, self._at.passes
+        assert at.start is not None
+        at.start.restore()
+        for path, each in _generators(loader).items():
+            each.set_state(at.generators.get(path, each.get_state()))
+
+        # The last one is loaded, since the library's loader may load the next beside it.
+        can_skip = at.done > 0 and sampler is not None and len(sampler) == len(loader)
+        skipped = at.done - 1 if can_skip else 0
+        with sampler.dealing(at, skipped) if sampler is not None else nullcontext():
+            batches = iter(loader)
+            if at.done == 0:
+                return chain(list(islice(batches, 1)), batches)
+            deque(islice(batches, at.done - skipped), maxlen=0)
+        before.restore()
+        return chain(batches)
 
 
 def _has_plain_batches(loader: Any) -> bool:
@@ -145,7 +168,7 @@ class _Batches:
     def __init__(self, loader: DataLoader[Any]) -> None:
         self._sampler: Any = loader.batch_sampler
         self._has_workers = loader.num_workers > 0
-        self.begin((), 0, {})
+        self._wanted: tuple[Position, int] | None = None
 
     def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, "_sampler"), name)
@@ -153,22 +176,31 @@ class _Batches:
     def __len__(self) -> int:
         return len(self._sampler)
 
-    def begin(self, seed: tuple[int, ...], skipped: int, states: dict[int, RandomState]) -> None:
-        self._seed, self._skipped, self._replayed = seed, skipped, states
-        self.recent: deque[tuple[int, RandomState]] = deque(maxlen=_KEPT_STATES)
+    @contextmanager
+    def dealing(self, position: Position, skipped: int) -> Iterator[None]:
+        """An iterator that is made inside it is that pass's. Any other is the sampler's own."""
+        self._wanted = position, skipped
+        try:
+            yield
+        finally:
+            self._wanted = None
 
     def __iter__(self) -> Iterator[Any]:
+        if self._wanted is None:
+            return iter(self._sampler)
+        position, skipped = self._wanted
         # The sampler may draw as its iterator is made, so that is not put off.
-        return self._deal(islice(enumerate(self._sampler), self._skipped, None))
+        return self._deal(position, islice(enumerate(self._sampler), skipped, None))
 
-    def _deal(self, batches: Iterable[tuple[int, Any]]) -> Iterator[Any]:
+    def _deal(self, position: Position, batches: Iterable[tuple[int, Any]]) -> Iterator[Any]:
         for number, indices in batches:
             if self._has_workers:
-                yield _ForWorker(indices, zlib.crc32(repr((self._seed, number)).encode()))
+                yield _ForWorker(indices, zlib.crc32(repr((position.seed, number)).encode()))
                 continue
-            if number in self._replayed:
-                self._replayed[number].restore()
-            self.recent.append((number, RandomState()))
+            if number in position.recent:
+                position.recent[number].restore()
+            position.recent[number] = RandomState()
+            position.recent.pop(number - _KEPT_STATES, None)
             yield indices
 
 

@@ -27,7 +27,9 @@ _SHARDINGS = {0: "ddp", 1: "zero1", 2: "zero2", 3: "fsdp"}
 _OF_ZERO = """stage3_* *_bucket_size allgather_partitions overlap_comm reduce_scatter
     contiguous_gradients sub_group_size round_robin_gradients memory_efficient_linear
     ignore_unused_parameters zero_hpz_partition_size mics_hierarchical_params_gather
-    offload_*.pin_memory offload_*.buffer_* offload_*.fast_init"""
+    *_persistence_threshold max_live_parameters max_reuse_distance gather_*_on_model_save
+    offload_*.pin_memory offload_*.buffer_* offload_*.fast_init offload_*.ratio
+    offload_*.nvme_path"""
 _OTHERS = """steps_per_print wall_clock_breakdown dump_state memory_breakdown prescale_gradients
     gradient_predivide_factor communication_data_type sparse_gradients disable_allgather log_level
     zero_allow_untested_optimizer zero_force_ds_cpu_optimizer tensorboard.* wandb.* comet.*
@@ -36,6 +38,7 @@ _OTHERS = """steps_per_print wall_clock_breakdown dump_state memory_breakdown pr
 _MEANINGLESS = [*_OTHERS.split(), *(f"zero_optimization.{each}" for each in _OF_ZERO.split())]
 # A feature that Stretto lacks may be named with one of these.
 _OFF = (None, False, "none", "auto")
+_USUAL = (("last_batch_iteration", -1), ("bias_correction", True))
 _CHOOSES_KERNEL = ("torch_adam", "foreach", "fp32_optimizer_states")
 
 
@@ -47,7 +50,7 @@ class Options(dict[str, Any]):
         self._unused: set[str] = set()
         self._keys = dict(_flattened(config))
         self._sections = {name: self._section(name) for name in ("optimizer", "scheduler")}
-        self._batch = {key: self._take(key, int, "auto") for key in _BATCH}
+        self._batch = {key: self._take(key, int, None) for key in _BATCH if key in self._keys}
         stage = self._take("zero_optimization.stage", int, 0)
         if stage != "auto":
             if stage not in _SHARDINGS:
@@ -72,7 +75,7 @@ class Options(dict[str, Any]):
             self["shard_group"] = group
         self._name_the_rest()
         self._unused = {name for name, section in self._sections.items() if section}
-        self._unused |= {"batch"} if set(self._batch.values()) != {"auto"} else set()
+        self._unused |= {"batch"} if set(self._batch.values()) - {"auto"} else set()
 
     def __del__(self) -> None:
         if self._unused:
@@ -120,10 +123,9 @@ class Options(dict[str, Any]):
         if not self._sections[name]:
             raise UsageError(f"the config has no {name}")
         self._unused.discard(name)
-        written = {key: x for key, x in self._sections[name].items() if x != "auto"}
-        if missing := self._sections[name].keys() - written.keys() - given.keys():
-            raise UsageError(f'{name}.params.{min(missing)} is "auto": give it as an argument')
-        return {**given, **written}
+        section = self._sections[name]
+        own = {key: x for key, x in section.items() if (key, x) not in _USUAL}
+        return _completed(own, given, f"{name}.params.")
 
     def optimizer(self, parameters: Iterable[Any], **auto: Any) -> Optimizer:
         settings = self._settings("optimizer", auto)
@@ -145,17 +147,32 @@ class Options(dict[str, Any]):
         """Step it after each step of the optimizer."""
         return _Warmup(optimizer, self._settings("scheduler", auto))
 
-    def batch(self, ranks: int) -> tuple[int, int]:
+    def batch(self, ranks: int, **auto: int) -> tuple[int, int]:
         """The samples of a microbatch, and the microbatches of each rank in a step."""
         self._unused.discard("batch")
-        total, micro, count = (None if x == "auto" else x for x in self._batch.values())
+        if unknown := auto.keys() - _BATCH:
+            raise UsageError(f"{min(unknown)} is none of {', '.join(_BATCH)}")
+        known = {key: x for key, x in self._batch.items() if x != "auto"}
+        # Any two give the third.
+        sizes = _completed(known if len(known | auto) > 1 else self._batch, auto, "")
+        total, micro, count = map(sizes.get, _BATCH)
         if total is None and micro is None:
             raise UsageError(f"the config gives neither {_BATCH[0]} nor {_BATCH[1]}")
         count = count or (total // (micro * ranks) if total and micro else 1)
         micro = micro or (total or 0) // (count * ranks)
         if min(micro, count) < 1 or total not in (None, micro * count * ranks):
-            raise UsageError(f"{self._batch} does not fit {ranks} ranks")
+            raise UsageError(f"{sizes} does not fit {ranks} ranks")
         return micro, count
+
+
+def _completed(written: Mapping[str, Any], given: Mapping[str, Any], prefix: str) -> dict[str, Any]:
+    for key, value in written.items():
+        if value == "auto" and key not in given:
+            raise UsageError(f'{prefix}{key} is "auto": give it as an argument')
+        other = given.get(key, value)
+        if value != "auto" and value != (list(other) if isinstance(other, tuple) else other):
+            raise UsageError(f"{prefix}{key} is {value} in the config, and the argument is {other}")
+    return {**written, **given}
 
 
 _OPTIMIZERS: dict[str, Any] = {

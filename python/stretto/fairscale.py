@@ -218,7 +218,7 @@ class FullyShardedDataParallel(_Wrapper):
     def _instances(self) -> list["FullyShardedDataParallel"]:
         return [each for each in self.modules() if isinstance(each, FullyShardedDataParallel)]
 
-    def _shard(self) -> None:
+    def _wrap_now(self) -> None:
         if self._is_root and not is_marked(self.module):
             on_gpu = self._options["offload"] and torch.cuda.is_available()
             device = self._device or (torch.device("cuda") if on_gpu else _device_of(self))
@@ -226,14 +226,13 @@ class FullyShardedDataParallel(_Wrapper):
             wrap_once(self.module, self._options | {"world": world})
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        self._shard()
+        self._wrap_now()
         if self._autocast is None:
             return self.module(*args, **kwargs)
         with torch.autocast(_device_of(self).type, self._autocast):
             return self.module(*args, **kwargs)
 
     def no_sync(self) -> AbstractContextManager[None]:
-        self._shard()
         return engine_of(self).no_sync()
 
     def summon_full_params(
@@ -297,12 +296,28 @@ class ShardedGradScaler(torch.GradScaler):
         super().__init__("cuda" if torch.cuda.is_available() else "cpu", *args, **kwargs)
 
 
+@contextmanager
+def _keeping_statistics(module: nn.Module) -> Iterator[None]:
+    """The first run has updated those of its norms already."""
+    norms = [each for each in module.modules() if getattr(each, "track_running_stats", False)]
+    kept = [(buffer, buffer.clone()) for each in norms for buffer in each.buffers(recurse=False)]
+    try:
+        yield
+    finally:
+        for buffer, values in kept:
+            buffer.data.copy_(values)
+
+
 def checkpoint_wrapper(module: nn.Module, offload_to_cpu: bool = False) -> nn.Module:
     """Activation checkpointing of the module, which is changed in place."""
 
     def forward(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         with torch.autograd.graph.save_on_cpu() if offload_to_cpu else nullcontext():
-            return checkpoint(partial(original, **kwargs), *args, use_reentrant=False)
+            run = partial(original, **kwargs)
+            return checkpoint(run, *args, use_reentrant=False, context_fn=contexts)
+
+    def contexts() -> tuple[AbstractContextManager[None], AbstractContextManager[None]]:
+        return nullcontext(), _keeping_statistics(module)
 
     override(module, "forward", forward)
     return module

@@ -12,11 +12,12 @@ import torch
 from lightning.fabric import strategies as fabric_strategies
 from lightning.fabric.plugins.environments import TorchElasticEnvironment
 from lightning.pytorch import strategies
+from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.trainer.states import TrainerFn
 from torch import nn
 from torch.optim import Optimizer
 
-from ._hooks import Function, is_marked, override
+from ._hooks import Function, override
 from ._libraries import engine_of, expect_methods, is_launched, join_on, take_options, wrap_once
 from ._overrides import adopt_if_wrapped
 from ._recovery import Recovery
@@ -48,8 +49,12 @@ class _Ranks:
 
     @property
     def root_device(self) -> torch.device:
-        first = self.parallel_devices[0]
-        return first if first.type == "cpu" else self.parallel_devices[self.local_rank]
+        devices = self.parallel_devices
+        if devices[0].type == "cpu":
+            return devices[0]
+        if self.local_rank < len(devices):
+            return devices[self.local_rank]
+        return torch.device(devices[0].type, self.local_rank)
 
     @property
     def distributed_sampler_kwargs(self) -> dict[str, int]:
@@ -109,40 +114,36 @@ class Strategy(_Ranks, strategies.DDPStrategy):
         with engine_of(self.model).no_sync():
             yield
 
-    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
-        assert self._fitting is not None
-        self._fitting.before_batch()
-
     def teardown(self) -> None:
         """Unlike Lightning's own, it leaves the model and the optimizers in their shards."""
-        if self.model is not None and is_marked(self.model):
-            engine_of(self.model).finish()
         for each in (self.cluster_environment, self.precision_plugin, self.accelerator):
             each.teardown()
         self.checkpoint_io.teardown()
 
 
 class _Fitting:
-    """Takes snapshots as the first batch after a step starts, when validation and schedulers are
-    done. Lightning's own restart skips or repeats some of those. So a recovery starts the epoch
-    afresh, and puts the state in place just before its first batch is fetched."""
+    """Takes snapshots before the first batch after a step is fetched, when validation and
+    schedulers are done. Lightning's own restart skips or repeats some of those. So a recovery
+    starts the epoch afresh, with its hooks, and then puts the state in place."""
 
     def __init__(self, trainer: Any) -> None:
         self._trainer, self._loop = trainer, trainer.fit_loop
-        self._saved: dict[str, Any] | None = None
-        self._generators: RandomState | None = None
+        self._is_recovering = False
         expect_methods("lightning", self._loop, {"run": [], "on_iteration_done": []})
-        expect_methods("lightning", self._loop.epoch_loop, {"on_run_start": ["data_fetcher"]})
+        of_epochs = dict.fromkeys(("on_run_start", "advance"), ("data_fetcher",))
+        expect_methods("lightning", self._loop.epoch_loop, of_epochs)
         override(self._loop, "run", self._run)
         override(self._loop.epoch_loop, "on_run_start", self._start_epoch)
+        override(self._loop.epoch_loop, "advance", self._advance)
 
     def _run(self, original: Function) -> None:
         self._recovery = Recovery([self._trainer.lightning_module], self._describe)
         try:
-            self._saved = self._recovery.restore()
-            if self._saved is not None:
+            saved = self._recovery.restore()
+            self._is_recovering = saved is not None
+            if self._is_recovering:
                 progress = self._loop.epoch_progress
-                counts = dict.fromkeys(vars(progress.total), self._saved["checkpoint"]["epoch"])
+                counts = dict.fromkeys(vars(progress.total), saved["checkpoint"]["epoch"])
                 progress.load_state_dict({"total": counts, "current": counts})
                 self._forget_restart()
             self._last_step = self._trainer.global_step
@@ -154,49 +155,51 @@ class _Fitting:
         for each in (self._loop, self._loop.epoch_loop, self._loop.epoch_loop.val_loop):
             each.on_iteration_done()
 
-    def _loaders(self) -> list[Replayed]:
-        return list(self._loop._combined_loader.flattened)
-
-    def before_batch(self) -> None:
-        if self._generators is not None:
-            self._generators.restore()
-            self._generators = None
+    def _advance(self, original: Function, data_fetcher: Any) -> None:
         if self._trainer.global_step > self._last_step:
             self._last_step = self._trainer.global_step
             self._recovery.step()
+        original(data_fetcher)
 
     def _describe(self) -> dict[str, Any]:
-        epoch_loop = self._loop.epoch_loop
-        loop = epoch_loop.state_dict()
-        # The batch that is starting is still to come.
-        loop["batch_progress"]["is_last_batch"] = False
-        for span in ("total", "current"):
-            loop["batch_progress"][span]["ready"] -= 1
+        epoch_loop, passes = self._loop.epoch_loop, self._loop._combined_loader._iterator.iterators
         unused = self._loop._data_fetcher.fetched - epoch_loop.batch_progress.current.completed
         return {
             "checkpoint": self._trainer._checkpoint_connector.dump_checkpoint(weights_only=False),
-            "loop": loop,
-            "positions": [each.position(unused) for each in self._loaders()],
-            "generators": RandomState(),
+            "loop": epoch_loop.state_dict(),
+            "metrics": dict(self._trainer.callback_metrics),
+            "positions": [each.position(unused) for each in passes],
         }
 
     def _start_epoch(self, original: Function, data_fetcher: Any) -> None:
-        saved, self._saved = self._saved, None
-        if saved is None:
+        if not self._is_recovering:
             original(data_fetcher)
             return
+        self._is_recovering = False
+        saved = self._recovery.restore_again()
+        generators = RandomState()
+        self._load(saved["checkpoint"])
+        self._trainer.callback_metrics.update(saved["metrics"])
+        self._loop.epoch_loop.load_state_dict(saved["loop"])
+        loaders = self._loop._combined_loader.flattened
+        for each, position in zip(loaders, saved["positions"], strict=True):
+            each.resume(position)
+        iter(data_fetcher)
+        original(data_fetcher)
+        self._forget_restart()
+        generators.restore()
+        self._last_step = self._trainer.global_step
+
+    def _load(self, checkpoint: dict[str, Any]) -> None:
+        # The logger has made a new folder, in which the best checkpoint would be forgotten.
+        for each in self._trainer.checkpoint_callbacks:
+            if isinstance(each, ModelCheckpoint):
+                each.dirpath = checkpoint["callbacks"][each.state_key]["dirpath"]
         connector = self._trainer._checkpoint_connector
-        connector._loaded_checkpoint = saved["checkpoint"]
-        self._trainer.lightning_module.on_load_checkpoint(saved["checkpoint"])
+        connector._loaded_checkpoint = checkpoint
+        self._trainer.lightning_module.on_load_checkpoint(checkpoint)
         connector.restore_datamodule()
         connector.restore_callbacks()
         connector.restore_precision_plugin_state()
         connector.restore_lr_schedulers()
         connector._loaded_checkpoint = {}
-        self._loop.epoch_loop.load_state_dict(saved["loop"])
-        for each, position in zip(self._loaders(), saved["positions"], strict=True):
-            each.resume(position)
-        iter(data_fetcher)
-        original(data_fetcher)
-        self._forget_restart()
-        self._generators, self._last_step = saved["generators"], self._trainer.global_step

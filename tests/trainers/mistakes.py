@@ -26,6 +26,7 @@ with tempfile.TemporaryDirectory() as folder:
     with pytest.raises(UsageError, match="takes a Trainer, not a Linear"):
         stretto.wrap_trainer(trainer.model)
     assert stretto.wrap_trainer(trainer) is trainer
+    trainer.create_accelerator_and_postprocess()  # As each trial of a search does.
     with pytest.raises(UsageError, match="wrapped already"):
         stretto.wrap_trainer(trainer)
 print("passed")

@@ -297,7 +297,7 @@ class Augmented:
 
 def announce(model):
     def say(module, _):
-        if module.training and RANK == 0:
+        if torch.is_grad_enabled() and RANK == 0:
             print("microbatch", flush=True)
 
     model.register_forward_pre_hook(say)
@@ -311,10 +311,66 @@ def augmented_trainer(out, _):
     train(transformers.Trainer(model, settings, train_dataset=data), out, None)
 
 
+class Hooked(Module):
+    """Its hooks must take effect once, and its scheduler needs the last validation's loss."""
+
+    def on_train_epoch_start(self):
+        self.model.model.norm.weight.data.mul_(0.9)
+
+    def on_train_batch_start(self, batch, batch_idx):
+        self.optimizers().param_groups[0]["lr"] *= 0.99
+        if batch_idx == 1:
+            next(iter(self.trainer.train_dataloader))
+
+    def configure_optimizers(self):
+        optimizer = adamw(self)
+        scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, "max", 0.5, patience=0)
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "monitor": "loss"}}
+
+
 def augmented_lightning(out, _):
     lightning.seed_everything(RANK, verbose=False)
     loader = DataLoader(Augmented(nn.Identity()), batch_size=ROWS, shuffle=True, num_workers=1)
-    fit(out, Module(announce(llama(attention_dropout=0.2))), loader, enable_checkpointing=False)
+    folder = out / os.environ["TORCHELASTIC_RESTART_COUNT"]  # A logger makes a new one too.
+    saver = lightning.pytorch.callbacks.ModelCheckpoint(folder, "{epoch}", "loss", mode="max")
+    module = Hooked(announce(llama(attention_dropout=0.2)))
+    fit(out, module, loader, callbacks=[saver], val_check_interval=5)
+    assert saver.best_model_path == str(out / "0/epoch=0.ckpt")
+
+
+def resumes_itself(out, _):
+    """Its checkpoint of step 5 is newer than the snapshot of step 4."""
+    settings = arguments(transformers.TrainingArguments, out, save_strategy="epoch")
+    made = stretto.wrap_trainer(transformers.Trainer)(llama(), settings, **language_data())
+    assert stretto.engine_of(made.model).world.size == RANKS
+    result = made.train(transformers.trainer_utils.get_last_checkpoint(out))
+    print("ended at", result.global_step)
+
+
+def batch_shrinks(out, _):
+    """As on fewer ranks, its global batch is smaller after a restart."""
+    rows = 1 if int(os.environ["TORCHELASTIC_RESTART_COUNT"]) else 3
+    settings = {"max_steps": -1, "num_train_epochs": 2, "per_device_train_batch_size": rows}
+    config = arguments(transformers.TrainingArguments, out, **settings)
+    train(transformers.Trainer(llama(), config, **language_data()), out, None)
+
+
+def unfreezes(out, _):
+    class Unfreezing(Module):
+        def on_train_epoch_start(self):
+            if self.current_epoch == 1:
+                self.requires_grad_()
+
+    (model := llama()).model.layers[0].requires_grad_(False)
+    fit(out, Unfreezing(announce(model)), in_order(), enable_checkpointing=False)
+
+
+def raises(out, _):
+    class Raising(Module):
+        def on_train_batch_end(self, *_):
+            assert RANK == 0, "the hook's own mistake"
+
+    fit(out, Raising(llama()), in_order(), enable_checkpointing=False)
 
 
 def published_lora(out, _):

@@ -111,12 +111,22 @@ def fsdp_gives_the_losses_of_ddp():
     assert whole["state"][0]["exp_avg"].shape == (3, 8)  # The outermost's own come first.
     for each in whole["state"].values():
         each["step"] = [each["step"]] * RANKS
+    assert stretto.engine_of(second).world.size == RANKS
     second.load_state_dict(shared(first.state_dict()))
     seconds.load_state_dict(second.get_shard_from_optim_state_dict(whole))
     later = train(ddp, ddps, range(10, 15))
     expect_close(train(second, seconds, range(10, 15)), later)
     first.load_state_dict(ddp.module.state_dict())
     expect_close(loss_of(first, 0), loss_of(ddp, 0))
+
+
+def a_checkpointed_norm_counts_each_batch_once():
+    states = []
+    for wrapper in (fairscale.nn.checkpoint_wrapper, stretto.fairscale.checkpoint_wrapper):
+        model = nn.Sequential(make()[0], wrapper(nn.BatchNorm1d(8)), make()[2])
+        loss_of(model, 0).backward()
+        states.append([*model.buffers(), *(each.grad for each in model.parameters())])
+    expect_close(*states)
 
 
 SCHEDULES = [
@@ -165,6 +175,7 @@ def configs_give_deepspeeds_losses():
 for check in (
     oss_gives_fairscales_losses_and_loads_its_state,
     fsdp_gives_the_losses_of_ddp,
+    a_checkpointed_norm_counts_each_batch_once,
     configs_give_deepspeeds_losses,
 ):
     check()

@@ -23,7 +23,7 @@ def losses_in(said):
 
 
 def test_fairscale_scripts_and_deepspeed_configs_give_their_libraries_losses():
-    assert run(2, "sharding_libraries.py").count("[rank 0] passed") == 3
+    assert run(2, "sharding_libraries.py").count("[rank 0] passed") == 4
 
 
 def test_accelerates_own_scripts_pass():

@@ -333,6 +333,11 @@ void detail::CheckpointerAccess::add(Checkpointer& checkpointer, const std::stri
   checkpointer.parts_->state_to_extend().add(name, std::move(value));
 }
 
+void detail::CheckpointerAccess::restore_again(Checkpointer& checkpointer) {
+  checkpointer.parts_->expect_restored();
+  checkpointer.parts_->load_newest();
+}
+
 void detail::CheckpointerAccess::set_sound(Checkpointer& checkpointer, bool is_sound) {
   checkpointer.parts_->is_program_sound = is_sound;
 }

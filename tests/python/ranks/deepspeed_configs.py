@@ -28,12 +28,17 @@ def test_a_config_is_read_as_people_save_it(file, encoding, change):
 
 
 def test_auto_leaves_a_setting_to_the_program():
-    adam = {"type": "AdamW", "params": {"lr": "auto", "eps": 1e-6}}
+    adam = {"type": "AdamW", "params": {"lr": "auto", "eps": 1e-6, "bias_correction": True}}
     config = {"fp16": {"enabled": "auto"}, "gradient_clipping": "auto", "optimizer": adam}
     found = options(config | {"train_batch_size": "auto"})
     assert found == {"sharding": "ddp"}
     with pytest.raises(UsageError, match='optimizer.params.lr is "auto"'):
         found.optimizer([torch.ones(1)])
+    with pytest.raises(UsageError, match="eps is 1e-06 in the config, and the argument is 0.1"):
+        found.optimizer([torch.ones(1)], lr=0.5, eps=0.1)
+    with pytest.raises(UsageError, match='train_batch_size is "auto"'):
+        found.batch(2, train_micro_batch_size_per_gpu=4)
+    assert found.batch(2, train_batch_size=16, gradient_accumulation_steps=4) == (2, 4)
     settings = found.optimizer([torch.ones(1)], lr=0.5).defaults
     assert (settings["lr"], settings["eps"], settings["weight_decay"]) == (0.5, 1e-6, 0)
 

@@ -52,10 +52,12 @@ def test_a_loader_goes_on_with_the_same_numbers(kind, done):
     seed(0)
     loader, expected = Replayed(LOADERS[kind](), 0), []
     first = list(loader)
-    for number, batch in enumerate(loader, 1):
+    for number, batch in enumerate(batches := iter(loader), 1):
+        if number == 1 and kind != "own generator":
+            next(iter(loader))  # As a hook may.
         expected.append(batch + torch.rand(()))  # As dropout does, the model draws too.
         if number == done:
-            saved = pickle.dumps((loader.position(), RandomState()))
+            saved = pickle.dumps((batches.position(), RandomState()))
     expected += loader
     assert (
         len({x for each in (*first, *expected[6:]) for x in each[:, 1:].flatten().tolist()}) == 72

@@ -83,6 +83,8 @@ inline SavedState::Value optional_value(SavedState::Value value) {
 }
 
 struct CheckpointerAccess {
+  /// Loads again what restore() has loaded. Call it before the first step.
+  static void restore_again(Checkpointer& checkpointer);
   /// Adds a value by its getter and setter, where there is no variable to refer to.
   static void add(Checkpointer& checkpointer, const std::string& name, SavedState::Value value);
   /// Says whether the program itself finds the last step free of divergence. The engines' view
