@@ -123,7 +123,7 @@ def fsdp_gives_the_losses_of_ddp():
 def a_checkpointed_norm_counts_each_batch_once():
     states = []
     for wrapper in (fairscale.nn.checkpoint_wrapper, stretto.fairscale.checkpoint_wrapper):
-        model = nn.Sequential(make()[0], wrapper(nn.BatchNorm1d(8)), make()[2])
+        model = nn.Sequential(make()[0], wrapper(nn.Sequential(nn.BatchNorm1d(8))), make()[2])
         loss_of(model, 0).backward()
         states.append([*model.buffers(), *(each.grad for each in model.parameters())])
     expect_close(*states)
