@@ -47,12 +47,12 @@ def train(flags: argparse.Namespace, samples: Tensor, report: Report) -> None:
         ddp_find_unused_parameters=False,
     )
     data: Any = [{"input_ids": each, "labels": each} for each in samples]
-    trainer = transformers.Trainer(model, arguments, train_dataset=data, callbacks=[Timer()])
+    make = transformers.Trainer
     if flags.peer == "trainer-stretto":
         import stretto
 
-        stretto.wrap_trainer(trainer)
-    trainer.train()
+        make = stretto.wrap_trainer(make)
+    make(model, arguments, train_dataset=data, callbacks=[Timer()]).train()
 
 
 def plain_loop(

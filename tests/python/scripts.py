@@ -5,6 +5,7 @@ import hashlib
 import io
 import multiprocessing
 import os
+import resource
 import signal
 import sys
 import threading
@@ -130,6 +131,17 @@ def simply_ends(how):
         model.gain.tolist()
     elif how == "exits":
         sys.exit(3)
+
+
+def wraps_untouched_weights():
+    """As those of a mapped file, they take no memory. Prints the peak, in percent of their size."""
+    stretto.wrap(Net())
+    model = torch.nn.Sequential(*(torch.nn.Linear(1, 1, bias=False) for _ in range(48)))
+    for layer in model:
+        layer.weight.data = torch.empty(1024, 1024)
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    stretto.wrap(model)
+    print("peak", 100 * (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) // (48 << 12))
 
 
 def ends_while_awaited(how):

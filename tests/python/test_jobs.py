@@ -85,6 +85,12 @@ def test_a_script_that_saves_and_restores_needs_three_lines(run, tmp_path):
     torch.testing.assert_close(ours, plain, rtol=0, atol=1e-5)
 
 
+def test_wrapping_never_holds_the_whole_model(run):
+    result = run(3, "scripts.py", "wraps_untouched_weights")
+    peaks = [int(each) for each in re.findall(r"peak (\d+)", result.stdout)]
+    assert len(peaks) == 3 and max(peaks) < 75, result.stdout + result.stderr
+
+
 def test_a_script_that_simply_ends_serves_the_ranks_that_go_on(run):
     result = run(2, "scripts.py", "simply_ends", "quietly")
     assert (result.returncode, said(result, "saved")) == (0, ["3"]), result.stderr

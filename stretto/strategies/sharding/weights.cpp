@@ -5,6 +5,7 @@
 #include <ATen/ops/zeros.h>
 #include <fmt/ranges.h>
 
+#include "stretto/runtime/loop/embedder.hpp"
 #include "stretto/tensors/tensor_buffer.hpp"
 #include "stretto/tensors/torch_internals.hpp"
 
@@ -63,6 +64,8 @@ void Weights::shard_flat(Index index) {
       store(parameter, broadcast_share(parameter, parameter.handles.front(), *parameter.source));
     }
     bind(member);
+    // Python would keep every whole value that was broadcast until this call returns.
+    embedder().free_released();
   }
   memory.shard.copy_(memory.master);
 }
