@@ -31,6 +31,7 @@ def try_one(python: str, torch: str, folder: Path, cache: Path, out: Path) -> No
     def train() -> None:
         run("stretto", "demo", "--steps=40")
         run("stretto", "run", "-n2", "--", "python", ROOT / "examples/python/first_trainer.py")
+        run("pip", "install", "--quiet", "numpy")  # PyTorch's pipelining needs it.
         script = ROOT / "tests/backend/plain_script.py"
         run("stretto", "run", "-n4", "--", "python", script, *PYTHON_WAYS)
         for made in ("runs", "saved"):

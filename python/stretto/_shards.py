@@ -6,6 +6,7 @@ which are at their step already, or out of work, take part too. Inside an optimi
 run the same code, and need neither.
 """
 
+import ctypes
 import json
 import weakref
 import zlib
@@ -116,7 +117,7 @@ class Placed:
 
 def checksum(tensor: Tensor) -> int:
     plain = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor.detach())
-    return zlib.crc32(plain.view(-1).view(torch.uint8).numpy())
+    return zlib.crc32((ctypes.c_char * plain.nbytes).from_address(plain.data_ptr()))
 
 
 class Shards:
