@@ -8,6 +8,7 @@ stretto.wrap(model, optimizer, **options)
 import json
 import math
 import os
+import re
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from fnmatch import fnmatchcase
@@ -262,6 +263,7 @@ def _flattened(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[st
             yield from _flattened(value, f"{key}.")
         elif isinstance(value, str):
             word = value.strip().lower()
-            yield key, {"true": True, "false": False}.get(word, word)
+            is_value = re.fullmatch(r"true|false|-?(0|[1-9][0-9]*)(\.[0-9]+)?(e[-+]?[0-9]+)?", word)
+            yield key, json.loads(word) if is_value else word
         elif value is not None:
             yield key, value

@@ -3,9 +3,9 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/where.h>
 #include <ATen/ops/zeros.h>
+#include <c10/util/accumulate.h>
 #include <fmt/ranges.h>
 
-#include "stretto/runtime/loop/embedder.hpp"
 #include "stretto/tensors/tensor_buffer.hpp"
 #include "stretto/tensors/torch_internals.hpp"
 
@@ -33,12 +33,15 @@ bool Weights::is_sharded(Index unit) const {
 void Weights::shard_new_parameters() {
   const ParameterTable& table = context_.table;
   gather_bytes_.resize(table.units.size());
-  while (flats_.size() < table.flats.size()) shard_flat(flats_.size());
+  // One buffer for all. Freed ones would stay in malloc's heap between the shards, or until this
+  // call returns with Python, and so add up to the whole model.
+  at::Tensor scratch;
+  while (flats_.size() < table.flats.size()) shard_flat(flats_.size(), scratch);
   unshard_counts_.resize(table.units.size());
   all_gathers_.resize(table.units.size());
 }
 
-void Weights::shard_flat(Index index) {
+void Weights::shard_flat(Index index, at::Tensor& scratch) {
   const FlatParameter& flat = context_.table.flats[index];
   const auto options = context_.on_device(flat.compute_type);
   const std::size_t bytes = flat.count * c10::elementSize(flat.compute_type);
@@ -61,11 +64,10 @@ void Weights::shard_flat(Index index) {
   for (const Index member : flat.parameters) {
     const Parameter& parameter = context_.table.parameters[member];
     if (parameter.source) {
-      store(parameter, broadcast_share(parameter, parameter.handles.front(), *parameter.source));
+      store(parameter,
+            broadcast_share(parameter, parameter.handles.front(), *parameter.source, scratch));
     }
     bind(member);
-    // Python would keep every whole value that was broadcast until this call returns.
-    embedder().free_released();
   }
   memory.shard.copy_(memory.master);
 }
@@ -94,13 +96,19 @@ void Weights::finalize(const std::string& server_name) {
 }
 
 // Broadcasts the value that `source` has, and returns this tensor rank's share of it, flattened.
-// `whole` is read only on `source`.
+// `whole` is read only on `source`. The result may lie in `scratch`, which grows as needed.
 at::Tensor Weights::broadcast_share(const Parameter& parameter, const at::Tensor& whole,
-                                    StagePlace source) const {
+                                    StagePlace source, at::Tensor& scratch) const {
   const auto options = context_.on_device(context_.table.flats[parameter.flat].master_type);
   const auto& [data, pipeline, tensor] = context_.mesh;
   const bool is_in_row = data.rank() == source.data;
-  at::Tensor value = at::empty(is_in_row ? parameter.info.shape : parameter.shape, options);
+  const at::IntArrayRef shape = is_in_row ? parameter.info.shape : parameter.shape;
+  const std::int64_t bytes =
+      c10::multiply_integers(shape) * static_cast<std::int64_t>(options.dtype().itemsize());
+  if (!scratch.defined() || scratch.numel() < bytes) {
+    scratch = at::empty({bytes}, options.dtype(at::kByte));
+  }
+  at::Tensor value = scratch.narrow(0, 0, bytes).view(options.dtype().toScalarType()).view(shape);
   if (is_in_row) {
     if (tensor.rank() == source.tensor) value.copy_(whole.detach());
     if (tensor.size() > 1) tensor.broadcast(value, source.tensor);
@@ -333,7 +341,8 @@ void Weights::merge_bytes(const std::vector<Rank>& ranks, const at::Tensor& valu
 
 void Weights::write(Index index, const at::Tensor& value) {
   const Parameter& parameter = context_.table.parameters[index];
-  const at::Tensor agreed = broadcast_share(parameter, value, StagePlace{});
+  at::Tensor scratch;
+  const at::Tensor agreed = broadcast_share(parameter, value, StagePlace{}, scratch);
   begin_change();
   store(parameter, agreed);
   const Memory& memory = flats_[parameter.flat];

@@ -100,12 +100,12 @@ class Weights {
     at::Tensor pinned;
   };
 
-  void shard_flat(Index index);
+  void shard_flat(Index index, at::Tensor& scratch);
   void serve(const std::string& actor_name);
   void await_all_gathers();
   void bind(Index index);
-  at::Tensor broadcast_share(const Parameter& parameter, const at::Tensor& whole,
-                             StagePlace source) const;
+  at::Tensor broadcast_share(const Parameter& parameter, const at::Tensor& whole, StagePlace source,
+                             at::Tensor& scratch) const;
   void merge_bytes(const std::vector<Rank>& ranks, const at::Tensor& value,
                    const std::string& label) const;
   void store(const Parameter& parameter, const at::Tensor& value);

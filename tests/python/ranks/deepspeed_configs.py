@@ -9,7 +9,7 @@ from stretto import UsageError
 from stretto.deepspeed import options
 
 ZERO = {"stage": 3, "offload_optimizer": {"device": "cpu"}, "mics_shard_size": 2}
-CONFIG = {"bf16": {"enabled": True}, "gradient_clipping": 0.5, "zero_optimization": ZERO}
+CONFIG = {"bf16": {"enabled": True}, "gradient_clipping": "5E-1", "zero_optimization": ZERO}
 EXPECTED = {"sharding": "fsdp", "precision": "bf16", "clip": 0.5, "offload": True, "shard_group": 2}
 
 
