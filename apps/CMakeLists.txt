@@ -17,8 +17,8 @@ stretto_library(apps_plain
     plan/plan_flags.cpp plan/report.cpp plan/schedule_stats.cpp plan/search.cpp plan/traffic.cpp
     run/run.cpp
     settings/changes.cpp settings/demo_text.cpp settings/inputs.cpp settings/layouts.cpp
-    settings/pins.cpp settings/record.cpp settings/settings.cpp settings/settings_file.cpp
-    settings/train_flags.cpp
+    settings/pins.cpp settings/quantity.cpp settings/record.cpp settings/settings.cpp
+    settings/settings_file.cpp settings/train_flags.cpp
     tools/export.cpp tools/inspect.cpp tools/tokenize.cpp
     train/defaults.cpp train/divergence.cpp train/eval.cpp train/progress.cpp train/summaries.cpp
     train/time_breakdown.cpp train/train.cpp
@@ -38,11 +38,15 @@ target_include_directories(stretto_apps_plain PRIVATE ${CMAKE_CURRENT_BINARY_DIR
 
 stretto_library(apps TORCH
   SOURCES
-    models/gpt2.cpp models/language_model.cpp models/llama.cpp models/parts.cpp models/rotary.cpp
-    models/save.cpp
+    models/fused.cpp models/gpt2.cpp models/language_model.cpp models/llama.cpp models/parts.cpp
+    models/rotary.cpp models/save.cpp
     train/engine_setup.cpp train/evaluator.cpp train/trainer.cpp train/trainer_state.cpp
     train/utilisation.cpp train/run_logger.cpp
   LINK stretto_apps_plain stretto_training)
+# Its loops are marked for vectorising. Where a sanitizer's checks prevent that, they stay plain.
+set_source_files_properties(models/fused.cpp PROPERTIES
+  COMPILE_OPTIONS "-fopenmp-simd;-fno-trapping-math;$<$<CXX_COMPILER_ID:Clang>:-Wno-pass-failed>"
+  SKIP_PRECOMPILE_HEADERS ON)
 
 stretto_program(stretto SOURCES main.cpp LINK stretto_apps_plain stretto_cli11)
 target_compile_definitions(stretto PRIVATE STRETTO_VERSION="${PROJECT_VERSION}")

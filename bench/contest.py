@@ -24,10 +24,10 @@ class Failed(Exception):
 
 @dataclass(frozen=True)
 class Target:
-    """The figure of `ours`, divided by that of `peer`, is within the bounds."""
+    """The figure of `ours`, divided by that of `peer` if there is one, is within the bounds."""
 
     ours: str
-    peer: str
+    peer: str | None
     at_most: float | None = None
     at_least: float | None = None
 
@@ -48,7 +48,9 @@ class Outcome:
     missing: dict[str, str] = field(default_factory=dict)
     failed: dict[str, str] = field(default_factory=dict)
 
-    def ratios(self, ours: str, peer: str) -> list[float]:
+    def ratios(self, ours: str, peer: str | None) -> list[float]:
+        if peer is None:
+            return self.samples[ours]
         return [a / b for a, b in zip(self.samples[ours], self.samples[peer], strict=True)]
 
 
@@ -97,6 +99,6 @@ def result_of(contest: Contest, outcome: Outcome) -> dict[str, Any]:
         "targets": [
             judged(each, outcome)
             for each in contest.targets
-            if {each.ours, each.peer} <= {*samples}
+            if {each.ours, each.peer} <= {*samples, None}
         ],
     }

@@ -15,13 +15,15 @@ from typing import Any
 
 import messaging
 import scaling
+import traffic
 import training
 from contest import Contest, hold, result_of
 from report import hardware, lines_of
 
 
 def all_contests(train_flags: list[str]) -> dict[str, Contest]:
-    return training.contests(train_flags) | scaling.contests(train_flags) | messaging.contests()
+    of_training = training.contests(train_flags) | traffic.contests(train_flags)
+    return of_training | scaling.contests(train_flags) | messaging.contests()
 
 
 def parse_flags() -> argparse.Namespace:

@@ -28,8 +28,9 @@ def lines_of(result: dict[str, Any]) -> list[str]:
     for target in result["targets"]:
         ratio = target["ratio"]
         side = "at most" if target["at_most"] else "at least"
+        names = " / ".join(filter(None, [target["ours"], target["peer"]]))
         lines.append(
-            f"  {'holds ' if target['holds'] else 'MISSED'}  {target['ours']} / {target['peer']} = "
+            f"  {'holds ' if target['holds'] else 'MISSED'}  {names} = "
             f"{number(ratio['median'])} {spread(ratio)}; the target is {side} "
             f"{number(target['at_most'] or target['at_least'])}"
         )

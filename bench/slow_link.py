@@ -1,4 +1,4 @@
-"""Two hosts made of namespaces, joined by a link of 2 Gbit/s that leads nowhere else."""
+"""Two hosts made of namespaces, joined by a link of limited speed that leads nowhere else."""
 
 import os
 import shutil
@@ -26,7 +26,7 @@ read -r _
 PLUG_IN = f"""
 ip address add "$1/24" dev {INTERFACE}
 ip link set {INTERFACE} up
-tc qdisc add dev {INTERFACE} root tbf rate 2gbit burst 1mb latency 50ms
+tc qdisc add dev {INTERFACE} root tbf rate "$2" burst 1mb latency 50ms
 """
 # The kernel reports a carrier up to a second late, and UCX passes over a link that has none.
 AWAIT_CARRIER = f"""
@@ -46,6 +46,11 @@ class SlowLink:
     def on(self, host: int, words: list[str]) -> list[str]:
         return [*entering(self.holders[host]), *words]
 
+    def sent_bytes(self) -> int:
+        """By the first host, as its kernel counts them."""
+        counters = Path(f"/proc/{self.holders[0]}/net/dev").read_text()
+        return int(counters.partition(f"{INTERFACE}:")[2].split()[8])
+
     def remote_shell(self) -> str:
         """For `--rsh` on the first host. It is called as ssh is, and always enters the second."""
         return f"""sh -c '{" ".join(entering(self.holders[1]))} sh -c "$1"'"""
@@ -58,7 +63,8 @@ def set_up(words: list[str]) -> None:
 
 
 @contextmanager
-def slow_link(folder: Path) -> Iterator[SlowLink]:
+def slow_link(folder: Path, rate: str) -> Iterator[SlowLink]:
+    """`rate` is as tc takes it, such as "2gbit"."""
     if os.geteuid() != 0 or not all(map(shutil.which, ["ip", "tc", "unshare", "nsenter"])):
         raise Missing("namespaces need root, iproute2 and util-linux")
     with ExitStack() as stack:
@@ -75,7 +81,7 @@ def slow_link(folder: Path) -> Iterator[SlowLink]:
         cable = f"ip link add {INTERFACE} type veth peer name {INTERFACE} netns {holders[1]}"
         set_up(link.on(0, cable.split()))
         for host, address in enumerate(ADDRESSES):
-            set_up(link.on(host, ["sh", "-ec", PLUG_IN, "sh", address]))
+            set_up(link.on(host, ["sh", "-ec", PLUG_IN, "sh", address, rate]))
         for host in range(len(ADDRESSES)):
             set_up(link.on(host, ["sh", "-c", AWAIT_CARRIER]))
         yield link

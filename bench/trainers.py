@@ -10,6 +10,7 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 from contest import Missing
@@ -32,16 +33,32 @@ class Work:
     width: int
     seq_len: int
     global_batch: int
-    over_slow_link: bool = False
+    micro_batch: int | None = None
+    # The speed of the link between two hosts, or None for one host.
+    link: str | None = None
+    # Every trainer then starts from the same weights, and takes the same batches.
+    is_repeatable: bool = False
 
     def flags(self, folder: Path) -> list[str]:
         config = {"model_type": "gpt2", "activation_function": "gelu_new", "vocab_size": 256}
         config |= {"n_layer": self.layers, "n_embd": self.width, "n_head": self.width // 64}
         config |= {"n_positions": self.seq_len, "attn_pdrop": 0, "embd_pdrop": 0, "resid_pdrop": 0}
         (folder / "config.json").write_text(json.dumps(config))
-        flags = {"model": folder, "data": ROOT / "LICENSE", "out": folder / "run", "steps": 10**6}
+        model = Path(folder_with_weights(json.dumps(config)).name) if self.is_repeatable else folder
+        flags = {"model": model, "data": ROOT / "LICENSE", "out": folder / "run", "steps": 10**6}
         flags |= {"seq-len": self.seq_len, "global-batch": self.global_batch}
-        return [f"--{name}={value}" for name, value in flags.items()] + ["--threads=1"]
+        flags |= {"micro-batch": self.micro_batch} if self.micro_batch else {}
+        words = [f"--{name}={value}" for name, value in flags.items()]
+        return [*words, "--threads=1", *["--no-shuffle"] * self.is_repeatable]
+
+
+@cache
+def folder_with_weights(config: str) -> tempfile.TemporaryDirectory[str]:
+    folder = tempfile.TemporaryDirectory()
+    Path(folder.name, "config.json").write_text(config)
+    words = [sys.executable, "-m", "peers.models", folder.name]
+    subprocess.run(words, env=os.environ | python_variables("lo"), check=True)
+    return folder
 
 
 @dataclass(frozen=True)
@@ -130,6 +147,7 @@ class Run:
     processes: Processes
     metrics: Path
     start: float
+    link: SlowLink | None
 
     def steps(self) -> list[dict[str, float]]:
         lines = self.metrics.read_text().split("\n")[:-1] if self.metrics.exists() else []
@@ -150,9 +168,9 @@ class Run:
 def running(trainer: Stretto | Peer, work: Work) -> Iterator[Run]:
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)))
-        link = stack.enter_context(slow_link(folder)) if work.over_slow_link else None
+        link = stack.enter_context(slow_link(folder, work.link)) if work.link else None
         commands = trainer.commands(work.flags(folder), link)
         start = time.monotonic()
         grace_seconds = 5 if isinstance(trainer, Stretto) else 0
         processes = stack.enter_context(Processes(commands, folder / "log", grace_seconds))
-        yield Run(processes, folder / "run/metrics.jsonl", start)
+        yield Run(processes, folder / "run/metrics.jsonl", start, link)

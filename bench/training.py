@@ -1,5 +1,6 @@
 """The contests in training: the time of a step, memory, and the time to launch and to recover."""
 
+import math
 import os
 import random
 import signal
@@ -7,9 +8,10 @@ import statistics
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field, replace
 from functools import partial
 
-from contest import Contest, Entry, Target
+from contest import Contest, Entry, Failed, Target
 from trainers import Peer, Stretto, Work, running
 
 Trainer = Stretto | Peer
@@ -17,21 +19,49 @@ Trainer = Stretto | Peer
 SMALL = Work(layers=4, width=128, seq_len=64, global_batch=12)
 MEDIUM = Work(layers=8, width=512, seq_len=128, global_batch=4)
 MEDIUM_8 = Work(layers=8, width=512, seq_len=128, global_batch=8)
-SLOW_LINK = Work(layers=8, width=512, seq_len=128, global_batch=8, over_slow_link=True)
 IDLE = Work(layers=1, width=64, seq_len=8, global_batch=2)
 WARM_UP_STEPS = 2
-LIBRARIES = ["fairscale-sdp", "deepspeed-zero2", "deepspeed-zero3"]
+COMPARED_STEPS = 4
+LIBRARIES = ["fairscale-sdp", "deepspeed-zero1", "deepspeed-zero2", "deepspeed-zero3"]
 SETTINGS = (
-    "2 ranks of 1 thread, fp32, AdamW, clipping at 1. Stretto has its defaults, but takes no "
-    "snapshots unless they are measured. Peers have Gloo, unless they are on Stretto's back end, "
+    "2 ranks of 1 thread, fp32, AdamW, clipping at 1. Stretto has its defaults, snapshots "
+    "included. Peers save nothing. They have Gloo, unless they are on Stretto's back end, "
     "fused AdamW, foreach clipping, and a glibc malloc that keeps freed memory, in huge pages. "
 )
-DATA_PARALLEL = SETTINGS + "DDP has gradient_as_bucket_view, and each layer is a unit of FSDP."
+DATA_PARALLEL = SETTINGS + (
+    "DDP has gradient_as_bucket_view, and each layer is a unit of FSDP. fsdp2-kept reshards and "
+    "reduces only once a step."
+)
+
+
+@dataclass
+class Losses:
+    """Those of a contest's first steps, which every contestant must match."""
+
+    known: dict[int, tuple[str, float]] = field(default_factory=dict)
+
+    def check(self, name: str, steps: list[dict[str, float]]) -> None:
+        is_narrow = name in ("bf16", "int8")
+        # The floor's ranks go their own ways.
+        for number, step in enumerate(steps[: 1 if name == "floor" else COMPARED_STEPS], 1):
+            if not is_narrow:
+                self.known.setdefault(number, (name, step["loss"]))
+            other, loss = self.known.get(number, (name, step["loss"]))
+            if not math.isclose(step["loss"], loss, rel_tol=1e-2 if is_narrow else 1e-4):
+                raise Failed(f"its loss in step {number} is {step['loss']}, and {other}'s {loss}")
 
 
 @contextmanager
-def stepping(trainer: Trainer, work: Work, steps: int) -> Iterator[Callable[[], float]]:
-    """The trainer starts once, and is paused between turns. A turn is its median step, in ms."""
+def stepping(
+    trainer: Trainer,
+    work: Work,
+    steps: int,
+    check: Callable[[list[dict[str, float]]], None] | None = None,
+) -> Iterator[Callable[[], float]]:
+    """The trainer starts once, and is paused between turns. A turn is its mean step, in ms.
+
+    Snapshots are due by the clock, so the pauses give Stretto more of them than a run has.
+    """
 
     def turn() -> float:
         # The step that was paused does not count.
@@ -39,7 +69,9 @@ def stepping(trainer: Trainer, work: Work, steps: int) -> Iterator[Callable[[], 
         run.processes.resume()
         run.wait_for(paused + steps)
         run.processes.pause()
-        return 1e3 * statistics.median(each["step_seconds"] for each in run.steps()[paused:])
+        if check:
+            check(run.steps())
+        return 1e3 * statistics.mean(each["step_seconds"] for each in run.steps()[paused:])
 
     with running(trainer, work) as run:
         run.wait_for(WARM_UP_STEPS)
@@ -79,11 +111,16 @@ def seconds_to_recover(trainer: Trainer) -> float:
         return time.monotonic() - killed
 
 
-def mean_milliseconds(trainer: Trainer) -> float:
-    """Of a run that is never paused, since snapshots are due by the clock."""
+def time_in_medians(trainer: Trainer) -> float:
+    """Of a run that is never paused. Its median step has no snapshot, and drifts as the others do."""
+    first, last = 20, 140
     with running(trainer, MEDIUM) as run:
-        run.wait_for(WARM_UP_STEPS + 40)
-        return 1e3 * statistics.mean(each["step_seconds"] for each in run.steps()[WARM_UP_STEPS:])
+        run.wait_for(first, poll_seconds=0.01)
+        start = time.monotonic()
+        run.wait_for(last - 1, poll_seconds=0.2)
+        run.wait_for(last, poll_seconds=0.01)
+        mean = (time.monotonic() - start) / (last - first)
+        return mean / statistics.median(each["step_seconds"] for each in run.steps()[first:])
 
 
 def afresh(measure: Callable[[Trainer], float], trainer: Trainer) -> Entry:
@@ -96,12 +133,15 @@ def step_contest(
     trainers: Mapping[str, Trainer],
     targets: list[Target],
     settings: str = DATA_PARALLEL,
+    rounds: int = 5,
+    steps: int = 4,
 ) -> Contest:
-    steps = 9 if work is SMALL else 3
+    losses, work = Losses(), replace(work, is_repeatable=True)
     entries: dict[str, Entry] = {
-        name: partial(stepping, trainer, work, steps) for name, trainer in trainers.items()
+        name: partial(stepping, trainer, work, steps, partial(losses.check, name))
+        for name, trainer in trainers.items()
     }
-    return Contest(title, "ms", entries, targets, 9 if work is SMALL else 5, settings)
+    return Contest(title, "ms", entries, targets, rounds, settings)
 
 
 def peers(*names: str) -> dict[str, Trainer]:
@@ -116,24 +156,26 @@ def peers(*names: str) -> dict[str, Trainer]:
 def contests(flags: list[str]) -> dict[str, Contest]:
     """`flags` are added to those of `stretto train`."""
 
-    def alone(*more: str) -> Stretto:
-        """Snapshots are off, since no peer saves anything while it is timed.
-
-        They are also due by the clock, so the pauses between turns would put one into every turn.
-        """
-        return Stretto(["--snapshot-every=off", *more, *flags])
+    def ours(*more: str) -> Stretto:
+        return Stretto([*more, *flags])
 
     # Those whose ratios have the least room take their turns side by side.
     sharded: dict[str, Trainer] = peers(
-        "python-clip", "python-fsdp", "fsdp2", "fsdp2-on-stretto", "floor"
+        "python-clip",
+        "python-fsdp",
+        "fsdp2",
+        "fsdp2-kept",
+        "fsdp2-on-stretto",
+        "fsdp2-kept-on-stretto",
+        "floor",
     )
     for mode in ("fsdp", "zero2", "zero1", "ddp"):
-        sharded[mode] = alone(f"--sharding={mode}")
+        sharded[mode] = ours(f"--sharding={mode}")
     sharded |= peers("torch-ddp", *LIBRARIES)
     always = [Target(mode, "torch-ddp", at_most=1) for mode in ("ddp", "zero1", "zero2")]
     always.append(Target("python-fsdp", "fsdp2", at_most=1 / 1.4))
     always.append(Target("python-clip", "python-fsdp", at_most=1.03))
-    always.append(Target("fsdp", "fsdp2-on-stretto", at_most=1))
+    always += [Target("fsdp", f"{each}-on-stretto", 0.85) for each in ("fsdp2", "fsdp2-kept")]
     transport = Target("fsdp2-on-stretto", "fsdp2", at_most=0.8)
     stretto = Stretto(flags)
     hugging_face = peers("trainer-plain-loop", "trainer-stretto", "trainer-ddp")
@@ -144,30 +186,31 @@ def contests(flags: list[str]) -> dict[str, Contest]:
             SMALL,
             sharded,
             [Target("fsdp", "fsdp2", at_most=1 / 2), transport, *always],
+            rounds=9,
+            steps=15,
         ),
         "medium": step_contest(
             "a step of 8 layers of width 512, on 2 samples of 128 tokens per rank",
             MEDIUM,
-            sharded,
-            [Target("fsdp", "fsdp2", 1 / 1.5), Target("fsdp", "floor", 1.03), transport, *always],
+            sharded | {"fsdp-avx2": ours("-xONEDNN_MAX_CPU_ISA=AVX2")},
+            [Target("fsdp", "fsdp2", 1 / 1.5), Target("fsdp", "floor", 0.95), transport, *always],
+            DATA_PARALLEL
+            + " fsdp-avx2 multiplies matrices without AVX-512, as MKL does on AMD's CPUs.",
         ),
         "slow-link": step_contest(
             "a step of the medium model on 4 samples per rank, over a link of 2 Gbit/s",
-            SLOW_LINK,
+            replace(MEDIUM_8, link="2gbit"),
             sharded,
             [Target("fsdp", "fsdp2", 1 / 1.8), Target("fsdp", "floor", 1.15), transport, *always],
         ),
         "pipeline": step_contest(
             "a step of the medium model on 8 samples, in a pipeline of 2",
-            MEDIUM_8,
-            peers("pipelining", "pipelining-on-stretto", "fsdp2-on-stretto")
-            | {
-                name: alone("--pipeline=2", f"--schedule={name}")
-                for name in ("1f1b", "zero-bubble")
-            }
+            replace(MEDIUM_8, micro_batch=1),
+            peers("pipelining", "pipelining-on-stretto")
+            | {name: ours("--pipeline=2", f"--schedule={name}") for name in ("1f1b", "zero-bubble")}
             | peers("pipelining-zero-bubble"),
             [
-                Target("1f1b", "pipelining", at_most=1 / 1.1),
+                Target("1f1b", "pipelining", at_most=0.9),
                 Target("zero-bubble", "pipelining", at_most=1 / 1.1),
                 Target("zero-bubble", "pipelining-zero-bubble", at_most=1 / 1.1),
             ],
@@ -176,7 +219,7 @@ def contests(flags: list[str]) -> dict[str, Contest]:
         "tensor": step_contest(
             "a step of the medium model on 8 samples, split between 2 tensor ranks",
             MEDIUM_8,
-            {"stretto": alone("--tensor=2")}
+            {"stretto": ours("--tensor=2")}
             | peers("dtensor", "dtensor-on-stretto", "fsdp2-on-stretto"),
             [Target("stretto", "dtensor", at_most=1 / 1.1)],
             SETTINGS + "DTensor splits attention and the MLP, and keeps embeddings whole.",
@@ -208,10 +251,13 @@ def contests(flags: list[str]) -> dict[str, Contest]:
             settings=of_trainers,
         ),
         "snapshots": Contest(
-            "the mean of 40 medium FSDP steps, with snapshots, as by default, and without",
-            "ms",
-            {"on": afresh(mean_milliseconds, stretto), "off": afresh(mean_milliseconds, alone())},
-            [Target("on", "off", at_most=1.05)],
+            "the wall time of 120 medium steps, in median steps, with snapshots and without",
+            "times",
+            {
+                "on": afresh(time_in_medians, stretto),
+                "off": afresh(time_in_medians, ours("--snapshot-every=off")),
+            },
+            [Target("on", "off", at_most=1.02)],
             rounds=3,
             settings=DATA_PARALLEL,
         ),

@@ -77,7 +77,7 @@ struct Mlp : Module {
 
   at::Tensor forward(const at::Tensor& x) {
     const Tensors parts = gate->forward_with({up.get()}, x);
-    return down(activate(activation, parts[0]) * parts[1]);
+    return down(gated(activation, parts[0], parts[1]));
   }
 
   Linear gate;

@@ -72,7 +72,10 @@ BlockOutline layer_outline(const LlamaConfig& config, std::int64_t index) {
                       .split_per_token = (2 * queries) + (2 * keys) + (4 * config.mlp_width),
                       // Dropout needs the scores, their mask and the product.
                       .split_per_pair = config.attention_dropout > 0 ? 3 * config.heads : 0,
-                      .repeated_per_token = 2 * (queries - keys)},
+                      .repeated_per_token = 2 * (queries - keys),
+                      .unfused_whole_per_token = 2 * width,
+                      .unfused_split_per_token =
+                          config.activation == Activation::silu ? config.mlp_width : 0},
       // Two multiply-adds for each feature and key, of which the causal mask leaves half.
       .multiply_adds_per_pair = queries,
       .tensor_all_reduces = 4};

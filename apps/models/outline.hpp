@@ -33,6 +33,9 @@ struct Activations {
   /// Tensor ranks divide these too. They are kept only where attention has to repeat grouped keys
   /// and values, as on a GPU in fp32.
   std::int64_t repeated_per_token = 0;
+  /// Of the first two, those that the kernels of fused.hpp do without.
+  std::int64_t unfused_whole_per_token = 0;
+  std::int64_t unfused_split_per_token = 0;
 };
 
 struct BlockOutline {

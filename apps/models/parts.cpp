@@ -5,6 +5,7 @@
 #include <torch/types.h>
 #include <torch/utils.h>
 
+#include "apps/models/fused.hpp"
 #include "stretto/tensors/torch_internals.hpp"
 
 namespace stretto::detail::inline apps {
@@ -24,7 +25,7 @@ at::Tensor activate(Activation activation, const at::Tensor& x) {
     case Activation::gelu:
       return at::gelu(x);
     case Activation::gelu_tanh:
-      return at::gelu(x, "tanh");
+      return can_fuse(x) ? fused_gelu(x) : at::gelu(x, "tanh");
     case Activation::quick_gelu:
       return x * at::sigmoid(1.702 * x);
     case Activation::relu:
@@ -35,6 +36,11 @@ at::Tensor activate(Activation activation, const at::Tensor& x) {
   return at::silu(x);
 }
 
+at::Tensor gated(Activation activation, const at::Tensor& gate, const at::Tensor& up) {
+  return activation == Activation::silu && can_fuse(gate) ? fused_swiglu(gate, up)
+                                                          : activate(activation, gate) * up;
+}
+
 Norm::Norm(const NormOptions& options)
     : options_(options), weight_(register_parameter("weight", torch::ones({options.width}))) {
   if (options.kind == NormOptions::Kind::layer) {
@@ -43,9 +49,11 @@ Norm::Norm(const NormOptions& options)
 }
 
 at::Tensor Norm::forward(const at::Tensor& x) const {
-  return options_.kind == NormOptions::Kind::layer
-             ? at::layer_norm(x, {options_.width}, weight_, bias_, options_.epsilon)
-             : at::rms_norm(x, {options_.width}, weight_, options_.epsilon);
+  if (options_.kind == NormOptions::Kind::layer) {
+    return at::layer_norm(x, {options_.width}, weight_, bias_, options_.epsilon);
+  }
+  return can_fuse(x) ? fused_rms_norm(x, weight_, options_.epsilon)
+                     : at::rms_norm(x, {options_.width}, weight_, options_.epsilon);
 }
 
 at::Tensor attend(const Heads& heads, double scale, double dropout, const LinearImpl& source) {

@@ -24,6 +24,8 @@ Embedding blank_embedding(std::int64_t rows, std::int64_t width,
                           std::optional<std::int64_t> padding = {});
 
 at::Tensor activate(Activation activation, const at::Tensor& x);
+/// The activation of `gate`, times `up`.
+at::Tensor gated(Activation activation, const at::Tensor& gate, const at::Tensor& up);
 
 struct NormOptions {
   enum class Kind { layer, root_mean_square };

@@ -4,6 +4,7 @@
 
 #include <ATen/ATen.h>
 
+#include "apps/models/fused.hpp"
 #include "stretto/tensors/staging.hpp"
 
 namespace stretto::detail::inline apps {
@@ -34,6 +35,7 @@ at::Tensor Rotary::rotate(const at::Tensor& heads) {
     cosines_ = upload(angles.cos().repeat({1, 1, 2}).to(heads.dtype()), heads.device());
     sines_ = upload(at::cat({-angles.sin(), angles.sin()}, -1).to(heads.dtype()), heads.device());
   }
+  if (can_fuse(heads)) return fused_rotate(heads, cosines_, sines_);
   return (heads * cosines_) + (heads.roll(heads.size(-1) / 2, -1) * sines_);
 }
 

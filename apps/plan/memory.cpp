@@ -1,6 +1,7 @@
 #include "apps/plan/memory.hpp"
 
 #include <algorithm>
+#include <cmath>
 #include <utility>
 
 #include <boost/pfr/core.hpp>
@@ -53,8 +54,9 @@ StageMemory loss_of(const PlanRequest& request, const Candidate& candidate) {
           .transient = transient - (chunk * bytes)};
 }
 
-StageMemory activations_of(const StagePart& stage, const PlanRequest& request,
-                           const Candidate& candidate) {
+/// What a block keeps for backward, and what it keeps if it is recomputed.
+std::pair<double, double> kept_by(const BlockOutline& block, const PlanRequest& request,
+                                  const Candidate& candidate) {
   const auto length = static_cast<double>(request.seq_len);
   const double tokens = static_cast<double>(candidate.micro_batch) * length;
   const double whole = tokens / candidate.sequence_parts();
@@ -63,19 +65,33 @@ StageMemory activations_of(const StagePart& stage, const PlanRequest& request,
   const double input = whole * static_cast<double>(request.model.width) * bytes;
   // A GPU's fused attention keeps no scores, even with dropout.
   const double pair_bytes = request.cluster.has_gpus ? 0 : length * fp32_bytes;
+  auto [whole_numbers, split_numbers, pairs, repeated, unfused_whole, unfused_split] =
+      block.activations;
+  if (request.precision == Precision::fp32 && request.cluster.has_gpus) {
+    split_numbers += repeated;
+  } else if (request.precision == Precision::fp32) {
+    whole_numbers -= unfused_whole;
+    split_numbers -= unfused_split;
+  }
+  const bool has_loss = &block == &request.model.blocks.back();
+  return {(whole * static_cast<double>(whole_numbers) * bytes) +
+              (split * static_cast<double>(split_numbers) * bytes) +
+              (split * static_cast<double>(pairs) * pair_bytes) +
+              (has_loss ? loss_of(request, candidate).kept : 0),
+          input};
+}
 
+StageMemory activations_of(const StagePart& stage, const PlanRequest& request,
+                           const Candidate& candidate) {
+  const double bytes = request.number_bytes();
+  const double input = kept_by(*stage.blocks.front().outline, request, candidate).second;
   double kept = 0;
   double full = 0;
   double peak = 0;
-  for (const auto& [block, largest] : stage.blocks) {
-    const auto [whole_numbers, split_numbers, pairs, repeated] = block->activations;
-    const bool repeats = request.cluster.has_gpus && request.precision == Precision::fp32;
+  for (const auto& [block, largest, in_unit] : stage.blocks) {
     const StageMemory loss =
         block == &request.model.blocks.back() ? loss_of(request, candidate) : StageMemory{};
-    const double own =
-        (whole * static_cast<double>(whole_numbers) * bytes) +
-        (split * static_cast<double>(split_numbers + (repeats ? repeated : 0)) * bytes) +
-        (split * static_cast<double>(pairs) * pair_bytes) + loss.kept;
+    const double own = kept_by(*block, request, candidate).first;
     // A gradient of another type is converted as it is added.
     const double gradient = largest * (bytes < fp32_bytes ? bytes + fp32_bytes : fp32_bytes);
     peak = std::max(peak, kept + own + (loss.kept > 0 ? loss.transient : gradient));
@@ -122,6 +138,11 @@ MemoryParts state_of(const ModelPart& model_part, const PlanRequest& request,
           .optimizer = all / shards * (masters + request.moments) * fp32_bytes};
 }
 
+/// For each element of a gathered unit. In int8 it is there twice: as it came, and unpacked.
+double slot_bytes(const PlanRequest& request) {
+  return request.number_bytes() + (request.wire == Wire::int8 ? request.gathered_bytes() : 0);
+}
+
 double buffers_of(const ModelPart& model_part, const PlanRequest& request,
                   const Candidate& candidate) {
   const double two_units = std::min(model_part.units, 2.) * model_part.largest_unit;
@@ -132,12 +153,18 @@ double buffers_of(const ModelPart& model_part, const PlanRequest& request,
     const double third = candidate.layout.tensor.ranks > 1 ? model_part.largest_unit : 0;
     bytes += (two_units + third + model_part.tied) * request.gradient_bytes;
   }
-  if (candidate.cuts_parameters()) bytes += two_units * request.number_bytes();
+  if (candidate.cuts_parameters()) bytes += two_units * slot_bytes(request);
+  if (request.wire == Wire::fp32 || candidate.layout.data_ranks() == 1) return bytes;
+  // A narrow wire packs what it sends and receives, and keeps the sums apart.
+  const double shard = model_part.parameters() / candidate.shards();
+  bytes += 2 * two_units * request.reduced_bytes();
+  if (!candidate.cuts_gradients()) bytes += shard * request.gradient_bytes;
+  if (candidate.cuts_parameters()) bytes += shard * (slot_bytes(request) - request.number_bytes());
   return bytes;
 }
 
-Memory memory_of(const ModelPart& model_part, const PlanRequest& request,
-                 const Candidate& candidate, const ScheduleStats& stats) {
+Memory fixed_memory_of(const ModelPart& model_part, const PlanRequest& request,
+                       const Candidate& candidate, const ScheduleStats& stats) {
   MemoryParts parts = state_of(model_part, request, candidate);
   double offloaded = 0;
   if (request.offloads) {
@@ -172,7 +199,66 @@ Memory memory_of(const ModelPart& model_part, const PlanRequest& request,
           copies * saved / candidate.layout.data_ranks(), offloaded};
 }
 
+Memory leanest_memory_of(const ModelPart& model_part, const PlanRequest& request,
+                         Candidate candidate, const ScheduleStats& stats) {
+  candidate.recompute = true;
+  return fixed_memory_of(model_part, request, candidate, stats);
+}
+
+Memory memory_of(const ModelPart& model_part, const PlanRequest& request,
+                 const Candidate& candidate, const ScheduleStats& stats) {
+  if (candidate.sharding != Sharding::automatic) {
+    return fixed_memory_of(model_part, request, candidate, stats);
+  }
+  const auto [units, choices] = auto_choice_of(model_part, request, candidate, stats);
+  const ExtraBytes extra = extra_bytes(units, choices);
+  Memory memory = leanest_memory_of(model_part, request, candidate, stats);
+  memory.parts.weights += extra.weights;
+  memory.parts.gradients += extra.gradients;
+  memory.parts.activations += extra.activations;
+  memory.parts.buffers += request.has_shapes() ? extra.buffers : 0;
+  memory.training_bytes = std::max(memory.training_bytes, total_of(memory.parts));
+  memory.peak_bytes = std::max(memory.peak_bytes, memory.training_bytes);
+  return memory;
+}
+
 }  // namespace
+
+AutoChoice auto_choice_of(const ModelPart& model_part, const PlanRequest& request,
+                          const Candidate& candidate, const ScheduleStats& stats) {
+  const auto rounds = static_cast<double>(candidate.rounds(request.global_batch));
+  const double is_cut = candidate.shards() > 1 ? 1 : 0;
+  const double to_peers = 1 - (1. / candidate.shards());
+  const auto costs_of = [&](double gathered, double reduced) {
+    return UnitCosts{.weight_bytes = is_cut * gathered * slot_bytes(request),
+                     .gradient_bytes = is_cut * reduced * request.gradient_bytes,
+                     .gathered_bytes = to_peers * gathered * request.gathered_bytes(),
+                     .reduced_bytes = to_peers * reduced * request.reduced_bytes(),
+                     .calls = rounds,
+                     .passes = rounds};
+  };
+  const double tokens = rounds * static_cast<double>(candidate.micro_batch * request.seq_len);
+  Workload units{costs_of(0, model_part.tied)};
+  for (const StagePart& stage : model_part.stages) {
+    for (const BlockPart& block : stage.blocks) {
+      UnitCosts& unit = units.emplace_back(costs_of(block.in_unit, block.in_unit));
+      unit.shared_weight_bytes = unit.weight_bytes;
+      if (request.wire == Wire::fp32) unit.shared_gradient_bytes = unit.gradient_bytes;
+      unit.forward_seconds = 2 * block.outline->cost(request.seq_len) * tokens /
+                             candidate.layout.tensor.ranks / request.cluster.speeds.flops;
+      if (candidate.recompute || !request.has_shapes()) continue;
+      const auto [all, input] = kept_by(*block.outline, request, candidate);
+      unit.activation_bytes = std::max(all - input, 0.) * stats.in_flight_by_stage[stage.stage];
+    }
+  }
+  const Hardware& cluster = request.cluster;
+  const bool is_on_one_host =
+      cluster.ranks_per_host % (candidate.layout.tensor.ranks * candidate.shards()) == 0;
+  const double base = leanest_memory_of(model_part, request, candidate, stats).training_bytes;
+  return {units, choose_residencies(
+                     units, room_within(cluster.memory_bytes.value_or(INFINITY), base),
+                     is_on_one_host ? cluster.speeds.host_bytes : cluster.speeds.network_bytes)};
+}
 
 Memory memory_of(const PlanRequest& request, const Candidate& candidate,
                  const std::vector<ModelPart>& model_parts, const ScheduleStats& stats) {

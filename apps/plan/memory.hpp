@@ -6,6 +6,7 @@
 #include "apps/plan/model_parts.hpp"
 #include "apps/plan/request.hpp"
 #include "apps/plan/schedule_stats.hpp"
+#include "stretto/strategies/sharding/residency.hpp"
 
 namespace stretto::detail::inline apps {
 
@@ -41,6 +42,16 @@ struct Memory {
   /// Offloaded state in host memory. On a CPU it is counted among the parts instead.
   double offloaded_bytes = 0;
 };
+
+/// What automatic sharding would choose for a rank, if the estimates were its measurements.
+struct AutoChoice {
+  /// The root unit, and then each block.
+  Workload units;
+  Residencies choices;
+};
+
+AutoChoice auto_choice_of(const ModelPart& model_part, const PlanRequest& request,
+                          const Candidate& candidate, const ScheduleStats& stats);
 
 /// The memory of the rank that needs most.
 Memory memory_of(const PlanRequest& request, const Candidate& candidate,

@@ -30,6 +30,7 @@ BlockPart add_parameters(ModelPart& model_part, TiedSizes& tied, const BlockOutl
     added.largest = std::max(added.largest, own);
     model_part.largest_whole = std::max(model_part.largest_whole, whole);
   }
+  added.in_unit = unit;
   model_part.in_units += unit;
   model_part.units += unit > 0 ? 1 : 0;
   model_part.largest_unit = std::max(model_part.largest_unit, unit);

@@ -13,6 +13,8 @@ struct BlockPart {
   const BlockOutline* outline = nullptr;
   /// Its largest parameter, whose gradient autograd makes in one piece.
   double largest = 0;
+  /// The parameters that belong to it alone.
+  double in_unit = 0;
 };
 
 struct StagePart {

@@ -77,7 +77,9 @@ Choices choices_of(const CLI::App& command, const PlanFlags& flags) {
   const bool is_bare = flags.parameters.has_value();
   if (is_bare || is_given(command, "--pipeline")) choices.pipeline = given.pipeline;
   if (is_bare || is_given(command, "--tensor")) choices.tensor = given.tensor;
-  if (is_bare || given.recompute || flags.no_recompute) choices.recompute = given.recompute;
+  const bool engine_chooses = choices.sharding == Sharding::automatic;
+  if (is_bare || engine_chooses || given.recompute || flags.no_recompute)
+    choices.recompute = given.recompute;
   if (is_bare || given.sequence_parallel || flags.no_sequence_parallel) {
     choices.splits_sequence = given.sequence_parallel;
   }
@@ -133,6 +135,7 @@ PlanRequest request_of(const CLI::App& command, PlanFlags flags) {
   request.precision = precision_for(settings, request.cluster.has_gpus);
   request.tf32 = settings.tf32 == true;
   request.offloads = settings.offload;
+  request.wire = settings.wire;
   request.moments = moments_of(settings);
   request.gradient_bytes = flags.gradient_bytes.value_or(request.gradient_bytes);
   if (request.gradient_bytes != 4 && request.gradient_bytes != request.number_bytes()) {

@@ -55,11 +55,17 @@ struct PlanRequest {
   /// How many numbers the optimizer keeps for each parameter.
   int moments = 2;
   bool offloads = false;
+  Wire wire = Wire::fp32;
 
   /// False for a model that is only a count of parameters. Only its weights, gradients and
   /// optimizer state can then be estimated.
   bool has_shapes() const { return model.width > 0; }
   double number_bytes() const { return precision == Precision::fp32 ? 4 : 2; }
+  /// What an element of a sharded weight takes as it is gathered, and one of a gradient.
+  double gathered_bytes() const {
+    return wire == Wire::int8 ? wire_bytes(wire, 4) : number_bytes();
+  }
+  double reduced_bytes() const { return wire_bytes(wire, gradient_bytes); }
 };
 
 /// One answer to every choice.
@@ -74,7 +80,7 @@ struct Candidate {
     return layout.shard_group > 0 ? layout.shard_group : layout.data_ranks();
   }
   bool cuts_gradients() const { return shards() > 1 && sharding >= Sharding::zero2; }
-  bool cuts_parameters() const { return shards() > 1 && sharding == Sharding::fsdp; }
+  bool cuts_parameters() const { return shards() > 1 && sharding >= Sharding::fsdp; }
   /// Into how many parts the activations between split layers are divided.
   int sequence_parts() const { return layout.tensor.splits_sequence ? layout.tensor.ranks : 1; }
   /// The microbatches of the busiest data rank.

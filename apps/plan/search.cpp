@@ -1,6 +1,7 @@
 #include "apps/plan/search.hpp"
 
 #include <algorithm>
+#include <cmath>
 #include <set>
 #include <tuple>
 
@@ -188,6 +189,11 @@ std::optional<Memory> memory_of(const PlanRequest& request, const Candidate& can
 std::string flags_of(const Candidate& candidate, const PlanRequest& request) {
   std::string flags = flags_of(candidate.layout);
   flags += fmt::format(" --sharding {}", word_for(candidate.sharding));
+  if (candidate.sharding == Sharding::automatic && request.cluster.memory_bytes) {
+    flags +=
+        fmt::format(" --memory {:.0f}MiB", std::floor(*request.cluster.memory_bytes / (1 << 20)));
+  }
+  if (request.wire != Wire::fp32) flags += fmt::format(" --wire {}", word_for(request.wire));
   if (request.has_shapes()) flags += fmt::format(" --micro-batch {}", candidate.micro_batch);
   if (candidate.recompute) flags += " --recompute";
   if (request.offloads) flags += " --offload";

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <numeric>
 
+#include "apps/plan/memory.hpp"
+
 namespace stretto::detail::inline apps {
 namespace {
 
@@ -62,14 +64,31 @@ struct DataTraffic {
 DataTraffic data_traffic(const ModelPart& model_part, const PlanRequest& request,
                          const Candidate& candidate, const Link& group, const Link& replicas) {
   const double bytes = request.number_bytes();
-  const double gradients = model_part.parameters() * request.gradient_bytes;
-  const Cost reduce = group.ring(gradients, model_part.units) +
-                      (replicas.ring(gradients / candidate.shards(), model_part.units) * 2);
-  const Cost gather = group.ring(model_part.in_units * bytes, model_part.units);
+  const double gradients = model_part.parameters() * request.reduced_bytes();
+  const Cost reduce = group.ring(gradients, model_part.units);
+  const Cost cross = replicas.ring(gradients / candidate.shards(), model_part.units) * 2;
   const Cost tied = group.ring(model_part.tied * bytes, 0);
-  if (candidate.cuts_parameters()) return {.each_round = reduce + (gather * 2), .update = tied};
-  if (candidate.cuts_gradients()) return {.each_round = reduce, .update = gather + tied};
-  return {.last_round = reduce, .update = gather + tied};
+  if (candidate.cuts_parameters()) {
+    const Cost gather =
+        group.ring(model_part.in_units * request.gathered_bytes(), model_part.units);
+    return {.each_round = reduce + (gather * 2), .last_round = cross, .update = tied};
+  }
+  const Cost update = group.ring(model_part.in_units * bytes, model_part.units) + tied;
+  if (candidate.cuts_gradients()) return {reduce, cross, update};
+  return {.last_round = reduce + cross, .update = update};
+}
+
+/// The share of fsdp's traffic that automatic sharding leaves, and of the forward that it repeats.
+std::pair<double, double> shares_of(const AutoChoice& chosen) {
+  const auto& [units, choices] = chosen;
+  const double most = sent_bytes(units, leanest(units));
+  double all = 0;
+  double repeated = 0;
+  for (std::size_t index = 0; index < units.size(); ++index) {
+    all += units[index].forward_seconds;
+    if (choices[index].recomputes) repeated += units[index].forward_seconds;
+  }
+  return {most > 0 ? sent_bytes(units, choices) / most : 1, all > 0 ? repeated / all : 0};
 }
 
 }  // namespace
@@ -94,13 +113,19 @@ Traffic traffic_of(const PlanRequest& request, const Candidate& candidate,
   // again.
   const Cost sum = tensor_link.ring(activation, 1) *
                    (2 + (candidate.recompute ? 1 : 0) + (layout.tensor.splits_sequence ? 0.5 : 0));
-  const double passes = candidate.recompute ? 4 : 3;
 
   Traffic traffic;
   double round_seconds = 0;
   double end_seconds = 0;
   for (const ModelPart& model_part : model_parts) {
-    const DataTraffic data = data_traffic(model_part, request, candidate, group, replicas);
+    DataTraffic data = data_traffic(model_part, request, candidate, group, replicas);
+    double passes = candidate.recompute ? 4 : 3;
+    if (candidate.sharding == Sharding::automatic) {
+      const auto [sent, repeated] =
+          shares_of(auto_choice_of(model_part, request, candidate, stats));
+      data.each_round = data.each_round * sent;
+      passes += repeated;
+    }
     const Cost sums = sum * model_part.tensor_all_reduces;
     const Cost tie = stage_link.direct(model_part.tied / shards * request.gradient_bytes);
     Cost hops;

@@ -10,10 +10,10 @@ namespace stretto::detail::inline apps {
 namespace {
 
 constexpr auto deciding_settings = std::to_array<std::string_view>(
-    {"data",        "data_format", "steps",       "seq_len",  "global_batch", "dropout",
-     "precision",   "tf32",        "optimizer",   "lr",       "min_lr",       "warmup",
-     "lr_schedule", "beta1",       "beta2",       "momentum", "weight_decay", "clip",
-     "seed",        "no_shuffle",  "data_samples"});
+    {"data",        "data_format", "steps",        "seq_len",  "global_batch", "dropout",
+     "precision",   "tf32",        "optimizer",    "lr",       "min_lr",       "warmup",
+     "lr_schedule", "beta1",       "beta2",        "momentum", "weight_decay", "clip",
+     "seed",        "no_shuffle",  "data_samples", "wire"});
 
 template <class Matters>
 std::vector<std::string> changes(std::string_view before, std::string_view now, Matters matters) {

@@ -176,6 +176,8 @@ void RunRecord::warned(std::int64_t step, std::string_view warning) {
   event("warning", {{"step", step}, {"text", warning}});
 }
 
+void RunRecord::chose(std::string_view line) { event("sharding", {{"text", line}}); }
+
 void RunRecord::saved(std::int64_t step, std::string_view path) {
   event("save", {{"step", step}, {"path", path}});
 }

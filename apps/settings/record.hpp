@@ -77,6 +77,8 @@ class RunRecord {
   void started(const TrainSettings& settings, int ranks, std::int64_t parameters);
   void restored(std::int64_t step, std::string_view source);
   void warned(std::int64_t step, std::string_view warning);
+  /// What automatic sharding has chosen.
+  void chose(std::string_view line);
   void stepped(const StepMetrics& metrics);
   /// `path` is within the run's folder.
   void saved(std::int64_t step, std::string_view path);

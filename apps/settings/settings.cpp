@@ -80,6 +80,8 @@ Json readable(const T& value) {
     return value.size() == 1 ? Json(value.front()) : Json(value);
   } else if constexpr (std::is_same_v<T, TimeSpan>) {
     return fmt::format("{}s", value.seconds);
+  } else if constexpr (std::is_same_v<T, ByteSize>) {
+    return fmt::format("{}MiB", value.bytes / (1 << 20));
   } else if constexpr (std::is_same_v<T, Cadence>) {
     if (value.steps > 0) return value.steps;
     return value.seconds > 0 ? readable(TimeSpan{value.seconds}) : Json("never");
@@ -154,9 +156,13 @@ Words<DataFormat> words_for(DataFormat) {
 }
 
 Words<Sharding> words_for(Sharding) {
-  return {{"ddp", Sharding::ddp},   {"zero1", Sharding::zero1}, {"zero2", Sharding::zero2},
-          {"fsdp", Sharding::fsdp}, {"zero3", Sharding::fsdp},  {"oss", Sharding::zero1},
-          {"sdp", Sharding::zero2}};
+  return {{"ddp", Sharding::ddp},   {"zero1", Sharding::zero1},    {"zero2", Sharding::zero2},
+          {"fsdp", Sharding::fsdp}, {"auto", Sharding::automatic}, {"zero3", Sharding::fsdp},
+          {"oss", Sharding::zero1}, {"sdp", Sharding::zero2}};
+}
+
+Words<Wire> words_for(Wire) {
+  return {{"fp32", Wire::fp32}, {"bf16", Wire::bf16}, {"int8", Wire::int8}};
 }
 
 Words<PipelineSchedule> words_for(PipelineSchedule) {
@@ -254,6 +260,9 @@ void check_values(const TrainSettings& settings) {
   }
   if (!settings.trace && settings.trace_steps != TrainSettings().trace_steps) {
     throw UsageError("--trace-steps needs --trace");
+  }
+  if (settings.memory && settings.sharding != Sharding::automatic) {
+    throw UsageError("--memory needs --sharding auto");
   }
   if (settings.chunks && settings.schedule != PipelineSchedule::interleaved) {
     throw UsageError("--chunks needs --schedule interleaved");

@@ -25,6 +25,10 @@ struct TimeSpan {
   double seconds = 0;
 };
 
+struct ByteSize {
+  double bytes = 0;
+};
+
 /// By steps or by time. With neither, it is never.
 struct Cadence {
   std::int64_t steps = 0;
@@ -45,6 +49,9 @@ struct TrainSettings {
   std::optional<std::int64_t> micro_batch;
   std::optional<double> dropout;
   Sharding sharding = Sharding::fsdp;
+  /// Of one rank, for automatic sharding.
+  std::optional<ByteSize> memory;
+  Wire wire = Wire::fp32;
   std::optional<int> shard_group;
   int pipeline = 1;
   PipelineSchedule schedule = PipelineSchedule::one_f_one_b;
@@ -116,6 +123,7 @@ using Words = std::vector<std::pair<std::string_view, Enum>>;
 
 Words<DataFormat> words_for(DataFormat);
 Words<Sharding> words_for(Sharding);
+Words<Wire> words_for(Wire);
 Words<PipelineSchedule> words_for(PipelineSchedule);
 Words<DeviceChoice> words_for(DeviceChoice);
 Words<OptimizerKind> words_for(OptimizerKind);

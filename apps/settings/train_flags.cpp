@@ -10,6 +10,7 @@
 #include <fmt/ranges.h>
 
 #include "apps/models/presets.hpp"
+#include "apps/settings/quantity.hpp"
 #include "stretto/runtime/error.hpp"
 #include "stretto/training/formats/files.hpp"
 
@@ -54,6 +55,8 @@ void parse(const std::string& flag, const std::string& text, T& value) {
     const auto span = parse_time_span(text);
     if (!span) throw wrong("a time such as 90s, 20m, 1h30m or 4:00:00");
     value = *span;
+  } else if constexpr (std::is_same_v<T, ByteSize>) {
+    value = {parse_quantity(flag, text, memory_size)};
   } else if constexpr (std::is_same_v<T, Cadence>) {
     value = {.seconds = parse_time_span(text).value_or(TimeSpan{}).seconds};
     if (value.seconds > 0 || text == "never") return;
@@ -121,6 +124,10 @@ void add_train_flags(CLI::App& command, TrainSettings& settings) {
   layout.add("--micro-batch", settings.micro_batch, "M",
              "Samples in one pass of one rank (from the layout, and a GPU's free memory)");
   layout.add("--sharding", settings.sharding, "MODE", "What the data ranks divide among them");
+  layout.add("--memory", settings.memory, "SIZE",
+             "The most that --sharding auto lets a rank take, as in 600MiB (from what is free)");
+  layout.add("--wire", settings.wire, "DTYPE",
+             "What gradients travel in, and with int8 gathered weights too");
   layout.add("--shard-group", settings.shard_group, "N",
              "Shard within groups of N data ranks, and replicate across them");
   layout.add("--pipeline", settings.pipeline, "N", "Ranks that a microbatch passes through");

@@ -20,6 +20,8 @@ constexpr double usable_share_of_gpu = 0.9;
 /// With this many microbatches for each of its ranks, a pipeline of equal stages idles under a
 /// fifth of the time.
 constexpr std::int64_t microbatches_per_pipeline_rank = 4;
+/// A measured peak is within this factor of the plan's.
+constexpr double plan_error = 1.07;
 constexpr const char* as_stored = "as the run has stored it";
 
 template <class Value>
@@ -30,6 +32,11 @@ struct Choice {
 
 std::int64_t divide_up(std::int64_t total, std::int64_t parts) {
   return (total + parts - 1) / parts;
+}
+
+/// A GPU's budget leaves out its context and NCCL's buffers.
+double budgeted(const Memory& memory, bool on_gpus) {
+  return memory.training_bytes - (on_gpus ? memory.parts.process : 0);
 }
 
 Choice<Precision> choose_precision(const TrainSettings& settings, const std::optional<Gpus>& gpus) {
@@ -61,14 +68,19 @@ Choice<std::int64_t> choose_micro_batch(TrainSettings settings, const ModelOutli
   if (!least) return {1, "since the pipeline is too long to plan"};
   const auto fits = [&](std::int64_t size) {
     const Memory memory = memory_with(size).value();
+    if (settings.memory) {
+      return room_within(settings.memory->bytes, plan_error * budgeted(memory, gpus.has_value())) >=
+             0;
+    }
     return gpus ? memory.peak_bytes <= usable_share_of_gpu * gpus->free_bytes
                 : memory.parts.activations - least->parts.activations <= cpu_activation_bytes;
   };
   if (fits(largest.value)) return largest;
 
   const std::string room =
-      gpus ? fmt::format("the {} that are free on each GPU", amount(gpus->free_bytes))
-           : amount(cpu_activation_bytes) + " of activations";
+      settings.memory ? "--memory"
+      : gpus          ? fmt::format("the {} that are free on each GPU", amount(gpus->free_bytes))
+                      : amount(cpu_activation_bytes) + " of activations";
   const auto sizes = std::views::iota(std::int64_t{1}, largest.value);
   const auto most =
       static_cast<std::int64_t>(std::ranges::partition_point(sizes, fits) - sizes.begin());
@@ -122,6 +134,21 @@ std::vector<std::string> choose_defaults(TrainSettings& settings, const ModelOut
   return lines;
 }
 
+void check_budget(TrainSettings settings, const ModelOutline& model, int ranks, bool on_gpus) {
+  if (!settings.memory) return;
+  settings.precision = precision_for(settings, on_gpus);
+  settings.micro_batch = settings.micro_batch.value_or(1);
+  const std::optional<Memory> least = planned_memory(settings, model, ranks, on_gpus);
+  // What the process itself takes is the least certain part.
+  if (!least || settings.memory->bytes * plan_error >=
+                    least->training_bytes - (least->parts.process / (on_gpus ? 1 : 2)))
+    return;
+  throw UsageError(fmt::format(
+      "no choice fits in --memory: a rank needs about {}, unless the job has more ranks or smaller "
+      "microbatches",
+      least_budget(plan_error * budgeted(*least, on_gpus))));
+}
+
 std::optional<Memory> planned_memory(const TrainSettings& settings, const ModelOutline& model,
                                      int ranks, bool on_gpus) {
   const PlanRequest request{.model = model,
@@ -130,9 +157,13 @@ std::optional<Memory> planned_memory(const TrainSettings& settings, const ModelO
                             .global_batch = settings.global_batch,
                             .precision = settings.precision.value(),
                             .moments = moments_of(settings),
-                            .offloads = settings.offload};
-  return memory_of(request, {layout_of(settings, ranks), settings.sharding, settings.recompute,
-                             std::min(settings.micro_batch.value(), settings.global_batch)});
+                            .offloads = settings.offload,
+                            .wire = settings.wire};
+  const bool is_auto = settings.sharding == Sharding::automatic;
+  return memory_of(request,
+                   {layout_of(settings, ranks), is_auto ? Sharding::fsdp : settings.sharding,
+                    settings.recompute || (is_auto && settings.memory),
+                    std::min(settings.micro_batch.value(), settings.global_batch)});
 }
 
 }  // namespace stretto::detail::inline apps

@@ -33,8 +33,12 @@ std::vector<std::string> choose_defaults(TrainSettings& settings, const ModelOut
                                          int ranks, const std::optional<Gpus>& gpus,
                                          const std::optional<StoredChoices>& stored = {});
 
-/// What `stretto plan` expects of a run whose defaults are chosen. Nothing for a pipeline that is
-/// too long to plan.
+/// Throws a UsageError if no run of these settings could fit in their `memory`. One that is near
+/// to fitting is left to the engine, which measures.
+void check_budget(TrainSettings settings, const ModelOutline& model, int ranks, bool on_gpus);
+
+/// What `stretto plan` expects of a run whose defaults are chosen, before automatic sharding has
+/// spent any spare memory. Nothing for a pipeline that is too long to plan.
 std::optional<Memory> planned_memory(const TrainSettings& settings, const ModelOutline& model,
                                      int ranks, bool on_gpus);
 

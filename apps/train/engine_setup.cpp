@@ -4,6 +4,7 @@
 
 #include "apps/settings/record.hpp"
 #include "stretto/tensors/gather_values.hpp"
+#include "stretto/tensors/memory/memory_use.hpp"
 #include "stretto/tensors/rank_context.hpp"
 #include "stretto/transports/profiling.hpp"
 
@@ -13,12 +14,7 @@ std::optional<Gpus> gather_gpu_facts(const World& world) {
   RankRuntime& runtime = WorldAccess::rank_context(world)->runtime();
   const std::optional<GpuFacts> own = gpu_facts(runtime.device());
   if (!own) return std::nullopt;
-  // Ranks may share a GPU. Once this gather returns, every rank has opened its device, so the free
-  // memory allows for all their CUDA contexts.
-  const std::pair place(runtime.position().host, own->address);
-  const auto sharers = static_cast<double>(std::ranges::count(gather_values(world, place), place));
-  const auto free = static_cast<double>(free_gpu_bytes(runtime.device()));
-  const auto all = gather_values(world, Gpus{own->name, own->has_bf16, free / sharers});
+  const auto all = gather_values(world, Gpus{own->name, own->has_bf16, share_of_free_bytes(world)});
   Gpus least = std::ranges::min(all, {}, &Gpus::has_bf16);
   least.free_bytes = std::ranges::min(all, {}, &Gpus::free_bytes).free_bytes;
   return least;
@@ -64,7 +60,9 @@ EngineOptions options_for(const TrainSettings& settings, const RunLayout& layout
                                   .decay = settings.lr_schedule,
                                   .min_lr = settings.min_lr},
           .seed = static_cast<std::uint64_t>(settings.seed),
-          .offload = settings.offload};
+          .offload = settings.offload,
+          .memory_bytes = static_cast<std::uint64_t>(settings.memory.value_or(ByteSize{}).bytes),
+          .wire = settings.wire};
 }
 
 CheckpointOptions checkpoint_options_for(const TrainSettings& settings,

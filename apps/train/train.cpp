@@ -12,6 +12,7 @@
 #include "apps/settings/record.hpp"
 #include "apps/settings/settings_file.hpp"
 #include "apps/settings/train_flags.hpp"
+#include "apps/train/defaults.hpp"
 #include "stretto/actors/rank_map.hpp"
 #include "stretto/launch/hosts/resources.hpp"
 #include "stretto/launch/hosts/slurm.hpp"
@@ -52,6 +53,8 @@ void keep_stored_settings(CLI::App& command, Configs& configs, Flags& flags) {
   }
   if (configs.is_given("--schedule") || configs.is_given("--chunks"))
     skipped.insert({"chunks", "stages"});
+  if (configs.is_given("--sharding") && flags.training.sharding != Sharding::automatic)
+    skipped.insert("memory");
   const bool names_held_out = configs.is_given("--val-data");
   configs.apply(*file, skipped);
 
@@ -94,6 +97,11 @@ Action define_training(CLI::App& command, Flags defaults) {
     const std::optional<ExternalRank> external_rank = external_rank_of(command, flags->launch);
     const int ranks = external_rank ? external_rank->size : count_ranks_for(flags->launch);
     const TrainSettings settings = checked(flags->training, ranks);
+    if (settings.memory && !settings.resume) {
+      const bool on_gpus = settings.device == DeviceChoice::cuda ||
+                           (settings.device == DeviceChoice::automatic && visible_gpus() > 0);
+      check_budget(settings, open_model(settings.model, settings.dropout).outline, ranks, on_gpus);
+    }
     const Program program{
         .arguments = {sibling_program("stretto-rank"), encode_settings(settings)},
         .log_folder = settings.out ? logs_folder(*settings.out) : "",

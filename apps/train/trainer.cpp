@@ -100,7 +100,12 @@ class Trainer {
     if (step < last) load_batch();
     learn_of_bad_data();
     while (step < last && !bad_data_) {
-      StepMetrics metrics = train_step(++step, last);
+      StepMetrics metrics;
+      try {
+        metrics = train_step(++step, last);
+      } catch (const OverBudget& error) {
+        return stop(error.what());
+      }
       if (evaluates_at(step)) {
         logger_.enter(Activity::evaluation);
         metrics.val_loss = evaluate(*inputs_.validation, inputs_.validation->count());
@@ -134,7 +139,12 @@ class Trainer {
     if (settings_.tf32 == true) at::globalContext().setAllowTF32CuBLAS(true);
     Blueprint model = blueprint_of(inputs_.model, settings_.seq_len);
     if (saved_) model.initialisation = Initialisation::none;
-    return {world_, model, optimizer_for(settings_), options_for(settings_, layout_)};
+    EngineOptions options = options_for(settings_, layout_);
+    options.report = [this](const std::string& line) {
+      progress_->say(line);
+      if (record_) record_->chose(line);
+    };
+    return {world_, model, optimizer_for(settings_), options};
   }
 
   void on_checkpoint_event(const CheckpointEvent& event) {

@@ -19,11 +19,12 @@ from . import hugging_face, libraries, pytorch, wrapped
 from .gpt import Gpt
 from .llama import Llama
 from .models import load_model
-from .recipe import Setup, Trainer
+from .recipe import Setup, Trainer, batch_of
 
 # These also take Llama, bf16 and torch.compile.
 SHARDED: dict[str, Callable[[Gpt | Llama, Setup], Trainer]] = {
     "fsdp2": pytorch.fsdp2,
+    "fsdp2-kept": partial(pytorch.fsdp2, keeps=True),
     "python-fsdp": wrapped.python_fsdp,
     "python-clip": partial(wrapped.python_fsdp, clips_itself=True),
 }
@@ -34,8 +35,7 @@ PEERS: dict[str, Callable[[Gpt, Setup], Trainer]] = {
     "pipelining-zero-bubble": partial(pytorch.pipelining, splits_backward=True),
     "dtensor": pytorch.dtensor,
     "fairscale-sdp": libraries.fairscale_sdp,
-    "deepspeed-zero2": libraries.deepspeed_zero2,
-    "deepspeed-zero3": libraries.deepspeed_zero3,
+    **{f"deepspeed-zero{n}": partial(libraries.deepspeed, stage=n) for n in (1, 2, 3)},
 }
 PRECISIONS = {"fp32": None, "bf16": torch.bfloat16}
 
@@ -48,7 +48,8 @@ def parse_flags() -> argparse.Namespace:
         parser.add_argument(name, type=Path, required=True)
     for name in ("--steps", "--seq-len", "--global-batch"):
         parser.add_argument(name, type=int, required=True)
-    parser.add_argument("--micro-batch", type=int, default=1, help="for a pipeline")
+    parser.add_argument("--micro-batch", type=int)
+    parser.add_argument("--no-shuffle", action="store_true", help="as it always is")
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--backend", help="of torch.distributed (nccl or gloo)")
@@ -118,10 +119,13 @@ def main() -> None:
 
     for step in range(done + 1, flags.steps + 1):
         start = time.perf_counter()
-        rows = torch.randint(len(samples), (flags.global_batch,))
+        rows = batch_of(step, flags.global_batch, len(samples))
         # Reading the loss waits for the device, and so for the whole step.
         loss = trainer.step(samples[rows].to(device, torch.long)).item()
-        line = {"step": step, "loss": loss, "step_seconds": time.perf_counter() - start}
+        line = {"step": step, "step_seconds": time.perf_counter() - start}
+        losses = torch.empty(distributed.get_world_size(), device=device)
+        distributed.all_gather_into_tensor(losses, losses.new_tensor([loss]))
+        line["loss"] = losses.nanmean().item()  # Only a pipeline's last stage has one.
         if device.type == "cuda":
             line["peak_gpu_bytes"] = trainer.peak_gpu_bytes()
         report(flags.out, line)

@@ -1,4 +1,4 @@
-"""GPT-2 in plain PyTorch, with the operators that Stretto's own GPT-2 calls."""
+"""GPT-2 in plain PyTorch, with PyTorch's fused operators."""
 
 import math
 from dataclasses import dataclass
@@ -48,6 +48,7 @@ class Gpt(nn.Module):
         self.layers = nn.ModuleList(Layer(shape) for _ in range(shape.layers))
         self.norm = nn.LayerNorm(shape.width)
         self.embeds = self.predicts = True
+        self.head_width = shape.head_width
         for name, parameter in self.named_parameters():
             if parameter.dim() == 2:
                 writers = 2 * shape.layers if name.endswith("_out.weight") else 1

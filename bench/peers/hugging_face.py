@@ -1,6 +1,7 @@
 """The GPT-2 of transformers: under its Trainer, on DDP or on Stretto, and in a plain loop."""
 
 import argparse
+import math
 import os
 import time
 from collections.abc import Callable
@@ -9,9 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .recipe import ADAMW, CLIP, adamw
+from .recipe import ADAMW, CLIP, adamw, batch_of
 
 PEERS = ["trainer-ddp", "trainer-stretto", "trainer-plain-loop"]
+# Logging takes time, so only these have their losses reported.
+LOGGED_STEPS = 4
 Report = Callable[[dict[str, float]], None]
 
 
@@ -24,9 +27,9 @@ def train(flags: argparse.Namespace, samples: Tensor, report: Report) -> None:
     rows = flags.global_batch // int(os.environ["WORLD_SIZE"])
     last = time.perf_counter()
 
-    def end_step(step: int) -> None:
+    def end_step(step: int, loss: float = math.nan) -> None:
         nonlocal last
-        report({"step": step, "step_seconds": time.perf_counter() - last})
+        report({"step": step, "loss": loss, "step_seconds": time.perf_counter() - last})
         last = time.perf_counter()
 
     if flags.peer == "trainer-plain-loop":
@@ -34,7 +37,12 @@ def train(flags: argparse.Namespace, samples: Tensor, report: Report) -> None:
 
     class Timer(transformers.TrainerCallback):
         def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-            end_step(state.global_step)
+            control.should_log = state.global_step <= LOGGED_STEPS
+            if not control.should_log:
+                end_step(state.global_step)
+
+        def on_log(self, args: Any, state: Any, control: Any, **more: Any) -> None:
+            end_step(state.global_step, more["logs"]["loss"])
 
     arguments = transformers.TrainingArguments(
         str(flags.out),
@@ -42,6 +50,10 @@ def train(flags: argparse.Namespace, samples: Tensor, report: Report) -> None:
         max_steps=flags.steps,
         per_device_train_batch_size=rows,
         learning_rate=ADAMW["lr"],
+        lr_scheduler_type="constant",
+        adam_beta2=ADAMW["betas"][1],
+        weight_decay=0.1,
+        train_sampling_strategy="sequential",
         save_strategy="no",
         disable_tqdm=True,
         ddp_find_unused_parameters=False,
@@ -56,15 +68,17 @@ def train(flags: argparse.Namespace, samples: Tensor, report: Report) -> None:
 
 
 def plain_loop(
-    model: nn.Module, samples: Tensor, rows: int, steps: int, end_step: Callable[[int], None]
+    model: nn.Module, samples: Tensor, rows: int, steps: int, end_step: Callable[[int, float], None]
 ) -> None:
     import stretto
 
     optimizer = adamw(model)
-    stretto.wrap(model, optimizer, clip=CLIP, world=stretto.join("cpu"))
+    world = stretto.wrap(model, optimizer, clip=CLIP, world=stretto.join("cpu")).world
     for step in range(1, steps + 1):
-        batch = samples[torch.randint(len(samples), (rows,))]
-        model(batch, labels=batch).loss.backward()
+        batch = samples[batch_of(step, rows * world.size, len(samples)).split(rows)[world.rank]]
+        loss = model(batch, labels=batch).loss
+        loss.backward()
         optimizer.step()
         optimizer.zero_grad()
-        end_step(step)
+        is_logged = step <= LOGGED_STEPS
+        end_step(step, world.all_reduce(loss.detach(), "average").item() if is_logged else math.nan)

@@ -1,5 +1,8 @@
 """PyTorch's own ways to spread a model. Each imports only what it needs, to start quickly."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
 from torch import Tensor, distributed, nn
 
@@ -8,25 +11,37 @@ from .llama import Llama
 from .recipe import Setup, Trainer, adamw, clip_split, compile_layers, data_parallel
 
 
-def floor(model: Gpt, _: Setup) -> Trainer:
+def floor(model: Gpt, setup: Setup) -> Trainer:
     """Each rank trains on its share of the batch, and never communicates."""
-    return data_parallel(model, adamw(model))
+    return data_parallel(model, adamw(model), setup)
 
 
-def torch_ddp(model: Gpt, _: Setup) -> Trainer:
+def torch_ddp(model: Gpt, setup: Setup) -> Trainer:
     wrapped = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
-    return data_parallel(wrapped, adamw(model))
+    return data_parallel(wrapped, adamw(model), setup, no_sync=wrapped.no_sync)
 
 
-def fsdp2(model: Gpt | Llama, setup: Setup) -> Trainer:
+def fsdp2(model: Gpt | Llama, setup: Setup, keeps: bool = False) -> Trainer:
+    """With `keeps`, it gathers and reduces once a step."""
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
     mesh = mesh_of(setup)
     policy = MixedPrecisionPolicy(setup.compute_type, torch.float32 if setup.compute_type else None)
     loss = compile_layers(model.layers, setup)
     for unit in [*model.layers, model]:
-        fully_shard(unit, mesh=mesh, mp_policy=policy)
-    return data_parallel(model, adamw(model), loss_of=loss)
+        root = fully_shard(
+            unit, mesh=mesh, mp_policy=policy, reshard_after_forward=False if keeps else None
+        )
+
+    @contextmanager
+    def no_sync() -> Iterator[None]:
+        root.set_requires_gradient_sync(not keeps)
+        root.set_reshard_after_backward(not keeps)
+        yield
+        root.set_requires_gradient_sync(True)
+        root.set_reshard_after_backward(True)
+
+    return data_parallel(model, adamw(model), setup, loss_of=loss, no_sync=no_sync)
 
 
 def pipelining(model: Gpt, setup: Setup, splits_backward: bool = False) -> Trainer:
@@ -44,7 +59,7 @@ def pipelining(model: Gpt, setup: Setup, splits_backward: bool = False) -> Train
     model.embeds, model.predicts = rank == 0, rank == ranks - 1
     ends = distributed.new_group([0, ranks - 1])
     stage = PipelineStage(model, rank, ranks, setup.device)
-    microbatches = setup.global_batch // setup.micro_batch
+    microbatches = setup.global_batch // (setup.micro_batch or 1)
     schedule = (
         ScheduleInterleavedZeroBubble([stage], microbatches, mean_loss)
         if splits_backward

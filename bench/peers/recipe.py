@@ -1,6 +1,7 @@
 """What every peer shares: the defaults of `stretto train`, and the form of a training step."""
 
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,7 +20,8 @@ ADAMW: dict[str, Any] = {"lr": 3e-4, "betas": (0.9, 0.95), "fused": True}
 class Setup:
     device: torch.device
     global_batch: int
-    micro_batch: int
+    # By default, a rank's whole share.
+    micro_batch: int | None
     # Master weights and sums of gradients stay in fp32.
     compute_type: torch.dtype | None = None
     # That of torch.compile, for the layers and the loss.
@@ -33,6 +35,11 @@ class Trainer:
     # What a restart must load, if the peer can be restarted.
     state: list[nn.Module | torch.optim.Optimizer] = field(default_factory=list)
     peak_gpu_bytes: Callable[[], int] = torch.cuda.max_memory_allocated
+
+
+def batch_of(step: int, size: int, samples: int) -> Tensor:
+    """The samples that `stretto train --no-shuffle` takes."""
+    return torch.arange((step - 1) * size, step * size) % samples
 
 
 def decay_groups(parameters: Iterable[Tensor]) -> list[dict[str, Any]]:
@@ -59,30 +66,36 @@ def compile_layers(layers: nn.ModuleList, setup: Setup) -> Loss:
     return torch.compile(mean_loss, backend=setup.backend)
 
 
-def own_loss(model: Callable[[Tensor], Tensor], batch: Tensor, loss: Loss = mean_loss) -> Tensor:
-    """The loss on this rank's share of the batch."""
+def own_microbatches(batch: Tensor, setup: Setup) -> tuple[Tensor, ...]:
     rows = batch.chunk(distributed.get_world_size())[distributed.get_rank()]
-    return loss(model(rows[:, :-1]), rows[:, 1:])
+    return rows.split(setup.micro_batch or len(rows))  # type: ignore[no-untyped-call, no-any-return]
 
 
 def data_parallel(
     model: nn.Module,
     optimizer: torch.optim.Optimizer,
+    setup: Setup,
     clip: Callable[[], object] | None = None,
     loss_of: Loss = mean_loss,
+    no_sync: Callable[[], AbstractContextManager[object]] = nullcontext,
 ) -> Trainer:
+    """All microbatches but the last run under `no_sync`."""
     parameters = list(model.parameters())
 
     def step(batch: Tensor) -> Tensor:
-        loss = own_loss(model, batch, loss_of)
-        torch.autograd.backward(loss)
+        microbatches, losses = own_microbatches(batch, setup), []
+        for rows in microbatches:
+            with nullcontext() if rows is microbatches[-1] else no_sync():
+                loss = loss_of(model(rows[:, :-1]), rows[:, 1:]) / len(microbatches)
+                torch.autograd.backward(loss)
+            losses.append(loss.detach())
         if clip:
             clip()
         else:
             nn.utils.clip_grad_norm_(parameters, CLIP, foreach=True)
         optimizer.step()
         optimizer.zero_grad()
-        return loss
+        return torch.stack(losses).sum()
 
     return Trainer(step, [model, optimizer])
 

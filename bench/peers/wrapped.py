@@ -21,6 +21,6 @@ def python_fsdp(model: Gpt | Llama, setup: Setup, clips_itself: bool = False) ->
         clip=None if clips_itself else CLIP,
     )
     trainer = data_parallel(
-        model, optimizer, clip=None if clips_itself else lambda: None, loss_of=loss
+        model, optimizer, setup, clip=None if clips_itself else lambda: None, loss_of=loss
     )
     return replace(trainer, peak_gpu_bytes=lambda: world.peak_gpu_bytes)

@@ -14,7 +14,8 @@ _Score = Callable[[list[Tensor], list[Tensor]], tuple[Tensor, int]]
 
 Device = Enum("Device", "auto cpu cuda")
 Reduction = Enum("Reduction", "sum product min max average bit_and bit_or bit_xor")
-Sharding = Enum("Sharding", "ddp zero1 zero2 fsdp")
+Sharding = Enum("Sharding", "ddp zero1 zero2 fsdp auto")
+Wire = Enum("Wire", "fp32 bf16 int8")
 Precision = Enum("Precision", "fp32 bf16 fp16")
 Schedule = Enum("Schedule", "gpipe 1f1b interleaved zero-bubble")
 
@@ -99,6 +100,8 @@ class Options:
         schedule: Schedule,
         chunks: int,
         stages: Sequence[int],
+        memory: int,
+        wire: Wire,
         /,
     ) -> None: ...
 
@@ -109,7 +112,8 @@ class ModuleProxy:
     def set_forward(self, forward: Callable[[list[Tensor]], list[Tensor]], /) -> None: ...
 
 class UnitProxy(ModuleProxy):
-    def call(self, is_training: bool, body: Callable[[], list[Tensor]], /) -> list[Tensor]: ...
+    def call(self, is_training: bool, body: Callable[[bool], list[Tensor]], /) -> list[Tensor]: ...
+    def run_again(self, forward: Callable[[], object], /) -> None: ...
     def prepare_second_call(self) -> None: ...
 
 class NormProxy(ModuleProxy):

@@ -154,6 +154,10 @@ def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() >= 0
 
 
+def has_saved_tensor_hooks() -> bool:
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
 def next_sequence_number() -> int:
     """A thread numbers the nodes of its graphs in the order in which it makes them."""
     return torch._C._autograd._get_sequence_nr()

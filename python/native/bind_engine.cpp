@@ -50,6 +50,12 @@ void bind_options(py::module_& module) {
       .value("zero1", Sharding::zero1)
       .value("zero2", Sharding::zero2)
       .value("fsdp", Sharding::fsdp)
+      .value("auto", Sharding::automatic)
+      .finalize();
+  py::native_enum<Wire>(module, "Wire", "enum.Enum")
+      .value("fp32", Wire::fp32)
+      .value("bf16", Wire::bf16)
+      .value("int8", Wire::int8)
       .finalize();
   py::native_enum<Precision>(module, "Precision", "enum.Enum")
       .value("fp32", Precision::fp32)
@@ -65,14 +71,17 @@ void bind_options(py::module_& module) {
   py::class_<EngineOptions>(module, "Options")
       .def(py::init([](Sharding sharding, int shard_group, Precision precision, double clip,
                        std::optional<std::uint64_t> seed, bool offload, int pipeline,
-                       PipelineSchedule schedule, int chunks, std::vector<int> stages) {
+                       PipelineSchedule schedule, int chunks, std::vector<int> stages,
+                       std::uint64_t memory_bytes, Wire wire) {
         return EngineOptions{.sharding = sharding,
                              .shard_group = shard_group,
                              .pipeline = {pipeline, schedule, chunks, std::move(stages)},
                              .precision = precision,
                              .clip = clip,
                              .seed = seed,
-                             .offload = offload};
+                             .offload = offload,
+                             .memory_bytes = memory_bytes,
+                             .wire = wire};
       }));
 }
 
@@ -87,6 +96,7 @@ void bind_proxies(py::module_& module) {
                                                                  py::multiple_inheritance())
       .def(py::init())
       .def("call", &UnitProxy::call, Released())
+      .def("run_again", &UnitProxy::run_again)
       .def("prepare_second_call", &UnitProxy::prepare_second_call, Released());
   py::class_<NormProxy, ModuleProxy, std::shared_ptr<NormProxy>>(module, "NormProxy")
       .def(py::init())

@@ -14,14 +14,18 @@ void ModuleProxy::add_child(const std::string& name, std::shared_ptr<ModuleProxy
   register_module(name, std::move(child));
 }
 
-// Python recomputes by itself, so the engine never asks for that.
-Tensors UnitProxy::call(bool is_training, const std::function<Tensors()>& body) {
+Tensors UnitProxy::call(bool is_training, const std::function<Tensors(bool)>& body) {
   const auto engine = engine_.lock();
-  if (!engine) return body();
+  if (!engine) return body(false);
   Tensors outputs;
   engine->call(number_, is_training,
-               [&](bool /*recomputes*/) { return detail::tensors_in(outputs = body()); });
+               [&](bool recomputes) { return detail::tensors_in(outputs = body(recomputes)); });
   return outputs;
+}
+
+void UnitProxy::run_again(const std::function<void()>& forward) {
+  const auto engine = engine_.lock();
+  engine ? engine->run_again(number_, forward) : forward();
 }
 
 void UnitProxy::prepare_second_call() {

@@ -27,7 +27,8 @@ class ModuleProxy : public Block {
 class UnitProxy final : public ModuleProxy, public detail::UnitBase {
  public:
   /// `body` returns the tensors among its results. The caller must use those that this returns.
-  Tensors call(bool is_training, const std::function<Tensors()>& body);
+  Tensors call(bool is_training, const std::function<Tensors(bool recomputes)>& body);
+  void run_again(const std::function<void()>& forward);
   void prepare_second_call();
 };
 

@@ -88,8 +88,15 @@ class Checkpointer:
     def restore(self) -> int:
         """Loads the newest whole snapshot or checkpoint, and returns how often `step` had been
         called by then: 0 if there is none."""
+        return int(self._load(self._open().restore))
+
+    def _restore_again(self) -> None:
+        """Undoes what the program has done to the engines and the generators since `restore`."""
+        self._load(self._open().restore_again)
+
+    def _load(self, load: Callable[[], Any]) -> Any:
         try:
-            return self._open().restore()
+            return load()
         finally:
             for engine in self._engines:
                 engine._layout.optimizers.forget_layout()

@@ -13,6 +13,7 @@ from _stretto import _native
 from _stretto.torch_internals import (
     CALL_METHODS,
     forward_pre_hook_keys,
+    has_saved_tensor_hooks,
     is_compiled,
     is_in_backward,
     next_sequence_number,
@@ -145,13 +146,14 @@ class Hooked:
 
         result = None
 
-        def with_parameters() -> list[Tensor]:
+        def with_parameters(is_short_of_memory: bool) -> list[Tensor]:
             nonlocal result
             # A weight that autocast has kept would get its gradient in the call that first cast it.
             torch.clear_autocast_cache()
             first_node = next_sequence_number()
-            if self._recomputes:
-                result = run_recomputed(self._module, body, args, kwargs)
+            # A program that handles what is saved, as by its own checkpointing, is left to do so.
+            if self._recomputes or (is_short_of_memory and not has_saved_tensor_hooks()):
+                result = run_recomputed(self._module, body, args, kwargs, proxy.run_again)
             else:
                 result = body(*args, **kwargs)
             outputs = tensors_in(result)

@@ -1,5 +1,6 @@
 """Activation checkpointing: runs a module again in backward, and keeps no activations."""
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -21,7 +22,13 @@ def attributes_of(module: nn.Module) -> dict[str, Any]:
     return {name: each for name, each in vars(module).items() if name not in _BOOKKEEPING}
 
 
-def run_recomputed(module: nn.Module, body: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+def run_recomputed(
+    module: nn.Module,
+    body: Callable[..., Any],
+    args: Any,
+    kwargs: Any,
+    run_again: Callable[[Callable[[], object]], object] = operator.call,
+) -> Any:
     """Runs `body` now, and again in backward. The second run leaves no trace: it gets copies of the
     arguments, and of the module's buffers and attributes, as they were before the first."""
     if not torch.is_grad_enabled():
@@ -55,7 +62,7 @@ def run_recomputed(module: nn.Module, body: Callable[..., Any], args: Any, kwarg
         try:
             if generators_before:
                 set_generator_states(generators_before)
-            return body(*own_args, **own_kwargs)
+            return run_again(lambda: body(*own_args, **own_kwargs))
         finally:
             swap(*current)
             if generators:

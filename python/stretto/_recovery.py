@@ -48,11 +48,8 @@ class Recovery:
         return self._description()
 
     def restore_again(self) -> Any:
-        """Undoes what the program has done to the engines and the generators since `restore`."""
         assert self._checkpointer is not None
-        self._checkpointer._open().restore_again()
-        for each in self._engines:
-            each._layout.optimizers.forget_layout()
+        self._checkpointer._restore_again()
         return self._description()
 
     def _description(self) -> Any:

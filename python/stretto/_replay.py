@@ -104,6 +104,10 @@ class Pass:
         self._at = resumed
         self._batches: Iterator[Any] | None = None
 
+    @property
+    def done(self) -> int:
+        return self._at.done if self._at else 0
+
     def position(self, unused: int = 0) -> Position:
         """Before the last `unused` batches that it has handed out."""
         if self._at is None:
@@ -141,7 +145,7 @@ class Pass:
                 return chain(list(islice(batches, 1)), batches)
             deque(islice(batches, at.done - skipped), maxlen=0)
         before.restore()
-        return chain(batches)
+        return batches
 
 
 def _has_plain_batches(loader: Any) -> bool:

@@ -71,7 +71,7 @@ def wrap_trainer(trainer: Trainer, **options: Any) -> Trainer:
     if own.model_init is None:
         wrap_once(own.model, chosen, [own.optimizer] if own.optimizer else [])
     if isinstance(reference := getattr(own, "ref_model", None), nn.Module):
-        layout = chosen.keys() & {"sharding", "shard_group", "units", "precision"}
+        layout = chosen.keys() & {"sharding", "shard_group", "units", "precision", "memory"}
         wrap_once(reference.requires_grad_(False), {name: chosen[name] for name in layout})
     _Training(own)
     return trainer
@@ -188,7 +188,7 @@ class _Training:
             return
         if self._trainer.state.global_step > self._last_step:
             self._last_step = self._trainer.state.global_step
-            if self._loader.latest and self._loader.latest.position().done < self._batches:
+            if self._loader.latest and self._loader.latest.done < self._batches:
                 self._step()
 
     def _step(self) -> None:

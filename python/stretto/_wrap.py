@@ -31,7 +31,9 @@ def wrap(
     model: nn.Module,
     optimizer: Optimizer | Sequence[Optimizer] | None = None,
     *,
-    sharding: Literal["ddp", "zero1", "zero2", "fsdp"] = "fsdp",
+    sharding: Literal["ddp", "zero1", "zero2", "fsdp", "auto"] = "fsdp",
+    memory: int | None = None,
+    wire: Literal["fp32", "bf16", "int8"] = "fp32",
     units: Units = None,
     precision: Literal["fp32", "bf16", "fp16"] | None = None,
     recompute: bool = False,
@@ -53,7 +55,11 @@ def wrap(
     Args:
         optimizer: One, several, or none. Those that are made later need no further call.
         sharding: What is sharded among the ranks: nothing, the optimizer's state, the gradients
-            too, or the parameters as well. All give the same numbers.
+            too, or the parameters as well. All give the same numbers. "auto" is "fsdp", which
+            measures its first two steps, and then spends spare memory on a shorter step.
+        memory: For "auto", the most bytes that a rank may take. By default, from what is free.
+        wire: The type in which gradients travel, and with "int8" gathered weights too. The narrow
+            ones change the numbers.
         units: What fsdp gathers at once, and `recompute` runs again: classes of modules, or the
             least number of parameters. By default, the items of the outermost ModuleLists and
             Sequentials.
@@ -81,6 +87,10 @@ def wrap(
     _check(model, optimizers)
     if seed is not None and whole_number(seed, "seed") not in range(1 << 64):
         raise UsageError(f"seed is {seed}, and must be from 0 to 2**64 - 1")
+    if memory is not None and sharding != "auto":
+        raise UsageError('memory needs sharding="auto"')
+    if memory is not None and not (isinstance(memory, int | float) and 1 <= memory < 1 << 63):
+        raise UsageError(f"memory is {memory!r}, and must be a number of bytes, such as 8 * 2**30")
     if not isinstance(clip, int | float | None):
         raise UsageError(f"clip is {clip!r}, and must be a number")
     if pipeline is None and (stages or schedule != "1f1b"):
@@ -96,6 +106,8 @@ def wrap(
         choose(_native.Schedule, schedule, "schedule"),
         whole_number(chunks, "chunks"),
         [whole_number(each, "an entry of stages") for each in stages],
+        int(memory or 0),
+        choose(_native.Wire, wire, "wire"),
     )
     is_on_meta = _meta.is_on_meta(model)
     if initialise and not is_on_meta:
@@ -107,7 +119,7 @@ def wrap(
     own_units = set() if pipeline is None else set(model.children())
     chosen = choose_units(model, units) - own_units
     every_unit = chosen | own_units
-    if units is None and not (sharding == "fsdp" or recompute or seed is not None):
+    if units is None and not (sharding in ("fsdp", "auto") or recompute or seed is not None):
         chosen = set()  # They would only restrict how the model may use its parameters.
     if recompute and not every_unit:
         raise UsageError("recompute needs units: give the class of the model's blocks as `units`")

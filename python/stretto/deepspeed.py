@@ -239,12 +239,23 @@ def options(config: str | os.PathLike[str] | Mapping[str, Any]) -> Options:
             text = file.read(_MOST_BYTES + 1)
         if len(text) > _MOST_BYTES:
             raise ValueError("it has more than 1 MiB")
-        contents = json.loads(text, object_pairs_hook=_without_repeats)
+        contents = json.loads(_strict(text), object_pairs_hook=_without_repeats)
         if not isinstance(contents, dict):
             raise ValueError("it holds no object")
     except (OSError, ValueError, RecursionError) as error:
         raise UsageError(f"cannot read {os.fspath(config)!r} as JSON: {error}") from None
     return Options(contents)
+
+
+def _strict(saved: bytes) -> str:
+    """Blanks what DeepSpeed allows beyond JSON: comments, and commas that end a list."""
+
+    def blank(pattern: str, text: str) -> str:
+        string_or = rf'("(?:[^"\\]|\\.)*+"?)|{pattern}'
+        return re.sub(string_or, lambda found: found[1] or re.sub(".", " ", found[0]), text)
+
+    text = blank(r"(?://|#).*|/\*[\s\S]*?(?:\*/|\Z)", saved.decode(json.detect_encoding(saved)))
+    return blank(r",(?=\s*+[]}])", text)
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

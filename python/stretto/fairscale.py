@@ -11,12 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor, distributed, nn
 from torch.optim import SGD, Optimizer
-from torch.utils.checkpoint import checkpoint
 
 from ._errors import UsageError
 from ._hooks import is_marked, override
 from ._libraries import engine_of, join_on, wrap_once
 from ._parameters import slot_of
+from ._recompute import run_recomputed
 from ._world import World
 
 __all__ = [
@@ -296,28 +296,12 @@ class ShardedGradScaler(torch.GradScaler):
         super().__init__("cuda" if torch.cuda.is_available() else "cpu", *args, **kwargs)
 
 
-@contextmanager
-def _keeping_statistics(module: nn.Module) -> Iterator[None]:
-    """The first run has updated those of its norms already."""
-    norms = [each for each in module.modules() if getattr(each, "track_running_stats", False)]
-    kept = [(buffer, buffer.clone()) for each in norms for buffer in each.buffers(recurse=False)]
-    try:
-        yield
-    finally:
-        for buffer, values in kept:
-            buffer.data.copy_(values)
-
-
 def checkpoint_wrapper(module: nn.Module, offload_to_cpu: bool = False) -> nn.Module:
     """Activation checkpointing of the module, which is changed in place."""
 
     def forward(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         with torch.autograd.graph.save_on_cpu() if offload_to_cpu else nullcontext():
-            run = partial(original, **kwargs)
-            return checkpoint(run, *args, use_reentrant=False, context_fn=contexts)
-
-    def contexts() -> tuple[AbstractContextManager[None], AbstractContextManager[None]]:
-        return nullcontext(), _keeping_statistics(module)
+            return run_recomputed(module, original, args, kwargs)
 
     override(module, "forward", forward)
     return module

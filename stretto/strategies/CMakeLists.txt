@@ -2,6 +2,7 @@ stretto_library(strategies_plain
   SOURCES
     mesh/partition.cpp
     pipeline/schedules.cpp pipeline/timetable.cpp
+    sharding/residency.cpp
   LINK stretto_runtime)
 
 stretto_library(strategies TORCH
@@ -16,8 +17,9 @@ stretto_library(strategies TORCH
     ordering/backward_order.cpp ordering/ops.cpp ordering/sharded_model.cpp ordering/uneven_join.cpp
     pipeline/block_sequence.cpp pipeline/p2p_channel.cpp pipeline/pipeline.cpp
     pipeline/stage_actor.cpp
-    sharding/connect.cpp sharding/engine_context.cpp sharding/gather_cache.cpp
-    sharding/gradients.cpp sharding/parameter_index.cpp
+    sharding/auto_sharding.cpp sharding/connect.cpp sharding/engine_context.cpp
+    sharding/gather_cache.cpp sharding/gradients.cpp sharding/narrow_wire.cpp
+    sharding/parameter_index.cpp
     sharding/replicated_parameters.cpp sharding/settled_gradients.cpp sharding/shard_server.cpp
     sharding/sharding_actor.cpp sharding/weights.cpp
     tensor_parallel/chunked_loss.cpp tensor_parallel/layers.cpp tensor_parallel/outputs.cpp

@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "stretto/runtime/error.hpp"
 #include "stretto/strategies/blueprint.hpp"
 #include "stretto/strategies/engine_options.hpp"
 #include "stretto/strategies/mesh.hpp"
@@ -39,6 +40,13 @@ struct Microbatches {
 };
 
 using LossFunction = std::function<Loss(const Tensors& outputs, const Tensors& targets)>;
+
+/// Thrown on every rank by the step that finds that `memory_bytes` is too little. It says what
+/// would do. The step has been taken, and the engine can go on with the least that it needs.
+class OverBudget : public UsageError {
+ public:
+  using UsageError::UsageError;
+};
 
 /// The same on every rank, but for `wait_seconds`.
 struct StepResult {

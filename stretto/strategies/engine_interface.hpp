@@ -44,6 +44,8 @@ class EngineInterface {
   /// Makes the unit's parameters whole for the program's own activation checkpointing, which is
   /// about to call it from backward.
   virtual void prepare_second_call(std::size_t unit) = 0;
+  /// Runs the second forward of a unit that the engine has told to be recomputed.
+  virtual void run_again(std::size_t unit, const std::function<void()>& forward) = 0;
   /// Inside call(): runs `forward` so that backward finds the unit through all that it computes,
   /// and not only through its outputs. With `replay`, nothing but the inputs is kept.
   virtual void run_forward(const std::function<void()>& forward, std::optional<Replay> replay) = 0;

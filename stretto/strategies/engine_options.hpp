@@ -3,7 +3,9 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <optional>
+#include <string>
 #include <vector>
 
 #include "stretto/strategies/modes.hpp"
@@ -43,6 +45,13 @@ struct EngineOptions {
   /// since clipping needs the whole norm. A checkpoint does not record this option. On a CPU rank
   /// it gives the same bits, and only costs memory.
   bool offload = false;
+  /// For Sharding::automatic, the most that a rank may take: on a CPU its whole process, and on a
+  /// GPU what LibTorch and Stretto hold there. With 0, it follows from what is free.
+  std::uint64_t memory_bytes = 0;
+  /// The narrow ones change the numbers.
+  Wire wire = Wire::fp32;
+  /// Gets what Sharding::automatic has chosen, on rank 0. Without it, that is printed to stderr.
+  std::function<void(const std::string& line)> report;
 };
 
 }  // namespace stretto

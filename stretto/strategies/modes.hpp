@@ -11,7 +11,21 @@ namespace stretto {
 enum class Precision { fp32, bf16, fp16 };
 
 /// What is sharded among the data ranks: nothing; optimizer state; gradients too; parameters too.
-enum class Sharding { ddp, zero1, zero2, fsdp };
+/// `automatic` is fsdp, which then spends spare memory on sending and recomputing less.
+enum class Sharding { ddp, zero1, zero2, fsdp, automatic };
+
+/// The type in which gradients travel between data ranks. They are summed in fp32 in all three.
+/// int8 also carries the weights that fsdp gathers.
+enum class Wire { fp32, bf16, int8 };
+
+/// Of int8, the elements that share one scale. No block spans two parameters.
+constexpr int wire_block = 64;
+
+/// What an element of that size takes on the wire.
+constexpr double wire_bytes(Wire wire, double own_bytes) {
+  if (wire == Wire::fp32) return own_bytes;
+  return wire == Wire::bf16 ? 2 : 1 + (double{sizeof(float)} / wire_block);
+}
 
 enum class PipelineSchedule { gpipe, one_f_one_b, interleaved, zero_bubble };
 

@@ -5,7 +5,7 @@ stretto_library(tensors TORCH
     backend/callback_threads.cpp backend/torch_backend.cpp
     collectives/communicator.cpp collectives/differentiable.cpp collectives/gather_values.cpp
     collectives/metrics.cpp collectives/reducer.cpp collectives/work.cpp collectives/world.cpp
-    memory/host_memory.cpp memory/staging.cpp memory/tensor_buffer.cpp memory/tensor_codec.cpp
+    memory/host_memory.cpp memory/memory_use.cpp memory/staging.cpp memory/tensor_buffer.cpp memory/tensor_codec.cpp
   LINK stretto_actors)
 # The libtorch.so of PyTorch's wheel exports parts of std::filesystem, whose remove_all crashes. So
 # the real ones must come first, in every program that links LibTorch.

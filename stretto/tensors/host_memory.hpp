@@ -5,8 +5,7 @@ namespace stretto {
 
 /// From now on, large CPU tensors of this process take their memory from a pool, on huge pages,
 /// that keeps what they free. Steps then fault in no pages, and leave fewer gaps than malloc does.
-/// The process gives little back until it ends. Call it first in main, before any other thread
-/// runs.
+/// The process gives little back until it ends.
 void pool_host_memory();
 
 }  // namespace stretto

@@ -8,9 +8,9 @@
 #include <ATen/ATen.h>
 #include <ATen/SDPBackend.h>
 #include <ATen/SequenceNumber.h>
+#include <c10/core/CPUAllocator.h>
 #include <c10/core/StorageImpl.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
-#include <c10/core/impl/alloc_cpu.h>
 #include <c10/util/ScopeExit.h>
 #include <c10/util/ThreadLocalDebugInfo.h>
 #include <caffe2/core/common.h>
@@ -18,6 +18,12 @@
 #include <torch/csrc/autograd/engine.h>
 #include <torch/library.h>
 #include <torch/version.h>
+
+// LibTorch exports it, and installs no header for it.
+namespace at::native {
+void mkldnn_matmul(const Tensor& left, const Tensor& right, const Tensor& result, float beta,
+                   float alpha);
+}
 
 namespace stretto::detail::inline tensors {
 
@@ -365,6 +371,25 @@ void fused_sgd_step(const FusedUpdate& update, at::TensorList momentum_buffers, 
                   /*is_first_step=*/false, update.divisor);
 }
 
+// As an operator, it is seen by watchers and profilers.
+void multiply_by_onednn(const at::Tensor& sum, const at::Tensor& left, const at::Tensor& right,
+                        bool adds) {
+  static const auto handle = [] {
+    static auto* const library =
+        new torch::Library(torch::Library::FRAGMENT, "stretto", std::nullopt, __FILE__, __LINE__);
+    library->def(
+        "multiply_(Tensor(a!) sum, Tensor left, Tensor right, bool adds) -> ()",
+        torch::dispatch(c10::DispatchKey::CPU, [](const at::Tensor& result, const at::Tensor& one,
+                                                  const at::Tensor& other, bool keeps) {
+          at::native::mkldnn_matmul(one, other, result, keeps ? 1 : 0, 1);
+        }));
+    return c10::Dispatcher::singleton()
+        .findSchemaOrThrow("stretto::multiply_", "")
+        .typed<decltype(multiply_by_onednn)>();
+  }();
+  handle.call(sum, left, right, adds);
+}
+
 std::vector<at::Tensor> norm_of_each(at::TensorList tensors) { return at::_foreach_norm(tensors); }
 
 void assert_on_device(const at::Tensor& holds, const char* message) {
@@ -391,9 +416,11 @@ void keep_for_current_stream(const at::Tensor& tensor) {
       .recordDataPtrOnStream(tensor.storage().data_ptr(), current_stream_on(tensor.device()));
 }
 
-void* allocate_as_libtorch(std::size_t bytes) { return c10::alloc_cpu(bytes); }
+void report_allocation(void* data, std::size_t bytes) {
+  c10::profiledCPUMemoryReporter().New(data, bytes);
+}
 
-void free_as_libtorch(void* data) { c10::free_cpu(data); }
+void report_release(void* data) { c10::profiledCPUMemoryReporter().Delete(data); }
 
 std::string libtorch_build_setting(const std::string& name) {
   const auto& settings = caffe2::GetBuildOptions();

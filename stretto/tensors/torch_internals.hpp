@@ -149,6 +149,10 @@ void fused_adam_step(const FusedUpdate& update, const FusedAdam& adam);
 /// Without dampening, so that buffers of zeros need no special first step.
 void fused_sgd_step(const FusedUpdate& update, at::TensorList momentum_buffers, double momentum,
                     bool nesterov);
+/// Sets the contiguous matrix `sum` to `left` times `right`, or with `adds` adds that, by oneDNN.
+/// It has no derivative.
+void multiply_by_onednn(const at::Tensor& sum, const at::Tensor& left, const at::Tensor& right,
+                        bool adds);
 /// The 2-norm of each tensor, in few launches.
 std::vector<at::Tensor> norm_of_each(at::TensorList tensors);
 /// Fails with `message` unless the one element of `holds` is true. It does not wait for the device.
@@ -165,9 +169,9 @@ c10::Stream pooled_stream_on(at::Device device);
 /// Keeps the allocator from reusing the GPU tensor's memory before the calling thread's stream has
 /// done what it has been given.
 void keep_for_current_stream(const at::Tensor& tensor);
-/// The memory of LibTorch's default CPU allocator. It throws LibTorch's error if there is none.
-void* allocate_as_libtorch(std::size_t bytes);
-void free_as_libtorch(void* data);
+/// These tell PyTorch's profiler of a CPU tensor's memory.
+void report_allocation(void* data, std::size_t bytes);
+void report_release(void* data);
 /// A setting that LibTorch was built with, such as "CUDA_VERSION". Empty if it has none.
 std::string libtorch_build_setting(const std::string& name);
 

@@ -13,7 +13,8 @@ namespace stretto::detail::inline transports {
 struct GpuFacts {
   /// As the driver has it: "NVIDIA H100 80GB HBM3".
   std::string name;
-  /// The most that Device::allocate has held at once. LibTorch's allocator does not see it.
+  /// What Device::allocate holds, and the most that it has. LibTorch's allocator does not see it.
+  std::uint64_t held_bytes = 0;
   std::uint64_t peak_bytes = 0;
   /// Its matrix units take bf16, as they do from Ampere on.
   bool has_bf16 = false;

@@ -33,6 +33,12 @@ def test_a_contestant_that_breaks_down_is_quoted():
     assert "--no-such-flag" in run.stdout
 
 
+def test_a_contestant_whose_losses_differ_has_broken_down():
+    run = bench("small", "--rounds=1", "--only=zero2,torch-ddp", "--train-flags=--lr=1e-3")
+    assert run.returncode == 1
+    assert "failed: its loss in step 2 is" in run.stdout
+
+
 def test_an_unknown_contestant_is_refused():
     run = bench("launch", "--only=fsdp2")
     assert run.returncode == 2

@@ -24,6 +24,27 @@ TEST(GpuParity, EveryShardingMode) {
   });
 }
 
+TEST(GpuParity, AutomaticShardingAndNarrowWires) {
+  on_gpu_ranks(4, [](World& world) {
+    const std::vector<std::int64_t> microbatches{3, 1, 2, 4, 2, 5, 1, 1, 2};
+    for (const std::uint64_t budget : {std::uint64_t{0}, std::uint64_t{1} << 30}) {
+      const bool is_given = budget > 0;
+      expect_one_process_numbers(
+          world, {.microbatches = microbatches, .after_step = shuffling_residencies(budget)},
+          {.sharding = Sharding::automatic,
+           .shard_group = is_given ? 2 : 0,
+           .offload = is_given,
+           .memory_bytes = budget,
+           .report = quietly});
+    }
+    const Case near{.microbatches = microbatches, .steps = 2, .tolerance = 0.01};
+    expect_one_process_numbers(world, near, {.sharding = Sharding::ddp, .wire = Wire::bf16});
+    expect_one_process_numbers(world, near, {.wire = Wire::int8});
+    expect_one_process_numbers(world, near,
+                               {.shard_group = 2, .offload = true, .wire = Wire::int8});
+  });
+}
+
 TEST(GpuParity, MuonAndAProgramThatUsesItsWeightsAndGradients) {
   on_gpu_ranks(2, [](World& world) {
     for (const EngineOptions& options :

@@ -4,7 +4,6 @@
 #include <malloc.h>
 
 #include "stretto/strategies/engine/engine_access.hpp"
-#include "stretto/tensors/rank_context.hpp"
 #include "tests/strategies/harness.hpp"
 
 namespace stretto::testing {
@@ -19,12 +18,6 @@ double heap_bytes() {
   // NOLINTNEXTLINE(concurrency-mt-unsafe): it locks each arena, once malloc has been used.
   const struct mallinfo heap = mallinfo();
   return static_cast<double>(heap.uordblks) + heap.hblkhd;
-}
-
-double sent_bytes(const World& world) {
-  detail::RankContext& rank_context = *detail::WorldAccess::rank_context(world);
-  return static_cast<double>(rank_context.wait(
-      rank_context.submit([](detail::Collectives& calls) { return calls.sent_bytes(); })));
 }
 
 struct Square : Block {

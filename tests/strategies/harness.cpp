@@ -1,9 +1,12 @@
 #include "tests/strategies/harness.hpp"
 
 #include <numeric>
+#include <random>
 
 #include <ATen/CPUGeneratorImpl.h>
 #include <fmt/format.h>
+
+#include "stretto/strategies/engine/engine_access.hpp"
 
 namespace stretto::testing {
 namespace {
@@ -105,6 +108,30 @@ Piece::Forward three_blocks(Piece& net) {
       {net.linear("stem"), net.block("a"), net.block("b"), net.block("c"), net.linear("head")});
 }
 
+Piece::Forward wide_blocks(Piece& net) {
+  constexpr std::int64_t features = 128;
+  std::vector parts{net.linear("stem", width, features)};
+  for (int index = 0; index < 8; ++index)
+    parts.push_back(net.block(std::to_string(index), features));
+  parts.push_back(net.linear("head", features, width));
+  return in_turn(parts);
+}
+
+double bytes_of_a_step(const World& world, const EngineOptions& options, int microbatches) {
+  std::vector<double> sent;
+  const auto count = [&](Engine& engine) {
+    engine.finish();
+    sent.push_back(sent_bytes(world));
+  };
+  train(world,
+        {.build = wide_blocks,
+         .microbatches = std::vector<std::int64_t>(std::int64_t{microbatches} * world.size(), 1),
+         .optimizer = Sgd{.lr = 1e-3},
+         .after_step = count},
+        options);
+  return sent[2] - sent[1];
+}
+
 std::shared_ptr<Piece> make(const Build& build) {
   torch::manual_seed(1);
   return std::make_shared<Piece>(build);
@@ -174,6 +201,7 @@ History train(const World& world, const Case& test, const EngineOptions& options
              : engine.backward(loss, test.microbatches[index]);
     }
     history.steps.push_back(engine.step());
+    if (test.after_step) test.after_step(engine);
   }
   for (const auto& named : net->named_parameters()) {
     history.weights[named.key()] = engine.get_parameter(named.key());
@@ -202,6 +230,25 @@ void expect_same(const History& actual, const History& expected, double toleranc
 void expect_one_process_numbers(const World& world, const Case& test,
                                 const EngineOptions& options) {
   expect_same(train(world, test, options), train_alone(test, options), test.tolerance);
+}
+
+double sent_bytes(const World& world) {
+  detail::RankContext& rank_context = *detail::WorldAccess::rank_context(world);
+  return static_cast<double>(rank_context.wait(
+      rank_context.submit([](detail::Collectives& calls) { return calls.sent_bytes(); })));
+}
+
+std::function<void(Engine&)> shuffling_residencies(std::uint64_t seed) {
+  return [random = std::mt19937_64(seed)](Engine& engine) mutable {
+    detail::ShardedModel& model = detail::EngineAccess::model(engine);
+    detail::Residencies choices;
+    for (std::size_t unit = 0; unit < model.table().units.size(); ++unit) {
+      const std::uint64_t bits = random();
+      choices.push_back(
+          {(bits & 1) != 0 && model.weights().is_sharded(unit), (bits & 2) != 0, (bits & 4) != 0});
+    }
+    model.auto_sharding()->apply(choices);
+  };
 }
 
 void on_every_layout(const std::function<void(const World&, EngineOptions)>& body) {

@@ -39,6 +39,8 @@ using Build = std::function<Piece::Forward(Piece&)>;
 Piece::Forward in_turn(std::vector<Piece::Forward> parts);
 /// A stem and a head outside every unit, around three blocks.
 Piece::Forward three_blocks(Piece& net);
+/// Eight blocks, wide enough that their padding and a step's totals count for little.
+Piece::Forward wide_blocks(Piece& net);
 /// With the same weights on every call.
 std::shared_ptr<Piece> make(const Build& build);
 
@@ -59,6 +61,7 @@ struct Case {
   /// Calls accumulate() for all but a rank's last microbatch.
   bool accumulates = false;
   double tolerance = 1e-5;
+  std::function<void(Engine&)> after_step;
 };
 
 struct History {
@@ -71,6 +74,15 @@ History train(const World& world, const Case& test, const EngineOptions& options
 /// A tolerance of 0 asks for the same bits.
 void expect_same(const History& actual, const History& expected, double tolerance);
 void expect_one_process_numbers(const World& world, const Case& test, const EngineOptions& options);
+
+/// The payload that this rank has sent so far.
+double sent_bytes(const World& world);
+/// That of the third step of wide_blocks, with that many microbatches on each rank.
+double bytes_of_a_step(const World& world, const EngineOptions& options, int microbatches);
+/// For Case::after_step under automatic sharding: gives each unit a residency at random.
+std::function<void(Engine&)> shuffling_residencies(std::uint64_t seed);
+/// For EngineOptions::report.
+inline void quietly(const std::string& /*line*/) {}
 
 /// Runs the body in all four modes on 1, 2, 3 and 4 real ranks, and in shard groups of 2 on 4.
 void on_every_layout(const std::function<void(const World&, EngineOptions)>& body);

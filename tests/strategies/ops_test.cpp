@@ -19,8 +19,8 @@ TEST(Ops, AreDescribedFromTheirEncodingAlone) {
   EXPECT_EQ(
       words_for(checks::EngineSettings{.optimizer = 2, .optimizer_fields = {0.1, 0.9, 0.0, true}}),
       "made an engine with Sgd(0.1, 0.9, 0, true), groups [], fsdp, shard_group 0, pipeline "
-      "(1, 1, 2, []), tensor (1, false), Float, clip 0, seed unset, overlap true and offload "
-      "false");
+      "(1, 1, 2, []), tensor (1, false), Float, clip 0, seed unset, overlap true, offload "
+      "false, memory 0 and wire fp32");
 }
 
 }  // namespace

@@ -181,16 +181,16 @@ TEST(FolderLock, HasOneHolderAtATime) {
   EXPECT_NO_THROW(FolderLock(scratch.path(), 0s));
 }
 
-TEST(SaveTiming, SnapshotsTakeAtMostATwentiethOfTheTime) {
+TEST(SaveTiming, SnapshotsTakeLessThanAFiftiethOfTheTime) {
   const SaveTiming::Clock::time_point start;
   SaveTiming timing(start, 0, 0s, std::nullopt);
   EXPECT_TRUE(timing.is_snapshot_affordable());
   timing.began_snapshot();
-  timing.stepped(start + 19s);
+  timing.stepped(start + 66s);
   EXPECT_FALSE(timing.is_snapshot_affordable());
   timing.ended_snapshot(1s, true);
   EXPECT_FALSE(timing.is_snapshot_affordable());
-  timing.stepped(start + 21s);
+  timing.stepped(start + 67s);
   EXPECT_TRUE(timing.is_snapshot_affordable());
 }
 

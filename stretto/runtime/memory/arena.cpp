@@ -28,10 +28,14 @@ Arena::~Arena() {
   }
 }
 
+// The odd line keeps tensors whose sizes are powers of two out of each other's cache sets.
+std::size_t Arena::block_bytes(std::size_t bytes) {
+  return round_up(bytes, line_bytes) | line_bytes;
+}
+
 void* Arena::allocate(std::size_t bytes) {
   if (bytes > std::numeric_limits<std::size_t>::max() / 2) return nullptr;
-  // The odd line keeps tensors whose sizes are powers of two out of each other's cache sets.
-  bytes = round_up(bytes, line_bytes) | line_bytes;
+  bytes = block_bytes(bytes);
   const std::scoped_lock lock(mutex_);
   auto best = free_by_size_.lower_bound({bytes, nullptr});
   if (best == free_by_size_.end()) {
@@ -49,13 +53,16 @@ void* Arena::allocate(std::size_t bytes) {
   return data;
 }
 
-void Arena::free(void* data) {
+std::size_t Arena::free(void* data) {
   const std::scoped_lock lock(mutex_);
   const auto block = blocks_.find(static_cast<std::byte*>(data));
+  if (block == blocks_.end()) return 0;
+  const std::size_t bytes = block->second.bytes;
   block->second.is_free = true;
-  free_by_size_.emplace(block->second.bytes, block->first);
+  free_by_size_.emplace(bytes, block->first);
   absorb_next(block);
   if (!block->second.starts_segment) absorb_next(std::prev(block));
+  return bytes;
 }
 
 void Arena::absorb_next(Blocks::iterator block) {

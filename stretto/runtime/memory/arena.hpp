@@ -22,7 +22,10 @@ class Arena {
 
   /// Aligned to 64 bytes. Null if the system has no more.
   void* allocate(std::size_t bytes);
-  void free(void* data);
+  /// Returns the size of the block, or 0 if `data` is not one of this arena's.
+  std::size_t free(void* data);
+  /// The size that a block for that many bytes has.
+  static std::size_t block_bytes(std::size_t bytes);
 
   std::size_t mapped_bytes() const;
 

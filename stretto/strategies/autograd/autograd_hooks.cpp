@@ -21,7 +21,7 @@ using torch::autograd::variable_list;
 /// A forward call of a unit that backward may reach. It lives as long as a node of its outputs
 /// does, or a tensor that its graph has saved.
 struct AutogradHooks::TrackedCall {
-  /// Set once its forward has returned.
+  /// Its times are set once its forward has returned.
   UnitCall call{};
   std::set<const GraphNode*> nodes;
 };
@@ -130,6 +130,7 @@ void AutogradHooks::call(Index unit, bool is_training,
   const bool unpins = fetches && weights.pin(unit) && !keeps_fetched_;
   gathers ? model_.execute(ops::Unshard{unit, phase}) : weights.await_all_gather(unit);
   const auto tracked = phase == Phase::forward ? std::make_shared<TrackedCall>() : nullptr;
+  if (tracked) tracked->call.unit = unit;
   auto leave = [&, outer = std::exchange(running_, tracked)] {
     running_ = outer;
     --depth_;
@@ -151,8 +152,14 @@ void AutogradHooks::call(Index unit, bool is_training,
                              splits_sequence() ? tensor_ranks().rank() : 0,
                              calls_in_microbatch_[{unit, phase}]++));
     }
-    const TensorSlots outputs = body(phase == Phase::forward && context_.options.recompute &&
-                                     context_.table.units[unit].is_innermost);
+    const auto pooled = pool_allocations();
+    const bool may_recompute = tracked && context_.table.units[unit].is_innermost;
+    TensorSlots outputs;
+    const auto run = [&](bool recomputes) {
+      outputs = body(may_recompute && (recomputes || context_.options.recompute));
+    };
+    AutoSharding* const automatic = may_recompute ? model_.auto_sharding() : nullptr;
+    automatic ? automatic->run(unit, run) : run(false);
     if (tracked) {
       tracked->call = {unit, began, ++clock_};
       track(tracked, outputs, first_node);
@@ -170,6 +177,19 @@ void AutogradHooks::prepare_second_call(Index unit) {
   if (!model_.weights().is_unsharded(unit)) model_.weights().pin(unit);
 }
 
+void AutogradHooks::run_again(Index unit, const std::function<void()>& forward) {
+  AutoSharding* const automatic = model_.auto_sharding();
+  automatic ? automatic->run_again(unit, forward) : forward();
+}
+
+// malloc leaves gaps between a step's tensors, of up to half their size and more with each step. A
+// C++ program can pool all its tensors from the start, which Python's has made by then.
+std::unique_ptr<PooledAllocations> AutogradHooks::pool_allocations() const {
+  const bool pools = context_.rank_context.device().is_cpu() && context_.table.units.size() > 1 &&
+                     (model_.auto_sharding() || model_.face().has_pytorchs_rules());
+  return pools ? std::make_unique<PooledAllocations>() : nullptr;
+}
+
 void AutogradHooks::keep_fetched(bool keeps) {
   keeps_fetched_ = keeps;
   if (!keeps) model_.weights().unpin_all();
@@ -179,6 +199,8 @@ void AutogradHooks::keep_fetched(bool keeps) {
 // unpacking any tensor that the unit has saved also counts as reaching the call.
 void AutogradHooks::run_forward(const std::function<void()>& forward,
                                 std::optional<Replay> replay) {
+  // Only Python can run its modules a second time without a trace.
+  if (model_.face().has_pytorchs_rules()) replay.reset();
   if (!running_ || (!replay && SavedTensorHooks::would_hide_python_hooks())) return forward();
   const at::Device device = context_.rank_context.device();
   const auto watch = [&](const at::Tensor& tensor, UnpackHook unpack) -> UnpackHook {
@@ -190,7 +212,14 @@ void AutogradHooks::run_forward(const std::function<void()>& forward,
       return unpack();
     };
   };
-  if (replay) return run_recomputed(forward, std::move(*replay), device, watch);
+  if (replay) {
+    replay->forward = [weak = weak_from_this(), unit = running_->call.unit,
+                       again = std::move(replay->forward)](const Tensors& inputs) {
+      const auto hooks = weak.lock();
+      hooks ? hooks->run_again(unit, [&] { again(inputs); }) : again(inputs);
+    };
+    return run_recomputed(forward, std::move(*replay), device, watch);
+  }
   const SavedTensorHooks hooks([&](const at::Tensor& tensor) {
     return watch(tensor, [saved = SavedTensor(tensor)] { return saved.get(); });
   });
@@ -366,7 +395,8 @@ void AutogradHooks::begin_pass(const GraphNode* first_node, const TrackedCall* f
 
   const ParameterTable& table = context_.table;
   pass_ = Pass{.order = plan_backward_order(table, calls),
-               .awaited = std::vector<int>(table.flats.size())};
+               .awaited = std::vector<int>(table.flats.size()),
+               .pooled = pool_allocations()};
   for (const auto& [node, flat] : accumulators_) {
     if (is_in_graph(node.get())) ++pass_->awaited[flat];
   }
@@ -412,6 +442,8 @@ void AutogradHooks::run_next_op() {
     record_span("backward", reshard->unit, pass_->began.back());
     pass_->began.pop_back();
     pass_->ranges.pop_back();
+    if (AutoSharding* const automatic = model_.auto_sharding())
+      automatic->on_backward(reshard->unit);
     if (reduces()) model_.execute(op);
   } else {
     if (reduces()) run_or_defer([this, op] { model_.execute(op); });

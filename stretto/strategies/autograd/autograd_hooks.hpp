@@ -14,6 +14,7 @@
 #include "stretto/strategies/ordering/backward_order.hpp"
 #include "stretto/strategies/ordering/sharded_model.hpp"
 #include "stretto/strategies/tensor_parallel/sequence_check.hpp"
+#include "stretto/tensors/memory/memory_use.hpp"
 #include "stretto/tensors/torch_internals.hpp"
 #include "stretto/transports/profiling.hpp"
 
@@ -41,6 +42,7 @@ class AutogradHooks final : public EngineInterface,
 
   void call(Index unit, bool is_training, const std::function<TensorSlots(bool)>& body) override;
   void prepare_second_call(Index unit) override;
+  void run_again(Index unit, const std::function<void()>& forward) override;
   void run_forward(const std::function<void()>& forward, std::optional<Replay> replay) override;
   at::Tensor sum(Index stats_module, const at::Tensor& values) override;
   const World& tensor_ranks() const override { return context_.mesh.tensor; }
@@ -89,10 +91,13 @@ class AutogradHooks final : public EngineInterface,
     std::vector<int> awaited;
     std::vector<TimePoint> began;
     std::vector<ProfiledRange> ranges;
+    std::unique_ptr<PooledAllocations> pooled;
   };
 
   bool trains(Index unit) const { return context_.table.units[unit].trains; }
   bool has_stats_modules() const { return !model_.scan().stats_modules.empty(); }
+  /// Null where the program chooses the allocator.
+  std::unique_ptr<PooledAllocations> pool_allocations() const;
   /// The op at that place in the pass's order if it is a ReduceGrad, or else null.
   const ops::ReduceGrad* reduce_at(Index place) const;
   /// Whether this pass communicates. One that only accumulates does not.

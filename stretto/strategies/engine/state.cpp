@@ -3,6 +3,7 @@
 #include <ATen/ATen.h>
 #include <c10/util/accumulate.h>
 
+#include "stretto/runtime/support/hash.hpp"
 #include "stretto/strategies/engine/engine_access.hpp"
 
 namespace stretto::detail::inline strategies {
@@ -125,6 +126,31 @@ std::vector<StateTensor> EngineState::tensors() const {
       [&counters](const at::Tensor& loaded) { counters.lr = loaded.item<double>(); }));
   all.back().is_optional = true;
   return all;
+}
+
+// The first row tells what the timings are for, and each further one is a flat's.
+std::optional<StateTensor> EngineState::reduction_timings(const std::string& name) const {
+  const EngineContext& context = model_->context();
+  AutoSharding* const automatic = model_->auto_sharding();
+  if (!automatic && !context.data_groups.is_hybrid()) return std::nullopt;
+  const auto layout = static_cast<std::int64_t>(
+      hash_of(context.options.sharding, context.options.memory_bytes, context.data_groups.everyone,
+              context.data_groups.shards(), context.mesh.tensor.size()));
+  std::vector<std::int64_t> numbers{layout, automatic && automatic->has_chosen() ? 1 : 0};
+  Gradients& gradients = model_->gradients();
+  for (Index flat = 0; flat < context.table.flats.size(); ++flat) {
+    numbers.insert(numbers.end(),
+                   {gradients.timing(flat).defers ? 1 : 0, gradients.timing(flat).passes});
+  }
+  const auto assign = [layout, automatic, &gradients](const at::Tensor& loaded) {
+    const auto rows = loaded.accessor<std::int64_t, 2>();
+    if (rows[0][0] != layout) return;
+    for (std::int64_t row = 1; row < rows.size(0); ++row) {
+      gradients.set_timing(row - 1, {rows[row][0] != 0, rows[row][1]});
+    }
+    if (automatic) automatic->adopt_timings(rows[0][1] != 0);
+  };
+  return StateTensor::copy_of(name, at::tensor(numbers).view({-1, 2}), true, assign);
 }
 
 void EngineState::expect(const std::string& name, at::ScalarType type,

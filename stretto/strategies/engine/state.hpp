@@ -48,6 +48,9 @@ class EngineState {
   bool scales_loss() const;
   /// Throws UsageError if the optimizer's state is of a kind that cannot be saved.
   std::vector<StateTensor> tensors() const;
+  /// When this rank reduces what, if the engine has learnt that from its steps. A job that goes on
+  /// with it sums in the same order. Unlike the tensors, it is of no use on another layout.
+  std::optional<StateTensor> reduction_timings(const std::string& name) const;
   /// Before tensors() for a load: tells the optimizer of a tensor that the checkpoint has.
   void expect(const std::string& name, at::ScalarType type, at::IntArrayRef shape) const;
   /// This rank's share of each parameter, by name. Between them, the ranks have each element once.

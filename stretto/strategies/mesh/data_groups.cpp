@@ -21,7 +21,8 @@ DataGroups::DataGroups(std::vector<Rank> members, int index, const EngineOptions
     if (other % width == shard) replicas.push_back(everyone[other]);
   }
   shards_gradients = width > 1 && options.sharding >= Sharding::zero2;
-  shards_parameters = width > 1 && options.sharding == Sharding::fsdp;
+  shards_parameters = width > 1 && options.sharding >= Sharding::fsdp;
+  wire = size() > 1 ? options.wire : Wire::fp32;
 }
 
 }  // namespace stretto::detail::inline strategies

@@ -15,6 +15,7 @@ struct DataGroups {
 
   int size() const { return static_cast<int>(everyone.size()); }
   int shards() const { return static_cast<int>(shard_group.size()); }
+  bool is_hybrid() const { return shards() > 1 && replicas.size() > 1; }
 
   std::vector<Rank> everyone;
   int index;
@@ -27,6 +28,8 @@ struct DataGroups {
 
   bool shards_gradients = false;
   bool shards_parameters = false;
+  /// A rank that is alone sends nothing, and so rounds nothing.
+  Wire wire = Wire::fp32;
 };
 
 }  // namespace stretto::detail::inline strategies

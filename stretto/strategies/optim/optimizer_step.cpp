@@ -169,8 +169,10 @@ void OptimizerStep::check_passes(const Totals& totals) {
 bool OptimizerStep::settle() {
   const at::NoGradGuard no_grad;
   SettledGradients& settled = gradients_.settled();
+  gradients_.flush();
   Totals totals = all_reduce_totals();
-  // A gradient is still unreduced only if some rank's last pass was an accumulate().
+  // A gradient is still unreduced if some rank's last pass was an accumulate(), or added to it
+  // late.
   if (!totals.unreduced.empty()) {
     for (const Index flat : totals.unreduced) gradients_.reduce(flat);
     totals = all_reduce_totals();

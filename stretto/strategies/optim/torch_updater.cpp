@@ -115,6 +115,9 @@ NamedTensors supplied_state(optim::Optimizer& optimizer, const at::Tensor& param
 
 void validate(const Optimizer& optimizer, const EngineOptions& options) {
   expect_within("clip", options.clip);
+  if (options.memory_bytes > 0 && options.sharding != Sharding::automatic) {
+    throw UsageError("a budget of memory needs automatic sharding");
+  }
   for (const ParameterGroup& group : options.groups) {
     expect_within("a group's lr_scale", group.lr_scale);
     expect_within("a group's weight_decay", group.weight_decay.value_or(0));

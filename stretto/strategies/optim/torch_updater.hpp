@@ -18,6 +18,7 @@ class TorchUpdater final : public Updater {
 
   void update(const Update& update) override;
   std::optional<double> own_lr() const override;
+  bool makes_state_late() const override { return !supplied_.empty(); }
   NamedTensors state_of(Index parameter) override;
   std::int64_t steps_of(Index parameter) const override { return steps_[parameter]; }
   void set_steps(Index parameter, std::int64_t steps) override;

@@ -34,6 +34,9 @@ class Updater {
   /// The learning rate that the program's optimizer has now, if the engine was given none.
   virtual std::optional<double> own_lr() const { return std::nullopt; }
 
+  /// Whether its state takes no memory until the first update.
+  virtual bool makes_state_late() const { return true; }
+
   /// With several optimizers, the parameters that only others than this one step.
   virtual std::vector<Index> left_to_others(std::size_t /*optimizer*/) const { return {}; }
 

@@ -50,7 +50,8 @@ std::string in_words(const LoggedOp& logged) {
 
 std::string in_words(const checks::EngineSettings& settings) {
   constexpr std::array optimizers{"AdamW", "Adam", "Sgd", "TorchOptimizer", "Muon"};
-  constexpr std::array modes{"ddp", "zero1", "zero2", "fsdp"};
+  constexpr std::array modes{"ddp", "zero1", "zero2", "fsdp", "auto"};
+  constexpr std::array wires{"fp32", "bf16", "int8"};
   std::vector<std::string> fields;
   fields.reserve(settings.optimizer_fields.size());
   for (const auto& field : settings.optimizer_fields) {
@@ -59,12 +60,13 @@ std::string in_words(const checks::EngineSettings& settings) {
   const auto& [stages, schedule, chunks, blocks_per_stage] = settings.pipeline;
   return fmt::format(
       "made an engine with {}({}), groups {}, {}, shard_group {}, pipeline {}, tensor {}, {}, clip "
-      "{}, seed {}, overlap {} and offload {}",
+      "{}, seed {}, overlap {}, offload {}, memory {} and wire {}",
       optimizers.at(settings.optimizer), fmt::join(fields, ", "), settings.groups,
       modes.at(static_cast<std::size_t>(settings.sharding)), settings.shard_group,
       std::tuple(stages, static_cast<int>(schedule), chunks, blocks_per_stage),
       boost::pfr::structure_to_tuple(settings.tensor), c10::toString(settings.dtype), settings.clip,
-      settings.seed ? std::to_string(*settings.seed) : "unset", settings.overlap, settings.offload);
+      settings.seed ? std::to_string(*settings.seed) : "unset", settings.overlap, settings.offload,
+      settings.memory_bytes, wires.at(static_cast<std::size_t>(settings.wire)));
 }
 
 std::string in_words(const checks::HasParameter& parameter) {

@@ -35,7 +35,7 @@ struct Reshard {
   std::size_t unit = 0;
 };
 
-/// Starts summing a flat parameter's gradient over the data ranks.
+/// A pass has ended for a flat parameter, whose gradient may now be summed over the data ranks.
 struct ReduceGrad {
   std::size_t flat = 0;
 };
@@ -100,6 +100,8 @@ struct EngineSettings {
   std::optional<std::uint64_t> seed;
   bool overlap = true;
   bool offload = false;
+  std::uint64_t memory_bytes = 0;
+  Wire wire = Wire::fp32;
 };
 
 struct HasParameter {

@@ -24,7 +24,9 @@ checks::EngineSettings settings_of(const Optimizer& optimizer, const EngineOptio
                                   .clip = options.clip,
                                   .seed = options.seed,
                                   .overlap = options.overlap,
-                                  .offload = options.offload};
+                                  .offload = options.offload,
+                                  .memory_bytes = options.memory_bytes,
+                                  .wire = options.wire};
   auto& fields = settings.optimizer_fields;
   std::visit(
       [&]<class Settings>(const Settings& all) {
@@ -108,6 +110,10 @@ void ShardedModel::finalize() {
   context_.actor.send(ShardsChanged{context_.rank_context.record_event()});
   replicated_->broadcast_tied(weights_);
   if (!context_.rank_context.device().is_cpu()) connect_communicators(context_, *replicated_);
+  if (context_.options.sharding == Sharding::automatic) {
+    auto_sharding_.emplace(context_, weights_, *gradients_,
+                           context_.mesh.tensor.size() > 1 || !scan_.stats_modules.empty());
+  }
 }
 
 std::string ShardedModel::actor_name(std::string_view kind) const {
@@ -149,7 +155,7 @@ void ShardedModel::apply(const Op& op) {
   std::visit(
       ForEachOp{[&](const ops::Unshard& unshard) { weights_.unshard(unshard.unit, unshard.phase); },
                 [&](const ops::Reshard& reshard) { weights_.reshard(reshard.unit); },
-                [&](const ops::ReduceGrad& reduce) { gradients_->reduce(reduce.flat); },
+                [&](const ops::ReduceGrad& reduce) { gradients_->end_pass(reduce.flat); },
                 [&](const ops::AllReduce& sum) {
                   all_reduce(sum, at::zeros({sum.count}, sum.is_on_host
                                                              ? at::kDouble
@@ -186,8 +192,13 @@ StepResult ShardedModel::take_step(const ops::Step& step) {
     world.all_reduce(first_worker, Reduction::min);
     broadcast_buffers(first_worker.item<int>() % world.size());
   }
+  const std::int64_t number = optimizer_step_->number();
   const StepResult result = optimizer_step_->step(step.lr, step.optimizer);
   if (!face_->has_pytorchs_rules()) discard_gradients();
+  if (auto_sharding_ && result.step == number) {
+    if (!result.skipped) ++updates_;
+    auto_sharding_->after_step(updates_ > (optimizer_step_->updater().makes_state_late() ? 1 : 0));
+  }
   return result;
 }
 

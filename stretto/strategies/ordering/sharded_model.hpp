@@ -8,6 +8,7 @@
 #include "stretto/strategies/model/module_scan.hpp"
 #include "stretto/strategies/optim/optimizer_step.hpp"
 #include "stretto/strategies/ordering/uneven_join.hpp"
+#include "stretto/strategies/sharding/auto_sharding.hpp"
 
 namespace stretto::detail::inline strategies {
 
@@ -61,6 +62,8 @@ class ShardedModel {
   Gradients& gradients() { return *gradients_; }
   const ReplicatedParameters& replicated() const { return *replicated_; }
   OptimizerStep& optimizer_step() { return *optimizer_step_; }
+  /// Null unless the sharding is automatic.
+  AutoSharding* auto_sharding() { return auto_sharding_ ? &*auto_sharding_ : nullptr; }
 
   /// Enters an op in the call log, and carries it out.
   void execute(const Op& op);
@@ -96,6 +99,9 @@ class ShardedModel {
   std::optional<ReplicatedParameters> replicated_;
   std::optional<Gradients> gradients_;
   std::optional<OptimizerStep> optimizer_step_;
+  std::optional<AutoSharding> auto_sharding_;
+  /// Those that this engine has made itself.
+  std::int64_t updates_ = 0;
   std::string actor_name_;
   std::unique_ptr<Face> face_ = std::make_unique<Face>();
 };

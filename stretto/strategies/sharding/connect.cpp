@@ -36,6 +36,21 @@ class Connector {
     });
   }
 
+  void all_to_all(const Group& group) {
+    if (group.members.size() == 1) return;
+    const auto parts = [&] {
+      std::vector<Buffer> all(group.members.size());
+      for (Buffer& part : all) part = zeros(usual_counts[1], at::kByte);
+      return all;
+    };
+    finish([group, sends = parts(), receives = parts()](Collectives& collectives,
+                                                        const CallOptions& options) {
+      return collectives.all_to_all(group, sends, receives, options).then([](const Ready& ready) {
+        return Buffer{.ready = ready};
+      });
+    });
+  }
+
   /// Makes a transfer as a pipeline's stages do, with a group for each direction. Ranks other than
   /// the two do nothing.
   void transfer(Rank from, Rank to) {
@@ -83,6 +98,10 @@ void connect_communicators(const EngineContext& context, const ReplicatedParamet
     connector.call(reduce_scatter, {data_groups.shard_group, Lane::reduce}, count,
                    flat.master_type);
     connector.call(all_reduce, {data_groups.replicas, Lane::reduce}, count, flat.master_type);
+  }
+  if (data_groups.wire != Wire::fp32) {
+    connector.all_to_all({data_groups.shard_group, Lane::reduce});
+    connector.all_to_all({data_groups.replicas, Lane::reduce});
   }
   for (const std::int64_t count : usual_counts) {
     const Group ranks = WorldAccess::group(tensor);

@@ -27,11 +27,13 @@ struct EngineContext {
   /// Sends a request and waits for the reply. Most replies are ready at once, so where the loop can
   /// run inline this costs no change of threads.
   template <class M>
-  Buffer request_and_wait(M message) const {
+  typename M::Reply request_and_wait(M message) const {
     const InlineProgress inline_progress(rank_context.runtime().scope().loop());
-    const Future<Buffer> reply = actor.request(std::move(message), Duration::max());
+    const auto future = actor.request(std::move(message), Duration::max());
     rank_context.await_launches();
-    return rank_context.wait_on_stream(reply);
+    typename M::Reply reply = rank_context.wait(future);
+    rank_context.runtime().device().wait(rank_context.current_stream(), event_of(reply));
+    return reply;
   }
 
   /// Orders the caller's stream after the one on which the engine last worked. A program may change
@@ -62,6 +64,9 @@ struct EngineContext {
   ActorRef<ShardingActor> actor;
 
  private:
+  static const Ready& event_of(const Buffer& reply) { return reply.ready; }
+  static const Ready& event_of(const Gathered& reply) { return reply.memory.ready; }
+
   mutable Stream last_stream_ = rank_context.current_stream();
 };
 

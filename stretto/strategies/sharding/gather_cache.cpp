@@ -11,24 +11,46 @@ GatherCache::GatherCache(Collectives& collectives, Device& device, Group group,
       group_(std::move(group)),
       units_(std::move(units)),
       prefetches_(prefetches) {
-  for (const GatherPlan& unit : units_) slot_bytes_ = std::max(slot_bytes_, unit.bytes);
+  keep(std::vector(units_.size(), false));
 }
 
-Future<Buffer> GatherCache::acquire(std::size_t unit, Phase phase) {
+void GatherCache::keep(const std::vector<bool>& keeps) {
+  keeps_ = keeps;
+  slots_.clear();
+  slot_bytes_ = 0;
+  for (std::size_t unit = 0; unit < units_.size(); ++unit) {
+    const std::size_t bytes = units_[unit].bytes;
+    if (keeps_[unit]) {
+      slots_.push_back({.memory = device_.allocate(bytes), .owner = unit});
+    } else {
+      slot_bytes_ = std::max(slot_bytes_, bytes);
+    }
+  }
+}
+
+Future<Gathered> GatherCache::acquire(std::size_t unit, Phase phase) {
   Slot& slot = slot_with(unit);
   ++slot.holds;
-  Future<Buffer> filled = slot.filled;
+  Future<Gathered> filled =
+      slot.filled.then([is_new = std::exchange(slot.is_new, false)](const Buffer& memory) {
+        return Gathered{memory, is_new};
+      });
 
   if (last_visit_) successors_[*last_visit_] = unit;
   if (!last_visit_) first_visit_ = {unit, phase};
   last_visit_ = {unit, phase};
-  if (const auto next = predict(*last_visit_); next && prefetches_) slot_with(*next);
+  for (auto next = predict(*last_visit_); next && prefetches_; next = predict({*next, phase})) {
+    const bool is_last = !keeps_[*next] || has(*next);
+    slot_with(*next);
+    if (is_last) break;
+  }
   return filled;
 }
 
 void GatherCache::prefetch_if_early(std::size_t unit) {
   if (!prefetches_ || !first_visit_) return;
-  if (unit == first_visit_->first || unit == predict(*first_visit_)) slot_with(unit);
+  if (keeps_[unit] || unit == first_visit_->first || unit == predict(*first_visit_))
+    slot_with(unit);
 }
 
 // Until a unit has been seen, forward is taken to follow the table, and backward to reverse it.
@@ -41,12 +63,18 @@ std::optional<std::size_t> GatherCache::predict(const Visit& visit) const {
   return std::nullopt;
 }
 
+bool GatherCache::has(std::size_t unit) const {
+  return std::ranges::count(slots_, std::optional(unit), &Slot::unit) > 0;
+}
+
 GatherCache::Slot& GatherCache::slot_with(std::size_t unit) {
   auto slot = std::ranges::find(slots_, std::optional(unit), &Slot::unit);
   if (slot == slots_.end()) {
+    const auto owner = keeps_[unit] ? std::optional(unit) : std::nullopt;
+    const auto is_barred = [&](const Slot& each) { return each.owner != owner || each.holds > 0; };
     slot = std::ranges::min_element(
-        slots_, {}, [](const Slot& other) { return std::pair(other.holds > 0, other.last_use); });
-    if (slot == slots_.end() || slot->holds > 0) {
+        slots_, {}, [&](const Slot& each) { return std::pair(is_barred(each), each.last_use); });
+    if (slot == slots_.end() || is_barred(*slot)) {
       slot = slots_.insert(slots_.end(), {.memory = device_.allocate(slot_bytes_)});
     }
     fill(*slot, unit);
@@ -65,6 +93,7 @@ void GatherCache::fill(Slot& slot, std::size_t unit) {
     last_gather_ = collectives_.all_gather(group_, shard, whole, DType::uint8, options);
   }
   slot.unit = unit;
+  slot.is_new = true;
   slot.filled = last_gather_.then([memory = slot.memory](const Buffer& last) mutable {
     memory.ready = last.ready;
     return memory;

@@ -1,6 +1,7 @@
 // The buffers that whole units are gathered into: one for each unit in use, and one to prefetch
-// into. A released unit stays until its buffer is needed. Every choice here depends only on the
-// order of the calls, so all ranks start the same gathers in the same order.
+// into. A released unit stays until its buffer is needed, and a kept one has a buffer to itself.
+// Every choice here depends only on the order of the calls, so all ranks start the same gathers in
+// the same order.
 #pragma once
 
 #include <map>
@@ -26,23 +27,31 @@ struct GatherPlan {
   std::size_t bytes = 0;
 };
 
+struct Gathered {
+  Buffer memory;
+  /// No earlier reply has had these contents.
+  bool is_new = false;
+};
+
 class GatherCache {
  public:
   GatherCache(Collectives& collectives, Device& device, Group group, std::vector<GatherPlan> units,
               bool prefetches);
 
   /// Gathers the unit unless it is cached, and holds it until release(). It also prefetches the
-  /// unit that came next last time.
-  Future<Buffer> acquire(std::size_t unit, Phase phase);
+  /// unit that came next last time, and all kept ones that follow.
+  Future<Gathered> acquire(std::size_t unit, Phase phase);
   /// The buffer may be refilled after `last_use`.
   void release(std::size_t unit, std::shared_ptr<Event> last_use);
   /// Forgets every unit, because the shards are about to change. Ready once none is being read.
   Future<Buffer> clear();
   /// The shards may be read after `written`.
   void set_shards_ready(std::shared_ptr<Event> written) { shards_ready_ = std::move(written); }
-  /// Says that the unit's shards have been updated. If it was one of the first two in the last
-  /// step, it is prefetched now.
+  /// Says that the unit's shards have been updated. If it is kept, or was one of the first two in
+  /// the last step, it is prefetched now.
   void prefetch_if_early(std::size_t unit);
+  /// Forgets every unit, and from now on keeps those that are marked.
+  void keep(const std::vector<bool>& keeps);
   /// Ready once no gather is under way.
   Future<Buffer> idle() const { return last_gather_; }
 
@@ -50,12 +59,16 @@ class GatherCache {
   using Visit = std::pair<std::size_t, Phase>;
   struct Slot {
     Buffer memory;
+    /// Only this unit may use it.
+    std::optional<std::size_t> owner;
     std::optional<std::size_t> unit;
+    bool is_new = false;
     int holds = 0;
     std::uint64_t last_use = 0;
     Future<Buffer> filled = make_ready_future(Buffer{});
   };
 
+  bool has(std::size_t unit) const;
   Slot& slot_with(std::size_t unit);
   void fill(Slot& slot, std::size_t unit);
   std::optional<std::size_t> predict(const Visit& visit) const;
@@ -65,6 +78,8 @@ class GatherCache {
   const Group group_;
   const std::vector<GatherPlan> units_;
   const bool prefetches_;
+  std::vector<bool> keeps_;
+  /// Of a slot that has no owner.
   std::size_t slot_bytes_ = 0;
   std::vector<Slot> slots_;
   std::uint64_t clock_ = 0;

@@ -25,23 +25,40 @@ Gradients::Gradients(const EngineContext& context)
       flats_(context.table.flats.size()),
       used_(context.table.parameters.size()),
       written_(context.table.parameters.size()),
-      settled_(context.table.parameters.size()) {
+      settled_(context.table.parameters.size()),
+      narrow_(context) {
   for (Index index = 0; index < flats_.size(); ++index) {
     const FlatParameter& flat = context.table.flats[index];
-    if (!flat.trainable) continue;
+    if (!flat.trainable || context.data_groups.shards_gradients) continue;
     State& state = flats_[index];
-    if (!context.data_groups.shards_gradients) {
-      state.whole = at::empty({flat.count}, context.on_device(flat.master_type));
-      if (!context.options.offload) state.sum = flat.shard.of(state.whole);
+    state.whole = at::empty({flat.count}, context.on_device(flat.master_type));
+    if (place_of(index) == Place::around_sum && !context.options.offload) {
+      state.sum = flat.shard.of(state.whole);
     }
   }
 }
 
+Gradients::Place Gradients::place_of(Index flat) const {
+  const bool is_exact = context_.data_groups.wire == Wire::fp32;
+  if (!context_.data_groups.shards_gradients) return is_exact ? Place::around_sum : Place::apart;
+  if (flats_[flat].timing.defers) return Place::apart;
+  return is_exact ? Place::borrowed : Place::passing;
+}
+
+bool Gradients::keeps_sums() const {
+  return !context_.data_groups.shards_gradients || context_.options.offload;
+}
+
+bool Gradients::owes_sum(const State& state) const {
+  return !state.has_crossed || context_.data_groups.is_first_replica;
+}
+
 // Two buffers are enough to fill one while the other is reduced.
-std::array<ShardingPlan::PoolSize, 2> Gradients::pool_sizes() const {
-  std::array<ShardingPlan::PoolSize, 2> sizes;
-  for (const FlatParameter& flat : context_.table.flats) {
-    if (!flat.trainable || !context_.data_groups.shards_gradients) continue;
+PoolSizes Gradients::pool_sizes() const {
+  PoolSizes sizes;
+  for (Index index = 0; index < flats_.size(); ++index) {
+    const FlatParameter& flat = context_.table.flats[index];
+    if (!flat.trainable || place_of(index) != Place::borrowed) continue;
     auto& [bytes, depth] = sizes[static_cast<std::size_t>(pool_of(flat))];
     bytes = std::max<std::size_t>(bytes, flat.count * c10::elementSize(flat.master_type));
     depth = std::min<std::size_t>(depth + 1, 2);
@@ -49,23 +66,40 @@ std::array<ShardingPlan::PoolSize, 2> Gradients::pool_sizes() const {
   return sizes;
 }
 
+void Gradients::set_timing(Index flat, Timing timing) {
+  State& state = flats_[flat];
+  timing.defers &= context_.data_groups.shards_gradients;
+  if (state.timing.defers && !timing.defers) state.whole.reset();
+  state.timing = timing;
+}
+
 void Gradients::open(Index index) {
   State& state = flats_[index];
   if (std::exchange(state.is_open, true)) return;
   if (std::exchange(is_clear_, false)) {
     settled_.drop_spent();
-    if (!context_.data_groups.shards_gradients || context_.options.offload) settled_.move_out();
+    if (keeps_sums()) settled_.move_out();
   }
   const FlatParameter& flat = context_.table.flats[index];
-  bool holds_sum = false;
-  if (context_.data_groups.shards_gradients) {
+  const auto options = context_.on_device(flat.master_type);
+  const Place place = place_of(index);
+  if (place == Place::borrowed) {
     state.borrowed = context_.request_and_wait(BorrowBuffer{pool_of(flat)});
-    state.whole = as_tensor(state.borrowed, context_.on_device(flat.master_type));
-  } else if (await_reduction(index)) {
-    const Range kept = context_.data_groups.is_first_replica ? flat.shard : Range{};
+    state.whole = as_tensor(state.borrowed, options);
+  } else if (place == Place::passing) {
+    state.whole = at::empty({flat.count}, options);
+  } else if (!state.whole.defined()) {
+    // It takes the memory that the sharding actor's buffers have left.
+    Device& device = context_.rank_context.runtime().device();
+    state.whole = as_tensor(device.allocate(flat.count * options.dtype().itemsize()), options);
+  } else if (state.reduction) {
+    context_.rank_context.wait_on_stream(*state.reduction);
+  }
+  const bool holds_sum = place == Place::around_sum && state.has_sum;
+  if (holds_sum) {
+    const Range kept = owes_sum(state) ? flat.shard : Range{};
     zero(state.whole, 0, kept.begin);
     zero(state.whole, kept.end(), flat.count);
-    holds_sum = true;
   }
   for (const Index parameter : flat.parameters) written_[parameter] = holds_sum;
 }
@@ -111,38 +145,72 @@ void Gradients::zero_unwritten(Index index) {
   zero(flats_[index].whole, begin, flat.count);
 }
 
-void Gradients::reduce(Index index) {
+void Gradients::end_pass(Index index) {
+  State& state = flats_[index];
+  const bool is_last = ++state.passes == state.timing.passes;
+  state.is_waiting = true;
+  if (is_last || !state.timing.defers) reduce(index, is_last || !context_.data_groups.is_hybrid());
+}
+
+void Gradients::flush() {
+  for (Index index = 0; index < flats_.size(); ++index) {
+    State& state = flats_[index];
+    if (state.is_waiting) reduce(index);
+    if (state.passes > 0) state.timing.passes = state.passes;
+  }
+}
+
+void Gradients::reduce(Index index, bool crosses) {
   open(index);
   zero_unwritten(index);
   const FlatParameter& flat = context_.table.flats[index];
   State& state = flats_[index];
-  std::optional<GradientPool> pool;
-  if (context_.data_groups.shards_gradients) {
-    pool = pool_of(flat);
-    if (await_reduction(index) && context_.data_groups.is_first_replica) {
-      flat.shard.of(state.whole).add_(state.sum.to(state.whole.device(), /*non_blocking=*/true));
-    }
+  const Place place = place_of(index);
+  if (place != Place::around_sum && await_reduction(index) && owes_sum(state)) {
+    flat.shard.of(state.whole).add_(state.sum.to(state.whole.device(), /*non_blocking=*/true));
   }
-
   if (!state.sum.defined())
     state.sum = context_.make_optimizer_tensor(flat.shard.count, flat.master_type);
+  context_.data_groups.wire == Wire::fp32 ? send_exactly(index, crosses)
+                                          : send_narrowly(index, crosses);
+  if (place == Place::borrowed || place == Place::passing) state.whole.reset();
+  state.is_open = false;
+  state.has_sum = true;
+  state.has_crossed = crosses;
+  state.is_waiting = !crosses;
+  state.is_in_transit = context_.options.offload;
+}
+
+void Gradients::send_exactly(Index index, bool crosses) {
+  const FlatParameter& flat = context_.table.flats[index];
+  State& state = flats_[index];
+  const auto pool =
+      place_of(index) == Place::borrowed ? std::optional(pool_of(flat)) : std::nullopt;
   const bool offloads = context_.options.offload;
   const Buffer shard =
       context_.rank_context.to_buffer(offloads ? flat.shard.of(state.whole) : state.sum);
   Buffer whole = pool ? std::exchange(state.borrowed, {}) : as_buffer(state.whole);
   whole.ready = shard.ready;
-  if (pool) state.whole.reset();
-  state.is_open = false;
-  state.is_in_transit = offloads;
   state.reduction = context_.request(
-      ReduceGradient{flat.label, whole, shard, dtype_of(flat.master_type), pool,
+      ReduceGradient{flat.label, whole, shard, dtype_of(flat.master_type), crosses, pool,
                      offloads ? std::optional(as_buffer(state.sum)) : std::nullopt});
 }
 
+void Gradients::send_narrowly(Index index, bool crosses) {
+  const FlatParameter& flat = context_.table.flats[index];
+  const State& state = flats_[index];
+  const at::Tensor on_device = state.sum.device() == state.whole.device()
+                                   ? state.sum
+                                   : at::empty({flat.shard.count}, state.whole.options());
+  narrow_.start(flat.label, state.whole, on_device, crosses,
+                [on_device, sum = state.sum] { sum.copy_(on_device, /*non_blocking=*/true); });
+}
+
 bool Gradients::await_reduction(Index flat) {
-  const std::optional<Future<Buffer>>& reduction = flats_[flat].reduction;
-  if (reduction) context_.rank_context.wait_on_stream(*reduction);
-  return reduction.has_value();
+  const State& state = flats_[flat];
+  if (state.reduction) context_.rank_context.wait_on_stream(*state.reduction);
+  if (state.has_sum) narrow_.finish(context_.table.flats[flat].label);
+  return state.has_sum;
 }
 
 at::Tensor Gradients::sum(Index flat) {
@@ -158,12 +226,11 @@ at::Tensor Gradients::sum(Index flat) {
 void Gradients::clear() {
   for (Index flat = 0; flat < flats_.size(); ++flat) {
     await_reduction(flat);  // The next step must not write where a reduction still does.
-    flats_[flat].is_in_transit = false;
-    // The next forward's activations can use its memory, and give it back unit by unit.
-    if (context_.data_groups.shards_gradients && !context_.options.offload)
-      flats_[flat].sum.reset();
-    flats_[flat].reduction.reset();
-    flats_[flat].is_open = false;
+    State& state = flats_[flat];
+    // The next forward's activations can use the sum's memory, and give it back unit by unit.
+    state = {.timing = state.timing,
+             .whole = place_of(flat) == Place::passing ? at::Tensor() : state.whole,
+             .sum = keeps_sums() ? state.sum : at::Tensor()};
   }
   is_clear_ = true;
   used_.assign(used_.size(), false);

@@ -1,10 +1,15 @@
 // Where a step's gradients are accumulated and reduced, in the master type. Autograd's results go
-// straight into a buffer that is laid out like their flat parameter. The engine keeps that buffer,
-// or with sharded gradients borrows it from the sharding actor. reduce() hands it to that actor,
-// which makes the reduce-scatter and the all-reduce (sharding_actor.cpp).
+// straight into a buffer that is laid out like their flat parameter. reduce() hands it to the
+// sharding actor, which makes the reduce-scatter and the all-reduce (sharding_actor.cpp), or to
+// narrow_wire.cpp.
 //
-// A flat may be reduced any number of times in a step. For each range, only the first replica adds
-// the sum so far to the next reduction, so that it counts exactly once.
+// A flat may be reduced any number of times in a step. Each rank adds its sum so far to the next
+// reduction. Once that sum has crossed between the replicas only the first does, so that it counts
+// exactly once.
+//
+// Two things wait for the step's last pass: the crossing in hybrid sharding, and all of a deferred
+// reduction. Ranks with uneven inputs would not agree on which pass is the last, and a plain loop
+// does not say. So it is taken to be the same one as in the step before, and flush() does the rest.
 #pragma once
 
 #include <optional>
@@ -12,22 +17,38 @@
 
 #include "stretto/strategies/engine_interface.hpp"
 #include "stretto/strategies/sharding/engine_context.hpp"
+#include "stretto/strategies/sharding/narrow_wire.hpp"
 #include "stretto/strategies/sharding/settled_gradients.hpp"
 
 namespace stretto::detail::inline strategies {
 
 class Gradients {
  public:
+  /// When a flat is reduced. It decides the order of sums, and is the same on every data rank.
+  struct Timing {
+    bool defers = false;
+    /// The passes of the last step, or 0.
+    std::int64_t passes = 0;
+  };
+
   explicit Gradients(const EngineContext& context);
 
-  std::array<ShardingPlan::PoolSize, 2> pool_sizes() const;
+  PoolSizes pool_sizes() const;
+  const Timing& timing(Index flat) const { return flats_[flat].timing; }
+  /// Call it between steps.
+  void set_timing(Index flat, Timing timing);
 
   void add(Index index, const at::Tensor& gradient);
   void add(Index index, const GradientWriter& write);
   /// Adds NaN to the first trainable parameter's gradient, as a backward pass might.
   void inject_nan();
-  /// Starts summing the flat over all ranks. A rank that has added nothing adds zeros.
-  void reduce(Index index);
+  /// A pass has ended for the flat. Reduces it as far as is due.
+  void end_pass(Index index);
+  /// Reduces all that has waited for a pass which did not come.
+  void flush();
+  /// Starts summing the flat over all ranks, or without `crosses` over its shard group. A rank that
+  /// has added nothing adds zeros.
+  void reduce(Index index, bool crosses = true);
 
   /// Whether this rank has added to the parameter in this step.
   bool is_used(Index parameter) const { return used_[parameter]; }
@@ -42,20 +63,45 @@ class Gradients {
   SettledGradients& settled() { return settled_; }
 
  private:
+  /// Where a flat's whole gradient lies.
+  enum class Place {
+    /// In a lasting buffer, which the sum is a range of.
+    around_sum,
+    /// In a lasting buffer apart from the sum.
+    apart,
+    /// In a buffer of the sharding actor's, while the flat is open.
+    borrowed,
+    /// In a tensor that goes once it is packed for a narrow wire.
+    passing
+  };
+
   struct State {
-    /// The whole gradient, which this rank adds to. If borrowed, it is defined only while open.
+    Timing timing;
+    /// The whole gradient, which this rank adds to.
     at::Tensor whole;
     Buffer borrowed;
     /// This rank's range of the reduced gradient.
     at::Tensor sum;
+    std::int64_t passes = 0;
     /// `whole` holds gradients that have not been reduced yet.
     bool is_open = false;
+    bool has_sum = false;
+    /// The sum is over all replicas.
+    bool has_crossed = false;
+    /// A pass has ended since the last reduction that crossed.
+    bool is_waiting = false;
     /// The sum is on its way to the host.
     bool is_in_transit = false;
     std::optional<Future<Buffer>> reduction;
   };
 
+  Place place_of(Index flat) const;
+  /// Whether the sums' memory is used again in the next step.
+  bool keeps_sums() const;
+  bool owes_sum(const State& state) const;
   void open(Index index);
+  void send_exactly(Index index, bool crosses);
+  void send_narrowly(Index index, bool crosses);
   /// Orders the caller's stream after the flat's last reduction, if the step has made one.
   bool await_reduction(Index flat);
   void zero_unwritten(Index index);
@@ -67,6 +113,7 @@ class Gradients {
   // spares zeroing the buffer.
   std::vector<bool> written_;
   SettledGradients settled_;
+  NarrowReductions narrow_;
   bool is_clear_ = true;
 };
 

@@ -8,14 +8,26 @@ ShardingActor::ShardingActor(Collectives& collectives, Device& device, ShardingP
       plan_(std::move(plan)),
       cache_(collectives, device, {plan_.shard_group, Lane::gather}, plan_.units,
              plan_.prefetches) {
-  // The pools are filled now, because by the first backward pass LibTorch's cache may have taken
-  // the rest of a GPU.
+  fill_pools();
+}
+
+// They are filled ahead, because by a backward pass LibTorch's cache may have taken the rest of a
+// GPU.
+void ShardingActor::fill_pools() {
   for (std::size_t pool = 0; pool < returned_.size(); ++pool) {
     while (returned_[pool].size() < plan_.pools[pool].depth) {
       returned_[pool].push_back(
           make_ready_future(device_.allocate(plan_.pools[pool].buffer_bytes)));
     }
   }
+}
+
+Future<Buffer> ShardingActor::handle(ChangeResidency request) {
+  returned_ = {};
+  plan_.pools = request.pools;
+  cache_.keep(request.keeps);
+  fill_pools();
+  return make_ready_future(Buffer{});
 }
 
 void ShardingActor::handle(ShardsChanged message) {
@@ -47,7 +59,7 @@ Future<Buffer> ShardingActor::handle(ReduceGradient request) {
                                       request.dtype, Reduction::sum, {.label = request.label});
   }
   const Future<Buffer> scattered = sum;
-  if (plan_.replicas.size() > 1) {
+  if (request.crosses && plan_.replicas.size() > 1) {
     sum = collectives_.all_reduce({plan_.replicas, Lane::reduce}, request.shard, request.dtype,
                                   Reduction::sum, {.label = request.label, .after = sum});
   }
@@ -62,6 +74,13 @@ Future<Buffer> ShardingActor::handle(ReduceGradient request) {
             }));
   }
   return sum;
+}
+
+Future<Buffer> ShardingActor::handle(ExchangeParts request) {
+  return collectives_
+      .all_to_all({std::move(request.members), Lane::reduce}, std::move(request.sends),
+                  std::move(request.receives), {.label = request.label})
+      .then([](const Ready& ready) { return Buffer{.ready = ready}; });
 }
 
 // The copy has a stream of its own, so that neither backward nor the next reduction waits for it.

@@ -19,7 +19,7 @@ enum class GradientPool { units, root };
 
 struct AcquireUnit {
   static constexpr bool local_only = true;
-  using Reply = Buffer;
+  using Reply = Gathered;
   std::size_t unit;
   Phase phase;
 };
@@ -65,7 +65,8 @@ struct BorrowBuffer {
 };
 
 /// Sums `whole` over the data ranks, and leaves this rank's range of the sum in `shard`. That is a
-/// reduce-scatter within the shard group, and then an all-reduce across its replicas.
+/// reduce-scatter within the shard group, and then with `crosses` an all-reduce across its
+/// replicas.
 struct ReduceGradient {
   static constexpr bool local_only = true;
   using Reply = Buffer;
@@ -73,10 +74,38 @@ struct ReduceGradient {
   Buffer whole;
   Buffer shard;
   DType dtype;
+  bool crosses;
   /// Where `whole` was borrowed from, and goes back to.
   std::optional<GradientPool> pool;
   /// With offload, the host memory that the sum is then copied to.
   std::optional<Buffer> host_copy;
+};
+
+/// An all-to-all of gradients on a narrow wire. The reply has only the event.
+struct ExchangeParts {
+  static constexpr bool local_only = true;
+  using Reply = Buffer;
+  std::string label;
+  std::vector<Rank> members;
+  std::vector<Buffer> sends;
+  std::vector<Buffer> receives;
+};
+
+struct PoolSize {
+  std::size_t buffer_bytes = 0;
+  /// A borrower waits for a reduction, rather than add a buffer, once this many have come back.
+  std::size_t depth = 0;
+};
+using PoolSizes = std::array<PoolSize, 2>;
+
+/// Frees all buffers, none of which may be in use, and goes on with these. The reply means that it
+/// has.
+struct ChangeResidency {
+  static constexpr bool local_only = true;
+  using Reply = Buffer;
+  /// By unit: whether it stays gathered until its shards change.
+  std::vector<bool> keeps;
+  PoolSizes pools;
 };
 
 struct ShardingPlan {
@@ -84,22 +113,20 @@ struct ShardingPlan {
   std::vector<Rank> replicas;
   std::vector<GatherPlan> units;
   bool prefetches = true;
-  struct PoolSize {
-    std::size_t buffer_bytes = 0;
-    /// A borrower waits for a reduction, rather than add a buffer, once this many have come back.
-    std::size_t depth = 0;
-  };
-  std::array<PoolSize, 2> pools;
+  PoolSizes pools;
 };
 
 class ShardingActor : public Actor {
  public:
-  using Accepts = Messages<AcquireUnit, ReleaseUnit, ShardsWillChange, ShardsChanged, AwaitGathers,
-                           AllGatherShards, BorrowBuffer, ReduceGradient>;
+  using Accepts =
+      Messages<AcquireUnit, ReleaseUnit, ShardsWillChange, ShardsChanged, AwaitGathers,
+               AllGatherShards, BorrowBuffer, ReduceGradient, ExchangeParts, ChangeResidency>;
 
   ShardingActor(Collectives& collectives, Device& device, ShardingPlan plan);
 
-  Future<Buffer> handle(AcquireUnit request) { return cache_.acquire(request.unit, request.phase); }
+  Future<Gathered> handle(AcquireUnit request) {
+    return cache_.acquire(request.unit, request.phase);
+  }
   void handle(ReleaseUnit message) { cache_.release(message.unit, std::move(message.last_use)); }
   Future<Buffer> handle(ShardsWillChange /*request*/) { return cache_.clear(); }
   void handle(ShardsChanged message);
@@ -107,13 +134,16 @@ class ShardingActor : public Actor {
   Future<Buffer> handle(AllGatherShards request);
   Future<Buffer> handle(BorrowBuffer request);
   Future<Buffer> handle(ReduceGradient request);
+  Future<Buffer> handle(ExchangeParts request);
+  Future<Buffer> handle(ChangeResidency request);
 
  private:
+  void fill_pools();
   Future<Buffer> copy_to_host(const Future<Buffer>& sum, const Buffer& host_copy);
 
   Collectives& collectives_;
   Device& device_;
-  const ShardingPlan plan_;
+  ShardingPlan plan_;
   GatherCache cache_;
   // Oldest first. Each is ready when its buffer is free.
   std::array<std::deque<Future<Buffer>>, 2> returned_;

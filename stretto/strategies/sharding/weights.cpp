@@ -6,6 +6,7 @@
 #include <c10/util/accumulate.h>
 #include <fmt/ranges.h>
 
+#include "stretto/strategies/sharding/narrow_wire.hpp"
 #include "stretto/tensors/tensor_buffer.hpp"
 #include "stretto/tensors/torch_internals.hpp"
 
@@ -51,6 +52,13 @@ void Weights::shard_flat(Index index, at::Tensor& scratch) {
     memory.shard = at::zeros({flat.shard.count}, options);
     memory.gather_offset_bytes = gather_bytes_[flat.unit];
     gather_bytes_[flat.unit] += bytes;
+    if (context_.data_groups.wire == Wire::int8 && at::isFloatingType(flat.compute_type)) {
+      memory.packed =
+          at::empty({packed_bytes(Wire::int8, flat.shard.count)}, context_.on_device(at::kByte));
+      memory.packed_offset_bytes = gather_bytes_[flat.unit];
+      // Rounded up, so that the next flat stays aligned.
+      gather_bytes_[flat.unit] += (packed_bytes(Wire::int8, flat.count) + 63) / 64 * 64;
+    }
   } else {
     memory.whole = at::zeros({flat.count}, options);
     memory.storage = memory.whole.storage();
@@ -70,6 +78,23 @@ void Weights::shard_flat(Index index, at::Tensor& scratch) {
     bind(member);
   }
   memory.shard.copy_(memory.master);
+  repack(memory);
+}
+
+void Weights::repack(const Memory& memory) {
+  if (memory.packed.defined()) pack(Wire::int8, memory.shard, memory.packed);
+}
+
+// This rank's own shard is rounded too, so that all ranks compute with the same weights.
+void Weights::unpack_gathered(const Memory& memory, const Buffer& unit) const {
+  for (int shard = 0; shard < context_.data_groups.shards(); ++shard) {
+    const auto part = [&](std::size_t offset_bytes, const at::Tensor& like) {
+      return as_tensor(unit.slice(offset_bytes + (shard * like.nbytes()), like.nbytes()),
+                       like.options());
+    };
+    unpack(Wire::int8, part(memory.packed_offset_bytes, memory.packed),
+           part(memory.gather_offset_bytes, memory.shard), /*overwrites=*/true);
+  }
 }
 
 void Weights::bind(Index index) {
@@ -132,9 +157,12 @@ std::vector<GatherPlan> Weights::gather_plans() const {
     if (!is_sharded(unit)) continue;
     plans[unit].bytes = gather_bytes_[unit];
     for (const Index flat : context_.table.units[unit].flats) {
-      plans[unit].parts.push_back({context_.table.flats[flat].label,
-                                   context_.rank_context.to_buffer(flats_[flat].shard),
-                                   flats_[flat].gather_offset_bytes});
+      const Memory& memory = flats_[flat];
+      const bool is_packed = memory.packed.defined();
+      plans[unit].parts.push_back(
+          {context_.table.flats[flat].label,
+           context_.rank_context.to_buffer(is_packed ? memory.packed : memory.shard),
+           is_packed ? memory.packed_offset_bytes : memory.gather_offset_bytes});
     }
   }
   return plans;
@@ -173,11 +201,12 @@ void Weights::gather_eagerly() {
 
 void Weights::unshard(Index unit, Phase phase) {
   if (!is_sharded(unit)) return;
-  const Buffer buffer = context_.request_and_wait(AcquireUnit{unit, phase});
+  const auto [buffer, is_new] = context_.request_and_wait(AcquireUnit{unit, phase});
   // If the rank fails, the actor drops its buffers while the unit may still be computing. So the
   // storage holds the buffer too.
   for (const Index flat : context_.table.units[unit].flats) {
     const Memory& memory = flats_[flat];
+    if (is_new && memory.packed.defined()) unpack_gathered(memory, buffer);
     attach_memory(memory.storage, buffer.data + memory.gather_offset_bytes, buffer.owner);
   }
   ++unshard_counts_[unit];
@@ -277,6 +306,7 @@ void Weights::all_gather(Index flat) {
   const Memory& memory = flats_[flat];
   if (!memory.shard.is_same(memory.master))
     memory.shard.copy_(memory.master, /*non_blocking=*/true);
+  repack(memory);
   is_uploading_ |= memory.shard.device() != memory.master.device();
   if (!memory.whole.defined() || context_.data_groups.shards() == 1) return;
   RankContext& rank_context = context_.rank_context;
@@ -348,6 +378,7 @@ void Weights::write(Index index, const at::Tensor& value) {
   const Memory& memory = flats_[parameter.flat];
   const Piece piece = context_.table.piece(parameter);
   piece.in_shard.of(memory.shard).copy_(piece.in_parameter.of(agreed));
+  repack(memory);
   end_change();
 }
 
@@ -358,6 +389,7 @@ void Weights::merge(Index index, const at::Tensor& seen) {
   begin_change();
   copy_where_different(piece.in_shard.of(memory.master), piece.in_parameter.of(seen));
   piece.in_shard.of(memory.shard).copy_(piece.in_parameter.of(seen));
+  repack(memory);
   if (memory.whole.defined()) parameter.range.of(memory.whole).copy_(seen);
   end_change();
 }

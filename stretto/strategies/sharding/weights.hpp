@@ -96,11 +96,17 @@ class Weights {
     at::Tensor shard;
     at::Tensor master;
     std::size_t gather_offset_bytes = 0;
+    /// Defined if the flat is gathered in int8: `shard` as it travels, and where all those arrive.
+    at::Tensor packed;
+    std::size_t packed_offset_bytes = 0;
     /// Defined while its unit is pinned.
     at::Tensor pinned;
   };
 
   void shard_flat(Index index, at::Tensor& scratch);
+  /// Call it once `shard` has changed.
+  static void repack(const Memory& memory);
+  void unpack_gathered(const Memory& memory, const Buffer& unit) const;
   void serve(const std::string& actor_name);
   void await_all_gathers();
   void bind(Index index);

@@ -73,7 +73,7 @@ class ChunkedLoss {
  private:
   /// Returns the log-probability of each target that is among this rank's classes.
   at::Tensor take(Range chunk, const at::Tensor& rows) {
-    at::Tensor logits = at::linear(rows, weight_, setting_.head.bias);
+    at::Tensor logits = product_of(rows, weight_.t(), setting_.head.bias);
     const at::Tensor logs = logits.log_softmax(1, wide_type_);
     if (ranks_) {
       const at::Tensor own_mass = logits.narrow(1, 0, 1) - logs.narrow(1, 0, 1);
@@ -100,7 +100,8 @@ class ChunkedLoss {
   // Ignored tokens are masked in the narrow matrices, which spares a pass over the wide one.
   void pass_back(Range chunk, const at::Tensor& rows, const at::Tensor& gradient) {
     const bool fills = setting_.fills_gradients;
-    if (fills && setting_.trains_input) chunk.of(input_gradient).copy_(gradient.mm(weight_));
+    if (fills && setting_.trains_input)
+      chunk.of(input_gradient).copy_(product_of(gradient, weight_));
     const at::Tensor counts = chunk.of(counts_);
     if (fills && setting_.trains_bias)
       bias_gradient += (gradient * counts).sum(0, false, wide_type_);

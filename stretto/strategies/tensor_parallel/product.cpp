@@ -5,6 +5,7 @@
 #include <torch/csrc/autograd/custom_function.h>
 
 #include "stretto/strategies/tensor_parallel/transfers.hpp"
+#include "stretto/tensors/torch_internals.hpp"
 
 namespace stretto::detail::inline strategies {
 namespace {
@@ -12,10 +13,29 @@ namespace {
 using torch::autograd::AutogradContext;
 using torch::autograd::variable_list;
 
+// LibTorch leaves fp32 products to MKL, which uses AVX-512 only on Intel's processors. On AMD's,
+// oneDNN is twice as fast. It compiles a kernel for each shape, which small ones do not repay.
+bool suits_onednn(const at::Tensor& left, const at::Tensor& right) {
+#ifdef __x86_64__
+  static const bool is_faster =
+      __builtin_cpu_is("amd") && __builtin_cpu_supports("avx512f") && at::hasMKLDNN();
+#else
+  constexpr bool is_faster = false;
+#endif
+  constexpr std::int64_t least_multiplications = 1 << 21;
+  const auto suits = [](const at::Tensor& each) {
+    return each.is_cpu() && each.scalar_type() == at::kFloat &&
+           !(at::GradMode::is_enabled() && each.requires_grad());
+  };
+  return is_faster && at::globalContext().userEnabledMkldnn() && suits(left) && suits(right) &&
+         !at::autocast::is_autocast_enabled(at::kCPU) && left.dim() > 0 &&
+         left.size(-1) == right.size(0) && left.numel() * right.size(1) >= least_multiplications;
+}
+
 variable_list products(const at::Tensor& input, const std::vector<Factor>& factors) {
   variable_list outputs;
   for (const Factor& factor : factors) {
-    outputs.push_back(at::linear(input, factor.outputs_by_inputs(), factor.bias));
+    outputs.push_back(product_of(input, factor.outputs_by_inputs().t(), factor.bias));
   }
   return outputs;
 }
@@ -58,7 +78,7 @@ struct Product : torch::autograd::Function<Product> {
 
     at::Tensor terms;
     for (std::size_t index = 0; index < factors.size() && context->needs_input_grad(0); ++index) {
-      const at::Tensor term = gradients[index].matmul(factors[index].outputs_by_inputs());
+      const at::Tensor term = product_of(gradients[index], factors[index].outputs_by_inputs());
       terms = terms.defined() ? terms.add_(term) : term;
     }
     Pending sum = setting->gathers_input && terms.defined() ? start_sum(*engine, terms)
@@ -76,7 +96,7 @@ struct Product : torch::autograd::Function<Product> {
       };
       const bool is_due = context->needs_input_grad(results.size()) &&
                           !(engine && engine->take_gradient(factor.weight, write));
-      results.push_back(is_due ? left.mm(right) : at::Tensor());
+      results.push_back(is_due ? product_of(left, right) : at::Tensor());
       if (!factor.bias.defined()) continue;
       results.push_back(context->needs_input_grad(results.size()) ? dy.sum(0) : at::Tensor());
     }
@@ -90,8 +110,19 @@ struct Product : torch::autograd::Function<Product> {
 
 at::Tensor as_rows(const at::Tensor& x) { return x.dim() == 1 ? x.unsqueeze(0) : x.flatten(0, -2); }
 
+at::Tensor product_of(const at::Tensor& rows, const at::Tensor& matrix, const at::Tensor& bias) {
+  if (!suits_onednn(rows, matrix)) return at::linear(rows, matrix.t(), bias);
+  std::vector<std::int64_t> shape = rows.sizes().vec();
+  shape.back() = matrix.size(1);
+  const at::Tensor result = at::empty(shape, rows.options());
+  multiply_by_onednn(as_rows(result), as_rows(rows), matrix, /*adds=*/false);
+  return bias.defined() ? result.add_(bias) : result;
+}
+
 void add_product(at::Tensor sum, const at::Tensor& left, const at::Tensor& right, bool overwrites) {
-  if (left.scalar_type() == sum.scalar_type()) {
+  if (sum.scalar_type() == at::kFloat && suits_onednn(left, right)) {
+    multiply_by_onednn(sum, left, right, !overwrites);
+  } else if (left.scalar_type() == sum.scalar_type()) {
     overwrites ? at::mm_out(sum, left, right) : sum.addmm_(left, right);
   } else {
     overwrites ? sum.copy_(left.mm(right)) : sum.add_(left.mm(right));

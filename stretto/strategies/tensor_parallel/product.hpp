@@ -21,6 +21,10 @@ struct Factor {
 /// The tensor as a matrix, with all dimensions but the last merged into one.
 at::Tensor as_rows(const at::Tensor& x);
 
+/// Multiplies each row by the matrix, and adds the bias if there is one.
+at::Tensor product_of(const at::Tensor& rows, const at::Tensor& matrix,
+                      const at::Tensor& bias = {});
+
 /// Adds the matrix product to `sum`, which may be of a wider type, or with `overwrites` puts it
 /// there.
 void add_product(at::Tensor sum, const at::Tensor& left, const at::Tensor& right, bool overwrites);

@@ -9,7 +9,7 @@ namespace {
 
 using namespace std::chrono_literals;
 
-constexpr double snapshot_overhead = 0.05;
+constexpr double snapshot_overhead = 0.015;
 constexpr Seconds pause_without_room = 60s;
 // Until a checkpoint has been timed, a rank is taken to write this fast to a busy file server.
 constexpr double assumed_bytes_per_second = 50e6;

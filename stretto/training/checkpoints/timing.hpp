@@ -30,7 +30,7 @@ class SaveTiming {
   /// The training time since the last checkpoint that succeeded.
   Seconds unsaved() const { return now_ - last_saved_; }
   bool is_checkpoint_due() const;
-  /// Whether the last snapshot's duration, background work included, is at most 5% of the time
+  /// Whether the last snapshot's duration, background work included, is at most 1.5% of the time
   /// since it began.
   bool is_snapshot_affordable() const;
   /// Whether another step and a save after it might pass the deadline.

@@ -58,6 +58,7 @@ class CudaDevice final : public Device {
 
   const std::shared_ptr<const CudaContext>& context() const { return context_; }
   /// The most that allocate() has held at once.
+  std::uint64_t held_bytes() const { return *held_bytes_; }
   std::uint64_t peak_bytes() const { return peak_bytes_; }
   std::uint64_t free_bytes() const;
   /// Whether NCCL starts the kernels of different communicators in the order of their launches.

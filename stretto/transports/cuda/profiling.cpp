@@ -12,8 +12,8 @@ namespace stretto::detail::inline transports {
 std::optional<GpuFacts> gpu_facts(const Device& device) {
   const auto* gpu = dynamic_cast<const CudaDevice*>(&device);
   if (!gpu) return std::nullopt;
-  return GpuFacts{gpu->context()->name(), gpu->peak_bytes(), gpu->context()->generation() >= 8,
-                  gpu->context()->pci_address()};
+  return GpuFacts{gpu->context()->name(), gpu->held_bytes(), gpu->peak_bytes(),
+                  gpu->context()->generation() >= 8, gpu->context()->pci_address()};
 }
 
 std::uint64_t free_gpu_bytes(const Device& device) {

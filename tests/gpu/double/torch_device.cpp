@@ -140,6 +140,7 @@ struct GpuAllocator final : c10::DeviceAllocator {
     const Machine::Lock machine;
     c10::CachingDeviceAllocator::DeviceStats stats;
     stats.allocated_bytes.fill(allocated_bytes);
+    stats.reserved_bytes = stats.allocated_bytes;
     return stats;
   }
   bool initialized() override { return true; }

@@ -27,6 +27,15 @@ def test_a_config_is_read_as_people_save_it(file, encoding, change):
     assert options(file) == EXPECTED
 
 
+def test_a_config_may_have_comments_and_commas_at_the_end(file):
+    text = json.dumps(CONFIG, indent=1).replace("\n }", ', // "why\n }')
+    file.write_text("# A heading\n" + text.replace("{", "{ /* {\n */"))
+    assert options(file) == EXPECTED
+    file.write_text('{"optimizer": {"type": "a#b,}"}}')
+    with pytest.raises(UsageError, match="is 'a#b,}'"):
+        options(file)
+
+
 def test_auto_leaves_a_setting_to_the_program():
     adam = {"type": "AdamW", "params": {"lr": "auto", "eps": 1e-6, "bias_correction": True}}
     config = {"fp16": {"enabled": "auto"}, "gradient_clipping": "auto", "optimizer": adam}
@@ -64,7 +73,7 @@ def test_what_means_nothing_or_is_not_used_is_named_once(monkeypatch):
         ('{"optimizer": {"type": "OneBitAdam"}}', "optimizer.type is 'onebitadam'"),
         ('{"fp16": {"enabled": true}, "bfloat16": {"enabled": true}}', "cannot both"),
         ('{"bf16": {}, "BF16": {}}', "'BF16' twice"),
-        ('{\n"a": 1,\n}', "line 2"),
+        ('# why\n{"a" 1}', "line 2"),
         ("[]", "no object"),
     ],
 )

@@ -176,6 +176,16 @@ std::vector<StateTensor> SavedState::to_save(const std::shared_future<void>& rea
   for (const auto& [generator, state] : RandomState(world_.device()).states()) {
     all.push_back(StateTensor::copy_of(generator_name(rank, generator), state, true, {}));
   }
+  std::ranges::move(reduction_timings(), std::back_inserter(all));
+  return all;
+}
+
+std::vector<StateTensor> SavedState::reduction_timings() const {
+  std::vector<StateTensor> all;
+  for (const auto& [prefix, engine] : engines_) {
+    auto timings = engine.reduction_timings(per_rank_name(world_.rank(), prefix + "reductions"));
+    if (timings) all.push_back(std::move(*timings));
+  }
   return all;
 }
 
@@ -226,6 +236,12 @@ std::vector<StateTensor> SavedState::to_load(const Contents& contents, int ranks
     for (const auto& [name, value] : values_) add_wanted(name, value, contents, ranks, wanted);
   });
   expect_no_other(contents, prefixes, wanted);
+  for (StateTensor& timings : reduction_timings()) {
+    const TensorLayout* layout = contents.find(timings.name);
+    const bool fits = layout && layout->shape == timings.shape &&
+                      layout->dtype == safetensors_dtype(timings.values.scalar_type());
+    if (fits && ranks == world_.size()) wanted.push_back(std::move(timings));
+  }
   if (!has_generators_) return wanted;
 
   // Generators are not restored on another number of ranks, device type or version of LibTorch,

@@ -54,6 +54,7 @@ class SavedState {
   using PrefixOf = std::function<std::string(const std::string& own)>;
 
   std::vector<StateTensor> of_engines(const PrefixOf& stored_prefix) const;
+  std::vector<StateTensor> reduction_timings() const;
   void add_wanted(const std::string& name, const Value& value, const Contents& contents, int ranks,
                   std::vector<StateTensor>& wanted) const;
   void expect_no_other(const Contents& contents, const std::set<std::string>& prefixes,
