@@ -13,6 +13,7 @@ import textwrap
 from pathlib import Path
 from typing import Any
 
+import axes
 import messaging
 import scaling
 import traffic
@@ -23,7 +24,7 @@ from report import hardware, lines_of
 
 def all_contests(train_flags: list[str]) -> dict[str, Contest]:
     of_training = training.contests(train_flags) | traffic.contests(train_flags)
-    return of_training | scaling.contests(train_flags) | messaging.contests()
+    return of_training | axes.contests() | scaling.contests(train_flags) | messaging.contests()
 
 
 def parse_flags() -> argparse.Namespace:

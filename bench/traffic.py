@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import cache, partial
 
 from contest import Contest, Failed, Target
-from trainers import Stretto, running
+from trainers import Stretto, Work, running
 from training import (
     DATA_PARALLEL,
     MEDIUM,
@@ -18,12 +18,13 @@ from training import (
 )
 
 MICROBATCHES = replace(MEDIUM, global_batch=32, micro_batch=2)
+SHORT_MICROBATCHES = replace(MICROBATCHES, seq_len=8)
 BUDGETS = 5
 
 
-def mebibytes_sent(trainer: Trainer) -> float:
+def mebibytes_sent(trainer: Trainer, work: Work = SHORT_MICROBATCHES) -> float:
     first, last = 2, 5
-    with running(trainer, replace(MICROBATCHES, seq_len=8, link="10gbit")) as run:
+    with running(trainer, replace(work, link="10gbit")) as run:
         assert run.link
         run.wait_for(first, poll_seconds=0.002)
         before = run.link.sent_bytes()

@@ -24,7 +24,7 @@ STRETTO = BUILD / "bin/stretto"
 HEARTBEAT_TIMEOUT = "3600"
 # glibc keeps what is freed, in huge pages, rather than fault it in again at every step.
 TUNED_MALLOC = f"glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold={2**40}:glibc.malloc.hugetlb=1"
-OF_LIBRARIES = ("fairscale", "deepspeed", "trainer")
+OF_LIBRARIES = ("fairscale", "deepspeed", "trainer", "llama", "mixtral")
 
 
 @dataclass(frozen=True)

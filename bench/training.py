@@ -195,7 +195,7 @@ def contests(flags: list[str]) -> dict[str, Contest]:
             sharded | {"fsdp-avx2": ours("-xONEDNN_MAX_CPU_ISA=AVX2")},
             [Target("fsdp", "fsdp2", 1 / 1.5), Target("fsdp", "floor", 0.95), transport, *always],
             DATA_PARALLEL
-            + " fsdp-avx2 multiplies matrices without AVX-512, as MKL does on AMD's CPUs.",
+            + " fsdp-avx2 leaves its products to MKL, as the peers do, which on AMD's CPUs is slower.",
         ),
         "slow-link": step_contest(
             "a step of the medium model on 4 samples per rank, over a link of 2 Gbit/s",

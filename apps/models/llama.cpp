@@ -26,7 +26,9 @@ NormOptions norm_of(const LlamaConfig& config) {
 Linear head_projection(const LlamaConfig& config, std::int64_t heads, Split split) {
   const std::int64_t features = heads * config.head_width;
   const LinearOptions options{
-      .split = split, .bias = config.attention_bias, .head_width = config.head_width};
+      .split = split,
+      .bias = split == Split::columns ? config.attention_bias : config.attention_output_bias,
+      .head_width = config.head_width};
   return split == Split::columns ? blank_linear(config.width, features, options)
                                  : blank_linear(features, config.width, options);
 }
@@ -34,7 +36,7 @@ Linear head_projection(const LlamaConfig& config, std::int64_t heads, Split spli
 // Consecutive query heads share a key-value head, so when both are split evenly, each rank has the
 // keys and values that its queries need.
 struct Attention : Module {
-  Attention(const LlamaConfig& config, std::shared_ptr<Rotary> rotary)
+  Attention(const LlamaConfig& config, std::shared_ptr<Rotary> rotary, std::int64_t window)
       : queries(register_module("q_proj", head_projection(config, config.heads, Split::columns))),
         keys(register_module("k_proj",
                              head_projection(config, config.key_value_heads, Split::columns))),
@@ -43,14 +45,24 @@ struct Attention : Module {
         out(register_module("o_proj", head_projection(config, config.heads, Split::rows))),
         rotary(std::move(rotary)),
         head_width(config.head_width),
-        dropout(config.attention_dropout) {}
+        window(window),
+        dropout(config.attention_dropout) {
+    if (!config.norms_heads) return;
+    NormOptions options = norm_of(config);
+    options.width = head_width;
+    for (const char* name : {"q_norm", "k_norm"})
+      norms.push_back(add_child<Norm>(*this, name, options));
+  }
 
   at::Tensor forward(const at::Tensor& x) {
     Tensors parts = queries->forward_with({keys.get(), values.get()}, x);
     for (at::Tensor& part : parts) part = part.unflatten(2, {-1, head_width});
+    for (std::size_t part = 0; part < norms.size(); ++part) {
+      parts[part] = norms[part]->forward(parts[part], *queries);
+    }
     return out(attend({rotary->rotate(parts[0]), rotary->rotate(parts[1]), parts[2]},
                       1 / std::sqrt(static_cast<double>(head_width)), is_training() ? dropout : 0,
-                      *queries));
+                      *queries, window));
   }
 
   Linear queries;
@@ -58,7 +70,9 @@ struct Attention : Module {
   Linear values;
   Linear out;
   std::shared_ptr<Rotary> rotary;
+  std::vector<std::shared_ptr<Norm>> norms;
   std::int64_t head_width;
+  std::int64_t window;
   double dropout;
 };
 
@@ -97,8 +111,8 @@ struct Embeddings : Block {
 };
 
 struct Layer : Block {
-  Layer(const LlamaConfig& config, const std::shared_ptr<Rotary>& rotary)
-      : attention(add_child<Attention>(*this, "self_attn", config, rotary)),
+  Layer(const LlamaConfig& config, const std::shared_ptr<Rotary>& rotary, std::int64_t window)
+      : attention(add_child<Attention>(*this, "self_attn", config, rotary, window)),
         mlp(add_child<Mlp>(*this, "mlp", config)),
         attention_norm(add_child<Norm>(*this, "input_layernorm", norm_of(config))),
         mlp_norm(add_child<Norm>(*this, "post_attention_layernorm", norm_of(config))) {}
@@ -123,8 +137,9 @@ Blueprint blueprint_of(const LlamaConfig& config) {
   model.blocks.push_back(
       {"model", [config] { return std::make_shared<llama::Embeddings>(config); }});
   for (std::int64_t index = 0; index < config.layers; ++index) {
-    model.blocks.push_back({fmt::format("model.layers.{}", index), [config, rotary] {
-                              return std::make_shared<llama::Layer>(config, rotary);
+    model.blocks.push_back({fmt::format("model.layers.{}", index), [config, rotary, index] {
+                              return std::make_shared<llama::Layer>(config, rotary,
+                                                                    config.windows.at(index));
                             }});
   }
   const auto head = [config] {

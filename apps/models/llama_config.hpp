@@ -1,8 +1,11 @@
-// Llama's config.json. Every key that changes the maths is honoured here or refused by name.
+// The config.json of Llama, and of the families that are settings of it: Mistral, Qwen2 and Qwen3.
+// Every key that changes the maths is honoured here or refused by name.
 #pragma once
 
 #include <cstdint>
 #include <optional>
+#include <string>
+#include <vector>
 
 #include "apps/models/config_keys.hpp"
 #include "apps/models/outline.hpp"
@@ -18,16 +21,27 @@ struct RotaryBand {
   double high = 0;
 };
 
+/// YaRN slows the frequencies from the one numbered `last` in full, and those up to `first` not at
+/// all.
+struct RotaryRamp {
+  double first = 0;
+  double last = 0;
+};
+
 struct RotaryConfig {
   double base = 10'000;
-  /// The RoPE scaling factor, by which frequencies are divided. Without a band, it applies to all
-  /// of them.
+  /// The RoPE scaling factor, by which frequencies are divided. Without a band or a ramp, it
+  /// applies to all of them.
   double slowing = 1;
   std::optional<RotaryBand> band;
+  std::optional<RotaryRamp> ramp;
+  /// Queries and keys are multiplied by it.
+  double gain = 1;
 };
 
 /// The defaults are those of transformers.
 struct LlamaConfig {
+  std::string class_name = "LlamaForCausalLM";
   std::int64_t vocabulary = 32000;
   std::int64_t positions = 2048;
   std::int64_t width = 4096;
@@ -43,10 +57,19 @@ struct LlamaConfig {
   double attention_dropout = 0;
   /// The token whose embedding gets no gradient from being looked up.
   std::optional<std::int64_t> padding;
+  /// How many tokens each layer's attention sees, its own included, or 0 for all.
+  std::vector<std::int64_t> windows;
+  /// Of the projections onto the heads, and back from them.
   bool attention_bias = false;
+  bool attention_output_bias = false;
+  /// Each head of the queries and keys has an RMS norm.
+  bool norms_heads = false;
   bool mlp_bias = false;
   bool tied = false;
 };
+
+/// The values of "model_type" that it reads.
+std::vector<std::string> llama_families();
 
 /// `dropout` overrides the rate. Throws a UsageError.
 LlamaConfig read_llama_config(const JsonObject& json, std::optional<double> dropout);

@@ -48,15 +48,16 @@ Norm::Norm(const NormOptions& options)
   }
 }
 
-at::Tensor Norm::forward(const at::Tensor& x) const {
+at::Tensor Norm::normalise(const at::Tensor& x, const at::Tensor& gain) const {
   if (options_.kind == NormOptions::Kind::layer) {
-    return at::layer_norm(x, {options_.width}, weight_, bias_, options_.epsilon);
+    return at::layer_norm(x, {options_.width}, gain, bias_, options_.epsilon);
   }
-  return can_fuse(x) ? fused_rms_norm(x, weight_, options_.epsilon)
-                     : at::rms_norm(x, {options_.width}, weight_, options_.epsilon);
+  return can_fuse(x) ? fused_rms_norm(x, gain, options_.epsilon)
+                     : at::rms_norm(x, {options_.width}, gain, options_.epsilon);
 }
 
-at::Tensor attend(const Heads& heads, double scale, double dropout, const LinearImpl& source) {
+at::Tensor attend(const Heads& heads, double scale, double dropout, const LinearImpl& source,
+                  std::int64_t window) {
   std::optional<SplitRandom> random;
   if (dropout > 0) random.emplace(source);
   const at::Tensor queries = heads.queries.transpose(1, 2);
@@ -65,13 +66,17 @@ at::Tensor attend(const Heads& heads, double scale, double dropout, const Linear
   // Only some of a GPU's fused kernels take grouped heads, and none of them in fp32. The kernel
   // that LibTorch falls back on keeps a score for every pair of tokens.
   const std::int64_t group = queries.size(1) / keys.size(1);
+  std::optional<at::Tensor> mask;
+  if (const std::int64_t length = queries.size(2); window > 0 && window < length) {
+    mask = at::ones({length, length}, queries.options().dtype(at::kBool)).tril().triu(1 - window);
+  }
   if (group > 1 && !queries.is_cpu() &&
-      detail::is_causal_attention_unfused(queries, keys, values, dropout, scale)) {
+      (mask || detail::is_causal_attention_unfused(queries, keys, values, dropout, scale))) {
     keys = keys.repeat_interleave(group, 1);
     values = values.repeat_interleave(group, 1);
   }
   const at::Tensor mixed = at::scaled_dot_product_attention(
-      queries, keys, values, /*attn_mask=*/{}, dropout, /*is_causal=*/true, scale,
+      queries, keys, values, mask, dropout, /*is_causal=*/!mask, scale,
       /*enable_gqa=*/keys.size(1) != queries.size(1));
   return mixed.transpose(1, 2).flatten(2);
 }

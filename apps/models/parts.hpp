@@ -38,9 +38,15 @@ class Norm : public torch::nn::Module {
  public:
   explicit Norm(const NormOptions& options);
 
-  at::Tensor forward(const at::Tensor& x) const;
+  at::Tensor forward(const at::Tensor& x) const { return normalise(x, weight_); }
+  /// For a share of the outputs of `source`.
+  at::Tensor forward(const at::Tensor& x, const LinearImpl& source) const {
+    return normalise(x, source.shared(weight_));
+  }
 
  private:
+  at::Tensor normalise(const at::Tensor& x, const at::Tensor& gain) const;
+
   NormOptions options_;
   at::Tensor weight_;
   at::Tensor bias_;
@@ -54,7 +60,9 @@ struct Heads {
 };
 
 /// Causal attention, as [samples, tokens, features]. `source` is the layer that made the queries.
-at::Tensor attend(const Heads& heads, double scale, double dropout, const LinearImpl& source);
+/// With a `window`, a token sees only so many, its own included.
+at::Tensor attend(const Heads& heads, double scale, double dropout, const LinearImpl& source,
+                  std::int64_t window = 0);
 
 /// The last block: a norm, named `body`.`norm`, and this rank's share of the logits. Given targets,
 /// it gives their summed cross-entropy instead.

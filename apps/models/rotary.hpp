@@ -20,6 +20,7 @@ class Rotary {
 
  private:
   at::Tensor frequencies_;
+  double gain_;
   /// They are cached for the length, dtype and device of the latest call. The first half of the
   /// sines is negated.
   at::Tensor cosines_;

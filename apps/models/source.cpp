@@ -5,6 +5,7 @@
 #include <string_view>
 #include <system_error>
 
+#include <fmt/ranges.h>
 #include <nlohmann/json.hpp>
 
 #include "apps/models/hub_cache.hpp"
@@ -37,8 +38,11 @@ constexpr auto sidecars = std::to_array<Sidecar>({
 
 Architecture read_architecture(const JsonObject& config, std::optional<double> dropout) {
   const auto type = config.string("model_type");
-  if (type != "gpt2" && type != "llama") {
-    config.refuse_key("model_type", R"(the supported types are "gpt2" and "llama")");
+  const std::vector<std::string> families = llama_families();
+  const bool is_llama = std::ranges::count(families, type.value_or("")) > 0;
+  if (type != "gpt2" && !is_llama) {
+    config.refuse_key("model_type",
+                      fmt::format("the supported types are gpt2, {}", fmt::join(families, ", ")));
   }
   if (config.is_set("auto_map")) config.refuse_key("auto_map", "custom code is not supported");
   if (config.is_set("quantization_config")) {
@@ -47,7 +51,7 @@ Architecture read_architecture(const JsonObject& config, std::optional<double> d
   if (config.is_set("pruned_heads")) config.refuse_key("pruned_heads", "that is not supported");
   if (!read_bool(config, "is_causal", true))
     config.refuse_key("is_causal", "that is not supported");
-  if (type == "llama") return read_llama_config(config, dropout);
+  if (is_llama) return read_llama_config(config, dropout);
   return read_gpt2_config(config, dropout);
 }
 

@@ -261,9 +261,6 @@ void check_values(const TrainSettings& settings) {
   if (!settings.trace && settings.trace_steps != TrainSettings().trace_steps) {
     throw UsageError("--trace-steps needs --trace");
   }
-  if (settings.memory && settings.sharding != Sharding::automatic) {
-    throw UsageError("--memory needs --sharding auto");
-  }
   if (settings.chunks && settings.schedule != PipelineSchedule::interleaved) {
     throw UsageError("--chunks needs --schedule interleaved");
   }

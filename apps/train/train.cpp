@@ -53,8 +53,6 @@ void keep_stored_settings(CLI::App& command, Configs& configs, Flags& flags) {
   }
   if (configs.is_given("--schedule") || configs.is_given("--chunks"))
     skipped.insert({"chunks", "stages"});
-  if (configs.is_given("--sharding") && flags.training.sharding != Sharding::automatic)
-    skipped.insert("memory");
   const bool names_held_out = configs.is_given("--val-data");
   configs.apply(*file, skipped);
 
@@ -96,6 +94,11 @@ Action define_training(CLI::App& command, Flags defaults) {
     }
     const std::optional<ExternalRank> external_rank = external_rank_of(command, flags->launch);
     const int ranks = external_rank ? external_rank->size : count_ranks_for(flags->launch);
+    // A config may have it for `stretto plan`.
+    if (flags->training.memory && flags->training.sharding != Sharding::automatic) {
+      warn("--memory has no effect without --sharding auto");
+      flags->training.memory.reset();
+    }
     const TrainSettings settings = checked(flags->training, ranks);
     if (settings.memory && !settings.resume) {
       const bool on_gpus = settings.device == DeviceChoice::cuda ||

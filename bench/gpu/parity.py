@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cache, partial
+from importlib.util import find_spec
 from pathlib import Path
 
 import torch
@@ -110,9 +111,19 @@ def check_mode(
 
 
 def mode_checks(machine: Machine, text: Path) -> Checks:
-    return {
+    def axes(*names: str) -> str:
+        if "context" in names and not find_spec("transformers"):
+            raise Missing("transformers is not installed")
+        machine.call(*machine.python(2, "gpu.axes_rank"), machine.device, *names)
+        return "weights within 1e-5"
+
+    modes: Checks = {
         "parity: {} -n {} {}".format(*mode): partial(check_mode, machine, text, *mode)
         for mode in MODES
+    }
+    return modes | {
+        f"parity: {' and '.join(names)} ranks in the Python package": partial(axes, *names)
+        for names in [("tensor", "expert"), ("pipeline", "context")]
     }
 
 

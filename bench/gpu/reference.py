@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from peers.gpt import Gpt, mean_loss
 from peers.llama import Llama
-from peers.models import load_model
+from peers.models import build_model, published_weights
 from peers.recipe import CLIP, adamw
 from torch import Tensor, nn
 
@@ -16,18 +16,6 @@ from .models import Config, write_config
 
 STEPS, SEQ_LEN, GLOBAL_BATCH = 6, 32, 8
 # From the names of the peers' modules to those of Hugging Face.
-GPT2_NAMES = {
-    "tokens": "wte.weight",
-    "positions": "wpe.weight",
-    "layers": "h",
-    "attention_norm": "ln_1",
-    "attention_in": "attn.c_attn",
-    "attention_out": "attn.c_proj",
-    "mlp_norm": "ln_2",
-    "mlp_in": "mlp.c_fc",
-    "mlp_out": "mlp.c_proj",
-    "norm": "ln_f",
-}
 LLAMA_NAMES = {
     "tokens": "embed_tokens.weight",
     "attention_norm": "input_layernorm",
@@ -51,19 +39,13 @@ class Reference:
     metrics: Metrics
 
 
-def published(model: Gpt | Llama, config: Config) -> dict[str, Tensor]:
-    names = GPT2_NAMES if isinstance(model, Gpt) else LLAMA_NAMES
-    weights = {}
-    for name, weight in model.state_dict().items():
-        if isinstance(model, Gpt) and name.startswith("layers"):
-            # There, all queries come before all keys, and a matrix is inputs by outputs.
-            if "attention_in" in name:
-                weight = (
-                    weight.unflatten(0, (config["n_head"], 3, -1)).transpose(0, 1).flatten(0, 2)
-                )
-            weight = weight.t()
-        weights[".".join(names.get(part, part) for part in name.split("."))] = weight
-    return weights
+def published(model: Gpt | Llama) -> dict[str, Tensor]:
+    if isinstance(model, Gpt):
+        return published_weights(model)
+    return {
+        ".".join(LLAMA_NAMES.get(part, part) for part in name.split(".")): weight
+        for name, weight in model.state_dict().items()
+    }
 
 
 def write_safetensors(weights: dict[str, Tensor], path: Path) -> None:
@@ -97,12 +79,12 @@ def train(model: nn.Module, text: Path) -> Metrics:
 
 def make_reference(config: Config, folder: Path, text: Path) -> Reference:
     torch.manual_seed(0)
-    model = load_model(write_config(config, folder))
+    model = build_model(write_config(config, folder))
     # Fresh weights are so small that a fault in attention would hardly show.
     with torch.no_grad():
         for parameter in model.parameters():
             parameter.add_(torch.randn_like(parameter), alpha=0.1)
-    write_safetensors(published(model, config), folder / "model.safetensors")
+    write_safetensors(published(model), folder / "model.safetensors")
     torch.save(model.state_dict(), folder / "state.pt")
     flags = [f"--model={folder}", f"--data={text}", "--no-shuffle"]
     flags += [f"--seq-len={SEQ_LEN}", f"--global-batch={GLOBAL_BATCH}"]

@@ -8,8 +8,9 @@ import sys
 from pathlib import Path
 
 import torch
-from peers.models import load_model
-from peers.recipe import CLIP, adamw, own_loss
+from peers.gpt import mean_loss
+from peers.models import build_model
+from peers.recipe import CLIP, adamw
 from torch import distributed
 
 import stretto
@@ -23,13 +24,14 @@ def main() -> None:
     # First, so that NCCL lets PyTorch's ranks share a GPU too.
     world = stretto.join(device="cuda" if on_gpus else "cpu")
     distributed.init_process_group("nccl" if on_gpus else "gloo")
-    model = load_model(folder)
+    model = build_model(folder)
     model.load_state_dict(torch.load(folder / "state.pt"))
     optimizer = adamw(model)
     engine = stretto.wrap(model, optimizer, clip=CLIP)
     lines = []
     for step, batch in enumerate(batches(text), 1):
-        loss = own_loss(model, batch.to(world.device))
+        rows = batch.chunk(world.size)[world.rank].to(world.device)
+        loss = mean_loss(model(rows[:, :-1]), rows[:, 1:])
         torch.autograd.backward(loss)
         # While Stretto's reductions are under way.
         mean = loss.detach() / world.size

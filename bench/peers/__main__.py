@@ -15,7 +15,7 @@ from pathlib import Path
 import torch
 from torch import distributed
 
-from . import hugging_face, libraries, pytorch, wrapped
+from . import hugging_face, libraries, pytorch, split_models, wrapped
 from .gpt import Gpt
 from .llama import Llama
 from .models import load_model
@@ -42,7 +42,9 @@ PRECISIONS = {"fp32": None, "bf16": torch.bfloat16}
 
 def parse_flags() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("peer", choices=[*SHARDED, *PEERS, *hugging_face.PEERS])
+    parser.add_argument(
+        "peer", choices=[*SHARDED, *PEERS, *hugging_face.PEERS, *split_models.PEERS]
+    )
     parser.add_argument("--model", type=Path, required=True, help="a folder with a config.json")
     for name in ("--data", "--out"):
         parser.add_argument(name, type=Path, required=True)
@@ -98,8 +100,9 @@ def main() -> None:
     text = torch.frombuffer(bytearray(flags.data.read_bytes()), dtype=torch.uint8)
     samples = text.unfold(0, flags.seq_len + 1, flags.seq_len)
     flags.out.mkdir(parents=True, exist_ok=True)
-    if flags.peer in hugging_face.PEERS:
-        return hugging_face.train(flags, samples[:, :-1].long(), partial(report, flags.out))
+    for module in hugging_face, split_models:
+        if flags.peer in module.PEERS:
+            return module.train(flags, samples[:, :-1].long(), partial(report, flags.out))  # type: ignore[no-any-return]
     if flags.peer.startswith("python-"):
         import stretto  # noqa: F401  Before a GPU is in use, as at the top of a user's script.
     device = join(flags.device, flags.backend)

@@ -76,7 +76,8 @@ def plain_loop(
     world = stretto.wrap(model, optimizer, clip=CLIP, world=stretto.join("cpu")).world
     for step in range(1, steps + 1):
         batch = samples[batch_of(step, rows * world.size, len(samples)).split(rows)[world.rank]]
-        loss = model(batch, labels=batch).loss
+        # For GPT-2, Trainer counts the first label of each sample too.
+        loss = model(batch, labels=batch, num_items_in_batch=batch.numel()).loss
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()

@@ -16,20 +16,32 @@ from .llama import Llama
 WEIGHTS = "model.safetensors"
 
 
-def load_model(folder: Path) -> Gpt | Llama:
+def build_model(folder: Path) -> Gpt | Llama:
     config = json.loads((folder / "config.json").read_text())
     if config["model_type"] == "llama":
         return Llama(config)
     width = config["n_embd"]
     sizes = config["n_positions"], config["vocab_size"], width // config["n_head"]
-    model = Gpt(Shape(config["n_layer"], width, *sizes))
-    if (folder / WEIGHTS).exists():
+    return Gpt(Shape(config["n_layer"], width, *sizes))
+
+
+def load_model(folder: Path) -> Gpt | Llama:
+    """With the weights that this program has put in the folder, if it has."""
+    model = build_model(folder)
+    if isinstance(model, Gpt) and (folder / WEIGHTS).exists():
         from safetensors.torch import load_file
 
         stored = load_file(folder / WEIGHTS)
         for name, view in views_by_stored_name(model).items():
             view.copy_(stored[name].view(view.shape))
     return model
+
+
+def published_weights(model: Gpt) -> dict[str, Tensor]:
+    return {
+        name: (view.flatten(-3) if view.dim() > 2 else view).contiguous()
+        for name, view in views_by_stored_name(model).items()
+    }
 
 
 def views_by_stored_name(model: Gpt) -> dict[str, Tensor]:
@@ -54,10 +66,6 @@ if __name__ == "__main__":
     from safetensors.torch import save_file
 
     torch.manual_seed(0)
-    fresh = load_model(Path(sys.argv[1]))
+    fresh = build_model(Path(sys.argv[1]))
     assert isinstance(fresh, Gpt)
-    tensors = {
-        name: (view.flatten(-3) if view.dim() > 2 else view).contiguous()
-        for name, view in views_by_stored_name(fresh).items()
-    }
-    save_file(tensors, Path(sys.argv[1], WEIGHTS), {"format": "pt"})
+    save_file(published_weights(fresh), Path(sys.argv[1], WEIGHTS), {"format": "pt"})

@@ -38,6 +38,11 @@ CALL_METHODS = ("_call_impl", "_compiled_call_impl", "forward")
 CONVERT_METHOD = "_apply"
 
 
+def assert_on_device(holds: Tensor, message: str) -> None:
+    """It does not wait for a GPU."""
+    torch._assert_async(holds, message)
+
+
 def parameter_dict(module: nn.Module) -> dict[str, Any]:
     return module._parameters
 

@@ -3,6 +3,8 @@
 #include "python/native/interpreter.hpp"
 #include "python/native/module_proxy.hpp"
 #include "stretto/strategies/engine/engine_access.hpp"
+#include "stretto/strategies/mesh/partition.hpp"
+#include "stretto/strategies/tensor_parallel/product.hpp"
 
 namespace stretto::python {
 namespace {
@@ -72,25 +74,35 @@ void bind_options(py::module_& module) {
       .def(py::init([](Sharding sharding, int shard_group, Precision precision, double clip,
                        std::optional<std::uint64_t> seed, bool offload, int pipeline,
                        PipelineSchedule schedule, int chunks, std::vector<int> stages,
-                       std::uint64_t memory_bytes, Wire wire) {
+                       std::uint64_t memory_bytes, Wire wire, int tensor, int expert, int context) {
         return EngineOptions{.sharding = sharding,
                              .shard_group = shard_group,
                              .pipeline = {pipeline, schedule, chunks, std::move(stages)},
+                             .tensor = {.ranks = tensor},
                              .precision = precision,
                              .clip = clip,
                              .seed = seed,
                              .offload = offload,
                              .memory_bytes = memory_bytes,
-                             .wire = wire};
-      }));
+                             .wire = wire,
+                             .planned = detail::PlannedAxes{expert, context}};
+      }))
+      .def("take_stages", [](EngineOptions& options, const std::vector<double>& costs) {
+        std::vector<int> sizes = detail::split_into_stages(costs, options.pipeline);
+        options.pipeline.blocks_per_stage.clear();
+        return sizes;
+      });
 }
 
 void bind_proxies(py::module_& module) {
-  py::class_<ModuleProxy, std::shared_ptr<ModuleProxy>>(module, "ModuleProxy")
+  py::class_<ModuleProxy, std::shared_ptr<ModuleProxy>>(module, "ModuleProxy",
+                                                        py::multiple_inheritance())
       .def(py::init())
       .def("add_parameter", &ModuleProxy::add_parameter)
       .def("add_buffer", &ModuleProxy::add_buffer)
       .def("add_child", &ModuleProxy::add_child)
+      .def("split", &ModuleProxy::split)
+      .def("hold_experts", &ModuleProxy::hold_experts)
       .def("set_forward", &ModuleProxy::set_forward);
   py::class_<UnitProxy, ModuleProxy, std::shared_ptr<UnitProxy>>(module, "UnitProxy",
                                                                  py::multiple_inheritance())
@@ -128,7 +140,19 @@ void bind_engine(py::module_& module) {
           Released())
       .def("expect_more",
            [](Engine& engine, bool more) { return EngineAccess::hooks(engine).expect_more(more); })
-      .def("data_ranks", [](const Engine& engine) { return engine.mesh().data; })
+      .def("mesh",
+           [](const Engine& engine) {
+             const auto& [data, pipeline, tensor] = engine.mesh();
+             return std::tuple(data, pipeline, tensor);
+           })
+      .def("multiply",
+           [](Engine& engine, const at::Tensor& input, const at::Tensor& weight,
+              const std::optional<at::Tensor>& bias, bool is_transposed) {
+             return detail::multiply(EngineAccess::hooks(engine).shared_from_this(), input,
+                                     {{weight, bias.value_or(at::Tensor()), is_transposed}},
+                                     /*gathers_input=*/false)
+                 .front();
+           })
       .def("backward", &Engine::backward, Released())
       .def(
           "step",

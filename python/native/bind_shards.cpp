@@ -32,10 +32,12 @@ class PythonFace final : public detail::Face {
 /// Parameters are numbered as in layout(). Python keeps the engine alive.
 class Shards {
  public:
-  /// A parameter's name, this rank's piece of its master, where that begins, the size of each
-  /// shard's piece, whether it can train, and whether it is whole at all times.
+  using Cut = std::array<std::int64_t, 5>;
+  /// A parameter's name, this rank's piece of its master, that piece's Slice, the size of each
+  /// shard's piece, whether it can train, whether it is whole at all times, and whether this rank
+  /// is in the first of its replicas.
   using Entry =
-      std::tuple<std::string, at::Tensor, std::int64_t, std::vector<std::int64_t>, bool, bool>;
+      std::tuple<std::string, at::Tensor, Cut, std::vector<std::int64_t>, bool, bool, bool>;
 
   Shards(Engine& engine, std::function<void(const std::string&)> run_script, Calls calls)
       : engine_(engine), model_(EngineAccess::model(engine)) {
@@ -51,10 +53,12 @@ class Shards {
     std::vector<Entry> entries;
     for (const detail::Parameter& parameter : table.parameters) {
       const detail::Piece own = table.piece(parameter);
+      const auto [offset, run, stride, first, count] = table.slice(parameter);
       entries.emplace_back(
           parameter.info.name, own.in_shard.of(weights().master(parameter.flat)).variable_data(),
-          own.in_parameter.begin, table.piece_counts(parameter),
-          table.flats[parameter.flat].trainable, !weights().is_sharded(parameter.unit));
+          Cut{offset, run, stride, first, count}, table.piece_counts(parameter),
+          table.flats[parameter.flat].trainable, !weights().is_sharded(parameter.unit),
+          table.groups_of(parameter).is_first_replica);
     }
     return entries;
   }
@@ -70,9 +74,13 @@ class Shards {
     model_.log_scripted(std::move(payload), std::move(description));
   }
 
-  at::Tensor fetch(Key key, const at::Tensor& own, const std::vector<std::int64_t>& counts) const {
+  at::Tensor fetch(const std::vector<std::tuple<Rank, Key, std::int64_t>>& pieces,
+                   const at::Tensor& own) const {
+    std::vector<detail::ShardServer::Holding> holdings;
+    holdings.reserve(pieces.size());
+    for (const auto& [rank, key, count] : pieces) holdings.push_back({rank, key, count});
     model_.context().wait_for_last_stream();
-    return weights().server().fetch(key, own, counts);
+    return weights().server().fetch(holdings, own);
   }
   at::Tensor gather(Index index, const at::Tensor& own) const {
     return weights().gather(index, own);
@@ -89,9 +97,9 @@ class Shards {
   }
 
   void begin_change() const { weights().begin_change(); }
-  void end_change(const std::vector<Index>& written) const {
+  void end_change(const std::vector<Index>& written, bool is_within_stage) const {
     for (const Index flat : flats_of(model_.table(), written)) weights().all_gather(flat);
-    weights().end_change();
+    weights().end_change(is_within_stage ? detail::Reach::stage : detail::Reach::job);
   }
 
   bool has_unsettled() const { return model_.optimizer_step().has_worked(); }

@@ -14,22 +14,27 @@ void ModuleProxy::add_child(const std::string& name, std::shared_ptr<ModuleProxy
   register_module(name, std::move(child));
 }
 
+std::optional<detail::ShardSpec> ModuleProxy::shard_spec_of(const std::string& parameter) const {
+  const auto found = specs_.find(parameter);
+  return found == specs_.end() ? std::nullopt : std::optional(found->second);
+}
+
 Tensors UnitProxy::call(bool is_training, const std::function<Tensors(bool)>& body) {
-  const auto engine = engine_.lock();
+  const auto engine = UnitBase::engine_.lock();
   if (!engine) return body(false);
   Tensors outputs;
-  engine->call(number_, is_training,
+  engine->call(UnitBase::number_, is_training,
                [&](bool recomputes) { return detail::tensors_in(outputs = body(recomputes)); });
   return outputs;
 }
 
 void UnitProxy::run_again(const std::function<void()>& forward) {
-  const auto engine = engine_.lock();
-  engine ? engine->run_again(number_, forward) : forward();
+  const auto engine = UnitBase::engine_.lock();
+  engine ? engine->run_again(UnitBase::number_, forward) : forward();
 }
 
 void UnitProxy::prepare_second_call() {
-  if (const auto engine = engine_.lock()) engine->prepare_second_call(number_);
+  if (const auto engine = UnitBase::engine_.lock()) engine->prepare_second_call(UnitBase::number_);
 }
 
 // The norm computes with this module's tensors, and registers none under its own name.

@@ -2,6 +2,7 @@
 // tensors, whose forward is Python's.
 #pragma once
 
+#include <map>
 #include <optional>
 
 #include "stretto/strategies/blueprint.hpp"
@@ -10,17 +11,26 @@
 
 namespace stretto::python {
 
-class ModuleProxy : public Block {
+class ModuleProxy : public Block, public detail::SplitLayer {
  public:
   void add_parameter(const std::string& name, const at::Tensor& parameter);
   void add_buffer(const std::string& name, const at::Tensor& buffer);
   void add_child(const std::string& name, std::shared_ptr<ModuleProxy> child);
+  void split(const std::string& parameter, std::int64_t dimension, std::int64_t parts) {
+    specs_[parameter] = {dimension, parts};
+  }
+  void hold_experts() { holds_experts_ = true; }
 
   /// Only a pipeline's blocks are called by the engine.
   void set_forward(detail::TensorFunction forward) { forward_ = std::move(forward); }
   Tensors forward(const Tensors& inputs) override { return forward_(inputs); }
 
  private:
+  std::optional<detail::ShardSpec> shard_spec_of(const std::string& parameter) const override;
+  bool holds_experts() const override { return holds_experts_; }
+
+  std::map<std::string, detail::ShardSpec> specs_;
+  bool holds_experts_ = false;
   detail::TensorFunction forward_;
 };
 

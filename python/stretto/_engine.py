@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, SupportsFloat
 
@@ -14,9 +14,11 @@ from _stretto.torch_internals import mark_stepped
 
 from ._errors import UsageError, whole_number
 from ._layout import Layout
+from ._microbatches import Deal, LossFunction, Microbatches
 from ._optimizer import ShardedOptimizer
-from ._pipeline import Blocks, LossFunction, Microbatches, loader, scorer
+from ._pipeline import Blocks
 from ._sharded_tensor import plain
+from ._stages import Stages
 from ._world import World
 
 
@@ -49,7 +51,7 @@ class Engine:
         world: World,
         model: nn.Module,
         layout: Layout,
-        blocks: Blocks | None,
+        blocks: Blocks | Stages | None,
     ) -> None:
         self._native = native
         self._world = world
@@ -67,8 +69,8 @@ class Engine:
 
     @property
     def data_ranks(self) -> World:
-        """The ranks with the same stages and other data: all, unless there is a pipeline."""
-        return World(self._native.data_ranks())
+        """The ranks that have other samples: all, unless stages, tensor or context ranks share them."""
+        return self._layout.shards.mesh.samples
 
     @property
     def last_step(self) -> StepResult:
@@ -97,22 +99,40 @@ class Engine:
         self._layout.sync()
         self._native.finish()
 
-    def run(self, microbatches: Microbatches, loss: LossFunction) -> None:
-        """Runs a pipeline's forward and backward over the `(inputs, targets)` of a global batch.
+    def run(self, microbatches: Microbatches, loss: LossFunction | None = None) -> None:
+        """Runs forward and backward over a global batch, on any layout.
 
-        All ranks give the same sequence, and read only the items that are dealt to them. `loss`
-        takes outputs and targets. It returns a mean over the samples, or a sum and a count.
+        All ranks give the same sequence, and read only the items that are dealt to them. Each is a
+        dict of the model's arguments with `labels`, and every label that counts weighs the same.
+        Or it is `(inputs, targets)`, and `loss` takes outputs and targets, and returns a mean over
+        the samples, or a sum and a count.
         """
-        self._expect_pipeline("run")
-        self._native.run(len(microbatches), loader(microbatches), scorer(loss))
+        shards = self._layout.shards
+        deal = Deal(self._model, shards.mesh, microbatches, loss)
+        with shards.running():
+            if self._blocks is not None:
+                return self._native.run(deal.count, *self._blocks.schedule(deal))
+            for index in deal.own():
+                with nullcontext() if index == deal.own()[-1] else self.no_sync():
+                    self._native.backward(*deal.compute(index))
+        return None
 
-    def evaluate(self, microbatches: Microbatches, loss: LossFunction) -> float:
-        """A pipeline's mean loss, in evaluation mode and without gradients."""
-        self._expect_pipeline("evaluate")
+    def evaluate(self, microbatches: Microbatches, loss: LossFunction | None = None) -> float:
+        """The mean loss of what `run` takes, in evaluation mode and without gradients."""
+        shards = self._layout.shards
+        deal = Deal(self._model, shards.mesh, microbatches, loss)
         modes = {module: module.training for module in self._model.modules()}
         self._model.eval()
         try:
-            return self._native.evaluate(len(microbatches), loader(microbatches), scorer(loss))
+            with shards.running(), torch.no_grad():
+                if self._blocks is not None:
+                    return self._native.evaluate(deal.count, *self._blocks.schedule(deal))
+                totals = torch.zeros(2, dtype=torch.double, device=self._world.device)
+                for total, count in map(deal.compute, deal.own()):
+                    totals[0] += total.reshape(()) if count else 0
+                    totals[1] += count
+                total, items = shards.mesh.data.all_reduce(totals)
+                return float(total / items)
         finally:
             for module, was_training in modes.items():
                 module.training = was_training
@@ -177,17 +197,11 @@ class Engine:
     def _set(self, name: str, value: Tensor) -> None:
         shards, value = self._layout.shards, plain(value.detach())
         slot = self._layout.slots_by_name.get(name)
-        if slot is not None and value.shape == slot.shape and not shards.is_pipeline:
+        if slot is not None and value.shape == slot.shape and not shards.mesh.is_split:
             return shards.write(slot.weight, value, must_agree=False)
         shards.are_all_at("engine.set_parameter", name)  # No peer is reading then.
         shards.changes += 1
         return self._native.set_parameter(name, value)
-
-    def _expect_pipeline(self, call: str) -> None:
-        if self._blocks is None:
-            raise UsageError(
-                f"engine.{call} is for pipelines: call the model, or wrap it with pipeline=1"
-            )
 
     def _step(self, optimizer: ShardedOptimizer) -> None:
         optimizer.own_steps += 1
@@ -195,6 +209,7 @@ class Engine:
         before = self._last_step
         number = self._layout.optimizers.all.index(optimizer)
         result = self._last_step = StepResult(*self._native.step(number))
+        self._layout.shards.forget_gradients_elsewhere()
         if not result.skipped or (before and before.step == result.step):
             return
         # fp16 expects such steps while it looks for its scale.

@@ -2,7 +2,8 @@
 
 import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import MethodType
 from typing import Any, NoReturn, Protocol
 
@@ -27,6 +28,7 @@ from ._nested import tensors_in, with_tensors
 from ._recompute import attributes_of, run_recomputed
 
 Function = Callable[..., Any]
+_CHECKPOINT = "_gradient_checkpointing_func"
 
 
 class Mark:
@@ -63,6 +65,31 @@ def override(owner: object, name: str, around: Function) -> None:
         return around(original, *args, **kwargs)
 
     vars(owner)[name] = MethodType(uncompiled(method, recursive=False), owner)
+
+
+@contextmanager
+def replaced(holder: dict[str, Any], **values: Any) -> Iterator[None]:
+    before = {key: holder[key] for key in values if key in holder}
+    holder.update(values)
+    try:
+        yield
+    finally:
+        for key in values.keys() - before.keys():
+            del holder[key]
+        holder.update(before)
+
+
+def around_own_checkpoint(module: nn.Module, around: Function) -> AbstractContextManager[None]:
+    """A layer of transformers may checkpoint itself inside its forward, and so run again without
+    what stands around that. Inside this, both runs become `around(the run, ...)`."""
+    checkpoint = vars(module).get(_CHECKPOINT)
+    if checkpoint is None:
+        return nullcontext()
+
+    def with_around(run: Function, /, *args: Any, **kwargs: Any) -> Any:
+        return checkpoint(functools.partial(around, run), *args, **kwargs)
+
+    return replaced(vars(module), **{_CHECKPOINT: with_around})
 
 
 def weakly(method: Function) -> Function:
@@ -114,11 +141,15 @@ class Hooked:
             inner = swap_compiler(None)
             self._calls.enter(self._module, compiler is not None or is_compiled(self._module))
             self._is_running = True
-            swap_compiler(compiler)
+            own_checkpoint = around_own_checkpoint(self._module, self._run_inside)
             try:
-                return original(*args, **kwargs)
+                with own_checkpoint:
+                    swap_compiler(compiler)
+                    try:
+                        return original(*args, **kwargs)
+                    finally:
+                        swap_compiler(None)
             finally:
-                swap_compiler(None)
                 self._is_running = False
                 self._calls.leave(self._module)
                 swap_compiler(inner)
@@ -132,6 +163,17 @@ class Hooked:
             return result
         finally:
             swap_compiler(compiler)
+
+    def _run_inside(self, run: Function, /, *args: Any, **kwargs: Any) -> Any:
+        if self._is_running:
+            return run(*args, **kwargs)
+        if self.proxy:
+            self.proxy.prepare_second_call()
+        self._calls.enter(self._module, False)
+        try:
+            return run(*args, **kwargs)
+        finally:
+            self._calls.leave(self._module)
 
     def _run(self, proxy: _native.UnitProxy, body: Function, args: Any, kwargs: Any) -> Any:
         # A call in backward comes from the program's own activation checkpointing.

@@ -14,7 +14,6 @@ from ._optimizers import Optimizers
 from ._parameters import Parameters
 from ._proxies import Proxies
 from ._shards import Shards
-from ._world import World
 
 
 @dataclass
@@ -27,10 +26,10 @@ class Layout:
     is_seeded: bool
     has_blocks: bool
 
-    def open(self, world: World, own_dtypes: dict[str, torch.dtype], is_pipeline: bool) -> None:
-        self._device = world.device
-        self.shards = Shards(self.engine, is_pipeline)
-        self.optimizers = Optimizers(self.shards, world)
+    def open(self, shards: Shards, own_dtypes: dict[str, torch.dtype]) -> None:
+        self._device = shards.ranks.device
+        self.shards = shards
+        self.optimizers = Optimizers(shards, shards.ranks)
         self._parameters = Parameters(self.shards, self.model, self.units)
         if not self.has_blocks:
             self._parameters.before_training = self._follow_model
@@ -54,9 +53,9 @@ class Layout:
     def _follow_model(self) -> None:
         if not self._parameters.has_changed():
             return
-        if self.has_blocks:
+        if self.has_blocks or self.shards.mesh.is_split:
             raise UsageError(
-                "a parameter of a pipeline was added, removed, replaced or unfrozen after "
+                "a parameter of a split model was added, removed, replaced or unfrozen after "
                 "stretto.wrap: do that before"
             )
         self._parameters.give_back()

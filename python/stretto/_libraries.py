@@ -20,9 +20,9 @@ from ._parameters import slot_of
 from ._world import World, join
 from ._wrap import wrap
 
-# A library's loop calls the model itself, which a pipeline does not allow.
-_OF_PIPELINES = {"pipeline", "schedule", "chunks", "stages"}
-OPTIONS = inspect.signature(wrap).parameters.keys() - _OF_PIPELINES - {"model", "optimizer"}
+# A library's loop calls the model itself, and gives each rank other samples.
+_OF_OWN_LOOPS = {"pipeline", "schedule", "chunks", "stages", "tensor", "plan", "context"}
+OPTIONS = inspect.signature(wrap).parameters.keys() - _OF_OWN_LOOPS - {"model", "optimizer"}
 
 
 def engine_of(model: nn.Module) -> Engine:
@@ -38,8 +38,8 @@ def engine_of(model: nn.Module) -> Engine:
 
 def take_options(arguments: dict[str, Any]) -> dict[str, Any]:
     """Removes those of `wrap` from the arguments, and returns them."""
-    if pipelined := sorted(_OF_PIPELINES & arguments.keys()):
-        raise UsageError(f"{pipelined[0]} needs a loop of your own, around stretto.wrap")
+    if refused := sorted(_OF_OWN_LOOPS & arguments.keys()):
+        raise UsageError(f"{refused[0]} needs a loop of your own, around stretto.wrap")
     return {name: arguments.pop(name) for name in OPTIONS & arguments.keys()}
 
 

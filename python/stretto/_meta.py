@@ -32,6 +32,8 @@ from ._recording import Recorded, Write, is_model_of_transformers, writes_to
 from ._world import World
 
 Initialise = Callable[[nn.Module], object]
+# The whole shapes of the parameters that are split, by name.
+Shapes = Mapping[str, torch.Size]
 # A module's parameters or buffers, a key, and what stands there for a while.
 _Substitute = tuple[dict[str, Any], str, Tensor]
 
@@ -85,9 +87,8 @@ def _mark_for(dtype: torch.dtype) -> float | int:
     return 0 if dtype == torch.bool else torch.iinfo(dtype).max
 
 
-def _blank(like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-    dtype = dtype or like.dtype
-    return torch.full(like.shape, _mark_for(dtype), dtype=dtype, device="cpu")
+def _blank(like: Tensor) -> Tensor:
+    return torch.full(like.shape, _mark_for(like.dtype), dtype=like.dtype, device="cpu")
 
 
 def _is_blank(value: Tensor) -> bool:
@@ -154,9 +155,10 @@ class _Parameters:
     """Takes a model's own parameters out of it while it is filled. In the place of each is a whole
     tensor, or else a `_Stored`. Every rank makes the same calls."""
 
-    def __init__(self, engine: _native.Engine, model: nn.Module) -> None:
+    def __init__(self, engine: _native.Engine, model: nn.Module, shapes: Shapes) -> None:
         self._engine = engine
         self.names: dict[Tensor, str] = {own: name for name, own in model.named_parameters()}
+        self._shapes = shapes
         self.places: dict[Tensor, list[tuple[nn.Module, str]]] = {own: [] for own in self.names}
         self.of: dict[nn.Module, list[Tensor]] = {}
         for module in model.modules():
@@ -183,7 +185,7 @@ class _Parameters:
             return self.wholes[own].detach()
         if own in self._written:
             return self._engine.get_parameter(self.names[own]).to(_exact_type(own))
-        return _blank(own, _exact_type(own))
+        return _blank(self.layout_of(own))
 
     def write(self, own: Tensor, value: Tensor) -> None:
         if own in self.wholes:
@@ -211,12 +213,17 @@ class _Parameters:
             for holder, key in self.places[own]:
                 current = parameter_dict(holder)[key]
                 if current is not None and current is not self._placed[own]:
-                    self.write(own, _blank(own, _exact_type(own)).copy_(current))
+                    self.write(own, _blank(self.layout_of(own)).copy_(current))
                     self._put(own, self._placed[own])
 
     def placeholder(self, own: Tensor, keeps_writes: bool = True) -> Tensor:
-        layout = torch.empty(own.shape, dtype=_exact_type(own), device="meta")
-        return nn.Parameter(_Stored(self, own, layout, keeps_writes), own.requires_grad)
+        return nn.Parameter(
+            _Stored(self, own, self.layout_of(own), keeps_writes), own.requires_grad
+        )
+
+    def layout_of(self, own: Tensor) -> Tensor:
+        shape = self._shapes.get(self.names[own], own.shape)
+        return torch.empty(shape, dtype=_exact_type(own), device="meta")
 
     def _put(self, own: Tensor, tensor: Any) -> None:
         self._placed[own] = tensor
@@ -251,7 +258,7 @@ def _tied_places(model: nn.Module, parameters: _Parameters) -> list[_Substitute]
     substitutes: list[_Substitute] = []
     for own, places in parameters.places.items():
         source = next((each for each in places if each not in followers), places[0])
-        nothing = torch.empty(own.shape, dtype=own.dtype, device="meta")
+        nothing = parameters.layout_of(own).to(own.dtype)
         substitutes += [
             (parameter_dict(m), key, nothing) for m, key in places if (m, key) != source
         ]
@@ -269,13 +276,14 @@ class Materialiser:
         units: set[nn.Module],
         writes: dict[Tensor, list[Write]],
         seed: int,
+        shapes: Shapes,
     ) -> None:
         self._engine = engine
         self._model = model
         self._units = units | {model}
         self._writes = writes
         self._seed = seed
-        self._parameters = _Parameters(engine, model)
+        self._parameters = _Parameters(engine, model, shapes)
         self._tied = _tied_places(model, self._parameters)
         self._visited: set[nn.Module | Tensor] = set()
         # The writes that came after the `post_init` of a model of transformers.

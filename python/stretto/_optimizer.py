@@ -49,10 +49,10 @@ class ShardedOptimizer:
         return is_pytorchs(self.optimizer, torch.optim.Muon)
 
     def members(self) -> Iterator[tuple[int, Slot]]:
-        """Its parameters that this engine has, each with the number of its group."""
+        """Its parameters that this engine has in this stage, each with the number of its group."""
         for number, group in enumerate(self.optimizer.param_groups):
             for each in group["params"]:
-                if (slot := slot_of(each)) is not None and slot.shards is self._shards:
+                if (slot := slot_of(each)) and slot.shards is self._shards and slot.is_held:
                     yield number, slot
 
     def strangers(self) -> list[Tensor]:
@@ -72,6 +72,9 @@ class ShardedOptimizer:
 
     def shard_state(self) -> None:
         """Cuts the whole tensors that the optimizer has made or loaded. Every rank calls it."""
+        for slot in self._shards.slots:
+            if not slot.is_held:
+                self.optimizer.state.pop(slot.parameter, None)
         for group, slot in self.members():
             if state := self.optimizer.state.get(slot.parameter):
                 self.shard(group, slot, state)

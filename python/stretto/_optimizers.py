@@ -155,6 +155,7 @@ class Optimizers:
 
     def forget_layout(self) -> None:
         """After a load, and when the engine has been laid out again."""
+        self._shards.forget_gradients_elsewhere()
         self._loading.clear()
         self._blanks.clear()
         self._groups.clear()

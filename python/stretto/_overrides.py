@@ -24,10 +24,12 @@ from _stretto.torch_internals import (
 from ._engine import Engine
 from ._errors import UsageError
 from ._hooks import Function, mark, override, uncompiled
+from ._microbatches import Values
 from ._optimizer import ShardedOptimizer
 from ._parameters import slot_of
-from ._pipeline import Values, as_list, as_values
+from ._pipeline import Blocks, as_list, as_values
 from ._precision import input_hook
+from ._proxies import saved_buffers
 from ._sharded_tensor import ShardedTensor, plain
 from ._shards import checksum
 
@@ -108,7 +110,7 @@ def adopt(optimizer: Optimizer, engine: Engine) -> ShardedOptimizer:
     def load_state_dict(original: Function, state_dict: dict[str, Any]) -> None:
         whole = tree_map_only(ShardedTensor, plain, state_dict)
         digests = tree_map_only(Tensor, checksum, whole["state"])
-        if not shards.are_all_at("optimizer.load_state_dict", digests):
+        if not shards.are_all_at("optimizer.load_state_dict", digests, ["state"]):
             raise UsageError("every rank must load the same state into an optimizer")
         with shards.showing_masters():
             original(whole)
@@ -142,7 +144,8 @@ def adapt_model(model: nn.Module, engine: Engine, dtype: torch.dtype | None) -> 
 
     def refuse_in_pipeline(*_: Any, **__: Any) -> None:
         raise UsageError(
-            "each rank has only its own stages: call engine.state_dict() on every rank"
+            "each rank has only its own stages' buffers: call engine.state_dict() and "
+            "engine.evaluate() on every rank"
         )
 
     def zero_grad(_: Function, set_to_none: bool = True) -> None:
@@ -166,17 +169,26 @@ def adapt_model(model: nn.Module, engine: Engine, dtype: torch.dtype | None) -> 
             missing = [key for key in engine._entries()[1] if key not in state_dict]
         return load_state_dict_result(missing, unexpected)
 
-    def forward_in_pipeline(_: Function, input: Values) -> Values:
+    def forward_in_pipeline(original: Function, /, *args: Any, **kwargs: Any) -> Any:
+        if shards.is_in_run:
+            return original(*args, **kwargs)
         if torch.is_grad_enabled():
             raise UsageError(
-                "a pipeline trains by engine.run(microbatches, loss): call the model itself only "
-                "under torch.no_grad()"
+                "a pipeline trains by engine.run(microbatches): call the model itself only under "
+                "torch.no_grad()"
             )
-        return as_values(engine._native.forward(as_list(input, "the input")))
+        if isinstance(engine._blocks, Blocks):
+            return forward_in_turn(*args, **kwargs)
+        return (refuse_in_pipeline if has_buffers_elsewhere else original)(*args, **kwargs)
 
+    def forward_in_turn(input: Values) -> Values:
+        with shards.running():
+            return as_values(engine._native.forward(as_list(input, "the input")))
+
+    has_buffers_elsewhere = shards.is_pipeline and any(map(saved_buffers, model.modules()))
     mark(model)
     _watch_optimizers()
-    if shards.is_pipeline:
+    if has_buffers_elsewhere:
         override(model, "state_dict", refuse_in_pipeline)
     override(model, "load_state_dict", load_state_dict)
     override(model, CONVERT_METHOD, convert)
@@ -187,7 +199,7 @@ def adapt_model(model: nn.Module, engine: Engine, dtype: torch.dtype | None) -> 
         vars(model)["no_sync"] = engine.no_sync
     if engine._blocks is not None:
         override(model, "forward", uncompiled(forward_in_pipeline))
-    elif dtype is not None:
+    if dtype is not None and not isinstance(engine._blocks, Blocks):
         hook = uncompiled(input_hook(model, dtype))
         model.register_forward_pre_hook(hook, prepend=True, with_kwargs=True)
     for part in model.modules():

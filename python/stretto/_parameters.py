@@ -44,6 +44,8 @@ _AS_IT_IS = frozenset(
     is_pinned get_device requires_grad_ register_hook retain_grad grad backward data_ptr
     untyped_storage _has_compatible_shallow_copy_type _is_view""".split()  # noqa: SIM905
 )
+# These are of the whole, where the parameter itself is a share.
+_OF_SHAPE = frozenset(["shape", "size", "numel", "nelement", "stride", "__len__", "nbytes"])
 # Those of Tensor itself need memory.
 _EXPORTS = frozenset(["numpy", "tolist", "__dlpack__", "__format__"])
 _VIEW_ATTRIBUTES = frozenset(["T", "mT", "H", "mH", "real"])
@@ -51,6 +53,11 @@ _VIEW_ATTRIBUTES = frozenset(["T", "mT", "H", "mH", "real"])
 
 def slot_of(parameter: Tensor) -> Slot | None:
     return _slots.get(id(parameter))
+
+
+def is_resting(parameter: Tensor) -> bool:
+    """Whether it stands for the whole parameter, wherever that lies."""
+    return isinstance(parameter, _Resting)
 
 
 def _weight(slot: Slot, dtype: torch.dtype) -> ShardedTensor:
@@ -64,11 +71,21 @@ class _Use(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, parameter: Tensor, slot: Slot, dtype: torch.dtype) -> Tensor:
+        ctx.slot, ctx.shape = slot, DATA.__get__(parameter).shape
         return ShardedTensor(slot.weight, dtype, slot.device)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
-        return gradients[0], None, None
+        slot, (gradient,) = ctx.slot, gradients
+        if slot.is_held and not slot.is_split:
+            return gradient, None, None
+        share = slot.own._replace(first=0, length=ctx.shape.numel())
+        if not slot.is_held or share.length != gradient.numel() // share.stride * share.run:
+            raise UsageError(
+                f"{slot.name!r} lies on other stages or expert ranks, so a loss can use it only "
+                "through the model's forward: use the optimizer's weight decay, or detach it"
+            )
+        return share.take(gradient).view(ctx.shape), None, None
 
 
 class _Wrapped(nn.Parameter):
@@ -113,6 +130,11 @@ class _Resting(_Wrapped):
         if name == "__get__" and getattr(function.__self__, "__name__", "") in _VIEW_ATTRIBUTES:
             name = ""
         with without_torch_function():
+            asked = getattr(function.__self__, "__name__", "") if name == "__get__" else name
+            if asked in _OF_SHAPE and args and (slot := slot_of(args[0])) and slot.is_split:
+                return function(
+                    torch.empty(slot.shape, dtype=slot.dtype, device="meta"), *args[1:], **kwargs
+                )
             if name in _AS_IT_IS or name == "__get__":
                 return function(*args, **kwargs)
             originals: dict[int, Tensor] = {}
@@ -271,6 +293,7 @@ class Parameters:
         self._enclosing: dict[int, list[nn.Module]] = {}
         self._find_units(self._model, [])
         self._of_module: dict[nn.Module, list[_Entry]] = {}
+        self._used_by(self._model)  # Now, since a pipeline calls it with stand-ins for its layers.
         self._frozen = [slot for slot in self._shards.slots if not slot.can_train]
         holders = [get(x) for x in self._model.modules() for get in (parameter_dict, child_dict)]
         self._contents = [
@@ -295,9 +318,15 @@ class Parameters:
         return all(isinstance(each, nn.Parameter) for each in self._model.parameters())
 
     def enter(self, module: nn.Module, is_compiled: bool) -> None:
+        shards = self._shards
+        if self._depth == 0:
+            shards.is_alone = not (torch.is_grad_enabled() or shards.is_in_run)
         self._depth += 1
         self._unit_depth += module in self._units
         for entry in self._used_by(module):
+            if shards.is_alone and (entry.slot.is_split or shards.is_pipeline):
+                entry.calls.append(entry.resting)
+                continue
             entry.calls.append(entry.plain_class if is_compiled else entry.running)
             if entry.slot.is_released:
                 continue
@@ -312,9 +341,8 @@ class Parameters:
         self._depth -= 1
         self._unit_depth -= module in self._units
         for entry in self._used_by(module):
-            entry.calls.pop()
             parameter = entry.slot.parameter
-            if entry.slot.is_released:
+            if entry.calls.pop() is entry.resting or entry.slot.is_released:
                 continue
             if entry.calls:
                 parameter.__class__ = entry.calls[-1]
@@ -338,10 +366,13 @@ class Parameters:
         while self._writes and self._unit_depth == 0:
             slot = next(iter(self._writes))
             seen = self._writes.pop(slot)
+            if slot.is_split:
+                raise UsageError(f"{slot.name!r} is split: write to it outside the model's forward")
             if seen.dtype != slot.master.dtype:
                 exact = self._shards.read(slot.weight).to(seen.device)
                 seen = torch.where(seen == exact.to(seen.dtype), exact, seen)
-            self._shards.write(slot.weight, seen)
+            with self._shards.within_stage():
+                self._shards.write(slot.weight, seen)
 
     def _used_by(self, module: nn.Module) -> list[_Entry]:
         """A sharded one is whole only in the innermost unit that encloses all its uses."""
@@ -351,6 +382,7 @@ class Parameters:
                 entry
                 for entry in inside
                 if entry is not None
+                and entry.slot.is_held
                 and (
                     entry.slot.is_resident
                     or self._enclosing[id(entry.slot.parameter)][-1:] == [module]

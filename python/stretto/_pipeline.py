@@ -1,8 +1,7 @@
 """Shows the engine an nn.Sequential as blocks, each of which takes what the one before returns."""
 
-from collections.abc import Callable, Sequence
+from collections import deque
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -10,17 +9,12 @@ from torch import Tensor, nn
 from _stretto import _native
 from _stretto.torch_internals import child_dict
 
-from ._errors import UsageError, whole_number
+from ._errors import UsageError
 from ._hooks import weakly
-from ._meta import replace_tensors
+from ._microbatches import Deal, Load, Score, Values
 from ._precision import convert_input
 from ._proxies import Proxies
 from ._recompute import run_recomputed
-
-# A tensor, or a tuple of two or more.
-Values = Any
-Microbatches = Sequence[tuple[Values, Values]]
-LossFunction = Callable[[Values, Values], Tensor | tuple[Tensor, int]]
 
 
 def as_list(values: Values, what: str) -> list[Tensor]:
@@ -36,6 +30,10 @@ def as_values(tensors: list[Tensor]) -> Values:
     return tensors[0] if len(tensors) == 1 else tuple(tensors)
 
 
+def is_sequence(model: nn.Module) -> bool:
+    return isinstance(model, nn.Sequential) and type(model).forward is nn.Sequential.forward
+
+
 class Blocks:
     def __init__(
         self,
@@ -44,30 +42,32 @@ class Blocks:
         recomputed: set[nn.Module],
         dtype: torch.dtype | None,
     ) -> None:
-        if not isinstance(model, nn.Sequential) or type(model).forward is not nn.Sequential.forward:
-            raise UsageError(f"a pipeline takes an nn.Sequential, not a {type(model).__name__}")
         self._blocks = {
             name: block for name, block in child_dict(model).items() if block is not None
         }
-        self._model = model
         self._proxies = proxies
         self._recomputed = recomputed
         self._dtype = dtype
-        self._own: set[str] = set()
 
     def build(self, world: _native.World, options: _native.Options) -> _native.Engine:
         factories = [(name, partial(self._make, name)) for name in self._blocks]
         return _native.Engine.of_blocks(world, factories, self._ties(), options)
 
-    def drop_other_stages(self) -> None:
-        """Their parameters stay in the model, on the meta device."""
-        kept = {each for name in self._own for each in self._blocks[name].parameters()}
-        hollow: dict[Tensor, Tensor] = {
-            old: nn.Parameter(torch.empty_like(old, device="meta"), old.requires_grad)
-            for old in self._model.parameters()
-            if old not in kept
-        }
-        replace_tensors(self._model, hollow)
+    def schedule(self, deal: Deal) -> tuple[Load, Score]:
+        """What the engine calls for each microbatch. It scores the one that it loaded last."""
+        if deal.loss is None:
+            raise UsageError("a pipeline of an nn.Sequential needs a loss function")
+
+        def load(index: int) -> tuple[list[Tensor], list[Tensor]]:
+            inputs, targets = deal.pair(index)
+            numbers.append(index)
+            return as_list(inputs, "the inputs"), as_list(targets, "the targets")
+
+        def score(outputs: list[Tensor], targets: list[Tensor]) -> tuple[Tensor, int]:
+            return deal.score(numbers[-1], as_values(outputs), as_values(targets))
+
+        numbers: deque[int] = deque(maxlen=1)
+        return load, score
 
     def _ties(self) -> dict[str, str]:
         first_names: dict[Tensor, str] = {}
@@ -79,7 +79,6 @@ class Blocks:
         }
 
     def _make(self, name: str) -> _native.ModuleProxy:
-        self._own.add(name)
         proxy = self._proxies.of(self._blocks[name])
         proxy.set_forward(partial(weakly(self._forward), name))
         return proxy
@@ -94,23 +93,3 @@ class Blocks:
         else:
             outputs = block(as_values(inputs))
         return as_list(outputs, f"what block {name!r} returns")
-
-
-def loader(microbatches: Microbatches) -> Callable[[int], tuple[list[Tensor], list[Tensor]]]:
-    def load(index: int) -> tuple[list[Tensor], list[Tensor]]:
-        microbatch = microbatches[index]
-        if not isinstance(microbatch, tuple | list) or len(microbatch) != 2:
-            raise UsageError("each microbatch must be a pair: (inputs, targets)")
-        return as_list(microbatch[0], "the inputs"), as_list(microbatch[1], "the targets")
-
-    return load
-
-
-def scorer(loss: LossFunction) -> Callable[[list[Tensor], list[Tensor]], tuple[Tensor, int]]:
-    def score(outputs: list[Tensor], targets: list[Tensor]) -> tuple[Tensor, int]:
-        result = loss(as_values(outputs), as_values(targets))
-        if isinstance(result, Tensor):
-            return result * len(targets[0]), len(targets[0])
-        return result[0], whole_number(result[1], "the loss's count")
-
-    return score

@@ -1,5 +1,6 @@
 """Shows the engine a model, as a tree of native proxy modules with the same names and tensors."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -19,6 +20,8 @@ class Proxies:
     """Nothing changes the model until `hook`, so one that the engine refuses stays as it was."""
 
     units: set[nn.Module]
+    splits: Mapping[tuple[nn.Module, str], tuple[int, int]]
+    experts: set[nn.Module]
     _made: dict[nn.Module, _native.ModuleProxy] = field(default_factory=dict)
     _buffers: list[tuple[nn.Module, str, Tensor]] = field(default_factory=list)
     _hooked: dict[nn.Module, Hooked | None] = field(default_factory=dict)
@@ -35,17 +38,31 @@ class Proxies:
         # A norm is too small to be worth a unit.
         kind = _native.UnitProxy if module in self.units else _native.ModuleProxy
         proxy = self._made[module] = _native.NormProxy() if is_norm else kind()
-        for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
-            proxy.add_parameter(name, parameter)
-        for name, buffer in saved_buffers(module):
-            proxy.add_buffer(name, buffer)
-            self._buffers.append((module, name, buffer))
+        self.fill(proxy, module)
         for name, child in child_dict(module).items():
             if child is not None:
                 proxy.add_child(name, self.of(child))
         if isinstance(module, nn.SyncBatchNorm) and isinstance(proxy, _native.NormProxy):
             proxy.configure(module.num_features, module.eps, module.momentum)
         return proxy
+
+    def fill(
+        self, proxy: _native.ModuleProxy, module: nn.Module, with_buffers: bool = True
+    ) -> None:
+        """Gives it the module's own tensors."""
+        for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
+            proxy.add_parameter(name, parameter)
+            if split := self.splits.get((module, name)):
+                proxy.split(name, *split)
+        if module in self.experts:
+            proxy.hold_experts()
+        for name, buffer in saved_buffers(module) if with_buffers else ():
+            proxy.add_buffer(name, buffer)
+            self._buffers.append((module, name, buffer))
+
+    def add_entry(self, model: nn.Module) -> None:
+        """Has a model hooked of which the engine has been shown only parts."""
+        self._made[model] = _native.ModuleProxy()
 
     def hook(
         self,
@@ -57,9 +74,9 @@ class Proxies:
     ) -> None:
         """Beside units, it hooks the model and its children, which a program may call itself."""
         outermost = {model, *model.children()}
+        for buffer in model.buffers():
+            buffer.data = buffer.to(device)
         for module, proxy in self._made.items():
-            for buffer in module.buffers(recurse=False):
-                buffer.data = buffer.to(device)
             is_new = module not in self._hooked
             if isinstance(module, nn.SyncBatchNorm):
                 if is_new:

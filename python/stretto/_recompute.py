@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from _stretto.torch_internals import buffer_dict
+from _stretto.torch_internals import buffer_dict, tree_leaves
 
 from ._generators import generator_states, set_generator_states
 from ._nested import map_tensors, tensors_in
@@ -40,6 +40,9 @@ def run_recomputed(
     buffers_before = map_tensors([owner[name] for owner, name in places], Tensor.clone)
     attributes_before = [_copy_of(attributes_of(part)) for part in parts]
     generators_before: dict[str, Any] | None = generator_states()
+    own_before = {
+        each: each.get_state() for each in _generators_in(attributes_before, args, kwargs)
+    }
 
     def swap(buffers: list[Tensor | None], attributes: list[dict[str, Any]]) -> Any:
         current = [owner[name] for owner, name in places], list(map(attributes_of, parts))
@@ -59,12 +62,15 @@ def run_recomputed(
         buffers = map_tensors(buffers_before, Tensor.clone)
         current = swap(buffers, list(map(_copy_of, attributes_before)))
         generators = generators_before and generator_states()
+        own_now = {each: each.get_state() for each in own_before}
         try:
+            _set_states(own_before)
             if generators_before:
                 set_generator_states(generators_before)
             return run_again(lambda: body(*own_args, **own_kwargs))
         finally:
             swap(*current)
+            _set_states(own_now)
             if generators:
                 set_generator_states(generators)
 
@@ -73,6 +79,15 @@ def run_recomputed(
     if generator_states() == generators_before:
         generators_before = None
     return result
+
+
+def _generators_in(*values: Any) -> list[torch.Generator]:
+    return [each for each in tree_leaves(values) if isinstance(each, torch.Generator)]
+
+
+def _set_states(states: dict[torch.Generator, Tensor]) -> None:
+    for generator, state in states.items():
+        generator.set_state(state)
 
 
 def _copy_of(attributes: dict[str, Any]) -> dict[str, Any]:

@@ -88,13 +88,13 @@ class Recovery:
 
     # The engine saves its own tensors, so the description only names them.
 
-    def _address_of(self, value: object) -> tuple[str, int] | None:
+    def _address_of(self, value: object) -> tuple[str, int | str] | None:
         if not isinstance(value, ShardedTensor) or not value.is_all:
             return None
         is_own = value.placed.slot.shards.engine is self._engines[0]
         return value.placed.address() if is_own else None
 
-    def _tensor_at(self, address: tuple[str, int]) -> ShardedTensor | None:
-        kind, index = address
-        slots = self._engines[0]._layout.shards.slots
-        return ShardedTensor.of(slots[index].weight) if kind == "weight" else None
+    def _tensor_at(self, address: tuple[str, str]) -> ShardedTensor | None:
+        kind, name = address
+        slots = self._engines[0]._layout.slots_by_name
+        return ShardedTensor.of(slots[name].weight) if kind == "weight" else None

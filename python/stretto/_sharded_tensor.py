@@ -317,7 +317,7 @@ def _are_all_at(name: str, arguments: Arguments, leads: list[Slot]) -> bool:
         return tensor.placed.address()
 
     subject = name, _map(arguments, describe)
-    return shards.are_all_at(f'{name} on "{leads[0].name}"', subject, "gradient" in kinds)
+    return shards.are_all_at(f'{name} on "{leads[0].name}"', subject, kinds)
 
 
 def _on_pieces(

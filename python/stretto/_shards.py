@@ -3,14 +3,15 @@
 A weight or a state is read by one rank alone, from its peers' loops. All else begins with a join
 (see stretto/strategies/ordering/uneven_join.hpp), and is then an op in the call log, so that ranks
 which are at their step already, or out of work, take part too. Inside an optimizer's step all ranks
-run the same code, and need neither.
+run the same code, and need neither. A join spans the data ranks only. So where tensor ranks or
+stages share a microbatch, each of them must make the call.
 """
 
 import ctypes
 import json
 import weakref
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -23,7 +24,9 @@ from _stretto.torch_internals import DATA, norm_of_each, without_torch_function
 
 from ._errors import UsageError
 from ._hooks import weakly
-from ._world import World, serve_before_leaving
+from ._mesh import Mesh
+from ._pieces import Piece, Placement, Slice, find_placements
+from ._world import serve_before_leaving
 
 _READ, _WRITE = _native.Urgency.read, _native.Urgency.write
 # The keys below it are those of weights.
@@ -41,10 +44,14 @@ class Slot:
     shape: torch.Size
     index: int = field(init=False)
     name: str = field(init=False)
-    # This rank's piece of the master weights, where that begins, and the size of every shard's.
+    # See Placement.
     master: Tensor = field(init=False)
-    begin: int = field(init=False)
-    counts: list[int] = field(init=False)
+    own: Slice = field(init=False)
+    pieces: list[Piece] = field(init=False)
+    counts: bool = field(init=False)
+    is_held: bool = field(init=False)
+    # Whether tensor or expert ranks split it, so that its module computes with a share.
+    is_split: bool = field(init=False)
     can_train: bool = field(init=False)
     is_resident: bool = field(init=False)
     # Those of the parameter as the model computes with it.
@@ -58,7 +65,16 @@ class Slot:
         self.weight = Placed(self, "weight")
 
     def piece_of(self, whole: Tensor) -> Tensor:
-        return whole.reshape(-1).narrow(0, self.begin, len(self.master))
+        return self.own.take(whole)
+
+    def place(self, index: int, at: Placement) -> None:
+        self.index, self.name, self.dtype = index, at.name, at.dtype
+        self.master, self.own, self.pieces, self.counts = at.master, at.own, at.pieces, at.counts
+        self.can_train, self.is_resident, self.is_held = at.can_train, at.is_resident, at.is_held
+
+    @property
+    def is_whole_here(self) -> bool:
+        return len(self.pieces) == 1 and self.is_held
 
     def can_hold(self, value: Tensor) -> bool:
         """Whether the parameter keeps its shape, type and device when it is given this value."""
@@ -71,8 +87,11 @@ class Slot:
         )
 
     def is_cut_like(self, other: "Slot") -> bool:
-        own, theirs = ((each.shape, each.counts, each.shards.group) for each in (self, other))
-        return own == theirs
+        own, theirs = (
+            (each.shape, [(piece.rank, piece.where) for piece in each.pieces])
+            for each in (self, other)
+        )
+        return own == theirs and not self.shards.is_pipeline
 
 
 @dataclass(eq=False)
@@ -106,9 +125,9 @@ class Placed:
             )
         return piece
 
-    def address(self) -> tuple[str, int]:
-        """The same on every rank."""
-        return self.kind, self.key if self.kind == "state" else self.slot.index
+    def address(self) -> tuple[str, int | str]:
+        """The same on every rank that has the tensor."""
+        return self.kind, self.key if self.kind == "state" else self.slot.name
 
     def __str__(self) -> str:
         whose = {"weight": "", "gradient": "the gradient of ", "state": "a state of "}[self.kind]
@@ -121,10 +140,22 @@ def checksum(tensor: Tensor) -> int:
 
 
 class Shards:
-    def __init__(self, engine: _native.Engine, is_pipeline: bool) -> None:
+    def __init__(self, engine: _native.Engine, mesh: Mesh, shapes: dict[str, torch.Size]) -> None:
+        """`shapes` are the whole ones of the parameters that are split."""
         self._engine = engine
-        self.ranks = World(engine.data_ranks())
-        self.is_pipeline = is_pipeline
+        self.mesh = mesh
+        self.ranks = mesh.everyone
+        self._shapes = shapes
+        self.is_pipeline = mesh.pipeline.size > 1
+        # Inside Engine.run and its like, which every rank calls.
+        self.is_in_run = False
+        # Inside any other call of the model without gradients, for which this rank fetches all.
+        self.is_alone = False
+        # While the other stages take no part in a write.
+        self._is_within_stage = False
+        # Which parameters of other stages have a gradient, and whether it is spent, if known.
+        self._elsewhere: dict[int, bool] | None = {}
+        self._fetched: dict[Placed, Tensor] | None = None
         self.engine: object = None
         self.slots: list[Slot] = []
         # Inside an optimizer's step.
@@ -143,9 +174,7 @@ class Shards:
         self._states: weakref.WeakValueDictionary[int, Placed] = weakref.WeakValueDictionary()
         self._next_key = self._published_below = _FIRST_STATE_KEY
         self._dead_keys: list[int] = []
-        # The ranks of a pipeline have equal work.
-        if not is_pipeline:
-            serve_before_leaving(self)
+        serve_before_leaving(self)
 
     def open(
         self,
@@ -160,13 +189,18 @@ class Shards:
         parameters = dict(model.named_parameters(remove_duplicate=False))
         known = {id(slot.parameter): slot for slot in self.slots if not slot.is_released}
         self.slots = []
-        for index, (name, master, begin, counts, trains, stays) in enumerate(self._native.layout()):
-            own = parameters[name]
-            slot = known.get(id(own)) or Slot(self, own, own_dtypes[name], own.shape)
-            slot.index, slot.name, slot.dtype, slot.device = index, name, own.dtype, own.device
-            slot.master, slot.begin, slot.counts = master, begin, counts
-            slot.can_train, slot.is_resident = trains, stays
+        for index, at in enumerate(
+            find_placements(self._native, self.mesh, parameters, self._shapes)
+        ):
+            own = parameters[at.name]
+            shape = self._shapes.get(at.name, own.shape)
+            if not at.is_held:
+                own.data = torch.zeros((), dtype=at.dtype, device=self.ranks.device).expand(shape)
+            slot = known.get(id(own)) or Slot(self, own, own_dtypes[at.name], shape)
+            slot.place(index, at)
+            slot.device, slot.is_split = own.device, at.name in self._shapes
             self.slots.append(slot)
+        self._named = {slot.name: slot for slot in self.slots}
 
     # Reading.
 
@@ -176,29 +210,46 @@ class Shards:
         if placed.former is not None:
             return placed.former
         if placed.kind == "gradient" and not self.is_together:
-            if len(slot.counts) > 1 or self._native.has_unsettled():
+            is_spread = not slot.is_whole_here or self.is_pipeline
+            if is_spread or self._native.has_unsettled():
                 self._join_to_read(placed, ["gather", slot.index])
             placed.local()
-            if len(slot.counts) > 1:
+            if is_spread:
                 whole: Tensor = self._run(f"read {placed}", "gather", slot.index)
                 return whole
         piece = placed.local()
-        if len(slot.counts) == 1:
+        if slot.is_whole_here:
             return piece.view(slot.shape)
         if self.is_together:
             whole = placed.whole if placed.whole is not None else self._gather(slot, piece)
             if placed.key >= self._published_below:
                 placed.whole = whole
             return whole
-        if placed.kind == "weight" and slot.is_resident and slot.dtype == (dtype or piece.dtype):
+        is_at_hand = placed.kind == "weight" and slot.is_resident and not slot.is_split
+        if is_at_hand and slot.dtype == (dtype or piece.dtype):
             with without_torch_function():
                 return DATA.__get__(slot.parameter)  # type: ignore[no-any-return]
-        return self._native.fetch(placed.address()[1], piece, slot.counts).view(slot.shape)
+        if self._fetched is None:
+            return self._fetch(placed)
+        if placed not in self._fetched:
+            self._fetched[placed] = self._fetch(placed)
+        return self._fetched[placed]
+
+    def _fetch(self, placed: Placed) -> Tensor:
+        slot = placed.slot
+        wanted = [(x.rank, placed.key or x.number, x.where.length) for x in slot.pieces]
+        joined = self._native.fetch(wanted, placed.local())
+        if not self.mesh.is_split:
+            return joined.view(slot.shape)
+        whole = joined.new_empty(slot.shape)
+        for piece, values in zip(slot.pieces, joined.split([x[2] for x in wanted]), strict=True):
+            piece.where.put(whole, values)
+        return whole
 
     def norms(self, tensors: list[Placed], order: float) -> list[Tensor]:
         """Of gradients, or inside a step of any tensors, with one exchange for all."""
         if self.is_together:
-            return self._norms([each.local() for each in tensors], order)
+            return self._norms([(each.slot, each.local()) for each in tensors], order)
         indices = [each.slot.index for each in tensors]
         self._join_to_read(tensors[0], ["norms", indices, order])
         for each in tensors:
@@ -207,7 +258,7 @@ class Shards:
         return norms
 
     def _join_to_read(self, gradient: Placed, op: list[Any]) -> None:
-        is_spent = self._native.is_spent(gradient.slot.index) and not self._native.has_unsettled()
+        is_spent = not self._native.has_unsettled() and self._is_spent(gradient.slot)
         before = self._settlings
         self._join(_READ, "reading a gradient", op, settles=True)
         if is_spent and self._settlings != before:
@@ -226,21 +277,33 @@ class Shards:
     def keeping_fetched(self) -> Iterator[None]:
         """Inside it, a unit that is called without gradients is fetched only once."""
         self._native.keep_fetched(True)
+        self._fetched = {}
         try:
             yield
         finally:
+            self._fetched = None
             self._native.keep_fetched(False)
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        before, self.is_in_run = self.is_in_run, True
+        try:
+            yield
+        finally:
+            self.is_in_run = before
+
+    def expect_every_rank(self) -> None:
+        """A rank that is out of work fails at once, since it cannot follow what comes next."""
+        self._native.log(json.dumps(["refuse"]), "called a model that has expert ranks")
 
     # Gradients.
 
     def gradient_of(self, slot: Slot) -> Placed | None:
-        if self.is_converting and self._has_no_use(slot):
+        if self.is_converting and (self.is_pipeline or self._has_no_use(slot)):
             return None
         if not self.is_together and self._native.has_unsettled():
-            if self.is_pipeline:
-                raise UsageError("a pipeline's gradients are whole only in its step: use `clip`")
             self._join(_READ, "reading a gradient", ["settle"], settles=True)
-        if not self._native.has_gradient(slot.index):
+        if not self._has_gradient(slot):
             slot.gradient = None
         elif slot.gradient is None:
             slot.gradient = Placed(slot, "gradient")
@@ -257,9 +320,37 @@ class Shards:
 
     def _has_no_use(self, slot: Slot) -> bool:
         is_zero = slot.index in self._zeroed and not self._native.has_unsettled()
-        return is_zero or self._native.is_spent(slot.index)
+        return is_zero or self._is_spent(slot)
+
+    def _has_gradient(self, slot: Slot) -> bool:
+        elsewhere = self._gradients_elsewhere()
+        return self._native.has_gradient(slot.index) if slot.is_held else slot.index in elsewhere
+
+    def _is_spent(self, slot: Slot) -> bool:
+        if slot.is_held:
+            return self._native.is_spent(slot.index)
+        return self._gradients_elsewhere().get(slot.index, False)
+
+    def _gradients_elsewhere(self) -> dict[int, bool]:
+        """The stages ask each other when the program first looks at a new gradient."""
+        if not self.is_pipeline or self.is_together:
+            return {}
+        if self._elsewhere is None:
+            slots, native = sorted(self.slots, key=lambda slot: slot.name), self._native
+            own = [
+                1 + native.is_spent(x.index) if x.is_held and native.has_gradient(x.index) else 0
+                for x in slots
+            ]
+            states = self.mesh.pipeline.all_reduce(torch.tensor(own, device="cpu"), "max").tolist()
+            self._elsewhere = {x.index: n > 1 for x, n in zip(slots, states, strict=True) if n}
+        return self._elsewhere
+
+    def forget_gradients_elsewhere(self) -> None:
+        self._elsewhere = None
 
     def gradient_piece(self, slot: Slot) -> Tensor | None:
+        if not slot.is_held:
+            return None if self.is_together else slot.master
         return self._native.gradient(slot.index)
 
     def clear_gradients(self, slots: Sequence[Slot], to_none: bool = True) -> None:
@@ -277,7 +368,7 @@ class Shards:
         if not slot.can_train or whole.shape != slot.shape:
             raise UsageError(f"{slot.name!r} is frozen, or has another shape than this gradient")
         old, slot.gradient = slot.gradient and weakref.ref(slot.gradient), None
-        if old and (held := old()) and self._native.has_gradient(slot.index):
+        if old and (held := old()) and self._has_gradient(slot):
             slot.gradient = held
             held.former, slot.gradient = self.read(held).clone(), None
         self.write(Placed(slot, "gradient"), whole)
@@ -302,23 +393,47 @@ class Shards:
             return
         digest = checksum(whole) if must_agree and self.ranks.size > 1 else 0
         op = ["store", *placed.address(), digest]
-        leader, is_unanimous = self._join(
-            _WRITE, f"writing to {placed}", op, settles=placed.kind == "gradient"
-        )
+        leader, is_unanimous = self._join_to_write(f"writing to {placed}", op, {placed.kind})
         source = None if is_unanimous and must_agree else leader
         words = f"wrote to {placed}" + (f" values with checksum {digest:08x}" if digest else "")
-        self._native.log(json.dumps([*op, source]), words)
-        self._op_store(*placed.address(), digest, source, whole)
+        self._native.log(json.dumps([*op, source, self._is_within_stage]), words)
+        self._op_store(*placed.address(), digest, source, self._is_within_stage, whole)
 
-    def are_all_at(self, what: str, subject: object, settles: bool = False) -> bool:
+    def are_all_at(self, what: str, subject: object, kinds: Collection[str] = ("weight",)) -> bool:
         """Waits for the other ranks. True if each is about to make this same write."""
-        return self.is_together or self._join(_WRITE, what, subject, settles)[1]
+        return self.is_together or self._join_to_write(what, subject, kinds)[1]
+
+    def _join_to_write(
+        self, what: str, subject: object, kinds: Collection[str]
+    ) -> tuple[int, bool]:
+        """Afterwards no rank is reading. Each stage has its own optimizer's state."""
+        lines = {"tensor ranks": self.mesh.tensor}
+        if not self._is_within_stage and set(kinds) != {"state"}:
+            lines["stages"] = self.mesh.pipeline
+        for name, ranks in lines.items():
+            if ranks.size == 1:
+                continue
+            own = torch.tensor(zlib.crc32(repr(subject).encode()), device="cpu")
+            if (ranks.all_gather(own) != own).any():
+                raise UsageError(f"{what} differs between {name}: make the same write on all")
+        return self._join(_WRITE, what, subject, settles="gradient" in kinds)
+
+    @contextmanager
+    def within_stage(self, is_so: bool = True) -> Iterator[None]:
+        before, self._is_within_stage = self._is_within_stage, is_so
+        try:
+            yield
+        finally:
+            self._is_within_stage = before
 
     @contextmanager
     def changing(self, written: Sequence[Placed]) -> Iterator[None]:
         """Every rank writes to its pieces of these inside it."""
         self.changes += 1
-        weights = [each.slot.index for each in written if each.kind == "weight"]
+        changed = [each.slot for each in written if each.kind == "weight"]
+        weights = [slot.index for slot in changed if slot.is_held]
+        if self._fetched:
+            self._fetched.clear()
         self._zeroed -= {each.slot.index for each in written if each.kind == "gradient"}
         for each in written:
             each.whole = None
@@ -331,7 +446,9 @@ class Shards:
         try:
             yield
         finally:
-            self._native.end_change(weights)
+            self._native.end_change(
+                weights, self.is_pipeline and (self._is_within_stage or not changed)
+            )
 
     # An optimizer's own tensors.
 
@@ -365,7 +482,7 @@ class Shards:
             if key < self._published_below:
                 continue
             placed.whole = None
-            if len(placed.slot.counts) > 1:
+            if not placed.slot.is_whole_here:
                 self._native.publish(key, placed.local())
                 weakref.finalize(placed, self._dead_keys.append, key)
         self._published_below = self._next_key
@@ -395,10 +512,13 @@ class Shards:
 
     def make_states_whole(self, slot: Slot) -> None:
         """For a parameter that moves to another type or device, which its optimizers outlast."""
-        has_gradient = self._native.has_gradient(slot.index) and not self._has_no_use(slot)
-        if self.is_pipeline or has_gradient or self._native.has_unsettled():
+        if (
+            self.mesh.is_split
+            or self._native.has_unsettled()
+            or (self._native.has_gradient(slot.index) and not self._has_no_use(slot))
+        ):
             raise UsageError(
-                f"{slot.name!r} cannot move to another type or device in a pipeline, or while the "
+                f"{slot.name!r} cannot move to another type or device in a split model, or while the "
                 "ranks hold its gradient: move it after the step, or move a copy.deepcopy of it"
             )
         for placed in list(self._states.values()):
@@ -409,34 +529,34 @@ class Shards:
     def taken_out(self, kept: set[int]) -> Iterator[None]:
         """Inside it the engine is made anew and opened. The parameters with these ids, their
         gradients and their states then get their values back, one at a time."""
-        if not self.are_all_at("a change to the model", "layout", settles=True):
+        if not self.are_all_at("a change to the model", "layout", ["gradient"]):
             raise UsageError(
                 "a parameter was added, removed, resized or unfrozen, but not on every rank: "
                 "change the model on all of them, after engine.finish() if their work is unequal"
             )
         self._native.begin_change()
-        self._native.end_change([])
+        self._native.end_change([], False)
         live = [slot for slot in self.slots if not slot.is_released]
-        before = {slot: (slot.begin, slot.master, self.gradient_piece(slot)) for slot in live}
+        before = {slot: (slot.own, slot.master, self.gradient_piece(slot)) for slot in live}
         spent = {slot for slot in live if self._native.is_spent(slot.index)}
         for slot in live:
             # The engine takes only the shape of a parameter that stays.
             values = torch.zeros((), dtype=slot.own_dtype, device="cpu").expand(slot.shape)
             if id(slot.parameter) not in kept:
-                values = self._merge(slot, slot.begin, slot.master).to(slot.device, slot.own_dtype)
+                values = self._merge(slot, slot.own, slot.master).to(slot.device, slot.own_dtype)
                 slot.is_released = True
             slot.parameter.data = values
         yield
         self._dead_keys, self._zeroed = [], set()
         with self.changing([slot.weight for slot in self.slots]):
             for slot in (each for each in live if not each.is_released):
-                begin, master, gradient = before[slot]
-                slot.master.copy_(slot.piece_of(self._merge(slot, begin, master)))
+                old, master, gradient = before[slot]
+                slot.master.copy_(slot.piece_of(self._merge(slot, old, master)))
                 if gradient is not None and slot not in spent:
-                    self._set_piece(slot, self._merge(slot, begin, gradient))
+                    self._set_piece(slot, self._merge(slot, old, gradient))
             self._cut_states_again({slot: each[0] for slot, each in before.items()})
 
-    def _cut_states_again(self, begins: dict[Slot, int]) -> None:
+    def _cut_states_again(self, old: dict[Slot, Slice]) -> None:
         # A rank may have dropped one that its peers still hold.
         held = dict(self._states)
         keys = sorted(held)
@@ -448,15 +568,15 @@ class Shards:
                 del self._states[key]
                 continue
             piece = placed.local()
-            whole = self._merge(placed.slot, begins[placed.slot], piece)
+            whole = self._merge(placed.slot, old[placed.slot], piece)
             placed.piece = placed.slot.piece_of(whole).to(piece.device, copy=True)
         self._published_below = _FIRST_STATE_KEY
         self.publish()
 
-    def _merge(self, slot: Slot, begin: int, piece: Tensor) -> Tensor:
+    def _merge(self, slot: Slot, where: Slice, piece: Tensor) -> Tensor:
         whole = torch.zeros(slot.shape, dtype=piece.dtype, device=self.ranks.device)
-        if self.ranks.rank < len(self.group):
-            whole.view(-1).narrow(0, begin, len(piece)).copy_(piece)
+        if slot.counts:
+            where.put(whole, piece)
         # Each byte is zero on all ranks but one.
         self.ranks.all_reduce(whole.view(-1).view(torch.uint8))
         return whole
@@ -485,9 +605,17 @@ class Shards:
     def _op_settle(self) -> None:
         self.changes += 1
         self._zeroed = set()
+        self._elsewhere = None
         self._settlings += self._native.settle()
 
+    def _op_refuse(self) -> None:
+        raise UsageError(
+            "this rank is out of work, and the others need its experts: give all ranks equally "
+            "many microbatches, or use engine.run"
+        )
+
     def _op_discard(self) -> None:
+        self._elsewhere = {}
         self._native.discard_gradients()
         for slot in self.slots:
             slot.gradient = None
@@ -505,32 +633,41 @@ class Shards:
         return self._gather(self.slots[index], self._settled_piece(index))
 
     def _op_norms(self, indices: list[int], order: float) -> list[Tensor]:
-        return self._norms([self._settled_piece(index) for index in indices], order)
+        return self._norms(
+            [(self.slots[index], self._settled_piece(index)) for index in indices], order
+        )
 
     def _op_mean(self, value: float = 0, count: int = 0) -> float:
         sums = torch.tensor([value, count], dtype=torch.double, device="cpu")
-        total, ranks = self.ranks.all_reduce(sums).tolist()
+        total, ranks = self.mesh.data.all_reduce(sums).tolist()
         return float(total / ranks)
 
     def _op_store(
-        self, kind: str, number: int, _digest: int, source: int | None, whole: Tensor | None = None
+        self,
+        kind: str,
+        key: Any,
+        _digest: int,
+        source: int | None,
+        is_within_stage: bool,
+        whole: Tensor | None = None,
     ) -> None:
         if kind == "state":
-            if number not in self._states:
+            if key not in self._states:
                 raise UsageError("a peer wrote to an optimizer's state that this rank has dropped")
-            placed = self._states[number]
+            placed = self._states[key]
         else:
-            slot = self.slots[number]
+            slot = self._named[key]
             placed = slot.weight if kind == "weight" else Placed(slot, "gradient")
         slot = placed.slot
         if source is not None:
             dtype = (placed.local() if kind == "state" else slot.master).dtype
             shared = torch.empty(slot.shape, dtype=dtype, device=self.ranks.device)
-            if whole is not None and source == self.ranks.rank:
+            if whole is not None and source == self.mesh.data.rank:
                 shared.copy_(whole.detach())
-            whole = self.ranks.broadcast(shared, source)
+            whole = self.mesh.data.broadcast(shared, source)
         assert whole is not None
-        self._store(placed, whole.detach())
+        with self.within_stage(is_within_stage):
+            self._store(placed, whole.detach())
 
     def _store(self, placed: Placed, whole: Tensor) -> None:
         with self.changing([placed]):
@@ -540,22 +677,27 @@ class Shards:
                 placed.local().copy_(placed.slot.piece_of(whole))
 
     def _set_piece(self, slot: Slot, whole: Tensor) -> None:
-        self._native.set_gradient(slot.index, slot.piece_of(whole).to(slot.master, copy=True))
+        if slot.is_held:
+            self._native.set_gradient(slot.index, slot.piece_of(whole).to(slot.master, copy=True))
+        elif self._elsewhere is not None:
+            self._elsewhere[slot.index] = False
 
     def _settled_piece(self, index: int) -> Tensor:
-        piece = self._native.gradient(index)
+        piece = self.gradient_piece(self.slots[index])
         assert piece is not None, "every rank has a piece of the same gradients"
         return piece
 
     def _gather(self, slot: Slot, piece: Tensor) -> Tensor:
+        if slot.is_split or self.is_pipeline:
+            return self._merge(slot, slot.own, piece).to(piece.device)
         return self._native.gather(slot.index, piece).to(piece.device)
 
-    def _norms(self, pieces: list[Tensor], order: float) -> list[Tensor]:
+    def _norms(self, tensors: list[tuple[Slot, Tensor]], order: float) -> list[Tensor]:
+        pieces = [piece if slot.counts else piece[:0] for slot, piece in tensors]
         nothing = torch.inf if order < 0 else 0.0
         wide = [each.to(torch.promote_types(each.dtype, torch.float)) for each in pieces]
         own = norm_of_each([x if len(x) else x.new_full((1,), nothing) for x in wide], order)
         parts = torch.stack([each.double() for each in own]).to(self.ranks.device)
-        # The first ranks have one whole model between them.
-        rows = self.ranks.all_gather(parts)[: len(self.group)].to(pieces[0].device)
+        rows = self.ranks.all_gather(parts).to(pieces[0].device)
         norms = rows.sum(0) if order == 0 else torch.linalg.vector_norm(rows, order, dim=0)
         return [norm.to(each.dtype) for norm, each in zip(norms, pieces, strict=True)]

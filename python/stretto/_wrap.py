@@ -1,6 +1,7 @@
 """The one call that hands a model and its optimizer to an engine."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Literal
 
 import torch
@@ -13,14 +14,19 @@ from _stretto.torch_internals import attributes_now, original_of_compiled
 from . import _meta
 from ._engine import Engine
 from ._errors import UsageError, choose, whole_number
-from ._hooks import copy_without_additions, is_marked
+from ._hooks import copy_without_additions, is_marked, override
 from ._layout import Layout
+from ._mesh import Mesh
+from ._model_parallel import ModelParallel
 from ._optimizer_check import takes_pieces
 from ._overrides import NOT_THE_MODELS, adapt_model, adopt
-from ._pipeline import Blocks
+from ._pipeline import Blocks, is_sequence
+from ._plan import Plan
 from ._precision import accept_wider_arguments
 from ._proxies import Proxies
 from ._recording import Recorded
+from ._shards import Shards
+from ._stages import Stages
 from ._units import Units, choose_units, innermost
 from ._world import World, join
 
@@ -41,6 +47,10 @@ def wrap(
     seed: int | None = None,
     shard_group: int | None = None,
     offload: bool = False,
+    tensor: int = 1,
+    plan: Plan | None = None,
+    expert: int = 1,
+    context: int = 1,
     pipeline: int | None = None,
     schedule: Literal["gpipe", "1f1b", "interleaved", "zero-bubble"] = "1f1b",
     chunks: int = 2,
@@ -71,11 +81,16 @@ def wrap(
         seed: Makes random numbers inside units follow the step and microbatch, not the rank.
         shard_group: HSDP: shard within groups of this many ranks, and replicate across them.
         offload: Keep master weights and the optimizer in host memory.
-        pipeline: The number of ranks among which the items of an nn.Sequential are split. It
-            then trains by `Engine.run`.
+        tensor: The number of ranks among which the layers of `plan` are split.
+        plan: Maps names of modules, in which `*` is any one part, to styles such as "colwise" and
+            "rowwise". By default, that of the model of transformers.
+        expert: The number of data ranks among which a mixture's experts are placed.
+        context: The number of data ranks among which each sequence is split.
+        pipeline: The number of ranks among which the items of an nn.Sequential, or the layers of
+            a model of transformers, are split. It then trains by `Engine.run`.
         schedule: The order of a pipeline's passes.
         chunks: The stages of each rank under "interleaved".
-        stages: How many items each stage has. By default, they are shared equally.
+        stages: How many items or layers each stage has. By default, they are balanced.
         initialise: For a model on the meta device: fills one module's tensors. By default, they
             get the values that building the model on the CPU would have given them.
         world: The ranks. By default, those of `stretto.join()`.
@@ -89,12 +104,15 @@ def wrap(
         raise UsageError(f"seed is {seed}, and must be from 0 to 2**64 - 1")
     if memory is not None and sharding != "auto":
         raise UsageError('memory needs sharding="auto"')
-    if memory is not None and not (isinstance(memory, int | float) and 1 <= memory < 1 << 63):
+    if memory is not None and not (isinstance(memory, int | float) and 1e6 <= memory < 1 << 63):
         raise UsageError(f"memory is {memory!r}, and must be a number of bytes, such as 8 * 2**30")
     if not isinstance(clip, int | float | None):
         raise UsageError(f"clip is {clip!r}, and must be a number")
     if pipeline is None and (stages or schedule != "1f1b"):
         raise UsageError("schedule and stages need a pipeline: give its number of ranks")
+    for name, size in ("tensor", tensor), ("expert", expert), ("context", context):
+        if not 1 <= whole_number(size, name) < 1 << 16:
+            raise UsageError(f"{name} is {size}, and must be a number of ranks")
     options = _native.Options(
         choose(_native.Sharding, sharding, "sharding"),
         whole_number(shard_group or 0, "shard_group"),
@@ -108,6 +126,9 @@ def wrap(
         [whole_number(each, "an entry of stages") for each in stages],
         int(memory or 0),
         choose(_native.Wire, wire, "wire"),
+        tensor,
+        expert,
+        context,
     )
     is_on_meta = _meta.is_on_meta(model)
     if initialise and not is_on_meta:
@@ -115,27 +136,41 @@ def wrap(
     if is_on_meta and not initialise:
         _meta.expect_recorded(model)
 
+    parallel = ModelParallel.of(model, plan, tensor, expert, context)
     # The engine makes a unit of each block by itself.
-    own_units = set() if pipeline is None else set(model.children())
+    has_items = pipeline is not None and is_sequence(model)
+    own_units = set(model.children()) if has_items else set()
     chosen = choose_units(model, units) - own_units
     every_unit = chosen | own_units
-    if units is None and not (sharding in ("fsdp", "auto") or recompute or seed is not None):
+    has_axes = tensor * expert * context > 1
+    needs_units = sharding in ("fsdp", "auto") or recompute or seed is not None or has_axes
+    if units is None and not needs_units:
         chosen = set()  # They would only restrict how the model may use its parameters.
     if recompute and not every_unit:
         raise UsageError("recompute needs units: give the class of the model's blocks as `units`")
     recomputed = innermost(every_unit) if recompute else set()
-    proxies = Proxies(chosen)
+    proxies = Proxies(chosen, parallel.plan.splits, parallel.experts)
     dtype = _COMPUTE_TYPES.get(precision or "")
-    blocks = None if pipeline is None else Blocks(model, proxies, recomputed, dtype)
+    blocks: Blocks | Stages | None = None
+    if pipeline is not None:
+        blocks = (
+            Blocks(model, proxies, recomputed, dtype)
+            if has_items
+            else Stages(model, proxies, options)
+        )
 
     world = world or join()
-    is_split = (pipeline or 1) > 1
-    for each in optimizers if is_split else ():
+    if world.size % (context * tensor * max(pipeline or 1, 1)) != 0 and context > 1:
+        raise UsageError(
+            f"{context} context ranks do not divide the data ranks of {world.size} ranks"
+        )
+    for each in optimizers if (pipeline or 1) > 1 else ():
         takes_pieces(each, torch.device("cpu") if offload else world.device, is_pipeline=True)
     if precision == "fp32":
         model.float()
     given = dict(model.named_parameters(remove_duplicate=False))
     own_dtypes = {name: each.dtype for name, each in given.items()}
+    shapes = parallel.whole_shapes(model)
     writes = _meta.add_placeholders(model) if is_on_meta else {}
     if blocks is None:
         native = _native.Engine.of_module(world._native, proxies.of(model), options)
@@ -143,17 +178,23 @@ def wrap(
         native = blocks.build(world._native, options)
     if is_on_meta:
         from_seed = _meta.first_ranks_seed(world) if seed is None else seed
-        _meta.Materialiser(native, model, every_unit, writes, from_seed).fill(initialise)
-    if blocks is not None:
-        blocks.drop_other_stages()
+        _meta.Materialiser(native, model, every_unit, writes, from_seed, shapes).fill(initialise)
 
     attributes = {module: attributes_now(module) for module in model.modules()}
+    shards = Shards(native, Mesh.of(native, world, expert, context), shapes)
+    if isinstance(blocks, Stages):
+        blocks.hook()
+    parallel.apply(model, native, shards, defers_gradients=schedule == "zero-bubble")
+    for entry in (own_units or [model]) if has_axes else ():
+        override(entry, "forward", partial(parallel.begin_together, shards))
     if dtype is not None:
         accept_wider_arguments(model, every_unit, dtype)
+    # A stage's call of the model is that of a unit, around those of its layers.
+    enclosing = every_unit | {model} if isinstance(blocks, Stages) else every_unit
     layout = Layout(
-        native, model, proxies, every_unit, recomputed, seed is not None, blocks is not None
+        native, model, proxies, enclosing, recomputed, seed is not None, blocks is not None
     )
-    layout.open(world, own_dtypes, is_split)
+    layout.open(shards, own_dtypes)
     engine = Engine(native, world, model, layout, blocks)
     adapt_model(model, engine, dtype)
     copy_without_additions(model, attributes)
@@ -164,7 +205,7 @@ def wrap(
 
 
 def _point_at(optimizer: Optimizer, given: dict[str, nn.Parameter], model: nn.Module) -> None:
-    """Parameters on the meta device have been replaced, and so have those of other stages."""
+    """Parameters on the meta device have been replaced."""
     now = dict(model.named_parameters(remove_duplicate=False))
     new: dict[Tensor, Tensor] = {
         old: now[name] for name, old in given.items() if now[name] is not old

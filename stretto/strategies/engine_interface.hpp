@@ -98,6 +98,10 @@ class SplitLayer : public Attached {
  public:
   /// How one of its own parameters is split, if it is.
   virtual std::optional<ShardSpec> shard_spec_of(const std::string& parameter) const = 0;
+  /// Makes it split in a style of a plan. False if it has no such style.
+  virtual bool take_style(const std::string& /*style*/) { return false; }
+  /// Whether the first dimension of its own parameters counts experts, which expert ranks divide.
+  virtual bool holds_experts() const { return false; }
 };
 
 /// Finds the defined tensors in a value, however it nests them.

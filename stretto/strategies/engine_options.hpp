@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -12,6 +13,16 @@
 #include "stretto/strategies/optimizers.hpp"
 
 namespace stretto {
+namespace detail::inline strategies {
+
+/// The axes whose transfers a model's own modules make, as Python's do under a plan. Each group of
+/// either is that many consecutive data ranks, which compute parts of each other's microbatches.
+struct PlannedAxes {
+  int expert = 1;
+  int context = 1;
+};
+
+}  // namespace detail::inline strategies
 
 /// Programs name these in order, so new ones go at the end.
 struct EngineOptions {
@@ -52,6 +63,11 @@ struct EngineOptions {
   Wire wire = Wire::fp32;
   /// Gets what Sharding::automatic has chosen, on rank 0. Without it, that is printed to stderr.
   std::function<void(const std::string& line)> report;
+  /// For tensor ranks: maps names of Stretto's layers to styles, in place of their own `split`. A
+  /// name may leave out its beginning, and `*` stands for any text within one of its parts.
+  std::map<std::string, std::string> plan;
+  /// Only the Python package sets it.
+  std::optional<detail::PlannedAxes> planned;
 };
 
 }  // namespace stretto

@@ -64,10 +64,13 @@ class LinearImpl : public torch::nn::Module, public detail::SplitLayer {
  private:
   friend class SplitRandom;
   std::optional<detail::ShardSpec> shard_spec_of(const std::string& parameter) const override;
+  bool take_style(const std::string& style) override;
   void check_first_input(detail::EngineInterface& engine, const at::Tensor& input) const;
 
   std::vector<std::int64_t> whole_shape_;
   LinearOptions options_;
+  /// The split features are whole outside the layer.
+  bool is_whole_outside_ = false;
   mutable bool has_checked_input_ = false;
 };
 
@@ -91,6 +94,7 @@ class EmbeddingImpl : public torch::nn::Module, public detail::SplitLayer {
 
  private:
   std::optional<detail::ShardSpec> shard_spec_of(const std::string& parameter) const override;
+  bool take_style(const std::string& style) override { return style == "embedding_rowwise"; }
 
   std::vector<std::int64_t> whole_shape_;
   std::optional<std::int64_t> padding_;

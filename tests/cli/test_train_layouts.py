@@ -67,6 +67,31 @@ def test_a_layout(train, settings, tmp_path, model, layout):
     assert not disagreements(read_outcome(tmp_path / "run"), one_process(settings[model]))
 
 
+YARN = {
+    "rope_type": "yarn",
+    "rope_theta": 100.0,
+    "factor": 4.0,
+    "original_max_position_embeddings": 8,
+}
+LATE_WINDOWS = {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "layout"),
+    [
+        ("mistral", {"sliding_window": 5}, "-n 1"),
+        ("qwen2", LATE_WINDOWS | {"rope_parameters": YARN}, "-n 2 --pipeline 2"),
+        ("qwen3", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "-n 2 --tensor 2"),
+        ("qwen3", LATE_WINDOWS | {"attention_bias": True}, "-n 2 --tensor 2 --sequence-parallel"),
+    ],
+)
+def test_a_family_that_is_a_setting_of_llama(train, settings, tmp_path, family, changes, layout):
+    make_llama(tmp_path / family, family, **changes)
+    setting = replace(settings["llama"], model=tmp_path / family)
+    train(setting, layout)
+    assert not disagreements(read_outcome(tmp_path / "run"), one_process(setting))
+
+
 def test_llama_with_the_old_form_of_rotary_positions(train, settings, tmp_path):
     make_llama(tmp_path / "old", num_key_value_heads=1, hidden_act="gelu", rms_norm_eps=1e-2)
     scaling = {"type": "linear", "factor": 2.0}

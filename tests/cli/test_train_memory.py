@@ -96,7 +96,7 @@ def test_a_recovery_under_a_tight_budget_ends_on_the_same_bits(train):
 
 
 def test_a_budget_needs_automatic_sharding(train):
-    assert "--memory needs --sharding auto" in train("--memory=1GB", status=2)[0].stderr
+    assert "--memory has no effect without" in train("--memory=1GB", "--steps=1")[0].stderr
     assert "such as 80GB" in train("--sharding=auto", "--memory=lots", status=2)[0].stderr
 
 

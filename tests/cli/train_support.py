@@ -17,11 +17,10 @@ import numpy as np
 import torch
 from torch.utils.data import DistributedSampler
 from transformers import (
+    AutoConfig,
     AutoModelForCausalLM,
     GPT2Config,
     GPT2LMHeadModel,
-    LlamaConfig,
-    LlamaForCausalLM,
     PreTrainedModel,
 )
 
@@ -89,15 +88,15 @@ def make_model(folder: Path, **changes: object) -> PreTrainedModel:
     return save_with_noise(GPT2LMHeadModel(config), folder)
 
 
-def make_llama(folder: Path, **changes: object) -> PreTrainedModel:
-    """Saves a Llama 3. Its heads have a rotation in each band, and "e" is its padding token."""
+def make_llama(folder: Path, family: str = "llama", **changes: object) -> PreTrainedModel:
+    """Saves a Llama 3 or its like. Its heads have a rotation in each band, and "e" is its padding token."""
     shape = {"vocab_size": 131, "hidden_size": 24, "intermediate_size": 37, "num_hidden_layers": 3}
     heads = {"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 6}
     band = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
     rotary = {"rope_type": "llama3", "rope_theta": 100.0, "factor": 8.0} | band
     others = {"rope_parameters": rotary, "pad_token_id": ord("e")}
-    config = LlamaConfig(**(shape | heads | others | changes))
-    return save_with_noise(LlamaForCausalLM(config), folder)
+    config = AutoConfig.for_model(family, **(shape | heads | others | changes))
+    return save_with_noise(AutoModelForCausalLM.from_config(config), folder)
 
 
 def edit_config(folder: Path, **changes: object) -> None:

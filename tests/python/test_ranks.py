@@ -92,9 +92,15 @@ def run_cases(stretto, ranks, source, left_out, folder):
             return found
 
 
+def ranks_for(function):
+    if function.startswith("axes.py"):
+        return [2, 4]
+    # Compiling is slow, and has nothing to do with the number of ranks.
+    return [2] if "compiled" in function else [2, 3]
+
+
 FUNCTIONS = functions_in(RANKS)
-# Compiling is slow, and has nothing to do with the number of ranks.
-TESTS = [(n, name) for n in (2, 3) for name in FUNCTIONS if n == 2 or "compiled" not in name]
+TESTS = [(n, name) for n in (2, 3, 4) for name in FUNCTIONS if n in ranks_for(name)]
 
 
 @pytest.fixture(scope="module")
@@ -133,7 +139,7 @@ def test_on_every_rank(findings, ranks, function, subtests):
                 pytest.fail(failure, pytrace=False)
 
 
-@pytest.mark.parametrize("ranks", [2, 3])
+@pytest.mark.parametrize("ranks", [2, 3, 4])
 def test_the_job_ends_well_and_has_no_case_that_goes_unreported(findings, ranks):
     found = findings(ranks)
     assert not found.others, "\n".join(found.others)

@@ -105,6 +105,36 @@ TEST(TensorRanks, WorkInTheUsersOwnLoopWithUnequalWork) {
   });
 }
 
+TEST(TensorRanks, TakeAPlanForLayersThatNameNoSplit) {
+  on_ranks(2, [](World& world) {
+    const Build build = [](Piece& net) {
+      const Linear up = net.register_module("up", Linear(width, 7));
+      const Linear down = net.register_module("down", Linear(7, width));
+      return in_turn({[up, down](const at::Tensor& x) {
+                        return down.ptr()->forward(up.ptr()->forward(x).tanh());
+                      },
+                      net.linear("head")});
+    };
+    const Case test{.build = build, .microbatches = {6}, .steps = 1};
+    const auto train = [&](const std::map<std::string, std::string>& plan) {
+      const auto net = make(build);
+      Engine engine(world, *net, test.optimizer, {.tensor = {2}, .plan = plan});
+      engine.backward(loss_of(net->forward(rows(6, 100))), 6);
+      History history{.steps = {engine.step()}};
+      for (const auto& [name, shape] : engine.parameters())
+        history.weights[name] = engine.get_parameter(name);
+      expect_same(history, train_alone(test, {}), test.tolerance);
+    };
+    train({{"u*", "colwise"}, {"down", "rowwise"}});
+    train({{"up", "colwise_gather_output"}, {"down", "rowwise_split_input"}});
+    for (const auto& [rule, cause] :
+         {std::pair{"head", "cannot be split"}, {"nowhere", "matches no"}}) {
+      const std::map<std::string, std::string> plan{{rule, "colwise"}};
+      EXPECT_THAT([&] { train(plan); }, ThrowsMessage<UsageError>(HasSubstr(cause)));
+    }
+  });
+}
+
 TEST(TensorRanks, SplitTheSequenceOfAModelWithoutAnEmbedding) {
   on_ranks(2, [](World& world) {
     const Build build = [](Piece& net) { return in_turn({net.linear("stem"), split_mlp(net)}); };

@@ -22,17 +22,20 @@ constexpr Gpt2Config gpt2{.vocabulary = 11,
                           .residual_dropout = 0,
                           .tied = false};
 
-constexpr LlamaConfig llama{.vocabulary = 11,
-                            .width = 12,
-                            .layers = 2,
-                            .heads = 4,
-                            .key_value_heads = 2,
-                            .head_width = 6,
-                            .mlp_width = 20,
-                            .initial_deviation = 0.3,
-                            .padding = 4,
-                            .attention_bias = true,
-                            .mlp_bias = true};
+const LlamaConfig llama{.vocabulary = 11,
+                        .width = 12,
+                        .layers = 2,
+                        .heads = 4,
+                        .key_value_heads = 2,
+                        .head_width = 6,
+                        .mlp_width = 20,
+                        .initial_deviation = 0.3,
+                        .padding = 4,
+                        .windows = {0, 3},
+                        .attention_bias = true,
+                        .attention_output_bias = true,
+                        .norms_heads = true,
+                        .mlp_bias = true};
 
 /// The blocks in one process, with no engine.
 struct Whole {

@@ -37,8 +37,10 @@ TEST(LlamaConfig, ReadsRotaryPositionsInBothFormsAndPrefersAsTransformersDoes) {
 
 TEST(LlamaConfig, RefusesAValueByName) {
   const std::vector<std::pair<std::string, std::string>> cases = {
-      {R"("rope_scaling": {"type": "dynamic", "factor": 2})", R"("type" is "dynamic")"},
-      {R"("rope_parameters": {"rope_type": "yarn"})", R"("rope_type" is "yarn")"},
+      {R"("rope_scaling": {"type": "longrope", "factor": 2})", R"("type" is "longrope")"},
+      {R"("rope_parameters": {"rope_type": "yarn"})", R"("factor")"},
+      {R"("model_type": "qwen2", "layer_types": ["full_attention"])", "must name 32 layers"},
+      {R"("model_type": "mistral", "sliding_window": 0)", R"("sliding_window" is 0)"},
       {R"("rope_scaling": {"rope_type": "llama3", "factor": 8})", R"("low_freq_factor")"},
       {R"("rope_scaling": {"type": "linear", "factor": 0})", R"("factor" is 0)"},
       {R"("rope_scaling": "linear")", R"("rope_scaling" is "linear")"},

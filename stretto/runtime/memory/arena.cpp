@@ -111,6 +111,17 @@ void Arena::unmap_unused() {
   });
 }
 
+void Arena::trim() {
+  const std::scoped_lock lock(mutex_);
+  unmap_unused();
+  for (const auto& [bytes, data] : free_by_size_) {
+    const auto address = reinterpret_cast<std::uintptr_t>(data);
+    const std::size_t lead = round_up(address, huge_page_bytes) - address;
+    if (bytes <= lead) continue;
+    madvise(data + lead, (bytes - lead) / huge_page_bytes * huge_page_bytes, MADV_DONTNEED);
+  }
+}
+
 std::size_t Arena::mapped_bytes() const {
   const std::scoped_lock lock(mutex_);
   return mapped_bytes_;

@@ -24,6 +24,8 @@ class Arena {
   void* allocate(std::size_t bytes);
   /// Returns the size of the block, or 0 if `data` is not one of this arena's.
   std::size_t free(void* data);
+  /// Gives the pages of all free blocks back to the system.
+  void trim();
   /// The size that a block for that many bytes has.
   static std::size_t block_bytes(std::size_t bytes);
 

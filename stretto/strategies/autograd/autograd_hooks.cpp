@@ -70,6 +70,10 @@ AutogradHooks::AutogradHooks(ShardedModel& model)
       anchor_(at::zeros({}, context_.on_device(at::kFloat)).requires_grad_()),
       microbatch_(context_.data_groups.index) {}
 
+AutogradHooks::~AutogradHooks() {
+  if (has_pooled_) PooledAllocations::give_back();
+}
+
 void AutogradHooks::expect_no_engine(const std::string& name, const at::Tensor& parameter) {
   const auto is_of_an_engine = [](const NodeHook& hook) {
     const auto* own = dynamic_cast<const ParameterHook*>(&hook);
@@ -184,9 +188,10 @@ void AutogradHooks::run_again(Index unit, const std::function<void()>& forward) 
 
 // malloc leaves gaps between a step's tensors, of up to half their size and more with each step. A
 // C++ program can pool all its tensors from the start, which Python's has made by then.
-std::unique_ptr<PooledAllocations> AutogradHooks::pool_allocations() const {
+std::unique_ptr<PooledAllocations> AutogradHooks::pool_allocations() {
   const bool pools = context_.rank_context.device().is_cpu() && context_.table.units.size() > 1 &&
                      (model_.auto_sharding() || model_.face().has_pytorchs_rules());
+  has_pooled_ |= pools;
   return pools ? std::make_unique<PooledAllocations>() : nullptr;
 }
 
@@ -303,9 +308,11 @@ void AutogradHooks::backward(const at::Tensor& loss_sum, std::int64_t count,
   model_.face().catch_up();
   model_.optimizer_step().count_loss(count == 0 ? at::zeros_like(loss_sum) : loss_sum, count);
   if (!loss_sum.requires_grad()) return;
-  // With a count of 0 the pass adds no gradient. It still runs, since the other ranks run theirs.
-  run_pass({loss_sum}, {at::full_like(loss_sum, model_.optimizer_step().loss_scale())}, options,
-           count > 0);
+  // With a count of 0 this loss adds no gradient. The pass still runs, since other ranks run
+  // theirs.
+  const double seed = count > 0 ? model_.optimizer_step().loss_scale() : 0;
+  run_pass({loss_sum}, {at::full_like(loss_sum, seed)}, options,
+           count > 0 || context_.shares_microbatches());
 }
 
 void AutogradHooks::backward(const Tensors& outputs, const Tensors& gradients,

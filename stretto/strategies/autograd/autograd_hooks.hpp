@@ -36,6 +36,7 @@ class AutogradHooks final : public EngineInterface,
                             public std::enable_shared_from_this<AutogradHooks> {
  public:
   explicit AutogradHooks(ShardedModel& model);
+  ~AutogradHooks() override;
   void attach();
   /// Throws if the parameter belongs to an engine that still exists.
   static void expect_no_engine(const std::string& name, const at::Tensor& parameter);
@@ -97,7 +98,7 @@ class AutogradHooks final : public EngineInterface,
   bool trains(Index unit) const { return context_.table.units[unit].trains; }
   bool has_stats_modules() const { return !model_.scan().stats_modules.empty(); }
   /// Null where the program chooses the allocator.
-  std::unique_ptr<PooledAllocations> pool_allocations() const;
+  std::unique_ptr<PooledAllocations> pool_allocations();
   /// The op at that place in the pass's order if it is a ReduceGrad, or else null.
   const ops::ReduceGrad* reduce_at(Index place) const;
   /// Whether this pass communicates. One that only accumulates does not.
@@ -137,6 +138,7 @@ class AutogradHooks final : public EngineInterface,
   bool adds_ = true;
   bool are_more_to_come_ = false;
   bool keeps_fetched_ = false;
+  bool has_pooled_ = false;
   SequenceCheck sequence_check_{context_.mesh};
 
   std::int64_t microbatch_;

@@ -1,23 +1,12 @@
 #include "stretto/strategies/engine/state.hpp"
 
 #include <ATen/ATen.h>
-#include <c10/util/accumulate.h>
 
 #include "stretto/runtime/support/hash.hpp"
 #include "stretto/strategies/engine/engine_access.hpp"
 
 namespace stretto::detail::inline strategies {
 namespace {
-
-Slice share_of(const Parameter& parameter, TensorPlace place) {
-  if (!parameter.shard_spec) return Slice::whole(parameter.range.count);
-  const at::IntArrayRef shape = parameter.info.shape;
-  const std::int64_t extent = shape[parameter.shard_spec->dimension] / parameter.shard_spec->parts;
-  const std::int64_t inner =
-      c10::multiply_integers(shape.slice(parameter.shard_spec->dimension + 1));
-  const Range share = place.share_of(extent);
-  return {share.begin * inner, share.count * inner, extent * inner, 0, parameter.range.count};
-}
 
 /// The part of a rank's piece of a parameter that it saves. The piece's replicas share that work.
 Range own_part(const DataGroups& data_groups, std::int64_t count) {
@@ -30,24 +19,21 @@ auto assigning_to(const at::Tensor& place) {
 }
 
 void add_parameter(ShardedModel& model, Index index, std::vector<StateTensor>& all) {
-  const auto& [table, data_groups, mesh] =
-      std::tie(model.context().table, model.context().data_groups, model.context().mesh);
+  const auto& [table, mesh] = std::tie(model.context().table, model.context().mesh);
   const Parameter& parameter = table.parameters[index];
   const std::string& name = parameter.info.name;
   const bool is_first_copy = model.replicated().is_first_copy(parameter.flat);
   const bool is_first_holder = is_first_copy && mesh.data.rank() == 0 && mesh.tensor.rank() == 0;
 
   const Piece piece = table.piece(parameter);
-  const auto [skip, count] = piece.in_parameter;
-  const Range part = own_part(data_groups, count);
+  const Range part = own_part(table.groups_of(parameter), piece.in_parameter.count);
   const bool saves = parameter.range.count == 0 ? is_first_holder : is_first_copy && part.count > 0;
   auto add = [&](const std::string& role, const at::Tensor& values) {
     if (values.dim() == 0) {
       return all.push_back(
           StateTensor::copy_of(role + "/" + name, values, is_first_holder, assigning_to(values)));
     }
-    all.push_back({role + "/" + name, parameter.info.shape,
-                   share_of(parameter, table.place).part(skip, count), values,
+    all.push_back({role + "/" + name, parameter.info.shape, table.slice(parameter), values,
                    saves ? std::optional(part) : std::nullopt});
   };
   add("model", piece.in_shard.of(model.weights().master(parameter.flat)));
@@ -135,7 +121,8 @@ std::optional<StateTensor> EngineState::reduction_timings(const std::string& nam
   if (!automatic && !context.data_groups.is_hybrid()) return std::nullopt;
   const auto layout = static_cast<std::int64_t>(
       hash_of(context.options.sharding, context.options.memory_bytes, context.data_groups.everyone,
-              context.data_groups.shards(), context.mesh.tensor.size()));
+              context.data_groups.shards(), context.mesh.tensor.size(),
+              context.table.expert_groups.size()));
   std::vector<std::int64_t> numbers{layout, automatic && automatic->has_chosen() ? 1 : 0};
   Gradients& gradients = model_->gradients();
   for (Index flat = 0; flat < context.table.flats.size(); ++flat) {
@@ -172,7 +159,8 @@ std::map<std::string, at::Tensor> EngineState::own_shares() const {
     if (!model_->replicated().is_first_copy(parameter.flat)) continue;
     const at::Tensor piece =
         context.table.piece(parameter).in_shard.of(model_->weights().master(parameter.flat));
-    shares[parameter.info.name] = own_part(context.data_groups, piece.numel()).of(piece);
+    shares[parameter.info.name] =
+        own_part(context.table.groups_of(parameter), piece.numel()).of(piece);
   }
   return shares;
 }

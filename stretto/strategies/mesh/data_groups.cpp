@@ -25,4 +25,24 @@ DataGroups::DataGroups(std::vector<Rank> members, int index, const EngineOptions
   wire = size() > 1 ? options.wire : Wire::fp32;
 }
 
+DataGroups DataGroups::of_experts(const DataGroups& all, EngineOptions options) {
+  const int parts = options.planned ? options.planned->expert : 1;
+  if (parts < 1 || all.size() % parts != 0) {
+    throw UsageError(fmt::format("{} expert ranks do not divide {} data ranks", parts, all.size()));
+  }
+  if (all.shards() % parts != 0 && parts % all.shards() != 0) {
+    throw UsageError(
+        fmt::format("of {} expert ranks and shard groups of {}, one must divide the other", parts,
+                    all.shards()));
+  }
+  std::vector<Rank> members;
+  for (int other = all.index % parts; other < all.size(); other += parts) {
+    members.push_back(all.everyone[other]);
+  }
+  options.shard_group = std::max(all.shards() / parts, 1);
+  DataGroups groups(std::move(members), all.index / parts, options);
+  groups.experts = {all.index % parts, parts};
+  return groups;
+}
+
 }  // namespace stretto::detail::inline strategies

@@ -6,12 +6,15 @@
 
 #include "stretto/runtime/types.hpp"
 #include "stretto/strategies/engine_options.hpp"
+#include "stretto/strategies/shard_spec.hpp"
 
 namespace stretto::detail::inline strategies {
 
 struct DataGroups {
   /// `members` are ranks of the job, and `index` is this one's place among them.
   DataGroups(std::vector<Rank> members, int index, const EngineOptions& options);
+  /// Those of `all` that hold the same experts as this rank.
+  static DataGroups of_experts(const DataGroups& all, EngineOptions options);
 
   int size() const { return static_cast<int>(everyone.size()); }
   int shards() const { return static_cast<int>(shard_group.size()); }
@@ -30,6 +33,8 @@ struct DataGroups {
   bool shards_parameters = false;
   /// A rank that is alone sends nothing, and so rounds nothing.
   Wire wire = Wire::fp32;
+  /// Which of the equal parts of a stack of experts these ranks hold.
+  TensorPlace experts;
 };
 
 }  // namespace stretto::detail::inline strategies

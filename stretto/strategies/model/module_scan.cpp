@@ -5,6 +5,7 @@
 #include <unordered_map>
 
 #include <fmt/format.h>
+#include <fnmatch.h>
 
 #include "stretto/runtime/support/hash.hpp"
 #include "stretto/tensors/torch_internals.hpp"
@@ -14,6 +15,16 @@ namespace {
 
 std::string join(const std::string& prefix, const std::string& name) {
   return prefix.empty() || name.empty() ? prefix + name : prefix + "." + name;
+}
+
+bool matches(std::string rule, std::string name) {
+  for (std::string* each : {&rule, &name}) std::ranges::replace(*each, '.', '/');
+  while (fnmatch(rule.c_str(), name.c_str(), FNM_PATHNAME) != 0) {
+    const std::size_t slash = name.find('/');
+    if (slash == name.npos) return false;
+    name.erase(0, slash + 1);
+  }
+  return true;
 }
 
 struct FoundParameter {
@@ -37,6 +48,7 @@ class ModuleVisitor {
     const at::Tensor* statistics = buffers.find("running_mean");
     auto* layer = dynamic_cast<SplitLayer*>(&module);
     if (layer) scan_.attached.emplace(layer, 0);
+    if (table_.place.size > 1) apply_plan(name, layer);
     for (const auto& parameter : module.named_parameters(/*recurse=*/false)) {
       const std::string full = join(name, parameter.key());
       add_parameter({.info = {full, parameter->sizes().vec()},
@@ -45,6 +57,7 @@ class ModuleVisitor {
                      .shard_spec = layer && table_.place.size > 1
                                        ? layer->shard_spec_of(parameter.key())
                                        : std::nullopt,
+                     .is_expert = layer && layer->holds_experts(),
                      .handles = {*parameter},
                      .keeps_type = statistics && statistics->defined()});
       if (!parameter->requires_grad() && !scan_.ties.contains(full)) continue;
@@ -57,6 +70,19 @@ class ModuleVisitor {
   std::vector<FoundParameter> parameters;
 
  private:
+  void apply_plan(const std::string& name, SplitLayer* layer) {
+    for (const auto& [rule, style] : scan_.plan) {
+      if (!matches(rule, name)) continue;
+      scan_.matched.insert(rule);
+      if (layer && layer->take_style(style)) continue;
+      throw UsageError(fmt::format(
+          "{:?} cannot be split as {:?}: a plan takes a stretto::Linear with colwise, "
+          "packed_colwise, colwise_gather_output, rowwise or rowwise_split_input, and a "
+          "stretto::Embedding with embedding_rowwise",
+          name, style));
+    }
+  }
+
   bool enter(torch::nn::Module& module, const std::string& name) {
     auto* stats_module = dynamic_cast<StatsAllReduce*>(&module);
     if (stats_module && scan_.attached.emplace(stats_module, scan_.stats_modules.size()).second) {

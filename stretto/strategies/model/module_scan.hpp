@@ -3,6 +3,7 @@
 #pragma once
 
 #include <map>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -23,6 +24,9 @@ struct ModuleScan {
 
   /// A blueprint's ties, which reach across calls of add(), and so belong to the root.
   std::map<std::string, std::string> ties;
+  /// The rules of the options' plan, and those of them that have matched a module.
+  std::map<std::string, std::string> plan;
+  std::set<std::string> matched;
   /// False in a pipeline, where the original of a tie may be on another rank.
   bool sees_every_block = true;
 

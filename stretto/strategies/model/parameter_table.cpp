@@ -64,7 +64,11 @@ at::ScalarType type_of(Precision precision) {
 
 ParameterTable::ParameterTable(const DataGroups& data_groups, TensorPlace place,
                                const EngineOptions& options)
-    : place(place), units(1), data_groups_(data_groups), options_(options) {}
+    : place(place),
+      expert_groups(DataGroups::of_experts(data_groups, options)),
+      units(1),
+      data_groups_(data_groups),
+      options_(options) {}
 
 Index ParameterTable::add_unit(std::string name, std::uint64_t key, Index enclosing) {
   units[enclosing].is_innermost = false;
@@ -81,13 +85,14 @@ void ParameterTable::add_name(const std::string& name, Index parameter) {
 
 Index ParameterTable::choose_flat(const Parameter& parameter, Index first_open) {
   FlatParameter wanted = kind_of_flat(parameter, options_.precision);
+  wanted.groups = &groups_of(parameter);
   std::vector<Index>& of_unit = units[parameter.unit].flats;
   for (const Index index : std::views::reverse(of_unit)) {
     const FlatParameter& flat = flats[index];
     if (index < first_open || parameter.is_tied) break;
     if (parameters[flat.parameters.front()].is_tied || flat.is_split != wanted.is_split) continue;
     if (flat.trainable != wanted.trainable || flat.compute_type != wanted.compute_type ||
-        flat.master_type != wanted.master_type) {
+        flat.master_type != wanted.master_type || flat.groups != wanted.groups) {
       continue;
     }
     const auto bytes = (flat.count + parameter.range.count) * c10::elementSize(flat.master_type);
@@ -112,6 +117,7 @@ void ParameterTable::add_parameters(std::vector<Parameter> added) {
     }
     parameter.group = group_of(parameter.info, options_);
     parameter.shape = own_shape(parameter, place);
+    if (parameter.is_expert) parameter.shape.front() /= expert_groups.experts.size;
     parameter.range.count = c10::multiply_integers(parameter.shape);
     parameter.flat = choose_flat(parameter, first_new);
     FlatParameter& flat = flats[parameter.flat];
@@ -121,9 +127,9 @@ void ParameterTable::add_parameters(std::vector<Parameter> added) {
     parameters.push_back(std::move(parameter));
   }
   for (FlatParameter& flat : flats | std::views::drop(first_new)) {
-    flat.count = round_up(std::max<std::int64_t>(flat.count, 1), alignment * data_groups_.shards());
-    const std::int64_t each = flat.count / data_groups_.shards();
-    flat.shard = {each * data_groups_.shard, each};
+    flat.count = round_up(std::max<std::int64_t>(flat.count, 1), alignment * flat.groups->shards());
+    const std::int64_t each = flat.count / flat.groups->shards();
+    flat.shard = {each * flat.groups->shard, each};
   }
 }
 
@@ -161,11 +167,24 @@ Piece ParameterTable::piece(const Parameter& parameter, int shard) const {
 }
 
 std::vector<std::int64_t> ParameterTable::piece_counts(const Parameter& parameter) const {
-  std::vector<std::int64_t> counts(data_groups_.shards());
-  for (int shard = 0; shard < data_groups_.shards(); ++shard) {
+  std::vector<std::int64_t> counts(groups_of(parameter).shards());
+  for (int shard = 0; shard < std::ssize(counts); ++shard) {
     counts[shard] = piece(parameter, shard).in_parameter.count;
   }
   return counts;
+}
+
+Slice ParameterTable::slice(const Parameter& parameter) const {
+  const at::IntArrayRef shape = parameter.info.shape;
+  Slice runs = Slice::whole(c10::multiply_integers(shape));
+  if (const auto& spec = parameter.shard_spec) {
+    const std::int64_t extent = shape[spec->dimension] / spec->parts;
+    const std::int64_t inner = c10::multiply_integers(shape.slice(spec->dimension + 1));
+    const Range share = place.share_of(extent);
+    runs = {share.begin * inner, share.count * inner, extent * inner};
+  }
+  const auto [skip, count] = piece(parameter).in_parameter;
+  return runs.part((groups_of(parameter).experts.rank * parameter.range.count) + skip, count);
 }
 
 }  // namespace stretto::detail::inline strategies

@@ -16,6 +16,7 @@
 
 #include "stretto/strategies/engine_options.hpp"
 #include "stretto/strategies/mesh/data_groups.hpp"
+#include "stretto/strategies/model/slice.hpp"
 #include "stretto/strategies/shard_spec.hpp"
 
 namespace stretto::detail::inline strategies {
@@ -43,6 +44,8 @@ struct Parameter {
   /// Set if tensor ranks split it. `shape` is that of this rank's share.
   std::optional<ShardSpec> shard_spec;
   std::vector<std::int64_t> shape;
+  /// Expert ranks divide its first dimension, in `shape` too.
+  bool is_expert = false;
   /// Set if a blueprint ties it. It then has a flat to itself, which all stages that hold it shard
   /// alike.
   bool is_tied = false;
@@ -65,6 +68,8 @@ struct FlatParameter {
   bool trainable = false;
   /// Split parameters lie apart, so that the flats of the others are alike on all tensor ranks.
   bool is_split = false;
+  /// The ranks that shard and replicate it.
+  const DataGroups* groups = nullptr;
   /// For the flat of a tied parameter: the units of the blocks that use it.
   std::vector<Index> tied_units;
   at::ScalarType compute_type = at::kFloat;
@@ -106,13 +111,21 @@ class ParameterTable {
 
   /// Null if there is none.
   const Index* find(const std::string& name) const;
-  Piece piece(const Parameter& parameter) const { return piece(parameter, data_groups_.shard); }
+  Piece piece(const Parameter& parameter) const {
+    return piece(parameter, groups_of(parameter).shard);
+  }
   /// That of any rank of the shard group.
   Piece piece(const Parameter& parameter, int shard) const;
   /// The size of each such rank's piece.
   std::vector<std::int64_t> piece_counts(const Parameter& parameter) const;
+  /// Where this rank's piece lies in the whole parameter.
+  Slice slice(const Parameter& parameter) const;
+  const DataGroups& groups_of(const Parameter& parameter) const {
+    return parameter.is_expert ? expert_groups : data_groups_;
+  }
 
   const TensorPlace place;
+  const DataGroups expert_groups;
   std::vector<Parameter> parameters;
   std::vector<FlatParameter> flats;
   std::vector<UnitEntry> units;

@@ -68,8 +68,8 @@ at::Tensor OptimizerStep::squared_norm() {
   std::vector<at::Tensor> sums;
   for (Index flat = 0; flat < context_.table.flats.size(); ++flat) {
     const at::Tensor sum = gradients_.sum(flat);
-    if (sum.defined() && context_.data_groups.is_first_replica && replicated_.is_first_copy(flat) &&
-        !gradients_.is_unreduced(flat)) {
+    if (sum.defined() && context_.table.flats[flat].groups->is_first_replica &&
+        replicated_.is_first_copy(flat) && !gradients_.is_unreduced(flat)) {
       sums.push_back(sum);
     }
   }
@@ -82,8 +82,9 @@ double OptimizerStep::settled_squared_norm() {
   std::vector<at::Tensor> pieces;
   for (Index index = 0; index < context_.table.parameters.size(); ++index) {
     const at::Tensor& piece = settled.undivided()[index];
-    if (piece.defined() && context_.data_groups.is_first_replica &&
-        replicated_.is_first_copy(context_.table.parameters[index].flat)) {
+    const Index flat = context_.table.parameters[index].flat;
+    if (piece.defined() && context_.table.flats[flat].groups->is_first_replica &&
+        replicated_.is_first_copy(flat)) {
       pieces.push_back(piece);
     }
   }

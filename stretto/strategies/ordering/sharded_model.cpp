@@ -61,11 +61,13 @@ ShardedModel::ShardedModel(const World& world, const Optimizer& optimizer,
       uneven_join_(UnevenJoin::of(context_.mesh.data)),
       weights_(context_) {
   validate(optimizer, options);
+  scan_.plan = options.plan;
   everyone_.log(settings_of(optimizer, options));
-  number_ =
-      uneven_join_.add_engine({[this](const Op& op) { apply(op); },
-                               [this] { return optimizer_step_ && optimizer_step_->has_worked(); },
-                               {context_.data_groups.shard_group, context_.data_groups.replicas}});
+  number_ = uneven_join_.add_engine(
+      {[this](const Op& op) { apply(op); },
+       [this] { return optimizer_step_ && optimizer_step_->has_worked(); },
+       {context_.data_groups.shard_group, context_.data_groups.replicas,
+        context_.table.expert_groups.shard_group, context_.table.expert_groups.replicas}});
 }
 
 ShardedModel::~ShardedModel() {
@@ -105,14 +107,14 @@ void ShardedModel::finalize() {
   actor_name_ = actor_name("sharding");
   context_.actor = runtime.system().spawn<ShardingActor>(
       actor_name_, runtime.collectives(), runtime.device(),
-      ShardingPlan{context_.data_groups.shard_group, context_.data_groups.replicas,
-                   weights_.gather_plans(), context_.options.overlap, gradients_->pool_sizes()});
+      ShardingPlan{weights_.gather_plans(), context_.options.overlap, gradients_->pool_sizes()});
   context_.actor.send(ShardsChanged{context_.rank_context.record_event()});
   replicated_->broadcast_tied(weights_);
   if (!context_.rank_context.device().is_cpu()) connect_communicators(context_, *replicated_);
   if (context_.options.sharding == Sharding::automatic) {
     auto_sharding_.emplace(context_, weights_, *gradients_,
-                           context_.mesh.tensor.size() > 1 || !scan_.stats_modules.empty());
+                           context_.mesh.tensor.size() > 1 || context_.shares_microbatches() ||
+                               !scan_.stats_modules.empty());
   }
 }
 
@@ -287,7 +289,13 @@ void ShardedModel::write(const std::string& name, const at::Tensor& value) {
     ranks.broadcast(agreed, 0);
   }
   if (const at::Tensor* buffer = buffer_named(name)) buffer->variable_data().copy_(agreed);
-  if (const Index* index = context_.table.find(entry.info.name)) weights_.write(*index, agreed);
+  if (const Index* index = context_.table.find(entry.info.name)) {
+    weights_.write(*index, agreed);
+  } else if (!entry.is_buffer) {
+    // Every stage counts the change, so that a read from any of them waits for it.
+    weights_.begin_change();
+    weights_.end_change();
+  }
 }
 
 }  // namespace stretto::detail::inline strategies

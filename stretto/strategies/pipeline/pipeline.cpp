@@ -163,7 +163,7 @@ void Pipeline::run_backward(ScheduleRun& schedule_run, const Task& task) {
     at::Tensor& gradient = gradients.emplace_back();
     if (!input.defined() || !input.requires_grad()) continue;
     // Zeros still take the earlier stages through their backward passes, as their peers expect.
-    const bool is_void = has_loss && state.count == 0;
+    const bool is_void = has_loss && state.count == 0 && !context_.shares_microbatches();
     gradient = is_void ? at::zeros_like(input) : input.grad();
   }
 }

@@ -37,19 +37,20 @@ double most_of(const World& ranks, double own) {
 }
 
 Workload sizes_of(const EngineContext& context, const Weights& weights) {
-  const DataGroups& groups = context.data_groups;
-  const double peers = groups.shards() - 1;
   Workload units(context.table.units.size());
   const std::vector<GatherPlan> plans = weights.gather_plans();
   for (Index unit = 0; unit < units.size(); ++unit) {
     units[unit].weight_bytes = units[unit].shared_weight_bytes =
         static_cast<double>(plans[unit].bytes);
     for (const GatherPlan::Part& part : plans[unit].parts) {
-      units[unit].gathered_bytes += peers * static_cast<double>(part.shard.bytes);
+      units[unit].gathered_bytes +=
+          static_cast<double>((part.shard_group.size() - 1) * part.shard.bytes);
     }
   }
   for (const FlatParameter& flat : context.table.flats) {
+    const DataGroups& groups = *flat.groups;
     if (!flat.trainable || !groups.shards_gradients) continue;
+    const double peers = groups.shards() - 1;
     const auto each = static_cast<double>(c10::elementSize(flat.master_type));
     const double bytes = static_cast<double>(flat.count) * each;
     units[flat.unit].gradient_bytes += bytes;
@@ -88,7 +89,7 @@ AutoSharding::AutoSharding(const EngineContext& context, Weights& weights, Gradi
   double generous_bytes = extra_bytes(units_, generous).total();
   agree_on_most(context.mesh, {&generous_bytes});
   if (generous_bytes <= room / 4) apply(generous);
-  if (!units_communicate) trial_room_bytes_ = room / 4;
+  trial_room_bytes_ = units_communicate ? std::numeric_limits<double>::infinity() : room / 4;
 }
 
 void AutoSharding::run(Index unit, const std::function<void(bool)>& forward) {

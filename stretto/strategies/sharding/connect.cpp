@@ -88,10 +88,10 @@ class Connector {
 void connect_communicators(const EngineContext& context, const ReplicatedParameters& replicated) {
   using enum Operation;
   const auto& [data, pipeline, tensor] = context.mesh;
-  const DataGroups& data_groups = context.data_groups;
   Connector connector(context);
 
   for (const FlatParameter& flat : context.table.flats) {
+    const DataGroups& data_groups = *flat.groups;
     const std::int64_t count = flat.shard.count;
     connector.call(all_gather, {data_groups.shard_group, Lane::gather}, count, flat.compute_type);
     if (!flat.trainable) continue;
@@ -99,7 +99,7 @@ void connect_communicators(const EngineContext& context, const ReplicatedParamet
                    flat.master_type);
     connector.call(all_reduce, {data_groups.replicas, Lane::reduce}, count, flat.master_type);
   }
-  if (data_groups.wire != Wire::fp32) {
+  if (const DataGroups& data_groups = context.data_groups; data_groups.wire != Wire::fp32) {
     connector.all_to_all({data_groups.shard_group, Lane::reduce});
     connector.all_to_all({data_groups.replicas, Lane::reduce});
   }

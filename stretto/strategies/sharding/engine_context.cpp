@@ -29,9 +29,10 @@ Mesh make_mesh(const World& world, const EngineOptions& options) {
           WorldAccess::in_lane(line(1, tensor), Lane::tensor)};
 }
 
-// Tensor ranks must draw the same masks on activations that they all have.
+// Tensor ranks must draw the same masks on activations that they all have. Python sees to that by
+// itself, since a seed rules out a program's own activation checkpointing.
 EngineOptions seeded_if_split(EngineOptions options) {
-  if (options.tensor.ranks > 1 && !options.seed) options.seed = 0;
+  if (options.tensor.ranks > 1 && !options.seed && !options.planned) options.seed = 0;
   return options;
 }
 

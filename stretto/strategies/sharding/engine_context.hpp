@@ -53,6 +53,10 @@ struct EngineContext {
 
   /// Whether a data replica is more than one rank.
   bool splits_model() const { return mesh.data.size() < everyone.size(); }
+  /// Whether a rank's backward pass carries the gradients of other data ranks' losses.
+  bool shares_microbatches() const {
+    return options.planned && options.planned->expert * options.planned->context > 1;
+  }
 
   const World everyone;
   RankContext& rank_context;

@@ -4,11 +4,10 @@
 
 namespace stretto::detail::inline strategies {
 
-GatherCache::GatherCache(Collectives& collectives, Device& device, Group group,
-                         std::vector<GatherPlan> units, bool prefetches)
+GatherCache::GatherCache(Collectives& collectives, Device& device, std::vector<GatherPlan> units,
+                         bool prefetches)
     : collectives_(collectives),
       device_(device),
-      group_(std::move(group)),
       units_(std::move(units)),
       prefetches_(prefetches) {
   keep(std::vector(units_.size(), false));
@@ -83,14 +82,18 @@ GatherCache::Slot& GatherCache::slot_with(std::size_t unit) {
   return *slot;
 }
 
-// Gathers of one lane complete in order, so the last stands for all before it.
+// Gathers of one group complete in order, and one of another group waits for those. So the last
+// stands for all before it.
 void GatherCache::fill(Slot& slot, std::size_t unit) {
   for (const GatherPlan::Part& part : units_[unit].parts) {
     Buffer shard = part.shard;
     shard.ready = shards_ready_;
-    const Buffer whole = slot.memory.slice(part.offset_bytes, shard.bytes * group_.members.size());
-    const CallOptions options{.label = part.label, .after = slot.filled};
-    last_gather_ = collectives_.all_gather(group_, shard, whole, DType::uint8, options);
+    const Buffer whole =
+        slot.memory.slice(part.offset_bytes, shard.bytes * part.shard_group.size());
+    const bool follows = std::exchange(last_group_, part.shard_group) == part.shard_group;
+    const CallOptions options{.label = part.label, .after = follows ? slot.filled : last_gather_};
+    last_gather_ = collectives_.all_gather({part.shard_group, Lane::gather}, shard, whole,
+                                           DType::uint8, options);
   }
   slot.unit = unit;
   slot.is_new = true;

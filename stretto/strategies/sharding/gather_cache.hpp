@@ -20,6 +20,7 @@ enum class Phase { inference, forward, backward };
 struct GatherPlan {
   struct Part {
     std::string label;
+    std::vector<Rank> shard_group;
     Buffer shard;
     std::size_t offset_bytes = 0;
   };
@@ -35,7 +36,7 @@ struct Gathered {
 
 class GatherCache {
  public:
-  GatherCache(Collectives& collectives, Device& device, Group group, std::vector<GatherPlan> units,
+  GatherCache(Collectives& collectives, Device& device, std::vector<GatherPlan> units,
               bool prefetches);
 
   /// Gathers the unit unless it is cached, and holds it until release(). It also prefetches the
@@ -75,7 +76,6 @@ class GatherCache {
 
   Collectives& collectives_;
   Device& device_;
-  const Group group_;
   const std::vector<GatherPlan> units_;
   const bool prefetches_;
   std::vector<bool> keeps_;
@@ -85,6 +85,7 @@ class GatherCache {
   std::uint64_t clock_ = 0;
   std::shared_ptr<Event> shards_ready_;
   Future<Buffer> last_gather_ = make_ready_future(Buffer{});
+  std::vector<Rank> last_group_;
   /// The first and last unit acquired since the shards changed. The first outlasts a change, for
   /// prefetch_if_early().
   std::optional<Visit> first_visit_;

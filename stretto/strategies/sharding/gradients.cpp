@@ -29,7 +29,7 @@ Gradients::Gradients(const EngineContext& context)
       narrow_(context) {
   for (Index index = 0; index < flats_.size(); ++index) {
     const FlatParameter& flat = context.table.flats[index];
-    if (!flat.trainable || context.data_groups.shards_gradients) continue;
+    if (!flat.trainable || flat.groups->shards_gradients) continue;
     State& state = flats_[index];
     state.whole = at::empty({flat.count}, context.on_device(flat.master_type));
     if (place_of(index) == Place::around_sum && !context.options.offload) {
@@ -39,18 +39,18 @@ Gradients::Gradients(const EngineContext& context)
 }
 
 Gradients::Place Gradients::place_of(Index flat) const {
-  const bool is_exact = context_.data_groups.wire == Wire::fp32;
-  if (!context_.data_groups.shards_gradients) return is_exact ? Place::around_sum : Place::apart;
+  const bool is_exact = groups_of(flat).wire == Wire::fp32;
+  if (!groups_of(flat).shards_gradients) return is_exact ? Place::around_sum : Place::apart;
   if (flats_[flat].timing.defers) return Place::apart;
   return is_exact ? Place::borrowed : Place::passing;
 }
 
-bool Gradients::keeps_sums() const {
-  return !context_.data_groups.shards_gradients || context_.options.offload;
+bool Gradients::keeps_sums(const DataGroups& groups) const {
+  return !groups.shards_gradients || context_.options.offload;
 }
 
-bool Gradients::owes_sum(const State& state) const {
-  return !state.has_crossed || context_.data_groups.is_first_replica;
+bool Gradients::owes_sum(Index flat) const {
+  return !flats_[flat].has_crossed || groups_of(flat).is_first_replica;
 }
 
 // Two buffers are enough to fill one while the other is reduced.
@@ -68,7 +68,7 @@ PoolSizes Gradients::pool_sizes() const {
 
 void Gradients::set_timing(Index flat, Timing timing) {
   State& state = flats_[flat];
-  timing.defers &= context_.data_groups.shards_gradients;
+  timing.defers &= groups_of(flat).shards_gradients;
   if (state.timing.defers && !timing.defers) state.whole.reset();
   state.timing = timing;
 }
@@ -78,7 +78,8 @@ void Gradients::open(Index index) {
   if (std::exchange(state.is_open, true)) return;
   if (std::exchange(is_clear_, false)) {
     settled_.drop_spent();
-    if (keeps_sums()) settled_.move_out();
+    // Without expert ranks, these are the groups of every flat.
+    if (keeps_sums(context_.table.expert_groups)) settled_.move_out();
   }
   const FlatParameter& flat = context_.table.flats[index];
   const auto options = context_.on_device(flat.master_type);
@@ -97,7 +98,7 @@ void Gradients::open(Index index) {
   }
   const bool holds_sum = place == Place::around_sum && state.has_sum;
   if (holds_sum) {
-    const Range kept = owes_sum(state) ? flat.shard : Range{};
+    const Range kept = owes_sum(index) ? flat.shard : Range{};
     zero(state.whole, 0, kept.begin);
     zero(state.whole, kept.end(), flat.count);
   }
@@ -149,7 +150,7 @@ void Gradients::end_pass(Index index) {
   State& state = flats_[index];
   const bool is_last = ++state.passes == state.timing.passes;
   state.is_waiting = true;
-  if (is_last || !state.timing.defers) reduce(index, is_last || !context_.data_groups.is_hybrid());
+  if (is_last || !state.timing.defers) reduce(index, is_last || !groups_of(index).is_hybrid());
 }
 
 void Gradients::flush() {
@@ -166,13 +167,12 @@ void Gradients::reduce(Index index, bool crosses) {
   const FlatParameter& flat = context_.table.flats[index];
   State& state = flats_[index];
   const Place place = place_of(index);
-  if (place != Place::around_sum && await_reduction(index) && owes_sum(state)) {
+  if (place != Place::around_sum && await_reduction(index) && owes_sum(index)) {
     flat.shard.of(state.whole).add_(state.sum.to(state.whole.device(), /*non_blocking=*/true));
   }
   if (!state.sum.defined())
     state.sum = context_.make_optimizer_tensor(flat.shard.count, flat.master_type);
-  context_.data_groups.wire == Wire::fp32 ? send_exactly(index, crosses)
-                                          : send_narrowly(index, crosses);
+  flat.groups->wire == Wire::fp32 ? send_exactly(index, crosses) : send_narrowly(index, crosses);
   if (place == Place::borrowed || place == Place::passing) state.whole.reset();
   state.is_open = false;
   state.has_sum = true;
@@ -191,9 +191,10 @@ void Gradients::send_exactly(Index index, bool crosses) {
       context_.rank_context.to_buffer(offloads ? flat.shard.of(state.whole) : state.sum);
   Buffer whole = pool ? std::exchange(state.borrowed, {}) : as_buffer(state.whole);
   whole.ready = shard.ready;
-  state.reduction = context_.request(
-      ReduceGradient{flat.label, whole, shard, dtype_of(flat.master_type), crosses, pool,
-                     offloads ? std::optional(as_buffer(state.sum)) : std::nullopt});
+  state.reduction = context_.request(ReduceGradient{
+      flat.label, flat.groups->shard_group, crosses ? flat.groups->replicas : std::vector<Rank>(),
+      whole, shard, dtype_of(flat.master_type), pool,
+      offloads ? std::optional(as_buffer(state.sum)) : std::nullopt});
 }
 
 void Gradients::send_narrowly(Index index, bool crosses) {
@@ -202,7 +203,7 @@ void Gradients::send_narrowly(Index index, bool crosses) {
   const at::Tensor on_device = state.sum.device() == state.whole.device()
                                    ? state.sum
                                    : at::empty({flat.shard.count}, state.whole.options());
-  narrow_.start(flat.label, state.whole, on_device, crosses,
+  narrow_.start(flat, state.whole, on_device, crosses,
                 [on_device, sum = state.sum] { sum.copy_(on_device, /*non_blocking=*/true); });
 }
 
@@ -230,7 +231,7 @@ void Gradients::clear() {
     // The next forward's activations can use the sum's memory, and give it back unit by unit.
     state = {.timing = state.timing,
              .whole = place_of(flat) == Place::passing ? at::Tensor() : state.whole,
-             .sum = keeps_sums() ? state.sum : at::Tensor()};
+             .sum = keeps_sums(groups_of(flat)) ? state.sum : at::Tensor()};
   }
   is_clear_ = true;
   used_.assign(used_.size(), false);

@@ -97,8 +97,9 @@ class Gradients {
 
   Place place_of(Index flat) const;
   /// Whether the sums' memory is used again in the next step.
-  bool keeps_sums() const;
-  bool owes_sum(const State& state) const;
+  bool keeps_sums(const DataGroups& groups) const;
+  bool owes_sum(Index flat) const;
+  const DataGroups& groups_of(Index flat) const { return *context_.table.flats[flat].groups; }
   void open(Index index);
   void send_exactly(Index index, bool crosses);
   void send_narrowly(Index index, bool crosses);

@@ -59,11 +59,11 @@ void unpack(Wire wire, const at::Tensor& packed, const at::Tensor& values, bool 
   });
 }
 
-void NarrowReductions::start(const std::string& label, const at::Tensor& whole,
+void NarrowReductions::start(const FlatParameter& flat, const at::Tensor& whole,
                              const at::Tensor& sum, bool crosses, std::function<void()> done) {
-  const DataGroups& groups = context_.data_groups;
+  const DataGroups& groups = *flat.groups;
   Reduction& reduction = open_.emplace_back(
-      Reduction{label, sum, crosses && groups.replicas.size() > 1, std::move(done)});
+      Reduction{flat.label, groups, sum, crosses && groups.replicas.size() > 1, std::move(done)});
   sum.copy_(whole.narrow(0, groups.shard * sum.numel(), sum.numel()));
   groups.shards() > 1 ? launch(reduction, Stage::in_group, whole)
                       : launch(reduction, Stage::to_owner, sum);
@@ -78,7 +78,7 @@ void NarrowReductions::finish(const std::string& label) {
 }
 
 void NarrowReductions::launch(Reduction& reduction, Stage stage, const at::Tensor& values) const {
-  const DataGroups& groups = context_.data_groups;
+  const DataGroups& groups = reduction.groups;
   const bool is_in_group = stage == Stage::in_group;
   const std::vector<Rank>& members = is_in_group ? groups.shard_group : groups.replicas;
   const int size = static_cast<int>(members.size());
@@ -120,7 +120,7 @@ bool NarrowReductions::advance(Reduction& reduction) const {
   context_.rank_context.wait_on_stream(reduction.transfer.value());
   const bool has_spread = reduction.stage == Stage::from_owner;
   for (const auto& [packed, values] : std::exchange(reduction.arrivals, {})) {
-    unpack(context_.data_groups.wire, packed, values, has_spread);
+    unpack(reduction.groups.wire, packed, values, has_spread);
   }
   if (has_spread || !reduction.crosses) {
     reduction.done();

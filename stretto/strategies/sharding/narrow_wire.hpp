@@ -29,8 +29,8 @@ class NarrowReductions {
 
   /// Leaves this rank's range of the sum in `sum`, and then calls `done`. Without `crosses`, the
   /// sum is over the shard group alone. `whole` is not read once it returns.
-  void start(const std::string& label, const at::Tensor& whole, const at::Tensor& sum, bool crosses,
-             std::function<void()> done);
+  void start(const FlatParameter& flat, const at::Tensor& whole, const at::Tensor& sum,
+             bool crosses, std::function<void()> done);
   /// Ends the reduction of that label if it is under way.
   void finish(const std::string& label);
 
@@ -38,6 +38,7 @@ class NarrowReductions {
   enum class Stage { in_group, to_owner, from_owner };
   struct Reduction {
     std::string label;
+    const DataGroups& groups;
     at::Tensor sum;
     bool crosses = false;
     std::function<void()> done;

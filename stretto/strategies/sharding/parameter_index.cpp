@@ -2,6 +2,7 @@
 
 #include <set>
 
+#include <ATen/ops/tensor.h>
 #include <fmt/ranges.h>
 
 #include "stretto/tensors/gather_values.hpp"
@@ -90,10 +91,18 @@ void ParameterIndex::check(const EngineContext& context, const ModuleScan& scan)
                     "names look like {:?}",
                     group - 1, entries_.front().info.name));
   }
+  for (const auto& [rule, style] : scan.plan) {
+    const at::Tensor is_matched = at::tensor(scan.matched.contains(rule) ? 1 : 0);
+    context.mesh.pipeline.all_reduce(is_matched);
+    if (is_matched.item<int>() > 0 || context.mesh.tensor.size() == 1) continue;
+    throw UsageError(fmt::format("the plan's {:?} matches no module; names look like {:?}", rule,
+                                 entries_.front().info.name));
+  }
   if (context.mesh.tensor.size() > 1 && std::ranges::none_of(entries_, [](const IndexEntry& each) {
         return each.shard_spec.has_value();
       })) {
-    throw UsageError("tensor ranks have nothing to split: use stretto::Linear with a Split");
+    throw UsageError(
+        "tensor ranks have nothing to split: use stretto::Linear with a Split, or a plan");
   }
 }
 

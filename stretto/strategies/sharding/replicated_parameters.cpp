@@ -23,7 +23,7 @@ void ReplicatedParameters::broadcast_tied(Weights& weights) const {
     tie.holders.broadcast(weights.master(tie.flat), 0);
     weights.all_gather(tie.flat);
   }
-  weights.end_change();
+  weights.end_change(Reach::stage);
 }
 
 bool ReplicatedParameters::is_first_copy(Index flat) const {

@@ -2,10 +2,10 @@
 
 #include <deque>
 #include <map>
-#include <numeric>
 
 #include <ATen/ops/empty.h>
 
+#include "stretto/tensors/gather_values.hpp"
 #include "stretto/tensors/tensor_buffer.hpp"
 
 namespace stretto::detail::inline strategies {
@@ -20,6 +20,7 @@ struct Publish {
 };
 struct EndChange {
   static constexpr bool local_only = true;
+  std::array<std::uint64_t, 2> changes;
   std::shared_ptr<Event> written;
 };
 /// Goes to the first member, which counts them. With no key, it stands for all.
@@ -32,6 +33,8 @@ struct Free {
 struct Read {
   using Reply = Buffer;
   Key key = 0;
+  /// How many changes of that reach the reader has made.
+  Reach reach = Reach::job;
   std::uint64_t changes = 0;
   std::uint64_t offset_bytes = 0;
   std::uint64_t bytes = 0;
@@ -56,7 +59,7 @@ class ShardServer::ServingActor final : public Actor {
   using Read = shard_messages::Read;
   using Accepts = Messages<Publish, EndChange, Retire, Free, Read>;
 
-  ServingActor(Device& device, std::vector<Rank> members)
+  ServingActor(Device& device, std::vector<Peer> members)
       : device_(device), members_(std::move(members)) {}
 
   void handle(Publish message) {
@@ -65,7 +68,7 @@ class ShardServer::ServingActor final : public Actor {
   }
 
   void handle(EndChange message) {
-    ++changes_;
+    changes_ = message.changes;
     written_ = std::move(message.written);
     std::exchange(news_, {}).fulfil();
   }
@@ -73,16 +76,17 @@ class ShardServer::ServingActor final : public Actor {
   void handle(Retire message) {
     if (++retired_[message.key] < members_.size()) return;
     retired_.erase(message.key);
-    for (const Rank member : members_) {
-      find<ServingActor>(member, address().name).send(Free{message.key});
+    for (const Peer& member : members_) {
+      find<ServingActor>(member.rank, member.actor).send(Free{message.key});
     }
   }
 
   void handle(Free message) { message.key ? void(pieces_.erase(*message.key)) : stop(); }
 
   Future<Buffer> handle(Read read) {
-    while (changes_ < read.changes || !pieces_.contains(read.key)) co_await news_.future();
-    if (changes_ > read.changes) {
+    const std::uint64_t& changes = changes_.at(static_cast<std::size_t>(read.reach));
+    while (changes < read.changes || !pieces_.contains(read.key)) co_await news_.future();
+    if (changes > read.changes) {
       throw Refusal("a tensor changed as it was read: use an engine from one thread only");
     }
     Buffer part = pieces_.at(read.key).slice(read.offset_bytes, read.bytes);
@@ -97,20 +101,34 @@ class ShardServer::ServingActor final : public Actor {
 
  private:
   Device& device_;
-  const std::vector<Rank> members_;
+  const std::vector<Peer> members_;
   std::map<Key, Buffer> pieces_;
   std::map<std::optional<Key>, std::size_t> retired_;
-  std::uint64_t changes_ = 0;
+  std::array<std::uint64_t, 2> changes_{};
   std::shared_ptr<Event> written_;
   std::optional<Stream> stream_;
   Promise<> news_;
 };
 
+// Only Python reads what other stages, tensor ranks and expert ranks hold.
+std::vector<ShardServer::Peer> ShardServer::find_peers(const EngineContext& context,
+                                                       const std::string& name) {
+  const int stage = context.mesh.pipeline.rank();
+  if (context.options.planned && (context.splits_model() || context.options.planned->expert > 1)) {
+    return gather_values(context.everyone,
+                         Peer{context.rank_context.runtime().position().rank, name, stage});
+  }
+  std::vector<Peer> peers;
+  peers.reserve(context.data_groups.shard_group.size());
+  for (const Rank rank : context.data_groups.shard_group) peers.push_back({rank, name, stage});
+  return peers;
+}
+
 ShardServer::ShardServer(const EngineContext& context, const std::string& name)
     : context_(context),
-      name_(name),
+      peers_(find_peers(context, name)),
       actor_(context.rank_context.runtime().system().spawn<ServingActor>(
-          name, context.rank_context.runtime().device(), context.data_groups.shard_group)) {}
+          name, context.rank_context.runtime().device(), peers_)) {}
 
 ShardServer::~ShardServer() {
   try {
@@ -125,39 +143,58 @@ void ShardServer::publish(Key key, const at::Tensor& piece) const {
 
 void ShardServer::retire(std::optional<Key> key) const {
   System& system = context_.rank_context.runtime().system();
-  system.find<ServingActor>(context_.data_groups.shard_group.front(), name_)
+  system.find<ServingActor>(peers_.front().rank, peers_.front().actor)
       .send(shard_messages::Retire{key});
 }
 
-void ShardServer::end_change() {
-  ++changes_;
-  actor_.send(shard_messages::EndChange{context_.rank_context.record_event()});
+void ShardServer::end_change(Reach reach) {
+  if (reach == Reach::job) ++changes_.front();
+  ++changes_.back();
+  actor_.send(shard_messages::EndChange{changes_, context_.rank_context.record_event()});
 }
 
-at::Tensor ShardServer::fetch(Key key, const at::Tensor& own, at::IntArrayRef counts) const {
+at::Tensor ShardServer::fetch(Key key, const at::Tensor& own, const DataGroups& groups,
+                              at::IntArrayRef counts) const {
+  std::vector<Holding> holdings(groups.shards());
+  for (int shard = 0; shard < groups.shards(); ++shard) {
+    holdings[shard] = {groups.shard_group[shard], key, counts[shard]};
+  }
+  return fetch(holdings, own);
+}
+
+at::Tensor ShardServer::fetch(const std::vector<Holding>& holdings, const at::Tensor& own) const {
   RankContext& rank_context = context_.rank_context;
   RankRuntime& runtime = rank_context.runtime();
-  const DataGroups& groups = context_.data_groups;
-  const at::Tensor whole = at::empty({std::reduce(counts.begin(), counts.end())}, own.options());
+  std::int64_t total = 0;
+  for (const Holding& holding : holdings) total += holding.count;
+  const at::Tensor whole = at::empty({total}, own.options());
   std::deque<std::pair<at::Tensor, Future<Buffer>>> open;
   const auto finish_oldest = [&] {
     const auto& [place, reply] = open.front();
     place.copy_(as_tensor(rank_context.wait(reply), at::kByte));
     open.pop_front();
   };
-  const std::vector<at::Tensor> pieces = whole.split_with_sizes(counts);
-  for (int shard = 0; shard < groups.shards(); ++shard) {
-    if (shard == groups.shard || counts[shard] == 0) continue;
-    const auto peer = runtime.system().find<ServingActor>(groups.shard_group[shard], name_);
+  Range range;
+  for (const auto& [rank, key, count] : holdings) {
+    range = {range.end(), count};
+    if (count == 0) continue;
+    if (rank == runtime.position().rank) {
+      range.of(whole).copy_(own);
+      continue;
+    }
+    const auto peer = std::ranges::find(peers_, rank, &Peer::rank);
+    invariant(peer != peers_.end(), "a piece is read from a peer");
+    const auto actor = runtime.system().find<ServingActor>(rank, peer->actor);
+    const Reach reach = peer->stage == context_.mesh.pipeline.rank() ? Reach::stage : Reach::job;
     std::uint64_t offset = 0;
-    for (const at::Tensor& place : pieces[shard].view(at::kByte).split(bytes_per_read)) {
+    for (const at::Tensor& place : range.of(whole).view(at::kByte).split(bytes_per_read)) {
       if (open.size() == most_open_reads) finish_oldest();
-      const shard_messages::Read read{key, changes_, offset, place.nbytes()};
-      open.emplace_back(place, peer.request(read, runtime.stall_timeout()));
+      const shard_messages::Read read{key, reach, changes_.at(static_cast<std::size_t>(reach)),
+                                      offset, place.nbytes()};
+      open.emplace_back(place, actor.request(read, runtime.stall_timeout()));
       offset += read.bytes;
     }
   }
-  pieces[groups.shard].copy_(own);
   while (!open.empty()) finish_oldest();
   return whole;
 }

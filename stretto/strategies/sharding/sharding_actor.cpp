@@ -6,8 +6,7 @@ ShardingActor::ShardingActor(Collectives& collectives, Device& device, ShardingP
     : collectives_(collectives),
       device_(device),
       plan_(std::move(plan)),
-      cache_(collectives, device, {plan_.shard_group, Lane::gather}, plan_.units,
-             plan_.prefetches) {
+      cache_(collectives, device, plan_.units, plan_.prefetches) {
   fill_pools();
 }
 
@@ -36,7 +35,7 @@ void ShardingActor::handle(ShardsChanged message) {
 }
 
 Future<Buffer> ShardingActor::handle(AllGatherShards request) {
-  return collectives_.all_gather({plan_.shard_group, Lane::gather}, request.shard, request.whole,
+  return collectives_.all_gather({request.shard_group, Lane::gather}, request.shard, request.whole,
                                  DType::uint8, {.label = request.label});
 }
 
@@ -53,14 +52,14 @@ Future<Buffer> ShardingActor::handle(BorrowBuffer request) {
 
 Future<Buffer> ShardingActor::handle(ReduceGradient request) {
   Future<Buffer> sum = make_ready_future(request.shard);
-  if (plan_.shard_group.size() > 1) {
-    const Buffer whole = request.whole.slice(0, request.shard.bytes * plan_.shard_group.size());
-    sum = collectives_.reduce_scatter({plan_.shard_group, Lane::reduce}, whole, request.shard,
+  if (request.shard_group.size() > 1) {
+    const Buffer whole = request.whole.slice(0, request.shard.bytes * request.shard_group.size());
+    sum = collectives_.reduce_scatter({request.shard_group, Lane::reduce}, whole, request.shard,
                                       request.dtype, Reduction::sum, {.label = request.label});
   }
   const Future<Buffer> scattered = sum;
-  if (request.crosses && plan_.replicas.size() > 1) {
-    sum = collectives_.all_reduce({plan_.replicas, Lane::reduce}, request.shard, request.dtype,
+  if (request.replicas.size() > 1) {
+    sum = collectives_.all_reduce({request.replicas, Lane::reduce}, request.shard, request.dtype,
                                   Reduction::sum, {.label = request.label, .after = sum});
   }
   if (request.host_copy) sum = copy_to_host(sum, *request.host_copy);

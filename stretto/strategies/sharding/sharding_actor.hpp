@@ -54,6 +54,7 @@ struct AllGatherShards {
   static constexpr bool local_only = true;
   using Reply = Buffer;
   std::string label;
+  std::vector<Rank> shard_group;
   Buffer shard;
   Buffer whole;
 };
@@ -65,16 +66,17 @@ struct BorrowBuffer {
 };
 
 /// Sums `whole` over the data ranks, and leaves this rank's range of the sum in `shard`. That is a
-/// reduce-scatter within the shard group, and then with `crosses` an all-reduce across its
-/// replicas.
+/// reduce-scatter within the shard group, and then an all-reduce across the replicas, if any are
+/// given.
 struct ReduceGradient {
   static constexpr bool local_only = true;
   using Reply = Buffer;
   std::string label;
+  std::vector<Rank> shard_group;
+  std::vector<Rank> replicas;
   Buffer whole;
   Buffer shard;
   DType dtype;
-  bool crosses;
   /// Where `whole` was borrowed from, and goes back to.
   std::optional<GradientPool> pool;
   /// With offload, the host memory that the sum is then copied to.
@@ -109,8 +111,6 @@ struct ChangeResidency {
 };
 
 struct ShardingPlan {
-  std::vector<Rank> shard_group;
-  std::vector<Rank> replicas;
   std::vector<GatherPlan> units;
   bool prefetches = true;
   PoolSizes pools;

@@ -18,6 +18,10 @@ void copy_where_different(const at::Tensor& master, const at::Tensor& rounded) {
   master.copy_(at::where(seen == master.to(seen.scalar_type()), master, seen));
 }
 
+bool lies_in_shards(const FlatParameter& flat) {
+  return flat.groups->shards_parameters && flat.unit != root_unit;
+}
+
 }  // namespace
 
 Weights::~Weights() {
@@ -26,9 +30,12 @@ Weights::~Weights() {
   }
 }
 
-bool Weights::is_sharded(Index unit) const {
-  return context_.data_groups.shards_parameters && unit != root_unit &&
-         !context_.table.units[unit].flats.empty();
+bool Weights::is_sharded(Index unit) const { return !sharded_flats(unit).empty(); }
+
+std::vector<Index> Weights::sharded_flats(Index unit) const {
+  std::vector<Index> flats = context_.table.units[unit].flats;
+  std::erase_if(flats, [&](Index flat) { return !lies_in_shards(context_.table.flats[flat]); });
+  return flats;
 }
 
 void Weights::shard_new_parameters() {
@@ -47,12 +54,12 @@ void Weights::shard_flat(Index index, at::Tensor& scratch) {
   const auto options = context_.on_device(flat.compute_type);
   const std::size_t bytes = flat.count * c10::elementSize(flat.compute_type);
   Memory& memory = flats_.emplace_back();
-  if (is_sharded(flat.unit)) {
+  if (lies_in_shards(flat)) {
     memory.storage = storage_without_memory(bytes, options.device());
     memory.shard = at::zeros({flat.shard.count}, options);
     memory.gather_offset_bytes = gather_bytes_[flat.unit];
     gather_bytes_[flat.unit] += bytes;
-    if (context_.data_groups.wire == Wire::int8 && at::isFloatingType(flat.compute_type)) {
+    if (flat.groups->wire == Wire::int8 && at::isFloatingType(flat.compute_type)) {
       memory.packed =
           at::empty({packed_bytes(Wire::int8, flat.shard.count)}, context_.on_device(at::kByte));
       memory.packed_offset_bytes = gather_bytes_[flat.unit];
@@ -86,8 +93,9 @@ void Weights::repack(const Memory& memory) {
 }
 
 // This rank's own shard is rounded too, so that all ranks compute with the same weights.
-void Weights::unpack_gathered(const Memory& memory, const Buffer& unit) const {
-  for (int shard = 0; shard < context_.data_groups.shards(); ++shard) {
+void Weights::unpack_gathered(Index flat, const Buffer& unit) const {
+  const Memory& memory = flats_[flat];
+  for (int shard = 0; shard < context_.table.flats[flat].groups->shards(); ++shard) {
     const auto part = [&](std::size_t offset_bytes, const at::Tensor& like) {
       return as_tensor(unit.slice(offset_bytes + (shard * like.nbytes()), like.nbytes()),
                        like.options());
@@ -127,7 +135,10 @@ at::Tensor Weights::broadcast_share(const Parameter& parameter, const at::Tensor
   const auto options = context_.on_device(context_.table.flats[parameter.flat].master_type);
   const auto& [data, pipeline, tensor] = context_.mesh;
   const bool is_in_row = data.rank() == source.data;
-  const at::IntArrayRef shape = is_in_row ? parameter.info.shape : parameter.shape;
+  const TensorPlace experts = context_.table.groups_of(parameter).experts;
+  std::vector<std::int64_t> of_all_experts = parameter.shape;
+  if (parameter.is_expert) of_all_experts.front() *= experts.size;
+  const at::IntArrayRef shape = is_in_row ? parameter.info.shape : of_all_experts;
   const std::int64_t bytes =
       c10::multiply_integers(shape) * static_cast<std::int64_t>(options.dtype().itemsize());
   if (!scratch.defined() || scratch.numel() < bytes) {
@@ -140,8 +151,8 @@ at::Tensor Weights::broadcast_share(const Parameter& parameter, const at::Tensor
     if (parameter.shard_spec)
       value = parameter.shard_spec->view_of(value, context_.table.place).contiguous();
   }
-  data.broadcast(value.view(parameter.shape), source.data);
-  return value.view(-1);
+  data.broadcast(value.view(of_all_experts), source.data);
+  return experts.share_of(value.numel()).of(value.view(-1));
 }
 
 void Weights::store(const Parameter& parameter, const at::Tensor& value) {
@@ -156,11 +167,11 @@ std::vector<GatherPlan> Weights::gather_plans() const {
   for (Index unit = 0; unit < plans.size(); ++unit) {
     if (!is_sharded(unit)) continue;
     plans[unit].bytes = gather_bytes_[unit];
-    for (const Index flat : context_.table.units[unit].flats) {
+    for (const Index flat : sharded_flats(unit)) {
       const Memory& memory = flats_[flat];
       const bool is_packed = memory.packed.defined();
       plans[unit].parts.push_back(
-          {context_.table.flats[flat].label,
+          {context_.table.flats[flat].label, context_.table.flats[flat].groups->shard_group,
            context_.rank_context.to_buffer(is_packed ? memory.packed : memory.shard),
            is_packed ? memory.packed_offset_bytes : memory.gather_offset_bytes});
     }
@@ -170,7 +181,7 @@ std::vector<GatherPlan> Weights::gather_plans() const {
 
 void Weights::forbid_access(Index unit) {
   const UnitEntry& entry = context_.table.units[unit];
-  for (const Index flat : entry.flats) {
+  for (const Index flat : sharded_flats(unit)) {
     detach_memory(
         flats_[flat].storage,
         fmt::format(
@@ -204,9 +215,9 @@ void Weights::unshard(Index unit, Phase phase) {
   const auto [buffer, is_new] = context_.request_and_wait(AcquireUnit{unit, phase});
   // If the rank fails, the actor drops its buffers while the unit may still be computing. So the
   // storage holds the buffer too.
-  for (const Index flat : context_.table.units[unit].flats) {
+  for (const Index flat : sharded_flats(unit)) {
     const Memory& memory = flats_[flat];
-    if (is_new && memory.packed.defined()) unpack_gathered(memory, buffer);
+    if (is_new && memory.packed.defined()) unpack_gathered(flat, buffer);
     attach_memory(memory.storage, buffer.data + memory.gather_offset_bytes, buffer.owner);
   }
   ++unshard_counts_[unit];
@@ -221,7 +232,7 @@ void Weights::reshard(Index unit) {
 void Weights::serve(const std::string& actor_name) {
   const ParameterTable& table = context_.table;
   server_.emplace(context_, actor_name);
-  if (context_.data_groups.shards() == 1) return;
+  if (!server_->has_readers()) return;
   ShardServer::Key key = 0;
   for (const Parameter& parameter : table.parameters) {
     server_->publish(key++, table.piece(parameter).in_shard.of(master(parameter.flat)));
@@ -234,19 +245,20 @@ at::Tensor Weights::fetch(Index index) const {
   const Parameter& parameter = table.parameters[index];
   context_.wait_for_last_stream();
   return server().fetch(index, table.piece(parameter).in_shard.of(master(parameter.flat)),
-                        table.piece_counts(parameter));
+                        table.groups_of(parameter), table.piece_counts(parameter));
 }
 
 bool Weights::pin(Index unit) {
-  const std::vector<Index>& flats = context_.table.units[unit].flats;
-  if (!is_sharded(unit) || flats_[flats.front()].pinned.defined()) return false;
+  const std::vector<Index> flats = sharded_flats(unit);
+  if (flats.empty() || flats_[flats.front()].pinned.defined()) return false;
   const at::NoGradGuard no_grad;
   std::vector<at::Tensor> wholes;
   wholes.reserve(flats.size());
   for (const Index flat : flats) {
     const at::Tensor& shard = flats_[flat].shard;
-    wholes.push_back(server().fetch(context_.table.parameters.size() + flat, shard,
-                                    std::vector(context_.data_groups.shards(), shard.numel())));
+    const DataGroups& groups = *context_.table.flats[flat].groups;
+    wholes.push_back(server().fetch(context_.table.parameters.size() + flat, shard, groups,
+                                    std::vector(groups.shards(), shard.numel())));
   }
   for (Index place = 0; place < flats.size(); ++place) flats_[flats[place]].pinned = wholes[place];
   if (!is_unsharded(unit)) attach_pinned(unit);
@@ -256,7 +268,7 @@ bool Weights::pin(Index unit) {
 void Weights::unpin(Index unit) {
   if (!is_sharded(unit)) return;
   bool was_pinned = false;
-  for (const Index flat : context_.table.units[unit].flats) {
+  for (const Index flat : sharded_flats(unit)) {
     was_pinned = std::exchange(flats_[flat].pinned, {}).defined();
   }
   if (was_pinned && !is_unsharded(unit)) forbid_access(unit);
@@ -268,7 +280,7 @@ void Weights::unpin_all() {
 
 // If the unit is not pinned, it is left with no memory.
 void Weights::attach_pinned(Index unit) {
-  for (const Index flat : context_.table.units[unit].flats) {
+  for (const Index flat : sharded_flats(unit)) {
     if (!flats_[flat].pinned.defined()) return forbid_access(unit);
     const Buffer buffer = as_buffer(flats_[flat].pinned);
     attach_memory(flats_[flat].storage, buffer.data, buffer.owner);
@@ -308,11 +320,12 @@ void Weights::all_gather(Index flat) {
     memory.shard.copy_(memory.master, /*non_blocking=*/true);
   repack(memory);
   is_uploading_ |= memory.shard.device() != memory.master.device();
-  if (!memory.whole.defined() || context_.data_groups.shards() == 1) return;
-  RankContext& rank_context = context_.rank_context;
   const FlatParameter& entry = context_.table.flats[flat];
-  all_gathers_[entry.unit].push_back(context_.request(AllGatherShards{
-      entry.label, rank_context.to_buffer(memory.shard), rank_context.to_buffer(memory.whole)}));
+  if (!memory.whole.defined() || entry.groups->shards() == 1) return;
+  RankContext& rank_context = context_.rank_context;
+  all_gathers_[entry.unit].push_back(context_.request(
+      AllGatherShards{entry.label, entry.groups->shard_group, rank_context.to_buffer(memory.shard),
+                      rank_context.to_buffer(memory.whole)}));
 }
 
 void Weights::all_gather_update(Index flat) {
@@ -328,8 +341,8 @@ void Weights::all_gather_update(Index flat) {
 
 // The program may read the root unit's parameters at any time, so their all-gathers are always
 // awaited.
-void Weights::end_change() {
-  if (context_.data_groups.shards() > 1) server_.value().end_change();
+void Weights::end_change(Reach reach) {
+  if (server().has_readers()) server_.value().end_change(reach);
   if (context_.data_groups.shards_parameters)
     context_.actor.send(ShardsChanged{context_.rank_context.record_event()});
   gathers_lazily_ ? await_all_gather(root_unit) : await_all_gathers();
@@ -337,11 +350,19 @@ void Weights::end_change() {
 
 at::Tensor Weights::gather(Index index, const at::Tensor& own) const {
   const Parameter& parameter = context_.table.parameters[index];
-  const at::Tensor value =
-      at::zeros({parameter.range.count}, context_.on_device(own.scalar_type()));
-  context_.table.piece(parameter).in_parameter.of(value).copy_(own);
-  merge_bytes(context_.data_groups.shard_group, value, parameter.info.name);
-  return value.view(parameter.shape);
+  const DataGroups& groups = context_.table.groups_of(parameter);
+  const at::Tensor value = at::zeros({parameter.range.count * groups.experts.size},
+                                     context_.on_device(own.scalar_type()));
+  // No shard group need have all experts.
+  if (!parameter.is_expert || groups.is_first_replica) {
+    const at::Tensor held = groups.experts.share_of(value.numel()).of(value);
+    context_.table.piece(parameter).in_parameter.of(held).copy_(own);
+  }
+  merge_bytes(parameter.is_expert ? context_.data_groups.everyone : groups.shard_group, value,
+              parameter.info.name);
+  std::vector<std::int64_t> shape = parameter.shape;
+  if (parameter.is_expert) shape.front() = parameter.info.shape.front();
+  return value.view(shape);
 }
 
 at::Tensor Weights::read(Index index) const {

@@ -60,7 +60,7 @@ class Weights {
   /// all_gather() for an optimizer's update. That takes the trainable flats in order, so a sharded
   /// unit can be prefetched as soon as its last flat is done.
   void all_gather_update(Index flat);
-  void end_change();
+  void end_change(Reach reach = Reach::job);
   /// From now on end_change() does not wait for the all-gathers of resident units, and each unit
   /// waits when it is called. That is safe only if the program reads parameters in no other way.
   void gather_lazily() { gathers_lazily_ = true; }
@@ -106,7 +106,9 @@ class Weights {
   void shard_flat(Index index, at::Tensor& scratch);
   /// Call it once `shard` has changed.
   static void repack(const Memory& memory);
-  void unpack_gathered(const Memory& memory, const Buffer& unit) const;
+  void unpack_gathered(Index flat, const Buffer& unit) const;
+  /// A unit's experts may be resident while the rest of it is sharded.
+  std::vector<Index> sharded_flats(Index unit) const;
   void serve(const std::string& actor_name);
   void await_all_gathers();
   void bind(Index index);

@@ -55,15 +55,37 @@ std::optional<ShardSpec> LinearImpl::shard_spec_of(const std::string& parameter)
   return ShardSpec{is_first ? 0 : 1, options_.parts, options_.head_width};
 }
 
+bool LinearImpl::take_style(const std::string& style) {
+  const bool by_columns =
+      style == "colwise" || style == "packed_colwise" || style == "colwise_gather_output";
+  if (!by_columns && style != "rowwise" && style != "rowwise_split_input") return false;
+  options_.split = by_columns ? Split::columns : Split::rows;
+  is_whole_outside_ = style == "colwise_gather_output" || style == "rowwise_split_input";
+  if (is_whole_outside_) options_.parts = options_.head_width = 1;
+  if (style == "packed_colwise" && options_.parts == 1) options_.parts = 2;
+  return !by_columns || whole_shape_[options_.transposed ? 1 : 0] % options_.parts == 0;
+}
+
 at::Tensor LinearImpl::forward(const at::Tensor& input) {
-  if (options_.split == Split::columns) return forward_with({}, input).front();
   const EnginePointer engine = engine_.lock();
+  const bool converts = is_whole_outside_ && is_split(engine);
+  if (options_.split == Split::columns) {
+    const at::Tensor share = forward_with({}, input).front();
+    return converts ? join_split(engine->tensor_ranks(), share, -1) : share;
+  }
   expect_usable(engine, weight, whole_shape_);
   if (options_.split == Split::none || !is_split(engine)) {
     return detail::multiply(engine, input, {{weight, bias, options_.transposed}}, false).front();
   }
+  at::Tensor share = input;
+  if (converts) {
+    const World& ranks = engine->tensor_ranks();
+    const detail::Range own =
+        detail::TensorPlace{ranks.rank(), ranks.size()}.share_of(input.size(-1));
+    share = detail::sum_gradients(engine, input).narrow(-1, own.begin, own.count);
+  }
   const at::Tensor sum = detail::sum_terms(
-      engine, detail::multiply(engine, input, {{weight, {}, options_.transposed}}, false).front());
+      engine, detail::multiply(engine, share, {{weight, {}, options_.transposed}}, false).front());
   return bias.defined() ? sum + bias : sum;
 }
 

@@ -13,12 +13,23 @@ namespace {
 using torch::autograd::AutogradContext;
 using torch::autograd::variable_list;
 
+// LibTorch refuses it if the user has capped its instructions, as by ONEDNN_MAX_CPU_ISA.
+[[maybe_unused]] bool can_use_onednn() {
+  const at::Tensor zeros = at::zeros({2, 2}, at::kFloat);
+  try {
+    multiply_by_onednn(at::empty_like(zeros), zeros, zeros, /*adds=*/false);
+  } catch (const c10::Error&) {
+    return false;
+  }
+  return true;
+}
+
 // LibTorch leaves fp32 products to MKL, which uses AVX-512 only on Intel's processors. On AMD's,
 // oneDNN is twice as fast. It compiles a kernel for each shape, which small ones do not repay.
 bool suits_onednn(const at::Tensor& left, const at::Tensor& right) {
 #ifdef __x86_64__
   static const bool is_faster =
-      __builtin_cpu_is("amd") && __builtin_cpu_supports("avx512f") && at::hasMKLDNN();
+      __builtin_cpu_is("amd") && __builtin_cpu_supports("avx512f") && can_use_onednn();
 #else
   constexpr bool is_faster = false;
 #endif

@@ -44,6 +44,8 @@ class PoolAllocator final : public c10::Allocator {
     return {data, data, &release, c10::kCPU};
   }
 
+  void trim() { arena_.trim(); }
+
   c10::DeleterFnPtr raw_deleter() const override { return &release; }
 
   void copy_data(void* to, const void* from, std::size_t bytes) const override {
@@ -76,6 +78,10 @@ detail::PooledAllocations::PooledAllocations() {
 }
 
 detail::PooledAllocations::~PooledAllocations() { --open_scopes; }
+
+void detail::PooledAllocations::give_back() {
+  if (!pools_always) PoolAllocator::installed().trim();
+}
 
 std::int64_t detail::PooledAllocations::balance() { return balance_bytes; }
 

@@ -18,6 +18,8 @@ class PooledAllocations {
 
   /// The bytes that this thread has taken from the pool, less those that it has given back.
   static std::int64_t balance();
+  /// Returns what the pool keeps to the system, unless the program has asked for the pool.
+  static void give_back();
 };
 
 /// It rises and falls with the tensors that are alive. On a CPU, only with the pooled ones.

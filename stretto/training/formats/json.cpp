@@ -132,6 +132,15 @@ std::optional<std::vector<std::int64_t>> JsonObject::integers(const std::string&
   return value->get<std::vector<std::int64_t>>();
 }
 
+std::optional<std::vector<std::string>> JsonObject::strings(const std::string& key) const {
+  const SortedJson* value = node_->find(key);
+  if (value == nullptr) return std::nullopt;
+  if (!value->is_array() || !std::ranges::all_of(*value, &SortedJson::is_string)) {
+    refuse_key(key, "it must be a list of strings");
+  }
+  return value->get<std::vector<std::string>>();
+}
+
 std::optional<JsonObject> JsonObject::object(const std::string& key) const {
   const SortedJson* value = node_->find(key);
   if (value == nullptr) return std::nullopt;

@@ -33,6 +33,7 @@ class JsonObject {
   std::optional<double> number(const std::string& key) const;
   std::optional<std::string> string(const std::string& key) const;
   std::optional<std::vector<std::int64_t>> integers(const std::string& key) const;
+  std::optional<std::vector<std::string>> strings(const std::string& key) const;
   std::optional<JsonObject> object(const std::string& key) const;
 
   /// A copy in which `key` has that value.

@@ -1,6 +1,8 @@
 """Automatic sharding, and narrow wires."""
 
+import gc
 import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -73,6 +75,33 @@ def test_it_recomputes_only_as_much_as_the_budget_forces():
         assert [step(*trained) for _ in range(3)] == [8, runs, runs]
 
 
+def test_a_unit_that_is_recomputed_draws_the_same_from_its_own_generator():
+    class Masked(nn.Linear):
+        def __init__(self):
+            super().__init__(12, 12)
+            self.random = torch.Generator()
+
+        def forward(self, x):
+            return (super().forward(x) * torch.rand(12, generator=self.random)).tanh()
+
+    accumulate(
+        Twins(lambda: nn.Sequential(Masked(), Masked()), sharding="auto", memory=ROOMY)
+    ).check()
+
+
+def test_the_memory_of_activations_goes_with_the_engine():
+    def resident_mebibytes():
+        return int(Path("/proc/self/statm").read_text().split()[1]) / 256
+
+    model = nn.Sequential(Counted(32, 32), Counted(32, 32))
+    stretto.wrap(model)
+    model(torch.ones(1, 32)).sum().backward()
+    before = resident_mebibytes()
+    del model
+    gc.collect()
+    assert resident_mebibytes() < before - 100
+
+
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_it_leaves_the_programs_own_checkpointing_alone(reentrant):
     class Checkpointed(nn.Sequential):
@@ -92,7 +121,7 @@ def test_it_leaves_the_programs_own_checkpointing_alone(reentrant):
     [
         ({"memory": 2**30}, 'needs sharding="auto"'),
         ({"sharding": "auto", "memory": "8GB"}, "must be a number of bytes"),
-        ({"sharding": "auto", "memory": 0}, "must be a number of bytes"),
+        ({"sharding": "auto", "memory": 80}, "must be a number of bytes"),
         ({"wire": "fp16"}, "one of fp32, bf16, int8"),
     ],
 )

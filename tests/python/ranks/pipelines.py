@@ -59,15 +59,14 @@ def test_each_schedule_gives_the_weights_of_one_process(world, schedule, recompu
     assert both.model.training
 
 
-def test_a_rank_keeps_its_own_stage_of_a_model_on_the_meta_device(world):
+def test_one_rank_reads_all_stages_of_a_model_on_the_meta_device(world):
     states = []
     for pipeline in (None, world.size):
         with torch.device("meta"):
             model = nn.Sequential(*(nn.Linear(2, 2) for _ in range(world.size)))
         states.append(stretto.wrap(model, sgd(model), pipeline=pipeline, seed=0).state_dict())
     expect_same_bits(*states)
-    assert [not each.weight.is_meta for each in model] == [
-        n == world.rank for n in range(world.size)
-    ]
+    if world.rank == 0:
+        expect_same_bits({key: x.clone() for key, x in model.state_dict().items()}, states[0])
     with pytest.raises(stretto.UsageError, match=r"engine\.run"):
         model(torch.ones(1, 2))
