@@ -43,3 +43,9 @@ def test_fine_tuning_leaves_a_folder_that_transformers_loads(losses_of, tmp_path
     tuned = AutoModelForCausalLM.from_pretrained(tmp_path / "run/model")
     tokens = tokenizer(text.read_text(), return_tensors="pt").input_ids[0, :320].view(-1, 16)
     assert tuned(tokens, labels=tokens).loss < losses[0] - 1
+
+
+def test_a_split_model_learns_and_one_rank_saves_it(losses_of, tmp_path):
+    (loss,) = losses_of("split_model", "--pipeline=2", f"--out={tmp_path}")
+    tokens = torch.tensor([list(b"import transformers\nfrom torch import nn")])
+    assert max(loss, AutoModelForCausalLM.from_pretrained(tmp_path)(tokens, labels=tokens).loss) < 4

@@ -2,12 +2,13 @@
 
 import os
 import subprocess
+import sys
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
 from resume_support import Run
-from train_support import make_llama, read_lines
+from train_support import call, make_llama, read_lines
 
 DOUBLE = Path(__file__).resolve().parents[2] / "build/tests/gpu/double"
 LIBRARY = DOUBLE / "libgpu_double_torch.so"
@@ -21,6 +22,15 @@ def on_gpus(folder):
     folder.mkdir()
     variables = [f"LD_PRELOAD={LIBRARY}", f"GPU_DOUBLE_FOLDER={folder}"]
     return ["-n", 2, "--device", "cuda", *(word for each in variables for word in ("-x", each))]
+
+
+def test_the_axes_of_python_give_the_numbers_of_the_cpu(stretto, tmp_path):
+    axes = ["tensor", "expert", "pipeline", "context"]
+    words = [stretto, "run", "-n2", *on_gpus(tmp_path / "gpus")[4:], "--", sys.executable]
+    program = Path(__file__).parents[2] / "bench/gpu/axes_rank.py"
+    result = call(*words, Path(__file__).with_name("on_double.py"), program, "cuda", *axes)
+    assert result.returncode == 0, result.stderr
+    assert result.stdout.count("those of one process") == len(axes)
 
 
 def test_llama_gives_the_numbers_of_the_cpu_with_one_wait_a_step(stretto, setting, tmp_path):

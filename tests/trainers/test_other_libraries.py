@@ -30,6 +30,10 @@ def test_accelerates_own_scripts_pass():
     assert run(2, "accelerates_own.py").count("[rank 0] passed") == 4
 
 
+def test_lora_and_a_published_model_train_on_split_layouts():
+    assert run(2, "split_models.py", "distilbert/distilgpt2").count("[rank 0] passed") == 9
+
+
 def test_mistakes_are_named():
     assert "passed" in run(None, "mistakes.py")
 
