@@ -12,6 +12,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from _stretto.torch_internals import parameter_dict
+
 from ._errors import UsageError
 from ._hooks import Function, around_own_checkpoint, override, replaced, uncompiled
 from ._mesh import share_of, share_sizes
@@ -30,14 +32,17 @@ def check_context(stack: Stack, size: int, tensor: int) -> None:
     config = stack.transformer.config.get_text_config()
     others = set(getattr(config, "layer_types", None) or ()) - _OF_ATTENTION
     for name, module in stack.layers.named_modules(prefix=stack.name):
-        if others or isinstance(module, nn.Conv1d | nn.RNNBase):
-            raise UsageError(f"{name!r} mixes positions outside plain attention: {_INSTEAD}")
+        counts_positions = vars(module).get("attn_temperature_tuning")
+        if others or counts_positions or isinstance(module, nn.Conv1d | nn.RNNBase):
+            raise UsageError(f"{name!r} uses positions outside plain attention: {_INSTEAD}")
     if not stack.transformer.is_backend_compatible():
         raise UsageError(
             f"the attention in {stack.name!r} does not go through the AttentionInterface of "
             f"transformers: {_INSTEAD}"
         )
-    heads = config.num_attention_heads // tensor
+    heads = config.num_attention_heads
+    if (getattr(config, "num_key_value_heads", None) or heads) % tensor == 0:
+        heads //= tensor
     if heads % size != 0:
         fits = max(n for n in range(1, size) if heads % n == 0)
         raise UsageError(
@@ -144,20 +149,36 @@ class ContextParallel:
 
         if "position_ids" in kwargs:
             kwargs["position_ids"] = positions
-        with replaced(vars(module), num_key_value_groups=groups // copies):
+        # Such as attention sinks.
+        of_heads = {
+            name: each.chunk(ranks.size)[ranks.rank]
+            for name, each in module.named_parameters(recurse=False)
+            if each.shape == (queries.size(1),)
+        }
+        shares = {id(parameter_dict(module)[name]): each for name, each in of_heads.items()}
+        kwargs = {key: shares.get(id(each), each) for key, each in kwargs.items()}
+        with (
+            replaced(vars(module), num_key_value_groups=groups // copies),
+            replaced(parameter_dict(module), **of_heads),
+        ):
             mixed, _ = attend(module, *map(to_heads, (queries, keys, values)), *args, **kwargs)
         rows = ranks.all_to_all(mixed.transpose(0, 1).contiguous(), sizes, alike)
         return rows.unflatten(0, (ranks.size, -1)).permute(2, 1, 0, 3, 4).flatten(2, 3), None
 
     def _body(self, original: Function, /, *args: Any, **kwargs: Any) -> Any:
-        """A router's auxiliary loss is of whole sequences."""
+        """What the model has recorded in its layers, as for a router's loss, is made whole."""
         outputs = original(*args, **kwargs)
-        if not self._is_alone() and getattr(outputs, "router_logits", None):
-            samples, length, _ = outputs.last_hidden_state.shape
-            outputs.router_logits = tuple(
-                join_shares(self._ranks, each.view(samples, -1, each.size(-1)), length, 1).flatten(
-                    0, 1
-                )
-                for each in outputs.router_logits
-            )
+        if self._is_alone() or not hasattr(outputs, "last_hidden_state"):
+            return outputs
+        samples, length, _ = outputs.last_hidden_state.shape
+
+        def whole(each: Tensor) -> Tensor:
+            rows = each.reshape(samples, -1, each.size(-1))
+            if rows.size(1) < length:
+                rows = join_shares(self._ranks, rows, length, 1)
+            return rows if each.dim() == rows.dim() else rows.flatten(0, 1)
+
+        for key in "router_logits", "hidden_states":
+            if recorded := getattr(outputs, key, None):
+                setattr(outputs, key, tuple(map(whole, recorded)))
         return outputs

@@ -19,7 +19,7 @@ from ._nested import tensors_in
 from ._plan import Plan, TensorPlan, is_linear
 from ._shards import Shards, checksum
 from ._tensor_parallel import TensorParallel, multiply
-from ._transformer import Stack
+from ._transformer import Stack, prompt_method
 
 
 @dataclass
@@ -35,6 +35,11 @@ class ModelParallel:
         cls, model: nn.Module, plan: Plan | None, tensor: int, expert: int, context: int
     ) -> "ModelParallel":
         """It does not change the model."""
+        if prompt_method(model) == "PREFIX_TUNING" and tensor * context > 1:
+            raise UsageError(
+                "prefix tuning gives attention whole keys and values: use sharding in place of "
+                "tensor and context ranks"
+            )
         stack = Stack.of(model, "context ranks take") if context > 1 else None
         if stack is not None:
             check_context(stack, context, tensor)

@@ -74,7 +74,7 @@ class TensorPlan:
     @classmethod
     def read(cls, model: nn.Module, plan: Plan | None, size: int) -> "TensorPlan":
         made = cls(size, parents={c: m for m in model.modules() for c in m.children()})
-        styles = dict(_matches(model, plan))
+        styles = _without_cut_heads(model, dict(_matches(model, plan)), size)
         for name, style in styles.items():
             made._add(model, name, style, styles)
         made._split_ties(model)
@@ -98,8 +98,12 @@ class TensorPlan:
         if key in parameter_dict(parent):
             return self._add_parameter(name, parent, key, style)
         module = model.get_submodule(name)
-        if isinstance(module, nn.Embedding) and style in ("rowwise", "embedding_rowwise"):
-            return self._add_embedding(name, module)
+        holders = [each for each in module.modules() if list(each.parameters(recurse=False))]
+        embeddings = [each for each in holders if isinstance(each, nn.Embedding)]
+        if embeddings and embeddings == holders and style in ("rowwise", "embedding_rowwise"):
+            for each in embeddings:
+                self._add_embedding(name, each)
+            return None
         if style in _OTHERS[1:]:
             self.others[module] = style
             return None
@@ -125,27 +129,18 @@ class TensorPlan:
         parent: nn.Module,
         siblings: dict[nn.Module, str | None],
     ) -> Linear:
-        """Finds the parts of a fused layer, and checks that no head is cut."""
+        """Finds the parts of a fused layer."""
         if linear.by == "rows":
             return linear
         outputs = features_of(layer)[1]
-        width = getattr(parent, "head_dim", None) or getattr(parent, "head_size", None)
         planned = [each for each, style in siblings.items() if style in _LINEAR]
         if isinstance(part := getattr(parent, "split_size", None), int) and outputs % part == 0:
             linear = linear._replace(parts=outputs // part)
             self.others[parent] = "split_size"
-        elif len(planned) == 2 and width is None:
+        elif len(planned) == 2 and _head_width(parent) is None:
             # Only a gate and its values, side by side, are twice what the next layer takes.
             inputs = features_of(_layers_in(name, planned[1], "rowwise")[0])[0]
             linear = linear._replace(parts=2) if outputs == 2 * inputs else linear
-        if isinstance(width, int) and outputs // linear.parts % width == 0:
-            heads = outputs // linear.parts // width
-            if heads % self.size != 0:
-                fits = max(n for n in range(1, self.size) if heads % n == 0)
-                raise UsageError(
-                    f"{self.size} tensor ranks cannot share the {heads} heads of {name!r}: use "
-                    f"tensor={fits}, and the other ranks for sharding or a pipeline"
-                )
         return linear
 
     def _add_linear(self, name: str, layer: nn.Module, linear: Linear) -> None:
@@ -163,9 +158,12 @@ class TensorPlan:
         self._split(name, embedding, "weight", Split(0))
 
     def _add_parameter(self, name: str, module: nn.Module, key: str, style: str) -> None:
-        """The module's own forward then computes with its share."""
+        """The module's own forward then computes with its share. Unless that has split layers too,
+        what it returns is this rank's term of a sum."""
         if style not in _LINEAR or _LINEAR[style].is_whole_outside:
             raise _cannot_split(name, parameter_dict(module)[key], style)
+        if not any(map(is_linear, module.modules())):
+            self.others[module] = "moe_tp_experts"
         dimensions, linear = parameter_dict(module)[key].dim(), _LINEAR[style]
         dimension = max(dimensions - (2 if linear.by == "columns" else 1), 0)
         self._split(name, module, key, Split(dimension, linear.parts))
@@ -214,6 +212,34 @@ def _matches(model: nn.Module, plan: Plan | None) -> Iterator[tuple[str, str]]:
                 f"the plan's {rule!r} matches no module: names look like {names[-1]!r}"
             )
         yield from ((name, style) for name in found)
+
+
+def _head_width(module: nn.Module) -> int | None:
+    width = getattr(module, "head_dim", None) or getattr(module, "head_size", None)
+    return width if isinstance(width, int) else None
+
+
+def _without_cut_heads(model: nn.Module, styles: dict[str, str], size: int) -> dict[str, str]:
+    """Where the ranks cannot share the heads, all compute the whole attention. Its projections are
+    split all the same."""
+    whole = set()
+    for name, style in styles.items():
+        path, _, key = name.rpartition(".")
+        parent = model.get_submodule(path)
+        width = _head_width(parent)
+        if style != "colwise" or width is None or key in parameter_dict(parent):
+            continue
+        outputs = features_of(_layers_in(name, parent.get_submodule(key), style)[0])[1]
+        heads = getattr(getattr(parent, "config", None), "num_attention_heads", size)
+        if heads % size != 0 or (outputs % width == 0 and outputs // width % size != 0):
+            whole.add(path)
+    outside = {"colwise": "colwise_gather_output", "rowwise": "rowwise_split_input"}
+    parameters = dict(model.named_parameters())
+    return styles | {
+        name: "replicate" if name in parameters else outside.get(style, "replicate")
+        for name, style in styles.items()
+        if name.rpartition(".")[0] in whole
+    }
 
 
 def _layers_in(name: str, module: nn.Module, style: str) -> list[nn.Module]:

@@ -223,6 +223,11 @@ class Stages:
         outputs = original(*args, **kwargs)
         if (current := self._pass) is None:
             return outputs
+        if getattr(outputs, "hidden_states", None) or getattr(outputs, "attentions", None):
+            raise UsageError(
+                "a stage has only its own layers' hidden states and attentions: turn their output "
+                "off, or use sharding, tensor or context ranks"
+            )
         current.logits += getattr(outputs, "router_logits", None) or ()
         if not current.is_last:
             raise _EndOfStage

@@ -6,6 +6,7 @@ is resting, and so stands for the whole one, its module runs as it always did.
 
 import weakref
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -148,8 +149,9 @@ class TensorParallel:
 
     def _on_shares(self, module: nn.Module, original: Function, *args: Any, **kwargs: Any) -> Any:
         """Its parameters are whole, and meet this rank's heads, as a norm's gain does."""
-        own = dict(module.named_parameters(recurse=False))
-        with replaced(parameter_dict(module), **map_tensors(own, self._sum_gradients)):
+        with ExitStack() as changes:
+            for holder in map(parameter_dict, module.modules()):
+                changes.enter_context(replaced(holder, **map_tensors(holder, self._sum_gradients)))
             return original(*args, **kwargs)
 
     def _share_rotary_key(self, module: nn.Module, original: Function, input: Tensor) -> Tensor:

@@ -21,6 +21,12 @@ def transformer_in(model: nn.Module) -> Any:
     return next(filter(is_model_of_transformers, model.modules()), None)
 
 
+def prompt_method(model: nn.Module) -> str | None:
+    """The method by which a model of PEFT's adds tokens of its own, if it does."""
+    config = getattr(model, "active_peft_config", None)
+    return config.peft_type.value if config is not None and config.is_prompt_learning else None
+
+
 @dataclass(frozen=True)
 class Stack:
     """A model's layers, each of which takes what the one before returns."""
@@ -71,8 +77,10 @@ def arguments_for(
         arguments["use_cache"] = False
     key = "shift_labels" if "shift_labels" in arguments else "labels"
     targets = arguments[key]
+    # After a prompt of PEFT's, the first label counts too.
     is_causal = (
         transformer is not None
+        and prompt_method(model) in (None, "PREFIX_TUNING")
         and transformer.can_generate()
         and not transformer.config.is_encoder_decoder
     )

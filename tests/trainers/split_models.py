@@ -1,6 +1,8 @@
 """Run on 2 ranks: LoRA and a published model on split layouts, with the newest transformers."""
 
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import peft
@@ -10,14 +12,22 @@ import transformers
 import stretto
 
 sys.path.append(str(Path(__file__).parents[1] / "python/ranks"))
-from families import Models, build, mean_loss
+from families import Models, build, mean_loss, microbatches
 
 PLANS = {"gpt2": {"attn.c_attn": "colwise", "mlp.c_fc": "colwise", "c_proj": "rowwise"}}
 PROSE = (Path(__file__).parents[2] / "apps/settings/demo_text.txt").read_text()
 
 
 def with_lora():
-    config = peft.LoraConfig(r=3, target_modules="all-linear", init_lora_weights=False)
+    whole = ["q_norm", "embed_tokens"]
+    config = peft.LoraConfig(
+        r=3, target_modules="all-linear", init_lora_weights=False, modules_to_save=whole
+    )
+    return peft.get_peft_model(build("qwen3"), config)
+
+
+def with_prompt():
+    config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
     return peft.get_peft_model(build("qwen3"), config)
 
 
@@ -32,6 +42,22 @@ def own_mebibytes():
     return int(status.partition("RssAnon:")[2].split()[0]) / 1024
 
 
+def peak_during(work):
+    """The most of its own memory that the process has had meanwhile, sampled each millisecond."""
+    with ThreadPoolExecutor(1) as pool:
+        done, peak = threading.Event(), [0]
+
+        def sample():
+            while not done.wait(0.001):
+                peak[0] = max(peak[0], own_mebibytes())
+
+        pool.submit(sample)
+        try:
+            return work(), peak[0]
+        finally:
+            done.set()
+
+
 def published(name, axis):
     def load():
         return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float)
@@ -41,11 +67,12 @@ def published(name, axis):
         [{"input_ids": row, "labels": row} for row in step.split(1)]
         for step in ids[0, :96].view(3, 2, 16)
     ]
-    model, before = load(), own_mebibytes()
+    before, model = own_mebibytes(), load()
     whole = sum(each.nbytes for each in model.parameters()) / 2**20
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
-    engine = stretto.wrap(model, optimizer, plan=PLANS.get(model.config.model_type), **{axis: 2})
-    held, losses = own_mebibytes() - before, []
+    plan = PLANS.get(model.config.model_type)
+    engine, peak = peak_during(lambda: stretto.wrap(model, optimizer, plan=plan, **{axis: 2}))
+    held, losses = peak - before, []
     for batch in batches:
         engine.run(batch)
         optimizer.step()
@@ -65,7 +92,8 @@ def published(name, axis):
 
 for axis in "tensor", "pipeline", "context":
     Models(with_lora, **{axis: 2}).run().check()
-    print("passed LoRA on", axis)
+    Models(with_prompt, **{axis: 2}).run(batches=lambda step: microbatches(step)[:1]).check()
+    print("passed PEFT on", axis)
 for axis in "tensor", "pipeline", "context", "expert":
     Models(checkpointing_itself, **{axis: 2}).run().check()
     print("passed checkpointing on", axis)

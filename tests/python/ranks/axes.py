@@ -180,6 +180,28 @@ def test_tensor_ranks_drop_out_alike(world):
     assert losses[0] == losses[1]
 
 
+@pytest.mark.parametrize(
+    ("family", "heads", "groups"), [("llama", 4, 1), ("qwen3", 3, 3), ("gpt_neox", 1, 1)]
+)
+def test_heads_need_not_divide_among_tensor_ranks(family, heads, groups):
+    sizes = {"num_attention_heads": heads, "num_key_value_heads": groups}
+    Models(lambda: build(family, **sizes), tensor=2).run().check()
+
+
+def test_stacks_that_a_plan_splits_without_a_sum_get_one():
+    sizes = {"num_local_experts": 2, "intermediate_size": 48, "intermediate_size_mlp": 48}
+    Models(lambda: build("llama4_text", head_dim=8, **sizes), tensor=2).run().check()
+
+
+def test_context_ranks_share_attention_sinks_and_return_whole_hidden_states():
+    sizes = {"num_local_experts": 2, "num_experts_per_tok": 1, "intermediate_size": 48}
+    both = Models(lambda: build("gpt_oss", head_dim=8, **sizes), context=2).run()
+    both.check()
+    ids = microbatches(0)[0]["input_ids"]
+    states = [x(ids, output_hidden_states=True).hidden_states for x in (both.model, both.twin)]
+    torch.testing.assert_close(*states, rtol=1e-4, atol=1e-4)
+
+
 def test_a_users_plan_splits_a_fused_layer():
     plan = {"attn.c_attn": "colwise", "mlp.c_fc": "colwise", "h.*.*.c_proj": "rowwise"}
     rates = dict.fromkeys(["attn_pdrop", "embd_pdrop", "resid_pdrop"], 0)
@@ -205,12 +227,6 @@ def test_a_plan_splits_any_module_and_run_takes_pairs():
 @pytest.mark.parametrize(
     ("family", "changes", "options", "cause"),
     [
-        (
-            "llama",
-            {"num_key_value_heads": 1},
-            {"tensor": 2},
-            r"1 heads of '\S+k_proj': use tensor=1",
-        ),
         ("llama", {}, {"tensor": 2, "plan": {"nowhere": "colwise"}}, "'nowhere' matches no module"),
         ("llama", {}, {"tensor": 2, "plan": {"q_proj": "sideways"}}, "has the style 'sideways'"),
         ("llama", {}, {"tensor": 2, "plan": {"mlp": "colwise"}}, "cannot be split as colwise"),
@@ -229,7 +245,7 @@ def test_a_plan_splits_any_module_and_run_takes_pairs():
             "lfm2",
             {"layer_types": ["conv"] * 4},
             {"context": 2},
-            "mixes positions outside plain attention",
+            "uses positions outside plain attention",
         ),
     ],
 )
