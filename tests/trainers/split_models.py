@@ -1,8 +1,6 @@
 """Run on 2 ranks: LoRA and a published model on split layouts, with the newest transformers."""
 
 import sys
-import threading
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import peft
@@ -37,27 +35,6 @@ def checkpointing_itself():
     return model
 
 
-def own_mebibytes():
-    status = Path("/proc/self/status").read_text()
-    return int(status.partition("RssAnon:")[2].split()[0]) / 1024
-
-
-def peak_during(work):
-    """The most of its own memory that the process has had meanwhile, sampled each millisecond."""
-    with ThreadPoolExecutor(1) as pool:
-        done, peak = threading.Event(), [0]
-
-        def sample():
-            while not done.wait(0.001):
-                peak[0] = max(peak[0], own_mebibytes())
-
-        pool.submit(sample)
-        try:
-            return work(), peak[0]
-        finally:
-            done.set()
-
-
 def published(name, axis):
     def load():
         return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float)
@@ -67,12 +44,10 @@ def published(name, axis):
         [{"input_ids": row, "labels": row} for row in step.split(1)]
         for step in ids[0, :96].view(3, 2, 16)
     ]
-    before, model = own_mebibytes(), load()
-    whole = sum(each.nbytes for each in model.parameters()) / 2**20
+    model, losses = load(), []
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
     plan = PLANS.get(model.config.model_type)
-    engine, peak = peak_during(lambda: stretto.wrap(model, optimizer, plan=plan, **{axis: 2}))
-    held, losses = peak - before, []
+    engine = stretto.wrap(model, optimizer, plan=plan, **{axis: 2})
     for batch in batches:
         engine.run(batch)
         optimizer.step()
@@ -86,7 +61,7 @@ def published(name, axis):
             optimizer.zero_grad()
             expected.append(loss.item())
         torch.testing.assert_close(losses, expected, rtol=1e-5, atol=0)
-    print(f"passed {name} on {axis} ranks: {held:.0f} of {whole:.0f} MiB; {losses}")
+    print(f"passed {name} on {axis} ranks: {losses}")
     engine.world.barrier()
 
 

@@ -185,6 +185,7 @@ TEST(SaveTiming, SnapshotsTakeLessThanAFiftiethOfTheTime) {
   const SaveTiming::Clock::time_point start;
   SaveTiming timing(start, 0, 0s, std::nullopt);
   EXPECT_TRUE(timing.is_snapshot_affordable());
+  for (int first = 0; first < 2; ++first) timing.ended_snapshot(0s, true);
   timing.began_snapshot();
   timing.stepped(start + 66s);
   EXPECT_FALSE(timing.is_snapshot_affordable());

@@ -3,6 +3,7 @@
 #include <atomic>
 
 #include <c10/core/CPUAllocator.h>
+#include <malloc.h>
 #include <pthread.h>
 
 #include "stretto/runtime/memory/arena.hpp"
@@ -29,6 +30,8 @@ class PoolAllocator final : public c10::Allocator {
       const auto unlock = [] { installed().arena_.mutex().unlock(); };
       pthread_atfork([] { installed().arena_.mutex().lock(); }, unlock, unlock);
       c10::SetCPUAllocator(made);
+      // What malloc has kept, as of a model that is in shards by now, would lie idle beside it.
+      malloc_trim(0);
       return made;
     }();
     return *allocator;

@@ -10,6 +10,9 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr double snapshot_overhead = 0.015;
+// The first snapshot in each of the two buffers also pays for its pages.
+constexpr double first_overhead = 0.05;
+constexpr int first_snapshots = 2;
 constexpr Seconds pause_without_room = 60s;
 // Until a checkpoint has been timed, a rank is taken to write this fast to a busy file server.
 constexpr double assumed_bytes_per_second = 50e6;
@@ -49,7 +52,8 @@ void SaveTiming::began_snapshot() {
 }
 
 void SaveTiming::ended_snapshot(Seconds took, bool was_kept) {
-  snapshot_pause_ = was_kept ? took / snapshot_overhead : pause_without_room;
+  const double overhead = snapshots_++ < first_snapshots ? first_overhead : snapshot_overhead;
+  snapshot_pause_ = was_kept ? took / overhead : pause_without_room;
 }
 
 bool SaveTiming::is_checkpoint_due() const {

@@ -31,7 +31,7 @@ class SaveTiming {
   Seconds unsaved() const { return now_ - last_saved_; }
   bool is_checkpoint_due() const;
   /// Whether the last snapshot's duration, background work included, is at most 1.5% of the time
-  /// since it began.
+  /// since it began, or 5% for the first two.
   bool is_snapshot_affordable() const;
   /// Whether another step and a save after it might pass the deadline.
   bool must_stop() const;
@@ -45,6 +45,7 @@ class SaveTiming {
   Clock::time_point last_checkpoint_;
   Clock::time_point last_saved_;
   Clock::time_point last_snapshot_;
+  std::int64_t snapshots_ = 0;
   bool has_failed_ = false;
   Seconds longest_step_{};
   std::optional<Seconds> checkpoint_took_;
