@@ -24,14 +24,14 @@ def contests() -> dict[str, Contest]:
     sent = partial(mebibytes_sent, work=replace(MEDIUM, layers=4))
     return {
         "planned-tensor": step_contest(
-            "a step of a medium Llama on 8 samples, under wrap and under its own tensor parallelism",
+            "a step of a medium Llama on 8 samples, under wrap and its own tensor parallelism",
             MEDIUM_8,
             tensor,
             [Target("llama-tensor", "llama-own-tensor", at_most=0.85)],
             SETTINGS,
         ),
         "experts": Contest(
-            "what a host sends in a step of a Mixtral of 4 medium layers, on 2 samples of 128 per rank",
+            "what a host sends in a step of a Mixtral of 4 medium layers, on 256 tokens a rank",
             "MiB",
             {name: afresh(sent, Peer(name)) for name in ("mixtral-fsdp", "mixtral-expert")},
             [Target("mixtral-expert", "mixtral-fsdp", at_most=0.25)],

@@ -112,7 +112,7 @@ def seconds_to_recover(trainer: Trainer) -> float:
 
 
 def time_in_medians(trainer: Trainer) -> float:
-    """Of a run that is never paused. Its median step has no snapshot, and drifts as the others do."""
+    """Of a run that is never paused. Its median step has no snapshot, and drifts with the rest."""
     first, last = 20, 140
     with running(trainer, MEDIUM) as run:
         run.wait_for(first, poll_seconds=0.01)
@@ -194,8 +194,7 @@ def contests(flags: list[str]) -> dict[str, Contest]:
             MEDIUM,
             sharded | {"fsdp-avx2": ours("-xONEDNN_MAX_CPU_ISA=AVX2")},
             [Target("fsdp", "fsdp2", 1 / 1.5), Target("fsdp", "floor", 0.95), transport, *always],
-            DATA_PARALLEL
-            + " fsdp-avx2 leaves its products to MKL, as the peers do, which on AMD's CPUs is slower.",
+            DATA_PARALLEL + " fsdp-avx2 leaves its products to MKL, as the peers do.",
         ),
         "slow-link": step_contest(
             "a step of the medium model on 4 samples per rank, over a link of 2 Gbit/s",

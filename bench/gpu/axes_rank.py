@@ -62,7 +62,7 @@ def build(axis: str) -> Any:
     config = transformers.AutoConfig.for_model(
         "llama", vocab_size=VOCABULARY, num_attention_heads=4, **sizes
     )
-    return transformers.AutoModelForCausalLM.from_config(config)  # type: ignore[no-untyped-call]
+    return transformers.AutoModelForCausalLM.from_config(config)
 
 
 def main() -> None:

@@ -68,7 +68,7 @@ def compile_layers(layers: nn.ModuleList, setup: Setup) -> Loss:
 
 def own_microbatches(batch: Tensor, setup: Setup) -> tuple[Tensor, ...]:
     rows = batch.chunk(distributed.get_world_size())[distributed.get_rank()]
-    return rows.split(setup.micro_batch or len(rows))  # type: ignore[no-untyped-call, no-any-return]
+    return rows.split(setup.micro_batch or len(rows))  # type: ignore[no-any-return]
 
 
 def data_parallel(

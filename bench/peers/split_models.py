@@ -38,7 +38,7 @@ def build(flags: argparse.Namespace) -> Any:
         use_cache=False,
     )
     torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(config)  # type: ignore[no-untyped-call]
+    model = transformers.AutoModelForCausalLM.from_config(config)
     if flags.peer in LAYOUTS:
         return model
     folder = flags.out / f"start-{os.environ['RANK']}"

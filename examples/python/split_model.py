@@ -21,7 +21,7 @@ flags = parser.parse_args()
 torch.manual_seed(0)
 sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 4}
 config = transformers.AutoConfig.for_model("llama", vocab_size=256, num_attention_heads=4, **sizes)
-model = transformers.AutoModelForCausalLM.from_config(config)  # type: ignore[no-untyped-call]
+model = transformers.AutoModelForCausalLM.from_config(config)
 optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
 tokens = torch.tensor(list(Path(__file__).read_bytes())).unfold(0, 32, 8)
 engine = stretto.wrap(model, optimizer, tensor=flags.tensor, pipeline=flags.pipeline)

@@ -69,7 +69,7 @@ class Engine:
 
     @property
     def data_ranks(self) -> World:
-        """The ranks that have other samples: all, unless stages, tensor or context ranks share them."""
+        """The ranks with other samples: all, unless stages, tensor or context ranks share them."""
         return self._layout.shards.mesh.samples
 
     @property

@@ -14,7 +14,8 @@ from torch.optim import Optimizer
 
 from _stretto.torch_internals import copy_without_hooks
 
-from ._shards import Shards, Slot
+from ._shards import Shards
+from ._slot import Slot
 
 
 class Matrix(NamedTuple):

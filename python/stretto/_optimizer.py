@@ -21,7 +21,8 @@ from ._muon import Matrix, step_muon
 from ._optimizer_check import is_pytorchs, state_after_steps, takes_pieces
 from ._parameters import slot_of
 from ._sharded_tensor import ShardedTensor, plain
-from ._shards import Shards, Slot
+from ._shards import Shards
+from ._slot import Slot
 from ._world import World
 
 _MEMBERS = ("params", "param_names")

@@ -19,7 +19,8 @@ from ._errors import UsageError
 from ._nested import map_tensors
 from ._optimizer import ShardedOptimizer, piece_in
 from ._sharded_tensor import ShardedTensor, plain
-from ._shards import Shards, Slot
+from ._shards import Shards
+from ._slot import Slot
 from ._world import World
 
 

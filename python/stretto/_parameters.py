@@ -30,7 +30,8 @@ from _stretto.torch_internals import (
 from ._errors import UsageError
 from ._hooks import uncompiled
 from ._sharded_tensor import ShardedTensor, plain
-from ._shards import Shards, Slot
+from ._shards import Shards
+from ._slot import Slot
 
 # By the id of the parameter, which must not keep its engine alive.
 _slots: weakref.WeakValueDictionary[int, Slot] = weakref.WeakValueDictionary()

@@ -140,7 +140,7 @@ class Pass:
         can_skip = at.done > 0 and sampler is not None and len(sampler) == len(loader)
         skipped = at.done - 1 if can_skip else 0
         with sampler.dealing(at, skipped) if sampler is not None else nullcontext():
-            batches = iter(loader)
+            batches: Iterator[Any] = iter(loader)
             if at.done == 0:
                 return chain(list(islice(batches, 1)), batches)
             deque(islice(batches, at.done - skipped), maxlen=0)

@@ -22,7 +22,8 @@ from _stretto.torch_internals import (
 )
 
 from ._errors import UsageError
-from ._shards import Placed, Slot, checksum
+from ._shards import checksum
+from ._slot import Placed, Slot
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 

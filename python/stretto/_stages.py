@@ -67,7 +67,8 @@ class _Pass:
         header, *rest = tensors
         index, *form = header.tolist()
         supply = iter(rest)
-        self.result = tuple(next(supply) if x else None for x in form) or next(supply, None)
+        entries = tuple(next(supply) if x else None for x in form)
+        self.result = entries if form else next(supply, None)
         self.logits = list(supply)
         return int(index)
 
@@ -91,7 +92,7 @@ class Stages:
     def build(self, world: _native.World, options: _native.Options) -> _native.Engine:
         stages = range(len(self._layers))
         first_names: dict[Tensor, str] = {}
-        ties = {}
+        ties: dict[str, str] = {}
         for stage in stages:
             own: dict[Tensor, str] = {}
             for name, module, is_whole in self._members(stage):

@@ -89,7 +89,7 @@ def make_model(folder: Path, **changes: object) -> PreTrainedModel:
 
 
 def make_llama(folder: Path, family: str = "llama", **changes: object) -> PreTrainedModel:
-    """Saves a Llama 3 or its like. Its heads have a rotation in each band, and "e" is its padding token."""
+    """Saves a Llama 3 or its like. Its heads have a rotation in each band, and "e" pads."""
     shape = {"vocab_size": 131, "hidden_size": 24, "intermediate_size": 37, "num_hidden_layers": 3}
     heads = {"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 6}
     band = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}

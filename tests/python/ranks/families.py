@@ -43,7 +43,7 @@ def build(family, **changes):
     settings = SIZES | (DENSE | MIXTURES).get(family, {}) | changes
     config = transformers.AutoConfig.for_model(family, **settings)
     model = transformers.AutoModelForCausalLM.from_config(config)
-    for name, parameter in model.named_parameters():
+    for parameter in model.parameters():
         if parameter.dim() == 1 and not parameter.is_meta:
             parameter.data += 0.1 * torch.randn_like(parameter)
     return model
