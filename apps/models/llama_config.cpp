@@ -126,8 +126,9 @@ std::vector<std::int64_t> read_windows(const JsonObject& json, const std::string
                                        std::int64_t layers) {
   std::vector<std::int64_t> windows(layers);
   if (family == "llama") return windows;
-  const bool is_on = (family == "mistral" || read_bool(json, "use_sliding_window", false)) &&
-                     (!json.contains("sliding_window") || json.is_set("sliding_window"));
+  const bool is_on =
+      (family == "mistral" || read_bool(json, "use_sliding_window", false)) &&
+      (!json.contains("sliding_window") || json.integer("sliding_window").has_value());
   const std::int64_t window = is_on ? read_extent(json, "sliding_window", 4096, INT32_MAX) : 0;
   const std::int64_t first =
       family == "mistral" ? 0 : json.integer("max_window_layers").value_or(28);
