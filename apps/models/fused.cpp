@@ -75,6 +75,7 @@ STRETTO_INLINE inline float sigmoid(float z) {
   constexpr float limit = 40;
   // Adding this leaves a whole number in the last bits.
   constexpr float rounder = 0x1.8p23F;
+  // NOLINTNEXTLINE(modernize-use-std-numbers): it is the part of ln 2 whose multiples are exact.
   constexpr float ln2_high = 0x1.62e4p-1F;
   constexpr auto ln2_low = static_cast<float>(std::numbers::ln2 - ln2_high);
   const float x = -std::min(std::max(z, -limit), limit);

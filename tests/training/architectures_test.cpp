@@ -22,6 +22,7 @@ constexpr Gpt2Config gpt2{.vocabulary = 11,
                           .residual_dropout = 0,
                           .tied = false};
 
+// NOLINTNEXTLINE(bugprone-throwing-static-initialization)
 const LlamaConfig llama{.vocabulary = 11,
                         .width = 12,
                         .layers = 2,
