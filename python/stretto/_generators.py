@@ -1,10 +1,18 @@
-"""The global generators of Python and, where it is in use, of NumPy."""
+"""The global generators of PyTorch, of Python and, where it is in use, of NumPy."""
 
 import random
 import sys
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
+
+import torch
+
+
+def torch_generators(device: torch.device) -> list[torch.Generator]:
+    """Those that a rank on this device draws from."""
+    on_gpu = [torch.cuda.default_generators[device.index]] if device.type == "cuda" else []
+    return [torch.default_generator, *on_gpu]
 
 
 def generator_states() -> dict[str, Any]:

@@ -55,6 +55,11 @@ def share_sizes(extent: int, size: int) -> list[int]:
     return [extent // size + (rank < extent % size) for rank in range(size)]
 
 
+def is_same_on_all(ranks: World, number: int) -> bool:
+    own = torch.tensor(number, device="cpu")
+    return bool((ranks.all_gather(own) == own).all())
+
+
 def gather_json(ranks: World, own: object) -> list[Any]:
     """Every rank's value."""
     text = bytearray(json.dumps(own).encode())

@@ -13,8 +13,9 @@ from _stretto.torch_internals import parameter_dict
 from ._context_parallel import ContextParallel, check_context
 from ._errors import UsageError
 from ._expert_parallel import find_experts, place_experts
+from ._generators import torch_generators
 from ._hooks import Function, override, uncompiled
-from ._mesh import Mesh
+from ._mesh import Mesh, is_same_on_all
 from ._nested import tensors_in
 from ._plan import Plan, TensorPlan, is_linear
 from ._shards import Shards, checksum
@@ -86,9 +87,9 @@ class ModelParallel:
 
 
 def _expect_same_inputs(mesh: Mesh, arguments: object) -> None:
-    own = torch.tensor(sum(map(checksum, tensors_in(arguments)[:1])), device="cpu")
+    own = sum(map(checksum, tensors_in(arguments)[:1]))
     for axis, ranks in ("tensor", mesh.tensor), ("context", mesh.context):
-        if (ranks.all_gather(own) != own).any():
+        if not is_same_on_all(ranks, own):
             raise UsageError(
                 f"{axis} ranks gave the model different inputs: share out the data over "
                 "engine.data_ranks, as in stretto.Sampler(..., world=engine.data_ranks)"
@@ -97,8 +98,5 @@ def _expect_same_inputs(mesh: Mesh, arguments: object) -> None:
 
 def _draw_alike(mesh: Mesh) -> None:
     """Tensor ranks must drop out the same elements of the activations that they all have."""
-    generators, device = [torch.default_generator], mesh.tensor.device
-    if device.type == "cuda":
-        generators.append(torch.cuda.default_generators[device.index])
-    for generator in generators:
+    for generator in torch_generators(mesh.tensor.device):
         generator.set_state(mesh.tensor.broadcast(generator.get_state()))

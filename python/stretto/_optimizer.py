@@ -17,6 +17,7 @@ from torch.optim import Optimizer
 from _stretto.torch_internals import without_step_hooks
 
 from ._errors import UsageError
+from ._generators import torch_generators
 from ._muon import Matrix, step_muon
 from ._optimizer_check import is_pytorchs, state_after_steps, takes_pieces
 from ._parameters import slot_of
@@ -186,12 +187,8 @@ class ShardedOptimizer:
     @contextmanager
     def _same_random_numbers(self) -> Iterator[None]:
         """An optimizer may add noise, so every rank draws what the first does."""
-        ranks, device = self._shards.ranks, self._device()
-        generators = [torch.default_generator]
-        if device.type == "cuda":
-            generators.append(torch.cuda.default_generators[device.index])
-        lent = []
-        for generator in generators:
+        ranks, lent = self._shards.ranks, []
+        for generator in torch_generators(self._device()):
             own = generator.get_state()
             if not own.equal(first := ranks.broadcast(own.clone())):
                 generator.set_state(first)

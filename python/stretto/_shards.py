@@ -12,7 +12,7 @@ import json
 import weakref
 import zlib
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -22,8 +22,8 @@ from _stretto import _native
 from _stretto.torch_internals import DATA, norm_of_each, without_torch_function
 
 from ._errors import UsageError
-from ._hooks import weakly
-from ._mesh import Mesh
+from ._hooks import replaced, weakly
+from ._mesh import Mesh, is_same_on_all
 from ._pieces import Slice, find_placements
 from ._slot import Placed, Slot
 from ._world import serve_before_leaving
@@ -183,13 +183,8 @@ class Shards:
             self._fetched = None
             self._native.keep_fetched(False)
 
-    @contextmanager
-    def running(self) -> Iterator[None]:
-        before, self.is_in_run = self.is_in_run, True
-        try:
-            yield
-        finally:
-            self.is_in_run = before
+    def running(self) -> AbstractContextManager[None]:
+        return replaced(vars(self), is_in_run=True)
 
     def expect_every_rank(self) -> None:
         """A rank that is out of work fails at once, since it cannot follow what comes next."""
@@ -310,20 +305,12 @@ class Shards:
         if not self._is_within_stage and set(kinds) != {"state"}:
             lines["stages"] = self.mesh.pipeline
         for name, ranks in lines.items():
-            if ranks.size == 1:
-                continue
-            own = torch.tensor(zlib.crc32(repr(subject).encode()), device="cpu")
-            if (ranks.all_gather(own) != own).any():
+            if ranks.size > 1 and not is_same_on_all(ranks, zlib.crc32(repr(subject).encode())):
                 raise UsageError(f"{what} differs between {name}: make the same write on all")
         return self._join(_WRITE, what, subject, settles="gradient" in kinds)
 
-    @contextmanager
-    def within_stage(self, is_so: bool = True) -> Iterator[None]:
-        before, self._is_within_stage = self._is_within_stage, is_so
-        try:
-            yield
-        finally:
-            self._is_within_stage = before
+    def within_stage(self, is_so: bool = True) -> AbstractContextManager[None]:
+        return replaced(vars(self), _is_within_stage=is_so)
 
     @contextmanager
     def changing(self, written: Sequence[Placed]) -> Iterator[None]:
