@@ -18,3 +18,5 @@
 #include "stretto/training/summary_writer.hpp"
 #include "stretto/training/token_batches.hpp"
 #include "stretto/training/trace.hpp"
+#include "stretto/training/publisher.hpp"
+#include "stretto/strategies/strategy.hpp"

@@ -39,6 +39,8 @@ struct Job {
   DeviceChoice device = DeviceChoice::cpu;
   /// Further words for `stretto run`. A simulation takes none.
   std::vector<std::string> flags = {};
+  std::vector<Rank> independent = {};
+  Duration stall_timeout = std::chrono::minutes(10);
 };
 
 struct Report {
@@ -51,6 +53,8 @@ struct Report {
   std::vector<std::string> faults;
   /// All that the launcher and the ranks printed.
   std::string output;
+  /// Of independent ranks, which `restarts` leaves out.
+  int restarts_alone = 0;
 };
 
 /// Runs a program, given with its arguments, as the job's ranks.
@@ -64,7 +68,11 @@ Report launch(const Job& job, const std::function<void(World&)>& body);
 /// A folder that starts empty, is the same in the test and its ranks, and goes when the test ends.
 std::filesystem::path folder();
 
-/// What a simulated rank has instead of a World. It has no tensors, so it takes its steps by hand.
+/// Calls `body` with the seeds from 0 to `count` - 1, until one fails the test. A failure names its
+/// seed. With STRETTO_SEED set, only that seed is run.
+void for_each_seed(std::uint64_t count, const std::function<void(std::uint64_t seed)>& body);
+
+/// What a rank has in place of a World, if it is a coroutine among its own actors.
 class SimulatedRank {
  public:
   virtual ~SimulatedRank() = default;
@@ -79,10 +87,15 @@ class SimulatedRank {
   virtual Future<> sleep(Duration delay) = 0;
 };
 
-/// Runs the coroutine `body` as each rank, under the real coordinator and agents, on one thread and
-/// in simulated time. A rank's actors live until every rank's `body` has returned. The same seed
-/// gives the same history.
+/// Runs `body` as each rank, with its engines, actors and checkpointer, under the real coordinator
+/// and agents. All are in this process, and take turns in simulated time, so the same seed gives the
+/// same history. A rank may wait only through Stretto. One that is killed is unwound by an Error.
+Report simulate(const Job& job, std::uint64_t seed, const std::function<void(World&)>& body);
+/// The same, for a coroutine. A rank's actors live until every rank's `body` has returned.
 Report simulate(const Job& job, std::uint64_t seed,
                 const std::function<Future<>(SimulatedRank&)>& body);
+
+/// For a rank's own thread, in a real job or a simulated one.
+void sleep_for(Duration delay);
 
 }  // namespace stretto::testing

@@ -15,6 +15,8 @@
 #include "stretto/launch/hosts/selection.hpp"
 #include "stretto/runtime/error.hpp"
 #include "stretto/transports/cuda/settings.hpp"
+#include <random>
+#include "stretto/launch/hosts/host_names.hpp"
 
 namespace stretto::detail::inline apps {
 namespace {
@@ -80,6 +82,15 @@ void plan_recovery(Job& job, const LaunchFlags& flags, std::vector<Host> offered
   if (const int ranks = count_ranks(job.hosts); job.min_ranks > ranks) {
     throw UsageError(
         fmt::format("--min-ranks is {}, and the job starts with only {}", job.min_ranks, ranks));
+  }
+  for (const std::string& list : flags.independent) {
+    for (const std::string_view rank : split_list(list, ',')) {
+      job.independent.insert(
+          parse_number(rank, 0, count_ranks(job.hosts) - 1, "a rank of --independent"));
+    }
+  }
+  if (!job.independent.empty() && job.min_ranks > 0) {
+    throw UsageError("--independent names ranks by number, so it cannot go with --min-ranks");
   }
   if (job.max_restarts > 0) job.offered = std::move(offered);
   job.snapshot_every = parse_snapshot_every(flags.snapshot_every);
@@ -183,7 +194,7 @@ Job make_job(const LaunchFlags& flags, Program program) {
     auto [name, value] = parse_variable(text);
     job.command.variables[name] = std::move(value);
   }
-  job.faults = parse_faults(flags.faults, job.hosts);
+  job.faults = parse_faults(flags.faults, job.hosts, given_seed().value_or(std::random_device()()));
   if (!job.is_local()) share_environment(job);
   job.threads = flags.threads > 0 ? flags.threads : inherited_threads(job.command);
   return job;

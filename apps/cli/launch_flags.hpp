@@ -36,6 +36,8 @@ struct LaunchFlags {
   std::string events_file;
   bool share_gpus = false;
   bool bind_numa = false;
+  /// Only `stretto run` takes it.
+  std::vector<std::string> independent;
 };
 
 struct Program {

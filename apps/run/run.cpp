@@ -16,6 +16,10 @@ namespace stretto::detail::inline apps {
 Action define_run(CLI::App& command) {
   auto flags = std::make_shared<LaunchFlags>();
   add_launch_flags(command, *flags);
+  command.add_option("--independent", flags->independent, "Ranks that fail and are restarted alone")
+      ->type_name("R,R,...")
+      ->allow_extra_args(false)
+      ->group("Launching");
   CLI::Option* const dashed = command.add_flag(
       "--local-rank", "Add --local-rank=N to each rank's arguments, for scripts that expect it");
   CLI::Option* const underscored =

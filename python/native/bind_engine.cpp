@@ -87,6 +87,11 @@ void bind_options(py::module_& module) {
                              .wire = wire,
                              .planned = detail::PlannedAxes{expert, context}};
       }))
+      .def("use_strategy",
+           [](EngineOptions& options, const World& world, const std::string& name) {
+             System& system = detail::WorldAccess::rank_context(world)->runtime().system();
+             options.strategy = system.find<StrategyMessages>(system.rank(), name);
+           })
       .def("take_stages", [](EngineOptions& options, const std::vector<double>& costs) {
         std::vector<int> sizes = detail::split_into_stages(costs, options.pipeline);
         options.pipeline.blocks_per_stage.clear();

@@ -44,6 +44,7 @@ struct Destroy {
 template <class T>
 using Held = std::unique_ptr<T, Destroy>;
 
+void bind_actors(py::module_& module);
 void bind_backend(py::module_& module);
 void bind_engine(py::module_& module);
 void bind_shards(py::module_& module);

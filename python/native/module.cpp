@@ -73,6 +73,10 @@ void bind_world(py::module_& module) {
       .def("size", &World::size)
       .def("local_rank", &World::local_rank)
       .def("device", &World::device)
+      .def("restarts", &World::restarts)
+      .def("independent", &World::independent)
+      .def("mark_step", &World::mark_step, Released())
+      .def("in_programs_order", &detail::WorldAccess::in_programs_order)
       .def("peak_buffer_bytes",
            [](const World& world) {
              const auto gpu = detail::gpu_facts(rank_context_of(world).runtime().device());
@@ -168,6 +172,7 @@ PYBIND11_MODULE(_native, module) {
   bind_world(module);
   bind_backend(module);
   bind_engine(module);
+  bind_actors(module);
   bind_checkpointer(module);
   bind_data_and_watching(module);
   module.def("pool_host_memory", &pool_host_memory);

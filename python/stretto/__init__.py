@@ -11,11 +11,15 @@ from types import ModuleType as _ModuleType
 from _stretto import backend as _backend
 from _stretto._built import VERSION as __version__
 
+from ._actors.actor import Actor, FlatExchange, Strategy
+from ._actors.futures import Future
+from ._actors.refs import ActorRef
 from ._checkpointer import Checkpointer
 from ._engine import Engine, StepResult
 from ._errors import Error, PeerError, TimeoutError, UsageError
 from ._libraries import engine_of
 from ._metrics import SummaryWriter, Trace
+from ._publishing import Publisher, Subscriber
 from ._sampler import Sampler
 from ._trainer import wrap_trainer
 from ._world import Pending, World, join, pool_host_memory
@@ -25,13 +29,20 @@ from ._wrap import wrap
 _backend.register()
 
 __all__ = [
+    "Actor",
+    "ActorRef",
     "Checkpointer",
     "Engine",
     "Error",
+    "FlatExchange",
+    "Future",
     "PeerError",
     "Pending",
+    "Publisher",
     "Sampler",
     "StepResult",
+    "Strategy",
+    "Subscriber",
     "SummaryWriter",
     "TimeoutError",
     "Trace",
@@ -48,6 +59,6 @@ __all__ = [
 
 def __getattr__(name: str) -> _ModuleType:
     """An adapter imports its library, so it is imported on first use."""
-    if name in ("accelerate", "deepspeed", "fairscale", "lightning"):
+    if name in ("accelerate", "deepspeed", "fairscale", "lightning", "testing"):
         return _import_module(f".{name}", __name__)
     raise AttributeError(f"module 'stretto' has no attribute {name!r}")

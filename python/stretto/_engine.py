@@ -210,6 +210,7 @@ class Engine:
         number = self._layout.optimizers.all.index(optimizer)
         result = self._last_step = StepResult(*self._native.step(number))
         self._layout.shards.forget_gradients_elsewhere()
+        self._layout.shards.changes += result.skipped  # A strategy may still have written.
         if not result.skipped or (before and before.step == result.step):
             return
         # fp16 expects such steps while it looks for its scale.

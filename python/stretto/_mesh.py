@@ -36,6 +36,7 @@ class Mesh:
             return data.subset(range(first, first + size))
 
         samples = data.subset(range(data.rank % context, data.size, context))
+        everyone = World(everyone._native.in_programs_order())
         return cls(everyone, data, pipeline, tensor, group(expert), group(context), samples)
 
     @property

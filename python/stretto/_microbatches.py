@@ -27,7 +27,8 @@ class Deal:
     def __init__(
         self, model: nn.Module, mesh: Mesh, microbatches: Microbatches, loss: LossFunction | None
     ) -> None:
-        if not isinstance(microbatches, Sequence):
+        is_indexed = all(hasattr(microbatches, each) for each in ("__len__", "__getitem__"))
+        if not is_indexed or (isinstance(microbatches, Mapping) and 0 not in microbatches):
             raise UsageError(f"give a list of microbatches, not a {type(microbatches).__name__}")
         self._model = model
         self._mesh = mesh

@@ -4,9 +4,9 @@ import functools
 import os
 import sys
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Literal, Protocol, SupportsFloat
+from typing import TYPE_CHECKING, Any, Literal, Protocol, SupportsFloat
 
 import torch
 from torch import Tensor
@@ -16,7 +16,12 @@ from _stretto.ending import at_exit, watch_main
 from _stretto.torch_internals import has_own_dispatch
 
 from . import _process_group
+from ._actors.futures import until_ready
 from ._errors import UsageError, choose
+
+if TYPE_CHECKING:
+    from ._actors.actor import Actor
+    from ._actors.refs import ActorRef
 
 Reduction = Literal["sum", "product", "min", "max", "average", "bit_and", "bit_or", "bit_xor"]
 Rows = Sequence[int]
@@ -35,6 +40,10 @@ class Pending:
     def wait(self) -> Tensor:
         """Returns the result, or raises the job's failure."""
         return self._native.wait()
+
+    def __await__(self) -> Generator[Any, None, Tensor]:
+        yield from until_ready(self._native)
+        return self.wait()
 
 
 class World:
@@ -65,6 +74,16 @@ class World:
         return self._native.device()
 
     @property
+    def restarts(self) -> int:
+        """How often this rank has been started again."""
+        return self._native.restarts()
+
+    @property
+    def independent(self) -> list[int]:
+        """The ranks of this World that `--independent` names."""
+        return self._native.independent()
+
+    @property
     def peak_gpu_bytes(self) -> int:
         """This rank's most in tensors, plus its most in Stretto's buffers, which PyTorch omits."""
         tensors = torch.cuda.max_memory_allocated(self.device) if self.device.type == "cuda" else 0
@@ -76,6 +95,24 @@ class World:
     def subset(self, ranks: Sequence[int]) -> "World":
         """The World of these ranks, numbered in the order given. Only they call it."""
         return World(self._native.subset(ranks))
+
+    def spawn(self, kind: type["Actor"], name: str, /, *arguments: Any, **keywords: Any) -> "ActorRef":
+        """Builds an actor from the arguments, and starts it on this rank under a name of its own."""
+        from ._actors.cell import spawn
+
+        return spawn(kind, name, arguments, keywords)
+
+    def find(self, name: str, rank: int | None = None) -> "ActorRef":
+        """The actor of that name on that rank, by default this one. It need not exist yet."""
+        from ._actors.refs import ActorRef
+
+        if rank is not None and rank not in range(self.size):
+            raise UsageError(f"there is no rank {rank} among {self.size}")
+        return ActorRef(self._native.members()[self.rank if rank is None else rank], name)
+
+    def mark_step(self, step: int) -> None:
+        """For a program without an engine: fires the faults that `--fault` aims at that step."""
+        self._native.mark_step(step)
 
     def all_reduce(self, tensor: Tensor, reduction: Reduction = "sum") -> Tensor:
         """Combines the ranks' tensors in place, and returns the tensor."""
@@ -235,6 +272,7 @@ _engines: weakref.WeakSet[Served] = weakref.WeakSet()
 _data_ranks: dict[tuple[int, ...], _native.World] = {}
 # These objects have threads that talk to other ranks, so they are closed before this rank leaves.
 close_before_leaving: weakref.WeakSet[Closable] = weakref.WeakSet()
+after_leaving: list[Callable[[], None]] = []
 
 
 def join(device: Literal["auto", "cpu", "cuda"] = "auto") -> World:
@@ -291,6 +329,8 @@ def _leave(
         if failure is None:
             _serve(follows=has_returned())
         world.leave()
+        for call in after_leaving:
+            call()
     except (Exception, KeyboardInterrupt) as error:
         # An exception here would leave the exit status at 0.
         print(f"stretto: {error or 'interrupted'}", file=sys.stderr, flush=True)

@@ -12,6 +12,8 @@ from _stretto import _native
 from _stretto.torch_internals import attributes_now, original_of_compiled
 
 from . import _meta
+from ._actors.actor import Strategy
+from ._actors.cell import start_strategy
 from ._engine import Engine
 from ._errors import UsageError, choose, whole_number
 from ._hooks import copy_without_additions, is_marked, override
@@ -56,6 +58,7 @@ def wrap(
     chunks: int = 2,
     stages: Sequence[int] = (),
     initialise: _meta.Initialise | None = None,
+    strategy: Strategy | None = None,
     world: World | None = None,
 ) -> Engine:
     """Shards a model and its optimizer over the ranks. Both are changed in place.
@@ -93,6 +96,7 @@ def wrap(
         stages: How many items or layers each stage has. By default, they are balanced.
         initialise: For a model on the meta device: fills one module's tensors. By default, they
             get the values that building the model on the CPU would have given them.
+        strategy: Exchanges the gradients and weights in a way of your own.
         world: The ranks. By default, those of `stretto.join()`.
     """
     model = original_of_compiled(model)
@@ -172,6 +176,8 @@ def wrap(
     own_dtypes = {name: each.dtype for name, each in given.items()}
     shapes = parallel.whole_shapes(model)
     writes = _meta.add_placeholders(model) if is_on_meta else {}
+    if strategy is not None:
+        options.use_strategy(world._native, start_strategy(strategy))
     if blocks is None:
         native = _native.Engine.of_module(world._native, proxies.of(model), options)
     else:

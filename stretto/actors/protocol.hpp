@@ -13,6 +13,8 @@
 #include "stretto/launch/job.hpp"
 #include "stretto/launch/rank_info.hpp"
 #include "stretto/runtime/actor_ref.hpp"
+#include <set>
+#include "stretto/transports/links/replaceable_peers.hpp"
 
 namespace stretto::detail::inline actors::control {
 
@@ -63,6 +65,21 @@ struct Frozen {
   Rank rank = 0;
 };
 
+struct RankAssignment {
+  Rank rank = 0;
+  Rank node = 0;
+  /// The command's own variables win over these.
+  std::map<std::string, std::string> variables;
+  /// When it ends, the agent asks for a successor.
+  bool is_independent = false;
+};
+
+/// Nothing is left of an independent rank's process. Answered with the next, if it is to have one.
+struct AskSuccessor {
+  Rank rank = 0;
+  using Reply = std::optional<RankAssignment>;
+};
+
 /// No process of the job is left on this host, and all their output has been printed.
 struct Idle {};
 
@@ -80,6 +97,15 @@ struct JoinReply {
   std::optional<std::int64_t> snapshot_every;
   /// For external ranks on several hosts: the coordinator's address on the network that joins them.
   std::string hub_address;
+  bool has_faults = false;
+  std::vector<Rank> independent;
+  /// For the ranks that have been replaced, the number of the present process on the data path.
+  std::map<Rank, Rank> processes;
+
+  Rank own_process() const {
+    const auto found = processes.find(position.rank);
+    return found == processes.end() ? position.rank : found->second;
+  }
 };
 
 /// Answered once every rank has sent it, if their profiles agree.
@@ -166,12 +192,6 @@ struct Output {
 
 // To an agent.
 
-struct RankAssignment {
-  Rank rank = 0;
-  Rank node = 0;
-  /// The command's own variables win over these.
-  std::map<std::string, std::string> variables;
-};
 
 struct Start {
   Command command;
@@ -188,6 +208,12 @@ struct Standby {};
 struct Stop {
   int signal = 0;
   Duration grace{};
+};
+
+/// Kills an independent rank, if that node is still its process.
+struct Kill {
+  Rank rank = 0;
+  Rank node = 0;
 };
 
 // To a rank.
@@ -207,11 +233,11 @@ struct Retired {
 struct Evict {};
 
 using ToCoordinator =
-    Messages<Beat, Interrupt, RegisterAgent, NotStarted, Exited, Frozen, Idle, Join, JobBarrier,
+    Messages<Beat, Interrupt, RegisterAgent, NotStarted, Exited, Frozen, AskSuccessor, Idle, Join, JobBarrier,
              Fail, Committed, AwaitStopSignal, Stopped, AgentExited, AgentStderr>;
 using ToAddressBook = Messages<Publish, Lookup>;
-using ToAgent = Messages<Start, Stop, Standby, Evict>;
-using ToRank = Messages<Abort, Retired, Beat, Evict>;
+using ToAgent = Messages<Start, Stop, Kill, Standby, Evict>;
+using ToRank = Messages<Abort, Succession, Retired, Beat, Evict>;
 
 /// How long a rank has to unwind once its job has failed. All must be gone within a second.
 constexpr Duration failure_grace = std::chrono::milliseconds(400);

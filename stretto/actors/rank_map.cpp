@@ -48,9 +48,18 @@ std::map<std::string, std::string> RankMap::variables(Rank rank, int threads) co
   return variables;
 }
 
+Rank RankMap::node_of_rank(Rank rank) const {
+  const auto replaced = processes_.find(rank);
+  return first_node_ + (replaced == processes_.end() ? rank : replaced->second);
+}
+
 std::optional<Rank> RankMap::rank_at(Rank node) const {
-  const Rank rank = node - node_of_rank(0);
-  return rank >= 0 && rank < size() ? std::optional(rank) : std::nullopt;
+  const Rank process = node - first_node_;
+  if (process >= 0 && process < size() && !processes_.contains(process)) return process;
+  for (const auto& [rank, own] : processes_) {
+    if (own == process) return rank;
+  }
+  return std::nullopt;
 }
 
 }  // namespace stretto::detail::inline actors

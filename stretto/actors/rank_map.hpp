@@ -1,5 +1,6 @@
 // Which host runs each rank, and each process's number among the nodes that exchange control
-// messages: the coordinator is 0, then come the agents, then the ranks of each generation.
+// messages: the coordinator is 0, then come the agents, then the ranks of each generation. An
+// independent rank that is restarted gets the next free number.
 #pragma once
 
 #include <map>
@@ -43,16 +44,21 @@ class RankMap {
   /// The number of each host's agent.
   const std::vector<int>& agents() const { return agents_; }
   /// How many node numbers the job has given out, those of earlier generations included.
-  int nodes() const { return first_node_ + size(); }
+  int nodes() const { return first_node_ + size() + replacements_; }
+  Rank first_node() const { return first_node_; }
   static Rank node_of_agent(int agent) { return 1 + agent; }
-  Rank node_of_rank(Rank rank) const { return first_node_ + rank; }
-  /// Nothing if that node is an agent, or a rank of another generation.
+  Rank node_of_rank(Rank rank) const;
+  /// Gives the rank a new node.
+  void replace(Rank rank) { processes_[rank] = size() + replacements_++; }
+  /// The nodes of the ranks that have been replaced, counted from first_node().
+  const std::map<Rank, Rank>& processes() const { return processes_; }
+  /// Nothing if that node is an agent, or a rank of another generation, or has been replaced.
   std::optional<Rank> rank_at(Rank node) const;
   static int agent_at(Rank node) { return node - 1; }
 
   auto wire_fields() {
-    auto& [hosts, agents, first_node, host_of, first_rank] = *this;
-    return std::tie(hosts, agents, first_node, host_of, first_rank);
+    auto& [hosts, agents, first_node, host_of, first_rank, processes, replacements] = *this;
+    return std::tie(hosts, agents, first_node, host_of, first_rank, processes, replacements);
   }
 
  private:
@@ -61,6 +67,8 @@ class RankMap {
   Rank first_node_ = 0;
   std::vector<int> host_of_;
   std::vector<Rank> first_rank_;
+  std::map<Rank, Rank> processes_;
+  int replacements_ = 0;
 };
 
 }  // namespace stretto::detail::inline actors

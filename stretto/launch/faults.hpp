@@ -1,16 +1,27 @@
 // The faults that `--fault` injects, and the points of a rank's program at which they fire.
 #pragma once
 
+#include <chrono>
 #include <cstdint>
 #include <optional>
 #include <string>
-#include <vector>
 
 #include "stretto/runtime/types.hpp"
 
 namespace stretto::detail::inline launch {
 
-enum class FaultPoint { step, checkpoint, snapshot };
+/// Each is reached with the number of a step, but `message` with a count of one actor's messages.
+enum class FaultPoint {
+  step,
+  forward,
+  backward,
+  gather,
+  reduction,
+  checkpoint,
+  snapshot,
+  recovery,
+  message
+};
 
 /// The effects of a fault that the code at the fault point must bring about itself.
 struct FaultEffects {
@@ -18,28 +29,53 @@ struct FaultEffects {
   bool disk_full = false;
 };
 
-enum class FaultKind { kill, freeze, exception, slow, nan, lose_host, cut_link, fill_disk };
+enum class FaultKind {
+  kill,
+  freeze,
+  exception,
+  slow,
+  nan,
+  lose_host,
+  cut_link,
+  fill_disk,
+  delay,
+  slow_link,
+  partition
+};
+
+/// One rank, or every rank of a host.
+struct FaultTarget {
+  std::optional<Rank> rank;
+  std::string host;
+};
 
 struct Fault {
   /// As the user wrote it.
   std::string spec;
   FaultKind kind = FaultKind::kill;
-  /// Without a rank, the fault is for the first rank of `host` to reach the point.
-  std::optional<Rank> rank;
-  std::string host;
+  /// On a host, the first rank to reach the point fires it.
+  FaultTarget target;
+  /// The other end of the links that it impairs. Without one, those to every other rank.
+  std::optional<FaultTarget> peer;
   FaultPoint point = FaultPoint::step;
+  std::string actor;
   std::int64_t step = 1;
-  /// For `slow`: how long each delay is, and how many steps in a row have one.
   Duration delay = std::chrono::seconds(1);
+  /// For `slow`: how many steps in a row have the delay.
   std::int64_t steps = 1;
+  /// Set if a number was drawn from a range.
+  std::optional<std::uint64_t> seed;
 
-  /// A save need not fall on the given step, so a fault inside a save fires in the first save at or
-  /// after that step.
+  bool impairs_links() const { return kind >= FaultKind::delay; }
+  /// Not every step has a save or a gather, so a fault inside one fires in the first from its step
+  /// on.
   bool is_due(FaultPoint reached, std::int64_t at) const {
     return reached == point && at >= step && (point != FaultPoint::step || at - step < steps);
   }
 };
 
 constexpr std::size_t max_faults = 4096;
+/// Holds the seed from which faults draw their numbers, and tests their histories.
+constexpr const char* seed_variable = "STRETTO_SEED";
 
 }  // namespace stretto::detail::inline launch

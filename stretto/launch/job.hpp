@@ -10,6 +10,7 @@
 
 #include "stretto/launch/faults.hpp"
 #include "stretto/runtime/types.hpp"
+#include <set>
 
 namespace stretto::detail::inline launch {
 
@@ -96,6 +97,8 @@ struct Job {
   std::optional<std::int64_t> snapshot_every = 0;
   /// The file that records failures, restarts and stops. Empty means none.
   std::filesystem::path events_file;
+  /// Each of these ranks fails and is restarted alone.
+  std::set<Rank> independent;
 
   /// Every host that may come to run ranks.
   const std::vector<Host>& pool() const { return offered.empty() ? hosts : offered; }

@@ -5,7 +5,7 @@ stretto_library(runtime
     mailbox/actor.cpp mailbox/actor_cell.cpp mailbox/outbox.cpp mailbox/registry.cpp
     mailbox/router.cpp mailbox/system.cpp
     memory/arena.cpp memory/buffer.cpp memory/host_device.cpp
-    support/error.cpp support/hash.cpp support/json_text.cpp support/text.cpp
-    support/timeline.cpp support/wire.cpp
+    support/error.cpp support/hash.cpp support/json_text.cpp support/portable.cpp
+    support/text.cpp support/timeline.cpp support/wire.cpp
   LINK Boost::headers nlohmann_json::nlohmann_json Threads::Threads)
 target_link_libraries(stretto_runtime PRIVATE stretto_xxhash)

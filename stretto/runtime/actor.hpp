@@ -38,6 +38,9 @@ namespace detail::inline runtime {
 class ActorCell;
 
 struct Handler {
+  /// As the type of an actor's last handler, it takes what the others do not.
+  static constexpr std::uint64_t any_type = 0;
+
   std::uint64_t type;
   /// Runs the actor's handler and answers the envelope. The future settles when both are done.
   Future<> (*call)(Actor& actor, Envelope& envelope, bool remote);
@@ -45,14 +48,15 @@ struct Handler {
 
 template <class A, class M>
 Future<> call_handler(Actor& actor, Envelope& envelope, bool remote) {
-  auto handle = [&] { return static_cast<A&>(actor).handle(unpack<M, M>(envelope.payload)); };
+  if (envelope.fault) std::rethrow_exception(envelope.fault);
+  auto handle = [&] { return static_cast<A&>(actor).handle(unpack_message<M>(envelope.payload)); };
   using Result = Yield<decltype(handle)>;
   if constexpr (Request<M>) {
     static_assert(std::is_same_v<Result, typename M::Reply>, "a handler returns its Reply");
     Promise<Result> result;
     result.fulfil_with(handle);
     return result.future().then([reply = envelope.reply, remote]<class... R>(R... value) {
-      if (reply) reply->fulfil({pack<M>(std::move(value), remote)...});
+      if (reply) reply->fulfil({pack_reply<M>(std::move(value), remote)...});
     });
   } else if constexpr (std::is_void_v<decltype(handle())>) {
     handle();
@@ -74,9 +78,20 @@ std::span<const Handler> handlers_of(Messages<Ms...> /*list*/) {
   return handlers;
 }
 
+/// A rank owns its actors. So a handle that would keep the rank alive, as a World does, reaches an
+/// actor as one that does not.
+template <class T>
+decltype(auto) for_actor(T&& argument) {
+  if constexpr (requires { unowned(argument); }) {
+    return unowned(argument);
+  } else {
+    return std::forward<T>(argument);
+  }
+}
+
 template <class A, class... Args>
 ActorInstance instance(Args&&... arguments) {
-  return {std::make_unique<A>(std::forward<Args>(arguments)...),
+  return {std::make_unique<A>(for_actor(std::forward<Args>(arguments))...),
           handlers_of<A>(typename A::Accepts{})};
 }
 
@@ -99,7 +114,8 @@ class Actor {
   /// A child has failed and is gone; its name is free to spawn again. Return true if that is dealt
   /// with. Otherwise this actor fails too, and at the top the whole rank does.
   virtual bool on_failure(const Failure& /*failure*/) { return false; }
-  /// Comes after the last message from that rank.
+  /// Comes after the last message from that rank, and before the first from a process that takes
+  /// its place.
   virtual void on_peer_lost(Rank /*peer*/, const std::string& /*reason*/) {}
 
   const Address& address() const;

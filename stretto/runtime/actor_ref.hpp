@@ -18,7 +18,8 @@ struct Address {
 
 /// The messages that an actor takes. A message is a plain struct. One that names a `Reply` type is
 /// a request. One with `static constexpr bool local_only = true` may hold anything, and cannot
-/// leave its rank.
+/// leave its rank. One with `static constexpr const char* method = "add"` is what Python's actors
+/// know as `add`, with its fields as the arguments.
 template <class... Ms>
 struct Messages {
   using Accepts = Messages;
@@ -33,6 +34,11 @@ constexpr bool is_listed(Messages<Ms...> /*list*/) {
 
 template <class A, class M>
 concept Takes = is_listed<M>(typename A::Accepts{});
+
+template <class A, class... Ms>
+constexpr bool takes_all(Messages<Ms...> /*list*/) {
+  return (Takes<A, Ms> && ...);
+}
 
 /// What an ActorRef sends through. Outbox implements it.
 class Port {
@@ -52,6 +58,12 @@ class ActorRef {
   ActorRef() = default;
   explicit ActorRef(std::shared_ptr<detail::Port> port) : port_(std::move(port)) {}
 
+  /// From that of any actor which takes all of A's messages.
+  template <class Other>
+    requires(detail::takes_all<Other>(typename A::Accepts{}))
+  ActorRef(const ActorRef<Other>& other) : port_(other.port_) {}
+
+  explicit operator bool() const { return port_ != nullptr; }
   const Address& address() const { return port().address(); }
 
   /// If the mailbox is full, a thread blocks until there is room. An actor does not: it gets no
@@ -67,17 +79,17 @@ class ActorRef {
   template <detail::Request M>
     requires detail::Takes<A, M>
   Future<typename M::Reply> request(M message, Duration timeout) const {
-    using Reply = typename M::Reply;
     detail::Envelope envelope = detail::make_envelope(std::move(message), port().is_remote());
     envelope.timeout = timeout;
     const Future<detail::Payload> reply = envelope.reply.emplace().future();
     port().send(std::move(envelope));
-    return reply.then([](const detail::Payload& payload) {
-      if constexpr (!std::is_void_v<Reply>) return detail::unpack<M, Reply>(payload);
-    });
+    return reply.then(&detail::unpack_reply<M>);
   }
 
  private:
+  template <class Other>
+  friend class ActorRef;
+
   detail::Port& port() const {
     if (!port_) throw UsageError("this ActorRef is empty: get one from spawn() or find()");
     return *port_;

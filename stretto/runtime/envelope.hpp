@@ -9,15 +9,25 @@
 #include "stretto/runtime/future.hpp"
 #include "stretto/runtime/types.hpp"
 #include "stretto/runtime/wire.hpp"
+#include "stretto/runtime/portable.hpp"
 
 namespace stretto::detail::inline runtime {
 
 /// The same in every program built for this platform.
 std::uint64_t hash_type(const std::type_info& type);
 
+/// The type of every message that names this method, in either language.
+std::uint64_t hash_method(std::string_view method);
+
+template <class M>
+concept Named = requires { std::string_view(M::method); };
+
 template <class M>
 std::uint64_t type_id() {
-  static const std::uint64_t id = hash_type(typeid(M));
+  static const std::uint64_t id = [] {
+    if constexpr (Named<M>) return hash_method(M::method);
+    return hash_type(typeid(M));
+  }();
   return id;
 }
 
@@ -27,7 +37,7 @@ concept LocalOnly = M::local_only;
 template <class M>
 concept Request = requires { typename M::Reply; };
 
-/// Within a rank a value moves as it is; between ranks it is encoded.
+/// Within a rank a value moves as it is. Between ranks, or if its message is Named, it is encoded.
 struct Payload {
   std::shared_ptr<void> object;
   Packet packet;
@@ -56,6 +66,33 @@ T unpack(const Payload& payload) {
   }
 }
 
+template <class M>
+M unpack_message(const Payload& payload) {
+  if constexpr (Named<M>) {
+    return read_call<M>(payload.packet);
+  } else {
+    return unpack<M, M>(payload);
+  }
+}
+
+template <class M>
+Payload pack_reply(typename M::Reply value, bool remote) {
+  if constexpr (Named<M>) {
+    return {.packet = write_reply(value)};
+  } else {
+    return pack<M>(std::move(value), remote);
+  }
+}
+
+template <class M>
+M::Reply unpack_reply(const Payload& payload) {
+  if constexpr (Named<M>) {
+    return read_reply<typename M::Reply>(payload.packet);
+  } else if constexpr (!std::is_void_v<typename M::Reply>) {
+    return unpack<M, typename M::Reply>(payload);
+  }
+}
+
 struct Envelope {
   std::uint64_t type = 0;
   /// How much of the mailbox's capacity it uses until it has been handled.
@@ -64,16 +101,26 @@ struct Envelope {
   /// Set on a request.
   std::optional<Promise<Payload>> reply;
   Duration timeout{};
+  /// An injected fault, which the handler throws in place of its work.
+  std::exception_ptr fault;
 };
+
+constexpr std::size_t envelope_bytes = 128;
+
+/// For a packet that write_call has made.
+Envelope envelope_of_call(std::string_view method, Packet call);
 
 template <class M>
 Envelope make_envelope(M message, bool remote) {
-  constexpr std::size_t envelope_bytes = 128;
-  wire::Writer measure;
-  if constexpr (!LocalOnly<M>) measure.write(message);
-  return {.type = type_id<M>(),
-          .cost_bytes = envelope_bytes + sizeof(M) + measure.size(),
-          .payload = pack<M>(std::move(message), remote)};
+  if constexpr (Named<M>) {
+    return envelope_of_call(M::method, write_call(message));
+  } else {
+    wire::Writer measure;
+    if constexpr (!LocalOnly<M>) measure.write(message);
+    return {.type = type_id<M>(),
+            .cost_bytes = envelope_bytes + sizeof(M) + measure.size(),
+            .payload = pack<M>(std::move(message), remote)};
+  }
 }
 
 }  // namespace stretto::detail::inline runtime

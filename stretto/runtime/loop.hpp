@@ -8,6 +8,9 @@
 
 #include "stretto/runtime/error.hpp"
 #include "stretto/runtime/types.hpp"
+#include <atomic>
+#include <cstdint>
+#include <string>
 
 namespace stretto {
 
@@ -50,6 +53,15 @@ class Loop {
     if (is_current()) return;
     invariant(!is_running(), "only the thread that runs a loop touches its state", where);
   }
+
+  /// Lets another thread see that one actor keeps the loop from all other work.
+  struct Occupancy {
+    /// The name of the actor whose code runs now, or null.
+    std::atomic<const std::string*> actor = nullptr;
+    /// How often an actor's code has been entered.
+    std::atomic<std::uint64_t> entries = 0;
+  };
+  Occupancy occupancy;
 };
 
 }  // namespace detail::inline runtime

@@ -9,6 +9,7 @@
 
 #include "stretto/runtime/future.hpp"
 #include "stretto/runtime/loop.hpp"
+#include <string>
 
 namespace stretto::detail::inline runtime {
 
@@ -16,7 +17,8 @@ namespace stretto::detail::inline runtime {
 /// on the loop, or while the loop does not run. It asserts that.
 class Scope {
  public:
-  explicit Scope(Loop& loop);
+  /// An actor's scope has its name, which must last as long as the loop runs.
+  explicit Scope(Loop& loop, const std::string* actor = nullptr);
   ~Scope();
   Scope(const Scope&) = delete;
   Scope& operator=(const Scope&) = delete;
@@ -25,6 +27,7 @@ class Scope {
   static Scope* current();
 
   Loop& loop() const { return loop_; }
+  const std::string* actor() const { return actor_; }
 
   /// Calls `work` now, with this scope current. Throws the cause if it has been cancelled.
   template <class F>
@@ -75,15 +78,22 @@ class Scope {
    private:
     Scope& scope_;
     Scope* outer_;
+    const std::string* outer_actor_ = nullptr;
   };
 
   void submit(std::function<void()> work, std::function<void(std::exception_ptr)> refuse) const;
 
   Loop& loop_;
+  const std::string* actor_;
   std::shared_ptr<SharedState> shared_;
   std::list<std::coroutine_handle<>> frames_;
   std::exception_ptr cause_;
   int activations_ = 0;
 };
+
+/// The name of the actor whose code this thread is running, or null.
+const std::string* current_actor();
+/// For a thread that runs one actor's code away from the loop, as Python's do.
+void dedicate_thread_to(std::string actor);
 
 }  // namespace stretto::detail::inline runtime

@@ -6,6 +6,7 @@
 #include <string>
 
 #include "stretto/runtime/actor.hpp"
+#include <functional>
 
 namespace stretto {
 
@@ -22,6 +23,18 @@ struct SystemOptions {
   std::size_t mailbox_bytes = std::size_t{16} << 20;
   /// How long a message waits for room.
   Duration send_timeout = std::chrono::minutes(10);
+};
+
+/// Is asked before an actor of that name handles a message, which waits for the answer. An error
+/// is thrown in place of the handler's work.
+using Interceptor = std::function<Future<>(const std::string& actor)>;
+
+/// What Stretto's own code does to a System.
+struct SystemAccess {
+  static std::shared_ptr<Port> spawn(System& system, const std::string& name, ActorInstance actor);
+  static std::shared_ptr<Port> port(const System& system, const Address& address);
+  /// Call it before the loop runs.
+  static void intercept(System& system, Interceptor interceptor);
 };
 
 /// Stops every actor as System::stop does, the newest first, then sends what is still queued. Fails
@@ -63,6 +76,7 @@ class System {
   Future<> ended() const;
 
  private:
+  friend struct detail::SystemAccess;
   friend Future<> detail::shut_down(System& system, Duration timeout);
   std::shared_ptr<detail::Port> start_actor(const std::string& name,
                                             detail::ActorInstance instance);

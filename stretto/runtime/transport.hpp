@@ -19,8 +19,10 @@ class Transport {
    public:
     virtual ~Receiver() = default;
     virtual void receive(Rank from, Packet packet) = 0;
-    /// At most once per peer, after the last packet from it. A transport may never notice a loss.
+    /// Once for each process, after the last packet from it. A transport may never notice a loss.
     virtual void lose(Rank peer, const std::string& reason) = 0;
+    /// Another process has taken the place of a lost peer.
+    virtual void regain(Rank /*peer*/) {}
   };
 
   virtual ~Transport() = default;
@@ -45,6 +47,8 @@ class Fabric : public Transport {
 
   virtual Future<> send(Rank to, Tag tag, Buffer buffer) = 0;
   virtual Future<> receive(Rank from, Tag tag, Buffer buffer) = 0;
+  /// For a peer that is known to have ended: gives up on all that is under way with it.
+  virtual void forget(Rank /*peer*/) {}
 };
 
 }  // namespace stretto::detail::inline runtime

@@ -18,6 +18,7 @@ stretto_library(strategies TORCH
     pipeline/block_sequence.cpp pipeline/p2p_channel.cpp pipeline/pipeline.cpp
     pipeline/stage_actor.cpp
     sharding/auto_sharding.cpp sharding/connect.cpp sharding/engine_context.cpp
+    sharding/exchange.cpp sharding/strategy_exchange.cpp
     sharding/gather_cache.cpp sharding/gradients.cpp sharding/narrow_wire.cpp
     sharding/parameter_index.cpp
     sharding/replicated_parameters.cpp sharding/settled_gradients.cpp sharding/shard_server.cpp

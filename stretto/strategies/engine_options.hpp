@@ -11,6 +11,7 @@
 
 #include "stretto/strategies/modes.hpp"
 #include "stretto/strategies/optimizers.hpp"
+#include "stretto/strategies/strategy.hpp"
 
 namespace stretto {
 namespace detail::inline strategies {
@@ -66,6 +67,8 @@ struct EngineOptions {
   /// For tensor ranks: maps names of Stretto's layers to styles, in place of their own `split`. A
   /// name may leave out its beginning, and `*` stands for any text within one of its parts.
   std::map<std::string, std::string> plan;
+  /// An actor of this rank that exchanges the gradients and weights. See strategy.hpp.
+  ActorRef<StrategyMessages> strategy;
   /// Only the Python package sets it.
   std::optional<detail::PlannedAxes> planned;
 };

@@ -7,6 +7,7 @@
 #include "stretto/tensors/torch_internals.hpp"
 #include "stretto/tensors/versions.hpp"
 #include "stretto/transports/cuda/nvrtc.hpp"
+#include "stretto/actors/rank/rank_process.hpp"
 
 namespace stretto::detail::inline tensors {
 namespace {
@@ -43,6 +44,9 @@ RankContext::RankContext(const ExternalRank& backend_rank, KeyValueStore& store)
       shares_nccl_(true),
       takes_any_gpu_(true) {}
 
+RankContext::RankContext(std::unique_ptr<RankProcess> process, const Credentials& credentials)
+    : runtime_(std::move(process), credentials), device_(at::Device(at::kCPU)), shares_nccl_(false) {}
+
 RankContext::~RankContext() {
   try {
     if (!left_ && std::uncaught_exceptions() > exceptions_at_start_) {
@@ -67,7 +71,8 @@ bool RankContext::fail(const std::exception_ptr& cause) {
 }
 
 void RankContext::await_launches() {
-  if (shares_nccl_) wait(submit([](Collectives& collectives) { return collectives.launched(); }));
+  if (!shares_nccl_ || runtime_.scope().loop().is_current()) return;
+  wait(submit([](Collectives& collectives) { return collectives.launched(); }));
 }
 
 void RankContext::adopt_thread() const {
@@ -117,13 +122,13 @@ bool RankContext::wait_for(const Future<>& future, Duration timeout) {
 
 TimePoint RankContext::begin_wait() {
   runtime_.collectives().recorder().set_waiting(true);
-  return std::chrono::steady_clock::now();
+  return runtime_.now();
 }
 
 // A wait that fails does not come here, so the record still shows it.
 void RankContext::end_wait(TimePoint start) {
   runtime_.collectives().recorder().set_waiting(false);
-  const TimePoint end = std::chrono::steady_clock::now();
+  const TimePoint end = runtime_.now();
   waited_ += (end - start).count();
   if (end - start >= shortest_traced_wait)
     runtime_.timeline().record({"waiting", "wait", start, end});

@@ -21,6 +21,8 @@ class RankContext {
   explicit RankContext(const WorldOptions& options);
   /// For the torch.distributed back end. Its GPU is that of the first GPU tensor that it gets.
   RankContext(const ExternalRank& backend_rank, KeyValueStore& store);
+  /// In a process that is played.
+  RankContext(std::unique_ptr<RankProcess> process, const Credentials& credentials);
   ~RankContext();
 
   RankRuntime& runtime() { return runtime_; }
@@ -97,11 +99,29 @@ struct WorldAccess {
     return world.rank_context_;
   }
   static const std::vector<Rank>& members(const World& world) { return world.members_; }
-  static Group group(const World& world) { return {world.members_, world.lane_}; }
+  /// That of a call which this thread makes now.
+  static Group group(const World& world);
+  /// `members` are ranks of the job. Without any, all of them.
+  static World of(std::shared_ptr<RankContext> rank_context, std::vector<Rank> members = {});
+  /// The same ranks, for an engine, whose calls have one order whichever thread drives it.
+  static World in_programs_order(World world) {
+    world.is_programs_ = true;
+    return world;
+  }
   /// The same ranks, with their calls and those of their subsets in another lane.
-  static World in_lane(const World& world, Lane lane) {
-    return {world.rank_context_, world.members_, lane};
+  static World in_lane(World world, Lane lane) {
+    world.lane_ = lane;
+    return world;
   }
 };
+
+struct RunOutcome {
+  int status = 0;
+  /// A failure that no coordinator reports.
+  std::exception_ptr unreported;
+};
+
+/// stretto::run, with the World that `join` gives. It prints nothing.
+RunOutcome run_in(const std::function<World()>& join, const std::function<void(World&)>& body);
 
 }  // namespace stretto::detail::inline tensors

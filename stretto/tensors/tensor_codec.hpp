@@ -4,10 +4,16 @@
 
 #include <ATen/core/Tensor.h>
 
-#include "stretto/runtime/wire.hpp"
+#include "stretto/runtime/portable.hpp"
 
 template <>
 struct stretto::wire::Codec<at::Tensor> {
   static void write(Writer& out, const at::Tensor& tensor);
   static at::Tensor read(Reader& in);
+};
+
+template <>
+struct stretto::detail::Portable<at::Tensor> {
+  static void write(wire::Writer& out, const at::Tensor& tensor);
+  static at::Tensor read(ValueTag tag, wire::Reader& in);
 };

@@ -18,6 +18,7 @@
 #include <torch/csrc/autograd/engine.h>
 #include <torch/library.h>
 #include <torch/version.h>
+#include <ATen/CPUGeneratorImpl.h>
 
 // LibTorch exports it, and installs no header for it.
 namespace at::native {
@@ -426,6 +427,20 @@ std::string libtorch_build_setting(const std::string& name) {
   const auto& settings = caffe2::GetBuildOptions();
   const auto found = settings.find(name);
   return found == settings.end() ? "" : found->second;
+}
+
+void swap_with_default_generator(const at::Generator& generator) {
+  auto& one = *generator.get<at::CPUGeneratorImpl>();
+  auto& other = *at::detail::getDefaultCPUGenerator().get<at::CPUGeneratorImpl>();
+  const auto swap = [&](auto get, auto set) {
+    const auto kept = (one.*get)();
+    (one.*set)((other.*get)());
+    (other.*set)(kept);
+  };
+  using Cpu = at::CPUGeneratorImpl;
+  swap(&Cpu::engine, &Cpu::set_engine);
+  swap(&Cpu::next_float_normal_sample, &Cpu::set_next_float_normal_sample);
+  swap(&Cpu::next_double_normal_sample, &Cpu::set_next_double_normal_sample);
 }
 
 }  // namespace stretto::detail::inline tensors

@@ -175,4 +175,7 @@ void report_release(void* data);
 /// A setting that LibTorch was built with, such as "CUDA_VERSION". Empty if it has none.
 std::string libtorch_build_setting(const std::string& name);
 
+/// Exchanges the states of a CPU generator and the default one. No other thread may use either.
+void swap_with_default_generator(const at::Generator& generator);
+
 }  // namespace stretto::detail::inline tensors

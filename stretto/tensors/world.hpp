@@ -18,8 +18,9 @@ namespace stretto {
 /// The result of a collective that is still running.
 class [[nodiscard]] Pending {
  public:
-  explicit Pending(std::function<at::Tensor()> finish, Future<> ready = {})
-      : finish_(std::move(finish)), ready_(std::move(ready)) {}
+  explicit Pending(std::function<at::Tensor()> finish, Future<> ready = {},
+                   std::function<void()> on_awaited = {})
+      : finish_(std::move(finish)), ready_(std::move(ready)), on_awaited_(std::move(on_awaited)) {}
 
   /// Whether wait() would return without waiting for other ranks.
   bool is_ready() const { return ready_.ready(); }
@@ -32,9 +33,24 @@ class [[nodiscard]] Pending {
     return result_;
   }
 
+  /// In an actor, `co_await` takes the place of wait().
+  bool await_ready() const { return is_ready(); }
+  template <class P>
+  void await_suspend(std::coroutine_handle<P> waiter) const {
+    awaited().await_suspend(waiter);
+  }
+  at::Tensor await_resume() { return wait(); }
+
+  /// Settles once wait() would not block. A send's or a receive's timeout runs from now.
+  const Future<>& awaited() const {
+    if (on_awaited_) on_awaited_();
+    return ready_;
+  }
+
  private:
   std::function<at::Tensor()> finish_;
   Future<> ready_;
+  std::function<void()> on_awaited_;
   at::Tensor result_;
 };
 
@@ -58,7 +74,8 @@ struct WorldOptions {
 /// leaves the job when its last handle and engine are gone, and waits there for the other ranks.
 ///
 /// Every rank of a World makes the same collective calls in the same order, from one thread at a
-/// time. Ranks that differ get an error that names them.
+/// time. Ranks that differ get an error that names them. An actor's calls have an order of their
+/// own: they meet those of the actors that have the same name on the other ranks.
 class World {
  public:
   /// Joins the job that launched this process. Started by hand, it is a job of one rank.
@@ -70,6 +87,12 @@ class World {
   /// Its number among the job's ranks on this host.
   int local_rank() const;
   at::Device device() const;
+  /// How often this rank has been started again.
+  int restarts() const;
+  /// The ranks of this World that `--independent` names.
+  std::vector<Rank> independent() const;
+  /// For a program without an engine: fires the faults that `--fault` aims at that step.
+  void mark_step(std::int64_t step) const;
 
   /// The World of these ranks, numbered in the order given. Only they call it.
   World subset(const std::vector<Rank>& ranks) const;
@@ -136,6 +159,13 @@ class World {
 
  private:
   friend struct detail::WorldAccess;
+
+  /// A handle that does not keep the process in its job, for what the rank itself owns.
+  friend World unowned(const World& world) {
+    World handle = world;
+    handle.rank_context_ = {std::shared_ptr<void>(), world.rank_context_.get()};
+    return handle;
+  }
   World(std::shared_ptr<detail::RankContext> rank_context, std::vector<Rank> members,
         detail::Lane lane);
 
@@ -143,6 +173,8 @@ class World {
   std::vector<Rank> members_;
   detail::Lane lane_;
   Rank rank_;
+  /// Its calls are in the program's order, even if an actor makes them.
+  bool is_programs_ = false;
 };
 
 /// Joins the job, calls `body`, leaves, and returns an exit status for main: 0, 2 after a

@@ -15,6 +15,8 @@
 #include "stretto/tensors/world.hpp"
 #include "stretto/testing/reports.hpp"
 #include "stretto/testing/session.hpp"
+#include "stretto/actors/faults/parse.hpp"
+#include "stretto/runtime/threads.hpp"
 
 namespace stretto::detail::inline test_jobs {
 
@@ -49,6 +51,8 @@ Arguments launch_arguments(const testing::Job& job, const fs::path& events) {
   add("--events", events.string());
   add("--max-restarts", job.max_restarts);
   add("--heartbeat-timeout", to_seconds(job.heartbeat_timeout));
+  add("--stall-timeout", to_seconds(job.stall_timeout));
+  if (!job.independent.empty()) add("--independent", fmt::join(job.independent, ","));
   if (job.min_ranks != 0) add("--min-ranks", job.min_ranks);
   for (const std::string& spec : job.faults) add("--fault", spec);
   arguments.insert(arguments.end(), job.flags.begin(), job.flags.end());
@@ -61,7 +65,7 @@ int execute(const Arguments& arguments, const fs::path& output) {
   const Descriptor file(open(output.c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0600),
                         "keep the job's output");
   const pid_t process =
-      spawn({arguments}, {{null.number(), file.number(), file.number()}, SIGKILL});
+      spawn({arguments, {{seed_variable, std::to_string(TestSession::current().seed())}}}, {{null.number(), file.number(), file.number()}, SIGKILL});
   int status = 0;
   if (TEMP_FAILURE_RETRY(waitpid(process, &status, 0)) < 0) {
     throw Error("cannot wait for the job: " + last_system_error());
@@ -119,6 +123,17 @@ Report launch(const Job& job, const std::function<void(World&)>& body) {
   }
   return report;
 }
+
+void for_each_seed(std::uint64_t count, const std::function<void(std::uint64_t)>& body) {
+  const std::optional<std::uint64_t> given = detail::given_seed();
+  const std::uint64_t first = given.value_or(0);
+  for (std::uint64_t index = 0; index < (given ? 1 : count) && !::testing::Test::HasFailure(); ++index) {
+    TestSession::current().use_seed(first + index);
+    body(first + index);
+  }
+}
+
+void sleep_for(Duration delay) { detail::sleep_for(delay); }
 
 std::filesystem::path folder() { return TestSession::current().user_folder(); }
 

@@ -44,6 +44,7 @@ testing::Report make_report(const testing::Job& job, int status, std::string out
     const std::string kind = event.at("event");
     if (kind == "failure" && report.cause.empty()) report.cause = event.at("cause");
     if (kind == "restart") report.restarts = event.at("restarts");
+    if (kind == "replace") ++report.restarts_alone;
     if (kind == "fault") unfired.extract(report.faults.emplace_back(event.at("fault")));
   }
   if (status != 0 && report.cause.empty()) report.cause = last_report(report.output);

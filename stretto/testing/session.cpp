@@ -10,6 +10,8 @@
 #include "stretto/launch/console/events.hpp"
 #include "stretto/runtime/loop/descriptor.hpp"
 #include "stretto/runtime/support/json_text.hpp"
+#include "stretto/actors/faults/parse.hpp"
+#include <random>
 
 namespace stretto::detail::inline test_jobs {
 namespace {
@@ -29,6 +31,9 @@ Listener& listen_with(std::unique_ptr<Listener> listener) {
 
 struct SessionOwner : ::testing::EmptyTestEventListener {
   void OnTestEnd(const ::testing::TestInfo& /*test*/) override { session.reset(); }
+  void OnTestPartResult(const ::testing::TestPartResult& result) override {
+    if (session && result.failed()) session->note_failure();
+  }
 
   std::unique_ptr<TestSession> session;
 };
@@ -78,6 +83,16 @@ TestSession::TestSession(std::string test_name) : test_name_(std::move(test_name
 TestSession::~TestSession() {
   std::error_code ignored;
   if (!own_job_) fs::remove_all(root_, ignored);
+}
+
+std::uint64_t TestSession::seed() {
+  if (!seed_) seed_ = given_seed().value_or(std::random_device()());
+  return *seed_;
+}
+
+void TestSession::note_failure() {
+  if (!seed_ || own_job_ || std::exchange(named_seed_, seed_) == seed_) return;
+  fmt::print("stretto: replay it with {}={} and --gtest_filter={}\n", seed_variable, *seed_, test_name_);
 }
 
 void forward_failures(const fs::path& job) {

@@ -25,6 +25,12 @@ class TestSession {
   /// The folder of the test's next job, which may not exist yet.
   std::filesystem::path next_job() { return root_ / ("job-" + std::to_string(jobs_++)); }
 
+  /// The seed of the test's jobs: STRETTO_SEED, or else a random one, until use_seed() is called.
+  std::uint64_t seed();
+  void use_seed(std::uint64_t seed) { seed_ = seed; }
+  /// Prints the seed that replays a failure, once for each seed.
+  void note_failure();
+
  private:
   explicit TestSession(std::string test_name);
 
@@ -32,6 +38,8 @@ class TestSession {
   std::optional<std::filesystem::path> own_job_;
   std::filesystem::path root_;
   int jobs_ = 0;
+  std::optional<std::uint64_t> seed_;
+  std::optional<std::uint64_t> named_seed_;
 };
 
 /// In a rank: from now on its failed expectations are noted in the job's folder, at once, since the

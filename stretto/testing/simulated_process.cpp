@@ -2,104 +2,82 @@
 
 #include <csignal>
 
-#include <fmt/format.h>
+#include <ATen/CPUGeneratorImpl.h>
 
-#include "stretto/actors/faults/relay.hpp"
 #include "stretto/actors/heartbeat.hpp"
+#include "stretto/actors/rank/rank_process.hpp"
+#include "stretto/tensors/rank_context.hpp"
+#include "stretto/tensors/torch_internals.hpp"
 #include "stretto/transports/sim/subnet.hpp"
 
 namespace stretto::detail::inline test_jobs {
-using namespace control;
 
-SimulatedControl::SimulatedControl(const SimulatedSetting& setting, Rank node)
-    : link(setting.simulation.loop(node),
-           std::make_unique<Subnet>(setting.simulation.fabric(node), 0, setting.control_nodes),
-           2 * setting.heartbeat_timeout),
-      system(setting.simulation.loop(node), &link, node, setting.control_nodes) {}
+std::unique_ptr<Transport> SimulatedSetting::control_link(Rank node) const {
+  return std::make_unique<Subnet>(simulation.fabric(node), 0, control_nodes);
+}
+
+class SimulatedProcess::Surroundings final : public RankProcess {
+ public:
+  explicit Surroundings(SimulatedProcess& process)
+      : process_(process), simulation_(process.setting_.simulation) {}
+
+  Loop& control_loop() override { return simulation_.loop(process_.node_); }
+  Loop& loop() override { return simulation_.loop(process_.data_node_); }
+
+  std::unique_ptr<Transport> connect(const Credentials& credentials) override {
+    return process_.setting_.control_link(credentials.node);
+  }
+
+  std::unique_ptr<Fabric> open_fabric(const control::JoinReply& job,
+                                      Directory& /*directory*/) override {
+    const Rank first = process_.data_node_ - job.own_process();
+    return std::make_unique<Subnet>(simulation_.fabric(process_.data_node_), first,
+                                    simulation_.size() - first);
+  }
+
+  // The rank's thread waits no more, and so ends the process before any loop could run again.
+  void stop_loops() override {}
+  void hold_loop(const Future<>& /*until*/) override { simulation_.freeze(process_.data_node_); }
+
+  void raise(int signal) override {
+    if (signal == SIGKILL) return process_.end({.signal = signal});
+    for (const Rank node : {process_.node_, process_.data_node_}) simulation_.freeze(node);
+  }
+
+  void exit() override { process_.end({.status = 1}); }
+
+ private:
+  SimulatedProcess& process_;
+  Simulation& simulation_;
+};
 
 SimulatedProcess::SimulatedProcess(const SimulatedSetting& setting, Rank node)
     : setting_(setting),
       node_(node),
       data_node_(setting.control_nodes + node),
-      control_(setting, node),
-      membership_(control_.system, beat_interval(setting.heartbeat_timeout),
-                  [this] { end({.status = 1}); }),
-      trigger_(control_.system),
-      users_(setting.simulation.loop(data_node_)),
-      own_(setting.simulation.loop(node)) {
-  control_.system.spawn<FaultRelay>(fault_relay_name, [this] { cut_link(); });
-  own_.post([this] { live(); });
+      generator_(at::detail::createCPUGenerator()),
+      threads_(setting.simulation.loop(node), [this] { swap_with_default_generator(generator_); }) {
+  threads_.start([this] { live(); });
+}
+
+void SimulatedProcess::live() {
+  const auto join = [this] {
+    const Credentials credentials{
+        {.nodes = setting_.control_nodes, .link_timeout = setting_.link_timeout()},
+        node_,
+        beat_interval(setting_.heartbeat_timeout)};
+    return WorldAccess::of(
+        std::make_shared<RankContext>(std::make_unique<Surroundings>(*this), credentials));
+  };
+  // The launcher's report has the cause, and a process that was killed says nothing.
+  end({.status = run_in(join, setting_.body).status});
 }
 
 void SimulatedProcess::end(Exit exit) {
+  if (exited().ready()) return;
   for (const Rank node : {node_, data_node_}) setting_.simulation.kill(node);
+  setting_.simulation.post([this] { unwind(); });
   exit_.fulfil(exit);
-}
-
-Future<> SimulatedProcess::live() {
-  std::exception_ptr cause;
-  try {
-    co_await unless_failed(membership_.aborted(), work());
-  } catch (...) {
-    cause = std::current_exception();
-  }
-  if (cause) co_await membership_.report(cause);
-  end({.status = !cause ? 0 : is_a<UsageError>(cause) ? 2 : 1});
-}
-
-Future<> SimulatedProcess::work() {
-  job_ = co_await membership_.join({});
-  Simulation& simulation = setting_.simulation;
-  data_link_ = std::make_unique<Subnet>(simulation.fabric(data_node_), data_node_ - rank(), size());
-  const Future<> ended =
-      actors_.emplace(simulation.loop(data_node_), data_link_.get(), rank(), size()).ended();
-  co_await membership_.barrier({});  // A packet would be dropped by a rank that had no System yet.
-
-  expect_progress();
-  co_await unless_failed(ended, users_.submit([this] { return setting_.body(*this); }));
-  stall_ = {};
-  co_await unless_failed(ended, membership_.barrier({}));
-  co_await shut_down(*actors_, job_.stall_timeout);
-  co_await membership_.barrier({.last = true});
-}
-
-// Heartbeats never end, so without this a deadlock would run for ever.
-void SimulatedProcess::expect_progress(Duration delay) {
-  const TimePoint deadline = later(later(setting_.simulation.now(), delay), job_.stall_timeout);
-  stall_ = own_.loop().call_at(deadline, [this] {
-    actors_->fail(std::make_exception_ptr(TimeoutError(
-        fmt::format("it has neither taken a step nor ended in {:g} s of simulated time",
-                    to_seconds(job_.stall_timeout)))));
-  });
-}
-
-Future<> SimulatedProcess::sleep(Duration delay) {
-  expect_progress(delay);
-  co_await users_.sleep(delay);
-}
-
-Future<> SimulatedProcess::step(std::int64_t number) {
-  expect_progress();
-  const Arm::Reply faults = co_await trigger_.armed();
-  for (const auto& [index, fault] : faults) {
-    if (!fault.is_due(FaultPoint::step, number)) continue;
-    if (co_await trigger_.fire(index, number)) co_await inject(fault);
-  }
-}
-
-Future<> SimulatedProcess::inject(Fault fault) {
-  if (fault.kind == FaultKind::exception) throw injected_error(fault);
-  if (fault.kind == FaultKind::slow) co_return co_await sleep(fault.delay);
-  if (fault.kind == FaultKind::kill) end({.signal = SIGKILL});
-  if (fault.kind == FaultKind::freeze) setting_.simulation.freeze(node_);
-  if (fault.kind == FaultKind::cut_link) cut_link();
-  setting_.simulation.freeze(data_node_);
-  co_await users_.sleep({});
-}
-
-void SimulatedProcess::cut_link() {
-  control_.link.cut();
-  setting_.simulation.freeze(data_node_);
 }
 
 }  // namespace stretto::detail::inline test_jobs

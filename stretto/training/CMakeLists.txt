@@ -20,4 +20,5 @@ stretto_library(training TORCH
     data/token_batches.cpp
     formats/dtypes.cpp
     metrics/summary_writer.cpp metrics/trace.cpp
+    publishing/publisher.cpp publishing/subscriber.cpp publishing/version_server.cpp
   LINK stretto_strategies stretto_training_plain)

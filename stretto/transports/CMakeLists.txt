@@ -6,7 +6,8 @@ stretto_library(transports
     collectives/watchdog.cpp
     cuda/numa.cpp cuda/nvrtc.cpp cuda/settings.cpp
     host/host_backend.cpp host/kernels.cpp host/ring.cpp host/team.cpp host/tree.cpp
-    sim/sim_fabric.cpp sim/sim_loop.cpp sim/simulation.cpp
+    links/faulty_links.cpp links/replaceable_peers.cpp
+    sim/sim_fabric.cpp sim/sim_loop.cpp sim/sim_threads.cpp sim/simulation.cpp
     tcp/connection.cpp tcp/find_hub.cpp tcp/handshake.cpp tcp/interfaces.cpp tcp/socket.cpp
     tcp/star.cpp tcp/tls.cpp
     ucx/context.cpp ucx/message_key.cpp ucx/ucx_fabric.cpp ucx/worker.cpp

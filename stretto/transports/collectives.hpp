@@ -35,6 +35,8 @@ struct Group {
   Lane lane = Lane::general;
   /// Tells apart groups of the same members. Each has its own order of calls, and its own call log.
   std::uint64_t identity = 0;
+  /// Actors make its calls, at no fixed point of the program, and also after that has ended.
+  bool is_of_actors = false;
 
   auto operator<=>(const Group&) const = default;
 };

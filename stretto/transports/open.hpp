@@ -11,6 +11,7 @@
 #include "stretto/runtime/system.hpp"
 #include "stretto/runtime/transport.hpp"
 #include "stretto/transports/collectives.hpp"
+#include <set>
 
 namespace stretto::detail::inline transports {
 
@@ -41,6 +42,8 @@ struct CollectivesParts {
   Rank rank = 0;
   int size = 1;
   Duration stall_timeout = std::chrono::minutes(10);
+  /// The ranks that fail alone, and so are in no group with others.
+  std::set<Rank> independent;
 };
 
 /// Build and destroy them while the loop does not run. They spawn actors on the System, and end

@@ -102,7 +102,7 @@ TEST(Simulate, AFaultThatNeverFiresFailsTheTest) {
 }
 
 TEST(Simulate, RefusesWhatItCannotPlay) {
-  for (const Job& job : {Job{.hosts = 3}, Job{.faults = {"nan:rank=0,step=1"}},
+  for (const Job& job : {Job{.hosts = 3}, Job{.faults = {"kill:rank=0,step=1,in=snapshot"}},
                          Job{.faults = {"kill"}}, Job{.max_restarts = 1 << 30}}) {
     EXPECT_THROW(Counting().under(job, 1), UsageError);
   }

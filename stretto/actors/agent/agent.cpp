@@ -29,42 +29,68 @@ void Agent::handle(Start start) {
   rank_waits_.clear();
   stopping_ = cleaning_up_ = false;
   deadline_ = {};
-  supervise(start_ranks(std::move(start)));
+  start_ = std::move(start);
+  supervise(start_ranks());
 }
 
-Future<> Agent::start_ranks(Start start) {
+Future<> Agent::start_ranks() {
   ++running_;  // The first rank may end before the last has started.
   try {
-    if (start.keeps_snapshots) machine_.keep_snapshots(static_cast<int>(start.ranks.size()));
-    for (const RankAssignment& assigned : start.ranks) {
+    if (start_.keeps_snapshots) machine_.keep_snapshots(static_cast<int>(start_.ranks.size()));
+    for (const RankAssignment& assigned : start_.ranks) {
       if (stopping_) break;
-      Command command = start.command;
-      command.variables.insert(assigned.variables.begin(), assigned.variables.end());
-      if (!command.local_rank_flag.empty()) {
-        command.arguments.push_back(command.local_rank_flag + "=" +
-                                    assigned.variables.at("LOCAL_RANK"));
-      }
-      const Future<Exit> exit = machine_.start(assigned.rank, assigned.node, command);
-      supervise(rank_waits_.emplace_back(watch(assigned.rank, exit)));
-      if (start.freeze_timeout) {
-        supervise(watch_for_freeze(assigned.rank, exit, *start.freeze_timeout));
-      }
-      for (const Channel channel : {Channel::out, Channel::err}) {
-        rank_waits_.push_back(forward(assigned.rank, channel));
-      }
+      start_rank(assigned);
       co_await sleep({});  // Heartbeats go on while many ranks start.
     }
   } catch (const Error& error) {
-    coordinator_.send(NotStarted{error.what(), dynamic_cast<const UsageError*>(&error) != nullptr});
+    report_not_started(error);
   }
   if (--running_ == 0) supervise(clean_up());
 }
 
-Future<> Agent::watch(Rank rank, Future<Exit> exit) {
+void Agent::start_rank(const RankAssignment& assigned) {
+  const Rank rank = assigned.rank;
+  Command command = start_.command;
+  command.variables.insert(assigned.variables.begin(), assigned.variables.end());
+  if (!command.local_rank_flag.empty()) {
+    command.arguments.push_back(command.local_rank_flag + "=" + assigned.variables.at("LOCAL_RANK"));
+  }
+  const Future<Exit> exit = machine_.start(rank, assigned.node, command);
+  nodes_[rank] = assigned.node;
+  const Future<> output = when_all({forward(rank, Channel::out), forward(rank, Channel::err)});
+  std::erase_if(rank_waits_, [](const Future<>& each) { return each.ready() && !each.error(); });
+  rank_waits_.push_back(output);
+  supervise(rank_waits_.emplace_back(watch(assigned, exit, output)));
+  if (start_.freeze_timeout) supervise(watch_for_freeze(rank, exit, *start_.freeze_timeout));
+}
+
+void Agent::report_not_started(const Error& error) {
+  coordinator_.send(NotStarted{error.what(), dynamic_cast<const UsageError*>(&error) != nullptr});
+}
+
+Future<> Agent::watch(RankAssignment assigned, Future<Exit> exit, Future<> output) {
   ++running_;
   const Exit how = co_await exit;
-  coordinator_.send(Exited{rank, how, signals_sent_.contains(how.signal)});
+  coordinator_.send(Exited{assigned.rank, how, signals_sent_.contains(how.signal)});
+  if (assigned.is_independent && !stopping_) co_await replace(assigned.rank, output);
   if (--running_ == 0) supervise(clean_up());
+}
+
+Future<> Agent::replace(Rank rank, Future<> output) try {
+  {
+    const Timer lingering = after(linger, [this, rank] { machine_.kill(rank); });
+    co_await output;
+  }
+  machine_.kill(rank);
+  const auto successor = co_await coordinator_.request(AskSuccessor{rank}, while_job_lasts);
+  if (successor && !stopping_) start_rank(*successor);
+} catch (const PeerError&) {  // NOLINT(bugprone-empty-catch): on_peer_lost deals with it.
+} catch (const Error& error) {
+  report_not_started(error);
+}
+
+void Agent::handle(Kill kill) {
+  if (nodes_[kill.rank] == kill.node) machine_.kill(kill.rank);
 }
 
 // It counts heartbeat intervals and not wall time, so that no rank is blamed when the whole host

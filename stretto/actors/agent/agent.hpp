@@ -8,6 +8,7 @@
 
 #include "stretto/actors/agent/machine.hpp"
 #include "stretto/runtime/actor.hpp"
+#include <map>
 
 namespace stretto::detail::inline actors {
 
@@ -21,6 +22,7 @@ class Agent : public Actor {
 
   void handle(control::Start start);
   void handle(control::Stop stop);
+  void handle(control::Kill kill);
   void handle(control::Standby /*standby*/) { machine_.keep_snapshots(0); }
   void handle(control::Evict evict);
 
@@ -28,8 +30,12 @@ class Agent : public Actor {
   void on_start() override;
   void on_peer_lost(Rank peer, const std::string& reason) override;
 
-  Future<> start_ranks(control::Start start);
-  Future<> watch(Rank rank, Future<Exit> exit);
+  Future<> start_ranks();
+  void start_rank(const control::RankAssignment& assigned);
+  void report_not_started(const Error& error);
+  /// Clears away what an independent rank has left, and starts its successor if it has one.
+  Future<> replace(Rank rank, Future<> output);
+  Future<> watch(control::RankAssignment assigned, Future<Exit> exit, Future<> output);
   Future<> watch_for_freeze(Rank rank, Future<Exit> exit, Duration timeout);
   Future<> forward(Rank rank, Channel channel);
   void signal(int number);
@@ -39,6 +45,9 @@ class Agent : public Actor {
   Duration beat_interval_;
   Promise<> evicted_;
   ActorRef<control::ToCoordinator> coordinator_;
+  control::Start start_;
+  /// The node of each rank's latest process.
+  std::map<Rank, Rank> nodes_;
   int running_ = 0;
   std::set<int> signals_sent_;
   /// The waits for this generation's output and exits.

@@ -56,7 +56,7 @@ Future<Exit> LocalMachine::start(Rank rank, Rank node, const Command& command) {
       with_credentials, {{null.number(), out.write_end.number(), err.write_end.number()}, SIGKILL});
   pipes_.try_emplace({rank, Channel::out}, loop_, std::move(out.read_end));
   pipes_.try_emplace({rank, Channel::err}, loop_, std::move(err.read_end));
-  swept_ = false;
+  groups_[rank] = id;
   return running_.emplace(id, std::move(process)).first->second.exit.future();
 }
 
@@ -68,7 +68,7 @@ Future<std::string> LocalMachine::read(Rank rank, Channel channel) {
     const ssize_t got = ::read(pipe.number(), piece.data(), piece.size());
     if (got > 0) co_return piece.substr(0, got);
     // After a sweep, whoever still holds the pipe open is no part of the job.
-    if (got == 0 || errno != EAGAIN || swept_) break;
+    if (got == 0 || errno != EAGAIN || !groups_.contains(rank)) break;
     co_await pipe.readable();
   }
   pipes_.erase({rank, channel});
@@ -85,7 +85,14 @@ bool LocalMachine::is_suspended(Rank rank) const {
 }
 
 void LocalMachine::signal(int number) {
-  for (const auto& [id, process] : running_) kill(-id, number);
+  for (const auto& [id, process] : running_) ::kill(-id, number);
+}
+
+void LocalMachine::kill(Rank rank) {
+  if (const auto group = groups_.extract(rank)) ::kill(-group.mapped(), SIGKILL);
+  for (auto& [source, pipe] : pipes_) {
+    if (source.first == rank) pipe.wake();
+  }
 }
 
 void LocalMachine::sweep() {
@@ -95,7 +102,7 @@ void LocalMachine::sweep() {
   for (const auto& [id, process] : std::exchange(running_, {})) {
     process.exit.fulfil({.signal = SIGKILL});
   }
-  swept_ = true;
+  groups_.clear();
   for (auto& [source, pipe] : pipes_) pipe.wake();
 }
 

@@ -10,6 +10,7 @@
 #include "stretto/actors/snapshots/shared_regions.hpp"
 #include "stretto/launch/process/signals.hpp"
 #include "stretto/launch/rendezvous/credentials.hpp"
+#include <set>
 
 namespace stretto::detail::inline actors {
 
@@ -25,6 +26,7 @@ class LocalMachine final : public Machine {
   Future<std::string> read(Rank rank, Channel channel) override;
   bool is_suspended(Rank rank) const override;
   void signal(int number) override;
+  void kill(Rank rank) override;
   void sweep() override;
   bool is_empty() const override;
 
@@ -42,7 +44,8 @@ class LocalMachine final : public Machine {
   RegionFiles& regions_;
   std::map<pid_t, Running> running_;
   std::map<std::pair<Rank, Channel>, Watched> pipes_;
-  bool swept_ = false;
+  /// The process group of each rank's last process, until that has been killed.
+  std::map<Rank, pid_t> groups_;
   SignalWatch child_ended_;
 };
 

@@ -23,6 +23,8 @@ class Machine {
   virtual bool is_suspended(Rank /*rank*/) const { return false; }
   /// Sends the signal to every rank that is still running, and to its process group.
   virtual void signal(int number) = 0;
+  /// Kills that rank's process and its process group. Its channels then end as after sweep().
+  virtual void kill(Rank /*rank*/) {}
   /// Kills every process that is left, the ranks' descendants included. Each channel then ends once
   /// its remaining output has been read. A real machine also removes what killed processes leave
   /// behind: OpenMP's files in /dev/shm, and a rank's System V segments.

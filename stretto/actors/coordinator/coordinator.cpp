@@ -41,7 +41,7 @@ void Coordinator::on_start() {
 
 void Coordinator::begin_generation() {
   waits_ = std::make_unique<OpenWaits>();
-  address_book_.send(AddressBook::Forget{rank_map().node_of_rank(0)});
+  address_book_.send(AddressBook::Forget{rank_map().first_node()});
   start_ranks();
 }
 
@@ -64,11 +64,13 @@ void Coordinator::evict(Rank node) {
 Future<JoinReply> Coordinator::handle(Join join) {
   const Rank rank = sending_rank();
   if (!state_.is_ending()) generation().join(rank, std::move(join.profile));
-  Future<JoinReply> reply = wait_at_barrier().then([this, rank] { return join_reply(rank); });
+  // An independent rank that has been restarted joins a job that is under way.
+  if (generation().barriers_passed > 0) return make_ready_future(join_reply(rank));
+  Future<JoinReply> reply = wait_at_barrier(rank).then([this, rank] { return join_reply(rank); });
   if (!waits_->join_deadline) {
     waits_->join_deadline = after(job_.stall_timeout, [this] {
       const std::optional<Rank> late = generation().late_rank();
-      if (!late) return;
+      if (!late || generation().barriers_passed > 0) return;
       generation().blame(
           *late, fmt::format("has kept the others waiting {:g} s to join; see --stall-timeout",
                              to_seconds(job_.stall_timeout)));
@@ -82,16 +84,19 @@ Future<JoinReply> Coordinator::handle(Join join) {
 Future<> Coordinator::handle(JobBarrier barrier) {
   const Rank rank = sending_rank();
   if (barrier.last) generation().left.insert(rank);
-  return wait_at_barrier();
+  return wait_at_barrier(rank);
 }
 
 // A rank that is about to be stopped just waits. An error from here would be a second report.
-Future<> Coordinator::wait_at_barrier() {
+Future<> Coordinator::wait_at_barrier(Rank rank) {
   Future<> passed = waits_->barrier.future();
-  if (!state_.is_ending() && generation().arrive_at_barrier()) {
-    std::exchange(waits_->barrier, {}).fulfil();
-  }
+  generation().at_barrier.insert(rank);
+  open_barrier();
   return passed;
+}
+
+void Coordinator::open_barrier() {
+  if (!state_.is_ending() && generation().pass_barrier()) std::exchange(waits_->barrier, {}).fulfil();
 }
 
 Future<> Coordinator::handle(Fail failure) {
@@ -160,10 +165,10 @@ Future<> Coordinator::diagnose(std::optional<Rank> silent, std::optional<Duratio
   }
   const Promise<> over;
   waits_->diagnosis = over.future();
-  const int nodes = rank_map().nodes();
+  const Rank first_node = rank_map().first_node();
   std::string report = co_await diagnoser_.request(std::move(query), while_job_lasts);
   over.fulfil();
-  if (rank_map().nodes() != nodes) co_return;  // The next generation has begun.
+  if (rank_map().first_node() != first_node) co_return;  // The next generation has begun.
   if (state_.phase == JobPhase::diagnosing) state_.enter(JobPhase::running);
   root_cause().reword(std::move(report));
   review();

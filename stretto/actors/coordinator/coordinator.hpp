@@ -23,8 +23,8 @@ class Coordinator : public Actor {
  public:
   virtual void handle(control::Beat beat);
   virtual Future<control::JoinReply> handle(control::Join join);
-  Future<> handle(control::JobBarrier barrier);
-  Future<> handle(control::Fail failure);
+  virtual Future<> handle(control::JobBarrier barrier);
+  virtual Future<> handle(control::Fail failure);
   void handle(control::Committed progress);
   Future<int> handle(control::AwaitStopSignal request);
   void handle(const control::Stopped& stop);
@@ -60,6 +60,8 @@ class Coordinator : public Actor {
   void evict(Rank node);
   /// Tells every rank the root cause, so that it unwinds.
   void send_abort();
+  /// Lets the ranks go on, if all have come to the barrier.
+  void open_barrier();
   void ask_ranks_to_save(int signal) { waits_->stop_signal.fulfil(signal); }
   /// Calls abort_ranks(), unless they are being ended already or must stay for a diagnosis.
   void abort();
@@ -91,7 +93,7 @@ class Coordinator : public Actor {
   void on_start() override;
   void on_peer_lost(Rank node, const std::string& reason) override;
 
-  Future<> wait_at_barrier();
+  Future<> wait_at_barrier(Rank rank);
   void tick();
   /// Improves the root cause's report with the ranks' flight records.
   Future<> diagnose(std::optional<Rank> silent, std::optional<Duration> own_timeout = {});

@@ -29,13 +29,15 @@ std::vector<Start> Generation::start(const Job& job, const std::vector<HostFacts
     if (job.heartbeat_timeout != ExternalRank{}.heartbeat_timeout) {
       variables[heartbeat_timeout_variable] = std::to_string(to_seconds(job.heartbeat_timeout));
     }
-    starts[host].ranks.push_back({rank, rank_map.node_of_rank(rank), std::move(variables)});
+    const RankAssignment& assignment = starts[host].ranks.emplace_back(RankAssignment{
+        rank, rank_map.node_of_rank(rank), std::move(variables), job.independent.contains(rank)});
+    if (assignment.is_independent) independent[rank] = {assignment};
   }
   for (int host = 0; host < rank_map.hosts(); ++host) {
     interfaces.push_back(std::move(setups[host].interface));
     starts[host].command = std::move(setups[host].command);
     starts[host].keeps_snapshots = job.snapshot_every.has_value();
-    if (job.built_in || job.max_restarts > 0) starts[host].freeze_timeout = job.heartbeat_timeout;
+    if (job.built_in || job.max_restarts > 0 || !independent.empty()) starts[host].freeze_timeout = job.heartbeat_timeout;
   }
   return starts;
 }
@@ -52,10 +54,31 @@ void Generation::join(Rank rank, Profile profile) {
   }
 }
 
-bool Generation::arrive_at_barrier() {
-  if (++at_barrier < rank_map.size() || is_incompatible) return false;
-  at_barrier = 0;
+bool Generation::pass_barrier() {
+  for (const auto& [rank, own] : independent) {
+    if (own.is_dismissed) at_barrier.insert(rank);
+  }
+  if (std::ssize(at_barrier) < rank_map.size() || is_incompatible) return false;
+  at_barrier.clear();
+  ++barriers_passed;
   return true;
+}
+
+IndependentRank* Generation::find_independent(Rank rank) {
+  const auto found = independent.find(rank);
+  return found == independent.end() ? nullptr : &found->second;
+}
+
+void Generation::replace(Rank rank) {
+  rank_map.replace(rank);
+  joined.erase(rank);
+  at_barrier.erase(rank);
+  IndependentRank& own = independent.at(rank);
+  own.assignment.node = rank_map.node_of_rank(rank);
+  own.assignment.variables["TORCHELASTIC_RESTART_COUNT"] = std::to_string(restarts + ++own.restarts);
+  own.failure.reset();
+  own.is_at_fault = false;
+  own.awaits_start = true;
 }
 
 void Generation::exit(const Exited& event) {
@@ -67,7 +90,7 @@ void Generation::exit(const Exited& event) {
 
 void Generation::disconnect(Rank rank) {
   ++disconnected;
-  if (!left.contains(rank)) root_cause.dropped(rank_map, rank);
+  if (!left.contains(rank) && !independent.contains(rank)) root_cause.dropped(rank_map, rank);
 }
 
 void Generation::stop(Rank rank, const Stopped& stop) {

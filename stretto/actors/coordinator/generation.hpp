@@ -9,8 +9,26 @@
 #include "stretto/actors/coordinator/join_check.hpp"
 #include "stretto/actors/coordinator/root_cause.hpp"
 #include "stretto/actors/rank_map.hpp"
+#include <map>
 
 namespace stretto::detail::inline actors {
+
+/// A rank that fails and is restarted alone.
+struct IndependentRank {
+  /// What its first process was started with.
+  control::RankAssignment assignment;
+  int restarts = 0;
+  /// The failures of its own making in a row, with no process between them that lasted.
+  int quick_failures = 0;
+  TimePoint::duration started_at{};
+  /// Why its process is ending, if that was known before its exit. It completes "rank 2 (b) ...".
+  std::optional<std::string> failure;
+  bool is_at_fault = false;
+  /// Its next process has a node, and has not been started yet.
+  bool awaits_start = false;
+  /// It is not needed any more, and counts as being at every barrier.
+  bool is_dismissed = false;
+};
 
 struct Generation {
   RankMap rank_map;
@@ -26,8 +44,10 @@ struct Generation {
   bool is_incompatible = false;
   /// The first rank that exited without joining.
   std::optional<Rank> never_joined;
-  /// How many ranks wait in the present barrier. Joining is the first barrier.
-  int at_barrier = 0;
+  /// The ranks that wait in the present barrier. Joining is the first, and leaving takes two more.
+  std::set<Rank> at_barrier;
+  int barriers_passed = 0;
+  std::map<Rank, IndependentRank> independent;
   /// The ranks that have come to the last barrier, and are free to exit.
   std::set<Rank> left;
   int disconnected = 0;
@@ -43,8 +63,12 @@ struct Generation {
   bool has_started() const { return !interfaces.empty(); }
 
   void join(Rank rank, Profile profile);
-  /// Counts one more rank into the barrier. Returns true if they may now all pass.
-  bool arrive_at_barrier();
+  /// Returns true, and begins the next barrier, if all ranks have come to this one.
+  bool pass_barrier();
+  /// Null unless the rank is independent.
+  IndependentRank* find_independent(Rank rank);
+  /// Forgets how far an independent rank had come, and gives it a new node.
+  void replace(Rank rank);
   void exit(const control::Exited& event);
   void disconnect(Rank rank);
   void stop(Rank rank, const control::Stopped& stop);

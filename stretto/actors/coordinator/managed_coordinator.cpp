@@ -60,6 +60,7 @@ void ManagedCoordinator::start_if_agents_are_ready() {
   }
   state_.enter(JobPhase::running);
   state_.has_run = true;
+  for (auto& [rank, own] : generation().independent) own.started_at = now().time_since_epoch();
   state_.busy_agents.insert(needed.begin(), needed.end());
   for (std::size_t host = 0; host < needed.size(); ++host) {
     agent(needed[host]).send(std::move(starts[host]));
@@ -72,13 +73,17 @@ void ManagedCoordinator::start_if_agents_are_ready() {
 }
 
 JoinReply ManagedCoordinator::join_reply(Rank rank) {
+  const IndependentRank* independent = generation().find_independent(rank);
   return {.position = rank_map().position(rank),
           .stall_timeout = job_.stall_timeout,
           .single_host = rank_map().hosts() == 1,
           .interface = generation().interfaces.at(rank_map().host_of(rank)),
-          .restarts = generation().restarts,
-          .may_restart = job_.max_restarts > 0,
-          .snapshot_every = job_.snapshot_every};
+          .restarts = generation().restarts + (independent ? independent->restarts : 0),
+          .may_restart = job_.max_restarts > 0 || independent != nullptr,
+          .snapshot_every = job_.snapshot_every,
+          .has_faults = !job_.faults.empty(),
+          .independent = {job_.independent.begin(), job_.independent.end()},
+          .processes = rank_map().processes()};
 }
 
 // What agents and the launcher say.
@@ -94,12 +99,13 @@ void ManagedCoordinator::handle(NotStarted failure) {
 void ManagedCoordinator::handle(Exited event) {
   if (!is_from_busy_agent()) return;
   state_.liveness.forget(rank_map().node_of_rank(event.rank));
-  generation().exit(event);
+  if (!replace_after(event)) generation().exit(event);
   review();
 }
 
 void ManagedCoordinator::handle(Frozen frozen) {
   if (!is_from_busy_agent()) return;
+  if (fails_alone(frozen.rank)) return supervise(end_alone(frozen.rank, describe_silence(), {}));
   generation().blame(frozen.rank, describe_silence());
   review();
 }
@@ -134,6 +140,7 @@ void ManagedCoordinator::on_silence(Rank node, const std::string& what) {
     if (state_.liveness.is_nearly_overdue(RankMap::node_of_agent(number))) {
       return lose_agent(number, what);
     }
+    if (fails_alone(*rank)) return supervise(end_alone(*rank, what, {}));
   }
   Coordinator::on_silence(node, what);
 }

@@ -22,6 +22,9 @@ class ManagedCoordinator final : public Coordinator {
         start_agent_(std::move(start_agent)) {}
 
   using Coordinator::handle;
+  Future<> handle(control::JobBarrier barrier) override;
+  Future<> handle(control::Fail failure) override;
+  std::optional<control::RankAssignment> handle(control::AskSuccessor question);
   void handle(control::Interrupt interrupt);
   void handle(control::RegisterAgent registration);
   void handle(control::NotStarted failure);
@@ -45,6 +48,16 @@ class ManagedCoordinator final : public Coordinator {
   void lose_agent(int number, const std::string& what);
   void stop_ranks(control::Stop stop);
   void restart_or_finish();
+
+  // These are in independent_ranks.cpp.
+  /// Null unless the rank is independent, and the job goes on.
+  IndependentRank* fails_alone(Rank rank);
+  /// Has its agent kill it after the grace. `what` completes "rank 2 (node1) ...".
+  Future<> end_alone(Rank rank, std::string what, Duration grace);
+  /// False if the exit is the job's affair.
+  bool replace_after(const control::Exited& event);
+  void dismiss(Rank rank, const std::string& why);
+  void announce(const Succession& succession);
 
   StartAgent start_agent_;
   Timer stop_deadline_;

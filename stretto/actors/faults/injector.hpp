@@ -26,7 +26,9 @@ class Injector : public Actor {
   void handle(Conclude conclude);
 
  private:
+  bool is_target(const FaultTarget& target, Rank rank) const;
   void relay_to_host(FaultKind kind, Rank source);
+  void impair_links(const Fault& fault);
 
   std::vector<Fault> faults_;
   const RankMap& rank_map_;

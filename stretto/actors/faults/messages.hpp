@@ -3,6 +3,7 @@
 
 #include "stretto/actors/protocol.hpp"
 #include "stretto/launch/faults.hpp"
+#include "stretto/transports/links/faulty_links.hpp"
 
 namespace stretto::detail::inline actors::control {
 
@@ -24,6 +25,11 @@ struct Fire {
 
 /// Sent to the other processes of a host whose link is cut.
 struct CutLink {};
+
+/// Sent to each rank at the near end of the links that a fault impairs.
+struct ImpairLinks {
+  LinkFault fault;
+};
 
 /// Makes an agent die, and its ranks with it.
 struct LoseHost {};

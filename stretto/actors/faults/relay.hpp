@@ -1,4 +1,4 @@
-// The actor by which a fault that one rank has fired reaches the other processes of its host.
+// The actor by which a fault that one rank has fired reaches the agent of its host.
 #pragma once
 
 #include <functional>
@@ -12,8 +12,7 @@ class FaultRelay : public Actor {
  public:
   using Accepts = Messages<control::CutLink, control::LoseHost>;
 
-  /// Ranks need no `die`: they end with their agent.
-  explicit FaultRelay(std::function<void()> cut, std::function<void()> die = {})
+  FaultRelay(std::function<void()> cut, std::function<void()> die)
       : cut_(std::move(cut)), die_(std::move(die)) {}
 
   void handle(control::CutLink /*order*/) { cut_(); }

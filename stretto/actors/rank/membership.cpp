@@ -13,7 +13,11 @@ constexpr Duration report_timeout = std::chrono::seconds(10);
 
 class RankActor : public Actor {
  public:
-  using Accepts = ToRank;
+  struct Follow {
+    static constexpr bool local_only = true;
+    std::function<void(const Succession&)> hear;
+  };
+  using Accepts = Messages<Abort, Succession, Follow, Retired, Beat, Evict>;
 
   struct Bindings {
     Promise<JoinReply> join_reply;
@@ -32,6 +36,16 @@ class RankActor : public Actor {
     const auto cause = std::make_exception_ptr(PeerError(abort.cause));
     bindings_.aborted.fail(cause);
     bindings_.join_reply.fail(cause);
+  }
+
+  void handle(Succession succession) {
+    if (hear_) return hear_(succession);
+    unheard_[succession.rank] = std::move(succession);
+  }
+
+  void handle(Follow follow) {
+    hear_ = std::move(follow.hear);
+    for (const auto& [rank, succession] : std::exchange(unheard_, {})) hear_(succession);
   }
 
   void handle(Retired retired) {
@@ -86,6 +100,8 @@ class RankActor : public Actor {
 
   Bindings bindings_;
   LivenessTracker liveness_tracker_;
+  std::function<void(const Succession&)> hear_;
+  std::map<Rank, Succession> unheard_;
   Timer tick_;
   std::optional<Timer> grace_;
 };
@@ -109,7 +125,7 @@ Fail failure_from(const std::exception_ptr& cause) {
 
 Membership::Membership(System& control, Duration beat_interval, std::function<void()> exit,
                        std::optional<ExternalRankDuties> external_rank)
-    : node_(control.rank()),
+    : control_(control),
       coordinator_(control.find<ToCoordinator>(coordinator_node, coordinator_name)),
       embedded_coordinator_(control.find<Messages<Retire>>(coordinator_node, coordinator_name)),
       address_book_(control.find<ToAddressBook>(coordinator_node, address_book_name)),
@@ -168,15 +184,19 @@ void Membership::observe(std::function<FlightRecord()> read) {
   flight_record_server_.send(FlightRecordServer::Observe{std::move(read)});
 }
 
+void Membership::follow_successions(std::function<void(const Succession&)> hear) {
+  control_.find<RankActor>(control_.rank(), rank_name).send(RankActor::Follow{std::move(hear)});
+}
+
 void Membership::publish(std::string address) { address_book_.send(Publish{std::move(address)}); }
 
-// The ranks of one generation have consecutive node numbers on the control network.
+// The processes of one generation have consecutive node numbers on the control network.
 Future<std::string> Membership::lookup(Rank rank) {
   if (const auto retired = retired_.future(); retired.ready()) {
     return make_ready_future(retired.get()->addresses.at(rank));
   }
   const JoinReply job = join_reply_.future().get();
-  return address_book_.request(Lookup{node_ - job.position.rank + rank}, job.stall_timeout);
+  return address_book_.request(Lookup{control_.rank() - job.own_process() + rank}, job.stall_timeout);
 }
 
 Future<> unless_failed(const Future<>& failure, const Future<>& work) {

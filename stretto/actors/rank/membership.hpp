@@ -57,13 +57,15 @@ class Membership final : public Directory {
 
   /// `read` is called on the control thread, when the coordinator asks where this rank is.
   void observe(std::function<FlightRecord()> read);
+  /// `hear` is called on the control thread, for each independent rank that has ended or will end.
+  void follow_successions(std::function<void(const Succession&)> hear);
   void report_work_time(const WorkTime& work_time) { straggler_detector_.send(work_time); }
 
   void publish(std::string address) override;
   Future<std::string> lookup(Rank rank) override;
 
  private:
-  Rank node_;
+  System& control_;
   ActorRef<control::ToCoordinator> coordinator_;
   ActorRef<Messages<control::Retire>> embedded_coordinator_;
   ActorRef<control::ToAddressBook> address_book_;

@@ -18,7 +18,10 @@
 #include "stretto/launch/rendezvous/credentials.hpp"
 #include "stretto/runtime/loop/embedder.hpp"
 #include "stretto/transports/open.hpp"
-#include "stretto/transports/ucx/ucx_fabric.hpp"
+#include "stretto/actors/diagnosis/loop_watcher.hpp"
+#include "stretto/actors/rank/rank_process.hpp"
+#include <fmt/ranges.h>
+#include <algorithm>
 
 namespace stretto::detail::inline actors {
 namespace {
@@ -28,19 +31,16 @@ constexpr Duration linger = std::chrono::seconds(1);
 /// A diagnosis takes longest when a rank does not answer.
 constexpr Duration explanation_timeout = StallDiagnoser::patience + std::chrono::seconds(2);
 
-// The control thread, and all that lives on it.
+// All that lives on the control thread.
 struct ControlThread {
-  ControlThread(const Credentials& credentials, std::function<void()> exit,
+  ControlThread(RankProcess& process, const Credentials& credentials, std::function<void()> exit,
                 std::optional<ExternalRankDuties> external_rank)
-      : link(loop, make_spoke(loop, credentials.star, credentials.node),
-             credentials.star.link_timeout),
-        system(loop, &link, credentials.node, credentials.star.nodes),
+      : link(process.control_loop(), process.connect(credentials), credentials.star.link_timeout),
+        system(process.control_loop(), &link, credentials.node, credentials.star.nodes),
         membership(system, credentials.beat_interval, std::move(exit), std::move(external_rank)) {
-    loop.start("stretto-control");
+    process.start_control_loop();
   }
-  ~ControlThread() { loop.stop(); }
 
-  AsioLoop loop;
   CuttableLink link;
   System system;
   Membership membership;
@@ -64,19 +64,36 @@ GpuRequest gpu_for(const control::JoinReply& job,
           .is_bound_by_slurm = has_own && external_rank->launcher == "srun"};
 }
 
-// The loop thread, and all that lives on it.
+// All that lives on the loop thread.
 struct LoopThread {
-  LoopThread(std::unique_ptr<Device> opened, const control::JoinReply& job, Directory& directory)
-      : device(std::move(opened)),
-        fabric(make_ucx_fabric(
-            loop, directory,
-            {job.position.rank, job.position.size, job.single_host, job.interface})),
+  LoopThread(RankProcess& process, std::unique_ptr<Device> opened, const control::JoinReply& job,
+             Directory& directory)
+      : loop(process.loop()),
+        device(std::move(opened)),
+        fabric(with_layers(process.open_fabric(job, directory), job)),
         system(loop, fabric.get(), job.position.rank, job.position.size),
         collectives(make_collectives({loop, system, *fabric, *device, timeline, job.position.rank,
-                                      job.position.size, job.stall_timeout})) {}
-  ~LoopThread() { loop.stop(); }
+                                      job.position.size, job.stall_timeout,
+                                      {job.independent.begin(), job.independent.end()}})) {}
 
-  AsioLoop loop;
+  /// A job pays only for the layers that it needs.
+  std::unique_ptr<Fabric> with_layers(std::unique_ptr<Fabric> top, const control::JoinReply& job) {
+    if (!job.independent.empty()) {
+      auto own = std::make_unique<ReplaceablePeers>(std::move(top), job.position.size, job.processes);
+      peers = own.get();
+      top = std::move(own);
+    }
+    if (job.has_faults) {
+      auto own = std::make_unique<FaultyLinks>(loop, std::move(top));
+      links = own.get();
+      top = std::move(own);
+    }
+    return top;
+  }
+
+  Loop& loop;
+  ReplaceablePeers* peers = nullptr;
+  FaultyLinks* links = nullptr;
   Timeline timeline;
   std::unique_ptr<Device> device;
   std::unique_ptr<Device> added_gpu;
@@ -97,20 +114,18 @@ struct ReportedError : E, Reported {
 }  // namespace
 
 struct RankRuntime::Parts {
-  ~Parts() {
-    // Each thread calls into the other's objects, so both stop before any is destroyed.
-    if (work) work->loop.stop();
-    if (control) control->loop.stop();
-  }
+  explicit Parts(std::unique_ptr<RankProcess> process) : process(std::move(process)) {}
+  // Each thread calls into the other's objects, so both stop before any is destroyed.
+  ~Parts() { process->stop_loops(); }
 
   void join(const Credentials& credentials, Profile profile,
             std::optional<ExternalRankDuties> external_rank = {}) {
     profile.hub_address = credentials.star.hub.address;
     try {
-      const auto exit = [ends = !is_backend] {
-        if (ends) std::_Exit(1);
+      const auto exit = [this] {
+        if (!is_backend) process->exit();
       };
-      job = control.emplace(credentials, exit, std::move(external_rank))
+      job = control.emplace(*process, credentials, exit, std::move(external_rank))
                 .membership.join(std::move(profile))
                 .get();
     } catch (const PeerError& error) {
@@ -147,13 +162,35 @@ struct RankRuntime::Parts {
     aborted.on_ready(work->own.bind([this, aborted] { work->system.fail(aborted.error()); }));
   }
 
-  // Only the loop thread drives UCX and NCCL, so holding it silences every kind of data path.
-  void cut_link() {
-    control->loop.post([this] { control->link.cut(); });
-    work->loop.post([aborted = control->membership.aborted()] {
-      const Promise<> over;
-      aborted.on_ready([over] { over.fulfil(); });
-      over.future().get();
+  void arm_faults() {
+    const auto injector = control->system.find<Messages<control::Arm>>(control::coordinator_node,
+                                                                       control::injector_name);
+    const auto armed = injector.request(control::Arm{}, control::while_job_lasts);
+    const Future<> aborted = control->membership.aborted();
+    unless_failed(aborted, armed.done()).get();
+    const auto cut = [this, aborted] {
+      control->link.cut();
+      process->hold_loop(aborted);
+    };
+    const auto impair = [this](const LinkFault& fault) {
+      work->own.post([this, fault] { work->links->impair(fault); });
+    };
+    fault_executor.emplace(
+        control->system, armed.get(),
+        FaultLevers{[this](int signal) { process->raise(signal); }, cut, impair, aborted});
+    SystemAccess::intercept(work->system, fault_executor->interceptor());
+  }
+
+  /// Lets the control thread see the loop's state, and tell it of the job's.
+  void connect_threads() {
+    Membership& membership = control->membership;
+    membership.observe([&recorder = work->collectives->recorder()] { return recorder.read(); });
+    control->system.spawn<LoopWatcher>(
+        "loop watcher", std::cref(work->loop), job.stall_timeout,
+        [&membership](const std::exception_ptr& cause) { membership.report(cause); });
+    if (!work->peers) return;
+    membership.follow_successions([this](const Succession& succession) {
+      work->own.post([this, succession] { work->peers->replace(succession); });
     });
   }
 
@@ -186,6 +223,7 @@ struct RankRuntime::Parts {
     work->system.fail(std::make_exception_ptr(Error("its process group has been destroyed")));
   }
 
+  std::unique_ptr<RankProcess> process;
   bool is_backend = false;
   // These are declared first, so that they outlive the control thread, which reads them.
   std::atomic<bool> stops_gracefully = false;
@@ -205,7 +243,7 @@ struct RankRuntime::Parts {
 
 RankRuntime::RankRuntime(DeviceChoice device, const std::optional<std::string>& gpu_obstacle,
                          Versions libraries)
-    : parts_(std::make_unique<Parts>()) {
+    : parts_(std::make_unique<Parts>(this_process())) {
   const bool uses_gpu = device == DeviceChoice::cuda ||
                         (device == DeviceChoice::automatic && !gpu_obstacle && !why_no_gpu());
   // An agent sets torchrun's variables too, so its credentials are looked for first. But ranks that
@@ -227,7 +265,7 @@ RankRuntime::RankRuntime(DeviceChoice device, const std::optional<std::string>& 
 }
 
 RankRuntime::RankRuntime(const ExternalRank& backend_rank, KeyValueStore& store, Versions libraries)
-    : parts_(std::make_unique<Parts>()) {
+    : parts_(std::make_unique<Parts>(this_process())) {
   parts_->is_backend = true;
   if (backend_rank.size > 1) {
     parts_->join_as_external_rank(backend_rank, own_profile(std::move(libraries), false), &store);
@@ -235,9 +273,16 @@ RankRuntime::RankRuntime(const ExternalRank& backend_rank, KeyValueStore& store,
   start(&make_host_device);
 }
 
+RankRuntime::RankRuntime(std::unique_ptr<RankProcess> process, const Credentials& credentials)
+    : parts_(std::make_unique<Parts>(std::move(process))) {
+  parts_->join(credentials, {});
+  start(&make_host_device);
+}
+
 void RankRuntime::start(const std::function<std::unique_ptr<Device>()>& open_device) {
   try {
-    parts_->work.emplace(open_device(), parts_->job, parts_->directory());
+    parts_->work.emplace(*parts_->process, open_device(), parts_->job, parts_->directory());
+    if (parts_->job.has_faults) parts_->arm_faults();
   } catch (const std::exception& error) {
     if (!parts_->report(std::current_exception())) throw;
     if (dynamic_cast<const UsageError*>(&error)) throw ReportedError<UsageError>(error.what());
@@ -245,13 +290,9 @@ void RankRuntime::start(const std::function<std::unique_ptr<Device>()>& open_dev
   }
   parts_->connect_failures();
   // NCCL's calls must all come from one thread.
-  parts_->work->loop.allow_inline_progress(device().memory() == MemoryKind::host);
-  parts_->work->loop.start("stretto-loop");
-  if (auto& control = parts_->control) {
-    control->membership.observe([&recorder = collectives().recorder()] { return recorder.read(); });
-    parts_->fault_executor.emplace(control->system, control->membership.aborted(),
-                                   [this] { parts_->cut_link(); });
-  }
+  parts_->process->allow_inline_progress(device().memory() == MemoryKind::host);
+  if (parts_->control) parts_->connect_threads();
+  parts_->process->start_loop();
 }
 
 RankRuntime::~RankRuntime() {
@@ -263,6 +304,9 @@ RankRuntime::~RankRuntime() {
 const RankPosition& RankRuntime::position() const { return parts_->job.position; }
 Duration RankRuntime::stall_timeout() const { return parts_->job.stall_timeout; }
 const std::string& RankRuntime::interface() const { return parts_->job.interface; }
+const std::vector<Rank>& RankRuntime::independent() const { return parts_->job.independent; }
+TimePoint RankRuntime::now() const { return parts_->process->loop().now(); }
+void RankRuntime::forbid_inline_progress() { parts_->process->allow_inline_progress(false); }
 System& RankRuntime::system() { return parts_->work->system; }
 Device& RankRuntime::device() { return *parts_->work->newest_device; }
 Timeline& RankRuntime::timeline() { return parts_->work->timeline; }
@@ -270,18 +314,32 @@ Scope& RankRuntime::scope() { return parts_->work->users; }
 Collectives& RankRuntime::collectives() { return *parts_->work->collectives; }
 Fabric& RankRuntime::fabric() { return *parts_->work->fabric; }
 
+void RankRuntime::expect_common_fate(const std::vector<Rank>& members) const {
+  const auto found = std::ranges::find_first_of(members, independent());
+  if (members.size() == 1 || found == members.end()) return;
+  throw UsageError(fmt::format(
+      "rank {} is --independent, and so can share only actors' messages with others: use a subset() "
+      "of the other ranks for collectives and engines",
+      *found));
+}
+
 void RankRuntime::add_gpu(int index) {
   LoopThread& work = *parts_->work;
   GpuRequest request = gpu_for(parts_->job, std::nullopt);
   request.index = index;
   work.added_gpu = open_cuda_device(request);
-  work.loop.allow_inline_progress(false);
+  forbid_inline_progress();
   scope().submit([&work] { work.collectives->add_gpu(*work.added_gpu); }).get();
   work.newest_device = work.added_gpu.get();
 }
 
 FaultEffects RankRuntime::reach(FaultPoint point, std::int64_t step) {
-  return parts_->fault_executor ? parts_->fault_executor->reach(point, step) : FaultEffects{};
+  return parts_->fault_executor ? reach_async(point, step).get() : FaultEffects{};
+}
+
+Future<FaultEffects> RankRuntime::reach_async(FaultPoint point, std::int64_t step) {
+  return parts_->fault_executor ? parts_->fault_executor->reach(point, step)
+                                : make_ready_future(FaultEffects{});
 }
 
 void RankRuntime::report_work_time(const WorkTime& work_time) {

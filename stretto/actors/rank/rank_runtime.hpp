@@ -20,6 +20,7 @@
 #include "stretto/transports/collectives.hpp"
 
 namespace stretto::detail::inline launch {
+struct Credentials;
 struct ExternalRank;
 class KeyValueStore;
 }  // namespace stretto::detail::inline launch
@@ -30,6 +31,7 @@ struct AgreedStep;
 struct DueSaves;
 struct OfferSteps;
 struct ReachStep;
+class RankProcess;
 
 /// Marks an exception that the coordinator reports, so that whoever catches it should not print it
 /// again. RankRuntime's constructor throws these, since there is then no object whose fail() could
@@ -46,6 +48,8 @@ class RankRuntime {
   /// Joins a job of the torch.distributed back end, whose ranks meet through the store. A process
   /// may be in several of these, beside its launcher's. The rank is on the CPU until add_gpu().
   RankRuntime(const ExternalRank& backend_rank, KeyValueStore& store, Versions libraries);
+  /// Joins as a rank on the CPU of a process that is played, as in the simulator.
+  RankRuntime(std::unique_ptr<RankProcess> process, const Credentials& credentials);
   /// Without leave(), the job counts this rank as failed.
   ~RankRuntime();
   RankRuntime(const RankRuntime&) = delete;
@@ -56,7 +60,16 @@ class RankRuntime {
   /// The network interface that leads to the other hosts. Empty on one host, or if it is unknown.
   const std::string& interface() const;
 
+  /// The ranks that fail and are restarted alone.
+  const std::vector<Rank>& independent() const;
+  /// Throws UsageError unless these ranks fail together, as those of a collective must.
+  void expect_common_fate(const std::vector<Rank>& members) const;
+  /// Any thread. The loop's clock, which is virtual in the simulator.
+  TimePoint now() const;
+
   System& system();
+  /// From now on only the loop's own thread runs the loop.
+  void forbid_inline_progress();
   Device& device();
   /// Makes that GPU the device of a rank that was on the CPU. Call it at most once.
   void add_gpu(int index);
@@ -68,8 +81,10 @@ class RankRuntime {
   Fabric& fabric();
 
   /// Fires the faults that are due here: it may kill, freeze or delay the process, or throw. Any
-  /// thread but the loop's. A fault inside a save is due in the first one at or after its step.
+  /// thread but the loop's.
   FaultEffects reach(FaultPoint point, std::int64_t step);
+  /// The same, for any thread.
+  Future<FaultEffects> reach_async(FaultPoint point, std::int64_t step);
   /// Sends this rank's work time to the straggler detector. Any thread may call it.
   void report_work_time(const WorkTime& work_time);
 

@@ -34,6 +34,10 @@ JobEvent restart_event(int restarts, const std::vector<Host>& hosts) {
                     {{"restarts", restarts}, {"ranks", count_ranks(hosts)}, {"hosts", names}});
 }
 
+JobEvent replace_event(Rank rank, int restarts) {
+  return make_event("replace", {{"rank", rank}, {"restarts", restarts}});
+}
+
 JobEvent stop_event(const JobResult& result) {
   return make_event("stop", {{"status", result.status}, {"cause", result.report}});
 }

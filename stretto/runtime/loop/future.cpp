@@ -3,6 +3,9 @@
 #include "stretto/runtime/loop/embedder.hpp"
 #include "stretto/runtime/loop/inline_progress.hpp"
 #include "stretto/runtime/scope.hpp"
+#include <thread>
+#include "stretto/runtime/threads.hpp"
+#include <fmt/format.h>
 
 namespace stretto {
 namespace detail::inline runtime {
@@ -16,6 +19,21 @@ thread_local int uninterrupted_scopes = 0;
 Uninterrupted::Uninterrupted() { ++uninterrupted_scopes; }
 Uninterrupted::~Uninterrupted() { --uninterrupted_scopes; }
 bool Uninterrupted::is_in_force() { return uninterrupted_scopes > 0; }
+
+Scheduler*& Scheduler::of_this_thread() {
+  thread_local Scheduler* scheduler = nullptr;
+  return scheduler;
+}
+
+Thread start_thread(std::function<void()> work) {
+  if (Scheduler* scheduler = Scheduler::of_this_thread()) return scheduler->start(std::move(work));
+  return std::make_shared<std::jthread>(std::move(work));
+}
+
+void sleep_for(Duration delay) {
+  const Promise<> never;
+  never.future().wait_for(delay);
+}
 
 void FutureState::settle(std::exception_ptr error) {
   std::vector<std::function<void()>> callbacks;
@@ -47,8 +65,12 @@ void FutureState::subscribe(std::function<void()> callback) {
 bool FutureState::wait(Duration timeout) {
   if (settled()) return true;
   if (Scope::current()) {
-    throw UsageError("an actor may not block its loop: use co_await instead of get()");
+    const std::string* actor = current_actor();
+    throw UsageError(fmt::format(
+        "{} may not block its loop: co_await the future, or the call's _async form",
+        actor ? fmt::format("actor {:?}", *actor) : "an actor"));
   }
+  if (Scheduler* scheduler = Scheduler::of_this_thread()) return scheduler->wait(*this, timeout);
   const auto now = &std::chrono::steady_clock::now;
   const TimePoint deadline = later(now(), timeout);
   InlineProgress::run_until([this] { return settled(); });

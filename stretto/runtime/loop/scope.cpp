@@ -1,12 +1,14 @@
 #include "stretto/runtime/scope.hpp"
 
 #include <utility>
+#include <optional>
 
 namespace stretto::detail::inline runtime {
 namespace {
 
 // A coroutine finds its scope through this, since the language hands it nothing when it starts.
 thread_local Scope* current_scope = nullptr;
+thread_local std::optional<std::string> threads_actor;
 
 }  // namespace
 
@@ -36,7 +38,14 @@ struct Scope::SharedState : std::enable_shared_from_this<SharedState> {
   }
 };
 
-Scope::Scope(Loop& loop) : loop_(loop), shared_(std::make_shared<SharedState>()) {
+const std::string* current_actor() {
+  if (current_scope) return current_scope->actor();
+  return threads_actor ? &*threads_actor : nullptr;
+}
+
+void dedicate_thread_to(std::string actor) { threads_actor = std::move(actor); }
+
+Scope::Scope(Loop& loop, const std::string* actor) : loop_(loop), actor_(actor), shared_(std::make_shared<SharedState>()) {
   shared_->scope = this;
 }
 
@@ -48,10 +57,17 @@ Scope::Activation::Activation(Scope& scope)
     : scope_(scope), outer_(std::exchange(current_scope, &scope)) {
   scope_.loop_.assert_on_loop();
   ++scope_.activations_;
+  if (!scope_.actor_) return;
+  // Only this thread writes them, so neither needs a locked instruction.
+  auto& [actor, entries] = scope_.loop_.occupancy;
+  outer_actor_ = actor.load(std::memory_order_relaxed);
+  entries.store(entries.load(std::memory_order_relaxed) + 1, std::memory_order_relaxed);
+  actor.store(scope_.actor_, std::memory_order_release);
 }
 
 Scope::Activation::~Activation() {
   --scope_.activations_;
+  if (scope_.actor_) scope_.loop_.occupancy.actor.store(outer_actor_, std::memory_order_release);
   current_scope = outer_;
 }
 

@@ -12,6 +12,14 @@ namespace detail::inline runtime {
 // The mangled name is fixed by the platform's ABI, so GCC and Clang agree on it.
 std::uint64_t hash_type(const std::type_info& type) { return hash_bytes(type.name()); }
 
+std::uint64_t hash_method(std::string_view method) { return hash_bytes(fmt::format("{}()", method)); }
+
+Envelope envelope_of_call(std::string_view method, Packet call) {
+  std::size_t bytes = envelope_bytes + call.bytes.size();
+  for (const Buffer& buffer : call.buffers) bytes += buffer.bytes;
+  return {.type = hash_method(method), .cost_bytes = bytes, .payload = {.packet = std::move(call)}};
+}
+
 void throw_local_only(const std::type_info& type) {
   throw UsageError(fmt::format("{} is local_only, so it cannot go to another rank",
                                boost::core::demangle(type.name())));

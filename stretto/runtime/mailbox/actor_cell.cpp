@@ -30,7 +30,7 @@ void ActorCell::start(ActorInstance instance, ActorCell* supervisor) {
   registry_.loop().assert_on_loop();
   instance_ = std::move(instance);
   instance_.actor->cell_ = this;
-  scope_.emplace(registry_.loop());
+  scope_.emplace(registry_.loop(), &address_.name);
   supervisor_ = supervisor;
   if (supervisor) supervisor->children_.push_back(this);
   state_ = State::running;
@@ -75,12 +75,28 @@ void ActorCell::pump() {
   pumping_ = false;
 }
 
+bool ActorCell::hold_for_verdict(Delivery& delivery) {
+  if (!delivery.verdict) delivery.verdict = registry_.interceptor(address_.name);
+  const Future<> verdict = *delivery.verdict;
+  if (verdict.ready()) {
+    delivery.envelope.fault = verdict.error();
+    return false;
+  }
+  const Promise<> known;
+  verdict.on_ready([known] { known.fulfil(); });
+  mailbox_.emplace_front(std::move(delivery));
+  pause(known.future());
+  return true;
+}
+
 void ActorCell::handle(Delivery&& delivery) {
+  if (registry_.interceptor && hold_for_verdict(delivery)) return;
   Future<> done;
   std::exception_ptr error;
   try {
-    const auto handler =
-        std::ranges::find(instance_.handlers, delivery.envelope.type, &Handler::type);
+    const auto handler = std::ranges::find_if(instance_.handlers, [&](const Handler& each) {
+      return each.type == delivery.envelope.type || each.type == Handler::any_type;
+    });
     if (handler == instance_.handlers.end()) {
       throw UsageError(fmt::format("rank {} sent {:?} on rank {} a message that it does not accept",
                                    delivery.from, address_.name, address_.rank));

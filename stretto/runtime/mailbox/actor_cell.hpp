@@ -18,6 +18,8 @@ struct Delivery {
   Envelope envelope;
   Rank from = 0;
   std::function<void()> return_credit;
+  /// The interceptor's answer, once it has been asked.
+  std::optional<Future<>> verdict;
 };
 
 class ActorCell {
@@ -56,6 +58,8 @@ class ActorCell {
   using SystemMessage = std::function<void()>;
 
   void pump();
+  /// True if the delivery has gone back into the mailbox, to wait for the interceptor.
+  bool hold_for_verdict(Delivery& delivery);
   void handle(Delivery&& delivery);
   void finish(const Delivery& delivery, const std::exception_ptr& error);
   Future<> stop_with_children();

@@ -44,6 +44,9 @@ class Registry {
   /// Ends every actor and wait now. Null is an orderly end. No actor's code may be on the stack.
   void end(const std::exception_ptr& failure);
 
+  /// Empty, unless faults are aimed at actors.
+  Interceptor interceptor;
+
  private:
   std::vector<std::shared_ptr<Outbox>> outboxes();
   Future<> drain();

@@ -98,10 +98,13 @@ void Router::receive(Rank from, Packet packet) {
 
 void Router::accept(Rank from, const EnvelopeHeader& header, Packet&& body) {
   Envelope envelope{.type = header.type, .payload = {.packet = std::move(body)}};
+  const std::uint32_t process = process_of(from);
   if (header.request != 0) {
     const Future<Payload> reply = envelope.reply.emplace().future();
     reply.on_ready(registry_.scope().bind(
-        [this, from, request = header.request, reply] { answer(from, request, reply); }));
+        [this, from, process, request = header.request, reply] {
+          if (process == process_of(from)) answer(from, request, reply);
+        }));
   }
   const Address key{from, header.name};
   auto found = accounts_.find(key);
@@ -110,7 +113,7 @@ void Router::accept(Rank from, const EnvelopeHeader& header, Packet&& body) {
   }
   CreditAccount& account = found->second;
   account.cell.deliver({std::move(envelope), from,
-                        [&account, bytes = header.cost_bytes] { account.return_credit(bytes); }});
+                        [&account, bytes = header.cost_bytes, process] { account.return_credit(bytes, process); }});
 }
 
 void Router::answer(Rank to, std::uint64_t request, const Future<Payload>& reply) {
@@ -142,7 +145,8 @@ void Router::accept(Rank from, const ReplyHeader& header, Packet&& body) {
 
 // Credit goes back in batches of half a mailbox. A sender waits only when it has a whole mailbox
 // unhandled, so it never waits for credit that is held back here.
-void Router::CreditAccount::return_credit(std::size_t bytes) {
+void Router::CreditAccount::return_credit(std::size_t bytes, std::uint32_t process) {
+  if (process != router.process_of(from)) return;
   owed_bytes += bytes;
   if (owed_bytes >= router.registry_.options().mailbox_bytes / 2) {
     router.post(from, CreditHeader{cell.address().name, std::exchange(owed_bytes, 0)}, {});
@@ -151,6 +155,20 @@ void Router::CreditAccount::return_credit(std::size_t bytes) {
 
 void Router::accept(Rank from, const CreditHeader& header, Packet&& /*body*/) {
   registry_.outbox({from, header.name})->release(header.bytes);
+}
+
+std::uint32_t Router::process_of(Rank rank) const {
+  const auto found = regained_.find(rank);
+  return found == regained_.end() ? 0 : found->second;
+}
+
+void Router::regain(Rank peer) {
+  registry_.loop().assert_on_loop();
+  lost_.erase(peer);
+  ++regained_[peer];
+  for (auto& [name, account] : accounts_) {
+    if (account.from == peer) account.owed_bytes = 0;
+  }
 }
 
 void Router::lose(Rank peer, const std::string& reason) {

@@ -29,6 +29,7 @@ class Router final : public Transport::Receiver {
 
   void receive(Rank from, Packet packet) override;
   void lose(Rank peer, const std::string& reason) override;
+  void regain(Rank peer) override;
 
  private:
   struct EnvelopeHeader;
@@ -42,7 +43,7 @@ class Router final : public Transport::Receiver {
 
   /// The credit that one mailbox here owes to one sending rank.
   struct CreditAccount {
-    void return_credit(std::size_t bytes);
+    void return_credit(std::size_t bytes, std::uint32_t process);
 
     Router& router;
     Rank from;
@@ -55,6 +56,8 @@ class Router final : public Transport::Receiver {
   void accept(Rank from, const EnvelopeHeader& header, Packet&& body);
   void accept(Rank from, const ReplyHeader& header, Packet&& body);
   void accept(Rank from, const CreditHeader& header, Packet&& body);
+  /// Counts the processes that the rank has had before. What is owed to one ends with it.
+  std::uint32_t process_of(Rank rank) const;
   void answer(Rank to, std::uint64_t request, const Future<Payload>& reply);
 
   Registry& registry_;
@@ -64,6 +67,7 @@ class Router final : public Transport::Receiver {
   // By the sender's rank and the receiver's name.
   std::map<Address, CreditAccount> accounts_;
   std::unordered_map<Rank, std::exception_ptr> lost_;
+  std::unordered_map<Rank, std::uint32_t> regained_;
 };
 
 }  // namespace stretto::detail::inline runtime

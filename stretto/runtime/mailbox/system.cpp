@@ -26,6 +26,20 @@ std::shared_ptr<detail::Port> System::port(const Address& address) const {
   return registry_->outbox(address);
 }
 
+std::shared_ptr<detail::Port> detail::SystemAccess::spawn(System& system, const std::string& name,
+                                                          ActorInstance actor) {
+  return system.start_actor(name, std::move(actor));
+}
+
+std::shared_ptr<detail::Port> detail::SystemAccess::port(const System& system,
+                                                         const Address& address) {
+  return system.port(address);
+}
+
+void detail::SystemAccess::intercept(System& system, Interceptor interceptor) {
+  system.registry_->interceptor = std::move(interceptor);
+}
+
 Future<> System::stop(const std::string& name) {
   return registry_->scope().submit(
       [registry = registry_.get(), name] { return registry->stop(name); });

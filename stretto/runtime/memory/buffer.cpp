@@ -4,6 +4,8 @@
 #include <new>
 
 #include "stretto/runtime/error.hpp"
+#include <sys/mman.h>
+#include <memory>
 
 namespace stretto {
 
@@ -12,6 +14,12 @@ Buffer Buffer::allocate(std::size_t bytes) {
   std::shared_ptr<void> owner(::operator new(bytes, alignment),
                               [](void* memory) { ::operator delete(memory, alignment); });
   auto* data = static_cast<std::byte*>(owner.get());
+  // Matrix kernels, and copies between processes, pay for each page that they cross.
+  constexpr std::size_t huge_page_bytes = std::size_t{2} << 20;
+  void* start = data;
+  if (std::size_t left = bytes; std::align(huge_page_bytes, huge_page_bytes, start, left)) {
+    madvise(start, left - (left % huge_page_bytes), MADV_HUGEPAGE);
+  }
   return {.data = data, .bytes = bytes, .owner = std::move(owner)};
 }
 

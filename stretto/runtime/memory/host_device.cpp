@@ -1,7 +1,6 @@
 // The CPU as a Device.
 #include <cstring>
 
-#include <sys/mman.h>
 
 #include "stretto/runtime/device.hpp"
 #include "stretto/runtime/error.hpp"
@@ -13,16 +12,7 @@ class HostDevice final : public Device {
  public:
   MemoryKind memory() const override { return MemoryKind::host; }
   int index() const override { return 0; }
-  Buffer allocate(std::size_t bytes) override {
-    Buffer buffer = Buffer::allocate(bytes);
-    // Matrix kernels, and copies between processes, pay for each page that they cross.
-    constexpr std::size_t huge_page_bytes = std::size_t{2} << 20;
-    void* start = buffer.data;
-    if (std::align(huge_page_bytes, huge_page_bytes, start, bytes)) {
-      madvise(start, bytes - (bytes % huge_page_bytes), MADV_HUGEPAGE);
-    }
-    return buffer;
-  }
+  Buffer allocate(std::size_t bytes) override { return Buffer::allocate(bytes); }
   Buffer pin(Buffer memory) override { return memory; }
   Stream create_stream() override { return {}; }
   std::shared_ptr<Event> record(Stream /*stream*/) override { return nullptr; }

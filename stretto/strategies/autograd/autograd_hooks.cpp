@@ -119,7 +119,7 @@ void AutogradHooks::record_span(const char* phase, Index unit, TimePoint began) 
   Timeline& timeline = context_.rank_context.runtime().timeline();
   if (!timeline.is_recording()) return;
   timeline.record({"compute", fmt::format("{} {}", phase, context_.table.units[unit].name), began,
-                   std::chrono::steady_clock::now()});
+                   context_.now()});
 }
 
 void AutogradHooks::call(Index unit, bool is_training,
@@ -146,8 +146,9 @@ void AutogradHooks::call(Index unit, bool is_training,
   const ProfiledRange range("forward " + context_.table.units[unit].name);
   const std::uint64_t began = ++clock_;
   const std::uint64_t first_node = next_sequence_number();
-  const TimePoint start = std::chrono::steady_clock::now();
+  const TimePoint start = context_.now();
   try {
+    if (tracked) context_.reach(FaultPoint::forward);
     std::optional<RandomGuard> random;
     if (const auto& seed = context_.options.seed; seed && is_training) {
       random.emplace(context_.rank_context.device(),
@@ -357,6 +358,7 @@ void AutogradHooks::run_or_defer(std::function<void()> work) {
 // A gradient may come after its flat has been reduced, from a use outside the unit or from a nested
 // pass. That opens the flat again, and the step reduces it once more.
 void AutogradHooks::add_gradient(std::function<void(Gradients&)> add) {
+  context_.reach(FaultPoint::backward);
   if (!adds_) return;
   run_or_defer([this, add = std::move(add)] {
     const at::NoGradGuard no_grad;
@@ -444,7 +446,7 @@ void AutogradHooks::run_next_op() {
     if (at::GradMode::is_enabled() && model_.face().has_pytorchs_rules())
       model_.weights().pin(unshard->unit);
     pass_->ranges.emplace_back("backward " + context_.table.units[unshard->unit].name);
-    pass_->began.push_back(std::chrono::steady_clock::now());
+    pass_->began.push_back(context_.now());
   } else if (const auto* reshard = std::get_if<ops::Reshard>(&op)) {
     record_span("backward", reshard->unit, pass_->began.back());
     pass_->began.pop_back();

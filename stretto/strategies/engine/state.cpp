@@ -18,7 +18,7 @@ auto assigning_to(const at::Tensor& place) {
   return [place](const at::Tensor& loaded) { place.variable_data().copy_(loaded); };
 }
 
-void add_parameter(ShardedModel& model, Index index, std::vector<StateTensor>& all) {
+void add_parameter(ShardedModel& model, Index index, bool with_optimizer, std::vector<StateTensor>& all) {
   const auto& [table, mesh] = std::tie(model.context().table, model.context().mesh);
   const Parameter& parameter = table.parameters[index];
   const std::string& name = parameter.info.name;
@@ -37,7 +37,7 @@ void add_parameter(ShardedModel& model, Index index, std::vector<StateTensor>& a
                    saves ? std::optional(part) : std::nullopt});
   };
   add("model", piece.in_shard.of(model.weights().master(parameter.flat)));
-  if (!table.flats[parameter.flat].trainable) return;
+  if (!table.flats[parameter.flat].trainable || !with_optimizer) return;
 
   Updater& updater = model.optimizer_step().updater();
   for (const auto& [role, values] : updater.state_of(index)) add(role, values);
@@ -46,6 +46,26 @@ void add_parameter(ShardedModel& model, Index index, std::vector<StateTensor>& a
                                      is_first_holder, [&updater, index](const at::Tensor& steps) {
                                        updater.set_steps(index, steps.item<std::int64_t>());
                                      }));
+}
+
+std::vector<StateTensor> tensors_of(ShardedModel& model, bool with_optimizer) {
+  const EngineContext& context = model.context();
+  context.wait_for_last_stream();
+  model.face().catch_up();
+  model.weights().absorb_writes();
+  std::vector<StateTensor> all;
+  for (Index index = 0; index < context.table.parameters.size(); ++index) {
+    add_parameter(model, index, with_optimizer, all);
+  }
+  const auto& [data, pipeline, tensor] = context.mesh;
+  for (const auto& [name, buffer] : model.scan().buffers) {
+    const bool is_first_holder =
+        data.rank() == 0 && tensor.rank() == 0 &&
+        model.parameter_index().at(name).holders.front() == pipeline.rank();
+    all.push_back(
+        StateTensor::copy_of("model/" + name, buffer, is_first_holder, assigning_to(buffer)));
+  }
+  return all;
 }
 
 template <class Number>
@@ -85,23 +105,14 @@ at::Device EngineState::optimizer_device() const {
   return context.options.offload ? at::kCPU : context.rank_context.device();
 }
 
+std::vector<StateTensor> EngineState::weights() const {
+  std::vector<StateTensor> all = tensors_of(*model_, /*with_optimizer=*/false);
+  for (StateTensor& tensor : all) tensor.name.erase(0, tensor.name.find('/') + 1);
+  return all;
+}
+
 std::vector<StateTensor> EngineState::tensors() const {
-  const EngineContext& context = model_->context();
-  context.wait_for_last_stream();
-  model_->face().catch_up();
-  model_->weights().absorb_writes();
-  std::vector<StateTensor> all;
-  for (Index index = 0; index < context.table.parameters.size(); ++index) {
-    add_parameter(*model_, index, all);
-  }
-  const auto& [data, pipeline, tensor] = context.mesh;
-  for (const auto& [name, buffer] : model_->scan().buffers) {
-    const bool is_first_holder =
-        data.rank() == 0 && tensor.rank() == 0 &&
-        model_->parameter_index().at(name).holders.front() == pipeline.rank();
-    all.push_back(
-        StateTensor::copy_of("model/" + name, buffer, is_first_holder, assigning_to(buffer)));
-  }
+  std::vector<StateTensor> all = tensors_of(*model_, /*with_optimizer=*/true);
   OptimizerStep::Counters& counters = model_->optimizer_step().counters();
   const bool is_first_holder = world().rank() == 0;
   all.push_back(number("steps", counters.steps, is_first_holder));
@@ -165,7 +176,7 @@ std::map<std::string, at::Tensor> EngineState::own_shares() const {
   return shares;
 }
 
-void EngineState::hold_until(std::shared_future<void> read) const {
+void EngineState::hold_until(Future<> read) const {
   model_->weights().hold_until(std::move(read));
 }
 

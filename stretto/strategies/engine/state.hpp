@@ -3,7 +3,6 @@
 #pragma once
 
 #include <functional>
-#include <future>
 #include <map>
 #include <string>
 #include <vector>
@@ -48,6 +47,8 @@ class EngineState {
   bool scales_loss() const;
   /// Throws UsageError if the optimizer's state is of a kind that cannot be saved.
   std::vector<StateTensor> tensors() const;
+  /// The parameters and buffers alone, under the model's own names.
+  std::vector<StateTensor> weights() const;
   /// When this rank reduces what, if the engine has learnt that from its steps. A job that goes on
   /// with it sums in the same order. Unlike the tensors, it is of no use on another layout.
   std::optional<StateTensor> reduction_timings(const std::string& name) const;
@@ -56,7 +57,7 @@ class EngineState {
   /// This rank's share of each parameter, by name. Between them, the ranks have each element once.
   std::map<std::string, at::Tensor> own_shares() const;
   /// Keeps all values as they are until `read` is ready, by making the next update wait.
-  void hold_until(std::shared_future<void> read) const;
+  void hold_until(Future<> read) const;
   /// Every rank calls it. `fill` may write to the tensors.
   void load(const std::function<void()>& fill) const;
 

@@ -238,7 +238,7 @@ StepResult OptimizerStep::step(double lr, std::size_t optimizer) {
         number()));
   }
   if (!round.has_gradient) {
-    if (!last_step_->skipped) update(last_step_->lr, optimizer);
+    update(*last_step_, optimizer);
     settled.spend(updater_->left_to_others(optimizer));
     return *last_step_;
   }
@@ -254,14 +254,13 @@ StepResult OptimizerStep::step(double lr, std::size_t optimizer) {
     result.grad_norm = std::sqrt(settled_squared_norm()) / settled.divisor();
     result.skipped = !std::isfinite(result.grad_norm);
     result_ = result;
-    if (!result.skipped) {
-      // As torch.nn.utils.clip_grad_norm_ has it.
-      if (options.clip > 0)
-        settled.divide_by(std::max(1.0, (result.grad_norm + 1e-6) / options.clip));
-      update(result.lr, optimizer);
-    }
+    // As torch.nn.utils.clip_grad_norm_ has it.
+    if (!result.skipped && options.clip > 0)
+      settled.divide_by(std::max(1.0, (result.grad_norm + 1e-6) / options.clip));
     if (options.precision == Precision::fp16) adapt_loss_scale(!result.skipped);
   }
+  is_shown_to_strategy_ = false;
+  update(result, optimizer);
   result.wait_seconds = to_seconds(time_step());
   settled.spend(updater_->left_to_others(optimizer));
   ++counters_.steps;
@@ -270,7 +269,7 @@ StepResult OptimizerStep::step(double lr, std::size_t optimizer) {
 }
 
 Duration OptimizerStep::time_step() {
-  const TimePoint now = std::chrono::steady_clock::now();
+  const TimePoint now = context_.now();
   const Duration so_far = context_.rank_context.waited();
   const Duration waited = so_far - std::exchange(waited_at_last_step_, so_far);
   const Duration work = now - std::exchange(end_of_last_step_, now) - waited;
@@ -280,15 +279,35 @@ Duration OptimizerStep::time_step() {
   return waited;
 }
 
-// Each flat is all-gathered while the next is updated.
-void OptimizerStep::update(double lr, std::size_t optimizer) {
+bool OptimizerStep::is_last_optimizer(std::size_t optimizer) {
+  const SettledGradients& settled = gradients_.settled();
+  return std::ranges::all_of(updater_->left_to_others(optimizer), [&](Index index) {
+    return settled.is_spent(index) || !settled.undivided()[index].defined();
+  });
+}
+
+// Each flat is all-gathered while the next is updated, unless a strategy may change it once more.
+void OptimizerStep::update(const StepResult& result, std::size_t optimizer) {
+  const bool shows = context_.options.strategy && is_last_optimizer(optimizer) &&
+                     !std::exchange(is_shown_to_strategy_, true);
+  const bool shows_start = context_.options.strategy && counters_.steps == 0;
+  if (result.skipped && !shows && !shows_start) return;
   weights_.begin_change();
   weights_.absorb_writes();
-  const TimePoint began = std::chrono::steady_clock::now();
-  updater_->update({gradients_.settled(), optimizer, lr,
-                    [this](Index flat) { weights_.all_gather_update(flat); }});
-  context_.rank_context.runtime().timeline().record(
-      {"compute", "optimizer", began, std::chrono::steady_clock::now()});
+  if (shows_start) weights_.show_to_strategy(0);
+  const TimePoint began = context_.now();
+  if (!result.skipped) {
+    updater_->update({gradients_.settled(), optimizer, result.lr, [&](Index flat) {
+                        if (!shows && !shows_start) weights_.all_gather_update(flat);
+                      }});
+  }
+  context_.rank_context.runtime().timeline().record({"compute", "optimizer", began, context_.now()});
+  if (shows) weights_.show_to_strategy(result.step);
+  if (shows || shows_start) {
+    for (Index flat = 0; flat < context_.table.flats.size(); ++flat) {
+      if (context_.table.flats[flat].trainable) weights_.all_gather_update(flat);
+    }
+  }
   weights_.end_change();
 }
 

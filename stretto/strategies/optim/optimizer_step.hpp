@@ -113,7 +113,9 @@ class OptimizerStep {
   Totals all_reduce_totals();
   void all_reduce_across_model(Totals& totals);
   void check_passes(const Totals& totals);
-  void update(double lr, std::size_t optimizer);
+  /// Only a user's strategy hears of a skipped step.
+  void update(const StepResult& result, std::size_t optimizer);
+  bool is_last_optimizer(std::size_t optimizer);
   /// Returns how much of the step this rank has spent waiting.
   Duration time_step();
   void adapt_loss_scale(bool was_finite);
@@ -129,10 +131,11 @@ class OptimizerStep {
   std::int64_t microbatches_ = 0;
   /// Until the gradient is discarded.
   std::optional<StepResult> last_step_;
+  bool is_shown_to_strategy_ = false;
   Counters counters_;
   std::optional<StepResult> result_;
   Duration waited_at_last_step_;
-  TimePoint end_of_last_step_ = std::chrono::steady_clock::now();
+  TimePoint end_of_last_step_ = context_.now();
   WorkTimer work_time_;
 };
 

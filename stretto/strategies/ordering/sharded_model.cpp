@@ -6,6 +6,7 @@
 #include "stretto/runtime/support/hash.hpp"
 #include "stretto/strategies/optim/torch_updater.hpp"
 #include "stretto/strategies/sharding/connect.hpp"
+#include "stretto/strategies/sharding/strategy_exchange.hpp"
 
 namespace stretto::detail::inline strategies {
 namespace {
@@ -107,7 +108,10 @@ void ShardedModel::finalize() {
   actor_name_ = actor_name("sharding");
   context_.actor = runtime.system().spawn<ShardingActor>(
       actor_name_, runtime.collectives(), runtime.device(),
-      ShardingPlan{weights_.gather_plans(), context_.options.overlap, gradients_->pool_sizes()});
+      ShardingPlan{weights_.gather_plans(), context_.options.overlap, gradients_->pool_sizes()},
+      context_.options.strategy ? make_strategy_exchange(context_, actor_name_)
+                                : std::make_unique<CollectiveExchange>(runtime.collectives()));
+  context_.step = [this] { return optimizer_step_->number(); };
   context_.actor.send(ShardsChanged{context_.rank_context.record_event()});
   replicated_->broadcast_tied(weights_);
   if (!context_.rank_context.device().is_cpu()) connect_communicators(context_, *replicated_);
@@ -179,11 +183,7 @@ StepResult ShardedModel::step(const ops::Step& step) {
 
 StepResult ShardedModel::take_step(const ops::Step& step) {
   context_.wait_for_last_stream();
-  if (context_.rank_context.runtime()
-          .reach(FaultPoint::step, optimizer_step_->number())
-          .nan_gradient) {
-    gradients_->inject_nan();
-  }
+  if (context_.reach(FaultPoint::step).nan_gradient) gradients_->inject_nan();
   // Each rank verifies its log before it enters the step's all-reduce. So once that has completed,
   // all logs have matched, and no weight changes after a mismatch.
   everyone_.verify();

@@ -12,9 +12,6 @@
 namespace stretto::detail::inline strategies {
 namespace {
 
-// Bounds what a rank that only runs forward piles up for a slower one.
-constexpr std::size_t most_sends_under_way = 4;
-
 struct Description {
   at::ScalarType type = at::kFloat;
   std::vector<std::int64_t> shape;
@@ -48,14 +45,15 @@ Header read_header(const Buffer& buffer) {
 
 P2pChannel::P2pChannel(const EngineContext& context, const std::string& name)
     : context_(context),
-      members_(WorldAccess::members(context.mesh.pipeline)),
-      waits_(!context.options.overlap || !context.rank_context.device().is_cpu()),
       actor_(context.rank_context.runtime().system().spawn<StageActor>(
-          name, context.rank_context.runtime().collectives())) {}
+          name, context.rank_context.runtime().collectives(),
+          StageSetting{WorldAccess::members(context.mesh.pipeline), context.mesh.data.size(),
+                       context.mesh.data.rank(),
+                       !context.options.overlap || !context.rank_context.device().is_cpu()})) {}
 
 P2pChannel::~P2pChannel() { context_.rank_context.runtime().system().stop(actor_.address().name); }
 
-void P2pChannel::send(Rank peer, const std::string& label, const Tensors& tensors) {
+StageMessage P2pChannel::pack(const Tensors& tensors, const std::string& label) const {
   Header header;
   std::vector<Buffer> contents;
   for (const at::Tensor& tensor : tensors) {
@@ -67,44 +65,58 @@ void P2pChannel::send(Rank peer, const std::string& label, const Tensors& tensor
         tensor.detach().to_dense().to(context_.rank_context.device()).contiguous();
     contents.push_back(context_.rank_context.to_buffer(dense));
   }
-  sending_.push_back(actor_.request(
-      SendTensors{members_[peer], label, write_header(header, label), std::move(contents)},
-      Duration::max()));
-  drain(waits_ ? 0 : most_sends_under_way);
+  return {write_header(header, label), std::move(contents)};
 }
 
-void P2pChannel::drain(std::size_t left) {
-  for (; sending_.size() > left; sending_.pop_front()) context_.rank_context.wait(sending_.front());
-}
-
-P2pChannel::Arrival P2pChannel::receive(Rank peer, const std::string& label) {
+MakeRoom P2pChannel::room_maker() const {
   RankContext& rank_context = context_.rank_context;
-  const auto tensors = std::make_shared<Tensors>();
   // A device's allocator reuses memory in the order of the stream that it was taken on.
-  const c10::Stream stream = current_stream_on(rank_context.device());
-  auto allocate = [&rank_context, tensors, stream](const Buffer& header) {
+  return [&rank_context, stream = current_stream_on(rank_context.device())](const Buffer& header) {
     const c10::StreamGuard on_users_stream(stream);
     // A user's thread may be running the loop inline, in any mode.
     const c10::InferenceMode ordinary(false);
-    std::vector<Buffer> contents;
+    const auto tensors = std::make_shared<Tensors>();
+    StageMessage message{.tensors = tensors};
     for (const auto& description : read_header(header)) {
       at::Tensor& tensor = tensors->emplace_back();
       if (!description) continue;
       tensor =
           at::empty(description->shape, at::device(rank_context.device()).dtype(description->type));
-      if (tensor.numel() > 0) contents.push_back(rank_context.to_buffer(tensor));
+      if (tensor.numel() > 0) message.contents.push_back(rank_context.to_buffer(tensor));
       tensor.set_requires_grad(description->requires_grad);
     }
-    return contents;
+    return message;
   };
-  const auto arrival =
-      actor_.request(ReceiveTensors{members_[peer], label, std::move(allocate)}, Duration::max());
-  if (waits_) rank_context.wait(arrival);
-  return [&rank_context, tensors, arrival] {
-    for (const Buffer& buffer : rank_context.wait(arrival))
-      rank_context.wait_on_stream(make_ready_future(buffer));
-    return std::move(*tensors);
-  };
+}
+
+Tensors P2pChannel::unpack(const StageMessage& message) const {
+  for (const Buffer& buffer : message.contents) {
+    context_.rank_context.wait_on_stream(make_ready_future(buffer));
+  }
+  return std::move(*static_cast<Tensors*>(message.tensors.get()));
+}
+
+void P2pChannel::begin(std::shared_ptr<const StagePlan> plan, std::int64_t microbatches) {
+  actor_.send(BeginSchedule{std::move(plan), microbatches, room_maker()});
+}
+
+std::pair<Assignment, Tensors> P2pChannel::next(const Output& output) {
+  NextAssignment request;
+  if (output) request.output = {output->first, pack(output->second, describe(output->first))};
+  RankContext& rank_context = context_.rank_context;
+  const InlineProgress inline_progress(rank_context.runtime().scope().loop());
+  Assignment assignment = rank_context.wait(actor_.request(std::move(request), Duration::max()));
+  const std::optional<StageMessage> input = std::exchange(assignment.input, std::nullopt);
+  return {assignment, input ? unpack(*input) : Tensors()};
+}
+
+Future<> P2pChannel::send(Rank peer, const std::string& label, const Tensors& tensors) {
+  return actor_.request(SendTensors{peer, label, pack(tensors, label)}, Duration::max());
+}
+
+Tensors P2pChannel::receive(Rank peer, const std::string& label) {
+  return unpack(context_.rank_context.wait(
+      actor_.request(ReceiveTensors{peer, label, room_maker()}, Duration::max())));
 }
 
 }  // namespace stretto::detail::inline strategies

@@ -1,9 +1,9 @@
-// Sends lists of tensors to other pipeline ranks and receives theirs, from the user's thread. The
-// stage actor does the transfers.
+// The user's thread's side of the stage actor: it turns lists of tensors into messages and back.
 #pragma once
 
-#include <deque>
-#include <functional>
+#include <optional>
+#include <string>
+#include <utility>
 
 #include "stretto/strategies/blueprint.hpp"
 #include "stretto/strategies/pipeline/stage_actor.hpp"
@@ -11,30 +11,33 @@
 
 namespace stretto::detail::inline strategies {
 
+/// Some tensors of a list may be undefined. Those that arrive are leaves, and require a gradient if
+/// the sender's did.
 class P2pChannel {
  public:
-  /// Waits for a message. Its tensors are leaves, and require a gradient if the sender's did.
-  using Arrival = std::function<Tensors()>;
+  /// A task's tensors, and the task that takes them.
+  using Output = std::optional<std::pair<Task, Tensors>>;
 
   P2pChannel(const EngineContext& context, const std::string& name);
   ~P2pChannel();
   P2pChannel(const P2pChannel&) = delete;
   P2pChannel& operator=(const P2pChannel&) = delete;
 
-  /// `peer` is a pipeline rank. Some tensors may be undefined.
-  void send(Rank peer, const std::string& label, const Tensors& tensors);
-  Arrival receive(Rank peer, const std::string& label);
-  /// Waits until at most `left` sends are under way.
-  void drain(std::size_t left = 0);
+  void begin(std::shared_ptr<const StagePlan> plan, std::int64_t microbatches);
+  /// Hands over the last task's output, and waits for the next assignment and its input.
+  std::pair<Assignment, Tensors> next(const Output& output);
+
+  /// `peer` is a pipeline rank.
+  Future<> send(Rank peer, const std::string& label, const Tensors& tensors);
+  Tensors receive(Rank peer, const std::string& label);
 
  private:
+  StageMessage pack(const Tensors& tensors, const std::string& label) const;
+  MakeRoom room_maker() const;
+  Tensors unpack(const StageMessage& message) const;
+
   const EngineContext& context_;
-  const std::vector<Rank>& members_;
-  /// NCCL needs one order of launches across all groups, so there each call is waited for until it
-  /// is on its stream. On the host, groups never wait for each other.
-  const bool waits_;
   ActorRef<StageActor> actor_;
-  std::deque<Future<>> sending_;
 };
 
 }  // namespace stretto::detail::inline strategies

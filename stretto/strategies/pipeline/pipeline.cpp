@@ -21,16 +21,14 @@ auto take_out(Map& map, const typename Map::key_type& key) {
 }  // namespace
 
 Pipeline::Pipeline(ShardedModel& model, AutogradHooks& hooks, BlockSequence& blocks)
-    : model_(model), context_(model.context()), hooks_(hooks), blocks_(blocks) {
-  if (context_.mesh.pipeline.size() > 1) p2p_channel_.emplace(context_, model.actor_name("stage"));
-}
+    : model_(model), context_(model.context()), hooks_(hooks), blocks_(blocks), p2p_channel_(context_, model.actor_name("stage")) {}
 
-const Pipeline::Plan& Pipeline::plan_for(std::int64_t rounds, bool trains) {
-  Plan& plan = plans_[trains ? 1 : 0];
-  if (plan.rounds != rounds) {
-    plan.order = order_tasks(context_.options.pipeline, rounds, trains);
-    plan.program = write_programs(plan.order)[context_.mesh.pipeline.rank()];
-    plan.rounds = rounds;
+std::shared_ptr<const StagePlan> Pipeline::plan_for(std::int64_t rounds, bool trains) {
+  std::shared_ptr<const StagePlan>& plan = plans_[trains ? 1 : 0];
+  if (!plan || plan->rounds != rounds) {
+    const TaskOrder order = order_tasks(context_.options.pipeline, rounds, trains);
+    plan = std::make_shared<StagePlan>(
+        StagePlan{rounds, order, write_programs(order)[context_.mesh.pipeline.rank()]});
   }
   return plan;
 }
@@ -46,7 +44,7 @@ double Pipeline::evaluate(const Microbatches& microbatches, const LossFunction& 
   schedule_run.totals = at::zeros({2}, context_.on_device(at::kDouble));
   run_schedule(schedule_run, "Engine::evaluate");
   const at::Tensor totals = model_.sum(schedule_run.totals);
-  if (p2p_channel_) context_.mesh.pipeline.all_reduce(totals);
+  if (has_peers()) context_.mesh.pipeline.all_reduce(totals);
   return download(context_.rank_context, totals[0] / totals[1]).item<double>();
 }
 
@@ -62,50 +60,32 @@ void Pipeline::run_schedule(ScheduleRun& schedule_run, const char* call) {
     throw UsageError(fmt::format("{} takes at most {} microbatches for each data rank, not {}",
                                  call, most_rounds, count / data.size()));
   }
-  schedule_run.plan = &plan_for((count + data.size() - 1) / data.size(), schedule_run.trains);
-
-  // Some data ranks have no microbatch in the last round, and skip its actions. All ranks join
-  // after each run of such actions, so that those ranks follow the others there, and the join has
-  // one place in the order of all ranks' actions.
-  bool is_join_due = false;
-  for (const StageAction& action : schedule_run.plan->program) {
-    const std::int64_t first = action.task.microbatch * data.size();
-    if (first + data.size() > count) {
-      is_join_due |= action.verb == StageAction::Verb::compute;
-    } else if (std::exchange(is_join_due, false)) {
+  schedule_run.plan = plan_for((count + data.size() - 1) / data.size(), schedule_run.trains);
+  p2p_channel_.begin(schedule_run.plan, count);
+  for (Output output;;) {
+    auto [assignment, input] = p2p_channel_.next(std::exchange(output, std::nullopt));
+    if (assignment.kind == Assignment::Kind::end) break;
+    if (assignment.kind == Assignment::Kind::join) {
       model_.uneven_join().join(call, Urgency::step);
+    } else {
+      output = run_task(schedule_run, assignment.task, std::move(input));
     }
-    if (first + data.rank() < count) run_action(schedule_run, action);
   }
-  if (is_join_due) model_.uneven_join().join(call, Urgency::step);
-  if (!p2p_channel_) return;
-  p2p_channel_->drain();
-  hooks_.conclude_sequence_check();
+  if (has_peers()) hooks_.conclude_sequence_check();
 }
 
-void Pipeline::run_action(ScheduleRun& schedule_run, const StageAction& action) {
-  const Task& task = action.task;
-  const TaskOrder& order = schedule_run.plan->order;
-  if (action.verb == StageAction::Verb::send) {
-    p2p_channel_->send(order.rank_of(task.stage), describe(task),
-                       take_out(schedule_run.outbox, task));
-  } else if (action.verb == StageAction::Verb::receive) {
-    schedule_run.inbox[task] =
-        p2p_channel_->receive(order.rank_of(order.source_of(task)->stage), describe(task));
-  } else if (task.pass == Pass::forward) {
-    run_forward(schedule_run, task);
-  } else if (task.pass == Pass::backward) {
-    run_backward(schedule_run, task);
-  } else {
-    const TimePoint began = std::chrono::steady_clock::now();
-    hooks_.run_deferred(
-        take_out(schedule_run.in_flight, {task.stage, task.microbatch}).weight_gradients);
-    context_.rank_context.runtime().timeline().record(
-        {"compute", "weight gradients", began, std::chrono::steady_clock::now()});
-  }
+Pipeline::Output Pipeline::run_task(ScheduleRun& schedule_run, const Task& task, Tensors input) {
+  if (task.pass == Pass::forward) return run_forward(schedule_run, task, std::move(input));
+  if (task.pass == Pass::backward) return run_backward(schedule_run, task, input);
+  const TimePoint began = context_.now();
+  hooks_.run_deferred(
+      take_out(schedule_run.in_flight, {task.stage, task.microbatch}).weight_gradients);
+  context_.rank_context.runtime().timeline().record(
+      {"compute", "weight gradients", began, context_.now()});
+  return std::nullopt;
 }
 
-void Pipeline::run_forward(ScheduleRun& schedule_run, const Task& task) {
+Pipeline::Output Pipeline::run_forward(ScheduleRun& schedule_run, const Task& task, Tensors input) {
   const World& data = context_.mesh.data;
   const std::int64_t index = (task.microbatch * data.size()) + data.rank();
   const bool is_first = task.stage == 0;
@@ -114,10 +94,10 @@ void Pipeline::run_forward(ScheduleRun& schedule_run, const Task& task) {
       is_first || is_last ? schedule_run.microbatches.load(index) : Microbatch{};
   MicrobatchState state;
   if (!is_first) {
-    microbatch.inputs = state.inputs = take_out(schedule_run.inbox, task)();
+    microbatch.inputs = state.inputs = std::move(input);
     // A block may change its input in place, which autograd forbids on a leaf.
-    for (at::Tensor& input : microbatch.inputs) {
-      if (input.defined() && input.requires_grad()) input = input.clone();
+    for (at::Tensor& each : microbatch.inputs) {
+      if (each.defined() && each.requires_grad()) each = each.clone();
     }
   }
   if (schedule_run.trains) hooks_.start_microbatch(schedule_run.dealt + index);
@@ -127,6 +107,7 @@ void Pipeline::run_forward(ScheduleRun& schedule_run, const Task& task) {
   state.outputs = blocks_.forward(task.stage, std::move(microbatch.inputs),
                                   is_last ? std::optional(microbatch.targets) : std::nullopt);
 
+  Output output;
   if (is_last) {
     const Loss loss = schedule_run.loss(state.outputs, microbatch.targets);
     AutogradHooks::check_loss(loss.sum, loss.count, schedule_run.trains);
@@ -137,13 +118,14 @@ void Pipeline::run_forward(ScheduleRun& schedule_run, const Task& task) {
       schedule_run.totals[1] += loss.count;
     }
   } else {
-    schedule_run.outbox[{Pass::forward, task.stage + 1, task.microbatch}] = state.outputs;
+    output.emplace(Task{Pass::forward, task.stage + 1, task.microbatch}, state.outputs);
   }
   if (schedule_run.trains) schedule_run.in_flight[{task.stage, task.microbatch}] = std::move(state);
+  return output;
 }
 
-void Pipeline::run_backward(ScheduleRun& schedule_run, const Task& task) {
-  const Plan& plan = *schedule_run.plan;
+Pipeline::Output Pipeline::run_backward(ScheduleRun& schedule_run, const Task& task, const Tensors& input) {
+  const StagePlan& plan = *schedule_run.plan;
   const MicrobatchState state = take_out(schedule_run.in_flight, {task.stage, task.microbatch});
   // All data ranks reduce in the same round, the last, whether they work in it or follow.
   PassOptions options{.is_last = task.microbatch == plan.rounds - 1};
@@ -154,39 +136,42 @@ void Pipeline::run_backward(ScheduleRun& schedule_run, const Task& task) {
   if (has_loss) {
     hooks_.backward(state.outputs.front(), state.count, options);
   } else {
-    hooks_.backward(state.outputs, take_out(schedule_run.inbox, task)(), options);
+    hooks_.backward(state.outputs, input, options);
   }
-  if (task.stage == 0) return;
-
-  Tensors& gradients = schedule_run.outbox[{Pass::backward, task.stage - 1, task.microbatch}];
-  for (const at::Tensor& input : state.inputs) {
+  if (task.stage == 0) return std::nullopt;
+  Tensors gradients;
+  for (const at::Tensor& each : state.inputs) {
     at::Tensor& gradient = gradients.emplace_back();
-    if (!input.defined() || !input.requires_grad()) continue;
+    if (!each.defined() || !each.requires_grad()) continue;
     // Zeros still take the earlier stages through their backward passes, as their peers expect.
     const bool is_void = has_loss && state.count == 0 && !context_.shares_microbatches();
-    gradient = is_void ? at::zeros_like(input) : input.grad();
+    gradient = is_void ? at::zeros_like(each) : each.grad();
   }
+  return std::pair(Task{Pass::backward, task.stage - 1, task.microbatch}, std::move(gradients));
 }
 
 Tensors Pipeline::forward(const Tensors& inputs) {
-  if (!p2p_channel_) return blocks_.forward(0, inputs);
+  if (!has_peers()) return blocks_.forward(0, inputs);
   const at::NoGradGuard no_grad;
   const std::string label = "Engine::forward";
   const World& ranks = context_.mesh.pipeline;
   UnevenJoin::of(ranks).log(checks::PipelineForward{});
   const int last_rank = ranks.size() - 1;
+  // A stage receives as soon as it has sent, so each send may be waited for.
+  const auto send = [&](Rank peer, const Tensors& tensors) {
+    context_.rank_context.wait(p2p_channel_.send(peer, label, tensors));
+  };
   Tensors values = inputs;
   for (int stage = ranks.rank(); stage < blocks_.stages(); stage += ranks.size()) {
-    if (stage > 0) values = p2p_channel_->receive((stage - 1) % ranks.size(), label)();
+    if (stage > 0) values = p2p_channel_.receive((stage - 1) % ranks.size(), label);
     values = blocks_.forward(stage, std::move(values));
-    if (stage + 1 < blocks_.stages()) p2p_channel_->send((stage + 1) % ranks.size(), label, values);
+    if (stage + 1 < blocks_.stages()) send((stage + 1) % ranks.size(), values);
   }
   if (ranks.rank() == last_rank) {
-    for (Rank peer = 0; peer < last_rank; ++peer) p2p_channel_->send(peer, label, values);
+    for (Rank peer = 0; peer < last_rank; ++peer) send(peer, values);
   } else {
-    values = p2p_channel_->receive(last_rank, label)();
+    values = p2p_channel_.receive(last_rank, label);
   }
-  p2p_channel_->drain();
   hooks_.conclude_sequence_check();
   return values;
 }

@@ -1,9 +1,5 @@
-// Runs a blueprint's model over a global batch, by executing this rank's program. Without pipeline
-// ranks that is a pipeline of one stage.
-//
-// With D data ranks, microbatch k belongs to round k / D on data rank k % D. All data ranks run the
-// program for the same number of rounds. One that has no microbatch in the last round follows its
-// peers through it (see ordering/uneven_join.hpp).
+// Runs a blueprint's model over a global batch, by computing the tasks that the stage actor hands
+// out. Without pipeline ranks that is a pipeline of one stage.
 #pragma once
 
 #include <map>
@@ -26,11 +22,6 @@ class Pipeline {
   Tensors forward(const Tensors& inputs);
 
  private:
-  struct Plan {
-    std::int64_t rounds = -1;
-    TaskOrder order;
-    StageProgram program;
-  };
   /// What a stage keeps of a microbatch between its passes.
   struct MicrobatchState {
     Tensors inputs;
@@ -43,28 +34,28 @@ class Pipeline {
     const LossFunction& loss;
     bool trains;
     std::int64_t dealt = 0;
-    const Plan* plan = nullptr;
+    std::shared_ptr<const StagePlan> plan;
     /// In evaluation, the sums of the loss and the count.
     at::Tensor totals;
     std::map<std::pair<int, std::int64_t>, MicrobatchState> in_flight;
-    /// Tensors to send and tensors received, by the task that consumes them.
-    std::map<Task, Tensors> outbox;
-    std::map<Task, P2pChannel::Arrival> inbox;
   };
 
-  const Plan& plan_for(std::int64_t rounds, bool trains);
+  using Output = P2pChannel::Output;
+
+  std::shared_ptr<const StagePlan> plan_for(std::int64_t rounds, bool trains);
   void run_schedule(ScheduleRun& schedule_run, const char* call);
-  void run_action(ScheduleRun& schedule_run, const StageAction& action);
-  void run_forward(ScheduleRun& schedule_run, const Task& task);
-  void run_backward(ScheduleRun& schedule_run, const Task& task);
+  Output run_task(ScheduleRun& schedule_run, const Task& task, Tensors input);
+  Output run_forward(ScheduleRun& schedule_run, const Task& task, Tensors input);
+  Output run_backward(ScheduleRun& schedule_run, const Task& task, const Tensors& input);
+  bool has_peers() const { return context_.mesh.pipeline.size() > 1; }
 
   ShardedModel& model_;
   const EngineContext& context_;
   AutogradHooks& hooks_;
   BlockSequence& blocks_;
-  std::optional<P2pChannel> p2p_channel_;
+  P2pChannel p2p_channel_;
   // The latest plan for evaluation, and the latest for training.
-  std::array<Plan, 2> plans_;
+  std::array<std::shared_ptr<const StagePlan>, 2> plans_;
 };
 
 }  // namespace stretto::detail::inline strategies

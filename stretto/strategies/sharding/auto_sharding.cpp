@@ -44,7 +44,7 @@ Workload sizes_of(const EngineContext& context, const Weights& weights) {
         static_cast<double>(plans[unit].bytes);
     for (const GatherPlan::Part& part : plans[unit].parts) {
       units[unit].gathered_bytes +=
-          static_cast<double>((part.shard_group.size() - 1) * part.shard.bytes);
+          static_cast<double>((part.transfer.shard_group.size() - 1) * part.transfer.shard.bytes);
     }
   }
   for (const FlatParameter& flat : context.table.flats) {
@@ -100,7 +100,7 @@ void AutoSharding::run(Index unit, const std::function<void(bool)>& forward) {
     recomputes = kept >= trial_room_bytes_;
     context_.synchronize();
   }
-  const TimePoint start = std::chrono::steady_clock::now();
+  const TimePoint start = context_.now();
   const double before = live_tensor_bytes(context_.everyone);
   forward(recomputes);
   const double kept = live_tensor_bytes(context_.everyone) - before;
@@ -113,7 +113,7 @@ void AutoSharding::run(Index unit, const std::function<void(bool)>& forward) {
   ++seen.calls_in_step;
   if (chosen_for_) return;
   context_.synchronize();
-  const double seconds = to_seconds(std::chrono::steady_clock::now() - start);
+  const double seconds = to_seconds(context_.now() - start);
   if (seen.shortest_seconds == 0 || seconds < seen.shortest_seconds)
     seen.shortest_seconds = seconds;
 }
@@ -221,10 +221,10 @@ double AutoSharding::measure_link() const {
   double seconds = 0;
   // The first only brings the ranks together, and lets the gathers under way end.
   for (int round = 0; round < 2; ++round) {
-    const TimePoint start = std::chrono::steady_clock::now();
+    const TimePoint start = context_.now();
     group.all_gather(whole, whole.narrow(0, groups.shard * each, each)).wait();
     context_.synchronize();
-    seconds = to_seconds(std::chrono::steady_clock::now() - start);
+    seconds = to_seconds(context_.now() - start);
   }
   agree_on_most(context_.mesh, {&seconds});
   return static_cast<double>(each * (groups.shards() - 1)) / seconds;

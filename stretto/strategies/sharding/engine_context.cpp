@@ -9,6 +9,10 @@ namespace stretto::detail::inline strategies {
 namespace {
 
 Mesh make_mesh(const World& world, const EngineOptions& options) {
+  WorldAccess::rank_context(world)->runtime().expect_common_fate(WorldAccess::members(world));
+  if (options.strategy && options.wire != Wire::fp32) {
+    throw UsageError("a strategy decides how gradients travel, so it cannot go with a narrow wire");
+  }
   const int tensor = options.tensor.ranks;
   const int data = count_data_ranks(world.size(), options.pipeline.ranks, tensor);
   std::vector<int> hosts(world.size());
@@ -39,12 +43,25 @@ EngineOptions seeded_if_split(EngineOptions options) {
 }  // namespace
 
 EngineContext::EngineContext(const World& world, const EngineOptions& options)
-    : everyone(world),
+    : everyone(WorldAccess::in_programs_order(world)),
       rank_context(*WorldAccess::rank_context(world)),
       options(seeded_if_split(options)),
-      mesh(make_mesh(world, options)),
+      mesh(make_mesh(everyone, options)),
       data_groups(WorldAccess::members(mesh.data), mesh.data.rank(), options),
       table(data_groups, {mesh.tensor.rank(), mesh.tensor.size()}, this->options) {}
+
+void EngineContext::announce_step() const {
+  if (options.strategy && std::exchange(announced_step_, step()) != step()) {
+    actor.send(BeginStep{step()});
+  }
+}
+
+void EngineContext::await_launches() const {
+  if (options.strategy && !rank_context.device().is_cpu()) {
+    rank_context.wait(actor.request(AwaitCalls{}, Duration::max()));
+  }
+  rank_context.await_launches();
+}
 
 void EngineContext::wait_for_last_stream() const {
   const Stream current = rank_context.current_stream();

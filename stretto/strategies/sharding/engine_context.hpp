@@ -18,8 +18,9 @@ struct EngineContext {
   /// collectives behind it have the stall timeout.
   template <class M>
   Future<Buffer> request(M message) const {
+    announce_step();
     Future<Buffer> reply = actor.request(std::move(message), Duration::max());
-    rank_context.await_launches();
+    await_launches();
     if (!options.overlap) rank_context.wait_on_stream(reply);
     return reply;
   }
@@ -27,14 +28,22 @@ struct EngineContext {
   /// Sends a request and waits for the reply. Most replies are ready at once, so where the loop can
   /// run inline this costs no change of threads.
   template <class M>
-  typename M::Reply request_and_wait(M message) const {
+  typename M::Reply request_and_wait(M message, std::optional<FaultPoint> point = {}) const {
     const InlineProgress inline_progress(rank_context.runtime().scope().loop());
+    announce_step();
     const auto future = actor.request(std::move(message), Duration::max());
-    rank_context.await_launches();
+    await_launches();
+    if (point) reach(*point);
     typename M::Reply reply = rank_context.wait(future);
     rank_context.runtime().device().wait(rank_context.current_stream(), event_of(reply));
     return reply;
   }
+
+  /// As RankContext::await_launches, and for the calls of a user's strategy too.
+  void await_launches() const;
+  /// Fires the faults that are due at that point of the step in progress.
+  FaultEffects reach(FaultPoint point) const { return rank_context.runtime().reach(point, step()); }
+  TimePoint now() const { return rank_context.runtime().now(); }
 
   /// Orders the caller's stream after the one on which the engine last worked. A program may change
   /// streams, and autograd runs each parameter's hook on the stream that the engine was made on.
@@ -66,11 +75,15 @@ struct EngineContext {
   ParameterTable table;
   /// Empty until the table is complete.
   ActorRef<ShardingActor> actor;
+  /// The number of the step in progress.
+  std::function<std::int64_t()> step = [] { return 0; };
 
  private:
+  void announce_step() const;
   static const Ready& event_of(const Buffer& reply) { return reply.ready; }
   static const Ready& event_of(const Gathered& reply) { return reply.memory.ready; }
 
+  mutable std::int64_t announced_step_ = 0;
   mutable Stream last_stream_ = rank_context.current_stream();
 };
 

@@ -4,9 +4,9 @@
 
 namespace stretto::detail::inline strategies {
 
-GatherCache::GatherCache(Collectives& collectives, Device& device, std::vector<GatherPlan> units,
+GatherCache::GatherCache(Exchange& exchange, Device& device, std::vector<GatherPlan> units,
                          bool prefetches)
-    : collectives_(collectives),
+    : exchange_(exchange),
       device_(device),
       units_(std::move(units)),
       prefetches_(prefetches) {
@@ -86,14 +86,12 @@ GatherCache::Slot& GatherCache::slot_with(std::size_t unit) {
 // stands for all before it.
 void GatherCache::fill(Slot& slot, std::size_t unit) {
   for (const GatherPlan::Part& part : units_[unit].parts) {
-    Buffer shard = part.shard;
-    shard.ready = shards_ready_;
-    const Buffer whole =
-        slot.memory.slice(part.offset_bytes, shard.bytes * part.shard_group.size());
-    const bool follows = std::exchange(last_group_, part.shard_group) == part.shard_group;
-    const CallOptions options{.label = part.label, .after = follows ? slot.filled : last_gather_};
-    last_gather_ = collectives_.all_gather({part.shard_group, Lane::gather}, shard, whole,
-                                           DType::uint8, options);
+    FlatTransfer transfer = part.transfer;
+    const std::vector<Rank>& group = transfer.shard_group;
+    transfer.shard.ready = shards_ready_;
+    transfer.whole = slot.memory.slice(part.offset_bytes, transfer.shard.bytes * group.size());
+    const bool follows = std::exchange(last_group_, group) == group;
+    last_gather_ = exchange_.gather(transfer, follows ? slot.filled : last_gather_);
   }
   slot.unit = unit;
   slot.is_new = true;

@@ -10,7 +10,7 @@
 #include <vector>
 
 #include "stretto/runtime/device.hpp"
-#include "stretto/transports/collectives.hpp"
+#include "stretto/strategies/sharding/exchange.hpp"
 
 namespace stretto::detail::inline strategies {
 
@@ -19,9 +19,8 @@ enum class Phase { inference, forward, backward };
 /// How one unit is put together from the shards.
 struct GatherPlan {
   struct Part {
-    std::string label;
-    std::vector<Rank> shard_group;
-    Buffer shard;
+    /// Its `whole` is left empty.
+    FlatTransfer transfer;
     std::size_t offset_bytes = 0;
   };
   std::vector<Part> parts;
@@ -36,7 +35,7 @@ struct Gathered {
 
 class GatherCache {
  public:
-  GatherCache(Collectives& collectives, Device& device, std::vector<GatherPlan> units,
+  GatherCache(Exchange& exchange, Device& device, std::vector<GatherPlan> units,
               bool prefetches);
 
   /// Gathers the unit unless it is cached, and holds it until release(). It also prefetches the
@@ -74,7 +73,7 @@ class GatherCache {
   void fill(Slot& slot, std::size_t unit);
   std::optional<std::size_t> predict(const Visit& visit) const;
 
-  Collectives& collectives_;
+  Exchange& exchange_;
   Device& device_;
   const std::vector<GatherPlan> units_;
   const bool prefetches_;

@@ -40,7 +40,7 @@ Gradients::Gradients(const EngineContext& context)
 
 Gradients::Place Gradients::place_of(Index flat) const {
   const bool is_exact = groups_of(flat).wire == Wire::fp32;
-  if (!groups_of(flat).shards_gradients) return is_exact ? Place::around_sum : Place::apart;
+  if (!groups_of(flat).shards_gradients) return is_exact && !context_.options.strategy ? Place::around_sum : Place::apart;
   if (flats_[flat].timing.defers) return Place::apart;
   return is_exact ? Place::borrowed : Place::passing;
 }
@@ -150,7 +150,9 @@ void Gradients::end_pass(Index index) {
   State& state = flats_[index];
   const bool is_last = ++state.passes == state.timing.passes;
   state.is_waiting = true;
-  if (is_last || !state.timing.defers) reduce(index, is_last || !groups_of(index).is_hybrid());
+  if (is_last || !state.timing.defers) {
+    reduce(index, is_last || !groups_of(index).is_hybrid() || bool(context_.options.strategy));
+  }
 }
 
 void Gradients::flush() {
@@ -167,34 +169,52 @@ void Gradients::reduce(Index index, bool crosses) {
   const FlatParameter& flat = context_.table.flats[index];
   State& state = flats_[index];
   const Place place = place_of(index);
-  if (place != Place::around_sum && await_reduction(index) && owes_sum(index)) {
+  if (place != Place::around_sum && await_reduction(index) && owes_sum(index) &&
+      !context_.options.strategy) {
     flat.shard.of(state.whole).add_(state.sum.to(state.whole.device(), /*non_blocking=*/true));
   }
   if (!state.sum.defined())
     state.sum = context_.make_optimizer_tensor(flat.shard.count, flat.master_type);
-  flat.groups->wire == Wire::fp32 ? send_exactly(index, crosses) : send_narrowly(index, crosses);
+  if (context_.options.strategy) {
+    send_to_strategy(index);
+  } else {
+    flat.groups->wire == Wire::fp32 ? send_exactly(index, crosses) : send_narrowly(index, crosses);
+  }
   if (place == Place::borrowed || place == Place::passing) state.whole.reset();
   state.is_open = false;
   state.has_sum = true;
   state.has_crossed = crosses;
   state.is_waiting = !crosses;
   state.is_in_transit = context_.options.offload;
+  context_.reach(FaultPoint::reduction);
 }
 
-void Gradients::send_exactly(Index index, bool crosses) {
+void Gradients::send(Index index, const Buffer& shard, bool crosses, std::optional<Buffer> host_copy) {
   const FlatParameter& flat = context_.table.flats[index];
   State& state = flats_[index];
   const auto pool =
       place_of(index) == Place::borrowed ? std::optional(pool_of(flat)) : std::nullopt;
-  const bool offloads = context_.options.offload;
-  const Buffer shard =
-      context_.rank_context.to_buffer(offloads ? flat.shard.of(state.whole) : state.sum);
   Buffer whole = pool ? std::exchange(state.borrowed, {}) : as_buffer(state.whole);
   whole.ready = shard.ready;
   state.reduction = context_.request(ReduceGradient{
-      flat.label, flat.groups->shard_group, crosses ? flat.groups->replicas : std::vector<Rank>(),
-      whole, shard, dtype_of(flat.master_type), pool,
-      offloads ? std::optional(as_buffer(state.sum)) : std::nullopt});
+      {index, flat.label, flat.groups->shard_group, shard, whole},
+      crosses ? flat.groups->replicas : std::vector<Rank>(),
+      dtype_of(flat.master_type), pool, std::move(host_copy)});
+}
+
+void Gradients::send_exactly(Index index, bool crosses) {
+  const State& state = flats_[index];
+  RankContext& rank_context = context_.rank_context;
+  if (!context_.options.offload) return send(index, rank_context.to_buffer(state.sum), crosses, {});
+  send(index, rank_context.to_buffer(context_.table.flats[index].shard.of(state.whole)), crosses,
+       as_buffer(state.sum));
+}
+
+void Gradients::send_to_strategy(Index index) {
+  State& state = flats_[index];
+  state.addend = at::zeros(state.sum.sizes(), state.whole.options());
+  state.is_first_addend = !state.has_sum;
+  send(index, context_.rank_context.to_buffer(state.addend), /*crosses=*/true, {});
 }
 
 void Gradients::send_narrowly(Index index, bool crosses) {
@@ -208,8 +228,11 @@ void Gradients::send_narrowly(Index index, bool crosses) {
 }
 
 bool Gradients::await_reduction(Index flat) {
-  const State& state = flats_[flat];
+  State& state = flats_[flat];
   if (state.reduction) context_.rank_context.wait_on_stream(*state.reduction);
+  if (const at::Tensor addend = std::exchange(state.addend, {}); addend.defined()) {
+    state.is_first_addend ? state.sum.copy_(addend) : state.sum.add_(addend.to(state.sum.device()));
+  }
   if (state.has_sum) narrow_.finish(context_.table.flats[flat].label);
   return state.has_sum;
 }

@@ -5,7 +5,7 @@
 //
 // A flat may be reduced any number of times in a step. Each rank adds its sum so far to the next
 // reduction. Once that sum has crossed between the replicas only the first does, so that it counts
-// exactly once.
+// exactly once. A user's strategy is given only what is new, and its result is added instead.
 //
 // Two things wait for the step's last pass: the crossing in hybrid sharding, and all of a deferred
 // reduction. Ranks with uneven inputs would not agree on which pass is the last, and a plain loop
@@ -82,6 +82,9 @@ class Gradients {
     Buffer borrowed;
     /// This rank's range of the reduced gradient.
     at::Tensor sum;
+    /// What a user's strategy is summing, until it has been added to `sum`.
+    at::Tensor addend;
+    bool is_first_addend = false;
     std::int64_t passes = 0;
     /// `whole` holds gradients that have not been reduced yet.
     bool is_open = false;
@@ -102,6 +105,8 @@ class Gradients {
   const DataGroups& groups_of(Index flat) const { return *context_.table.flats[flat].groups; }
   void open(Index index);
   void send_exactly(Index index, bool crosses);
+  void send_to_strategy(Index index);
+  void send(Index index, const Buffer& shard, bool crosses, std::optional<Buffer> host_copy);
   void send_narrowly(Index index, bool crosses);
   /// Orders the caller's stream after the flat's last reduction, if the step has made one.
   bool await_reduction(Index flat);

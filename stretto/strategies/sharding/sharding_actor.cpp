@@ -2,11 +2,12 @@
 
 namespace stretto::detail::inline strategies {
 
-ShardingActor::ShardingActor(Collectives& collectives, Device& device, ShardingPlan plan)
+ShardingActor::ShardingActor(Collectives& collectives, Device& device, ShardingPlan plan, std::unique_ptr<Exchange> exchange)
     : collectives_(collectives),
       device_(device),
       plan_(std::move(plan)),
-      cache_(collectives, device, plan_.units, plan_.prefetches) {
+      exchange_(std::move(exchange)),
+      cache_(*exchange_, device, plan_.units, plan_.prefetches) {
   fill_pools();
 }
 
@@ -34,11 +35,6 @@ void ShardingActor::handle(ShardsChanged message) {
   if (message.unit) cache_.prefetch_if_early(*message.unit);
 }
 
-Future<Buffer> ShardingActor::handle(AllGatherShards request) {
-  return collectives_.all_gather({request.shard_group, Lane::gather}, request.shard, request.whole,
-                                 DType::uint8, {.label = request.label});
-}
-
 Future<Buffer> ShardingActor::handle(BorrowBuffer request) {
   const auto pool = static_cast<std::size_t>(request.pool);
   std::deque<Future<Buffer>>& returned = returned_[pool];
@@ -51,23 +47,16 @@ Future<Buffer> ShardingActor::handle(BorrowBuffer request) {
 }
 
 Future<Buffer> ShardingActor::handle(ReduceGradient request) {
-  Future<Buffer> sum = make_ready_future(request.shard);
-  if (request.shard_group.size() > 1) {
-    const Buffer whole = request.whole.slice(0, request.shard.bytes * request.shard_group.size());
-    sum = collectives_.reduce_scatter({request.shard_group, Lane::reduce}, whole, request.shard,
-                                      request.dtype, Reduction::sum, {.label = request.label});
-  }
-  const Future<Buffer> scattered = sum;
-  if (request.replicas.size() > 1) {
-    sum = collectives_.all_reduce({request.replicas, Lane::reduce}, request.shard, request.dtype,
-                                  Reduction::sum, {.label = request.label, .after = sum});
-  }
+  FlatTransfer& transfer = request.transfer;
+  const Buffer borrowed = transfer.whole;
+  transfer.whole = borrowed.slice(0, transfer.shard.bytes * transfer.shard_group.size());
+  auto [released, sum] = exchange_->reduce(transfer, request.replicas, request.dtype);
   if (request.host_copy) sum = copy_to_host(sum, *request.host_copy);
   if (request.pool) {
     // A sum that is bound for the host lies in the borrowed buffer until it has left.
     returned_[static_cast<std::size_t>(*request.pool)].push_back(
-        (request.host_copy ? sum : scattered)
-            .then([buffer = request.whole](const Buffer& last) mutable {
+        (request.host_copy ? sum : released)
+            .then([buffer = borrowed](const Buffer& last) mutable {
               buffer.ready = last.ready;
               return buffer;
             }));

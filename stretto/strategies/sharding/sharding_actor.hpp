@@ -53,10 +53,7 @@ struct AwaitGathers {
 struct AllGatherShards {
   static constexpr bool local_only = true;
   using Reply = Buffer;
-  std::string label;
-  std::vector<Rank> shard_group;
-  Buffer shard;
-  Buffer whole;
+  FlatTransfer transfer;
 };
 
 struct BorrowBuffer {
@@ -71,11 +68,8 @@ struct BorrowBuffer {
 struct ReduceGradient {
   static constexpr bool local_only = true;
   using Reply = Buffer;
-  std::string label;
-  std::vector<Rank> shard_group;
+  FlatTransfer transfer;
   std::vector<Rank> replicas;
-  Buffer whole;
-  Buffer shard;
   DType dtype;
   /// Where `whole` was borrowed from, and goes back to.
   std::optional<GradientPool> pool;
@@ -91,6 +85,24 @@ struct ExchangeParts {
   std::vector<Rank> members;
   std::vector<Buffer> sends;
   std::vector<Buffer> receives;
+};
+
+/// These three are for a user's strategy. See Exchange.
+struct BeginStep {
+  static constexpr bool local_only = true;
+  std::int64_t step;
+};
+
+struct AfterUpdate {
+  static constexpr bool local_only = true;
+  using Reply = Buffer;
+  std::int64_t step;
+  std::vector<Buffer> masters;
+};
+
+struct AwaitCalls {
+  static constexpr bool local_only = true;
+  using Reply = void;
 };
 
 struct PoolSize {
@@ -120,9 +132,9 @@ class ShardingActor : public Actor {
  public:
   using Accepts =
       Messages<AcquireUnit, ReleaseUnit, ShardsWillChange, ShardsChanged, AwaitGathers,
-               AllGatherShards, BorrowBuffer, ReduceGradient, ExchangeParts, ChangeResidency>;
+               AllGatherShards, BorrowBuffer, ReduceGradient, ExchangeParts, ChangeResidency, BeginStep, AfterUpdate, AwaitCalls>;
 
-  ShardingActor(Collectives& collectives, Device& device, ShardingPlan plan);
+  ShardingActor(Collectives& collectives, Device& device, ShardingPlan plan, std::unique_ptr<Exchange> exchange);
 
   Future<Gathered> handle(AcquireUnit request) {
     return cache_.acquire(request.unit, request.phase);
@@ -131,11 +143,14 @@ class ShardingActor : public Actor {
   Future<Buffer> handle(ShardsWillChange /*request*/) { return cache_.clear(); }
   void handle(ShardsChanged message);
   Future<Buffer> handle(AwaitGathers /*request*/) { return cache_.idle(); }
-  Future<Buffer> handle(AllGatherShards request);
+  Future<Buffer> handle(const AllGatherShards& request) { return exchange_->gather(request.transfer, {}); }
   Future<Buffer> handle(BorrowBuffer request);
   Future<Buffer> handle(ReduceGradient request);
   Future<Buffer> handle(ExchangeParts request);
   Future<Buffer> handle(ChangeResidency request);
+  void handle(BeginStep message) { exchange_->begin_step(message.step); }
+  Future<Buffer> handle(const AfterUpdate& request) { return exchange_->after_update(request.step, request.masters); }
+  Future<> handle(AwaitCalls /*request*/) { return exchange_->made(); }
 
  private:
   void fill_pools();
@@ -144,6 +159,7 @@ class ShardingActor : public Actor {
   Collectives& collectives_;
   Device& device_;
   ShardingPlan plan_;
+  std::unique_ptr<Exchange> exchange_;
   GatherCache cache_;
   // Oldest first. Each is ready when its buffer is free.
   std::array<std::deque<Future<Buffer>>, 2> returned_;

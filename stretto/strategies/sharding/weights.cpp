@@ -30,17 +30,11 @@ Weights::~Weights() {
   }
 }
 
-bool Weights::is_sharded(Index unit) const { return !sharded_flats(unit).empty(); }
-
-std::vector<Index> Weights::sharded_flats(Index unit) const {
-  std::vector<Index> flats = context_.table.units[unit].flats;
-  std::erase_if(flats, [&](Index flat) { return !lies_in_shards(context_.table.flats[flat]); });
-  return flats;
-}
 
 void Weights::shard_new_parameters() {
   const ParameterTable& table = context_.table;
   gather_bytes_.resize(table.units.size());
+  sharded_flats_.resize(table.units.size());
   // One buffer for all. Freed ones would stay in malloc's heap between the shards, or until this
   // call returns with Python, and so add up to the whole model.
   at::Tensor scratch;
@@ -55,6 +49,7 @@ void Weights::shard_flat(Index index, at::Tensor& scratch) {
   const std::size_t bytes = flat.count * c10::elementSize(flat.compute_type);
   Memory& memory = flats_.emplace_back();
   if (lies_in_shards(flat)) {
+    sharded_flats_[flat.unit].push_back(index);
     memory.storage = storage_without_memory(bytes, options.device());
     memory.shard = at::zeros({flat.shard.count}, options);
     memory.gather_offset_bytes = gather_bytes_[flat.unit];
@@ -171,8 +166,8 @@ std::vector<GatherPlan> Weights::gather_plans() const {
       const Memory& memory = flats_[flat];
       const bool is_packed = memory.packed.defined();
       plans[unit].parts.push_back(
-          {context_.table.flats[flat].label, context_.table.flats[flat].groups->shard_group,
-           context_.rank_context.to_buffer(is_packed ? memory.packed : memory.shard),
+          {{flat, context_.table.flats[flat].label, context_.table.flats[flat].groups->shard_group,
+           context_.rank_context.to_buffer(is_packed ? memory.packed : memory.shard)},
            is_packed ? memory.packed_offset_bytes : memory.gather_offset_bytes});
     }
   }
@@ -212,7 +207,7 @@ void Weights::gather_eagerly() {
 
 void Weights::unshard(Index unit, Phase phase) {
   if (!is_sharded(unit)) return;
-  const auto [buffer, is_new] = context_.request_and_wait(AcquireUnit{unit, phase});
+  const auto [buffer, is_new] = context_.request_and_wait(AcquireUnit{unit, phase}, FaultPoint::gather);
   // If the rank fails, the actor drops its buffers while the unit may still be computing. So the
   // storage holds the buffer too.
   for (const Index flat : sharded_flats(unit)) {
@@ -249,7 +244,7 @@ at::Tensor Weights::fetch(Index index) const {
 }
 
 bool Weights::pin(Index unit) {
-  const std::vector<Index> flats = sharded_flats(unit);
+  const std::vector<Index>& flats = sharded_flats(unit);
   if (flats.empty() || flats_[flats.front()].pinned.defined()) return false;
   const at::NoGradGuard no_grad;
   std::vector<at::Tensor> wholes;
@@ -303,7 +298,7 @@ void Weights::absorb_writes(Index flat) const {
 
 void Weights::await_readers() {
   context_.wait_for_last_stream();
-  for (const auto& reader : std::exchange(readers_, {})) reader.wait();
+  for (const auto& reader : std::exchange(readers_, {})) reader.wait_for(Duration::max());
   if (std::exchange(is_uploading_, false)) context_.synchronize();
   await_all_gathers();
 }
@@ -324,8 +319,9 @@ void Weights::all_gather(Index flat) {
   if (!memory.whole.defined() || entry.groups->shards() == 1) return;
   RankContext& rank_context = context_.rank_context;
   all_gathers_[entry.unit].push_back(context_.request(
-      AllGatherShards{entry.label, entry.groups->shard_group, rank_context.to_buffer(memory.shard),
-                      rank_context.to_buffer(memory.whole)}));
+      AllGatherShards{{flat, entry.label, entry.groups->shard_group, rank_context.to_buffer(memory.shard),
+                      rank_context.to_buffer(memory.whole)}}));
+  context_.reach(FaultPoint::gather);
 }
 
 void Weights::all_gather_update(Index flat) {
@@ -335,8 +331,16 @@ void Weights::all_gather_update(Index flat) {
   const auto is_to_come = [&](Index other) { return other > flat && table.flats[other].trainable; };
   if (is_sharded(unit) && std::ranges::none_of(table.units[unit].flats, is_to_come)) {
     context_.actor.send(ShardsChanged{context_.rank_context.record_event(), unit});
-    context_.rank_context.await_launches();
+    context_.await_launches();
   }
+}
+
+void Weights::show_to_strategy(std::int64_t step) {
+  AfterUpdate request{step};
+  for (const Memory& memory : flats_) {
+    request.masters.push_back(context_.rank_context.to_buffer(memory.master));
+  }
+  context_.request_and_wait(std::move(request));
 }
 
 // The program may read the root unit's parameters at any time, so their all-gathers are always

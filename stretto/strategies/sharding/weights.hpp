@@ -4,7 +4,6 @@
 // unshard() and reshard(), and at other times throws when touched.
 #pragma once
 
-#include <future>
 #include <vector>
 
 #include "stretto/strategies/sharding/engine_context.hpp"
@@ -25,7 +24,7 @@ class Weights {
 
   /// Whether the unit's parameters are sharded, so that calling it needs all ranks of the shard
   /// group.
-  bool is_sharded(Index unit) const;
+  bool is_sharded(Index unit) const { return !sharded_flats(unit).empty(); }
   /// Waits for the all-gathers that follow the last change to a resident unit.
   void await_all_gather(Index unit);
   /// Waits until no all-gather is under way.
@@ -60,6 +59,8 @@ class Weights {
   /// all_gather() for an optimizer's update. That takes the trainable flats in order, so a sharded
   /// unit can be prefetched as soon as its last flat is done.
   void all_gather_update(Index flat);
+  /// Lets a user's strategy change the masters, before they are gathered.
+  void show_to_strategy(std::int64_t step);
   void end_change(Reach reach = Reach::job);
   /// From now on end_change() does not wait for the all-gathers of resident units, and each unit
   /// waits when it is called. That is safe only if the program reads parameters in no other way.
@@ -67,7 +68,7 @@ class Weights {
   /// Undoes that, for a program that may read parameters at any time.
   void gather_eagerly();
   /// The next change waits for a reader on another thread.
-  void hold_until(std::shared_future<void> read) { readers_.push_back(std::move(read)); }
+  void hold_until(Future<> read) { readers_.push_back(std::move(read)); }
 
   /// Waits until nothing but the program uses the resident weights.
   void await_readers();
@@ -108,7 +109,7 @@ class Weights {
   static void repack(const Memory& memory);
   void unpack_gathered(Index flat, const Buffer& unit) const;
   /// A unit's experts may be resident while the rest of it is sharded.
-  std::vector<Index> sharded_flats(Index unit) const;
+  const std::vector<Index>& sharded_flats(Index unit) const { return sharded_flats_[unit]; }
   void serve(const std::string& actor_name);
   void await_all_gathers();
   void bind(Index index);
@@ -127,10 +128,11 @@ class Weights {
   // By unit. The first counts the calls of unshard() that have had no reshard() yet.
   std::vector<int> unshard_counts_;
   std::vector<std::size_t> gather_bytes_;
+  std::vector<std::vector<Index>> sharded_flats_;
   std::vector<std::vector<Future<Buffer>>> all_gathers_;
   bool gathers_lazily_ = false;
   bool absorbs_ = true;
-  std::vector<std::shared_future<void>> readers_;
+  std::vector<Future<>> readers_;
   /// The device may still be reading masters on the host.
   bool is_uploading_ = false;
   std::optional<ShardServer> server_;

@@ -76,7 +76,9 @@ Communicator::Communicator(std::shared_ptr<RankContext> rank_context, Group grou
     : rank_context_(std::move(rank_context)),
       group_(std::move(group)),
       options_(std::move(options)),
-      rank_(index_in(group_, rank_context_->runtime().position().rank)) {}
+      rank_(index_in(group_, rank_context_->runtime().position().rank)) {
+  rank_context_->runtime().expect_common_fate(group_.members);
+}
 
 template <class Call>
 Future<Ready> Communicator::submit(Call call) const {

@@ -130,7 +130,7 @@ Pending pending(const Work& work, at::Tensor output) {
         work.wait();
         return output;
       },
-      work.ready());
+      work.ready(), [work] { work.mark_awaited(); });
 }
 
 Communicator TensorGroup::comparing(const at::Tensor& tensor, at::IntArrayRef shape) const {

@@ -6,9 +6,9 @@
 
 #include <fmt/ranges.h>
 
-#include "stretto/runtime/loop/asio_loop.hpp"
 #include "stretto/runtime/loop/inline_progress.hpp"
 #include "stretto/tensors/collectives/differentiable.hpp"
+#include "stretto/runtime/support/hash.hpp"
 
 namespace stretto {
 namespace {
@@ -54,11 +54,21 @@ World::World(std::shared_ptr<RankContext> rank_context, std::vector<Rank> member
           static_cast<Rank>(std::ranges::find(members_, rank_context_->runtime().position().rank) -
                             members_.begin())) {}
 
+World WorldAccess::of(std::shared_ptr<RankContext> rank_context, std::vector<Rank> members) {
+  if (members.empty()) {
+    members.resize(rank_context->runtime().position().size);
+    std::iota(members.begin(), members.end(), 0);
+  }
+  return {std::move(rank_context), std::move(members), Lane::general};
+}
+
+detail::Group WorldAccess::group(const World& world) {
+  const std::string* actor = world.is_programs_ ? nullptr : current_actor();
+  return {world.members_, world.lane_, actor ? hash_bytes(*actor) : 0, actor != nullptr};
+}
+
 World World::join(const WorldOptions& options) {
-  auto rank_context = std::make_shared<RankContext>(options);
-  std::vector<Rank> everyone(rank_context->runtime().position().size);
-  std::iota(everyone.begin(), everyone.end(), 0);
-  return {std::move(rank_context), std::move(everyone), detail::Lane::general};
+  return WorldAccess::of(std::make_shared<RankContext>(options));
 }
 
 Rank World::rank() const { return rank_; }
@@ -66,10 +76,24 @@ int World::size() const { return static_cast<int>(members_.size()); }
 int World::local_rank() const { return rank_context_->runtime().position().local_rank; }
 at::Device World::device() const { return rank_context_->device(); }
 
+int World::restarts() const { return rank_context_->runtime().restarts(); }
+
+std::vector<Rank> World::independent() const {
+  std::vector<Rank> ranks;
+  for (Rank rank = 0; rank < size(); ++rank) {
+    if (std::ranges::count(rank_context_->runtime().independent(), members_[rank]) > 0)
+      ranks.push_back(rank);
+  }
+  return ranks;
+}
+
+void World::mark_step(std::int64_t step) const {
+  rank_context_->runtime().reach(detail::FaultPoint::step, step);
+}
+
 // A user's actor may depend on which thread runs it, if only through LibTorch's thread-local modes.
 System& World::actors() const {
-  dynamic_cast<detail::AsioLoop&>(rank_context_->runtime().scope().loop())
-      .allow_inline_progress(false);
+  rank_context_->runtime().forbid_inline_progress();
   return rank_context_->runtime().system();
 }
 
@@ -84,7 +108,9 @@ World World::subset(const std::vector<Rank>& ranks) const {
   std::vector<Rank> members;
   members.reserve(ranks.size());
   for (const Rank rank : ranks) members.push_back(members_[rank]);
-  return {rank_context_, std::move(members), lane_};
+  World subset(rank_context_, std::move(members), lane_);
+  subset.is_programs_ = is_programs_;
+  return subset;
 }
 
 Pending World::all_reduce_async(const at::Tensor& tensor, Reduction reduction) const {
@@ -212,14 +238,20 @@ Rank World::receive(const at::Tensor& tensor, std::optional<Rank> from, int tag)
 }
 
 int run(const std::function<void(World&)>& body, const WorldOptions& options) {
+  const auto [status, unreported] = detail::run_in([&] { return World::join(options); }, body);
+  if (unreported) fmt::print(stderr, "stretto: {}\n", detail::message_of(unreported));
+  return status;
+}
+
+detail::RunOutcome detail::run_in(const std::function<World()>& join, const std::function<void(World&)>& body) {
   std::optional<World> world;
   std::exception_ptr cause;
   int status = 1;
   try {
-    body(world.emplace(World::join(options)));
+    body(world.emplace(join()));
     RankContext& rank_context = *WorldAccess::rank_context(*world);
     rank_context.leave();
-    return rank_context.runtime().exit_status();
+    return {rank_context.runtime().exit_status()};
   } catch (const UsageError&) {
     cause = std::current_exception();
     status = 2;
@@ -230,8 +262,7 @@ int run(const std::function<void(World&)>& body, const WorldOptions& options) {
   }
   const bool is_reported = world ? WorldAccess::rank_context(*world)->fail(cause)
                                  : detail::is_a<detail::Reported>(cause);
-  if (!is_reported) fmt::print(stderr, "stretto: {}\n", detail::message_of(cause));
-  return status;
+  return {status, is_reported ? nullptr : cause};
 }
 
 }  // namespace stretto

@@ -38,3 +38,18 @@ at::Tensor Codec<at::Tensor>::read(Reader& in) {
 }
 
 }  // namespace stretto::wire
+
+namespace stretto::detail::inline runtime {
+
+void Portable<at::Tensor>::write(wire::Writer& out, const at::Tensor& tensor) {
+  out.write(tensor.defined() ? ValueTag::tensor : ValueTag::none);
+  if (tensor.defined()) out.write(tensor);
+}
+
+at::Tensor Portable<at::Tensor>::read(ValueTag tag, wire::Reader& in) {
+  if (tag == ValueTag::none) return {};
+  expect_value(tag == ValueTag::tensor, "a tensor");
+  return in.read<at::Tensor>();
+}
+
+}  // namespace stretto::detail::inline runtime

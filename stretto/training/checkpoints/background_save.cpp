@@ -4,30 +4,35 @@ namespace stretto::detail::inline training {
 
 void BackgroundSave::start(const World& world, const SavedState& state, std::int64_t step,
                            Save save) {
-  const TimePoint began = std::chrono::steady_clock::now();
-  auto work = [&rank_context = *WorldAccess::rank_context(world), began,
-               save = std::move(save)](std::unique_ptr<StagedShard> staged_shard) {
+  RankContext& rank_context = *WorldAccess::rank_context(world);
+  const TimePoint began = rank_context.runtime().now();
+  const Promise<SaveResult> outcome;
+  auto work = [&rank_context, began, outcome, save = std::move(save),
+               staged_shard = std::make_shared<StagedShard>(world, state, step)]() mutable {
     RankRuntime& runtime = rank_context.runtime();
     try {
       rank_context.adopt_thread();
       SaveResult result{.step = staged_shard->step(), .problem = save(*staged_shard)};
+      staged_shard.reset();
       if (!result.problem) runtime.committed(result.step);
-      result.took = std::chrono::steady_clock::now() - began;
-      return result;
+      result.took = runtime.now() - began;
+      outcome.fulfil(std::move(result));
     } catch (...) {
+      staged_shard.reset();
       // Fail the job now: other ranks wait for this one, and its training thread may not collect
       // the result for a long time.
       runtime.fail(std::current_exception());
-      throw;
+      outcome.fail(std::current_exception());
     }
   };
-  result_ = std::async(std::launch::async, work, std::make_unique<StagedShard>(world, state, step));
+  thread_ = start_thread(std::move(work));
+  result_ = outcome.future();
 }
 
 std::optional<SaveResult> BackgroundSave::collect(bool waits) {
-  if (!result_.valid() || (!waits && result_.wait_for(Seconds{}) != std::future_status::ready))
-    return std::nullopt;
-  return result_.get();
+  if (!result_ || (!waits && !result_->ready())) return std::nullopt;
+  thread_.reset();
+  return std::exchange(result_, std::nullopt).value().get();
 }
 
 }  // namespace stretto::detail::inline training

@@ -1,10 +1,10 @@
 // One save at a time, on a thread of its own.
 #pragma once
 
-#include <future>
 
 #include "stretto/training/checkpoints/stores/staged_shard.hpp"
 #include "stretto/training/checkpoints/timing.hpp"
+#include "stretto/runtime/threads.hpp"
 
 namespace stretto::detail::inline training {
 
@@ -25,10 +25,11 @@ class BackgroundSave {
   /// Nothing if none was started, or it is still running and `waits` is false.
   std::optional<SaveResult> collect(bool waits);
   /// True from the start of a save until it is collected.
-  bool is_under_way() const { return result_.valid(); }
+  bool is_under_way() const { return result_.has_value(); }
 
  private:
-  std::future<SaveResult> result_;
+  std::optional<Future<SaveResult>> result_;
+  Thread thread_;
 };
 
 }  // namespace stretto::detail::inline training

@@ -1,6 +1,5 @@
 #include "stretto/training/checkpointer.hpp"
 
-#include <thread>
 
 #include <ATen/ATen.h>
 #include <fmt/ranges.h>
@@ -23,20 +22,34 @@ using SaveClock = detail::SaveTiming::Clock;
 constexpr int status_at_deadline = 75;
 constexpr detail::Seconds least_wait_for_room = 20s;
 
-/// Ensures that a process has only one checkpointer at a time.
+/// What a rank knows of its checkpointers.
+struct CheckpointerCensus {
+  static CheckpointerCensus& of(const World& world) {
+    std::shared_ptr<void>& shared = detail::WorldAccess::rank_context(world)->attachment({});
+    if (!shared) shared = std::make_shared<CheckpointerCensus>();
+    return *static_cast<CheckpointerCensus*>(shared.get());
+  }
+
+  std::atomic<bool> has_one = false;
+  /// How many each set of ranks has had without a folder.
+  std::map<std::vector<Rank>, int> without_folder;
+  int on_subsets = 0;
+};
+
+/// Ensures that a rank has only one checkpointer at a time.
 class SingleInstanceGuard {
  public:
-  SingleInstanceGuard() {
-    if (is_taken.exchange(true))
+  explicit SingleInstanceGuard(const World& world) : census_(CheckpointerCensus::of(world)) {
+    if (census_.has_one.exchange(true))
       throw UsageError(
           "this process has a Checkpointer already: add() further engines to that one");
   }
-  ~SingleInstanceGuard() { is_taken = false; }
+  ~SingleInstanceGuard() { census_.has_one = false; }
   SingleInstanceGuard(const SingleInstanceGuard&) = delete;
   SingleInstanceGuard& operator=(const SingleInstanceGuard&) = delete;
 
  private:
-  static inline std::atomic<bool> is_taken = false;
+  CheckpointerCensus& census_;
 };
 
 /// Each field is all-reduced with max, so that all ranks decide alike.
@@ -70,12 +83,6 @@ detail::SavedState::Value trend_at(detail::LossTrend& trend) {
           .is_optional = true};
 }
 
-/// How many checkpointers without a folder this set of ranks has had before.
-int next_ordinal(const World& world) {
-  static std::map<std::vector<Rank>, int> counts;
-  return counts[detail::WorldAccess::members(world)]++;
-}
-
 }  // namespace
 
 struct Checkpointer::Parts {
@@ -103,6 +110,7 @@ struct Checkpointer::Parts {
   void load_newest() {
     const detail::AgreedStep agreed =
         peers ? peers->agree(*stores, options.every_steps) : detail::AgreedStep{};
+    if (runtime.restarts() > 0) runtime.reach(detail::FaultPoint::recovery, 1);
     const std::optional<detail::Loaded> loaded =
         stores->load_newest(state, agreed.step.value_or(INT64_MAX));
     step = in_memory = loaded ? loaded->step : 0;
@@ -191,12 +199,12 @@ struct Checkpointer::Parts {
   void wait_for_room(const std::function<void()>& save) const {
     const detail::Seconds timeout = std::min<detail::Seconds>(
         std::max(timing->unsaved(), least_wait_for_room), runtime.stall_timeout() / 2);
-    const auto began = std::chrono::steady_clock::now();
+    const auto began = runtime.now();
     for (bool is_first = true;; is_first = false) {
       try {
         return save();
       } catch (const detail::FileError& error) {
-        const bool is_late = std::chrono::steady_clock::now() - began > timeout;
+        const bool is_late = runtime.now() - began > timeout;
         const at::Tensor gives_up =
             at::tensor({!error.is_disk_full() || is_late ? 1 : 0}, at::kInt);
         world.all_reduce(gives_up, Reduction::max);
@@ -206,7 +214,7 @@ struct Checkpointer::Parts {
                  fmt::format("{}; trying again for {:.0f} s", error.what(), timeout.count()));
         }
       }
-      std::this_thread::sleep_for(timeout / 20);
+      detail::sleep_for(std::chrono::duration_cast<Duration>(timeout / 20));
     }
   }
 
@@ -276,8 +284,8 @@ struct Checkpointer::Parts {
     runtime.stopped(status, line);
   }
 
-  const SingleInstanceGuard single_instance;
   const World world;
+  const SingleInstanceGuard single_instance{world};
   detail::RankRuntime& runtime;
   const CheckpointOptions options;
   detail::SavedState state;
@@ -316,11 +324,13 @@ Checkpointer::Checkpointer(Engine& engine, const CheckpointOptions& options)
   Parts& parts = *parts_;
   parts.state.add("", engine);
   parts.state.add(".trend", trend_at(parts.trend));
+  CheckpointerCensus& census = CheckpointerCensus::of(parts.world);
+  const std::vector<Rank>& members = detail::WorldAccess::members(parts.world);
   parts.stores.emplace(parts.world, options,
-                       options.folder.empty() ? next_ordinal(parts.world) : 0);
+                       options.folder.empty() ? census.without_folder[members]++ : 0);
   if (detail::SubsetPeers::are_possible(parts.world) &&
       (parts.stores->disk || parts.stores->memory))
-    parts.peers.emplace(parts.world, parts.state);
+    parts.peers.emplace(parts.world, parts.state, census.on_subsets++);
   if (options.folder.empty()) return;
   parts.signals.emplace();
   parts.runtime.handle_stop_signals();

@@ -3,10 +3,16 @@
 #include <atomic>
 
 #include <unistd.h>
+#include <array>
+#include <csignal>
 
 namespace stretto::detail::inline training {
 namespace {
 
+constexpr std::array numbers{SIGINT, SIGTERM, SIGUSR1, SIGHUP, SIGPIPE};
+std::array<struct sigaction, numbers.size()> earlier_actions{};
+/// Only the ranks of a simulation have several.
+std::atomic<int> living = 0;
 std::atomic<int> first_caught = 0;
 std::atomic<pid_t> catcher = 0;
 
@@ -26,6 +32,7 @@ void note(int number, siginfo_t* origin, void* /*context*/) {
 }  // namespace
 
 StopSignals::StopSignals() {
+  if (living++ > 0) return;
   first_caught = 0;
   catcher = getpid();
   struct sigaction action{};
@@ -33,8 +40,8 @@ StopSignals::StopSignals() {
   action.sa_flags = SA_SIGINFO | SA_RESTART;
   for (std::size_t index = 0; index < numbers.size(); ++index) {
     const int number = numbers[index];
-    sigaction(number, nullptr, &before_[index]);
-    if ((number != SIGHUP && number != SIGPIPE) || before_[index].sa_handler == SIG_DFL)
+    sigaction(number, nullptr, &earlier_actions[index]);
+    if ((number != SIGHUP && number != SIGPIPE) || earlier_actions[index].sa_handler == SIG_DFL)
       sigaction(number, &action, nullptr);
   }
 }
@@ -42,9 +49,9 @@ StopSignals::StopSignals() {
 // Once a signal has been caught, the handlers stay: the program is exiting, and a late duplicate of
 // the signal must not kill it.
 StopSignals::~StopSignals() {
-  if (caught() != 0) return;
+  if (--living > 0 || caught() != 0) return;
   for (std::size_t index = 0; index < numbers.size(); ++index)
-    sigaction(numbers[index], &before_[index], nullptr);
+    sigaction(numbers[index], &earlier_actions[index], nullptr);
 }
 
 int StopSignals::caught() { return first_caught; }

@@ -2,12 +2,10 @@
 // destroyed. SIGHUP and SIGPIPE are among them only where they would kill the process.
 #pragma once
 
-#include <array>
-#include <csignal>
 
 namespace stretto::detail::inline training {
 
-/// At most one may live at a time.
+/// The first one that lives sets the handlers, and the last restores them.
 class StopSignals {
  public:
   StopSignals();
@@ -17,10 +15,6 @@ class StopSignals {
 
   /// The first signal that was caught, or 0.
   static int caught();
-
- private:
-  static constexpr std::array numbers{SIGINT, SIGTERM, SIGUSR1, SIGHUP, SIGPIPE};
-  std::array<struct sigaction, numbers.size()> before_{};
 };
 
 }  // namespace stretto::detail::inline training

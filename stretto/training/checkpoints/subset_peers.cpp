@@ -29,12 +29,13 @@ RankRuntime& runtime_of(const World& world) { return WorldAccess::rank_context(w
 }  // namespace
 
 bool SubsetPeers::are_possible(const World& world) {
-  return world.size() < runtime_of(world).position().size;
+  const RankRuntime& runtime = runtime_of(world);
+  return world.independent().empty() &&
+         world.size() < runtime.position().size - std::ssize(runtime.independent());
 }
 
-SubsetPeers::SubsetPeers(const World& world, SavedState& state) : world_(world) {
-  static std::atomic<int> next_ordinal = 0;
-  id_ = {runtime_of(world).restarts(), next_ordinal++, runtime_of(world).position().rank};
+SubsetPeers::SubsetPeers(const World& world, SavedState& state, int ordinal) : world_(world) {
+  id_ = {runtime_of(world).restarts(), ordinal, runtime_of(world).position().rank};
   state.add(peers_name, ranks_at(last_.peers));
   state.add(common_name, optional_value(number_at(last_.on_all_disks)));
 }

@@ -15,7 +15,8 @@ class SubsetPeers {
   static bool are_possible(const World& world);
 
   /// It adds itself to `state`, so that a later job knows whom to wait for.
-  SubsetPeers(const World& world, SavedState& state);
+  /// `ordinal` counts those that this rank has had before.
+  SubsetPeers(const World& world, SavedState& state, int ordinal);
 
   AgreedStep agree(const Stores& stores, std::int64_t every_steps);
   /// The message's `checkpointer` is filled in here.

@@ -32,6 +32,8 @@ std::vector<TaggedTransfer> by_member(const Group& group, std::vector<Buffer> pa
   return transfers;
 }
 
+RingName ring_of(const Group& group) { return {group.members, group.identity, group.is_of_actors}; }
+
 class OrderedCollectives final : public Collectives {
  public:
   explicit OrderedCollectives(const CollectivesParts& parts)
@@ -215,6 +217,7 @@ class OrderedCollectives final : public Collectives {
     }
 
     const Lane lane = call.group.lane;
+    const bool call_is_of_actors = call.group.is_of_actors;
     Channel& channel = channel_of(call.group);
     const Future<> matched = call.operation == Operation::exchange ? log_exchange(call, channel)
                                                                    : log_call(call, channel);
@@ -225,7 +228,8 @@ class OrderedCollectives final : public Collectives {
       // A result usually waits until the call has matched the neighbour's. In the engine's lanes it
       // need not, since the engine verifies the whole log before each update.
       const bool is_checked_later =
-          lane == Lane::gather || lane == Lane::reduce || lane == Lane::tensor;
+          !call_is_of_actors &&
+          (lane == Lane::gather || lane == Lane::reduce || lane == Lane::tensor);
       Future<Ready> result =
           deliver(launched.future(), is_checked_later ? Future<>() : matched, channel.last_result);
       channel.last_result = result.done();
@@ -251,7 +255,7 @@ class OrderedCollectives final : public Collectives {
     }
     if (!is_logged(call.group.lane)) return {};
     Future<> matched =
-        call_log_.append({call.group.members, call.group.identity},
+        call_log_.append(ring_of(call.group),
                          {LogEntry::Kind::collective, std::move(signature), parts_.rank});
     if (call.operation != Operation::all_to_all) return matched;
     // Its parts may have any size, so each pair compares those too.
@@ -273,7 +277,7 @@ class OrderedCollectives final : public Collectives {
       transfer.tag = hash_of(channel.id, channel.transfers[pair]++, hash_bytes(signature));
       if (!is_logged(call.group.lane)) return;
       matches.push_back(call_log_.append(
-          {pair, channel.id}, {LogEntry::Kind::collective, std::move(signature), parts_.rank}));
+          {pair, channel.id, call.group.is_of_actors}, {LogEntry::Kind::collective, std::move(signature), parts_.rank}));
     };
     for (TaggedTransfer& send : call.sends) log_transfer(send, {parts_.rank, send.peer});
     for (TaggedTransfer& receive : call.receives) {
@@ -334,7 +338,7 @@ class OrderedCollectives final : public Collectives {
     }
     std::string text = fmt::format("in {} with {}", what, describe_ranks(peers));
     if (call.operation != Operation::exchange && is_logged(call.group.lane)) {
-      text += "; " + call_log_.describe_neighbour({call.group.members, call.group.identity});
+      text += "; " + call_log_.describe_neighbour(ring_of(call.group));
     }
     return text;
   }
@@ -371,7 +375,7 @@ class OrderedCollectives final : public Collectives {
 }  // namespace
 
 Group pair_in(const Group& group, Rank first, Rank second) {
-  return {{first, second}, group.lane, hash_of(group)};
+  return {{first, second}, group.lane, hash_of(group), group.is_of_actors};
 }
 
 std::unique_ptr<Collectives> make_collectives(const CollectivesParts& parts) {

@@ -75,12 +75,13 @@ Future<> RingCallLog::await_matches() {
   if (has_failed_) co_await parts_.system.ended();
   std::vector<Future<>> matches;
   for (const auto& [name, ring] : rings_) {
-    if (!ring.mine.empty()) matches.push_back(ring.mine.back().matched.future());
+    if (ring.mine.empty() || name.is_of_actors) continue;
+    matches.push_back(ring.mine.back().matched.future());
   }
   if (matches.empty()) co_return;
   const Watchdog::Watch watch(watchdog_, [this] {
     for (const auto& [name, ring] : rings_) {
-      if (ring.mine.empty()) continue;
+      if (ring.mine.empty() || name.is_of_actors) continue;
       return fmt::format("for rank {} after it {}; {}", ring.previous,
                          describe_entry(ring.mine.front().entry), describe_neighbour(name));
     }
@@ -134,6 +135,7 @@ void RingCallLog::leave_all_but(std::vector<std::vector<Rank>> groups) {
 }
 
 bool RingCallLog::has_left(const RingName& name) const {
+  if (name.is_of_actors) return false;
   if (has_left_ || !stays_in_) return has_left_;
   return name.topic == 0 && name.members.size() > 1 &&
          std::ranges::find(*stays_in_, name.members) == stays_in_->end();
@@ -142,7 +144,8 @@ bool RingCallLog::has_left(const RingName& name) const {
 void RingCallLog::announce_departure() {
   std::vector<Rank> everyone(parts_.size);
   std::iota(everyone.begin(), everyone.end(), 0);
-  ring_of({std::move(everyone)});
+  std::erase_if(everyone, [this](Rank rank) { return parts_.independent.contains(rank); });
+  if (!parts_.independent.contains(parts_.rank)) ring_of({std::move(everyone)});
   for (auto& [name, ring] : rings_) {
     if (has_left(name)) note_departure(ring, {parts_.rank, ring.recorded});
   }

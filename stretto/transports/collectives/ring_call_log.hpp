@@ -21,6 +21,8 @@ namespace stretto::detail::inline transports {
 struct RingName {
   std::vector<Rank> members;
   std::uint64_t topic = 0;
+  /// As in Group. No rank leaves such a ring, and verified() does not wait for it.
+  bool is_of_actors = false;
 
   auto operator<=>(const RingName&) const = default;
 };

@@ -25,8 +25,25 @@ void SimFabric::post(Rank to, Packet packet) {
   TimePoint& last = last_packet_[to];
   last = std::max(last, arrival(bytes));
   carry(to, last, [from = rank_, packet = std::move(packet)](SimFabric& there) mutable {
-    if (there.receiver_) there.receiver_->receive(from, std::move(packet));
+    there.deliver(from, std::move(packet));
   });
+}
+
+void SimFabric::attach(Receiver* receiver) {
+  receiver_ = receiver;
+  if (!unclaimed_ || unclaimed_->empty()) return unclaimed_.reset();
+  loop_.post([this] {
+    auto packets = std::exchange(unclaimed_, std::nullopt).value_or(decltype(unclaimed_)::value_type());
+    for (auto& [from, packet] : packets) deliver(from, std::move(packet));
+  });
+}
+
+void SimFabric::deliver(Rank from, Packet packet) {
+  if (unclaimed_) {
+    unclaimed_->emplace_back(from, std::move(packet));
+  } else if (receiver_) {
+    receiver_->receive(from, std::move(packet));
+  }
 }
 
 Future<> SimFabric::send(Rank to, Tag tag, Buffer buffer) {

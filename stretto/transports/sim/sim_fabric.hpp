@@ -8,6 +8,7 @@
 
 #include "stretto/transports/sim/sim_loop.hpp"
 #include "stretto/transports/sim/simulation.hpp"
+#include <optional>
 
 namespace stretto::detail::inline transports {
 
@@ -27,7 +28,8 @@ class SimFabric final : public Fabric {
   SimFabric(SimNetwork& network, SimLoop& loop, Rank rank)
       : network_(network), loop_(loop), rank_(rank) {}
 
-  void attach(Receiver* receiver) override { receiver_ = receiver; }
+  /// As with a process that is still starting, packets wait for the first receiver.
+  void attach(Receiver* receiver) override;
   void post(Rank to, Packet packet) override;
   Future<> flush() override { return {}; }
   Future<> send(Rank to, Tag tag, Buffer buffer) override;
@@ -54,6 +56,7 @@ class SimFabric final : public Fabric {
   /// Runs `work` on the peer's loop at that time, unless the link is cut or this rank lost by then.
   void carry(Rank to, TimePoint when, std::function<void(SimFabric&)> work);
   Future<> enter(std::map<Key, Pending>& table, const Key& key, Buffer buffer);
+  void deliver(Rank from, Packet packet);
   void match(const Key& key);
   void lose(Rank rank);
 
@@ -61,6 +64,7 @@ class SimFabric final : public Fabric {
   SimLoop& loop_;
   Rank rank_;
   Receiver* receiver_ = nullptr;
+  std::optional<std::vector<std::pair<Rank, Packet>>> unclaimed_{std::in_place};
   bool dead_ = false;
   TimePoint last_arrival_;
   std::map<Rank, TimePoint> last_packet_;

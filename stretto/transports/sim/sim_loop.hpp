@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "stretto/runtime/loop.hpp"
+#include "stretto/runtime/threads.hpp"
 
 namespace stretto::detail::inline transports {
 
@@ -41,9 +42,10 @@ class SimLoop final : public Loop {
   explicit SimLoop(EventQueue& event_queue) : event_queue_(event_queue) {}
 
   TimePoint now() const override { return event_queue_.now(); }
-  /// One thread runs the whole simulation, and counts as the thread of every loop in it.
-  bool is_current() const override { return true; }
-  bool is_running() const override { return true; }
+  /// The simulator's thread counts as that of every loop in it. While a simulated thread runs, no
+  /// loop does.
+  bool is_current() const override { return Scheduler::of_this_thread() == nullptr; }
+  bool is_running() const override { return is_current(); }
   void post(std::function<void()> work) override { post_at(now(), std::move(work)); }
   Timer call_at(TimePoint when, std::function<void()> work) override;
   void offload(std::function<void()> work) override;

@@ -42,6 +42,8 @@ class Simulation {
   }
   void run_while(const std::function<bool()>& waiting);
   void run_for(Duration duration);
+  /// Runs `work` next, on no rank's loop.
+  void post(std::function<void()> work);
 
   /// Is told of each transfer of a Fabric from now on, as it is sent.
   void watch_transfers(std::function<void(Rank from, Rank to, std::size_t bytes)> watcher);

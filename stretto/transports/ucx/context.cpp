@@ -58,7 +58,9 @@ void check_ucx(ucs_status_t status, std::string_view action) {
   throw Error(fmt::format("UCX could not {}: {}", action, ucs_status_string(status)));
 }
 
-bool may_open_port(const UcxOptions& options) { return !options.single_host || is_set("TLS"); }
+bool may_open_port(const UcxOptions& options) { 
+  return !options.single_host || options.has_independent_ranks || is_set("TLS");
+}
 
 UcxContext open_ucx_context(const UcxOptions& options) {
   ucp_config_t* config = nullptr;
@@ -79,15 +81,16 @@ UcxContext open_ucx_context(const UcxOptions& options) {
   // Below 64 KiB, two copies cost less than waiting for the receiver.
   prefer("RNDV_THRESH", "intra:64k,inter:auto");
   // UCX warns of the settings above if the user's UCX_TLS has no shared memory.
-  if (is_set("TLS")) prefer("WARN_INVALID_CONFIG", "n");
+  if (is_set("TLS") || options.is_independent) prefer("WARN_INVALID_CONFIG", "n");
   // "posix" crashes if /dev/shm fills, and a rank that is killed as it starts leaves a file there
   // that names no owner. "sysv" does the same work, and the agent can find what it leaves.
   if (options.single_host) {
-    prefer("TLS", "sysv,cma,self");
-    if (is_set("TLS")) prefer("NET_DEVICES", "lo");
+    prefer("TLS", fmt::format("{}{}cma,self", options.is_independent ? "" : "sysv,",
+                              options.has_independent_ranks ? "tcp," : ""));
+    if (may_open_port(options)) prefer("NET_DEVICES", "lo");
   } else {
     // Only host memory is sent, and the transports for a GPU's may open a context on any.
-    prefer("TLS", "^posix,cuda,rc_gda");
+    prefer("TLS", fmt::format("^posix,{}cuda,rc_gda", options.is_independent ? "sysv,xpmem," : ""));
     if (!options.interface.empty()) {
       prefer("NET_DEVICES", with_rdma_ports(options.interface));
       // UCX passes over bridges, to keep off Docker's. This one is known to lead somewhere.

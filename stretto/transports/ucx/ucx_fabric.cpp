@@ -134,6 +134,13 @@ class UcxFabric final : public Fabric {
     return done.future();
   }
 
+  void forget(Rank rank) override {
+    scope_.loop().assert_on_loop();
+    Peer& peer = peer_of(rank);
+    lose(peer, "it has ended");
+    run_waiting(peer);  // Its address may never come.
+  }
+
   Future<std::vector<std::string>> transports_to(Rank rank) {
     scope_.loop().assert_on_loop();
     const Promise<std::vector<std::string>> names;
@@ -200,8 +207,12 @@ class UcxFabric final : public Fabric {
       } catch (const std::exception& error) {
         lose(peer, error.what());
       }
-      for (; !peer.waiting.empty(); peer.waiting.pop_front()) peer.waiting.front()();
+      run_waiting(peer);
     }));
+  }
+
+  static void run_waiting(Peer& peer) {
+    for (; !peer.waiting.empty(); peer.waiting.pop_front()) peer.waiting.front()();
   }
 
   void connect(Peer& peer, std::string published) {

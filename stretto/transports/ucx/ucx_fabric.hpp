@@ -23,6 +23,10 @@ struct UcxOptions {
   bool single_host = true;
   /// The only network interface that TCP may use. Empty leaves the choice to UCX.
   std::string interface;
+  /// The job has ranks that are restarted alone, and whether this is one. Such a rank shares no
+  /// queue in memory with another, since a writer that is killed can block a queue for good.
+  bool has_independent_ranks = false;
+  bool is_independent = false;
 };
 
 /// Publishes its address and key at once, so the directory must be private to the job. Build it

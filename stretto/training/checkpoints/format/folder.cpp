@@ -3,7 +3,6 @@
 #include <charconv>
 #include <cstdio>
 #include <regex>
-#include <thread>
 
 #include <dirent.h>
 #include <fmt/format.h>
@@ -11,6 +10,7 @@
 #include <unistd.h>
 
 #include "stretto/runtime/error.hpp"
+#include "stretto/runtime/threads.hpp"
 
 namespace stretto::detail::inline training {
 namespace {
@@ -28,10 +28,10 @@ std::shared_ptr<std::FILE> open_lock(const fs::path& folder, const char* mode) {
 
 // A file system without locks, as Lustre can be mounted, must not keep a job from saving.
 bool try_lock(int file, int kind, std::chrono::seconds timeout) {
-  const auto deadline = std::chrono::steady_clock::now() + timeout;
-  while (::flock(file, kind | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
-    if (std::chrono::steady_clock::now() > deadline) return false;
-    std::this_thread::sleep_for(10ms);
+  constexpr Duration pause = 10ms;
+  for (Duration left = timeout; ::flock(file, kind | LOCK_NB) != 0 && errno == EWOULDBLOCK; left -= pause) {
+    if (left <= 0s) return false;
+    sleep_for(pause);
   }
   return true;
 }

@@ -145,7 +145,7 @@ std::uint64_t SavedState::bytes() const {
   return total;
 }
 
-std::vector<StateTensor> SavedState::to_save(const std::shared_future<void>& read) const {
+std::vector<StateTensor> SavedState::to_save(const Future<>& read) const {
   const Rank rank = world_.rank();
   std::map<std::string, at::Tensor> wholes;
   Variants::Digests digests;

@@ -42,7 +42,7 @@ class SavedState {
   /// Roughly how many bytes this rank saves.
   std::uint64_t bytes() const;
   /// What this rank saves. Every rank calls it. The engines' next updates wait for `read`.
-  std::vector<StateTensor> to_save(const std::shared_future<void>& read) const;
+  std::vector<StateTensor> to_save(const Future<>& read) const;
   /// The tensors that this rank loads from a state that `ranks` ranks saved. Every rank calls it,
   /// and all throw a UsageError if the contents do not fit this program.
   std::vector<StateTensor> to_load(const Contents& contents, int ranks) const;

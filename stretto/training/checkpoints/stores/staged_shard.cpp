@@ -30,7 +30,7 @@ std::vector<StoredPiece> pieces_of(const std::vector<StateTensor>& tensors) {
 StagedShard::StagedShard(const World& world, const SavedState& state, std::int64_t step)
     : runtime_(WorldAccess::rank_context(world)->runtime()),
       step_(step),
-      tensors_(widest_first(state.to_save(read_->get_future().share()))),
+      tensors_(widest_first(state.to_save(read_->future()))),
       reader_(world.device()),
       writer_(pieces_of(tensors_)) {}
 

@@ -26,7 +26,7 @@ class StagedShard {
   RankRuntime& runtime_;
   const std::int64_t step_;
   /// The engines' next updates wait for as long as this promise lives.
-  std::optional<std::promise<void>> read_{std::in_place};
+  std::optional<Promise<>> read_{std::in_place};
   std::vector<StateTensor> tensors_;
   /// It is constructed after `tensors_`, since some of those are copies that are still being made.
   BackgroundReader reader_;

@@ -1,0 +1,1 @@
+"""Actors that are written in Python. Each has a thread, with an asyncio loop of its own."""
