@@ -164,5 +164,71 @@ def actors() -> Iterator[tuple[str, Contest]]:
         yield f"actors/messages-{balls}", Contest(title, "M/s", entries, targets, 5, settings)
 
 
+@cache
+def python_actor(name: str) -> list[Command]:
+    """Ray looks for the outside world as it starts. So each gets a network with only loopback."""
+    alone = [
+        "unshare",
+        "--map-root-user",
+        "--net",
+        "sh",
+        "-c",
+        'ip link set lo up && exec "$@"',
+        "-",
+    ]
+    if subprocess.run([*alone, "true"], capture_output=True).returncode:
+        raise Missing("it needs unshare, ip, and the right to make a network namespace")
+    program = [sys.executable, "-Wignore", "-m", "peers.actors", name]
+    if name == "stretto":
+        launcher = [str(STRETTO), "run", f"-n{RANKS}", "--threads=1", "--"]
+        return [Command([*alone, *launcher, *program], python_variables("lo"))]
+    words = [sys.executable, str(ROOT / "tools/libraries.py"), name.partition("-")[0]]
+    installed = subprocess.run(words, stdout=subprocess.PIPE, text=True)
+    if installed.returncode:
+        raise Missing("pip could not install it")
+    variables = python_variables("lo", Path(installed.stdout.strip()))
+    return [Command([*alone, *program], variables | {"RAY_USAGE_STATS_ENABLED": "0"})]
+
+
+def publishing_job() -> list[Command]:
+    launcher = [str(STRETTO), "run", "-n3", "--threads=1", "--independent=2", "--"]
+    return [Command([*launcher, sys.executable, "-m", "peers.publishing"], python_variables("lo"))]
+
+
+def python_actors() -> Iterator[tuple[str, Contest]]:
+    programs = {x: partial(python_actor, x) for x in ("stretto", "ray", "ray-numpy", "monarch")}
+    settings = "Each has its defaults. ray-numpy sends an array in place of the tensor."
+    for figure, what, unit, scale, most in [
+        ("round-trip", "a number", "us", 1, 1 / 5),
+        ("64MiB", "a tensor of 64 MiB", "ms", 1e-3, 1 / 2),
+    ]:
+        entries: dict[str, Entry] = {
+            name: partial(reading, each, figure, scale) for name, each in programs.items()
+        }
+        title = f"a request with {what} to a Python actor in another process, and its reply"
+        targets = [Target("stretto", "ray", at_most=most)]
+        yield f"python-actors/{figure}", Contest(title, unit, entries, targets, 3, settings)
+    settings = "2 learners of 1 thread under fsdp, and a generator that pulls every version."
+    for figure, title, unit, names, target in [
+        (
+            "step",
+            "a step on 25M parameters",
+            "ms",
+            ["silent", "publishing"],
+            ("publishing", "silent"),
+        ),
+        (
+            "bytes",
+            "what the generator receives, to its own size",
+            "x",
+            ["received"],
+            ("received", None),
+        ),
+    ]:
+        entries = {name: partial(reading, publishing_job, name) for name in names}
+        targets = [Target(*target, at_most=1.05)]
+        yield f"publishing/{figure}", Contest(title, unit, entries, targets, 3, settings)
+
+
 def contests() -> dict[str, Contest]:
-    return dict([*collectives(), *actors()])
+    return dict([*collectives(), *actors(), *python_actors()])

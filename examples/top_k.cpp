@@ -1,5 +1,6 @@
 // A strategy of your own: each rank sends only the largest elements of its gradient, and keeps the
-// rest to add to its next one. That is top-k sparsification with error feedback (Stich et al., 2018).
+// rest to add to its next one. That is top-k sparsification with error feedback (Stich et al.,
+// 2018).
 //
 //   stretto run -n 2 -- top_k ddp 0.05
 //
@@ -37,7 +38,8 @@ class TopK : public stretto::Strategy {
   stretto::Future<> reduce_gradient(stretto::GradientExchange exchange) override {
     torch::Tensor& kept_back = kept_back_[exchange.name];
     const torch::Tensor owed = kept_back.defined() ? kept_back + exchange.whole : exchange.whole;
-    const auto k = static_cast<std::int64_t>(std::ceil(fraction_ * static_cast<double>(owed.numel())));
+    const auto k =
+        static_cast<std::int64_t>(std::ceil(fraction_ * static_cast<double>(owed.numel())));
 
     // Choosing takes long for a large unit, and the loop has other work.
     const torch::Tensor places = co_await offload([owed, k] {
@@ -47,7 +49,8 @@ class TopK : public stretto::Strategy {
     // A step whose gradient is not finite is skipped, and must not spoil the later ones.
     kept_back = owed.index_fill(0, places, 0).nan_to_num(0, 0, 0);
 
-    const torch::Tensor all_places = co_await exchange.ranks.all_gather_async(places.to(torch::kInt));
+    const torch::Tensor all_places =
+        co_await exchange.ranks.all_gather_async(places.to(torch::kInt));
     const torch::Tensor all_values = co_await exchange.ranks.all_gather_async(values);
     // Every rank adds in the order of the ranks, and so gets the same bits.
     const torch::Tensor sum = torch::zeros_like(owed);

@@ -88,8 +88,9 @@ class SimulatedRank {
 };
 
 /// Runs `body` as each rank, with its engines, actors and checkpointer, under the real coordinator
-/// and agents. All are in this process, and take turns in simulated time, so the same seed gives the
-/// same history. A rank may wait only through Stretto. One that is killed is unwound by an Error.
+/// and agents. All are in this process, and take turns in simulated time, so the same seed gives
+/// the same history. A rank may wait only through Stretto. One that is killed is unwound by an
+/// Error.
 Report simulate(const Job& job, std::uint64_t seed, const std::function<void(World&)>& body);
 /// The same, for a coroutine. A rank's actors live until every rank's `body` has returned.
 Report simulate(const Job& job, std::uint64_t seed,

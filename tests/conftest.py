@@ -29,6 +29,7 @@ LONGEST_FILES = [
     "trainers/test_trainer_recovery.py",
     "python/test_ranks.py",
     "python/test_jobs.py",
+    "python/test_plug_in.py",
     "backend/test_backend_calls.py",
     "backend/test_backend_failures.py",
     "python/test_spawned.py",

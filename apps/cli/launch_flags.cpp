@@ -2,6 +2,7 @@
 
 #include <charconv>
 #include <cstdlib>
+#include <random>
 
 #include <CLI/CLI.hpp>
 #include <fmt/format.h>
@@ -10,13 +11,12 @@
 #include "apps/launcher/launcher.hpp"
 #include "stretto/actors/faults/parse.hpp"
 #include "stretto/actors/rank_map.hpp"
+#include "stretto/launch/hosts/host_names.hpp"
 #include "stretto/launch/hosts/host_setup.hpp"
 #include "stretto/launch/hosts/resources.hpp"
 #include "stretto/launch/hosts/selection.hpp"
 #include "stretto/runtime/error.hpp"
 #include "stretto/transports/cuda/settings.hpp"
-#include <random>
-#include "stretto/launch/hosts/host_names.hpp"
 
 namespace stretto::detail::inline apps {
 namespace {

@@ -16,7 +16,8 @@ namespace stretto::detail::inline apps {
 Action define_run(CLI::App& command) {
   auto flags = std::make_shared<LaunchFlags>();
   add_launch_flags(command, *flags);
-  command.add_option("--independent", flags->independent, "Ranks that fail and are restarted alone")
+  command
+      .add_option("--independent", flags->independent, "Ranks that fail and are restarted alone")
       ->type_name("R,R,...")
       ->allow_extra_args(false)
       ->group("Launching");

@@ -1,10 +1,10 @@
-"""A strategy of your own: DiLoCo (Douillard et al., 2023), for islands with a slow link between them.
+"""A strategy of your own: DiLoCo (Douillard et al., 2023), for islands that a slow link joins.
 
     stretto run -n 4 --max-restarts 3 -- python diloco.py FOLDER --island 2
 
-Each island trains the model alone with AdamW, sharded over its own ranks. Every few steps the islands
-average how far they have moved, and an outer optimizer takes that as its gradient. A rank exchanges
-only its own pieces, with the rank that has the same ones in each other island.
+Each island trains the model alone with AdamW, sharded over its own ranks. Every few steps the
+islands average how far they have moved, and an outer optimizer takes that as its gradient. A rank
+exchanges only its own pieces, with the rank that has the same ones in each other island.
 """
 
 import argparse
@@ -44,7 +44,9 @@ class DiLoCo(stretto.Strategy):
 
 def make_model() -> nn.Module:
     torch.manual_seed(0)
-    return nn.Sequential(nn.Linear(1, 48), nn.Tanh(), nn.Linear(48, 48), nn.Tanh(), nn.Linear(48, 1))
+    return nn.Sequential(
+        nn.Linear(1, 48), nn.Tanh(), nn.Linear(48, 48), nn.Tanh(), nn.Linear(48, 1)
+    )
 
 
 def batch_of(step: int, island: int) -> Tensor:

@@ -1,6 +1,7 @@
-"""Reinforcement learning by GRPO (Shao et al., 2024): sharded learners feed generators, which may die.
+"""GRPO (Shao et al., 2024), in which sharded learners feed generators that may die.
 
-    stretto run -n 4 --independent 2,3 --fault kill:rank=2,actor=generator,message=20 -- python grpo.py
+    stretto run -n 4 --independent 2,3 --fault kill:rank=2,actor=generator,message=20 \\
+        -- python grpo.py
 
 The independent ranks are the generators. A small GPT-2 learns to count on from its prompt.
 """
@@ -9,7 +10,7 @@ import argparse
 import itertools
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import GPT2Config, GPT2LMHeadModel
 
 import stretto
@@ -17,14 +18,15 @@ import stretto
 DIGITS, LENGTH, PROMPTS, GROUP, CLIP = 10, 4, 8, 8, 0.2
 
 
-def make_policy() -> GPT2LMHeadModel:
+def make_policy() -> nn.Module:
     config = GPT2Config(vocab_size=DIGITS, n_positions=8, n_embd=32, n_layer=2, n_head=2)
     config.bos_token_id = config.eos_token_id = None
     torch.manual_seed(0)
-    return GPT2LMHeadModel(config).eval()  # With dropout, the two sides would disagree.
+    policy: nn.Module = GPT2LMHeadModel(config)
+    return policy.eval()  # With dropout, the two sides would disagree.
 
 
-def log_probabilities(policy: GPT2LMHeadModel, tokens: Tensor) -> Tensor:
+def log_probabilities(policy: nn.Module, tokens: Tensor) -> Tensor:
     logits: Tensor = policy(tokens[:, :-1], use_cache=False).logits
     return logits.log_softmax(-1).gather(-1, tokens[:, 1:, None]).squeeze(-1)
 

@@ -252,7 +252,9 @@ class Reply:
 
 class Port:
     def __init__(self, world: World, rank: int, name: str, /) -> None: ...
-    def send(self, method: str, arguments: tuple[Any, ...], keywords: dict[str, Any], /) -> None: ...
+    def send(
+        self, method: str, arguments: tuple[Any, ...], keywords: dict[str, Any], /
+    ) -> None: ...
     def request(
         self,
         method: str,

@@ -23,7 +23,8 @@ std::optional<Duration> duration_of(Seconds seconds) {
   if (!seconds) return std::nullopt;
   if (!(*seconds >= 0)) throw UsageError("a timeout is a number of seconds, and 0 or more");
   const std::chrono::duration<double> given(*seconds);
-  return given >= Duration::max() / 2 ? Duration::max() : std::chrono::duration_cast<Duration>(given);
+  return given >= Duration::max() / 2 ? Duration::max()
+                                      : std::chrono::duration_cast<Duration>(given);
 }
 
 /// What a request or an exchange will give.
@@ -104,11 +105,15 @@ struct Reading {
     const py::object arguments = read_value(in);
     return py::make_tuple(message.sender, method, arguments, read_value(in));
   }
-  py::tuple operator()(Delivered::PeerLost& lost) const { return py::make_tuple(lost.peer, py::bytes(lost.reason)); }
+  py::tuple operator()(Delivered::PeerLost& lost) const {
+    return py::make_tuple(lost.peer, py::bytes(lost.reason));
+  }
   py::tuple operator()(Delivered::Settled& settled) const { return py::make_tuple(settled.token); }
   py::tuple operator()(GradientExchange& exchange) const { return fields_of(std::move(exchange)); }
   py::tuple operator()(WeightGather& gather) const { return fields_of(std::move(gather)); }
-  py::tuple operator()(WeightUpdate& update) const { return py::make_tuple(update.step, update.weights); }
+  py::tuple operator()(WeightUpdate& update) const {
+    return py::make_tuple(update.step, update.weights);
+  }
   py::tuple operator()(Delivered::Stop& /*stop*/) const { return py::make_tuple(); }
   py::tuple operator()(Delivered::Closed& /*closed*/) const { return py::make_tuple(); }
 };
@@ -120,7 +125,8 @@ const std::optional<Promise<Payload>>& reply_of(const Delivered& delivered) {
 }
 
 /// With `raised`, the value is the exception.
-void finish(const Delivered& delivered, py::handle value, const std::optional<std::string>& raised) {
+void finish(const Delivered& delivered, py::handle value,
+            const std::optional<std::string>& raised) {
   Packet packet;
   if (reply_of(delivered)) {
     wire::Writer out(&packet);
@@ -136,11 +142,13 @@ void bind_inbox(py::module_& module) {
   py::class_<Delivered>(module, "Delivered")
       .def_property_readonly("kind",
                              [](const Delivered& delivered) {
-                               constexpr std::array kinds{"message", "peer_lost", "stop", "closed", "settled",
-                                                          "reduce_gradient", "gather_weights", "after_update"};
+                               constexpr std::array kinds{
+                                   "message", "peer_lost",       "stop",           "closed",
+                                   "settled", "reduce_gradient", "gather_weights", "after_update"};
                                return kinds.at(delivered.what.index());
                              })
-      .def_property_readonly("is_request", [](const Delivered& own) { return reply_of(own).has_value(); })
+      .def_property_readonly("is_request",
+                             [](const Delivered& own) { return reply_of(own).has_value(); })
       .def("read",
            [](Delivered& delivered) {
              if (delivered.fault) std::rethrow_exception(delivered.fault);
@@ -156,12 +164,14 @@ void bind_inbox(py::module_& module) {
       .def("take", &Inbox::take)
       .def("watch", [notify](const std::shared_ptr<Inbox>& inbox, const Reply& reply,
                              std::uint64_t token) { reply.payload.on_ready(notify(inbox, token)); })
-      .def("watch", [notify](const std::shared_ptr<Inbox>& inbox, const Pending& pending,
-                             std::uint64_t token) { pending.awaited().on_ready(notify(inbox, token)); });
+      .def("watch",
+           [notify](const std::shared_ptr<Inbox>& inbox, const Pending& pending,
+                    std::uint64_t token) { pending.awaited().on_ready(notify(inbox, token)); });
 }
 
 void bind_publishing(py::module_& module) {
-  using Target = std::tuple<std::string, at::Tensor, std::optional<std::pair<std::int64_t, std::int64_t>>>;
+  using Target =
+      std::tuple<std::string, at::Tensor, std::optional<std::pair<std::int64_t, std::int64_t>>>;
   py::class_<Publisher, Held<Publisher>>(module, "Publisher")
       .def(py::init<Engine&, const std::string&, std::optional<at::ScalarType>>())
       .def("publish", &Publisher::publish, Released());
@@ -176,11 +186,13 @@ void bind_publishing(py::module_& module) {
           Released())
       .def(
           "pull",
-          [](Subscriber& subscriber, const std::vector<Target>& given, std::int64_t at_least, Seconds timeout) {
+          [](Subscriber& subscriber, const std::vector<Target>& given, std::int64_t at_least,
+             Seconds timeout) {
             std::vector<detail::PullTarget> targets;
             targets.reserve(given.size());
             for (const auto& [name, tensor, part] : given) targets.push_back({name, tensor, part});
-            return detail::SubscriberAccess::pull(subscriber, targets, at_least, duration_of(timeout));
+            return detail::SubscriberAccess::pull(subscriber, targets, at_least,
+                                                  duration_of(timeout));
           },
           Released());
 }
@@ -203,9 +215,10 @@ void bind_actors(py::module_& module) {
       [](const World& world, const std::string& name, bool reduces, bool gathers, bool updates) {
         detail::RankRuntime& runtime = runtime_of(world);
         auto inbox = std::make_shared<Inbox>();
-        SystemAccess::spawn(runtime.system(), name,
-                            make_python_actor(inbox, {reduces, gathers, updates},
-                                              detail::blocking_to_warn_of(runtime.stall_timeout())));
+        SystemAccess::spawn(
+            runtime.system(), name,
+            make_python_actor(inbox, {reduces, gathers, updates},
+                              detail::blocking_to_warn_of(runtime.stall_timeout())));
         return inbox;
       },
       Released());

@@ -53,7 +53,7 @@ class ValueWriter {
     const bool is_container =
         PyList_CheckExact(object) || PyTuple_CheckExact(object) || PyDict_CheckExact(object);
     const bool may_enter = open_.size() < deepest_nesting && std::ranges::count(open_, object) == 0;
-    is_container && may_enter ? write_container(value) : write_other(value);
+    is_container&& may_enter ? write_container(value) : write_other(value);
   }
 
  private:
@@ -75,8 +75,11 @@ class ValueWriter {
   // It works on a copy, since another thread may change the original while a tensor is copied.
   void write_container(py::handle value) {
     const bool is_map = PyDict_CheckExact(value.ptr());
-    const py::tuple items(is_map ? value.attr("items")() : py::reinterpret_borrow<py::object>(value));
-    out_.write(is_map ? ValueTag::map : PyList_CheckExact(value.ptr()) ? ValueTag::list : ValueTag::tuple);
+    const py::tuple items(is_map ? value.attr("items")()
+                                 : py::reinterpret_borrow<py::object>(value));
+    out_.write(is_map                           ? ValueTag::map
+               : PyList_CheckExact(value.ptr()) ? ValueTag::list
+                                                : ValueTag::tuple);
     out_.write<std::uint64_t>(items.size());
     open_.push_back(value.ptr());
     for (const py::handle item : items) {

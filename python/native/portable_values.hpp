@@ -11,6 +11,8 @@ namespace stretto::python {
 void write_value(wire::Writer& out, py::handle value);
 py::object read_value(detail::ValueTag tag, wire::Reader& in);
 
-inline py::object read_value(wire::Reader& in) { return read_value(in.read<detail::ValueTag>(), in); }
+inline py::object read_value(wire::Reader& in) {
+  return read_value(in.read<detail::ValueTag>(), in);
+}
 
 }  // namespace stretto::python

@@ -79,7 +79,8 @@ class PythonActor final : public Actor {
 
  private:
   static bool is_call(const Envelope& envelope) try {
-    return detail::hash_method(wire::Reader(envelope.payload.packet).read<std::string>()) == envelope.type;
+    return detail::hash_method(wire::Reader(envelope.payload.packet).read<std::string>()) ==
+           envelope.type;
   } catch (const Error&) {
     return false;
   }
@@ -106,10 +107,11 @@ class PythonActor final : public Actor {
       if (!named.insert(method).second) continue;
       detail::write_all(
           STDERR_FILENO,
-          fmt::format("stretto: actor {:?} has blocked its loop for over {:g} s{}, and messages wait: "
-                      "move long work into asyncio.to_thread\n",
-                      address().name, detail::to_seconds(patience_),
-                      method.empty() ? "" : fmt::format(", since it began {}()", method)));
+          fmt::format(
+              "stretto: actor {:?} has blocked its loop for over {:g} s{}, and messages wait: "
+              "move long work into asyncio.to_thread\n",
+              address().name, detail::to_seconds(patience_),
+              method.empty() ? "" : fmt::format(", since it began {}()", method)));
     }
   }
 
@@ -126,8 +128,10 @@ detail::ActorInstance make_python_actor(std::shared_ptr<Inbox> inbox, Overrides 
   static const std::array<detail::Handler, 4> handlers{
       {{type_id<GradientExchange>(),
         &PythonActor::take_exchange<GradientExchange, &Overrides::reduce_gradient>},
-       {type_id<WeightGather>(), &PythonActor::take_exchange<WeightGather, &Overrides::gather_weights>},
-       {type_id<WeightUpdate>(), &PythonActor::take_exchange<WeightUpdate, &Overrides::after_update>},
+       {type_id<WeightGather>(),
+        &PythonActor::take_exchange<WeightGather, &Overrides::gather_weights>},
+       {type_id<WeightUpdate>(),
+        &PythonActor::take_exchange<WeightUpdate, &Overrides::after_update>},
        {detail::Handler::any_type, &PythonActor::take_call}}};
   return {std::make_unique<PythonActor>(std::move(inbox), overrides, patience), handlers};
 }

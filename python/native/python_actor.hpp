@@ -33,7 +33,8 @@ struct Delivered {
     std::uint64_t token = 0;
   };
 
-  std::variant<Message, PeerLost, Stop, Closed, Settled, GradientExchange, WeightGather, WeightUpdate>
+  std::variant<Message, PeerLost, Stop, Closed, Settled, GradientExchange, WeightGather,
+               WeightUpdate>
       what;
   /// An injected fault, which is raised in place of the handler's work.
   std::exception_ptr fault;

@@ -28,7 +28,8 @@ class Deal:
         self, model: nn.Module, mesh: Mesh, microbatches: Microbatches, loss: LossFunction | None
     ) -> None:
         is_indexed = all(hasattr(microbatches, each) for each in ("__len__", "__getitem__"))
-        if not is_indexed or (isinstance(microbatches, Mapping) and 0 not in microbatches):
+        keys: list[object] = list(microbatches) if isinstance(microbatches, Mapping) else []
+        if not is_indexed or any(isinstance(key, str) for key in keys):
             raise UsageError(f"give a list of microbatches, not a {type(microbatches).__name__}")
         self._model = model
         self._mesh = mesh

@@ -96,8 +96,10 @@ class World:
         """The World of these ranks, numbered in the order given. Only they call it."""
         return World(self._native.subset(ranks))
 
-    def spawn(self, kind: type["Actor"], name: str, /, *arguments: Any, **keywords: Any) -> "ActorRef":
-        """Builds an actor from the arguments, and starts it on this rank under a name of its own."""
+    def spawn(
+        self, kind: type["Actor"], name: str, /, *arguments: Any, **keywords: Any
+    ) -> "ActorRef":
+        """Builds an actor from the arguments, and starts it here under an unused name."""
         from ._actors.cell import spawn
 
         return spawn(kind, name, arguments, keywords)

@@ -1,10 +1,4 @@
-"""Runs your trainer under faults, from a test. With pytest, the fixture `stretto_launch` is `launch`.
-
-    def test_survives_a_kill(stretto_launch):
-        unbroken = stretto_launch(train, ranks=3)
-        broken = stretto_launch(train, ranks=3, faults=["kill:rank=1,step=5,in=backward"])
-        torch.testing.assert_close(broken.results, unbroken.results, rtol=0, atol=0)
-"""
+"""Runs your trainer under faults, from a test. pytest has `launch` as `stretto_launch`."""
 
 import importlib.util
 import inspect
@@ -82,7 +76,7 @@ def launch(
         faults: As `--fault` takes them.
         max_restarts: By default, one for each fault.
         flags: Further words for `stretto run`.
-        seed: Draws the numbers that faults give as ranges. By default STRETTO_SEED, or a random one.
+        seed: Draws the numbers that faults give as ranges. By default STRETTO_SEED, or any.
         check: Whether a job that fails raises AssertionError.
         timeout: The seconds after which the job is killed, and the test fails.
     """
@@ -112,7 +106,9 @@ def launch(
     elif unfired := Counter(faults) - Counter(report.faults):
         problem = f"the fault {next(iter(unfired))} never fired"
     if problem:
-        raise AssertionError(f"{problem}; replay it with STRETTO_SEED={seed}. It printed:\n{output}")
+        raise AssertionError(
+            f"{problem}; replay it with STRETTO_SEED={seed}. It printed:\n{output}"
+        )
     return report
 
 
@@ -147,7 +143,9 @@ def _be_rank() -> None:
     sys.path[:], name, file, call = pickle.loads((folder / "call").read_bytes())
     if name == "__main__" or name not in sys.modules:
         # pytest may have imported it by its path. A script must not take itself for the main one.
-        spec = importlib.util.spec_from_file_location("__mp_main__" if name == "__main__" else name, file)
+        spec = importlib.util.spec_from_file_location(
+            "__mp_main__" if name == "__main__" else name, file
+        )
         assert spec is not None and spec.loader is not None
         sys.modules[name] = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(sys.modules[name])
@@ -165,7 +163,12 @@ def _execute(words: list[str], seed: int, timeout: float, log: Path) -> tuple[in
     with log.open("wb") as file:
         try:
             status = subprocess.call(
-                words, stdin=subprocess.DEVNULL, stdout=file, stderr=file, env=variables, timeout=timeout
+                words,
+                stdin=subprocess.DEVNULL,
+                stdout=file,
+                stderr=file,
+                env=variables,
+                timeout=timeout,
             )
         except subprocess.TimeoutExpired:
             status = None
@@ -179,7 +182,9 @@ def _report(status: int | None, output: str, seed: int, folder: Path) -> Report:
         return [event[key] for event in map(json.loads, lines) if event["event"] == kind]
 
     # A job that was refused before it started records no event.
-    causes = of_kind("failure", "cause") or [output.rpartition("stretto: ")[2].strip() if status else ""]
+    causes = of_kind("failure", "cause") or [
+        output.rpartition("stretto: ")[2].strip() if status else ""
+    ]
     files = {int(each.name.partition("-")[2]): each for each in folder.glob("result-*")}
     results = [
         torch.load(files[rank], weights_only=False) if rank in files else None

@@ -4,6 +4,7 @@
 
 #include <map>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -13,7 +14,6 @@
 #include "stretto/launch/job.hpp"
 #include "stretto/launch/rank_info.hpp"
 #include "stretto/runtime/actor_ref.hpp"
-#include <set>
 #include "stretto/transports/links/replaceable_peers.hpp"
 
 namespace stretto::detail::inline actors::control {
@@ -192,7 +192,6 @@ struct Output {
 
 // To an agent.
 
-
 struct Start {
   Command command;
   std::vector<RankAssignment> ranks;
@@ -233,8 +232,8 @@ struct Retired {
 struct Evict {};
 
 using ToCoordinator =
-    Messages<Beat, Interrupt, RegisterAgent, NotStarted, Exited, Frozen, AskSuccessor, Idle, Join, JobBarrier,
-             Fail, Committed, AwaitStopSignal, Stopped, AgentExited, AgentStderr>;
+    Messages<Beat, Interrupt, RegisterAgent, NotStarted, Exited, Frozen, AskSuccessor, Idle, Join,
+             JobBarrier, Fail, Committed, AwaitStopSignal, Stopped, AgentExited, AgentStderr>;
 using ToAddressBook = Messages<Publish, Lookup>;
 using ToAgent = Messages<Start, Stop, Kill, Standby, Evict>;
 using ToRank = Messages<Abort, Succession, Retired, Beat, Evict>;

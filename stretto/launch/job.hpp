@@ -5,12 +5,12 @@
 #include <filesystem>
 #include <map>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
 #include "stretto/launch/faults.hpp"
 #include "stretto/runtime/types.hpp"
-#include <set>
 
 namespace stretto::detail::inline launch {
 

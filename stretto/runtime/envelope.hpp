@@ -7,9 +7,9 @@
 #include <typeinfo>
 
 #include "stretto/runtime/future.hpp"
+#include "stretto/runtime/portable.hpp"
 #include "stretto/runtime/types.hpp"
 #include "stretto/runtime/wire.hpp"
-#include "stretto/runtime/portable.hpp"
 
 namespace stretto::detail::inline runtime {
 

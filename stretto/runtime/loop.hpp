@@ -2,15 +2,15 @@
 // real time and in the simulator's.
 #pragma once
 
+#include <atomic>
+#include <cstdint>
 #include <functional>
 #include <memory>
 #include <source_location>
+#include <string>
 
 #include "stretto/runtime/error.hpp"
 #include "stretto/runtime/types.hpp"
-#include <atomic>
-#include <cstdint>
-#include <string>
 
 namespace stretto {
 

@@ -64,15 +64,17 @@ struct Portable {
     constexpr std::size_t count = boost::pfr::tuple_size_v<T>;
     expect_value(read_length(tag, in) == count, std::to_string(count) + " values");
     T value{};
-    boost::pfr::for_each_field(value,
-                               [&]<class Field>(Field& field) { field = read_portable<Field>(in); });
+    boost::pfr::for_each_field(
+        value, [&]<class Field>(Field& field) { field = read_portable<Field>(in); });
     return value;
   }
 };
 
 template <>
 struct Portable<bool> {
-  static void write(wire::Writer& out, bool value) { out.write(std::pair(ValueTag::boolean, value)); }
+  static void write(wire::Writer& out, bool value) {
+    out.write(std::pair(ValueTag::boolean, value));
+  }
   static bool read(ValueTag tag, wire::Reader& in) {
     expect_value(tag == ValueTag::boolean, "a bool");
     return in.read<bool>();
@@ -95,7 +97,9 @@ struct Portable<T> {
 
 template <std::floating_point T>
 struct Portable<T> {
-  static void write(wire::Writer& out, double value) { out.write(std::pair(ValueTag::real, value)); }
+  static void write(wire::Writer& out, double value) {
+    out.write(std::pair(ValueTag::real, value));
+  }
   static T read(ValueTag tag, wire::Reader& in) {
     if (tag == ValueTag::integer) return static_cast<T>(in.read<std::int64_t>());
     expect_value(tag == ValueTag::real, "a number");

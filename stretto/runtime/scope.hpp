@@ -6,10 +6,10 @@
 #include <functional>
 #include <list>
 #include <memory>
+#include <string>
 
 #include "stretto/runtime/future.hpp"
 #include "stretto/runtime/loop.hpp"
-#include <string>
 
 namespace stretto::detail::inline runtime {
 

@@ -2,11 +2,11 @@
 // actor and every wait, with that cause. Any thread may call it.
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <string>
 
 #include "stretto/runtime/actor.hpp"
-#include <functional>
 
 namespace stretto {
 

@@ -42,8 +42,8 @@ struct FlatExchange {
 };
 
 /// `whole` has what this rank's backward passes have added since the last exchange. `shard` starts
-/// as zeros, and must become its range of the sum over `ranks`, which are all data ranks. Ranks that
-/// own the same range must end with the same values.
+/// as zeros, and must become its range of the sum over `ranks`, which are all data ranks. Ranks
+/// that own the same range must end with the same values.
 struct GradientExchange : FlatExchange {
   static constexpr bool local_only = true;
   using Reply = void;

@@ -3,11 +3,11 @@
 #include <ATen/Context.h>
 #include <fmt/format.h>
 
+#include "stretto/actors/rank/rank_process.hpp"
 #include "stretto/tensors/tensor_buffer.hpp"
 #include "stretto/tensors/torch_internals.hpp"
 #include "stretto/tensors/versions.hpp"
 #include "stretto/transports/cuda/nvrtc.hpp"
-#include "stretto/actors/rank/rank_process.hpp"
 
 namespace stretto::detail::inline tensors {
 namespace {
@@ -45,7 +45,9 @@ RankContext::RankContext(const ExternalRank& backend_rank, KeyValueStore& store)
       takes_any_gpu_(true) {}
 
 RankContext::RankContext(std::unique_ptr<RankProcess> process, const Credentials& credentials)
-    : runtime_(std::move(process), credentials), device_(at::Device(at::kCPU)), shares_nccl_(false) {}
+    : runtime_(std::move(process), credentials),
+      device_(at::Device(at::kCPU)),
+      shares_nccl_(false) {}
 
 RankContext::~RankContext() {
   try {

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include <ATen/ATen.h>
+#include <ATen/CPUGeneratorImpl.h>
 #include <ATen/SDPBackend.h>
 #include <ATen/SequenceNumber.h>
 #include <c10/core/CPUAllocator.h>
@@ -18,7 +19,6 @@
 #include <torch/csrc/autograd/engine.h>
 #include <torch/library.h>
 #include <torch/version.h>
-#include <ATen/CPUGeneratorImpl.h>
 
 // LibTorch exports it, and installs no header for it.
 namespace at::native {

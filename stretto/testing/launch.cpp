@@ -10,13 +10,13 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include "stretto/actors/faults/parse.hpp"
 #include "stretto/launch/exit_status.hpp"
 #include "stretto/launch/process/children.hpp"
+#include "stretto/runtime/threads.hpp"
 #include "stretto/tensors/world.hpp"
 #include "stretto/testing/reports.hpp"
 #include "stretto/testing/session.hpp"
-#include "stretto/actors/faults/parse.hpp"
-#include "stretto/runtime/threads.hpp"
 
 namespace stretto::detail::inline test_jobs {
 
@@ -65,7 +65,8 @@ int execute(const Arguments& arguments, const fs::path& output) {
   const Descriptor file(open(output.c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0600),
                         "keep the job's output");
   const pid_t process =
-      spawn({arguments, {{seed_variable, std::to_string(TestSession::current().seed())}}}, {{null.number(), file.number(), file.number()}, SIGKILL});
+      spawn({arguments, {{seed_variable, std::to_string(TestSession::current().seed())}}},
+            {{null.number(), file.number(), file.number()}, SIGKILL});
   int status = 0;
   if (TEMP_FAILURE_RETRY(waitpid(process, &status, 0)) < 0) {
     throw Error("cannot wait for the job: " + last_system_error());
@@ -127,7 +128,8 @@ Report launch(const Job& job, const std::function<void(World&)>& body) {
 void for_each_seed(std::uint64_t count, const std::function<void(std::uint64_t)>& body) {
   const std::optional<std::uint64_t> given = detail::given_seed();
   const std::uint64_t first = given.value_or(0);
-  for (std::uint64_t index = 0; index < (given ? 1 : count) && !::testing::Test::HasFailure(); ++index) {
+  for (std::uint64_t index = 0; index < (given ? 1 : count) && !::testing::Test::HasFailure();
+       ++index) {
     TestSession::current().use_seed(first + index);
     body(first + index);
   }

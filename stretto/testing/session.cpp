@@ -2,16 +2,16 @@
 
 #include <cstdlib>
 #include <fstream>
+#include <random>
 
 #include <fmt/format.h>
 #include <gtest/gtest.h>
 #include <nlohmann/json.hpp>
 
+#include "stretto/actors/faults/parse.hpp"
 #include "stretto/launch/console/events.hpp"
 #include "stretto/runtime/loop/descriptor.hpp"
 #include "stretto/runtime/support/json_text.hpp"
-#include "stretto/actors/faults/parse.hpp"
-#include <random>
 
 namespace stretto::detail::inline test_jobs {
 namespace {
@@ -92,7 +92,8 @@ std::uint64_t TestSession::seed() {
 
 void TestSession::note_failure() {
   if (!seed_ || own_job_ || std::exchange(named_seed_, seed_) == seed_) return;
-  fmt::print("stretto: replay it with {}={} and --gtest_filter={}\n", seed_variable, *seed_, test_name_);
+  fmt::print("stretto: replay it with {}={} and --gtest_filter={}\n", seed_variable, *seed_,
+             test_name_);
 }
 
 void forward_failures(const fs::path& job) {

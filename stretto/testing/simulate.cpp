@@ -8,13 +8,13 @@
 
 #include "stretto/actors/agent/agent.hpp"
 #include "stretto/actors/coordinator/managed_coordinator.hpp"
+#include "stretto/actors/faults/cuttable_link.hpp"
 #include "stretto/actors/faults/parse.hpp"
 #include "stretto/actors/faults/relay.hpp"
-#include "stretto/testing/reports.hpp"
-#include "stretto/testing/simulated_process.hpp"
-#include "stretto/actors/faults/cuttable_link.hpp"
 #include "stretto/tensors/rank_context.hpp"
+#include "stretto/testing/reports.hpp"
 #include "stretto/testing/session.hpp"
+#include "stretto/testing/simulated_process.hpp"
 
 namespace stretto::detail::inline test_jobs {
 using namespace control;
@@ -61,7 +61,8 @@ class SimulatedHost final : public Machine {
   void keep_snapshots(int /*ranks*/) override {}
   Future<Exit> start(Rank rank, Rank node, const Command& /*command*/) override {
     if (node >= setting_.control_nodes) {
-      throw UsageError("the simulated job has had more failures than its faults and restarts explain");
+      throw UsageError(
+          "the simulated job has had more failures than its faults and restarts explain");
     }
     running_[rank] = &processes_.emplace_back(setting_, node);
     return running_[rank]->exited();
@@ -101,10 +102,12 @@ class CoroutineRank final : public testing::SimulatedRank {
   void run(const std::function<Future<>(SimulatedRank&)>& body) {
     const Future<> done = runtime_.scope().submit([&] { return body(*this); });
     // Heartbeats never end, so without this a deadlock would run for ever.
-    for (expect_progress(); !done.wait_for(std::min(deadline_ - runtime_.now(), runtime_.stall_timeout()));) {
+    for (expect_progress();
+         !done.wait_for(std::min(deadline_ - runtime_.now(), runtime_.stall_timeout()));) {
       if (runtime_.now() < deadline_) continue;
-      throw TimeoutError(fmt::format("it has neither taken a step nor ended in {:g} s of simulated time",
-                                     to_seconds(runtime_.stall_timeout())));
+      throw TimeoutError(
+          fmt::format("it has neither taken a step nor ended in {:g} s of simulated time",
+                      to_seconds(runtime_.stall_timeout())));
     }
     done.get();
   }
@@ -155,14 +158,18 @@ Job plan_of(const testing::Job& wanted, std::uint64_t seed) {
   }
   for (const Fault& fault : job.faults) {
     if (fault.point != FaultPoint::snapshot) continue;
-    throw UsageError(fmt::format("the fault {} needs launch(): a simulation recovers from checkpoints, and takes no snapshots", fault.spec));
+    throw UsageError(
+        fmt::format("the fault {} needs launch(): a simulation recovers from checkpoints, and "
+                    "takes no snapshots",
+                    fault.spec));
   }
   return job;
 }
 
 // Each process that the job may ever start has a node of its own.
 int count_control_nodes(const testing::Job& job) {
-  const std::int64_t failures = job.max_restarts + std::ssize(job.faults) + (job.independent.empty() ? 0 : 4);
+  const std::int64_t failures =
+      job.max_restarts + std::ssize(job.faults) + (job.independent.empty() ? 0 : 4);
   const std::int64_t processes = job.ranks * (failures + 1);
   if (processes > max_processes) {
     throw UsageError(
@@ -198,10 +205,12 @@ Report simulate(const Job& job, std::uint64_t seed, const std::function<void(Wor
   const Future<detail::JobResult> result = done.future();
   for (TimePoint deadline(patience); !result.ready();) {
     simulation.run_while([&] { return !result.ready() && simulation.now() < deadline; });
-    for (const auto& host : hosts) deadline = std::max(deadline, detail::later(host.last_activity(), patience));
+    for (const auto& host : hosts)
+      deadline = std::max(deadline, detail::later(host.last_activity(), patience));
     if (simulation.now() < deadline) continue;
     done.fulfil({1, "no rank has run for a long time"});
-    console.output += fmt::format("stretto: no rank has run in {:g} s of simulated time\n", detail::to_seconds(patience));
+    console.output += fmt::format("stretto: no rank has run in {:g} s of simulated time\n",
+                                  detail::to_seconds(patience));
   }
   for (auto& host : hosts) host.sweep();
   for (auto& host : hosts) host.unwind();

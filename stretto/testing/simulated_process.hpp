@@ -1,5 +1,6 @@
-// One rank's process in a simulated job, with a real RankRuntime in it. As a real one has two loops,
-// it has two of the simulator's nodes: one for its connection to the coordinator, and one for data.
+// One rank's process in a simulated job, with a real RankRuntime in it. As a real one has two
+// loops, it has two of the simulator's nodes: one for its connection to the coordinator, and one
+// for data.
 #pragma once
 
 #include <functional>

@@ -3,6 +3,7 @@
 
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
 
 #include "stretto/runtime/device.hpp"
@@ -11,7 +12,6 @@
 #include "stretto/runtime/system.hpp"
 #include "stretto/runtime/transport.hpp"
 #include "stretto/transports/collectives.hpp"
-#include <set>
 
 namespace stretto::detail::inline transports {
 

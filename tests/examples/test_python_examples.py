@@ -49,3 +49,21 @@ def test_a_split_model_learns_and_one_rank_saves_it(losses_of, tmp_path):
     (loss,) = losses_of("split_model", "--pipeline=2", f"--out={tmp_path}")
     tokens = torch.tensor([list(b"import transformers\nfrom torch import nn")])
     assert max(loss, AutoModelForCausalLM.from_pretrained(tmp_path)(tokens, labels=tokens).loss) < 4
+
+
+def test_the_reward_of_grpo_rises_through_the_kill_of_a_generator(stretto):
+    words = [stretto, "run", "-n3", "--threads=1", "--heartbeat-timeout=120", "--independent=2"]
+    words += ["--fault=kill:rank=2,actor=generator,message=20", "--", sys.executable]
+    words += [ROOT / "examples/python/grpo.py", "--steps=60"]
+    result = subprocess.run(words, capture_output=True, text=True, timeout=600)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert "restarting it alone" in result.stderr
+    steps, rewards = zip(*re.findall(r"step (\d+): reward (\S+)", result.stdout), strict=True)
+    assert list(map(int, steps)) == list(range(1, 61))
+    assert float(rewards[0]) < 0.2 and float(rewards[-1]) > 0.6
+
+
+def test_every_rank_adds_to_the_first_actor(stretto):
+    words = [stretto, "run", "-n2", "--", sys.executable, ROOT / "examples/python/first_actor.py"]
+    result = subprocess.run(words, capture_output=True, text=True, timeout=600, check=True)
+    assert max(float(line.split()[-1]) for line in result.stdout.splitlines()) == 12

@@ -1,3 +1,5 @@
 stretto_library(communicator_suite TORCH SOURCES communicator_suite.cpp LINK stretto_test_support)
 stretto_tests(tensors TORCH SOURCES metrics_test.cpp world_test.cpp LINK stretto_communicator_suite)
 add_dependencies(tensors_tests stretto)
+stretto_executable(talking_rank tests TORCH SOURCES talking_rank.cpp LINK stretto_tensors)
+add_dependencies(tensors_tests talking_rank)

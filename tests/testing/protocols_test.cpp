@@ -1,6 +1,6 @@
 // Real engines in the simulator. Each seed draws a layout, uneven inputs, reads by single ranks and
-// faults, and every rank must see the weights of one process. STRETTO_SEEDS sets how many seeds run,
-// and STRETTO_FIRST_SEED the first.
+// faults, and every rank must see the weights of one process. STRETTO_SEEDS sets how many seeds
+// run, and STRETTO_FIRST_SEED the first.
 #include <cstdlib>
 #include <random>
 
@@ -26,7 +26,9 @@ at::Tensor pattern(at::IntArrayRef shape, int key) {
   return (at::arange(c10::multiply_integers(shape), at::kFloat) * 1.7 + key).sin().view(shape);
 }
 
-at::Tensor input_of(int step, int microbatch) { return pattern({2, width}, (100 * step) + microbatch); }
+at::Tensor input_of(int step, int microbatch) {
+  return pattern({2, width}, (100 * step) + microbatch);
+}
 at::Tensor loss_of(const at::Tensor& output) { return (output - 0.5).square().sum(); }
 
 struct LayerImpl : Block {
@@ -76,14 +78,16 @@ struct Scenario {
   // Every rank works in the first step, and one of them in all.
   void draw_work(int data_ranks) {
     const int tireless = draw(0, job.ranks - 1);
-    for (Rank rank = 0; rank < job.ranks; ++rank) last_step.push_back(rank == tireless ? steps : draw(1, steps));
+    for (Rank rank = 0; rank < job.ranks; ++rank)
+      last_step.push_back(rank == tireless ? steps : draw(1, steps));
     for (int step = 1; step <= steps; ++step) {
       std::vector<std::vector<int>>& by_rank = microbatches.emplace_back(job.ranks);
       int& count = counts.emplace_back(0);
       if (is_pipeline()) count = draw(step == 1 ? data_ranks : 1, 5);
       for (Rank rank = 0; rank < job.ranks && !is_pipeline(); ++rank) {
         const int least = step == 1 || rank == tireless ? 1 : 0;
-        for (int left = step > last_step[rank] ? 0 : draw(least, 2); left > 0; --left) by_rank[rank].push_back(count++);
+        for (int left = step > last_step[rank] ? 0 : draw(least, 2); left > 0; --left)
+          by_rank[rank].push_back(count++);
       }
       std::vector<int>& of_step = reads.emplace_back();
       for (Rank rank = 0; rank < job.ranks; ++rank) of_step.push_back(draw(-layers, layers - 1));
@@ -93,15 +97,18 @@ struct Scenario {
   void draw_fault(int data_ranks) {
     const Rank rank = draw(0, job.ranks - 1);
     const Rank peer = (rank + draw(1, job.ranks - 1)) % job.ranks;
-    const std::array kinds{std::string("kill:"), std::string("throw:"), std::string("freeze:"),
-                           std::string("slow:seconds=0.01,"), std::string("delay:seconds=0.01,"),
+    const std::array kinds{std::string("kill:"),
+                           std::string("throw:"),
+                           std::string("freeze:"),
+                           std::string("slow:seconds=0.01,"),
+                           std::string("delay:seconds=0.01,"),
                            fmt::format("delay:seconds=0.002,peer={},", peer),
                            std::string("slow-link:seconds=0.001,"),
                            fmt::format("slow-link:seconds=0.003,peer={},", peer),
                            fmt::format("partition:peer={},", peer)};
     const bool gathers = options.sharding != Sharding::ddp && data_ranks > 1;
-    const std::array points{fmt::format("step={}", draw(1, steps)), std::string("step=1,in=forward"),
-                            std::string("step=1,in=backward"),
+    const std::array points{fmt::format("step={}", draw(1, steps)),
+                            std::string("step=1,in=forward"), std::string("step=1,in=backward"),
                             fmt::format("step={},in=reduction", draw(1, steps)),
                             fmt::format("step={},in=gather", draw(1, steps))};
     const std::string& kind = kinds[draw(0, kinds.size() - 1)];
@@ -114,7 +121,8 @@ struct Scenario {
     for (int number = 0; number < layers; ++number) all[0].push_back(LayerImpl(number).weight);
     for (int step = 1; step <= steps; ++step) {
       Tensors inputs;
-      for (int index = 0; index < counts[step - 1]; ++index) inputs.push_back(input_of(step, index));
+      for (int index = 0; index < counts[step - 1]; ++index)
+        inputs.push_back(input_of(step, index));
       at::Tensor x = at::cat(inputs);
       Tensors weights = all.back();
       for (const at::Tensor& weight : weights) x = x.mm(weight).tanh();
@@ -160,24 +168,30 @@ void train_in_a_loop(World& world, const Scenario& scenario, const EngineOptions
     }
   }
   engine.finish();
-  for (int layer = 0; layer < layers; ++layer) expect_close(net.units[layer]->weight, expected[steps][layer], steps);
+  for (int layer = 0; layer < layers; ++layer)
+    expect_close(net.units[layer]->weight, expected[steps][layer], steps);
 }
 
 void train_a_pipeline(World& world, const Scenario& scenario, const EngineOptions& options,
                       const std::vector<Tensors>& expected) {
   Blueprint model;
   for (int number = 0; number < layers; ++number) {
-    model.blocks.push_back({std::to_string(number), [number] { return std::make_shared<LayerImpl>(number); }});
+    model.blocks.push_back(
+        {std::to_string(number), [number] { return std::make_shared<LayerImpl>(number); }});
   }
   Engine engine(world, model, Sgd{.lr = lr}, options);
   for (int step = 1; step <= steps; ++step) {
-    const auto load = [step](std::int64_t index) { return Microbatch{{input_of(step, static_cast<int>(index))}}; };
-    engine.run({scenario.counts[step - 1], load},
-               [](const Tensors& outputs, const Tensors&) { return Loss{loss_of(outputs.front()), 2}; });
+    const auto load = [step](std::int64_t index) {
+      return Microbatch{{input_of(step, static_cast<int>(index))}};
+    };
+    engine.run({scenario.counts[step - 1], load}, [](const Tensors& outputs, const Tensors&) {
+      return Loss{loss_of(outputs.front()), 2};
+    });
     EXPECT_EQ(engine.step().count, 2 * scenario.counts[step - 1]);
   }
   for (int layer = 0; layer < layers; ++layer) {
-    expect_close(engine.get_parameter(fmt::format("{}.weight", layer)), expected[steps][layer], steps);
+    expect_close(engine.get_parameter(fmt::format("{}.weight", layer)), expected[steps][layer],
+                 steps);
   }
 }
 
@@ -196,14 +210,18 @@ TEST(Protocols, GiveTheWeightsOfOneProcessOnEverySeed) {
     const Report report = simulate(scenario.job, first + index, [&](World& world) {
       EngineOptions options = scenario.options;
       if (scenario.has_strategy) options.strategy = world.actors().spawn<Strategy>("strategy");
-      (scenario.is_pipeline() ? train_a_pipeline : train_in_a_loop)(world, scenario, options, expected);
+      (scenario.is_pipeline() ? train_a_pipeline : train_in_a_loop)(world, scenario, options,
+                                                                    expected);
       ++finished;
     });
     EXPECT_EQ(report.status, 0) << report.output;
     EXPECT_GE(finished, scenario.job.ranks);
     // A restart must not hide a failure that no fault explains.
-    const auto is_fatal = [](const std::string& fault) { return !fault.starts_with("slow") && !fault.starts_with("delay"); };
-    EXPECT_LE(report.restarts, std::ranges::count_if(scenario.job.faults, is_fatal)) << report.output;
+    const auto is_fatal = [](const std::string& fault) {
+      return !fault.starts_with("slow") && !fault.starts_with("delay");
+    };
+    EXPECT_LE(report.restarts, std::ranges::count_if(scenario.job.faults, is_fatal))
+        << report.output;
   });
 }
 

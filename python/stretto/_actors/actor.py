@@ -74,13 +74,17 @@ class Actor:
             raise UsageError("only the handler of a message has a sender")
         return rank
 
-    def spawn(self, kind: type["Actor"], name: str, /, *arguments: Any, **keywords: Any) -> ActorRef:
+    def spawn(
+        self, kind: type["Actor"], name: str, /, *arguments: Any, **keywords: Any
+    ) -> ActorRef:
         """Starts a child that this actor supervises, and that stops when this one does."""
         from .cell import spawn
 
         return spawn(kind, name, arguments, keywords, parent=_cell_of(self))
 
-    def after(self, seconds: float, call: Callable[..., object], /, *arguments: Any) -> asyncio.Task[Any]:
+    def after(
+        self, seconds: float, call: Callable[..., object], /, *arguments: Any
+    ) -> asyncio.Task[Any]:
         """Calls it once, unless `cancel()` of the result comes first."""
         return _cell_of(self).after(seconds, call, arguments)
 
@@ -105,7 +109,7 @@ class FlatMember(NamedTuple):
     shape: list[int]
 
 
-@dataclass(frozen=True)
+@dataclass
 class FlatExchange:
     """One flat parameter: those of a unit, end to end and padded with zeros. The ranks of a shard
     group each own an equal range of it. The tensors are lent until the method has returned."""
@@ -123,6 +127,11 @@ class FlatExchange:
     ranks: World
     _built_in: Callable[[], _native.Reply] = field(repr=False)
 
+    def __setattr__(self, name: str, value: object) -> None:
+        # `exchange.shard += x` assigns the same tensor.
+        if vars(self).setdefault(name, value) is not value:
+            raise UsageError(f"the engine would not see a new {name}: write into it, as with copy_")
+
 
 class Strategy(Actor):
     """How an engine's ranks exchange gradients and weights. Give `wrap` an instance as `strategy`.
@@ -135,8 +144,8 @@ class Strategy(Actor):
 
     async def reduce_gradient(self, exchange: FlatExchange) -> None:
         """`whole` has what this rank's backward passes have added since the last exchange. `shard`
-        starts as zeros, and must become its range of the sum over `ranks`, which are all data ranks.
-        Ranks that own the same range must end with the same values."""
+        starts as zeros, and must become its range of the sum over `ranks`, which are all data
+        ranks. Ranks that own the same range must end with the same values."""
         await Future(exchange._built_in())
 
     async def gather_weights(self, exchange: FlatExchange) -> None:

@@ -43,7 +43,9 @@ def spawn(
     if not (isinstance(kind, type) and issubclass(kind, Actor)):
         raise UsageError(f"spawn takes a subclass of stretto.Actor, not {kind!r}")
     if not isinstance(name, str) or name.startswith("stretto."):
-        raise UsageError(f"{name!r} cannot name an actor: give a str that does not begin 'stretto.'")
+        raise UsageError(
+            f"{name!r} cannot name an actor: give a str that does not begin 'stretto.'"
+        )
     actor = kind(*arguments, **keywords)
     old = _cells.get(name)
     if old is not None and old.awaits_successor and old.parent is parent:
@@ -76,7 +78,9 @@ class _Threads(futures.ThreadPoolExecutor):
         self._prepare = prepare
         self._turns = threading.Semaphore(32)
 
-    def submit(self, call: Callable[..., T], /, *arguments: Any, **keywords: Any) -> futures.Future[T]:
+    def submit(
+        self, call: Callable[..., T], /, *arguments: Any, **keywords: Any
+    ) -> futures.Future[T]:
         future: futures.Future[T] = futures.Future()
 
         def run() -> None:
@@ -193,7 +197,7 @@ class Cell:
             return self._on_raised(delivered, error)
         # A stop cancels the requests, whose callers hear of it, and waits for the rest.
         task = self.supervise(self._await_handler(delivered, value), not delivered.is_request)
-        task.add_done_callback(lambda _: task.cancelled() and self._refuse(delivered))
+        task.add_done_callback(lambda _: self._refuse(delivered) if task.cancelled() else None)
 
     async def _await_handler(self, delivered: _native.Delivered, value: Any) -> None:
         try:
@@ -215,7 +219,9 @@ class Cell:
             return getattr(actor, kind)(*values)
         step, name, members, whole, shard, offset, ranks, built_in = values
         parameters = [FlatMember(*each) for each in members]
-        exchange = FlatExchange(step, name, parameters, whole, shard, offset, World(ranks), built_in)
+        exchange = FlatExchange(
+            step, name, parameters, whole, shard, offset, World(ranks), built_in
+        )
         return getattr(actor, kind)(exchange)
 
     def _handler(self, actor: Actor, method: str) -> Callable[..., Any]:
@@ -255,7 +261,9 @@ class Cell:
                 self._loop.add_reader(self._inbox.fileno(), self._take)
 
         self._loop.remove_reader(self._inbox.fileno())
-        self._transition = self._loop.create_task(run(self._transition), context=contextvars.Context())
+        self._transition = self._loop.create_task(
+            run(self._transition), context=contextvars.Context()
+        )
 
     async def _start(self, actor: Actor) -> None:
         self._actor, actor._stretto_cell = actor, self
@@ -329,7 +337,7 @@ class Cell:
         if self._actor is None:
             return judged.set_result(None)
         task = self.supervise(ask(self._actor), is_awaited=True)
-        task.add_done_callback(lambda _: judged.cancelled() or judged.set_result(None))
+        task.add_done_callback(lambda _: None if judged.cancelled() else judged.set_result(None))
 
     async def _stop(self, delivered: _native.Delivered) -> None:
         self.is_stopping = True

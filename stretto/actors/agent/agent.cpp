@@ -53,7 +53,8 @@ void Agent::start_rank(const RankAssignment& assigned) {
   Command command = start_.command;
   command.variables.insert(assigned.variables.begin(), assigned.variables.end());
   if (!command.local_rank_flag.empty()) {
-    command.arguments.push_back(command.local_rank_flag + "=" + assigned.variables.at("LOCAL_RANK"));
+    command.arguments.push_back(command.local_rank_flag + "=" +
+                                assigned.variables.at("LOCAL_RANK"));
   }
   const Future<Exit> exit = machine_.start(rank, assigned.node, command);
   nodes_[rank] = assigned.node;

@@ -3,12 +3,12 @@
 // no process of those ranks is left, and may then be given the next Start.
 #pragma once
 
+#include <map>
 #include <set>
 #include <vector>
 
 #include "stretto/actors/agent/machine.hpp"
 #include "stretto/runtime/actor.hpp"
-#include <map>
 
 namespace stretto::detail::inline actors {
 

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <map>
+#include <set>
 
 #include <sys/types.h>
 
@@ -10,7 +11,6 @@
 #include "stretto/actors/snapshots/shared_regions.hpp"
 #include "stretto/launch/process/signals.hpp"
 #include "stretto/launch/rendezvous/credentials.hpp"
-#include <set>
 
 namespace stretto::detail::inline actors {
 

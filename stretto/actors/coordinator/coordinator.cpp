@@ -96,7 +96,8 @@ Future<> Coordinator::wait_at_barrier(Rank rank) {
 }
 
 void Coordinator::open_barrier() {
-  if (!state_.is_ending() && generation().pass_barrier()) std::exchange(waits_->barrier, {}).fulfil();
+  if (!state_.is_ending() && generation().pass_barrier())
+    std::exchange(waits_->barrier, {}).fulfil();
 }
 
 Future<> Coordinator::handle(Fail failure) {

@@ -37,7 +37,8 @@ std::vector<Start> Generation::start(const Job& job, const std::vector<HostFacts
     interfaces.push_back(std::move(setups[host].interface));
     starts[host].command = std::move(setups[host].command);
     starts[host].keeps_snapshots = job.snapshot_every.has_value();
-    if (job.built_in || job.max_restarts > 0 || !independent.empty()) starts[host].freeze_timeout = job.heartbeat_timeout;
+    if (job.built_in || job.max_restarts > 0 || !independent.empty())
+      starts[host].freeze_timeout = job.heartbeat_timeout;
   }
   return starts;
 }
@@ -75,7 +76,8 @@ void Generation::replace(Rank rank) {
   at_barrier.erase(rank);
   IndependentRank& own = independent.at(rank);
   own.assignment.node = rank_map.node_of_rank(rank);
-  own.assignment.variables["TORCHELASTIC_RESTART_COUNT"] = std::to_string(restarts + ++own.restarts);
+  own.assignment.variables["TORCHELASTIC_RESTART_COUNT"] =
+      std::to_string(restarts + ++own.restarts);
   own.failure.reset();
   own.is_at_fault = false;
   own.awaits_start = true;

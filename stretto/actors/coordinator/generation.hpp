@@ -2,6 +2,7 @@
 // plain value, which sends nothing and keeps no time. A restart replaces it with a new one.
 #pragma once
 
+#include <map>
 #include <optional>
 #include <set>
 #include <vector>
@@ -9,7 +10,6 @@
 #include "stretto/actors/coordinator/join_check.hpp"
 #include "stretto/actors/coordinator/root_cause.hpp"
 #include "stretto/actors/rank_map.hpp"
-#include <map>
 
 namespace stretto::detail::inline actors {
 

@@ -41,13 +41,16 @@ Future<> ManagedCoordinator::handle(JobBarrier barrier) {
   Future<> passed = Coordinator::handle(barrier);
   const Generation& all = generation();
   const auto is_waiting = [&](Rank rank) { return all.at_barrier.contains(rank); };
-  const auto is_done = [&](Rank rank) { return is_waiting(rank) || all.independent.contains(rank); };
+  const auto is_done = [&](Rank rank) {
+    return is_waiting(rank) || all.independent.contains(rank);
+  };
   if (all.independent.empty() || all.stopped_ranks.empty() ||
       !std::ranges::all_of(std::views::iota(0, rank_map().size()), is_done)) {
     return passed;
   }
   for (const auto& [rank, own] : all.independent) {
-    if (is_waiting(rank) || own.is_dismissed || all.barriers_passed >= barriers_to_the_end) continue;
+    if (is_waiting(rank) || own.is_dismissed || all.barriers_passed >= barriers_to_the_end)
+      continue;
     dismiss(rank, "was stopped with the job");
     supervise(end_alone(rank, "", {}));
   }
@@ -71,7 +74,8 @@ bool ManagedCoordinator::replace_after(const Exited& event) {
   if (own->is_dismissed) return true;
   const bool is_orderly = event.exit.signal == 0 && event.exit.status == 0 && !own->failure;
   const bool has_left = generation().left.contains(rank);
-  if (root_cause().is_suspected() || (is_orderly && (has_left || !generation().joined.contains(rank))))
+  if (root_cause().is_suspected() ||
+      (is_orderly && (has_left || !generation().joined.contains(rank))))
     return false;
   const std::string what =
       own->failure.value_or(describe(event.exit) + (is_orderly ? " without leaving the job" : ""));
@@ -94,7 +98,8 @@ bool ManagedCoordinator::replace_after(const Exited& event) {
   const std::string report = fmt::format("{} {}", rank_map().describe(rank), what);
   generation().replace(rank);
   console_.record(failure_event({1, report}));
-  printer_.send(Printer::Notice{report + "; restarting it alone", replace_event(rank, own->restarts)});
+  printer_.send(
+      Printer::Notice{report + "; restarting it alone", replace_event(rank, own->restarts)});
   announce({rank, rank_map().processes().at(rank), what});
   return true;
 }

@@ -26,8 +26,8 @@ Future<> LoopWatcher::watch() {
     const bool is_last = (looks + 2) * interval >= stall_timeout_;
     if (looks != looks_to_warning && !is_last) continue;
     const std::string text = fmt::format(
-        "actor {:?} has blocked the rank's loop for {:.3g} s: move long work into offload()", *actor,
-        to_seconds(looks * interval));
+        "actor {:?} has blocked the rank's loop for {:.3g} s: move long work into offload()",
+        *actor, to_seconds(looks * interval));
     if (is_last) co_return fail_(std::make_exception_ptr(TimeoutError(text)));
     write_all(STDERR_FILENO, "stretto: " + text + "\n");
   }

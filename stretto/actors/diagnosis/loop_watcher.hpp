@@ -15,7 +15,8 @@ Duration blocking_to_warn_of(Duration stall_timeout);
 class LoopWatcher : public Actor {
  public:
   /// `fail` is called shortly before the stall timeout, so that its cause leads the job's report.
-  LoopWatcher(const Loop& loop, Duration stall_timeout, std::function<void(std::exception_ptr)> fail)
+  LoopWatcher(const Loop& loop, Duration stall_timeout,
+              std::function<void(std::exception_ptr)> fail)
       : loop_(loop), stall_timeout_(stall_timeout), fail_(std::move(fail)) {}
 
  private:

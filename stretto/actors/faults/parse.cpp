@@ -3,15 +3,15 @@
 #include <algorithm>
 #include <array>
 #include <charconv>
+#include <cstdlib>
 #include <map>
+#include <random>
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
 #include "stretto/launch/hosts/host_names.hpp"
 #include "stretto/runtime/error.hpp"
-#include <random>
-#include <cstdlib>
 
 namespace stretto::detail::inline actors {
 namespace {

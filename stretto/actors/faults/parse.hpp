@@ -8,8 +8,8 @@
 
 namespace stretto::detail::inline actors {
 
-/// Checks the ranks and hosts that they name against `hosts`. A number that is given as a range is drawn
-/// with `seed`. Throws UsageError.
+/// Checks the ranks and hosts that they name against `hosts`. A number that is given as a range is
+/// drawn with `seed`. Throws UsageError.
 std::vector<Fault> parse_faults(const std::vector<std::string>& specs,
                                 const std::vector<Host>& hosts, std::uint64_t seed);
 

@@ -196,7 +196,8 @@ Future<std::string> Membership::lookup(Rank rank) {
     return make_ready_future(retired.get()->addresses.at(rank));
   }
   const JoinReply job = join_reply_.future().get();
-  return address_book_.request(Lookup{control_.rank() - job.own_process() + rank}, job.stall_timeout);
+  return address_book_.request(Lookup{control_.rank() - job.own_process() + rank},
+                               job.stall_timeout);
 }
 
 Future<> unless_failed(const Future<>& failure, const Future<>& work) {

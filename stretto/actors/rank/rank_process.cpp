@@ -20,12 +20,13 @@ class RealProcess final : public RankProcess {
     return make_spoke(control_loop_, credentials.star, credentials.node);
   }
 
-  std::unique_ptr<Fabric> open_fabric(const control::JoinReply& job, Directory& directory) override {
+  std::unique_ptr<Fabric> open_fabric(const control::JoinReply& job,
+                                      Directory& directory) override {
     const bool has_independent = !job.independent.empty();
-    return make_ucx_fabric(
-        loop_, directory,
-        {job.own_process(), has_independent ? max_nodes : job.position.size, job.single_host,
-         job.interface, has_independent, std::ranges::count(job.independent, job.position.rank) > 0});
+    return make_ucx_fabric(loop_, directory,
+                           {job.own_process(), has_independent ? max_nodes : job.position.size,
+                            job.single_host, job.interface, has_independent,
+                            std::ranges::count(job.independent, job.position.rank) > 0});
   }
 
   void start_control_loop() override { control_loop_.start("stretto-control"); }

@@ -1,27 +1,27 @@
 #include "stretto/actors/rank/rank_runtime.hpp"
 
+#include <algorithm>
 #include <atomic>
 #include <csignal>
 #include <cstdlib>
 #include <mutex>
 
+#include <fmt/ranges.h>
 #include <unistd.h>
 
+#include "stretto/actors/diagnosis/loop_watcher.hpp"
 #include "stretto/actors/diagnosis/stall_diagnoser.hpp"
 #include "stretto/actors/external/rendezvous.hpp"
 #include "stretto/actors/faults/cuttable_link.hpp"
 #include "stretto/actors/faults/executor.hpp"
 #include "stretto/actors/rank/membership.hpp"
+#include "stretto/actors/rank/rank_process.hpp"
 #include "stretto/actors/snapshots/shared_regions.hpp"
 #include "stretto/actors/snapshots/snapshot_store.hpp"
 #include "stretto/launch/rank_info.hpp"
 #include "stretto/launch/rendezvous/credentials.hpp"
 #include "stretto/runtime/loop/embedder.hpp"
 #include "stretto/transports/open.hpp"
-#include "stretto/actors/diagnosis/loop_watcher.hpp"
-#include "stretto/actors/rank/rank_process.hpp"
-#include <fmt/ranges.h>
-#include <algorithm>
 
 namespace stretto::detail::inline actors {
 namespace {
@@ -72,14 +72,21 @@ struct LoopThread {
         device(std::move(opened)),
         fabric(with_layers(process.open_fabric(job, directory), job)),
         system(loop, fabric.get(), job.position.rank, job.position.size),
-        collectives(make_collectives({loop, system, *fabric, *device, timeline, job.position.rank,
-                                      job.position.size, job.stall_timeout,
+        collectives(make_collectives({loop,
+                                      system,
+                                      *fabric,
+                                      *device,
+                                      timeline,
+                                      job.position.rank,
+                                      job.position.size,
+                                      job.stall_timeout,
                                       {job.independent.begin(), job.independent.end()}})) {}
 
   /// A job pays only for the layers that it needs.
   std::unique_ptr<Fabric> with_layers(std::unique_ptr<Fabric> top, const control::JoinReply& job) {
     if (!job.independent.empty()) {
-      auto own = std::make_unique<ReplaceablePeers>(std::move(top), job.position.size, job.processes);
+      auto own =
+          std::make_unique<ReplaceablePeers>(std::move(top), job.position.size, job.processes);
       peers = own.get();
       top = std::move(own);
     }
@@ -317,10 +324,11 @@ Fabric& RankRuntime::fabric() { return *parts_->work->fabric; }
 void RankRuntime::expect_common_fate(const std::vector<Rank>& members) const {
   const auto found = std::ranges::find_first_of(members, independent());
   if (members.size() == 1 || found == members.end()) return;
-  throw UsageError(fmt::format(
-      "rank {} is --independent, and so can share only actors' messages with others: use a subset() "
-      "of the other ranks for collectives and engines",
-      *found));
+  throw UsageError(
+      fmt::format("rank {} is --independent, and so can share only actors' messages with others: "
+                  "use a subset() "
+                  "of the other ranks for collectives and engines",
+                  *found));
 }
 
 void RankRuntime::add_gpu(int index) {

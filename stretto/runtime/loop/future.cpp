@@ -1,11 +1,13 @@
 #include "stretto/runtime/future.hpp"
 
+#include <thread>
+
+#include <fmt/format.h>
+
 #include "stretto/runtime/loop/embedder.hpp"
 #include "stretto/runtime/loop/inline_progress.hpp"
 #include "stretto/runtime/scope.hpp"
-#include <thread>
 #include "stretto/runtime/threads.hpp"
-#include <fmt/format.h>
 
 namespace stretto {
 namespace detail::inline runtime {
@@ -66,9 +68,9 @@ bool FutureState::wait(Duration timeout) {
   if (settled()) return true;
   if (Scope::current()) {
     const std::string* actor = current_actor();
-    throw UsageError(fmt::format(
-        "{} may not block its loop: co_await the future, or the call's _async form",
-        actor ? fmt::format("actor {:?}", *actor) : "an actor"));
+    throw UsageError(
+        fmt::format("{} may not block its loop: co_await the future, or the call's _async form",
+                    actor ? fmt::format("actor {:?}", *actor) : "an actor"));
   }
   if (Scheduler* scheduler = Scheduler::of_this_thread()) return scheduler->wait(*this, timeout);
   const auto now = &std::chrono::steady_clock::now;

@@ -1,7 +1,7 @@
 #include "stretto/runtime/scope.hpp"
 
-#include <utility>
 #include <optional>
+#include <utility>
 
 namespace stretto::detail::inline runtime {
 namespace {
@@ -45,7 +45,8 @@ const std::string* current_actor() {
 
 void dedicate_thread_to(std::string actor) { threads_actor = std::move(actor); }
 
-Scope::Scope(Loop& loop, const std::string* actor) : loop_(loop), actor_(actor), shared_(std::make_shared<SharedState>()) {
+Scope::Scope(Loop& loop, const std::string* actor)
+    : loop_(loop), actor_(actor), shared_(std::make_shared<SharedState>()) {
   shared_->scope = this;
 }
 

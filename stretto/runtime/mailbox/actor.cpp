@@ -12,7 +12,9 @@ namespace detail::inline runtime {
 // The mangled name is fixed by the platform's ABI, so GCC and Clang agree on it.
 std::uint64_t hash_type(const std::type_info& type) { return hash_bytes(type.name()); }
 
-std::uint64_t hash_method(std::string_view method) { return hash_bytes(fmt::format("{}()", method)); }
+std::uint64_t hash_method(std::string_view method) {
+  return hash_bytes(fmt::format("{}()", method));
+}
 
 Envelope envelope_of_call(std::string_view method, Packet call) {
   std::size_t bytes = envelope_bytes + call.bytes.size();

@@ -101,10 +101,9 @@ void Router::accept(Rank from, const EnvelopeHeader& header, Packet&& body) {
   const std::uint32_t process = process_of(from);
   if (header.request != 0) {
     const Future<Payload> reply = envelope.reply.emplace().future();
-    reply.on_ready(registry_.scope().bind(
-        [this, from, process, request = header.request, reply] {
-          if (process == process_of(from)) answer(from, request, reply);
-        }));
+    reply.on_ready(registry_.scope().bind([this, from, process, request = header.request, reply] {
+      if (process == process_of(from)) answer(from, request, reply);
+    }));
   }
   const Address key{from, header.name};
   auto found = accounts_.find(key);
@@ -112,8 +111,9 @@ void Router::accept(Rank from, const EnvelopeHeader& header, Packet&& body) {
     found = accounts_.emplace(key, CreditAccount{*this, from, registry_.cell(header.name)}).first;
   }
   CreditAccount& account = found->second;
-  account.cell.deliver({std::move(envelope), from,
-                        [&account, bytes = header.cost_bytes, process] { account.return_credit(bytes, process); }});
+  account.cell.deliver({std::move(envelope), from, [&account, bytes = header.cost_bytes, process] {
+                          account.return_credit(bytes, process);
+                        }});
 }
 
 void Router::answer(Rank to, std::uint64_t request, const Future<Payload>& reply) {

@@ -1,11 +1,12 @@
 #include "stretto/runtime/buffer.hpp"
 
 #include <algorithm>
+#include <memory>
 #include <new>
 
-#include "stretto/runtime/error.hpp"
 #include <sys/mman.h>
-#include <memory>
+
+#include "stretto/runtime/error.hpp"
 
 namespace stretto {
 

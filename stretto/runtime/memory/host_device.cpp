@@ -1,7 +1,6 @@
 // The CPU as a Device.
 #include <cstring>
 
-
 #include "stretto/runtime/device.hpp"
 #include "stretto/runtime/error.hpp"
 

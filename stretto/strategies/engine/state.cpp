@@ -18,7 +18,8 @@ auto assigning_to(const at::Tensor& place) {
   return [place](const at::Tensor& loaded) { place.variable_data().copy_(loaded); };
 }
 
-void add_parameter(ShardedModel& model, Index index, bool with_optimizer, std::vector<StateTensor>& all) {
+void add_parameter(ShardedModel& model, Index index, bool with_optimizer,
+                   std::vector<StateTensor>& all) {
   const auto& [table, mesh] = std::tie(model.context().table, model.context().mesh);
   const Parameter& parameter = table.parameters[index];
   const std::string& name = parameter.info.name;
@@ -176,9 +177,7 @@ std::map<std::string, at::Tensor> EngineState::own_shares() const {
   return shares;
 }
 
-void EngineState::hold_until(Future<> read) const {
-  model_->weights().hold_until(std::move(read));
-}
+void EngineState::hold_until(Future<> read) const { model_->weights().hold_until(std::move(read)); }
 
 void EngineState::load(const std::function<void()>& fill) const {
   const at::NoGradGuard no_grad;

@@ -301,7 +301,8 @@ void OptimizerStep::update(const StepResult& result, std::size_t optimizer) {
                         if (!shows && !shows_start) weights_.all_gather_update(flat);
                       }});
   }
-  context_.rank_context.runtime().timeline().record({"compute", "optimizer", began, context_.now()});
+  context_.rank_context.runtime().timeline().record(
+      {"compute", "optimizer", began, context_.now()});
   if (shows) weights_.show_to_strategy(result.step);
   if (shows || shows_start) {
     for (Index flat = 0; flat < context_.table.flats.size(); ++flat) {

@@ -21,7 +21,11 @@ auto take_out(Map& map, const typename Map::key_type& key) {
 }  // namespace
 
 Pipeline::Pipeline(ShardedModel& model, AutogradHooks& hooks, BlockSequence& blocks)
-    : model_(model), context_(model.context()), hooks_(hooks), blocks_(blocks), p2p_channel_(context_, model.actor_name("stage")) {}
+    : model_(model),
+      context_(model.context()),
+      hooks_(hooks),
+      blocks_(blocks),
+      p2p_channel_(context_, model.actor_name("stage")) {}
 
 std::shared_ptr<const StagePlan> Pipeline::plan_for(std::int64_t rounds, bool trains) {
   std::shared_ptr<const StagePlan>& plan = plans_[trains ? 1 : 0];
@@ -124,7 +128,8 @@ Pipeline::Output Pipeline::run_forward(ScheduleRun& schedule_run, const Task& ta
   return output;
 }
 
-Pipeline::Output Pipeline::run_backward(ScheduleRun& schedule_run, const Task& task, const Tensors& input) {
+Pipeline::Output Pipeline::run_backward(ScheduleRun& schedule_run, const Task& task,
+                                        const Tensors& input) {
   const StagePlan& plan = *schedule_run.plan;
   const MicrobatchState state = take_out(schedule_run.in_flight, {task.stage, task.microbatch});
   // All data ranks reduce in the same round, the last, whether they work in it or follow.

@@ -54,7 +54,8 @@ Future<> StageActor::start_transfer(StageAction action) {
     return drain(setting_.waits ? 0 : most_sends_under_way);
   }
   const Future<StageMessage> arrival =
-      handle(ReceiveTensors{order.rank_of(order.source_of(task).value().stage), describe(task), walk_.schedule.make_room});
+      handle(ReceiveTensors{order.rank_of(order.source_of(task).value().stage), describe(task),
+                            walk_.schedule.make_room});
   walk_.inbox.emplace(task, arrival);
   return setting_.waits ? arrival.done() : Future<>();
 }
@@ -82,7 +83,8 @@ Future<Assignment> StageActor::handle(NextAssignment request) {
       continue;
     }
     Assignment assignment{compute, action.task};
-    if (const auto input = walk_.inbox.extract(action.task)) assignment.input = co_await input.mapped();
+    if (const auto input = walk_.inbox.extract(action.task))
+      assignment.input = co_await input.mapped();
     co_return assignment;
   }
   if (std::exchange(walk_.is_join_due, false)) co_return Assignment{join};

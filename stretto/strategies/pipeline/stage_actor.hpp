@@ -2,9 +2,9 @@
 // user's thread once its input is there. A header that describes the tensors travels ahead of them,
 // so their number, types and shapes may vary.
 //
-// With D data ranks, microbatch k belongs to round k / D on data rank k % D. All data ranks walk the
-// program for the same number of rounds. One that has no microbatch in the last round follows its
-// peers through it (see ordering/uneven_join.hpp).
+// With D data ranks, microbatch k belongs to round k / D on data rank k % D. All data ranks walk
+// the program for the same number of rounds. One that has no microbatch in the last round follows
+// its peers through it (see ordering/uneven_join.hpp).
 //
 // Each direction between two ranks is a group of its own, so none queues behind another.
 #pragma once

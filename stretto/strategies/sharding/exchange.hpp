@@ -38,7 +38,8 @@ class Exchange {
                          DType dtype) = 0;
   virtual void begin_step(std::int64_t /*step*/) {}
   /// A step has ended. `masters` are this rank's ranges, by flat. The reply has only the event.
-  virtual Future<Buffer> after_update(std::int64_t /*step*/, const std::vector<Buffer>& /*masters*/) {
+  virtual Future<Buffer> after_update(std::int64_t /*step*/,
+                                      const std::vector<Buffer>& /*masters*/) {
     return make_ready_future(Buffer{});
   }
   /// Ready once every call so far has been made, which on a GPU must precede the program's next.

@@ -6,10 +6,7 @@ namespace stretto::detail::inline strategies {
 
 GatherCache::GatherCache(Exchange& exchange, Device& device, std::vector<GatherPlan> units,
                          bool prefetches)
-    : exchange_(exchange),
-      device_(device),
-      units_(std::move(units)),
-      prefetches_(prefetches) {
+    : exchange_(exchange), device_(device), units_(std::move(units)), prefetches_(prefetches) {
   keep(std::vector(units_.size(), false));
 }
 

@@ -35,8 +35,7 @@ struct Gathered {
 
 class GatherCache {
  public:
-  GatherCache(Exchange& exchange, Device& device, std::vector<GatherPlan> units,
-              bool prefetches);
+  GatherCache(Exchange& exchange, Device& device, std::vector<GatherPlan> units, bool prefetches);
 
   /// Gathers the unit unless it is cached, and holds it until release(). It also prefetches the
   /// unit that came next last time, and all kept ones that follow.

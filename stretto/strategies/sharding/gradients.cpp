@@ -40,7 +40,8 @@ Gradients::Gradients(const EngineContext& context)
 
 Gradients::Place Gradients::place_of(Index flat) const {
   const bool is_exact = groups_of(flat).wire == Wire::fp32;
-  if (!groups_of(flat).shards_gradients) return is_exact && !context_.options.strategy ? Place::around_sum : Place::apart;
+  if (!groups_of(flat).shards_gradients)
+    return is_exact && !context_.options.strategy ? Place::around_sum : Place::apart;
   if (flats_[flat].timing.defers) return Place::apart;
   return is_exact ? Place::borrowed : Place::passing;
 }
@@ -189,17 +190,20 @@ void Gradients::reduce(Index index, bool crosses) {
   context_.reach(FaultPoint::reduction);
 }
 
-void Gradients::send(Index index, const Buffer& shard, bool crosses, std::optional<Buffer> host_copy) {
+void Gradients::send(Index index, const Buffer& shard, bool crosses,
+                     std::optional<Buffer> host_copy) {
   const FlatParameter& flat = context_.table.flats[index];
   State& state = flats_[index];
   const auto pool =
       place_of(index) == Place::borrowed ? std::optional(pool_of(flat)) : std::nullopt;
   Buffer whole = pool ? std::exchange(state.borrowed, {}) : as_buffer(state.whole);
   whole.ready = shard.ready;
-  state.reduction = context_.request(ReduceGradient{
-      {index, flat.label, flat.groups->shard_group, shard, whole},
-      crosses ? flat.groups->replicas : std::vector<Rank>(),
-      dtype_of(flat.master_type), pool, std::move(host_copy)});
+  state.reduction =
+      context_.request(ReduceGradient{{index, flat.label, flat.groups->shard_group, shard, whole},
+                                      crosses ? flat.groups->replicas : std::vector<Rank>(),
+                                      dtype_of(flat.master_type),
+                                      pool,
+                                      std::move(host_copy)});
 }
 
 void Gradients::send_exactly(Index index, bool crosses) {

@@ -2,7 +2,8 @@
 
 namespace stretto::detail::inline strategies {
 
-ShardingActor::ShardingActor(Collectives& collectives, Device& device, ShardingPlan plan, std::unique_ptr<Exchange> exchange)
+ShardingActor::ShardingActor(Collectives& collectives, Device& device, ShardingPlan plan,
+                             std::unique_ptr<Exchange> exchange)
     : collectives_(collectives),
       device_(device),
       plan_(std::move(plan)),
@@ -55,11 +56,10 @@ Future<Buffer> ShardingActor::handle(ReduceGradient request) {
   if (request.pool) {
     // A sum that is bound for the host lies in the borrowed buffer until it has left.
     returned_[static_cast<std::size_t>(*request.pool)].push_back(
-        (request.host_copy ? sum : released)
-            .then([buffer = borrowed](const Buffer& last) mutable {
-              buffer.ready = last.ready;
-              return buffer;
-            }));
+        (request.host_copy ? sum : released).then([buffer = borrowed](const Buffer& last) mutable {
+          buffer.ready = last.ready;
+          return buffer;
+        }));
   }
   return sum;
 }

@@ -130,11 +130,12 @@ struct ShardingPlan {
 
 class ShardingActor : public Actor {
  public:
-  using Accepts =
-      Messages<AcquireUnit, ReleaseUnit, ShardsWillChange, ShardsChanged, AwaitGathers,
-               AllGatherShards, BorrowBuffer, ReduceGradient, ExchangeParts, ChangeResidency, BeginStep, AfterUpdate, AwaitCalls>;
+  using Accepts = Messages<AcquireUnit, ReleaseUnit, ShardsWillChange, ShardsChanged, AwaitGathers,
+                           AllGatherShards, BorrowBuffer, ReduceGradient, ExchangeParts,
+                           ChangeResidency, BeginStep, AfterUpdate, AwaitCalls>;
 
-  ShardingActor(Collectives& collectives, Device& device, ShardingPlan plan, std::unique_ptr<Exchange> exchange);
+  ShardingActor(Collectives& collectives, Device& device, ShardingPlan plan,
+                std::unique_ptr<Exchange> exchange);
 
   Future<Gathered> handle(AcquireUnit request) {
     return cache_.acquire(request.unit, request.phase);
@@ -143,13 +144,17 @@ class ShardingActor : public Actor {
   Future<Buffer> handle(ShardsWillChange /*request*/) { return cache_.clear(); }
   void handle(ShardsChanged message);
   Future<Buffer> handle(AwaitGathers /*request*/) { return cache_.idle(); }
-  Future<Buffer> handle(const AllGatherShards& request) { return exchange_->gather(request.transfer, {}); }
+  Future<Buffer> handle(const AllGatherShards& request) {
+    return exchange_->gather(request.transfer, {});
+  }
   Future<Buffer> handle(BorrowBuffer request);
   Future<Buffer> handle(ReduceGradient request);
   Future<Buffer> handle(ExchangeParts request);
   Future<Buffer> handle(ChangeResidency request);
   void handle(BeginStep message) { exchange_->begin_step(message.step); }
-  Future<Buffer> handle(const AfterUpdate& request) { return exchange_->after_update(request.step, request.masters); }
+  Future<Buffer> handle(const AfterUpdate& request) {
+    return exchange_->after_update(request.step, request.masters);
+  }
   Future<> handle(AwaitCalls /*request*/) { return exchange_->made(); }
 
  private:

@@ -24,7 +24,8 @@ class StrategyExchange final : public Exchange {
       for (const Index index : flat.parameters) {
         const Parameter& parameter = context.table.parameters[index];
         own.members.push_back({parameter.info.name, parameter.range.begin, parameter.shape});
-        if (flat.trainable) own.pieces[parameter.info.name] = context.table.piece(parameter).in_shard;
+        if (flat.trainable)
+          own.pieces[parameter.info.name] = context.table.piece(parameter).in_shard;
       }
     }
   }
@@ -83,7 +84,8 @@ class StrategyExchange final : public Exchange {
     const std::size_t size = c10::elementSize(type);
     if (range) buffer = buffer.slice(range->begin * size, range->count * size);
     const bool is_on_host = buffer.kind == MemoryKind::host;
-    return as_tensor(buffer, at::device(is_on_host ? at::kCPU : rank_context_.device()).dtype(type));
+    return as_tensor(buffer,
+                     at::device(is_on_host ? at::kCPU : rank_context_.device()).dtype(type));
   }
 
   template <class BuiltIn>
@@ -101,8 +103,14 @@ class StrategyExchange final : public Exchange {
       });
     };
     const Flat& flat = flats_[transfer.flat];
-    return {step_,      transfer.label, flat.members, view(transfer.whole, type),
-            view(transfer.shard, type), flat.offset, ranks, run};
+    return {step_,
+            transfer.label,
+            flat.members,
+            view(transfer.whole, type),
+            view(transfer.shard, type),
+            flat.offset,
+            ranks,
+            run};
   }
 
   /// Returns the first of the buffers, with the event of the strategy's work.

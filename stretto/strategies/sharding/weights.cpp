@@ -30,7 +30,6 @@ Weights::~Weights() {
   }
 }
 
-
 void Weights::shard_new_parameters() {
   const ParameterTable& table = context_.table;
   gather_bytes_.resize(table.units.size());
@@ -167,7 +166,7 @@ std::vector<GatherPlan> Weights::gather_plans() const {
       const bool is_packed = memory.packed.defined();
       plans[unit].parts.push_back(
           {{flat, context_.table.flats[flat].label, context_.table.flats[flat].groups->shard_group,
-           context_.rank_context.to_buffer(is_packed ? memory.packed : memory.shard)},
+            context_.rank_context.to_buffer(is_packed ? memory.packed : memory.shard)},
            is_packed ? memory.packed_offset_bytes : memory.gather_offset_bytes});
     }
   }
@@ -207,7 +206,8 @@ void Weights::gather_eagerly() {
 
 void Weights::unshard(Index unit, Phase phase) {
   if (!is_sharded(unit)) return;
-  const auto [buffer, is_new] = context_.request_and_wait(AcquireUnit{unit, phase}, FaultPoint::gather);
+  const auto [buffer, is_new] =
+      context_.request_and_wait(AcquireUnit{unit, phase}, FaultPoint::gather);
   // If the rank fails, the actor drops its buffers while the unit may still be computing. So the
   // storage holds the buffer too.
   for (const Index flat : sharded_flats(unit)) {
@@ -318,9 +318,9 @@ void Weights::all_gather(Index flat) {
   const FlatParameter& entry = context_.table.flats[flat];
   if (!memory.whole.defined() || entry.groups->shards() == 1) return;
   RankContext& rank_context = context_.rank_context;
-  all_gathers_[entry.unit].push_back(context_.request(
-      AllGatherShards{{flat, entry.label, entry.groups->shard_group, rank_context.to_buffer(memory.shard),
-                      rank_context.to_buffer(memory.whole)}}));
+  all_gathers_[entry.unit].push_back(context_.request(AllGatherShards{
+      {flat, entry.label, entry.groups->shard_group, rank_context.to_buffer(memory.shard),
+       rank_context.to_buffer(memory.whole)}}));
   context_.reach(FaultPoint::gather);
 }
 

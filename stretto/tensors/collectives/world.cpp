@@ -7,8 +7,8 @@
 #include <fmt/ranges.h>
 
 #include "stretto/runtime/loop/inline_progress.hpp"
-#include "stretto/tensors/collectives/differentiable.hpp"
 #include "stretto/runtime/support/hash.hpp"
+#include "stretto/tensors/collectives/differentiable.hpp"
 
 namespace stretto {
 namespace {
@@ -243,7 +243,8 @@ int run(const std::function<void(World&)>& body, const WorldOptions& options) {
   return status;
 }
 
-detail::RunOutcome detail::run_in(const std::function<World()>& join, const std::function<void(World&)>& body) {
+detail::RunOutcome detail::run_in(const std::function<World()>& join,
+                                  const std::function<void(World&)>& body) {
   std::optional<World> world;
   std::exception_ptr cause;
   int status = 1;

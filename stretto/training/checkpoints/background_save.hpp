@@ -1,10 +1,9 @@
 // One save at a time, on a thread of its own.
 #pragma once
 
-
+#include "stretto/runtime/threads.hpp"
 #include "stretto/training/checkpoints/stores/staged_shard.hpp"
 #include "stretto/training/checkpoints/timing.hpp"
-#include "stretto/runtime/threads.hpp"
 
 namespace stretto::detail::inline training {
 

@@ -1,6 +1,5 @@
 #include "stretto/training/checkpointer.hpp"
 
-
 #include <ATen/ATen.h>
 #include <fmt/ranges.h>
 

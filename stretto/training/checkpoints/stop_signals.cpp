@@ -1,10 +1,10 @@
 #include "stretto/training/checkpoints/stop_signals.hpp"
 
+#include <array>
 #include <atomic>
+#include <csignal>
 
 #include <unistd.h>
-#include <array>
-#include <csignal>
 
 namespace stretto::detail::inline training {
 namespace {

@@ -2,7 +2,6 @@
 // destroyed. SIGHUP and SIGPIPE are among them only where they would kill the process.
 #pragma once
 
-
 namespace stretto::detail::inline training {
 
 /// The first one that lives sets the handlers, and the last restores them.

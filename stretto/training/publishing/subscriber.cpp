@@ -59,8 +59,9 @@ StateTensor wanted_for(const detail::PullTarget& target, const HeldVersion& held
     const std::int64_t dimension = given < 0 ? given + values.dim() : given;
     if (dimension < 0 || dimension >= values.dim() || std::ssize(whole) != values.dim() ||
         start < 0 || start + values.size(dimension) > whole[dimension]) {
-      throw UsageError(fmt::format("{:?} has the shape {}, and so no part {} from {} in dimension {}",
-                                   target.name, whole, wanted.shape, start, given));
+      throw UsageError(
+          fmt::format("{:?} has the shape {}, and so no part {} from {} in dimension {}",
+                      target.name, whole, wanted.shape, start, given));
     }
     const std::int64_t inner = c10::multiply_integers(values.sizes().slice(dimension + 1));
     wanted.shape[dimension] = whole[dimension];
@@ -111,7 +112,9 @@ struct Subscriber::Parts {
   /// Gives the least and the greatest version of the ranks that pull together.
   using Agree = std::function<std::pair<std::int64_t, std::int64_t>(std::int64_t, std::int64_t)>;
 
-  detail::RankRuntime& runtime() const { return detail::WorldAccess::rank_context(world)->runtime(); }
+  detail::RankRuntime& runtime() const {
+    return detail::WorldAccess::rank_context(world)->runtime();
+  }
   ActorRef<VersionServer> server(Rank rank) const {
     return runtime().system().find<VersionServer>(rank, name);
   }
@@ -147,12 +150,14 @@ struct Subscriber::Parts {
           replies.emplace(place, ask(learners[place], version, /*prefers_least=*/true));
         }
         for (const auto& [place, reply] : replies) held.indices[place] = counted(reply);
-        const auto [oldest, newest] = std::ranges::minmax_element(held.indices, {}, &VersionIndex::version);
+        const auto [oldest, newest] =
+            std::ranges::minmax_element(held.indices, {}, &VersionIndex::version);
         std::tie(least, version) = agree(oldest->version, newest->version);
       }
     } catch (const TimeoutError& error) {
-      throw TimeoutError(fmt::format("{:?} has published no version of {} or more on all its ranks in {:g} s: {}",
-                                     name, at_least, detail::to_seconds(timeout), error.what()));
+      throw TimeoutError(
+          fmt::format("{:?} has published no version of {} or more on all its ranks in {:g} s: {}",
+                      name, at_least, detail::to_seconds(timeout), error.what()));
     }
     for (std::size_t place = 0; place < learners.size(); ++place) {
       for (std::size_t piece = 0; piece < held.indices[place].pieces.size(); ++piece) {
@@ -187,7 +192,8 @@ struct Subscriber::Parts {
       for (std::size_t part = 0; part < parts.size(); ++part) {
         if (parts[part].bytes == 0) continue;
         const PublishedPiece& piece = held.at({place, reads[place].wanted[part].first});
-        arrivals.push_back({purposes[place][part], piece.slice, detail::as_tensor(parts[part], piece.type)});
+        arrivals.push_back(
+            {purposes[place][part], piece.slice, detail::as_tensor(parts[part], piece.type)});
       }
     }
     return arrivals;
@@ -231,7 +237,8 @@ std::uint64_t Subscriber::received_bytes() const { return parts_->received_bytes
 
 std::int64_t detail::SubscriberAccess::pull(Subscriber& subscriber,
                                             const std::vector<PullTarget>& targets,
-                                            std::int64_t at_least, std::optional<Duration> timeout) {
+                                            std::int64_t at_least,
+                                            std::optional<Duration> timeout) {
   const auto alone = [](std::int64_t least, std::int64_t most) { return std::pair(least, most); };
   return subscriber.parts_->pull(at_least, timeout, alone, [&](const HeldVersion& held) {
     std::vector<StateTensor> wanted;
@@ -248,7 +255,8 @@ std::int64_t Subscriber::pull(torch::nn::Module& module, std::int64_t at_least,
   for (const auto& tensors : {module.named_parameters(), module.named_buffers()}) {
     for (const auto& each : tensors) {
       // A tied parameter is published under its first name.
-      if (each->defined() && seen.insert(detail::identity_of(*each)).second) targets.push_back({each.key(), *each});
+      if (each->defined() && seen.insert(detail::identity_of(*each)).second)
+        targets.push_back({each.key(), *each});
     }
   }
   return detail::SubscriberAccess::pull(*this, targets, at_least, timeout);

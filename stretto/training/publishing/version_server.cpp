@@ -49,7 +49,8 @@ Future<VersionIndex> VersionServer::handle(Hold request) {
       throw Refusal("the reader has given up");
     }
     if (!kept_.empty() && kept_.back()->index.version >= request.at_least) {
-      const bool is_oldest = request.prefers_least && kept_.front()->index.version == request.at_least;
+      const bool is_oldest =
+          request.prefers_least && kept_.front()->index.version == request.at_least;
       reader->second.held = is_oldest ? kept_.front() : kept_.back();
       co_return reader->second.held->index;
     }
@@ -60,7 +61,8 @@ Future<VersionIndex> VersionServer::handle(Hold request) {
 Future<std::vector<Buffer>> VersionServer::handle(Read request) {
   const auto reader = readers_.extract({sender(), request.reader});
   const auto version = reader ? reader.mapped().held : nullptr;
-  if (!version || version->index.version != request.version) throw Refusal("that version is not held");
+  if (!version || version->index.version != request.version)
+    throw Refusal("that version is not held");
   return offload([version, wanted = std::move(request.wanted)] {
     std::vector<Buffer> parts;
     parts.reserve(wanted.size());

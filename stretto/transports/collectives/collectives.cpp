@@ -254,9 +254,8 @@ class OrderedCollectives final : public Collectives {
       for (TaggedTransfer& transfer : *transfers) transfer.tag = call.tag;
     }
     if (!is_logged(call.group.lane)) return {};
-    Future<> matched =
-        call_log_.append(ring_of(call.group),
-                         {LogEntry::Kind::collective, std::move(signature), parts_.rank});
+    Future<> matched = call_log_.append(
+        ring_of(call.group), {LogEntry::Kind::collective, std::move(signature), parts_.rank});
     if (call.operation != Operation::all_to_all) return matched;
     // Its parts may have any size, so each pair compares those too.
     return when_all({matched, log_exchange(call, channel)});
@@ -276,8 +275,9 @@ class OrderedCollectives final : public Collectives {
       }
       transfer.tag = hash_of(channel.id, channel.transfers[pair]++, hash_bytes(signature));
       if (!is_logged(call.group.lane)) return;
-      matches.push_back(call_log_.append(
-          {pair, channel.id, call.group.is_of_actors}, {LogEntry::Kind::collective, std::move(signature), parts_.rank}));
+      matches.push_back(
+          call_log_.append({pair, channel.id, call.group.is_of_actors},
+                           {LogEntry::Kind::collective, std::move(signature), parts_.rank}));
     };
     for (TaggedTransfer& send : call.sends) log_transfer(send, {parts_.rank, send.peer});
     for (TaggedTransfer& receive : call.receives) {

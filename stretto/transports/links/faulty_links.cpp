@@ -37,7 +37,8 @@ void FaultyLinks::release_due(Link& link) {
 
 void FaultyLinks::post(Rank to, Packet packet) {
   if (cut_.contains(to)) return;
-  carry(to, [this, to, packet = std::move(packet)]() mutable { inner_->post(to, std::move(packet)); });
+  carry(to,
+        [this, to, packet = std::move(packet)]() mutable { inner_->post(to, std::move(packet)); });
 }
 
 Future<> FaultyLinks::flush() {

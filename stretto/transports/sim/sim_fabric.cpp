@@ -33,7 +33,8 @@ void SimFabric::attach(Receiver* receiver) {
   receiver_ = receiver;
   if (!unclaimed_ || unclaimed_->empty()) return unclaimed_.reset();
   loop_.post([this] {
-    auto packets = std::exchange(unclaimed_, std::nullopt).value_or(decltype(unclaimed_)::value_type());
+    auto packets =
+        std::exchange(unclaimed_, std::nullopt).value_or(decltype(unclaimed_)::value_type());
     for (auto& [from, packet] : packets) deliver(from, std::move(packet));
   });
 }

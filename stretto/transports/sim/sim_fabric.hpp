@@ -3,12 +3,12 @@
 #pragma once
 
 #include <map>
+#include <optional>
 #include <set>
 #include <utility>
 
 #include "stretto/transports/sim/sim_loop.hpp"
 #include "stretto/transports/sim/simulation.hpp"
-#include <optional>
 
 namespace stretto::detail::inline transports {
 

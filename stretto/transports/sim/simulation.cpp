@@ -55,7 +55,9 @@ void Simulation::run_while(const std::function<bool()>& waiting) {
 
 void Simulation::run_for(Duration duration) { parts_->event_queue.run_to(now() + duration); }
 
-void Simulation::post(std::function<void()> work) { parts_->event_queue.add(now(), std::move(work)); }
+void Simulation::post(std::function<void()> work) {
+  parts_->event_queue.add(now(), std::move(work));
+}
 
 void Simulation::watch_transfers(std::function<void(Rank, Rank, std::size_t)> watcher) {
   parts_->network.watcher = std::move(watcher);

@@ -58,7 +58,7 @@ void check_ucx(ucs_status_t status, std::string_view action) {
   throw Error(fmt::format("UCX could not {}: {}", action, ucs_status_string(status)));
 }
 
-bool may_open_port(const UcxOptions& options) { 
+bool may_open_port(const UcxOptions& options) {
   return !options.single_host || options.has_independent_ranks || is_set("TLS");
 }
 

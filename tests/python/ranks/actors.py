@@ -41,7 +41,7 @@ class Echo(stretto.Actor):
         self.seen = []
         self.name = "a subclass may use any attribute"
 
-    def echo(self, *values, **keywords):
+    def echo(self, /, *values, **keywords):
         return values, keywords
 
     def note(self, value):
@@ -95,7 +95,11 @@ def test_values_arrive_as_they_were_sent(echo):
 def test_tensors_of_any_kind_are_copied_as_they_are_sent(echo):
     big = torch.arange(1 << 20, dtype=torch.float)
     sent = [big, big.view(1024, -1).T, torch.tensor(3), torch.empty(0, 2), torch.tensor([True])]
-    sent += [torch.ones(2, dtype=torch.bfloat16), torch.tensor([1j]).conj(), torch.eye(2).to_sparse()]
+    sent += [
+        torch.ones(2, dtype=torch.bfloat16),
+        torch.tensor([1j]).conj(),
+        torch.eye(2).to_sparse(),
+    ]
     expected = [each.clone() for each in sent]
     reply = echo.echo.request(*sent, Batch(big, big), nn.Linear(2, 2), nn.Parameter(torch.ones(1)))
     big.zero_()

@@ -29,7 +29,8 @@ std::shared_ptr<std::FILE> open_lock(const fs::path& folder, const char* mode) {
 // A file system without locks, as Lustre can be mounted, must not keep a job from saving.
 bool try_lock(int file, int kind, std::chrono::seconds timeout) {
   constexpr Duration pause = 10ms;
-  for (Duration left = timeout; ::flock(file, kind | LOCK_NB) != 0 && errno == EWOULDBLOCK; left -= pause) {
+  for (Duration left = timeout; ::flock(file, kind | LOCK_NB) != 0 && errno == EWOULDBLOCK;
+       left -= pause) {
     if (left <= 0s) return false;
     sleep_for(pause);
   }
