@@ -51,7 +51,9 @@ Arguments launch_arguments(const testing::Job& job, const fs::path& events) {
   add("--events", events.string());
   add("--max-restarts", job.max_restarts);
   add("--heartbeat-timeout", to_seconds(job.heartbeat_timeout));
-  add("--stall-timeout", to_seconds(job.stall_timeout));
+  // Or it may be among the job's flags.
+  if (job.stall_timeout != testing::Job().stall_timeout)
+    add("--stall-timeout", to_seconds(job.stall_timeout));
   if (!job.independent.empty()) add("--independent", fmt::join(job.independent, ","));
   if (job.min_ranks != 0) add("--min-ranks", job.min_ranks);
   for (const std::string& spec : job.faults) add("--fault", spec);

@@ -45,6 +45,24 @@ TEST(GpuParity, AutomaticShardingAndNarrowWires) {
   });
 }
 
+class SumsByItself : public Strategy {
+  Future<> reduce_gradient(GradientExchange exchange) override {
+    const at::Tensor all = co_await exchange.ranks.all_gather_async(exchange.whole);
+    exchange.shard.copy_(all.sum(0).narrow(0, exchange.offset, exchange.shard.numel()));
+  }
+};
+
+TEST(GpuParity, StrategiesAndTheirCollectives) {
+  on_gpu_ranks(2, [](World& world) {
+    const auto plain = world.actors().spawn<Strategy>("plain");
+    const auto own = world.actors().spawn<SumsByItself>("own");
+    for (const Sharding sharding : {Sharding::ddp, Sharding::fsdp}) {
+      expect_one_process_numbers(world, {}, {.sharding = sharding, .strategy = plain});
+      expect_one_process_numbers(world, {}, {.sharding = sharding, .strategy = own});
+    }
+  });
+}
+
 TEST(GpuParity, MuonAndAProgramThatUsesItsWeightsAndGradients) {
   on_gpu_ranks(2, [](World& world) {
     for (const EngineOptions& options :

@@ -84,6 +84,7 @@ struct LoopThread {
 
   /// A job pays only for the layers that it needs.
   std::unique_ptr<Fabric> with_layers(std::unique_ptr<Fabric> top, const control::JoinReply& job) {
+    bare_fabric = top.get();
     if (!job.independent.empty()) {
       auto own =
           std::make_unique<ReplaceablePeers>(std::move(top), job.position.size, job.processes);
@@ -99,6 +100,7 @@ struct LoopThread {
   }
 
   Loop& loop;
+  Fabric* bare_fabric = nullptr;
   ReplaceablePeers* peers = nullptr;
   FaultyLinks* links = nullptr;
   Timeline timeline;
@@ -319,7 +321,7 @@ Device& RankRuntime::device() { return *parts_->work->newest_device; }
 Timeline& RankRuntime::timeline() { return parts_->work->timeline; }
 Scope& RankRuntime::scope() { return parts_->work->users; }
 Collectives& RankRuntime::collectives() { return *parts_->work->collectives; }
-Fabric& RankRuntime::fabric() { return *parts_->work->fabric; }
+Fabric& RankRuntime::fabric() { return *parts_->work->bare_fabric; }
 
 void RankRuntime::expect_common_fate(const std::vector<Rank>& members) const {
   const auto found = std::ranges::find_first_of(members, independent());
