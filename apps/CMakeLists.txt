@@ -9,13 +9,14 @@ stretto_library(apps_plain
     cli/become_rank.cpp cli/config_file.cpp cli/host_flags.cpp cli/launch_flags.cpp cli/nearest.cpp
     doctor/diagnosis.cpp doctor/doctor.cpp doctor/facts.cpp doctor/findings.cpp
     doctor/probe_host.cpp doctor/probe_jobs.cpp doctor/probe_links.cpp
-    launcher/agent_process.cpp launcher/launcher.cpp
+    launcher/agent_process.cpp launcher/detached_job.cpp launcher/hostfile_watcher.cpp
+    launcher/launcher.cpp
     models/config_keys.cpp models/gpt2_config.cpp models/hub_cache.cpp models/llama_config.cpp
     models/model_folder.cpp models/outline.cpp models/presets.cpp models/source.cpp
     models/weights.cpp
     plan/chart.cpp plan/memory.cpp plan/model_parts.cpp plan/plan.cpp
     plan/plan_flags.cpp plan/report.cpp plan/schedule_stats.cpp plan/search.cpp plan/traffic.cpp
-    run/run.cpp
+    run/jobs.cpp run/run.cpp
     settings/changes.cpp settings/demo_text.cpp settings/inputs.cpp settings/layouts.cpp
     settings/pins.cpp settings/quantity.cpp settings/record.cpp settings/settings.cpp
     settings/settings_file.cpp settings/train_flags.cpp

@@ -22,6 +22,9 @@ struct Subcommand {
 constexpr std::array subcommands{
     Subcommand{"run", "Start a program as the ranks of a job", define_run},
     Subcommand{"train", "Train a language model", define_train},
+    Subcommand{"status", "Show how a detached job is doing", define_status},
+    Subcommand{"attach", "Follow a detached job's output", define_attach},
+    Subcommand{"stop", "Have a detached job save and end", define_stop},
     Subcommand{"eval", "Measure a language model's loss and perplexity", define_eval},
     Subcommand{"tokenize", "Turn text into tokens, with a model's own tokenizer", define_tokenize},
     Subcommand{"plan", "Find the layouts that fit a cluster, without starting anything",

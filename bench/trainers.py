@@ -70,7 +70,7 @@ class Stretto:
         words = [
             str(STRETTO),
             "train",
-            f"-n{self.ranks}",
+            *([f"-n{self.ranks}"] if self.ranks else []),
             "--device=cpu",
             f"--heartbeat-timeout={HEARTBEAT_TIMEOUT}",
             *work,

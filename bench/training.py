@@ -5,11 +5,14 @@ import os
 import random
 import signal
 import statistics
+import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import pairwise
+from pathlib import Path
 
 from contest import Contest, Entry, Failed, Target
 from trainers import Peer, Stretto, Work, running
@@ -109,6 +112,25 @@ def seconds_to_recover(trainer: Trainer) -> float:
             time.sleep(0.005)
         run.wait_for(done + 1, poll_seconds=0.005)
         return time.monotonic() - killed
+
+
+def seconds_to_resize(trainer: Trainer) -> float:
+    """The longest time without a new step, while the job goes from 2 ranks to 3."""
+    assert isinstance(trainer, Stretto)
+    with tempfile.TemporaryDirectory() as folder:
+        hosts = Path(folder, "hosts")
+        hosts.write_text("localhost slots=2")
+        flags = [f"--hostfile={hosts}", "--max-ranks=3", "--address=127.0.0.1", *trainer.flags]
+        with running(Stretto(flags, ranks=0), SMALL) as run:
+            run.wait_for(5)
+            hosts.write_text("localhost slots=3")
+            times = [time.monotonic()]
+            while times[-1] < times[0] + 4:
+                run.wait_for(run.last_step() + 1, poll_seconds=0.005)
+                times.append(time.monotonic())
+            if '"resize"' not in run.metrics.with_name("events.jsonl").read_text():
+                raise Failed("it was not resized")
+            return max(later - earlier for earlier, later in pairwise(times))
 
 
 def time_in_medians(trainer: Trainer) -> float:
@@ -259,6 +281,22 @@ def contests(flags: list[str]) -> dict[str, Contest]:
             [Target("on", "off", at_most=1.02)],
             rounds=3,
             settings=DATA_PARALLEL,
+        ),
+        "reproducible": step_contest(
+            "a step of the medium model on 4 microbatches of 1 sample per rank",
+            replace(MEDIUM_8, micro_batch=1),
+            {"plain": stretto, "reproducible": ours("--reproducible")}
+            | {"ddp": ours("--sharding=ddp")}
+            | {"reproducible-ddp": ours("--sharding=ddp", "--reproducible")},
+            [Target("reproducible", "plain", 1.05), Target("reproducible-ddp", "ddp", 1.05)],
+        ),
+        "resize": Contest(
+            "the small model's pause as it goes from 2 ranks to 3",
+            "s",
+            {"stretto": afresh(seconds_to_resize, ours("--reproducible"))},
+            [Target("stretto", None, at_most=1)],
+            rounds=5,
+            settings=SETTINGS,
         ),
         "launch": Contest(
             "from launch to the end of the small model's step 1",

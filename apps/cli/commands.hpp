@@ -15,6 +15,9 @@ using Action = std::function<int()>;
 
 Action define_run(CLI::App& command);
 Action define_train(CLI::App& command);
+Action define_status(CLI::App& command);
+Action define_attach(CLI::App& command);
+Action define_stop(CLI::App& command);
 Action define_eval(CLI::App& command);
 Action define_tokenize(CLI::App& command);
 Action define_plan(CLI::App& command);

@@ -8,6 +8,7 @@
 #include <fmt/format.h>
 #include <unistd.h>
 
+#include "apps/launcher/detached_job.hpp"
 #include "apps/launcher/launcher.hpp"
 #include "stretto/actors/faults/parse.hpp"
 #include "stretto/actors/rank_map.hpp"
@@ -22,6 +23,7 @@ namespace stretto::detail::inline apps {
 namespace {
 
 constexpr int max_threads = 4096;
+constexpr int elastic_restarts = 3;
 constexpr int max_count = 1'000'000'000;
 
 template <class T>
@@ -79,6 +81,9 @@ std::optional<std::int64_t> parse_snapshot_every(const std::string& text) {
 void plan_recovery(Job& job, const LaunchFlags& flags, std::vector<Host> offered) {
   job.max_restarts = flags.max_restarts;
   job.min_ranks = flags.min_ranks;
+  job.most_ranks = flags.most_ranks;
+  if (job.is_elastic() && job.max_restarts == 0) job.max_restarts = elastic_restarts;
+  if (job.is_elastic() && job.min_ranks == 0) job.min_ranks = 1;
   if (const int ranks = count_ranks(job.hosts); job.min_ranks > ranks) {
     throw UsageError(
         fmt::format("--min-ranks is {}, and the job starts with only {}", job.min_ranks, ranks));
@@ -90,11 +95,23 @@ void plan_recovery(Job& job, const LaunchFlags& flags, std::vector<Host> offered
     }
   }
   if (!job.independent.empty() && job.min_ranks > 0) {
-    throw UsageError("--independent names ranks by number, so it cannot go with --min-ranks");
+    throw UsageError(
+        "--independent names ranks by number, so it cannot go with --min-ranks or --max-ranks");
   }
   if (job.max_restarts > 0) job.offered = std::move(offered);
   job.snapshot_every = parse_snapshot_every(flags.snapshot_every);
   if (!flags.events_file.empty()) job.events_file = flags.events_file;
+}
+
+/// 0 means one for each slot.
+int first_ranks(const LaunchFlags& flags, const std::vector<Host>& offered, int multiple) {
+  if (flags.most_ranks == 0) return flags.ranks;
+  if (flags.hosts.hostfile.empty() && flags.hosts.list.empty())
+    throw UsageError("--max-ranks needs --hostfile or --hosts");
+  if (flags.ranks > 0)
+    throw UsageError("-n cannot go with --max-ranks, which takes what the hosts offer");
+  const int ranks = std::min(flags.most_ranks, count_ranks(offered));
+  return ranks < multiple ? ranks : ranks - (ranks % multiple);
 }
 
 // A dumb terminal, such as an editor's, does not count, since it cannot redraw a line.
@@ -169,11 +186,23 @@ void add_launch_flags(CLI::App& command, LaunchFlags& flags) {
       ->group("Launching");
 }
 
+void add_long_job_flags(CLI::App& command, LaunchFlags& flags) {
+  command
+      .add_option("--max-ranks", flags.most_ranks,
+                  "Follow the hostfile as it is edited, and take lost hosts back, up to N ranks")
+      ->type_name("N")
+      ->check(between(1, max_ranks, "a whole number"))
+      ->group("Launching");
+  command.add_flag("--detach", flags.detach, "Print the job's name, and leave it running")
+      ->group("Launching");
+}
+
 Job make_job(const LaunchFlags& flags, Program program) {
   std::vector<Host> offered = choose_hosts(flags.hosts, flags.ranks);
+  const int ranks = first_ranks(flags, offered, program.rank_multiple);
   Job job{.command = {.arguments = std::move(program.arguments),
                       .local_rank_flag = program.local_rank_flag},
-          .hosts = flags.ranks > 0 ? fill_hosts(offered, flags.ranks) : offered,
+          .hosts = ranks > 0 ? fill_hosts(offered, ranks) : offered,
           .heartbeat_timeout = from_seconds(flags.heartbeat_timeout_seconds),
           .stall_timeout = from_seconds(flags.stall_timeout_seconds),
           .log_folder = std::move(program.log_folder),
@@ -187,7 +216,7 @@ Job make_job(const LaunchFlags& flags, Program program) {
     job.launch_options.start_timeout = from_seconds(*flags.hosts.start_timeout_seconds);
   }
   if (!flags.log_folder.empty()) job.log_folder = flags.log_folder;
-  job.command.variables[terminal_variable] = prints_to_terminal() ? "1" : "0";
+  job.command.variables[terminal_variable] = prints_to_terminal() && !flags.detach ? "1" : "0";
   if (flags.share_gpus) job.command.variables[share_gpus_variable] = "1";
   if (flags.bind_numa) job.command.variables[bind_numa_variable] = "1";
   for (const std::string& text : flags.variables) {
@@ -202,7 +231,17 @@ Job make_job(const LaunchFlags& flags, Program program) {
 
 int launch_job(const LaunchFlags& flags, Program program) {
   Job job = make_job(flags, std::move(program));
-  if (!flags.dry_run) return run_job(std::move(job), {.arguments = {running_program(), "agent"}});
+  if (!flags.dry_run) {
+    ReadHosts read_hosts;
+    if (job.is_elastic() && std::filesystem::is_regular_file(flags.hosts.hostfile))
+      read_hosts = [hosts = flags.hosts] { return choose_hosts(hosts, 0); };
+    const Command agent{.arguments = {running_program(), "agent"}};
+    if (!flags.detach) return run_job(std::move(job), agent, read_hosts);
+    return DetachedJob::start([&](const DetachedJob& detached) {
+      job.status_file = detached.status_file();
+      return run_job(std::move(job), agent, read_hosts);
+    });
+  }
 
   for (const Host& host : job.hosts) {
     if (host.access == Access::direct) choose_devices(job, host, own_host_variables());

@@ -36,6 +36,9 @@ struct LaunchFlags {
   std::string events_file;
   bool share_gpus = false;
   bool bind_numa = false;
+  /// 0 for a job that is not elastic.
+  int most_ranks = 0;
+  bool detach = false;
   /// Only `stretto run` takes it.
   std::vector<std::string> independent;
 };
@@ -59,6 +62,8 @@ struct Program {
 
 /// `flags` must outlive the parse. What it holds now are the defaults.
 void add_launch_flags(CLI::App& command, LaunchFlags& flags);
+/// Those of the commands whose jobs may last long.
+void add_long_job_flags(CLI::App& command, LaunchFlags& flags);
 
 /// Throws UsageError.
 Job make_job(const LaunchFlags& flags, Program program);

@@ -89,10 +89,10 @@ void report_rescue(const Job& job, const std::vector<RescueReport>& reports) {
 
 }  // namespace
 
-int run_job(Job job, const Command& agent_command) {
+int run_job(Job job, const Command& agent_command, const ReadHosts& read_hosts) {
   fill_closed_streams();
-  const int hosts = static_cast<int>(job.pool().size());
-  const int ranks = count_ranks(job.hosts);
+  const int hosts = std::max(static_cast<int>(job.pool().size()), job.most_ranks);
+  const int ranks = std::max(count_ranks(job.hosts), job.most_ranks);
   allow_enough_files(hosts, ranks);
   std::vector<int> signals = stop_signals();
   signals.push_back(SIGCHLD);
@@ -102,7 +102,7 @@ int run_job(Job job, const Command& agent_command) {
 
   AsioLoop loop;
   HubSocket hub_socket = open_hub_socket(job);
-  StdioConsole console(job.log_folder, ranks, job.events_file);
+  StdioConsole console(job.log_folder, ranks, job.events_file, job.status_file);
   const Star star{.hub = {.port = port_of(hub_socket.listener.number())},
                   .secret = make_secret(),
                   .nodes = max_nodes,
@@ -118,15 +118,17 @@ int run_job(Job job, const Command& agent_command) {
        [&](int host, Exit exit) { coordinator.send(AgentExited{host, exit}); }});
   std::random_device random;
   const std::uint64_t id = std::uint64_t{random()} << 32 | random();
-  const auto start_agent = [&](int agent) {
+  const auto start_agent = [&](int agent, const Host& host) {
+    // An elastic job may yet give the host more slots, or be given more hosts.
+    const int slots = std::clamp(job.most_ranks, host.ranks, max_ranks_per_host);
     const Credentials credentials{star, RankMap::node_of_agent(agent),
                                   beat_interval(job.heartbeat_timeout)};
-    agents.start(agent,
-                 {command_on(job.pool()[agent], job.launch_options, agent_command.arguments)},
-                 {credentials, hub_socket.addresses, job.pool()[agent].ranks, hosts == 1, id});
+    agents.start(agent, {command_on(host, job.launch_options, agent_command.arguments)},
+                 {credentials, hub_socket.addresses, slots, hosts == 1 && !job.is_elastic(), id});
   };
   const Promise<JobResult> done;
   system.spawn<ManagedCoordinator>(coordinator_name, job, std::ref(console), done, start_agent);
+  if (read_hosts) system.spawn<HostfileWatcher>("hostfile watcher", read_hosts, job.pool());
   system.ended().on_ready([done, ended = system.ended()] {
     if (ended.error()) done.fail(ended.error());
   });

@@ -16,6 +16,7 @@ namespace stretto::detail::inline apps {
 Action define_run(CLI::App& command) {
   auto flags = std::make_shared<LaunchFlags>();
   add_launch_flags(command, *flags);
+  add_long_job_flags(command, *flags);
   command
       .add_option("--independent", flags->independent, "Ranks that fail and are restarted alone")
       ->type_name("R,R,...")

@@ -52,6 +52,7 @@ struct TrainSettings {
   /// Of one rank, for automatic sharding.
   std::optional<ByteSize> memory;
   Wire wire = Wire::fp32;
+  bool reproducible = false;
   std::optional<int> shard_group;
   int pipeline = 1;
   PipelineSchedule schedule = PipelineSchedule::one_f_one_b;

@@ -128,6 +128,10 @@ void add_train_flags(CLI::App& command, TrainSettings& settings) {
              "The most that --sharding auto lets a rank take, as in 600MiB (from what is free)");
   layout.add("--wire", settings.wire, "DTYPE",
              "What gradients travel in, and with int8 gathered weights too");
+  command
+      .add_flag("--reproducible", settings.reproducible,
+                "The same bits on any number of data ranks, for one --micro-batch and --threads")
+      ->group(layout.heading);
   layout.add("--shard-group", settings.shard_group, "N",
              "Shard within groups of N data ranks, and replicate across them");
   layout.add("--pipeline", settings.pipeline, "N", "Ranks that a microbatch passes through");

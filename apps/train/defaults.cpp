@@ -20,6 +20,8 @@ constexpr double usable_share_of_gpu = 0.9;
 /// With this many microbatches for each of its ranks, a pipeline of equal stages idles under a
 /// fifth of the time.
 constexpr std::int64_t microbatches_per_pipeline_rank = 4;
+/// The size of a reproducible run's microbatch must not follow its ranks, so it is for this many.
+constexpr std::int64_t reproducible_microbatches = 8;
 /// A measured peak is within this factor of the plan's.
 constexpr double plan_error = 1.07;
 constexpr const char* as_stored = "as the run has stored it";
@@ -51,11 +53,15 @@ Choice<Precision> choose_precision(const TrainSettings& settings, const std::opt
 // A data rank's share of the batch is cut evenly, into as few microbatches as will do.
 Choice<std::int64_t> choose_micro_batch(TrainSettings settings, const ModelOutline& model,
                                         int ranks, const std::optional<Gpus>& gpus) {
-  const std::int64_t share =
-      divide_up(settings.global_batch, layout_of(settings, ranks).data_ranks());
+  const std::int64_t share = divide_up(
+      settings.global_batch,
+      settings.reproducible ? reproducible_microbatches : layout_of(settings, ranks).data_ranks());
   const auto evened = [&](std::int64_t most) { return divide_up(share, divide_up(share, most)); };
   Choice<std::int64_t> largest{share, "a data rank's whole share of the batch"};
-  if (settings.pipeline > 1) {
+  if (settings.reproducible) {
+    largest.reason =
+        fmt::format("for up to {} data ranks", divide_up(settings.global_batch, share));
+  } else if (settings.pipeline > 1) {
     const std::int64_t most = share / (microbatches_per_pipeline_rank * settings.pipeline);
     largest = {evened(std::max<std::int64_t>(most, 1)), "to keep the pipeline busy"};
   }
@@ -96,7 +102,7 @@ Choice<std::int64_t> resume_micro_batch(std::int64_t stored, TrainSettings setti
                                         const std::optional<Gpus>& gpus) {
   settings.micro_batch = stored;
   const auto memory = gpus ? planned_memory(settings, model, ranks, true) : std::nullopt;
-  if (memory && memory->peak_bytes > gpus->free_bytes) {
+  if (memory && memory->peak_bytes > gpus->free_bytes && !settings.reproducible) {
     const auto [size, reason] = choose_micro_batch(settings, model, ranks, gpus);
     if (size < stored) return {size, fmt::format("in place of the stored {}, {}", stored, reason)};
   }

@@ -62,7 +62,8 @@ EngineOptions options_for(const TrainSettings& settings, const RunLayout& layout
           .seed = static_cast<std::uint64_t>(settings.seed),
           .offload = settings.offload,
           .memory_bytes = static_cast<std::uint64_t>(settings.memory.value_or(ByteSize{}).bytes),
-          .wire = settings.wire};
+          .wire = settings.wire,
+          .reproducible = settings.reproducible};
 }
 
 CheckpointOptions checkpoint_options_for(const TrainSettings& settings,

@@ -13,7 +13,6 @@
 #include "apps/settings/settings_file.hpp"
 #include "apps/settings/train_flags.hpp"
 #include "apps/train/defaults.hpp"
-#include "stretto/actors/rank_map.hpp"
 #include "stretto/launch/hosts/resources.hpp"
 #include "stretto/launch/hosts/slurm.hpp"
 #include "stretto/training/checkpoints/format/folder.hpp"
@@ -26,7 +25,16 @@ struct Flags {
   TrainSettings training;
 };
 
-int count_ranks_for(const LaunchFlags& flags) { return RankMap(make_job(flags, {}).hosts).size(); }
+int rank_multiple_of(const TrainSettings& settings) {
+  const std::int64_t grid = std::int64_t{settings.pipeline} * settings.tensor;
+  return static_cast<int>(std::clamp<std::int64_t>(
+      std::min<std::int64_t>(grid, max_ranks) * settings.shard_group.value_or(1), 1, max_ranks));
+}
+
+int count_ranks_for(const Flags& flags) {
+  return count_ranks(
+      make_job(flags.launch, {.rank_multiple = rank_multiple_of(flags.training)}).hosts);
+}
 
 // The ranks keep the precision and the microbatch, since those must suit their devices.
 void keep_stored_settings(CLI::App& command, Configs& configs, Flags& flags) {
@@ -45,8 +53,7 @@ void keep_stored_settings(CLI::App& command, Configs& configs, Flags& flags) {
   if (!keeps_ranks) skipped.insert("ranks");
   // A grid is kept whole or not at all.
   const bool has_same_ranks =
-      keeps_ranks ||
-      stored == (external_rank ? external_rank->size : count_ranks_for(flags.launch));
+      keeps_ranks || stored == (external_rank ? external_rank->size : count_ranks_for(flags));
   if (!has_same_ranks || configs.is_given("--pipeline") || configs.is_given("--tensor")) {
     skipped.insert(
         {"shard_group", "pipeline", "schedule", "chunks", "stages", "tensor", "sequence_parallel"});
@@ -84,6 +91,7 @@ Action define_training(CLI::App& command, Flags defaults) {
   auto flags = std::make_shared<Flags>(std::move(defaults));
   flags->launch.max_restarts = 3;
   add_launch_flags(command, flags->launch);
+  add_long_job_flags(command, flags->launch);
   add_train_flags(command, flags->training);
   const std::shared_ptr<Configs> configs = add_config_flag(command);
   return [flags, configs, required = put_off_requirements(command), &command] {
@@ -93,7 +101,7 @@ Action define_training(CLI::App& command, Flags defaults) {
         throw UsageError(option->get_name() + " is required, unless --out has a run that gives it");
     }
     const std::optional<ExternalRank> external_rank = external_rank_of(command, flags->launch);
-    const int ranks = external_rank ? external_rank->size : count_ranks_for(flags->launch);
+    const int ranks = external_rank ? external_rank->size : count_ranks_for(*flags);
     // A config may have it for `stretto plan`.
     if (flags->training.memory && flags->training.sharding != Sharding::automatic) {
       warn("--memory has no effect without --sharding auto");
@@ -105,13 +113,14 @@ Action define_training(CLI::App& command, Flags defaults) {
                            (settings.device == DeviceChoice::automatic && visible_gpus() > 0);
       check_budget(settings, open_model(settings.model, settings.dropout).outline, ranks, on_gpus);
     }
-    const Program program{
-        .arguments = {sibling_program("stretto-rank"), encode_settings(settings)},
-        .log_folder = settings.out ? logs_folder(*settings.out) : "",
-        .built_in = true,
-        .takes_gpus = settings.device != DeviceChoice::cpu,
-        .rank_multiple = settings.pipeline * settings.tensor * settings.shard_group.value_or(1),
-        .events_file = settings.out ? events_file(*settings.out) : ""};
+    // The default would follow the number of ranks, and the bits would follow that.
+    if (settings.reproducible && flags->launch.threads == 0) flags->launch.threads = 1;
+    const Program program{.arguments = {sibling_program("stretto-rank"), encode_settings(settings)},
+                          .log_folder = settings.out ? logs_folder(*settings.out) : "",
+                          .built_in = true,
+                          .takes_gpus = settings.device != DeviceChoice::cpu,
+                          .rank_multiple = rank_multiple_of(settings),
+                          .events_file = settings.out ? events_file(*settings.out) : ""};
     if (external_rank) return become_rank(*external_rank, command, flags->launch, program);
     const bool writes = settings.out && !flags->launch.dry_run;
     const auto reserved = writes ? reserve_folder(*settings.out) : nullptr;

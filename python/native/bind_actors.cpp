@@ -75,8 +75,11 @@ class Port {
     Packet packet;
     wire::Writer out(&packet);
     out.write(method);
-    write_value(out, arguments);
-    write_value(out, keywords);
+    // Where the keywords are None, the arguments are the pair of both.
+    const py::tuple both = py::make_tuple(arguments, keywords);
+    const bool is_one = may_share_parts(both);
+    write_value(out, is_one ? both : arguments);
+    write_value(out, is_one ? py::object(py::none()) : py::object(keywords));
     return detail::envelope_of_call(method, std::move(packet));
   }
 
@@ -135,6 +138,11 @@ void finish(const Delivered& delivered, py::handle value,
   }
   const Call call;
   if (const auto& reply = reply_of(delivered)) reply->fulfil({.packet = std::move(packet)});
+  // An engine must not go on with what a strategy has left half done.
+  const bool is_exchange = std::holds_alternative<GradientExchange>(delivered.what) ||
+                           std::holds_alternative<WeightGather>(delivered.what) ||
+                           std::holds_alternative<WeightUpdate>(delivered.what);
+  if (raised && is_exchange) delivered.done.fail(std::make_exception_ptr(Error(*raised)));
   delivered.done.fulfil();
 }
 

@@ -4,6 +4,7 @@
 #include "python/native/module_proxy.hpp"
 #include "stretto/strategies/engine/engine_access.hpp"
 #include "stretto/strategies/mesh/partition.hpp"
+#include "stretto/strategies/optim/exact_sum.hpp"
 #include "stretto/strategies/tensor_parallel/product.hpp"
 
 namespace stretto::python {
@@ -74,7 +75,8 @@ void bind_options(py::module_& module) {
       .def(py::init([](Sharding sharding, int shard_group, Precision precision, double clip,
                        std::optional<std::uint64_t> seed, bool offload, int pipeline,
                        PipelineSchedule schedule, int chunks, std::vector<int> stages,
-                       std::uint64_t memory_bytes, Wire wire, int tensor, int expert, int context) {
+                       std::uint64_t memory_bytes, Wire wire, int tensor, int expert, int context,
+                       bool reproducible) {
         return EngineOptions{.sharding = sharding,
                              .shard_group = shard_group,
                              .pipeline = {pipeline, schedule, chunks, std::move(stages)},
@@ -85,6 +87,7 @@ void bind_options(py::module_& module) {
                              .offload = offload,
                              .memory_bytes = memory_bytes,
                              .wire = wire,
+                             .reproducible = reproducible,
                              .planned = detail::PlannedAxes{expert, context}};
       }))
       .def("use_strategy",
@@ -167,6 +170,15 @@ void bind_engine(py::module_& module) {
                               result.skipped, result.loss_scale, result.wait_seconds);
           },
           Released())
+      .def("deal", &EngineAccess::deal, Released())
+      .def("draw_by_microbatch",
+           [](Engine& engine, std::uint64_t seed, const std::function<void()>& forward) {
+             EngineAccess::hooks(engine).draw_by_microbatch(seed, forward);
+           })
+      .def(
+          "is_reproducible",
+          [](Engine& engine) { return EngineAccess::model(engine).context().options.reproducible; })
+      .def_static("binned_squares", &detail::binned_squares, Released())
       .def("finish", &Engine::finish, Released())
       .def("run", &over_microbatches<&Engine::run>, Released())
       .def("evaluate", &over_microbatches<&Engine::evaluate>, Released())

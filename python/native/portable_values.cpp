@@ -1,7 +1,5 @@
 #include "python/native/portable_values.hpp"
 
-#include <algorithm>
-
 #include <torch/csrc/autograd/python_variable.h>
 
 #include "stretto/tensors/tensor_buffer.hpp"
@@ -25,6 +23,16 @@ bool is_dense(const at::Tensor& tensor) {
          !tensor.is_meta();
 }
 
+bool is_container(PyObject* object) {
+  return PyList_CheckExact(object) || PyTuple_CheckExact(object) || PyDict_CheckExact(object);
+}
+
+/// A copy, since another thread may change the original while a tensor is copied.
+py::tuple items_of(py::handle container) {
+  return {PyDict_CheckExact(container.ptr()) ? container.attr("items")()
+                                             : py::reinterpret_borrow<py::object>(container)};
+}
+
 at::Tensor host_copy_of(const at::Tensor& tensor) {
   std::optional<py::gil_scoped_release> released;
   if (tensor.nbytes() >= bytes_to_release_for) released.emplace();
@@ -32,6 +40,22 @@ at::Tensor host_copy_of(const at::Tensor& tensor) {
   return detail::as_tensor(Buffer::allocate(tensor.nbytes()), tensor.scalar_type())
       .view(tensor.sizes())
       .copy_(tensor);
+}
+
+/// How many of its parts would each be pickled.
+std::size_t count_objects(py::handle value, std::size_t depth) {
+  PyObject* const object = value.ptr();
+  if (value.is_none() || PyBool_Check(object) || PyFloat_CheckExact(object) ||
+      PyLong_CheckExact(object) || PyUnicode_CheckExact(object) || THPVariable_Check(object)) {
+    return 0;
+  }
+  if (!is_container(object)) return 1;
+  if (depth == deepest_nesting) return 2;
+  std::size_t count = 0;
+  for (const py::handle item : items_of(value)) {
+    if (count < 2) count += count_objects(item, depth + 1);
+  }
+  return count;
 }
 
 class ValueWriter {
@@ -50,10 +74,8 @@ class ValueWriter {
         is_dense(THPVariable_Unpack(object))) {
       return Portable<at::Tensor>::write(out_, host_copy_of(THPVariable_Unpack(object)));
     }
-    const bool is_container =
-        PyList_CheckExact(object) || PyTuple_CheckExact(object) || PyDict_CheckExact(object);
-    const bool may_enter = open_.size() < deepest_nesting && std::ranges::count(open_, object) == 0;
-    is_container&& may_enter ? write_container(value) : write_other(value);
+    const bool is_plain = is_container(object) && (is_inside_ || !may_share_parts(value));
+    is_plain ? write_container(value) : write_other(value);
   }
 
  private:
@@ -72,16 +94,14 @@ class ValueWriter {
     return text != nullptr;
   }
 
-  // It works on a copy, since another thread may change the original while a tensor is copied.
   void write_container(py::handle value) {
     const bool is_map = PyDict_CheckExact(value.ptr());
-    const py::tuple items(is_map ? value.attr("items")()
-                                 : py::reinterpret_borrow<py::object>(value));
+    const py::tuple items = items_of(value);
     out_.write(is_map                           ? ValueTag::map
                : PyList_CheckExact(value.ptr()) ? ValueTag::list
                                                 : ValueTag::tuple);
     out_.write<std::uint64_t>(items.size());
-    open_.push_back(value.ptr());
+    is_inside_ = true;
     for (const py::handle item : items) {
       if (!is_map) {
         write(item);
@@ -89,7 +109,6 @@ class ValueWriter {
       }
       for (const py::handle half : item) write(half);
     }
-    open_.pop_back();
   }
 
   void write_other(py::handle value) {
@@ -102,10 +121,12 @@ class ValueWriter {
   }
 
   wire::Writer& out_;
-  std::vector<PyObject*> open_;
+  bool is_inside_ = false;
 };
 
 }  // namespace
+
+bool may_share_parts(py::handle value) { return count_objects(value, 0) > 1; }
 
 void write_value(wire::Writer& out, py::handle value) { ValueWriter(out).write(value); }
 

@@ -14,5 +14,8 @@ py::object read_value(detail::ValueTag tag, wire::Reader& in);
 inline py::object read_value(wire::Reader& in) {
   return read_value(in.read<detail::ValueTag>(), in);
 }
+/// Whether it is nested deeply, or holds several objects, as a model and its optimizer. Such a
+/// value is pickled as one, so that what its parts share stays shared.
+bool may_share_parts(py::handle value);
 
 }  // namespace stretto::python

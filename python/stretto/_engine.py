@@ -109,13 +109,15 @@ class Engine:
         """
         shards = self._layout.shards
         deal = Deal(self._model, shards.mesh, microbatches, loss)
+
+        def run_pass(index: int) -> None:
+            with nullcontext() if index == deal.own()[-1] else self.no_sync():
+                self._native.backward(*deal.compute(index))
+
         with shards.running():
             if self._blocks is not None:
                 return self._native.run(deal.count, *self._blocks.schedule(deal))
-            for index in deal.own():
-                with nullcontext() if index == deal.own()[-1] else self.no_sync():
-                    self._native.backward(*deal.compute(index))
-        return None
+            return self._native.deal(deal.count, run_pass)
 
     def evaluate(self, microbatches: Microbatches, loss: LossFunction | None = None) -> float:
         """The mean loss of what `run` takes, in evaluation mode and without gradients."""

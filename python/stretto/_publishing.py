@@ -79,8 +79,14 @@ class Subscriber:
         parts = parts or {}
         if unknown := sorted(set(parts) - set(target)):
             raise UsageError(f"parts has {unknown[0]!r}, and the target does not")
-        targets = [(name, tensor, parts.get(name)) for name, tensor in target.items()]
-        return self._native.pull(targets, at_least, timeout)
+        if empty := [name for name, tensor in target.items() if tensor.is_meta]:
+            raise UsageError(f"{empty[0]!r} is on the meta device, and cannot hold a value")
+        # A tied tensor is published under its first name.
+        firsts: dict[object, tuple[str, Tensor, tuple[int, int] | None]] = {}
+        for name, tensor in target.items():
+            place = tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride()
+            firsts.setdefault(place, (name, tensor, parts.get(name)))
+        return self._native.pull(list(firsts.values()), at_least, timeout)
 
 
 def _tensors_of(model: nn.Module) -> dict[str, Tensor]:

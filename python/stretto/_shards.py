@@ -580,6 +580,10 @@ class Shards:
 
     def _norms(self, tensors: list[tuple[Slot, Tensor]], order: float) -> list[Tensor]:
         pieces = [piece if slot.counts else piece[:0] for slot, piece in tensors]
+        if order == 2 and self._engine.is_reproducible():
+            bins = [self._engine.binned_squares([x]).to(self.ranks.device) for x in pieces]
+            roots = self.ranks.all_reduce(torch.stack(bins)).to(pieces[0].device).sum(1).sqrt()
+            return [root.to(each.dtype) for root, each in zip(roots, pieces, strict=True)]
         nothing = torch.inf if order < 0 else 0.0
         wide = [each.to(torch.promote_types(each.dtype, torch.float)) for each in pieces]
         own = norm_of_each([x if len(x) else x.new_full((1,), nothing) for x in wide], order)

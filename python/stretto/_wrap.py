@@ -1,8 +1,9 @@
 """The one call that hands a model and its optimizer to an engine."""
 
-from collections.abc import Sequence
+import weakref
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -16,7 +17,7 @@ from ._actors.actor import Strategy
 from ._actors.cell import start_strategy
 from ._engine import Engine
 from ._errors import UsageError, choose, whole_number
-from ._hooks import copy_without_additions, is_marked, override
+from ._hooks import copy_without_additions, is_marked, override, uncompiled
 from ._layout import Layout
 from ._mesh import Mesh
 from ._model_parallel import ModelParallel
@@ -42,6 +43,7 @@ def wrap(
     sharding: Literal["ddp", "zero1", "zero2", "fsdp", "auto"] = "fsdp",
     memory: int | None = None,
     wire: Literal["fp32", "bf16", "int8"] = "fp32",
+    reproducible: bool = False,
     units: Units = None,
     precision: Literal["fp32", "bf16", "fp16"] | None = None,
     recompute: bool = False,
@@ -73,6 +75,8 @@ def wrap(
         memory: For "auto", the most bytes that a rank may take. By default, from what is free.
         wire: The type in which gradients travel, and with "int8" gathered weights too. The narrow
             ones change the numbers.
+        reproducible: `Engine.run` gives the same bits on any number of data ranks and in any
+            sharding mode, for the same microbatches, threads and processor.
         units: What fsdp gathers at once, and `recompute` runs again: classes of modules, or the
             least number of parameters. By default, the items of the outermost ModuleLists and
             Sequentials.
@@ -117,6 +121,11 @@ def wrap(
     for name, size in ("tensor", tensor), ("expert", expert), ("context", context):
         if not 1 <= whole_number(size, name) < 1 << 16:
             raise UsageError(f"{name} is {size}, and must be a number of ranks")
+    draws = seed
+    if reproducible and seed is None:
+        draws = _meta.first_ranks_seed(world := world or join())
+        # A pipeline calls only units, and never the model as a whole.
+        seed = None if pipeline is None else draws
     options = _native.Options(
         choose(_native.Sharding, sharding, "sharding"),
         whole_number(shard_group or 0, "shard_group"),
@@ -133,6 +142,7 @@ def wrap(
         tensor,
         expert,
         context,
+        bool(reproducible),
     )
     is_on_meta = _meta.is_on_meta(model)
     if initialise and not is_on_meta:
@@ -176,12 +186,15 @@ def wrap(
     own_dtypes = {name: each.dtype for name, each in given.items()}
     shapes = parallel.whole_shapes(model)
     writes = _meta.add_placeholders(model) if is_on_meta else {}
-    if strategy is not None:
-        options.use_strategy(world._native, start_strategy(strategy))
+    cell = None if strategy is None else start_strategy(strategy)
+    if cell is not None:
+        options.use_strategy(world._native, cell.name)
     if blocks is None:
         native = _native.Engine.of_module(world._native, proxies.of(model), options)
     else:
         native = blocks.build(world._native, options)
+    if cell is not None:
+        weakref.finalize(native, cell.stop).atexit = False
     if is_on_meta:
         from_seed = _meta.first_ranks_seed(world) if seed is None else seed
         _meta.Materialiser(native, model, every_unit, writes, from_seed, shapes).fill(initialise)
@@ -203,11 +216,23 @@ def wrap(
     layout.open(shards, own_dtypes)
     engine = Engine(native, world, model, layout, blocks)
     adapt_model(model, engine, dtype)
+    if reproducible and blocks is None:
+        override(model, "forward", uncompiled(partial(_draw_by_microbatch, native, draws)))
     copy_without_additions(model, attributes)
     for each in optimizers:
         _point_at(each, given, model)
         adopt(each, engine).shard_state()
     return engine
+
+
+def _draw_by_microbatch(
+    native: _native.Engine, seed: int, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    if not torch.is_grad_enabled():
+        return forward(*args, **kwargs)
+    outputs: list[Any] = []
+    native.draw_by_microbatch(seed, lambda: outputs.append(forward(*args, **kwargs)))
+    return outputs.pop()
 
 
 def _point_at(optimizer: Optimizer, given: dict[str, nn.Parameter], model: nn.Module) -> None:

@@ -5,6 +5,7 @@ stretto_library(actors
     coordinator/agent_table.cpp coordinator/coordinator.cpp coordinator/generation.cpp
     coordinator/host_pool.cpp coordinator/independent_ranks.cpp coordinator/job_state.cpp
     coordinator/join_check.cpp coordinator/managed_coordinator.cpp coordinator/retries.cpp
+    coordinator/goodput.cpp coordinator/host_roster.cpp coordinator/resizing.cpp
     coordinator/root_cause.cpp
     diagnosis/loop_watcher.cpp
     diagnosis/stall_analysis.cpp diagnosis/stall_diagnoser.cpp diagnosis/straggler_detector.cpp

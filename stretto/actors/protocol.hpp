@@ -101,6 +101,8 @@ struct JoinReply {
   std::vector<Rank> independent;
   /// For the ranks that have been replaced, the number of the present process on the data path.
   std::map<Rank, Rank> processes;
+  bool is_elastic = false;
+  bool has_goodput = false;
 
   Rank own_process() const {
     const auto found = processes.find(position.rank);
@@ -155,7 +157,35 @@ struct Stopped {
   using Reply = void;
 };
 
+/// Rank 0's checkpointer will save for a resize when it is asked to. The reply says whether it must
+/// save to disk, because a snapshot would not outlast the change of hosts.
+struct AwaitResize {
+  /// It could not save for the last one.
+  bool has_declined = false;
+  using Reply = bool;
+};
+
+/// All ranks have saved this step, and wait to be ended. It is never answered.
+struct ReadyToResize {
+  std::int64_t step = 0;
+  using Reply = void;
+};
+
+/// Rank 0's checkpointer has come as far as this step.
+struct Stepped {
+  std::int64_t step = 0;
+  /// By loading it.
+  bool is_restored = false;
+  /// How long saves have held it up since it last said so.
+  Duration saving{};
+};
+
 // To the coordinator, from the launcher.
+
+/// An elastic job's hostfile has changed to this.
+struct OfferHosts {
+  std::vector<Host> hosts;
+};
 
 /// The process that runs this host's agent (ssh, srun or the agent itself) has ended.
 struct AgentExited {
@@ -233,7 +263,8 @@ struct Evict {};
 
 using ToCoordinator =
     Messages<Beat, Interrupt, RegisterAgent, NotStarted, Exited, Frozen, AskSuccessor, Idle, Join,
-             JobBarrier, Fail, Committed, AwaitStopSignal, Stopped, AgentExited, AgentStderr>;
+             JobBarrier, Fail, Committed, AwaitStopSignal, Stopped, AwaitResize, ReadyToResize,
+             Stepped, OfferHosts, AgentExited, AgentStderr>;
 using ToAddressBook = Messages<Publish, Lookup>;
 using ToAgent = Messages<Start, Stop, Kill, Standby, Evict>;
 using ToRank = Messages<Abort, Succession, Retired, Beat, Evict>;

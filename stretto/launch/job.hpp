@@ -99,11 +99,20 @@ struct Job {
   std::filesystem::path events_file;
   /// Each of these ranks fails and is restarted alone.
   std::set<Rank> independent;
+  /// If not 0, the job is elastic: it has as many ranks as its hosts offer, up to this many.
+  int most_ranks = 0;
+  /// How many times an elastic job may start an agent, each of which has a number of its own.
+  int most_agents = 1 << 20;
+  /// The file that is kept filled with what `stretto status` prints. Empty means none.
+  std::filesystem::path status_file;
 
   /// Every host that may come to run ranks.
   const std::vector<Host>& pool() const { return offered.empty() ? hosts : offered; }
+  bool is_elastic() const { return most_ranks > 0; }
+  bool has_goodput() const { return is_elastic() || !status_file.empty(); }
   bool is_local() const {
-    return std::ranges::count(pool(), Access::direct, &Host::access) == std::ssize(pool());
+    return !is_elastic() &&
+           std::ranges::count(pool(), Access::direct, &Host::access) == std::ssize(pool());
   }
 };
 

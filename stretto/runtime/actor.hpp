@@ -79,20 +79,32 @@ std::span<const Handler> handlers_of(Messages<Ms...> /*list*/) {
 }
 
 /// A rank owns its actors. So a handle that would keep the rank alive, as a World does, reaches an
-/// actor as one that does not.
-template <class T>
-decltype(auto) for_actor(T&& argument) {
-  if constexpr (requires { unowned(argument); }) {
-    return unowned(argument);
-  } else {
-    return std::forward<T>(argument);
+/// actor as one that does not. That is kept for as long as the actor, which may refer to it.
+struct ActorArguments {
+  template <class T>
+  T&& pass(T&& argument) {
+    using Plain = std::remove_cvref_t<T>;
+    if constexpr (requires {
+                    { unowned(argument) } -> std::same_as<Plain>;
+                  }) {
+      const auto handle = std::make_shared<Plain>(unowned(argument));
+      kept.push_back(handle);
+      return static_cast<T&&>(*handle);
+    } else {
+      return std::forward<T>(argument);
+    }
   }
-}
+  void hand_to(Actor& actor);
+
+  std::vector<std::shared_ptr<void>> kept;
+};
 
 template <class A, class... Args>
 ActorInstance instance(Args&&... arguments) {
-  return {std::make_unique<A>(for_actor(std::forward<Args>(arguments))...),
-          handlers_of<A>(typename A::Accepts{})};
+  ActorArguments passed;
+  auto actor = std::make_unique<A>(passed.pass(std::forward<Args>(arguments))...);
+  passed.hand_to(*actor);
+  return {std::move(actor), handlers_of<A>(typename A::Accepts{})};
 }
 
 }  // namespace detail::inline runtime
@@ -155,6 +167,7 @@ class Actor {
 
  private:
   friend class detail::ActorCell;
+  friend struct detail::ActorArguments;
 
   detail::ActorCell& cell() const;
   detail::Scope& scope() const;
@@ -163,6 +176,9 @@ class Actor {
   std::shared_ptr<detail::Port> port(const Address& address) const;
 
   detail::ActorCell* cell_ = nullptr;
+  std::vector<std::shared_ptr<void>> arguments_;
 };
+
+inline void detail::ActorArguments::hand_to(Actor& actor) { actor.arguments_ = std::move(kept); }
 
 }  // namespace stretto

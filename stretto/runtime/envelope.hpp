@@ -20,7 +20,8 @@ std::uint64_t hash_type(const std::type_info& type);
 std::uint64_t hash_method(std::string_view method);
 
 template <class M>
-concept Named = requires { std::string_view(M::method); };
+concept Named =
+    requires { std::string_view(M::method); } && !std::is_member_pointer_v<decltype(&M::method)>;
 
 template <class M>
 std::uint64_t type_id() {

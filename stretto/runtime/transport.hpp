@@ -21,8 +21,8 @@ class Transport {
     virtual void receive(Rank from, Packet packet) = 0;
     /// Once for each process, after the last packet from it. A transport may never notice a loss.
     virtual void lose(Rank peer, const std::string& reason) = 0;
-    /// Another process has taken the place of a lost peer.
-    virtual void regain(Rank /*peer*/) {}
+    /// As lose(), but what is posted from now on goes to a process that takes its place.
+    virtual void replace(Rank peer, const std::string& reason) { lose(peer, reason); }
   };
 
   virtual ~Transport() = default;

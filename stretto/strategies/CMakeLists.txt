@@ -13,12 +13,12 @@ stretto_library(strategies TORCH
     mesh/data_groups.cpp
     model/module_scan.cpp model/parameter_table.cpp
     optim/optimizer_step.cpp optim/optimizers.cpp optim/owners.cpp optim/torch_updater.cpp
-    optim/trial.cpp
+    optim/exact_sum.cpp optim/trial.cpp
     ordering/backward_order.cpp ordering/ops.cpp ordering/sharded_model.cpp ordering/uneven_join.cpp
     pipeline/block_sequence.cpp pipeline/p2p_channel.cpp pipeline/pipeline.cpp
     pipeline/stage_actor.cpp
     sharding/auto_sharding.cpp sharding/connect.cpp sharding/engine_context.cpp
-    sharding/exchange.cpp sharding/strategy_exchange.cpp
+    sharding/direct_reductions.cpp sharding/exchange.cpp sharding/strategy_exchange.cpp
     sharding/gather_cache.cpp sharding/gradients.cpp sharding/narrow_wire.cpp
     sharding/parameter_index.cpp
     sharding/replicated_parameters.cpp sharding/settled_gradients.cpp sharding/shard_server.cpp

@@ -69,6 +69,9 @@ struct EngineOptions {
   std::map<std::string, std::string> plan;
   /// An actor of this rank that exchanges the gradients and weights. See strategy.hpp.
   ActorRef<StrategyMessages> strategy;
+  /// The same bits on any number of data ranks and in any sharding mode, for the same microbatches,
+  /// threads and processor. It implies a `seed`. See docs/parallelism.md.
+  bool reproducible = false;
   /// Only the Python package sets it.
   std::optional<detail::PlannedAxes> planned;
 };

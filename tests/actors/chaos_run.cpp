@@ -66,7 +66,8 @@ class Trial final : public Console {
       if (dice_.roll(0, 40) == 0) hosts_.back().regions->free = 0;
     }
     coordinator_ = system_.spawn<ManagedCoordinator>(
-        coordinator_name, job_, std::ref<Console>(*this), done_, [this](int host) {
+        coordinator_name, job_, std::ref<Console>(*this), done_,
+        [this](int host, const Host& /*where*/) {
           later(dice_.up_to(20ms), [=, this] { hosts_[host].start_agent(script_.beat_interval); });
         });
   }

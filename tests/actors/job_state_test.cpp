@@ -88,5 +88,43 @@ TEST_F(JobStateTest, ATransitionThatIsNotInTheTableAborts) {
   EXPECT_DEATH(state.enter(JobPhase::finished), "only as its table allows");
 }
 
+TEST(HostRoster, PausesGrowUntilAHostHasServedForLong) {
+  using namespace std::chrono_literals;
+  HostRoster roster = HostRoster::of({.hosts = {{"a"}}, .most_ranks = 2});
+  HostRoster::Entry& entry = roster.entries.at(0);
+  std::vector<Duration> pauses;
+  const auto fail_after = [&](Duration service) {
+    entry.agent = 0;
+    entry.is_usable = true;
+    const Duration now = entry.time + service;
+    roster.lose(0, now);
+    pauses.push_back(entry.time - now);
+  };
+  for (int failure = 0; failure < 40; ++failure) fail_after(1s);
+  fail_after(1h);
+  EXPECT_EQ(std::vector(pauses.begin(), pauses.begin() + 3), (std::vector<Duration>{2s, 4s, 8s}));
+  EXPECT_EQ(std::vector(pauses.end() - 2, pauses.end()), (std::vector<Duration>{10min, 2s}));
+}
+
+TEST(HostRoster, ASnapshotOutlastsTheLossOfAnyHostsButNeighbours) {
+  EXPECT_TRUE(outlasts({0, 1, 2, 3}, {1, 3}));
+  EXPECT_FALSE(outlasts({0, 1, 2, 3}, {1, 2}));
+  EXPECT_TRUE(outlasts({0}, {1, 0}));
+  EXPECT_FALSE(outlasts({0}, {1}));
+}
+
+TEST(Goodput, StepsThatAreTakenAgainCountAsLost) {
+  using namespace std::chrono_literals;
+  Goodput goodput;
+  goodput.restored(0, 5s);
+  goodput.stepped(40, 2s, 47s);
+  goodput.interrupted(/*is_planned=*/false, 50s);
+  goodput.restored(30, 56s);
+  goodput.stepped(73, 0s, 99s);
+  EXPECT_EQ(goodput.describe(100s),
+            "goodput 73.0% of 100 s; starting 5.0%, saving 2.0%, lost work 13.0%, restarting 6.0%, "
+            "since step 73 1.0%");
+}
+
 }  // namespace
 }  // namespace stretto::detail

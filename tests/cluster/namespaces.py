@@ -171,6 +171,9 @@ class Cluster:
         """From now on its packets vanish, and it is not told."""
         self.switch.shell(f"ip link set to-{host.name} nomaster")
 
+    def mend(self, host):
+        self.switch.shell(f"ip link set to-{host.name} master switch")
+
     def processes(self):
         return {host.name: left for host in self.hosts if (left := host.processes())}
 

@@ -3,9 +3,12 @@
 import json
 import os
 import signal
+import subprocess
+from dataclasses import replace
 
 import pytest
 from namespaces import BLACK_HOLE, PATIENCE, eventually
+from resume_support import Run
 
 
 @pytest.fixture
@@ -74,3 +77,23 @@ def test_a_signal_to_every_process_of_the_launchers_host_spares_ssh(cluster, cou
     for process, _ in sorted(cluster.hosts[0].processes().items(), reverse=True):
         os.kill(process, signal.SIGTERM)
     assert finish(job)[::2] == (143, "stretto: saved on SIGTERM\n")
+
+
+def test_an_elastic_run_takes_a_host_back_and_keeps_its_bits(cluster, stretto, setting, tmp_path):
+    a, b, _ = cluster
+    endless = replace(setting, steps=10**6, val_data=None, eval_every=None)
+    job, alone = (Run(stretto, endless, tmp_path / name) for name in ("elastic", "alone"))
+    flags = ["--hosts", "a,b,c", "--max-ranks", 3, "--heartbeat-timeout", 3, "--start-timeout", 4]
+    launcher = a.start(*job.words("--reproducible", *flags), stdout=subprocess.DEVNULL)
+    metrics = job.folder / "metrics.jsonl"
+    eventually(lambda: metrics.exists() and metrics.read_text().count("\n") > 20)
+    cluster.cut(b)
+    eventually(lambda: job.events("restore"))
+    cluster.mend(b)
+    eventually(lambda: len(job.events("restore")) == 2)
+    os.kill(min(pid for pid, name in a.processes().items() if name == "stretto"), signal.SIGTERM)
+    assert "b answers again" in launcher.communicate(timeout=PATIENCE)[1]
+    assert [each["hosts"] for each in job.events("restart")] == [["a", "c"]]
+    assert [each["hosts"] for each in job.events("resize")] == [["a", "c", "b"]]
+    alone.train("--reproducible", "--stop-at", job.numbers()[-1]["step"])
+    assert job.numbers() == alone.numbers()

@@ -63,6 +63,16 @@ TEST(GpuParity, StrategiesAndTheirCollectives) {
   });
 }
 
+TEST(GpuParity, ReproducibleSums) {
+  on_gpu_ranks(4, [](World& world) {
+    for (const EngineOptions& options :
+         {EngineOptions{.sharding = Sharding::ddp, .clip = 0.5, .reproducible = true},
+          {.shard_group = 2, .offload = true, .reproducible = true}}) {
+      expect_one_process_numbers(world, {}, options);
+    }
+  });
+}
+
 TEST(GpuParity, MuonAndAProgramThatUsesItsWeightsAndGradients) {
   on_gpu_ranks(2, [](World& world) {
     for (const EngineOptions& options :

@@ -13,7 +13,8 @@ import itertools
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Coroutine
+from collections import defaultdict
+from collections.abc import Callable, Coroutine, Iterator
 from concurrent import futures
 from typing import Any, TypeVar
 
@@ -21,7 +22,7 @@ import torch
 
 from _stretto import _native
 
-from .._errors import UsageError
+from .._errors import Error, UsageError
 from .._world import World, after_leaving, join
 from .actor import Actor, FlatExchange, FlatMember, Strategy, current_sender
 from .futures import describe
@@ -31,6 +32,7 @@ T = TypeVar("T")
 _EXCHANGES = ("reduce_gradient", "gather_weights", "after_update")
 _HOOKS = ("on_start", "on_stop", "on_failure", "on_peer_lost")
 _cells: dict[str, "Cell"] = {}
+_numbers: defaultdict[str, Iterator[int]] = defaultdict(lambda: itertools.count(1))
 
 
 def spawn(
@@ -56,13 +58,30 @@ def spawn(
     return Cell(name, actor, parent).ref
 
 
-def start_strategy(strategy: Strategy) -> str:
-    """Returns its name, which is that of its class unless an actor has that."""
+def start_strategy(strategy: Strategy) -> "Cell":
+    """Its name is that of its class, with a number from the second on."""
     if not isinstance(strategy, Strategy) or strategy._stretto_cell is not None:
         raise UsageError("strategy takes an instance of stretto.Strategy that no engine has yet")
     kind = type(strategy).__name__
-    names = itertools.chain([kind], (f"{kind} {number}" for number in itertools.count(2)))
-    return Cell(next(name for name in names if name not in _cells), strategy, None).name
+    for own in set(dir(type(strategy))) - set(dir(Strategy)):
+        for near in difflib.get_close_matches(own, _EXCHANGES, n=1, cutoff=0.9):
+            if not own.startswith("_") and getattr(type(strategy), near) is getattr(Strategy, near):
+                raise UsageError(f"{kind} has a method {own!r}: did you mean {near!r}?")
+    # The name pairs it with its peers, so it must not depend on when an earlier one was collected.
+    names = (kind if number == 1 else f"{kind} {number}" for number in _numbers[kind])
+    return Cell(next(name for name in names if name not in _cells), strategy, None)
+
+
+class _Weights(dict[str, torch.Tensor]):
+    """The tensors are the engine's own, so an assignment copies."""
+
+    def __setitem__(self, name: str, value: torch.Tensor) -> None:
+        self[name].copy_(value)
+
+
+def _cause(actor: str, error: BaseException) -> bytes:
+    text = f"actor {actor!r} failed: {traceback.format_exception_only(error)[-1].strip()}"
+    return text.encode(errors="replace")
 
 
 async def _outcome(value: Any) -> Any:
@@ -202,8 +221,12 @@ class Cell:
     async def _await_handler(self, delivered: _native.Delivered, value: Any) -> None:
         try:
             delivered.finish(await value, None)
-        except asyncio.CancelledError:
-            raise
+        except asyncio.CancelledError as error:
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise
+            failure = Error("its handler awaited something that had been cancelled")
+            failure.__cause__ = error
+            self._on_raised(delivered, failure)
         except BaseException as error:
             self._on_raised(delivered, error)
 
@@ -211,12 +234,14 @@ class Cell:
         kind, values = delivered.kind, delivered.read()
         if kind == "message":
             sender, method, arguments, keywords = values
+            if keywords is None:
+                arguments, keywords = arguments
             current_sender.set(sender)
             return self._handler(actor, method)(*arguments, **keywords)
         if kind == "peer_lost":
             return actor.on_peer_lost(values[0], values[1].decode(errors="replace"))
         if kind == "after_update":
-            return getattr(actor, kind)(*values)
+            return getattr(actor, kind)(values[0], _Weights(values[1]))
         step, name, members, whole, shard, offset, ranks, built_in = values
         parameters = [FlatMember(*each) for each in members]
         exchange = FlatExchange(
@@ -241,8 +266,11 @@ class Cell:
         return f"actor {self.name!r} on rank {self._world.rank()}"
 
     def _on_raised(self, delivered: _native.Delivered, error: BaseException) -> None:
-        text, pickled = describe(error, self._place())
-        delivered.finish(pickled, text)
+        if delivered.kind in _EXCHANGES:
+            delivered.finish(None, _cause(self.name, error))
+        else:
+            text, pickled = describe(error, self._place())
+            delivered.finish(pickled, text)
         if not delivered.is_request:
             self._fail(error)
 
@@ -315,8 +343,7 @@ class Cell:
         if parent is None:
             text = "".join(traceback.format_exception(error))
             print(f"In actor {origin!r}: {text}", end="", file=sys.stderr, flush=True)
-            cause = f"actor {origin!r} failed: {traceback.format_exception_only(error)[-1].strip()}"
-            return _native.fail_actors(self._world, cause.encode(errors="replace"))
+            return _native.fail_actors(self._world, _cause(origin, error))
         judged: futures.Future[None] = futures.Future()
         self.awaits_successor = True
         if parent._call_soon(lambda: parent._judge(self.name, error, origin, judged)):

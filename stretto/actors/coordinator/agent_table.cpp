@@ -32,6 +32,11 @@ AgentTable::AgentTable(const std::vector<Host>& hosts) : facts_(hosts.size()) {
   for (const Host& host : hosts) agents_.push_back({host.name});
 }
 
+void AgentTable::add(const std::string& name) {
+  agents_.push_back({name});
+  facts_.emplace_back();
+}
+
 bool AgentTable::mark_starting(int host) {
   if (agents_.at(host).state != State::spare) return false;
   agents_[host].state = State::starting;

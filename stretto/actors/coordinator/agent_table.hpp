@@ -16,6 +16,7 @@ class AgentTable {
   explicit AgentTable(const std::vector<Host>& hosts);
 
   int size() const { return static_cast<int>(agents_.size()); }
+  void add(const std::string& name);
   /// False if that agent has been started before.
   bool mark_starting(int host);
   void register_agent(int host, HostFacts facts);

@@ -33,7 +33,7 @@ struct IndependentRank {
 struct Generation {
   RankMap rank_map;
   RootCause root_cause;
-  /// How many generations before this one have failed after they had started.
+  /// How many generations before this one have failed or been resized after they had started.
   int restarts = 0;
   /// The network interface of each host. Empty until the agents are told to start the ranks.
   std::vector<std::string> interfaces;
@@ -57,6 +57,9 @@ struct Generation {
   /// The ranks that have said that the job stops on purpose, and what the first of them said.
   std::set<Rank> stopped_ranks;
   JobResult stop_result;
+  /// The hosts that its ranks have been asked to make way for, and the step that they have saved.
+  std::optional<HostAssignment> resize;
+  std::optional<std::int64_t> resized_after;
 
   /// Returns what each host's agent is to start. `facts` are by agent. Throws UsageError.
   std::vector<control::Start> start(const Job& job, const std::vector<HostFacts>& facts);

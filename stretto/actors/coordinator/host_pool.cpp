@@ -10,7 +10,8 @@ namespace stretto::detail::inline actors {
 
 HostPool::HostPool(const Job& job)
     : pool_(job.pool()),
-      wanted_(count_ranks(job.hosts)),
+      wanted_(job.is_elastic() ? job.most_ranks - (job.most_ranks % job.rank_multiple)
+                               : count_ranks(job.hosts)),
       least_(job.min_ranks > 0 ? job.min_ranks : wanted_),
       multiple_(job.rank_multiple) {
   for (int agent = 0; agent < std::ssize(pool_); ++agent) {
@@ -20,6 +21,17 @@ HostPool::HostPool(const Job& job)
       spares_.push_back(agent);
     }
   }
+}
+
+int HostPool::add(Host host) {
+  pool_.push_back(std::move(host));
+  return static_cast<int>(pool_.size()) - 1;
+}
+
+void HostPool::include(int agent, Host host) {
+  pool_.at(agent) = std::move(host);
+  if (std::ranges::count(places_, agent, &Place::agent) + std::ranges::count(spares_, agent) == 0)
+    spares_.push_back(agent);
 }
 
 void HostPool::lose(int agent) {
@@ -63,11 +75,14 @@ std::optional<HostAssignment> HostPool::assignment() const {
   return assignment;
 }
 
+int HostPool::needed() const {
+  return std::min(wanted_, (least_ + multiple_ - 1) / multiple_ * multiple_);
+}
+
 std::string HostPool::shortage() const {
   const int free = slots();
-  const int needed = std::min(wanted_, (least_ + multiple_ - 1) / multiple_ * multiple_);
   return fmt::format("{} slot{} left, and the job needs {}; see --min-ranks", free,
-                     free == 1 ? " is" : "s are", needed);
+                     free == 1 ? " is" : "s are", needed());
 }
 
 }  // namespace stretto::detail::inline actors

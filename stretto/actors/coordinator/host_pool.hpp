@@ -16,10 +16,18 @@ class HostPool {
   HostPool() = default;
   explicit HostPool(const Job& job);
 
-  /// Takes a host out for good. `agent` is its place in the job's pool.
+  /// `agent` is a host's place in the pool, which a host that is taken back gets anew.
+  const Host& host(int agent) const { return pool_.at(agent); }
+  /// Returns its place. It gets no ranks until it is included.
+  int add(Host host);
+  /// Makes it a spare unless it is in use, and gives it these slots.
+  void include(int agent, Host host);
+  /// Takes a host out.
   void lose(int agent);
   /// Nothing if too few slots are left.
   std::optional<HostAssignment> assignment() const;
+  /// The fewest slots that the job can run on.
+  int needed() const;
   /// Why there is no assignment.
   std::string shortage() const;
 

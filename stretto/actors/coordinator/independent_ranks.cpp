@@ -41,11 +41,7 @@ Future<> ManagedCoordinator::handle(JobBarrier barrier) {
   Future<> passed = Coordinator::handle(barrier);
   const Generation& all = generation();
   const auto is_waiting = [&](Rank rank) { return all.at_barrier.contains(rank); };
-  const auto is_done = [&](Rank rank) {
-    return is_waiting(rank) || all.independent.contains(rank);
-  };
-  if (all.independent.empty() || all.stopped_ranks.empty() ||
-      !std::ranges::all_of(std::views::iota(0, rank_map().size()), is_done)) {
+  if (all.independent.empty() || all.stopped_ranks.empty() || !are_only_independent_ranks_busy()) {
     return passed;
   }
   for (const auto& [rank, own] : all.independent) {
@@ -56,6 +52,12 @@ Future<> ManagedCoordinator::handle(JobBarrier barrier) {
   }
   open_barrier();
   return passed;
+}
+
+bool ManagedCoordinator::are_only_independent_ranks_busy() {
+  return std::ranges::all_of(std::views::iota(0, rank_map().size()), [this](Rank rank) {
+    return generation().at_barrier.contains(rank) || generation().independent.contains(rank);
+  });
 }
 
 Future<> ManagedCoordinator::end_alone(Rank rank, std::string what, Duration grace) {
@@ -80,13 +82,22 @@ bool ManagedCoordinator::replace_after(const Exited& event) {
   const std::string what =
       own->failure.value_or(describe(event.exit) + (is_orderly ? " without leaving the job" : ""));
   if (generation().barriers_passed >= barriers_to_the_end) {
+    if (own->is_at_fault) {
+      generation().blame(rank, what);
+      return true;
+    }
+    const std::string report = fmt::format("{} {}", rank_map().describe(rank), what);
+    printer_.send(Printer::Notice{report + ", as the job was ending", failure_event({1, report})});
     dismiss(rank, what);
     open_barrier();
     return true;
   }
 
-  // A kill comes from outside, and says nothing about the program.
-  const bool is_killed = event.exit.signal == SIGKILL || event.exit.signal == SIGTERM;
+  // A kill comes from outside, and says nothing about the program. But the job must not wait for
+  // ever for one that is always killed, as for lack of memory.
+  const bool is_awaited = !generation().joined.contains(rank) || are_only_independent_ranks_busy();
+  const bool is_killed =
+      (event.exit.signal == SIGKILL || event.exit.signal == SIGTERM) && !is_awaited;
   const Duration clock = now().time_since_epoch();
   if (clock - std::exchange(own->started_at, clock) >= proof_of_health) own->quick_failures = 0;
   const int limit = std::max(job_.max_restarts, least_quick_restarts);
@@ -107,6 +118,17 @@ bool ManagedCoordinator::replace_after(const Exited& event) {
 std::optional<RankAssignment> ManagedCoordinator::handle(AskSuccessor question) {
   IndependentRank* own = is_from_busy_agent() ? fails_alone(question.rank) : nullptr;
   if (!own || !std::exchange(own->awaits_start, false) || own->is_dismissed) return std::nullopt;
+  const Rank rank = question.rank;
+  join_deadlines_[rank] = after(job_.stall_timeout, [this, rank, node = own->assignment.node] {
+    if (rank_map().rank_at(node) != rank || generation().joined.contains(rank) ||
+        !fails_alone(rank))
+      return;
+    fails_alone(rank)->is_at_fault = true;
+    supervise(end_alone(rank,
+                        fmt::format("has not joined in {:g} s; see --stall-timeout",
+                                    to_seconds(job_.stall_timeout)),
+                        {}));
+  });
   return own->assignment;
 }
 

@@ -31,10 +31,12 @@ Generation new_generation(const Job& job, HostAssignment hosts, Rank first_node,
 JobState JobState::initial(const Job& job) {
   JobState state{.agents = AgentTable(job.pool()),
                  .host_pool = HostPool(job),
+                 .roster = HostRoster::of(job),
                  .retries = Retries(job.max_restarts),
                  .liveness = LivenessTracker(beat_interval(job.heartbeat_timeout))};
-  state.generation = new_generation(job, state.host_pool.assignment().value(),
-                                    RankMap::node_of_agent(state.agents.size()), 0);
+  state.generation = new_generation(
+      job, state.host_pool.assignment().value(),
+      RankMap::node_of_agent(job.is_elastic() ? job.most_agents : state.agents.size()), 0);
   return state;
 }
 
@@ -81,6 +83,13 @@ Conclusion JobState::conclude(const Job& job) const {
     return {.result = *planned, .is_stop = has_run};
   }
   const JobResult cause = generation.root_cause.result();
+  if (cause.status == 0 && generation.resized_after) {
+    if (interruption) return {.result = *interruption, .is_stop = true};
+    const bool is_whole = agents.are_registered(generation.resize.value().agents);
+    if (auto hosts = is_whole ? generation.resize : host_pool.assignment())
+      return {.restart_on = std::move(hosts)};
+    return {.result = {1, "a host was lost during a resize; " + host_pool.shortage()}};
+  }
   if (cause.status == 0) return {.result = cause};
 
   Conclusion end{.result = cause, .is_stop = has_run && interruption};
@@ -101,7 +110,7 @@ Conclusion JobState::conclude(const Job& job) const {
 void JobState::restart(const Job& job, const JobResult& failure, HostAssignment hosts) {
   enter(starting);
   const bool counts = generation.has_started();
-  if (counts) retries.spend(failure);
+  if (counts && failure.status != 0) retries.spend(failure);
   generation = new_generation(job, std::move(hosts), generation.rank_map.nodes(),
                               generation.restarts + (counts ? 1 : 0));
 }

@@ -10,7 +10,8 @@
 //   running     diagnosing  a rank stalls or falls silent         collects the flight records
 //   diagnosing  running     the records are in                    rewords the root cause
 //   running     stopping    the root cause is settled, a signal   ends the ranks that are left
-//   diagnosing  stopping      ends the job, or no rank is left
+//   diagnosing  stopping      ends the job, the ranks are ready
+//                             to resize, or no rank is left
 //   stopping    starting    no rank is left, and it may retry     begins the next generation
 //   stopping    finished    no rank is left, and it may not       prints the report
 #pragma once
@@ -20,7 +21,9 @@
 
 #include "stretto/actors/coordinator/agent_table.hpp"
 #include "stretto/actors/coordinator/generation.hpp"
+#include "stretto/actors/coordinator/goodput.hpp"
 #include "stretto/actors/coordinator/host_pool.hpp"
+#include "stretto/actors/coordinator/host_roster.hpp"
 #include "stretto/actors/coordinator/retries.hpp"
 #include "stretto/actors/heartbeat.hpp"
 #include "stretto/runtime/support/wire_fields.hpp"
@@ -33,7 +36,7 @@ enum class SignalResponse : std::uint8_t { ignore, ask_ranks_to_save, stop_with_
 
 /// What follows a generation.
 struct Conclusion {
-  /// That of the job, or the failure that a restart mends.
+  /// That of the job, or the failure that a restart mends. For a resize, it is none.
   JobResult result;
   /// The hosts of the next generation, if there is one.
   std::optional<HostAssignment> restart_on;
@@ -47,6 +50,8 @@ struct JobState {
   Generation generation;
   AgentTable agents;
   HostPool host_pool;
+  HostRoster roster;
+  Goodput goodput;
   Retries retries;
   LivenessTracker liveness;
   /// Agents that have started this generation's ranks, and are neither idle nor lost.

@@ -3,6 +3,7 @@
 #include <csignal>
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 namespace stretto::detail::inline actors {
 using namespace control;
@@ -26,12 +27,12 @@ bool ManagedCoordinator::is_from_busy_agent() const {
 // Starting a generation.
 
 void ManagedCoordinator::start_ranks() {
+  if (!began_) {
+    began_ = now();
+    if (job_.has_goodput()) look_around();
+  }
   try {
-    for (const int number : rank_map().agents()) {
-      if (!state_.agents.mark_starting(number)) continue;
-      state_.liveness.expect(RankMap::node_of_agent(number), job_.launch_options.start_timeout);
-      if (start_agent_) start_agent_(number);
-    }
+    for (const int number : rank_map().agents()) start_agent(number);
   } catch (const Error& error) {
     state_.begin_stopping();
     // If nothing has been launched yet, the fault is the caller's to report.
@@ -41,10 +42,17 @@ void ManagedCoordinator::start_ranks() {
   start_if_agents_are_ready();
 }
 
+void ManagedCoordinator::start_agent(int number) {
+  if (!state_.agents.mark_starting(number)) return;
+  state_.liveness.expect(RankMap::node_of_agent(number), job_.launch_options.start_timeout);
+  if (start_agent_) start_agent_(number, state_.host_pool.host(number));
+}
+
 void ManagedCoordinator::handle(RegisterAgent registration) {
   const int number = agent_at(sender()).value();
   if (state_.agents.is_lost(number)) return evict(sender());
   state_.agents.register_agent(number, std::move(registration.host));
+  follow_hosts();
   start_if_agents_are_ready();
 }
 
@@ -79,18 +87,53 @@ JoinReply ManagedCoordinator::join_reply(Rank rank) {
           .single_host = rank_map().hosts() == 1,
           .interface = generation().interfaces.at(rank_map().host_of(rank)),
           .restarts = generation().restarts + (independent ? independent->restarts : 0),
-          .may_restart = job_.max_restarts > 0 || independent != nullptr,
+          .may_restart = job_.max_restarts > 0 || job_.is_elastic() || independent != nullptr,
           .snapshot_every = job_.snapshot_every,
           .has_faults = !job_.faults.empty(),
           .independent = {job_.independent.begin(), job_.independent.end()},
-          .processes = rank_map().processes()};
+          .processes = rank_map().processes(),
+          .is_elastic = job_.is_elastic(),
+          .has_goodput = job_.has_goodput()};
+}
+
+// How the job is doing.
+
+void ManagedCoordinator::handle(Stepped progress) {
+  if (!rank_map().rank_at(sender()) || state_.phase == JobPhase::finished) return;
+  progress.is_restored ? state_.goodput.restored(progress.step, uptime())
+                       : state_.goodput.stepped(progress.step, progress.saving, uptime());
+}
+
+void ManagedCoordinator::look_around() {
+  if (state_.phase == JobPhase::finished) return;
+  follow_hosts();
+  if (state_.has_run) console_.show_status(describe_status());
+  next_look_ = after(500ms, [this] { look_around(); });
+}
+
+std::string ManagedCoordinator::describe_status() const {
+  std::vector<std::string> hosts;
+  for (const Host& host : rank_map().host_list()) {
+    hosts.push_back(fmt::format("{}:{}", host.name, host.ranks));
+  }
+  std::string text = fmt::format("ranks: {} on {}\nrestarts: {}\n", rank_map().size(),
+                                 fmt::join(hosts, ", "), state_.generation.restarts);
+  for (const HostRoster::Entry& each : state_.roster.entries) {
+    if (each.is_offered && !each.is_usable)
+      text += fmt::format("waiting for: {}\n", each.host.name);
+  }
+  if (!last_failure_.empty()) text += fmt::format("last failure: {}\n", last_failure_);
+  if (state_.goodput.has_begun) {
+    text += fmt::format("step: {}\n{}\n", state_.goodput.step, state_.goodput.describe(uptime()));
+  }
+  return text;
 }
 
 // What agents and the launcher say.
 
 void ManagedCoordinator::handle(NotStarted failure) {
   if (!is_from_busy_agent()) return;
-  const Host& host = job_.pool()[agent_at(sender()).value()];
+  const Host& host = state_.host_pool.host(agent_at(sender()).value());
   if (host.access != Access::direct) failure.why = fmt::format("on {}: {}", host.name, failure.why);
   root_cause().blame(std::move(failure.why), failure.usage ? 2 : 1);
   review();
@@ -156,10 +199,19 @@ void ManagedCoordinator::lose_agent(int number, const std::string& what) {
   if (state_.agents.is_registered(number)) evict(RankMap::node_of_agent(number));
   state_.agents.lose(number);
   state_.host_pool.lose(number);
+  const HostRoster::Entry* const entry = state_.roster.find(number);
+  const bool is_news = entry && (entry->is_usable || entry->failures == 0);
+  state_.roster.lose(number, uptime());
+  state_.roster.fill(state_.host_pool);
   const bool was_busy = state_.busy_agents.erase(number) != 0;
   const bool is_awaited =
       !generation().has_started() && std::ranges::count(rank_map().agents(), number) != 0;
-  if (!was_busy && !is_awaited) return;
+  if (!was_busy && !is_awaited) {
+    if (is_news)
+      printer_.send(
+          Printer::Notice{state_.agents.report(number, what) + "; it will be tried again"});
+    return;
+  }
 
   root_cause().blame(state_.agents.report(number, what));
   for (Rank rank = 0; was_busy && rank < rank_map().size(); ++rank) {
@@ -210,17 +262,32 @@ void ManagedCoordinator::restart_or_finish() {
   if (state_.phase == JobPhase::finished) return;
   state_.begin_stopping();
   Conclusion end = state_.conclude(job_);
-  if (end.failure) console_.record(failure_event(*end.failure));
+  if (end.failure) {
+    console_.record(failure_event(*end.failure));
+    last_failure_ = end.failure->report;
+  }
   if (!end.restart_on) {
     if (end.is_stop) console_.record(stop_event(end.result));
+    if (state_.has_run) console_.show_status(describe_status());
+    if (state_.goodput.has_begun) printer_.send(Printer::Notice{state_.goodput.describe(uptime())});
     return supervise(finish(end.result));
   }
+
+  const bool is_resize = end.result.status == 0;
+  const std::int64_t step = generation().resized_after.value_or(0);
+  state_.goodput.interrupted(is_resize, uptime());
   state_.restart(job_, end.result, std::move(*end.restart_on));
+  resize_waits_.reset();
+  declined_.reset();
+  const std::vector<Host>& hosts = rank_map().host_list();
+  console_.record(is_resize ? resize_event(step, hosts)
+                            : restart_event(generation().restarts, hosts));
+  const std::string how = is_resize ? fmt::format("resizing after step {}; going on", step)
+                                    : end.result.report + "; restarting";
   const int ranks = rank_map().size();
-  console_.record(restart_event(generation().restarts, rank_map().host_list()));
-  printer_.request(Printer::Report{fmt::format("{}; restarting on {} rank{}", end.result.report,
-                                               ranks, ranks == 1 ? "" : "s")},
-                   while_job_lasts);
+  printer_.request(
+      Printer::Report{fmt::format("{} on {} rank{}", how, ranks, ranks == 1 ? "" : "s")},
+      while_job_lasts);
   begin_generation();
 }
 

@@ -171,6 +171,14 @@ Future<> Membership::retire_coordinator() {
 
 void Membership::committed(std::int64_t step) { coordinator_.send(Committed{step}); }
 
+Future<bool> Membership::await_resize(bool has_declined) {
+  return coordinator_.request(AwaitResize{has_declined}, while_job_lasts);
+}
+
+Future<> Membership::ready_to_resize(std::int64_t step) {
+  return unless_failed(aborted(), coordinator_.request(ReadyToResize{step}, while_job_lasts));
+}
+
 Future<int> Membership::await_stop_signal() {
   return coordinator_.request(AwaitStopSignal{}, while_job_lasts);
 }

@@ -46,6 +46,10 @@ class Membership final : public Directory {
   Future<> retire_coordinator();
 
   void committed(std::int64_t step);
+  void stepped(const control::Stepped& progress) { coordinator_.send(progress); }
+  Future<bool> await_resize(bool has_declined);
+  /// It never succeeds, and fails as aborted() does.
+  Future<> ready_to_resize(std::int64_t step);
   /// Gives the signal that asks the job to stop, if one ever does.
   Future<int> await_stop_signal();
   /// Ready once the coordinator knows.

@@ -86,8 +86,8 @@ struct LoopThread {
   std::unique_ptr<Fabric> with_layers(std::unique_ptr<Fabric> top, const control::JoinReply& job) {
     bare_fabric = top.get();
     if (!job.independent.empty()) {
-      auto own =
-          std::make_unique<ReplaceablePeers>(std::move(top), job.position.size, job.processes);
+      auto own = std::make_unique<ReplaceablePeers>(std::move(top), job.position.size,
+                                                    job.independent, job.processes);
       peers = own.get();
       top = std::move(own);
     }
@@ -199,7 +199,7 @@ struct RankRuntime::Parts {
         [&membership](const std::exception_ptr& cause) { membership.report(cause); });
     if (!work->peers) return;
     membership.follow_successions([this](const Succession& succession) {
-      work->own.post([this, succession] { work->peers->replace(succession); });
+      work->own.post([this, succession] { work->peers->hear(succession); });
     });
   }
 
@@ -400,6 +400,20 @@ int RankRuntime::exit_status() const { return parts_->exit_status; }
 
 void RankRuntime::committed(std::int64_t step) {
   if (parts_->control) parts_->control->membership.committed(step);
+}
+
+void RankRuntime::stepped(std::int64_t step, bool is_restored, Duration saving) {
+  if (parts_->job.has_goodput)
+    parts_->control.value().membership.stepped({step, is_restored, saving});
+}
+
+std::optional<Future<bool>> RankRuntime::await_resize(bool has_declined) {
+  if (!parts_->job.is_elastic) return std::nullopt;
+  return parts_->control.value().membership.await_resize(has_declined);
+}
+
+void RankRuntime::resize_after(std::int64_t step) {
+  parts_->control.value().membership.ready_to_resize(step).get();
 }
 
 std::shared_ptr<Snapshots> RankRuntime::snapshots(const std::vector<Rank>& members) {

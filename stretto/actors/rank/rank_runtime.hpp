@@ -104,6 +104,14 @@ class RankRuntime {
   /// Tells the coordinator that the state up to this step is saved. A higher step than ever before
   /// counts as progress, which resets the limit on restarts. Any thread may call it.
   void committed(std::int64_t step);
+  /// For the job's goodput, if it keeps any. `saving` is the time since the last call that saves
+  /// took.
+  void stepped(std::int64_t step, bool is_restored, Duration saving);
+  /// Ready once the ranks of an elastic job are to save for a resize: to disk if it gives true.
+  /// Nothing in any other job. Rank 0 calls it, and again if they could not.
+  std::optional<Future<bool>> await_resize(bool has_declined);
+  /// Says that all ranks have saved, and waits for the end of this process.
+  void resize_after(std::int64_t step);
   /// Null if snapshots are off. A rank keeps snapshots with one set of members at a time. Any
   /// thread may call it.
   std::shared_ptr<Snapshots> snapshots(const std::vector<Rank>& members);

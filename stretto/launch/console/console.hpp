@@ -21,6 +21,8 @@ class Console {
   virtual Future<> print(Channel channel, std::string text) = 0;
   virtual void log(Rank rank, std::string bytes) = 0;
   virtual void record(const JobEvent& /*event*/) {}
+  /// Replaces the job's status.
+  virtual void show_status(const std::string& /*text*/) {}
 };
 
 /// Output that may follow a passing line must start with this.

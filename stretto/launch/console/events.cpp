@@ -13,6 +13,16 @@ namespace stretto::detail::inline launch {
 
 namespace fs = std::filesystem;
 
+namespace {
+
+Json names_of(const std::vector<Host>& hosts) {
+  Json names = Json::array();
+  for (const Host& host : hosts) names.push_back(host.name);
+  return names;
+}
+
+}  // namespace
+
 JobEvent make_event(std::string_view kind, const Json& fields) {
   Json event{{"event", kind}, {"time", std::round(unix_time() * 1000) / 1000}};
   event.update(fields);
@@ -28,10 +38,14 @@ JobEvent failure_event(const JobResult& failure) {
 }
 
 JobEvent restart_event(int restarts, const std::vector<Host>& hosts) {
-  Json names = Json::array();
-  for (const Host& host : hosts) names.push_back(host.name);
-  return make_event("restart",
-                    {{"restarts", restarts}, {"ranks", count_ranks(hosts)}, {"hosts", names}});
+  return make_event(
+      "restart",
+      {{"restarts", restarts}, {"ranks", count_ranks(hosts)}, {"hosts", names_of(hosts)}});
+}
+
+JobEvent resize_event(std::int64_t step, const std::vector<Host>& hosts) {
+  return make_event("resize",
+                    {{"step", step}, {"ranks", count_ranks(hosts)}, {"hosts", names_of(hosts)}});
 }
 
 JobEvent replace_event(Rank rank, int restarts) {

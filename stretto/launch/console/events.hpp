@@ -21,6 +21,7 @@ JobEvent make_event(std::string_view kind, const Json& fields);
 JobEvent fault_event(const Fault& fault, Rank rank, std::int64_t step);
 JobEvent failure_event(const JobResult& failure);
 JobEvent restart_event(int restarts, const std::vector<Host>& hosts);
+JobEvent resize_event(std::int64_t step, const std::vector<Host>& hosts);
 /// An independent rank starts again.
 JobEvent replace_event(Rank rank, int restarts);
 JobEvent stop_event(const JobResult& result);

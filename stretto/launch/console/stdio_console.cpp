@@ -4,6 +4,7 @@
 #include <csignal>
 #include <deque>
 #include <mutex>
+#include <ranges>
 #include <thread>
 
 #include <fcntl.h>
@@ -19,6 +20,7 @@ namespace stretto::detail::inline launch {
 struct StdioConsole::Writer {
   /// Stands for the events file, which is opened for each write.
   static constexpr int to_events = -1;
+  static constexpr int to_status = -2;
 
   struct Piece {
     int descriptor;
@@ -48,8 +50,9 @@ struct StdioConsole::Writer {
 
   // Output that cannot be kept is no reason to end a job, but a closed pipe asks it to stop.
   void write(const Piece& piece) {
-    const bool written = piece.descriptor == to_events ? append_to(events_file, piece.bytes)
-                                                       : write_all(piece.descriptor, piece.bytes);
+    const bool written = piece.descriptor == to_events   ? append_to(events_file, piece.bytes)
+                         : piece.descriptor == to_status ? replace_status(piece.bytes)
+                                                         : write_all(piece.descriptor, piece.bytes);
     if (written) return;
     // The kernel sent SIGPIPE to this thread only, where it is blocked, so pass it on to the
     // process.
@@ -59,7 +62,14 @@ struct StdioConsole::Writer {
               fmt::format("stretto: some output is lost: {}\n", last_system_error()));
   }
 
+  bool replace_status(const std::string& text) const {
+    const std::string draft = status_file.native() + ".new";
+    unlink(draft.c_str());
+    return append_to(draft, text) && rename(draft.c_str(), status_file.c_str()) == 0;
+  }
+
   std::vector<Descriptor> logs;
+  std::filesystem::path status_file;
   std::filesystem::path events_file;
   bool warned = false;
   bool lost_reader = false;
@@ -70,10 +80,12 @@ struct StdioConsole::Writer {
 };
 
 StdioConsole::StdioConsole(const std::filesystem::path& log_folder, int ranks,
-                           const std::filesystem::path& events_file)
+                           const std::filesystem::path& events_file,
+                           const std::filesystem::path& status_file)
     : writer_(std::make_shared<Writer>()) {
   if (!events_file.empty()) check_events_file(events_file);
   writer_->events_file = events_file;
+  writer_->status_file = status_file;
   std::error_code error;
   if (!log_folder.empty()) std::filesystem::create_directories(log_folder, error);
   for (Rank rank = 0; rank < ranks && !log_folder.empty(); ++rank) {
@@ -102,6 +114,18 @@ Future<> StdioConsole::print(Channel channel, std::string text) {
 
 void StdioConsole::log(Rank rank, std::string bytes) {
   if (!writer_->logs.empty()) writer_->add(writer_->logs.at(rank).number(), std::move(bytes));
+}
+
+// It takes the place of one that still waits, so that a stalled disk piles nothing up.
+void StdioConsole::show_status(const std::string& text) {
+  if (writer_->status_file.empty()) return;
+  {
+    const std::scoped_lock lock(writer_->mutex);
+    for (Writer::Piece& piece : writer_->queue | std::views::drop(1)) {
+      if (piece.descriptor == Writer::to_status) return void(piece.bytes = text);
+    }
+  }
+  writer_->add(Writer::to_status, text);
 }
 
 void StdioConsole::record(const JobEvent& event) {

@@ -13,13 +13,15 @@ class StdioConsole final : public Console {
  public:
   /// Keeps no logs or events where the path is empty. Throws UsageError if it cannot write them.
   StdioConsole(const std::filesystem::path& log_folder, int ranks,
-               const std::filesystem::path& events_file);
+               const std::filesystem::path& events_file,
+               const std::filesystem::path& status_file = {});
   /// Does not wait for output that is still unwritten.
   ~StdioConsole() override;
 
   Future<> print(Channel channel, std::string text) override;
   void log(Rank rank, std::string bytes) override;
   void record(const JobEvent& event) override;
+  void show_status(const std::string& text) override;
 
  private:
   struct Writer;

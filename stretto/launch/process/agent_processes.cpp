@@ -62,6 +62,9 @@ std::vector<RescueReport> AgentProcesses::shut_down(bool has_succeeded, Duration
 }
 
 void AgentProcesses::start(int host, const Command& command, const AgentConfig& agent_config) {
+  // An elastic job may try a host any number of times.
+  processes_.remove_if(
+      [](const AgentProcess& each) { return !each.is_running() && each.is_drained; });
   Pipe input = make_pipe();
   Pipe errors = make_pipe();
   write_agent_config(input.write_end.number(), agent_config);
@@ -90,7 +93,8 @@ void AgentProcesses::collect() {
 Future<> AgentProcesses::watch_stderr(AgentProcess& agent) {
   while (true) {
     const ssize_t got = forward_stderr(agent);
-    if (got == 0 || (got < 0 && errno != EAGAIN)) co_return;
+    agent.is_drained = got == 0 || (got < 0 && errno != EAGAIN);
+    if (agent.is_drained) co_return;
     co_await (got > 0 ? scope_.sleep(relay_pause) : agent.errors.readable());
   }
 }

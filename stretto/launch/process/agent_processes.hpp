@@ -46,6 +46,8 @@ class AgentProcesses {
     /// An agent is two processes. This one was killed, and the other may still write to `errors`.
     bool has_survivor = false;
     bool is_rescuing = false;
+    /// `errors` has ended, and nothing waits on it.
+    bool is_drained = false;
 
     bool is_running() const { return process != 0 || has_survivor; }
   };

@@ -3,7 +3,9 @@
 #include <algorithm>
 
 #include <fmt/format.h>
+#include <unistd.h>
 
+#include "stretto/runtime/loop/descriptor.hpp"
 #include "stretto/runtime/mailbox/registry.hpp"
 
 namespace stretto::detail::inline runtime {
@@ -42,7 +44,7 @@ void ActorCell::start(ActorInstance instance, ActorCell* supervisor) {
 
 void ActorCell::deliver(Delivery&& delivery) {
   registry_.loop().assert_on_loop();
-  if (state_ == State::gone) return finish(delivery, end_cause_);
+  if (state_ == State::gone) return refuse(delivery);
   if (state_ == State::running && pauses_ == 0 && !pumping_ && mailbox_.empty()) {
     pumping_ = true;
     handle(std::move(delivery));
@@ -220,7 +222,19 @@ void ActorCell::destroy_actor(const std::exception_ptr& cause) {
 }
 
 void ActorCell::refuse_mailbox() {
-  for (const auto& item : std::exchange(mailbox_, {})) finish(std::get<Delivery>(item), end_cause_);
+  for (const auto& item : std::exchange(mailbox_, {})) refuse(std::get<Delivery>(item));
+}
+
+// A program knows of the actors that it has stopped itself, but hardly of the order at its end.
+void ActorCell::refuse(const Delivery& delivery) {
+  if (registry_.is_draining() && !delivery.envelope.reply &&
+      !address_.name.starts_with("stretto.") && !std::exchange(has_warned_of_drops_, true)) {
+    write_all(STDERR_FILENO,
+              fmt::format("stretto: actor {:?} has stopped with the program, and drops what other "
+                          "actors still send it: request their work, and wait for the replies\n",
+                          address_.name));
+  }
+  finish(delivery, end_cause_);
 }
 
 }  // namespace stretto::detail::inline runtime

@@ -62,6 +62,7 @@ class ActorCell {
   bool hold_for_verdict(Delivery& delivery);
   void handle(Delivery&& delivery);
   void finish(const Delivery& delivery, const std::exception_ptr& error);
+  void refuse(const Delivery& delivery);
   Future<> stop_with_children();
   void fail(const Failure& failure);
   void escalate(const Failure& failure);
@@ -76,6 +77,7 @@ class ActorCell {
   State state_ = State::unborn;
   int pauses_ = 0;
   bool pumping_ = false;
+  bool has_warned_of_drops_ = false;
   Rank sender_ = 0;
   // Counts the actors that have had this name, so that a late callback of an earlier one is
   // ignored.

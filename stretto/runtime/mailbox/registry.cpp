@@ -121,6 +121,7 @@ void Registry::shut_down(Duration timeout) {
 }
 
 Future<> Registry::drain() {
+  is_draining_ = true;
   while (!top_cells_.empty()) co_await top_cells_.back()->stop();
   for (const auto& outbox : outboxes()) co_await outbox->drained();
   co_await scope_.submit([] {});  // Envelopes that have left their outbox reach the transport.
@@ -138,6 +139,7 @@ void Registry::fail(std::exception_ptr cause) {
 }
 
 void Registry::end(const std::exception_ptr& failure) {
+  is_draining_ = false;
   if (end_cause_) return;
   loop().assert_on_loop();
   {

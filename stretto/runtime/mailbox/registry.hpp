@@ -41,6 +41,7 @@ class Registry {
   void report_lost(Rank peer, const std::string& reason);
 
   void shut_down(Duration timeout);
+  bool is_draining() const { return is_draining_; }
   /// Ends every actor and wait now. Null is an orderly end. No actor's code may be on the stack.
   void end(const std::exception_ptr& failure);
 
@@ -66,6 +67,7 @@ class Registry {
   // Those that this registry supervises, oldest first.
   std::vector<ActorCell*> top_cells_;
   Timer shutdown_deadline_;
+  bool is_draining_ = false;
   Router router_;
   Scope scope_;
 };

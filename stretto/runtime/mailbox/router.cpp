@@ -158,24 +158,32 @@ void Router::accept(Rank from, const CreditHeader& header, Packet&& /*body*/) {
 }
 
 std::uint32_t Router::process_of(Rank rank) const {
-  const auto found = regained_.find(rank);
-  return found == regained_.end() ? 0 : found->second;
+  const auto found = replaced_.find(rank);
+  return found == replaced_.end() ? 0 : found->second;
 }
 
-void Router::regain(Rank peer) {
+void Router::replace(Rank peer, const std::string& reason) {
   registry_.loop().assert_on_loop();
-  lost_.erase(peer);
-  ++regained_[peer];
+  ++replaced_[peer];
   for (auto& [name, account] : accounts_) {
     if (account.from == peer) account.owed_bytes = 0;
   }
+  report_loss(peer, reason);
 }
 
 void Router::lose(Rank peer, const std::string& reason) {
   registry_.loop().assert_on_loop();
-  const auto error = std::make_exception_ptr(
+  lost_.emplace(peer, loss_of(peer, reason));
+  report_loss(peer, reason);
+}
+
+std::exception_ptr Router::loss_of(Rank peer, const std::string& reason) const {
+  return std::make_exception_ptr(
       PeerError(fmt::format("rank {} lost rank {}: {}", registry_.rank(), peer, reason)));
-  lost_.emplace(peer, error);
+}
+
+void Router::report_loss(Rank peer, const std::string& reason) {
+  const std::exception_ptr error = loss_of(peer, reason);
   for (const auto& [id, request] : requests_) {
     if (request.to == peer) request.reply.fail(error);
   }

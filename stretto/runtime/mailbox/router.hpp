@@ -29,7 +29,7 @@ class Router final : public Transport::Receiver {
 
   void receive(Rank from, Packet packet) override;
   void lose(Rank peer, const std::string& reason) override;
-  void regain(Rank peer) override;
+  void replace(Rank peer, const std::string& reason) override;
 
  private:
   struct EnvelopeHeader;
@@ -58,6 +58,8 @@ class Router final : public Transport::Receiver {
   void accept(Rank from, const CreditHeader& header, Packet&& body);
   /// Counts the processes that the rank has had before. What is owed to one ends with it.
   std::uint32_t process_of(Rank rank) const;
+  std::exception_ptr loss_of(Rank peer, const std::string& reason) const;
+  void report_loss(Rank peer, const std::string& reason);
   void answer(Rank to, std::uint64_t request, const Future<Payload>& reply);
 
   Registry& registry_;
@@ -67,7 +69,7 @@ class Router final : public Transport::Receiver {
   // By the sender's rank and the receiver's name.
   std::map<Address, CreditAccount> accounts_;
   std::unordered_map<Rank, std::exception_ptr> lost_;
-  std::unordered_map<Rank, std::uint32_t> regained_;
+  std::unordered_map<Rank, std::uint32_t> replaced_;
 };
 
 }  // namespace stretto::detail::inline runtime

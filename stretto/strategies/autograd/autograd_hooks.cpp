@@ -115,6 +115,14 @@ void AutogradHooks::start_microbatch(std::int64_t index) {
   calls_in_microbatch_.clear();
 }
 
+void AutogradHooks::draw_by_microbatch(std::uint64_t seed, const std::function<void()>& forward) {
+  const Phase phase = at::GradMode::is_enabled() ? Phase::forward : Phase::inference;
+  const RandomGuard random(context_.rank_context.device(),
+                           hash_of(seed, model_.optimizer_step().number(), microbatch_, phase,
+                                   calls_in_microbatch_[{root_unit, phase}]++));
+  forward();
+}
+
 void AutogradHooks::record_span(const char* phase, Index unit, TimePoint began) const {
   Timeline& timeline = context_.rank_context.runtime().timeline();
   if (!timeline.is_recording()) return;
@@ -342,11 +350,13 @@ void AutogradHooks::run_pass(const Tensors& roots, const Tensors& gradients,
 }
 
 // A pass must reduce if it is the step's last, or if gradients are sharded and so cannot be kept
-// whole. So must every pass of a model with a SyncBatchNorm: its all-reduces pair this pass with a
-// pass of each peer, and that may be the peer's last, which reduces.
+// whole, or are summed in order. So must every pass of a model with a SyncBatchNorm: its
+// all-reduces pair this pass with a pass of each peer, and that may be the peer's last, which
+// reduces.
 bool AutogradHooks::reduces() const {
   const bool is_last = !are_more_to_come_ && (!own_pass_ || own_pass_->is_last);
-  return is_last || context_.data_groups.shards_gradients || has_stats_modules();
+  const DataGroups& groups = context_.data_groups;
+  return is_last || groups.shards_gradients || groups.sums_in_order || has_stats_modules();
 }
 
 // A zero-bubble pass defers even the gradients that it has computed already. Otherwise each unit
@@ -422,7 +432,17 @@ void AutogradHooks::on_call_reached(const TrackedCall& call, const GraphNode* no
 
 void AutogradHooks::on_gradient(Index index, const at::Tensor& gradient) {
   begin_pass(nullptr);
-  int& awaited = pass_->awaited[context_.table.parameters[index].flat];
+  const Parameter& parameter = context_.table.parameters[index];
+  int& awaited = pass_->awaited[parameter.flat];
+  if (gradient.defined() && context_.options.reproducible) {
+    if (awaited < 0) {
+      throw UsageError(fmt::format(
+          "a nested backward pass reached {:?} after its sum had begun, which cannot be "
+          "reproducible: give torch.utils.checkpoint use_reentrant=False",
+          parameter.info.name));
+    }
+    pass_->late.insert(parameter.flat);
+  }
   if (gradient.defined()) {
     add_gradient([index, gradient](Gradients& all) { all.add(index, gradient); });
     if (!own_pass_) model_.optimizer_step().count_plain_pass();
@@ -455,13 +475,21 @@ void AutogradHooks::run_next_op() {
       automatic->on_backward(reshard->unit);
     if (reduces()) model_.execute(op);
   } else {
+    const Index flat = std::get<ops::ReduceGrad>(op).flat;
+    // A use outside the unit is still to come, and a microbatch's gradient is summed in one piece.
+    if (context_.options.reproducible && pass_->awaited[flat] > 0)
+      return void(pass_->late.insert(flat));
     if (reduces()) run_or_defer([this, op] { model_.execute(op); });
-    pass_->awaited[std::get<ops::ReduceGrad>(op).flat] = -1;
+    pass_->awaited[flat] = -1;
+    pass_->late.erase(flat);
   }
 }
 
 void AutogradHooks::end_pass() {
   while (pass_->next < pass_->order.size()) run_next_op();
+  for (const Index flat : pass_->late) {
+    run_or_defer([this, flat] { model_.execute(ops::ReduceGrad{flat}); });
+  }
   pass_.reset();
   start_microbatch(microbatch_ + context_.data_groups.size());
 }

@@ -68,6 +68,8 @@ class AutogradHooks final : public EngineInterface,
   /// Says which microbatch of the step's global batch comes next, which seeds its random numbers.
   /// Each backward pass advances it by the number of data ranks.
   void start_microbatch(std::int64_t index);
+  /// Runs a forward of the whole model, in which random numbers follow the step and microbatch.
+  void draw_by_microbatch(std::uint64_t seed, const std::function<void()>& forward);
   /// All stages of a pipeline call it once they have run.
   void conclude_sequence_check() {
     if (splits_sequence()) sequence_check_.conclude();
@@ -90,6 +92,8 @@ class AutogradHooks final : public EngineInterface,
     Index next = 0;
     /// By flat parameter: how many of its gradients are still to come, or -1 once it is reduced.
     std::vector<int> awaited;
+    /// For reproducible sums: the flats that the end of the pass reduces, unless an op does.
+    std::set<Index> late;
     std::vector<TimePoint> began;
     std::vector<ProfiledRange> ranges;
     std::unique_ptr<PooledAllocations> pooled;

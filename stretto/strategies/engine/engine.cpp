@@ -129,6 +129,20 @@ StepResult detail::EngineAccess::step(Engine& engine, std::size_t optimizer) {
   return parts.model.step({lr ? *lr : optimizer_step.updater().own_lr().value_or(0), optimizer});
 }
 
+void detail::EngineAccess::deal(Engine& engine, std::int64_t count,
+                                const std::function<void(std::int64_t)>& pass) {
+  Engine::Parts& parts = *engine.parts_;
+  const DataGroups& groups = parts.model.context().data_groups;
+  for (std::int64_t index = groups.index; index < count; index += groups.size()) {
+    parts.hooks->start_microbatch(parts.dealt + index);
+    pass(index);
+  }
+  parts.dealt += count;
+  // Or an idle rank's next microbatch would be summed with this call's last ones.
+  if (groups.sums_in_order && count % groups.size() != 0)
+    parts.model.uneven_join().join("Engine::run", Urgency::step);
+}
+
 // The new parts have the address of the old, where a Checkpointer looks for them.
 void detail::EngineAccess::lay_out_again(Engine& engine, torch::nn::Module& module,
                                          const Optimizer& optimizer) {

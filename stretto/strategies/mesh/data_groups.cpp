@@ -23,6 +23,7 @@ DataGroups::DataGroups(std::vector<Rank> members, int index, const EngineOptions
   shards_gradients = width > 1 && options.sharding >= Sharding::zero2;
   shards_parameters = width > 1 && options.sharding >= Sharding::fsdp;
   wire = size() > 1 ? options.wire : Wire::fp32;
+  sums_in_order = options.reproducible;
 }
 
 DataGroups DataGroups::of_experts(const DataGroups& all, EngineOptions options) {

@@ -18,6 +18,10 @@ struct DataGroups {
 
   int size() const { return static_cast<int>(everyone.size()); }
   int shards() const { return static_cast<int>(shard_group.size()); }
+  /// This rank's place among the replicas.
+  int replica() const { return index / shards(); }
+  /// Whether gradients go straight to their owners. See sharding/direct_reductions.hpp.
+  bool reduces_directly() const { return sums_in_order || wire != Wire::fp32; }
   bool is_hybrid() const { return shards() > 1 && replicas.size() > 1; }
 
   std::vector<Rank> everyone;
@@ -33,6 +37,8 @@ struct DataGroups {
   bool shards_parameters = false;
   /// A rank that is alone sends nothing, and so rounds nothing.
   Wire wire = Wire::fp32;
+  /// Each pass is reduced by itself, in the order of the microbatches.
+  bool sums_in_order = false;
   /// Which of the equal parts of a stack of experts these ranks hold.
   TensorPlace experts;
 };

@@ -6,6 +6,7 @@
 #include <fmt/format.h>
 
 #include "stretto/runtime/support/hash.hpp"
+#include "stretto/strategies/optim/exact_sum.hpp"
 #include "stretto/strategies/optim/torch_updater.hpp"
 #include "stretto/tensors/staging.hpp"
 #include "stretto/tensors/torch_internals.hpp"
@@ -25,14 +26,16 @@ constexpr int steps_between_doublings = 500;
 // into such chunks by itself.
 constexpr std::int64_t norm_chunk = 1 << 16;
 
-at::Tensor squared_norm_of(const std::vector<at::Tensor>& tensors) {
+/// The terms of a sum over ranks: one, or the bins of an exact sum.
+at::Tensor squared_norm_of(const std::vector<at::Tensor>& tensors, bool is_exact) {
+  if (is_exact) return binned_squares(tensors);
   std::vector<at::Tensor> norms;
   for (const at::Tensor& each : tensors) {
     std::ranges::move(norm_of_each(each.is_cpu() ? each.split(norm_chunk) : std::vector{each}),
                       std::back_inserter(norms));
   }
-  if (norms.empty()) return at::zeros({}, at::kDouble);
-  return at::stack(norms).to(at::kDouble).square().sum();
+  if (norms.empty()) return at::zeros({1}, at::kDouble);
+  return at::stack(norms).to(at::kDouble).square().sum(0, /*keepdim=*/true);
 }
 
 PeerGroup peer_group_of(const EngineContext& context, std::uint64_t engine) {
@@ -57,8 +60,9 @@ OptimizerStep::OptimizerStep(const EngineContext& context, Weights& weights, Gra
 
 void OptimizerStep::count_loss(const at::Tensor& loss_sum, std::int64_t count) {
   context_.wait_for_last_stream();
-  const at::Tensor value =
-      loss_sum.detach().to(context_.on_device(at::kDouble), false, true).reshape({});
+  at::Tensor value =
+      loss_sum.detach().to(context_.on_device(at::kDouble), false, true).reshape({1});
+  if (context_.options.reproducible) value = binned(value);
   tally_.loss_sum = tally_.loss_sum.defined() ? tally_.loss_sum + value : value;
   tally_.count += count;
   ++microbatches_;
@@ -73,7 +77,7 @@ at::Tensor OptimizerStep::squared_norm() {
       sums.push_back(sum);
     }
   }
-  return squared_norm_of(sums);
+  return squared_norm_of(sums, context_.options.reproducible);
 }
 
 double OptimizerStep::settled_squared_norm() {
@@ -88,17 +92,23 @@ double OptimizerStep::settled_squared_norm() {
       pieces.push_back(piece);
     }
   }
-  const at::Tensor sum = upload(squared_norm_of(pieces), context_.rank_context.device());
+  const at::Tensor sum = upload(squared_norm_of(pieces, context_.options.reproducible),
+                                context_.rank_context.device());
   context_.everyone.all_reduce(sum);
-  return download(context_.rank_context, sum).item<double>();
+  return download(context_.rank_context, sum).sum().item<double>();
 }
 
 at::Tensor OptimizerStep::all_reduce_with_norm(const at::Tensor& own) {
-  const at::Tensor sums = upload(own, context_.rank_context.device());
-  sums[0].copy_(upload(squared_norm(), sums.device()));
-  if (tally_.loss_sum.defined() && context_.mesh.tensor.rank() == 0) sums[1].copy_(tally_.loss_sum);
-  context_.everyone.all_reduce(sums);
-  return download(context_.rank_context, sums);
+  const at::Device device = context_.rank_context.device();
+  const at::Tensor norm = upload(squared_norm(), device);
+  const bool has_loss = tally_.loss_sum.defined() && context_.mesh.tensor.rank() == 0;
+  const at::Tensor terms =
+      at::cat({upload(own, device), norm, has_loss ? tally_.loss_sum : at::zeros_like(norm)});
+  context_.everyone.all_reduce(terms);
+  const at::Tensor all = download(context_.rank_context, terms);
+  const at::Tensor sums = all.narrow(0, 0, own.numel());
+  sums.narrow(0, 0, 2).copy_(all.slice(0, own.numel()).view({2, -1}).sum(1));
+  return sums;
 }
 
 OptimizerStep::Totals OptimizerStep::all_reduce_totals() {
@@ -259,7 +269,8 @@ StepResult OptimizerStep::step(double lr, std::size_t optimizer) {
       settled.divide_by(std::max(1.0, (result.grad_norm + 1e-6) / options.clip));
     if (options.precision == Precision::fp16) adapt_loss_scale(!result.skipped);
   }
-  is_shown_to_strategy_ = false;
+  if (options.strategy && counters_.steps == 0) unshown_.push_back(0);
+  if (options.strategy) unshown_.push_back(result.step);
   update(result, optimizer);
   result.wait_seconds = to_seconds(time_step());
   settled.spend(updater_->left_to_others(optimizer));
@@ -288,23 +299,24 @@ bool OptimizerStep::is_last_optimizer(std::size_t optimizer) {
 
 // Each flat is all-gathered while the next is updated, unless a strategy may change it once more.
 void OptimizerStep::update(const StepResult& result, std::size_t optimizer) {
-  const bool shows = context_.options.strategy && is_last_optimizer(optimizer) &&
-                     !std::exchange(is_shown_to_strategy_, true);
-  const bool shows_start = context_.options.strategy && counters_.steps == 0;
-  if (result.skipped && !shows && !shows_start) return;
+  const bool shows = !unshown_.empty() && is_last_optimizer(optimizer);
+  // A step that not every optimizer with a gradient has taken is shown once the next one comes.
+  const bool shows_earlier = unshown_.size() > 1;
+  if (result.skipped && !shows && !shows_earlier) return;
   weights_.begin_change();
   weights_.absorb_writes();
-  if (shows_start) weights_.show_to_strategy(0);
+  for (; unshown_.size() > 1; unshown_.erase(unshown_.begin()))
+    weights_.show_to_strategy(unshown_.front());
   const TimePoint began = context_.now();
   if (!result.skipped) {
     updater_->update({gradients_.settled(), optimizer, result.lr, [&](Index flat) {
-                        if (!shows && !shows_start) weights_.all_gather_update(flat);
+                        if (!shows && !shows_earlier) weights_.all_gather_update(flat);
                       }});
   }
   context_.rank_context.runtime().timeline().record(
       {"compute", "optimizer", began, context_.now()});
-  if (shows) weights_.show_to_strategy(result.step);
-  if (shows || shows_start) {
+  if (shows) weights_.show_to_strategy(std::exchange(unshown_, {}).front());
+  if (shows || shows_earlier) {
     for (Index flat = 0; flat < context_.table.flats.size(); ++flat) {
       if (context_.table.flats[flat].trainable) weights_.all_gather_update(flat);
     }

@@ -131,7 +131,8 @@ class OptimizerStep {
   std::int64_t microbatches_ = 0;
   /// Until the gradient is discarded.
   std::optional<StepResult> last_step_;
-  bool is_shown_to_strategy_ = false;
+  /// The steps whose weights a strategy has yet to see. 0 stands for those before the first.
+  std::vector<std::int64_t> unshown_;
   Counters counters_;
   std::optional<StepResult> result_;
   Duration waited_at_last_step_;

@@ -60,13 +60,16 @@ std::string in_words(const checks::EngineSettings& settings) {
   const auto& [stages, schedule, chunks, blocks_per_stage] = settings.pipeline;
   return fmt::format(
       "made an engine with {}({}), groups {}, {}, shard_group {}, pipeline {}, tensor {}, {}, clip "
-      "{}, seed {}, overlap {}, offload {}, memory {} and wire {}",
+      "{}, seed {}, overlap {}, offload {}, memory {} and wire {}{}",
       optimizers.at(settings.optimizer), fmt::join(fields, ", "), settings.groups,
       modes.at(static_cast<std::size_t>(settings.sharding)), settings.shard_group,
       std::tuple(stages, static_cast<int>(schedule), chunks, blocks_per_stage),
       boost::pfr::structure_to_tuple(settings.tensor), c10::toString(settings.dtype), settings.clip,
       settings.seed ? std::to_string(*settings.seed) : "unset", settings.overlap, settings.offload,
-      settings.memory_bytes, wires.at(static_cast<std::size_t>(settings.wire)));
+      settings.memory_bytes, wires.at(static_cast<std::size_t>(settings.wire)),
+      settings.reproducible_threads
+          ? fmt::format(", reproducible with --threads {}", *settings.reproducible_threads)
+          : "");
 }
 
 std::string in_words(const checks::HasParameter& parameter) {

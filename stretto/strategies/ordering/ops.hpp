@@ -102,6 +102,8 @@ struct EngineSettings {
   bool offload = false;
   std::uint64_t memory_bytes = 0;
   Wire wire = Wire::fp32;
+  /// For reproducible sums: the number of compute threads, which on a GPU counts as 1.
+  std::optional<int> reproducible_threads;
 };
 
 struct HasParameter {

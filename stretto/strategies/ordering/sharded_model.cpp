@@ -1,6 +1,7 @@
 #include "stretto/strategies/ordering/sharded_model.hpp"
 
 #include <ATen/ATen.h>
+#include <ATen/Parallel.h>
 #include <fmt/ranges.h>
 
 #include "stretto/runtime/support/hash.hpp"
@@ -15,7 +16,8 @@ std::string describe_tensor(const at::Tensor& tensor) {
   return fmt::format("{}{}", c10::toString(tensor.scalar_type()), tensor.sizes().vec());
 }
 
-checks::EngineSettings settings_of(const Optimizer& optimizer, const EngineOptions& options) {
+checks::EngineSettings settings_of(const Optimizer& optimizer, const EngineOptions& options,
+                                   at::Device device) {
   checks::EngineSettings settings{.optimizer = optimizer.index(),
                                   .sharding = options.sharding,
                                   .shard_group = options.shard_group,
@@ -28,6 +30,8 @@ checks::EngineSettings settings_of(const Optimizer& optimizer, const EngineOptio
                                   .offload = options.offload,
                                   .memory_bytes = options.memory_bytes,
                                   .wire = options.wire};
+  if (options.reproducible)
+    settings.reproducible_threads = device.is_cpu() ? at::get_num_threads() : 1;
   auto& fields = settings.optimizer_fields;
   std::visit(
       [&]<class Settings>(const Settings& all) {
@@ -63,7 +67,7 @@ ShardedModel::ShardedModel(const World& world, const Optimizer& optimizer,
       weights_(context_) {
   validate(optimizer, options);
   scan_.plan = options.plan;
-  everyone_.log(settings_of(optimizer, options));
+  everyone_.log(settings_of(optimizer, options, world.device()));
   number_ = uneven_join_.add_engine(
       {[this](const Op& op) { apply(op); },
        [this] { return optimizer_step_ && optimizer_step_->has_worked(); },
@@ -92,6 +96,11 @@ void ShardedModel::shard_new_parameters() {
 }
 
 void ShardedModel::finalize() {
+  if (context_.options.reproducible && !scan_.stats_modules.empty()) {
+    throw UsageError(fmt::format(
+        "{:?} mixes the microbatches that ranks run together, so it cannot be reproducible",
+        scan_.stats_modules.front().first));
+  }
   parameter_index_.emplace(context_, scan_);
   for (const auto& [name, buffer] : scan_.buffers) {
     uneven_join_.log(checks::HasBuffer{name, buffer.scalar_type(), buffer.sizes().vec()});

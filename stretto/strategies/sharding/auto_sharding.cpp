@@ -49,7 +49,7 @@ Workload sizes_of(const EngineContext& context, const Weights& weights) {
   }
   for (const FlatParameter& flat : context.table.flats) {
     const DataGroups& groups = *flat.groups;
-    if (!flat.trainable || !groups.shards_gradients) continue;
+    if (!flat.trainable || !groups.shards_gradients || groups.sums_in_order) continue;
     const double peers = groups.shards() - 1;
     const auto each = static_cast<double>(c10::elementSize(flat.master_type));
     const double bytes = static_cast<double>(flat.count) * each;

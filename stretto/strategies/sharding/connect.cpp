@@ -99,8 +99,9 @@ void connect_communicators(const EngineContext& context, const ReplicatedParamet
                    flat.master_type);
     connector.call(all_reduce, {data_groups.replicas, Lane::reduce}, count, flat.master_type);
   }
-  if (const DataGroups& data_groups = context.data_groups; data_groups.wire != Wire::fp32) {
-    connector.all_to_all({data_groups.shard_group, Lane::reduce});
+  if (const DataGroups& data_groups = context.data_groups; data_groups.reduces_directly()) {
+    connector.all_to_all(
+        {data_groups.sums_in_order ? data_groups.everyone : data_groups.shard_group, Lane::reduce});
     connector.all_to_all({data_groups.replicas, Lane::reduce});
   }
   for (const std::int64_t count : usual_counts) {

@@ -13,6 +13,11 @@ Mesh make_mesh(const World& world, const EngineOptions& options) {
   if (options.strategy && options.wire != Wire::fp32) {
     throw UsageError("a strategy decides how gradients travel, so it cannot go with a narrow wire");
   }
+  const bool shares = options.planned && options.planned->expert * options.planned->context > 1;
+  if (options.reproducible && (options.strategy || options.wire != Wire::fp32 || shares)) {
+    throw UsageError(
+        "reproducible sums cannot go with a strategy, a narrow wire, or expert or context ranks");
+  }
   const int tensor = options.tensor.ranks;
   const int data = count_data_ranks(world.size(), options.pipeline.ranks, tensor);
   std::vector<int> hosts(world.size());
@@ -35,8 +40,9 @@ Mesh make_mesh(const World& world, const EngineOptions& options) {
 
 // Tensor ranks must draw the same masks on activations that they all have. Python sees to that by
 // itself, since a seed rules out a program's own activation checkpointing.
-EngineOptions seeded_if_split(EngineOptions options) {
-  if (options.tensor.ranks > 1 && !options.seed && !options.planned) options.seed = 0;
+EngineOptions seeded_if_needed(EngineOptions options) {
+  const bool needs_seed = options.tensor.ranks > 1 || options.reproducible;
+  if (needs_seed && !options.seed && !options.planned) options.seed = 0;
   return options;
 }
 
@@ -45,7 +51,7 @@ EngineOptions seeded_if_split(EngineOptions options) {
 EngineContext::EngineContext(const World& world, const EngineOptions& options)
     : everyone(WorldAccess::in_programs_order(world)),
       rank_context(*WorldAccess::rank_context(world)),
-      options(seeded_if_split(options)),
+      options(seeded_if_needed(options)),
       mesh(make_mesh(everyone, options)),
       data_groups(WorldAccess::members(mesh.data), mesh.data.rank(), options),
       table(data_groups, {mesh.tensor.rank(), mesh.tensor.size()}, this->options) {}

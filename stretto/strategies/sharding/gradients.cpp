@@ -26,10 +26,10 @@ Gradients::Gradients(const EngineContext& context)
       used_(context.table.parameters.size()),
       written_(context.table.parameters.size()),
       settled_(context.table.parameters.size()),
-      narrow_(context) {
+      direct_(context) {
   for (Index index = 0; index < flats_.size(); ++index) {
     const FlatParameter& flat = context.table.flats[index];
-    if (!flat.trainable || flat.groups->shards_gradients) continue;
+    if (!flat.trainable || flat.groups->shards_gradients || flat.groups->sums_in_order) continue;
     State& state = flats_[index];
     state.whole = at::empty({flat.count}, context.on_device(flat.master_type));
     if (place_of(index) == Place::around_sum && !context.options.offload) {
@@ -39,6 +39,7 @@ Gradients::Gradients(const EngineContext& context)
 }
 
 Gradients::Place Gradients::place_of(Index flat) const {
+  if (groups_of(flat).sums_in_order) return Place::passing;
   const bool is_exact = groups_of(flat).wire == Wire::fp32;
   if (!groups_of(flat).shards_gradients)
     return is_exact && !context_.options.strategy ? Place::around_sum : Place::apart;
@@ -69,7 +70,7 @@ PoolSizes Gradients::pool_sizes() const {
 
 void Gradients::set_timing(Index flat, Timing timing) {
   State& state = flats_[flat];
-  timing.defers &= groups_of(flat).shards_gradients;
+  timing.defers &= groups_of(flat).shards_gradients && !groups_of(flat).sums_in_order;
   if (state.timing.defers && !timing.defers) state.whole.reset();
   state.timing = timing;
 }
@@ -152,7 +153,9 @@ void Gradients::end_pass(Index index) {
   const bool is_last = ++state.passes == state.timing.passes;
   state.is_waiting = true;
   if (is_last || !state.timing.defers) {
-    reduce(index, is_last || !groups_of(index).is_hybrid() || bool(context_.options.strategy));
+    const DataGroups& groups = groups_of(index);
+    const bool may_wait = groups.sums_in_order ? groups.replicas.size() > 1 : groups.is_hybrid();
+    reduce(index, is_last || !may_wait || bool(context_.options.strategy));
   }
 }
 
@@ -171,7 +174,7 @@ void Gradients::reduce(Index index, bool crosses) {
   State& state = flats_[index];
   const Place place = place_of(index);
   if (place != Place::around_sum && await_reduction(index) && owes_sum(index) &&
-      !context_.options.strategy) {
+      !context_.options.strategy && !flat.groups->sums_in_order) {
     flat.shard.of(state.whole).add_(state.sum.to(state.whole.device(), /*non_blocking=*/true));
   }
   if (!state.sum.defined())
@@ -179,7 +182,7 @@ void Gradients::reduce(Index index, bool crosses) {
   if (context_.options.strategy) {
     send_to_strategy(index);
   } else {
-    flat.groups->wire == Wire::fp32 ? send_exactly(index, crosses) : send_narrowly(index, crosses);
+    flat.groups->reduces_directly() ? send_directly(index, crosses) : send_exactly(index, crosses);
   }
   if (place == Place::borrowed || place == Place::passing) state.whole.reset();
   state.is_open = false;
@@ -221,13 +224,16 @@ void Gradients::send_to_strategy(Index index) {
   send(index, context_.rank_context.to_buffer(state.addend), /*crosses=*/true, {});
 }
 
-void Gradients::send_narrowly(Index index, bool crosses) {
+void Gradients::send_directly(Index index, bool crosses) {
   const FlatParameter& flat = context_.table.flats[index];
   const State& state = flats_[index];
   const at::Tensor on_device = state.sum.device() == state.whole.device()
                                    ? state.sum
                                    : at::empty({flat.shard.count}, state.whole.options());
-  narrow_.start(flat, state.whole, on_device, crosses,
+  if (flat.groups->sums_in_order) {
+    state.has_sum ? on_device.copy_(state.sum, /*non_blocking=*/true) : on_device.zero_();
+  }
+  direct_.start(flat, state.whole, on_device, crosses,
                 [on_device, sum = state.sum] { sum.copy_(on_device, /*non_blocking=*/true); });
 }
 
@@ -237,7 +243,7 @@ bool Gradients::await_reduction(Index flat) {
   if (const at::Tensor addend = std::exchange(state.addend, {}); addend.defined()) {
     state.is_first_addend ? state.sum.copy_(addend) : state.sum.add_(addend.to(state.sum.device()));
   }
-  if (state.has_sum) narrow_.finish(context_.table.flats[flat].label);
+  if (state.has_sum) direct_.finish(context_.table.flats[flat].label);
   return state.has_sum;
 }
 

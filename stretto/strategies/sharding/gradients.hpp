@@ -1,11 +1,12 @@
 // Where a step's gradients are accumulated and reduced, in the master type. Autograd's results go
 // straight into a buffer that is laid out like their flat parameter. reduce() hands it to the
 // sharding actor, which makes the reduce-scatter and the all-reduce (sharding_actor.cpp), or to
-// narrow_wire.cpp.
+// direct_reductions.cpp.
 //
 // A flat may be reduced any number of times in a step. Each rank adds its sum so far to the next
 // reduction. Once that sum has crossed between the replicas only the first does, so that it counts
-// exactly once. A user's strategy is given only what is new, and its result is added instead.
+// exactly once. A user's strategy is given only what is new, and its result is added instead. A
+// reproducible sum stays with its owner, which adds each pass to it.
 //
 // Two things wait for the step's last pass: the crossing in hybrid sharding, and all of a deferred
 // reduction. Ranks with uneven inputs would not agree on which pass is the last, and a plain loop
@@ -16,8 +17,8 @@
 #include <vector>
 
 #include "stretto/strategies/engine_interface.hpp"
+#include "stretto/strategies/sharding/direct_reductions.hpp"
 #include "stretto/strategies/sharding/engine_context.hpp"
-#include "stretto/strategies/sharding/narrow_wire.hpp"
 #include "stretto/strategies/sharding/settled_gradients.hpp"
 
 namespace stretto::detail::inline strategies {
@@ -71,7 +72,7 @@ class Gradients {
     apart,
     /// In a buffer of the sharding actor's, while the flat is open.
     borrowed,
-    /// In a tensor that goes once it is packed for a narrow wire.
+    /// In a tensor that goes once it is on its way straight to its owners.
     passing
   };
 
@@ -107,7 +108,7 @@ class Gradients {
   void send_exactly(Index index, bool crosses);
   void send_to_strategy(Index index);
   void send(Index index, const Buffer& shard, bool crosses, std::optional<Buffer> host_copy);
-  void send_narrowly(Index index, bool crosses);
+  void send_directly(Index index, bool crosses);
   /// Orders the caller's stream after the flat's last reduction, if the step has made one.
   bool await_reduction(Index flat);
   void zero_unwritten(Index index);
@@ -119,7 +120,7 @@ class Gradients {
   // spares zeroing the buffer.
   std::vector<bool> written_;
   SettledGradients settled_;
-  NarrowReductions narrow_;
+  DirectReductions direct_;
   bool is_clear_ = true;
 };
 

@@ -4,14 +4,10 @@
 
 #include <ATen/ATen.h>
 
-#include "stretto/tensors/tensor_buffer.hpp"
-
 namespace stretto::detail::inline strategies {
 namespace {
 
 constexpr double most_levels = 127;
-/// A transfer has this many further units' backward to end in.
-constexpr int most_age = 2;
 
 /// Calls `convert(values, levels, scales)` on matrices with a row for each block. A CPU takes as
 /// many at a time as stay in its cache from one operator to the next.
@@ -57,79 +53,6 @@ void unpack(Wire wire, const at::Tensor& packed, const at::Tensor& values, bool 
     overwrites ? blocks.copy_(levels).mul_(scales)
                : blocks.addcmul_(levels.to(blocks.scalar_type()), scales);
   });
-}
-
-void NarrowReductions::start(const FlatParameter& flat, const at::Tensor& whole,
-                             const at::Tensor& sum, bool crosses, std::function<void()> done) {
-  const DataGroups& groups = *flat.groups;
-  Reduction& reduction = open_.emplace_back(
-      Reduction{flat.label, groups, sum, crosses && groups.replicas.size() > 1, std::move(done)});
-  sum.copy_(whole.narrow(0, groups.shard * sum.numel(), sum.numel()));
-  groups.shards() > 1 ? launch(reduction, Stage::in_group, whole)
-                      : launch(reduction, Stage::to_owner, sum);
-  open_.remove_if([&](Reduction& each) { return each.age++ >= most_age && !advance(each); });
-}
-
-// The others advance too, so that the link stays busy.
-void NarrowReductions::finish(const std::string& label) {
-  while (std::ranges::count(open_, label, &Reduction::label) > 0) {
-    open_.remove_if([&](Reduction& each) { return !advance(each); });
-  }
-}
-
-void NarrowReductions::launch(Reduction& reduction, Stage stage, const at::Tensor& values) const {
-  const DataGroups& groups = reduction.groups;
-  const bool is_in_group = stage == Stage::in_group;
-  const std::vector<Rank>& members = is_in_group ? groups.shard_group : groups.replicas;
-  const int size = static_cast<int>(members.size());
-  const int self = is_in_group ? groups.shard : groups.index / groups.shards();
-  const auto part_of = [&](int member) {
-    const Range blocks = TensorPlace{member, size}.share_of(values.numel() / wire_block);
-    return values.narrow(0, blocks.begin * wire_block, blocks.count * wire_block);
-  };
-  const auto room_for = [&](const at::Tensor& part) {
-    return at::empty({packed_bytes(groups.wire, part.numel())}, context_.on_device(at::kByte));
-  };
-  const auto packed = [&](const at::Tensor& part) {
-    const at::Tensor bytes = room_for(part);
-    pack(groups.wire, part, bytes);
-    return bytes;
-  };
-
-  const at::Tensor own = is_in_group ? reduction.sum : part_of(self);
-  const bool spreads = stage == Stage::from_owner;
-  const at::Tensor result = spreads ? packed(own) : at::Tensor();
-  // The owner takes the rounded sum too, so that all replicas have the same bits.
-  if (spreads) unpack(groups.wire, result, own, /*overwrites=*/true);
-  RankContext& rank_context = context_.rank_context;
-  const Buffer nothing = as_buffer(own).slice(0, 0);
-  ExchangeParts request{
-      reduction.label, members, {members.size(), nothing}, {members.size(), nothing}};
-  for (int member = 0; member < size; ++member) {
-    if (member == self) continue;
-    const at::Tensor target = spreads ? part_of(member) : own;
-    const at::Tensor arrival = reduction.arrivals.emplace_back(room_for(target), target).first;
-    request.sends[member] = rank_context.to_buffer(spreads ? result : packed(part_of(member)));
-    request.receives[member] = rank_context.to_buffer(arrival);
-  }
-  reduction.stage = stage;
-  reduction.transfer = context_.request(std::move(request));
-}
-
-bool NarrowReductions::advance(Reduction& reduction) const {
-  context_.rank_context.wait_on_stream(reduction.transfer.value());
-  const bool has_spread = reduction.stage == Stage::from_owner;
-  for (const auto& [packed, values] : std::exchange(reduction.arrivals, {})) {
-    unpack(reduction.groups.wire, packed, values, has_spread);
-  }
-  if (has_spread || !reduction.crosses) {
-    reduction.done();
-    return false;
-  }
-  reduction.age = 1;
-  launch(reduction, reduction.stage == Stage::in_group ? Stage::to_owner : Stage::from_owner,
-         reduction.sum);
-  return true;
 }
 
 }  // namespace stretto::detail::inline strategies

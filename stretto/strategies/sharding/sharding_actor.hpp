@@ -77,7 +77,7 @@ struct ReduceGradient {
   std::optional<Buffer> host_copy;
 };
 
-/// An all-to-all of gradients on a narrow wire. The reply has only the event.
+/// An all-to-all of gradients, straight to their owners. The reply has only the event.
 struct ExchangeParts {
   static constexpr bool local_only = true;
   using Reply = Buffer;

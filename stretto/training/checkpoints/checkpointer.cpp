@@ -51,6 +51,12 @@ class SingleInstanceGuard {
   CheckpointerCensus& census_;
 };
 
+/// A step is reported for the job's goodput at most this often.
+constexpr Duration between_reports = 50ms;
+
+/// Where the ranks are asked to save for a resize, if they are.
+enum class Resize : std::uint8_t { none, anywhere, on_disk };
+
 /// Each field is all-reduced with max, so that all ranks decide alike.
 struct Votes {
   int signal;
@@ -58,6 +64,7 @@ struct Votes {
   bool wants_checkpoint;
   bool cannot_afford_snapshot;
   bool is_unsound;
+  Resize resize;
 };
 
 detail::SavedState::Value tensor_at(at::Tensor& value) {
@@ -163,6 +170,7 @@ struct Checkpointer::Parts {
     const auto result = snapshot.collect(waits);
     if (!result) return;
     in_memory = result->step;
+    is_snapshot_kept = !result->problem;
     timing->ended_snapshot(result->took, !result->problem);
     if (!result->problem || std::exchange(has_warned_of_snapshots, true)) return;
     report(Kind::warning, step,
@@ -231,13 +239,19 @@ struct Checkpointer::Parts {
   }
 
   Votes vote(bool are_steps_sound) const {
+    const bool is_asked = resize_request && resize_request->ready() && !resize_request->error();
+    const Resize asked = !is_asked               ? Resize::none
+                         : resize_request->get() ? Resize::on_disk
+                                                 : Resize::anywhere;
     const at::Tensor votes =
         at::tensor({signal(), timing->must_stop() ? 1 : 0, timing->is_checkpoint_due() ? 1 : 0,
-                    timing->is_snapshot_affordable() ? 0 : 1, are_steps_sound ? 0 : 1},
+                    timing->is_snapshot_affordable() ? 0 : 1, are_steps_sound ? 0 : 1,
+                    static_cast<int>(asked)},
                    at::kInt);
     world.all_reduce(votes, Reduction::max);
     const int* all = votes.const_data_ptr<int>();
-    return {all[0], all[1] != 0, all[2] != 0, all[3] != 0, all[4] != 0};
+    return {all[0],      all[1] != 0, all[2] != 0,
+            all[3] != 0, all[4] != 0, static_cast<Resize>(all[5])};
   }
 
   bool falls_on(std::int64_t interval) const { return interval > 0 && step % interval == 0; }
@@ -247,6 +261,7 @@ struct Checkpointer::Parts {
     const detail::SavedState::Steps steps = state.take_steps();
     const Votes votes = vote(steps.are_sound);
     are_engines_sound = !votes.is_unsound;
+    due_resize = votes.resize;
     const StepResult result = steps.of_first_engine.value_or(StepResult{.loss = NAN});
     trend.stepped(step, result.loss, result.grad_norm, is_sound());
     const std::int64_t every = runtime.snapshot_every();
@@ -270,6 +285,49 @@ struct Checkpointer::Parts {
     }
     saves.checkpoint = saves.checkpoint || falls_on(options.every_steps);
     return saves;
+  }
+
+  bool speaks_for_job() const { return runtime.position().rank == 0; }
+
+  void await_resize(bool has_declined) {
+    if (speaks_for_job() && world.size() == runtime.position().size)
+      resize_request = runtime.await_resize(has_declined);
+  }
+
+  /// Returns only if this step cannot be saved where the next ranks would find it.
+  void resize() {
+    check_on_checkpoint(/*waits=*/true);
+    bool is_saved = false;
+    if (stores->memory && due_resize == Resize::anywhere) {
+      start_snapshot();
+      check_on_snapshot(/*waits=*/true);
+      is_saved = is_snapshot_kept;
+    }
+    if (!is_saved && stores->disk) {
+      start_checkpoint(/*is_last=*/false);
+      check_on_checkpoint(/*waits=*/true);
+      is_saved = on_disk == step;
+    }
+    if (!is_saved) {
+      report(Kind::warning, step,
+             stores->disk || due_resize == Resize::anywhere
+                 ? "the job is not resized, since this step could not be saved"
+                 : "the job is not resized, since a snapshot would leave with its hosts: take them "
+                   "away one at a time, or give the Checkpointer a folder");
+      return await_resize(/*has_declined=*/true);
+    }
+    static_cast<void>(std::fflush(nullptr));
+    world.barrier();
+    speaks_for_job() ? runtime.resize_after(step) : world.barrier();
+  }
+
+  /// `began` is when this step's saves did.
+  void report_step(TimePoint began) {
+    const TimePoint now = runtime.now();
+    held_up += now - began;
+    if (!speaks_for_job() || now - last_report < between_reports) return;
+    runtime.stepped(step, /*is_restored=*/false, std::exchange(held_up, {}));
+    last_report = now;
   }
 
   void stop(int status) {
@@ -298,7 +356,14 @@ struct Checkpointer::Parts {
   std::optional<std::int64_t> on_disk;
   /// The step of the last finished snapshot.
   std::int64_t in_memory = 0;
+  bool is_snapshot_kept = false;
   bool has_warned_of_snapshots = false;
+  /// On rank 0 of an elastic job.
+  std::optional<Future<bool>> resize_request;
+  Resize due_resize = Resize::none;
+  TimePoint last_report;
+  /// How long saves have held the steps up since then.
+  Duration held_up{};
   bool are_engines_sound = true;
   bool is_program_sound = true;
   /// A checkpoint has fallen due, and waits for a step that has not diverged.
@@ -410,6 +475,8 @@ std::int64_t Checkpointer::restore() {
       SaveClock::now(), parts.state.bytes(),
       parts.options.every.value_or(is_open ? detail::usual_checkpoint_interval : 0s),
       has_deadline ? detail::within_allocation(parts.options.deadline) : std::nullopt);
+  if (parts.speaks_for_job()) parts.runtime.stepped(parts.step, /*is_restored=*/true, {});
+  parts.await_resize(/*has_declined=*/false);
   return parts.step;
 }
 
@@ -421,6 +488,7 @@ bool Checkpointer::step() {
   parts.check_on_checkpoint(/*waits=*/false);
   parts.check_on_snapshot(/*waits=*/false);
   const detail::Saves due = parts.due_saves();
+  const TimePoint began = parts.runtime.now();
   if (due.stop != 0) {
     if (parts.stores->disk) save();
     parts.stop(due.stop);
@@ -432,12 +500,18 @@ bool Checkpointer::step() {
           Kind::warning, step,
           fmt::format("step {} looks diverged, so its save waits for one that does not", step));
     }
+    parts.report_step(began);
     return true;
   }
   parts.drop_spare();
   if (std::exchange(parts.owes_checkpoint, false) || due.checkpoint)
     parts.start_checkpoint(/*is_last=*/false);
-  if (due.snapshot) parts.start_snapshot();
+  if (parts.due_resize != Resize::none) {
+    parts.resize();
+  } else if (due.snapshot) {
+    parts.start_snapshot();
+  }
+  parts.report_step(began);
   return true;
 }
 

@@ -22,6 +22,12 @@ using detail::StateTensor;
 using detail::VersionIndex;
 using detail::VersionServer;
 
+/// Even a pull with no time to wait gives the learners this long to answer.
+constexpr Duration least_wait = std::chrono::milliseconds(250);
+/// In place of a version, these tell the ranks that pull together why one of them has given up.
+constexpr std::int64_t has_timed_out = -2;
+constexpr std::int64_t has_failed = -3;
+
 /// One learner's part of a tensor, by the learner's place and the piece's.
 using PieceAddress = std::pair<std::size_t, std::size_t>;
 
@@ -119,6 +125,23 @@ struct Subscriber::Parts {
     return runtime().system().find<VersionServer>(rank, name);
   }
 
+  /// Runs `attempt`, which gives this rank's least and greatest version. If it throws on one of the
+  /// ranks that pull together, it does on all.
+  template <class Attempt>
+  static std::pair<std::int64_t, std::int64_t> together(const Agree& agree, Attempt attempt) {
+    std::pair<std::int64_t, std::int64_t> own;
+    try {
+      own = attempt();
+    } catch (const Error& error) {
+      agree(dynamic_cast<const TimeoutError*>(&error) ? has_timed_out : has_failed, 0);
+      throw;
+    }
+    const auto all = agree(own.first, own.second);
+    if (all.first == has_timed_out) throw TimeoutError("another of the engine's ranks gave up");
+    if (all.first == has_failed) throw Error("the pull failed on another of the engine's ranks");
+    return all;
+  }
+
   template <class T>
   T counted(const Future<T>& reply) {
     T value = reply.get();
@@ -133,17 +156,21 @@ struct Subscriber::Parts {
   HeldVersion hold(std::int64_t at_least, Duration timeout, const Agree& agree) {
     const TimePoint deadline = detail::later(runtime().now(), timeout);
     const auto ask = [&](Rank rank, std::int64_t version, bool prefers_least) {
-      const Duration left = std::max(deadline - runtime().now(), Duration{});
+      const Duration left = std::max(deadline - runtime().now(), least_wait);
       return server(rank).request(VersionServer::Hold{reader, version, prefers_least}, left);
     };
     HeldVersion held;
     try {
-      const VersionIndex first = counted(ask(learner, at_least, /*prefers_least=*/false));
-      learners = first.learners;
-      for (const Rank rank : learners) {
-        held.indices.push_back(rank == learner ? first : VersionIndex{.version = -1});
-      }
-      for (std::int64_t version = first.version, least = -1; least != version;) {
+      std::int64_t version = 0;
+      const auto catch_up = [&] {
+        if (held.indices.empty()) {
+          const VersionIndex first = counted(ask(learner, at_least, /*prefers_least=*/false));
+          learners = first.learners;
+          version = first.version;
+          for (const Rank rank : learners) {
+            held.indices.push_back(rank == learner ? first : VersionIndex{.version = -1});
+          }
+        }
         std::map<std::size_t, Future<VersionIndex>> replies;
         for (std::size_t place = 0; place < learners.size(); ++place) {
           if (held.indices[place].version >= version) continue;
@@ -152,7 +179,10 @@ struct Subscriber::Parts {
         for (const auto& [place, reply] : replies) held.indices[place] = counted(reply);
         const auto [oldest, newest] =
             std::ranges::minmax_element(held.indices, {}, &VersionIndex::version);
-        std::tie(least, version) = agree(oldest->version, newest->version);
+        return std::pair(oldest->version, newest->version);
+      };
+      for (std::int64_t least = -1; least != version;) {
+        std::tie(least, version) = together(agree, catch_up);
       }
     } catch (const TimeoutError& error) {
       throw TimeoutError(
@@ -272,7 +302,11 @@ std::int64_t Subscriber::pull(Engine& engine, std::int64_t at_least,
   };
   return parts_->pull(at_least, timeout, agree, [&](const HeldVersion& held) {
     const std::vector<StateTensor> wanted = state.weights();
-    const std::vector<Arrival> arrivals = parts_->read(held, wanted);
+    std::vector<Arrival> arrivals;
+    Parts::together(agree, [&] {
+      arrivals = parts_->read(held, wanted);
+      return std::pair<std::int64_t, std::int64_t>();
+    });
     state.load([&] { store(wanted, arrivals); });
   });
 }

@@ -70,8 +70,8 @@ void FaultyLinks::lose(Rank peer, const std::string& reason) {
   if (!cut_.contains(peer)) receiver_->lose(peer, reason);
 }
 
-void FaultyLinks::regain(Rank peer) {
-  if (!cut_.contains(peer)) receiver_->regain(peer);
+void FaultyLinks::replace(Rank peer, const std::string& reason) {
+  if (!cut_.contains(peer)) receiver_->replace(peer, reason);
 }
 
 }  // namespace stretto::detail::inline transports

@@ -46,7 +46,7 @@ class FaultyLinks final : public Fabric, Transport::Receiver {
 
   void receive(Rank from, Packet packet) override;
   void lose(Rank peer, const std::string& reason) override;
-  void regain(Rank peer) override;
+  void replace(Rank peer, const std::string& reason) override;
 
   void carry(Rank to, std::function<void()> leave);
   void release_due(Link& link);

@@ -5,8 +5,11 @@
 namespace stretto::detail::inline transports {
 
 ReplaceablePeers::ReplaceablePeers(std::unique_ptr<Fabric> inner, int size,
-                                   std::map<Rank, Rank> processes)
-    : inner_(std::move(inner)), size_(size), processes_(std::move(processes)) {}
+                                   std::vector<Rank> replaceable, std::map<Rank, Rank> processes)
+    : inner_(std::move(inner)),
+      size_(size),
+      replaceable_(std::move(replaceable)),
+      processes_(std::move(processes)) {}
 
 void ReplaceablePeers::attach(Transport::Receiver* receiver) {
   receiver_ = receiver;
@@ -24,17 +27,18 @@ std::optional<Rank> ReplaceablePeers::rank_of(Rank process) const {
   return found == processes_.end() ? std::nullopt : std::optional(found->first);
 }
 
-void ReplaceablePeers::replace(const Succession& succession) {
+void ReplaceablePeers::hear(const Succession& succession) {
   const auto& [rank, next, cause] = succession;
   const Rank old = process_of(rank);
   if (!receiver_ || (next && *next <= old)) return;
-  lose(old, "it " + cause);
   inner_->forget(old);
-  if (!next) return;
+  if (!next) {
+    if (lost_.insert(rank).second) receiver_->lose(rank, "it " + cause);
+    return;
+  }
   replaced_processes_.insert(old);
   processes_[rank] = *next;
-  lost_.erase(rank);
-  receiver_->regain(rank);
+  receiver_->replace(rank, "it " + cause);
   if (const auto early = early_.extract(*next)) {
     for (Packet& packet : early.mapped()) receive(*next, std::move(packet));
   }
@@ -56,9 +60,12 @@ void ReplaceablePeers::receive(Rank process, Packet packet) {
   }
 }
 
+// A replaceable rank counts as lost only with the news of its successor, so that whatever an actor
+// sends once it has heard of the loss goes there.
 void ReplaceablePeers::lose(Rank process, const std::string& reason) {
   const std::optional<Rank> rank = rank_of(process);
-  if (rank && lost_.insert(*rank).second) receiver_->lose(*rank, reason);
+  if (rank && std::ranges::count(replaceable_, *rank) == 0 && lost_.insert(*rank).second)
+    receiver_->lose(*rank, reason);
 }
 
 }  // namespace stretto::detail::inline transports

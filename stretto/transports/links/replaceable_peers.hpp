@@ -25,10 +25,11 @@ struct Succession {
 class ReplaceablePeers final : public Fabric, Transport::Receiver {
  public:
   /// `processes` has the ranks that are past their first.
-  ReplaceablePeers(std::unique_ptr<Fabric> inner, int size, std::map<Rank, Rank> processes);
+  ReplaceablePeers(std::unique_ptr<Fabric> inner, int size, std::vector<Rank> replaceable,
+                   std::map<Rank, Rank> processes);
 
   /// News that is no newer than what is known changes nothing.
-  void replace(const Succession& succession);
+  void hear(const Succession& succession);
 
   void attach(Transport::Receiver* receiver) override;
   void post(Rank to, Packet packet) override { inner_->post(process_of(to), std::move(packet)); }
@@ -46,6 +47,7 @@ class ReplaceablePeers final : public Fabric, Transport::Receiver {
 
   std::unique_ptr<Fabric> inner_;
   int size_;
+  std::vector<Rank> replaceable_;
   std::map<Rank, Rank> processes_;
   Transport::Receiver* receiver_ = nullptr;
   /// The ranks whose loss the receiver has been told of.

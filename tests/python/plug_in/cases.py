@@ -25,6 +25,12 @@ class Counter(stretto.Actor):
         self.count += 1
         return self.count, self.world.restarts
 
+    def die(self):
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    def pass_on(self, name):
+        self.world.find(name, self.world.rank).add.send()
+
     def crash(self):
         raise KeyError("no such game")
 
@@ -72,6 +78,52 @@ def test_an_independent_rank_comes_back_from_a_kill_and_a_freeze(stretto_launch)
     assert counts == [(1, 0), (1, 1), (2, 1), (1, 2)]
     assert (lost, totals) == ([2, 2], [0, 0])
     assert (report.restarts, report.restarts_alone) == (0, 2)
+
+
+def kill_and_ask_again(world):
+    world.spawn(Counter, "counter")
+    if world.rank != 0:
+        return None
+    other, outcomes = world.find("counter", 1), []
+    for _ in range(2):
+        other.die.send()
+        outcomes += [outcome(other.add.request()), outcome(other.add.request())]
+    return outcomes
+
+
+def test_what_is_sent_after_a_loss_reaches_the_next_process(stretto_launch):
+    report = stretto_launch(kill_and_ask_again, ranks=2, independent=[1])
+    assert report.results[0] == [None, (1, 1), None, (1, 2)]
+
+
+def train_with_a_broken_strategy(world):
+    class Broken(stretto.Strategy):
+        async def reduce_gradient(self, exchange):
+            raise KeyError("no such rule")
+
+    model = nn.Linear(2, 2)
+    optimizer = torch.optim.SGD(model.parameters())
+    stretto.wrap(model, optimizer, strategy=Broken())
+    model(torch.ones(2)).sum().backward()
+    optimizer.step()
+    print("the step was taken")
+
+
+def test_no_step_follows_a_strategy_that_has_raised(stretto_launch):
+    report = stretto_launch(train_with_a_broken_strategy, ranks=1, max_restarts=0, check=False)
+    assert report.cause.endswith("actor 'Broken' failed: KeyError: 'no such rule'")
+    assert "] the step was taken" not in report.output
+
+
+def relay_at_the_end(world):
+    relay = world.spawn(Counter, "relay")
+    world.spawn(Counter, "sink")
+    relay.sleep.send(1)
+    relay.pass_on.send("sink")
+
+
+def test_messages_that_come_too_late_are_named(stretto_launch):
+    assert 'actor "sink" has stopped with' in stretto_launch(relay_at_the_end, ranks=1).output
 
 
 def sleep_then_crash(world):

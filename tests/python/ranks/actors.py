@@ -5,6 +5,7 @@ import collections
 import copy
 import dataclasses
 import fractions
+import gc
 import threading
 import time
 
@@ -72,6 +73,11 @@ class Echo(stretto.Actor):
     async def total(self, value):
         return await self.world.all_reduce_async(torch.tensor(value))
 
+    async def await_cancelled(self):
+        task = asyncio.create_task(asyncio.sleep(5))
+        task.cancel()
+        await task
+
     async def in_thread(self):
         return await asyncio.to_thread(sum, [1, 2])
 
@@ -114,6 +120,18 @@ def test_tensors_are_not_pickled(echo, monkeypatch):
     values, _ = echo.echo.request(torch.ones(2), Batch(torch.ones(1), torch.zeros(1))).result()
     assert values[0].tolist() == [1, 1] and values[1].again.tolist() == [0]
     stretto.join().barrier()
+
+
+def test_what_the_parts_of_a_message_share_stays_shared(echo):
+    model = nn.Linear(2, 2)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    (model,), keywords = echo.echo.request(model, optimizer=optimizer).result()
+    assert model.weight is keywords["optimizer"].param_groups[0]["params"][0]
+
+
+def test_awaiting_what_was_cancelled_is_an_error_of_the_handler(echo):
+    with pytest.raises(stretto.Error, match="had been cancelled"):
+        echo.await_cancelled.request().result()
 
 
 def test_a_senders_messages_start_in_order(world, echo):
@@ -323,7 +341,7 @@ class Tripling(stretto.Strategy):
     async def after_update(self, step, weights):
         self.calls.append(("update", step))
         if step > 0:
-            weights["3.bias"] += step
+            weights["3.bias"] = weights["3.bias"] + step
 
 
 @pytest.mark.parametrize("offload", [False, True])
@@ -348,6 +366,52 @@ def test_a_strategy_decides_the_gradient_and_the_weights(world, sharding, offloa
     steps = {kind: [x for own, x in strategy.calls if own == kind] for kind in ("reduce", "update")}
     assert steps["update"] == [0, 1, 2, 3] and set(steps["reduce"]) == {1, 2, 3}
     assert any(kind == "gather" for kind, _ in strategy.calls) == (sharding != "ddp")
+
+
+def test_a_strategy_hears_of_a_step_that_not_every_optimizer_takes(world):
+    model, strategy = make_model(), Tripling()
+    first, _ = optimizers = [torch.optim.SGD(x.parameters(), 0.01) for x in (model[:2], model[2:])]
+    stretto.wrap(model, optimizers, strategy=strategy)
+    for stepping in [first], [first], optimizers:
+        model.zero_grad()
+        model(torch.ones(2, 5)).sum().backward()
+        for each in stepping:
+            each.step()
+    assert [step for kind, step in strategy.calls if kind == "update"] == [0, 1, 2, 3]
+
+
+def test_a_strategy_ends_with_its_engine_and_a_misspelt_one_is_named(world):
+    strategy = stretto.Strategy()
+    stretto.wrap(make_model(), strategy=strategy).finish()
+    thread = strategy._stretto_cell.thread
+    gc.collect()
+    thread.join(60)
+    assert not thread.is_alive()
+
+    class Misspelt(stretto.Strategy):
+        async def reduce_gradients(self, exchange): ...
+
+    with pytest.raises(stretto.UsageError, match="did you mean 'reduce_gradient'"):
+        stretto.wrap(make_model(), strategy=Misspelt())
+
+
+def test_a_pull_fills_tied_tensors_and_fails_on_all_of_an_engines_ranks(world, name):
+    def tied():
+        model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+        model[1].weight = model[0].weight
+        return model
+
+    learner, plain, sharded = tied(), tied(), tied()
+    publisher = stretto.Publisher(stretto.wrap(learner), name)
+    publisher.publish(1)
+    stretto.wrap(sharded)
+    subscriber = stretto.Subscriber(name, 0)
+    assert subscriber.pull(plain.state_dict()) == 1
+    assert plain[1].weight.equal(learner[1].weight)
+    with pytest.raises(stretto.TimeoutError):
+        subscriber.pull(sharded, 2 if world.rank == 0 else 1, timeout=0)
+    assert subscriber.pull(sharded) == 1
+    world.barrier()
 
 
 def test_a_generator_of_any_layout_pulls_only_its_slice(world, sharding, name):

@@ -1,0 +1,167 @@
+"""Jobs that grow and shrink with their hostfile, detached jobs, and the bits that they end on."""
+
+import json
+import re
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+from resume_support import Run
+from test_faults import HOSTS
+from test_run_jobs import PATIENCE, eventually
+from train_support import call
+
+LOCAL = HOSTS[2:]
+SAME_BITS = ("--reproducible", "--clip", 0.5)
+
+# It edits its own hostfile, and goes on until it has had each size.
+SCRIPT = """
+import hashlib, sys, torch, stretto
+from pathlib import Path
+from torch import nn
+
+hostfile, least_steps, *texts = sys.argv[1:]
+world = stretto.join()
+torch.manual_seed(0)
+model = nn.Sequential(nn.Linear(5, 33), nn.Dropout(0.2), nn.Tanh(), nn.Linear(33, 1))
+optimizer = torch.optim.AdamW(model.parameters(), 0.01)
+engine = stretto.wrap(model, optimizer, reproducible=True, clip=0.5)
+checkpointer = stretto.Checkpointer(engine)
+step = checkpointer.restore()
+if world.rank == 0 and world.restarts < len(texts):
+    Path(hostfile).write_text(texts[world.restarts])
+while step < int(least_steps) or world.restarts < len(texts):
+    step += 1
+    rows = torch.randn(7, 3, 6, generator=torch.Generator().manual_seed(step))
+    engine.run([(each[:, :5], each[:, 5:]) for each in rows], nn.functional.mse_loss)
+    optimizer.step()
+    optimizer.zero_grad()
+    checkpointer.step()
+weights = b"".join(each.numpy().tobytes() for each in engine.state_dict().values())
+if world.rank == 0:
+    print(step, hashlib.sha256(weights).hexdigest())
+"""
+
+
+@pytest.fixture
+def detach(stretto, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+    names = []
+
+    def detach(*words):
+        result = call(*words[:2], "--detach", *words[2:])
+        assert result.returncode == 0, result.stderr
+        names.append(result.stdout.strip())
+        return names[-1]
+
+    yield detach
+    for name in names:
+        call(stretto, "stop", name)
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        "-n 2 --sharding ddp",
+        "-n 3 --sharding zero1",
+        "-n 4 --sharding zero2 --shard-group 2",
+        "-n 5 --recompute",
+        "-n 2 --sharding auto",
+    ],
+)
+def test_reproducible_runs_have_the_bits_of_one_rank(job, unbroken, layout):
+    job.train(*SAME_BITS, *layout.split())
+    (numbers, weights), (expected, expected_weights) = job.bits(), unbroken(*SAME_BITS).bits()
+    assert weights == expected_weights
+    for line, other in zip(numbers, expected, strict=True):
+        assert line.pop("val_loss", 0) == pytest.approx(other.pop("val_loss", 0), rel=1e-12)
+        assert line == other
+
+
+@pytest.mark.parametrize(
+    "split", ["--pipeline 2", "--pipeline 2 --schedule zero-bubble", "--tensor 3"]
+)
+def test_so_do_split_models_on_more_data_ranks(job, unbroken, split):
+    ranks = int(split.split()[1])
+    job.train(*SAME_BITS, "-n", 2 * ranks, *split.split())
+    assert job.bits()[1] == unbroken(*SAME_BITS, "-n", ranks, *split.split()).bits()[1]
+
+
+def test_a_run_follows_its_hostfile_and_ends_on_the_same_bits(stretto, setting, detach, tmp_path):
+    endless = replace(setting, steps=10**6, val_data=None, eval_every=None)
+    job, alone = (Run(stretto, endless, tmp_path / name) for name in ("elastic", "alone"))
+    hosts = tmp_path / "hosts"
+    hosts.write_text("a slots=2\n")
+    name = detach(*job.words(*SAME_BITS, "--hostfile", hosts, "--max-ranks", 4, *LOCAL))
+
+    def shows(text):
+        return lambda: text in call(stretto, "status", name).stdout
+
+    eventually(shows("step: "))
+    output = next((tmp_path / "state").rglob("output"))
+    for text in "a slots=", "":
+        before = output.read_text().count("the job keeps its hosts")
+        hosts.write_text(text)
+        eventually(lambda n=before: output.read_text().count("the job keeps its hosts") > n)
+    # The second edit takes two hosts away at once, which a snapshot does not outlast.
+    for text, ranks in [
+        ("a slots=2\r\nb slots=1\r\nc slots=5\r\n", "4 on a:2, b:1, c:1"),
+        ("c slots=1", "1 on c:1"),
+        ("c slots=1\na slots=2", "3 on c:1, a:2"),
+    ]:
+        hosts.write_text(text)
+        eventually(shows(f"ranks: {ranks}\n"))
+    eventually(lambda: len(job.events("restore")) == 3)
+    assert call(stretto, "stop", name).stdout == f"{name}: ended with status 143\n"
+
+    assert [each["ranks"] for each in job.events("resize")] == [4, 1, 3]
+    assert [each["from"] == "memory" for each in job.events("restore")] == [True, False, True]
+    assert job.events("failure") == []
+    last = job.numbers()[-1]["step"]
+    alone.train(*SAME_BITS, "--stop-at", last)
+    assert job.numbers() == alone.numbers()
+    shares = re.findall(r"([\d.]+)%", re.search("stretto: goodput.*", output.read_text())[0])
+    assert sum(map(float, shares)) == pytest.approx(100, abs=0.4)
+
+
+def test_so_does_a_python_script_without_a_folder(stretto, tmp_path):
+    hosts, events = tmp_path / "hosts", tmp_path / "events"
+    hosts.write_text("a slots=2")
+    flags = ["--hostfile", hosts, "--max-ranks", 4, "--events", events, *LOCAL]
+    script = ["--threads", 1, "--", sys.executable, "-c", SCRIPT, hosts]
+    texts = ["a slots=2\nb slots=2", "b slots=1", "b slots=3"]
+    elastic = call(stretto, "run", *flags, *script, 200, *texts)
+    assert elastic.returncode == 0, elastic.stderr
+    assert [json.loads(line)["ranks"] for line in events.read_text().splitlines()] == [4, 1, 3]
+    assert elastic.stdout == call(stretto, "run", *script, elastic.stdout.split()[2]).stdout
+
+
+def test_a_detached_job_can_be_followed_and_only_by_its_owner(stretto, detach, tmp_path):
+    script = f"echo early; until [ -e {tmp_path}/go ]; do sleep 0.01; done; echo late; exit 7"
+    name = detach(stretto, "run", "--", "sh", "-c", script)
+    assert call(stretto, "status").stdout == f"{name}: running\n"
+    assert next((tmp_path / "state").rglob(name)).stat().st_mode & 0o077 == 0
+    with subprocess.Popen([stretto, "attach", name], stdout=subprocess.PIPE, text=True) as attached:
+        assert attached.stdout.readline() == "[rank 0] early\n"
+        (tmp_path / "go").touch()
+        assert attached.stdout.readline() == "[rank 0] late\n"
+        assert attached.wait(PATIENCE) == 7
+    assert call(stretto, "status", name).stdout.startswith(f"{name}: ended with status 7\n")
+    for command in "status", "attach", "stop":
+        refused = call(stretto, command, f"../{name}")
+        assert (refused.returncode, "started no job" in refused.stderr) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("flags", "status", "words"),
+    [
+        (["--max-ranks", 2], 2, "needs --hostfile or --hosts"),
+        (["--max-ranks", 2, "--hosts", "a", "-n", 1], 2, "-n cannot go with --max-ranks"),
+        (["--detach", "--hosts", "a", "--rsh", "false", *LOCAL[:2]], 1, "agent on a did not start"),
+    ],
+)
+def test_a_job_that_cannot_start_says_so(stretto, detach, flags, status, words):
+    result = call(stretto, "run", *flags, "--", "true")
+    assert (result.returncode, result.stdout, words in result.stderr) == (status, "", True)
+    assert call(stretto, "status").stdout == ""

@@ -1,0 +1,89 @@
+"""`reproducible=True` gives the bits of one rank."""
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import stretto
+
+
+class Block(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.layers = nn.Sequential(nn.Linear(width, width), nn.GELU(), nn.Dropout(0.2))
+
+    def forward(self, x):
+        return x + self.layers(x)
+
+
+class Model(nn.Module):
+    """It has dropout inside and outside its units, and a tied weight."""
+
+    def __init__(self, width=21, is_reentrant=None):
+        super().__init__()
+        self.embedding, self.dropout = nn.Embedding(11, width), nn.Dropout(0.1)
+        self.blocks = nn.ModuleList(Block(width) for _ in range(2))
+        self.head = nn.Linear(width, 11)
+        self.head.weight = self.embedding.weight
+        self.is_reentrant = is_reentrant
+
+    def forward(self, tokens):
+        x = self.dropout(self.embedding(tokens))
+        for block in self.blocks:
+            is_plain = self.is_reentrant is None
+            x = block(x) if is_plain else checkpoint(block, x, use_reentrant=self.is_reentrant)
+        return self.head(x)
+
+
+def train(world, make=Model, clips_itself=False, **options):
+    torch.manual_seed(0)
+    model = make()
+    optimizer = torch.optim.AdamW(model.parameters(), 0.01)
+    engine = stretto.wrap(model, optimizer, reproducible=True, world=world, **options)
+    torch.manual_seed(world.rank)
+    data, results = torch.Generator().manual_seed(1), []
+    for _ in range(4):
+        for count in 5, 2:
+            batch = [tuple(torch.randint(11, (2, 3), generator=data)) for _ in range(count)]
+            engine.run(batch, nn.functional.cross_entropy)
+        if clips_itself:
+            results.append(float(nn.utils.clip_grad_norm_(model.parameters(), 0.3)))
+        optimizer.step()
+        optimizer.zero_grad()
+        results.append((engine.last_step.loss, engine.last_step.grad_norm))
+    return results, engine.state_dict()
+
+
+def expect_same(actual, expected):
+    assert actual[0] == expected[0]
+    torch.testing.assert_close(actual[1], expected[1], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("options", [{"clip": 0.3}, {"clips_itself": True}, {"recompute": True}])
+def test_every_mode_gives_the_bits_of_one_rank(world, sharding, options):
+    alone = train(world.subset([world.rank]), sharding="ddp", **options)
+    expect_same(train(world, sharding=sharding, **options), alone)
+
+
+@pytest.mark.parametrize("is_reentrant", [False, True])
+def test_so_does_a_programs_own_activation_checkpointing(world, is_reentrant):
+    alone = train(world.subset([world.rank]))
+    expect_same(train(world, lambda: Model(is_reentrant=is_reentrant)), alone)
+
+
+def test_so_do_several_threads_on_large_parameters(world):
+    before = torch.get_num_threads()
+    torch.set_num_threads(3)
+    try:
+        alone = train(world.subset([world.rank]), lambda: Model(501))
+        expect_same(train(world, lambda: Model(501)), alone)
+    finally:
+        torch.set_num_threads(before)
+
+
+def test_what_cannot_be_reproducible_is_refused(world):
+    with pytest.raises(stretto.UsageError, match="cannot go with"):
+        stretto.wrap(Model(), reproducible=True, wire="bf16")
+    with pytest.raises(stretto.UsageError, match="mixes the microbatches"):
+        stretto.wrap(nn.Sequential(nn.SyncBatchNorm(3)), reproducible=True)
