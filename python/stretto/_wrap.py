@@ -121,7 +121,7 @@ def wrap(
     for name, size in ("tensor", tensor), ("expert", expert), ("context", context):
         if not 1 <= whole_number(size, name) < 1 << 16:
             raise UsageError(f"{name} is {size}, and must be a number of ranks")
-    draws = seed
+    draws = int(seed or 0)
     if reproducible and seed is None:
         draws = _meta.first_ranks_seed(world := world or join())
         # A pipeline calls only units, and never the model as a whole.
@@ -194,7 +194,7 @@ def wrap(
     else:
         native = blocks.build(world._native, options)
     if cell is not None:
-        weakref.finalize(native, cell.stop).atexit = False
+        weakref.finalize(native, cell.stop).atexit = False  # type: ignore[misc]
     if is_on_meta:
         from_seed = _meta.first_ranks_seed(world) if seed is None else seed
         _meta.Materialiser(native, model, every_unit, writes, from_seed, shapes).fill(initialise)
