@@ -52,13 +52,14 @@ Choice<Precision> choose_precision(const TrainSettings& settings, const std::opt
 
 // A data rank's share of the batch is cut evenly, into as few microbatches as will do.
 Choice<std::int64_t> choose_micro_batch(TrainSettings settings, const ModelOutline& model,
-                                        int ranks, const std::optional<Gpus>& gpus) {
+                                        int ranks, const std::optional<Gpus>& gpus,
+                                        int most_ranks = 0) {
+  const int data_ranks = std::max(ranks, most_ranks) / (settings.pipeline * settings.tensor);
   const std::int64_t share = divide_up(
-      settings.global_batch,
-      settings.reproducible ? reproducible_microbatches : layout_of(settings, ranks).data_ranks());
+      settings.global_batch, settings.reproducible ? reproducible_microbatches : data_ranks);
   const auto evened = [&](std::int64_t most) { return divide_up(share, divide_up(share, most)); };
   Choice<std::int64_t> largest{share, "a data rank's whole share of the batch"};
-  if (settings.reproducible) {
+  if (settings.reproducible || most_ranks > ranks) {
     largest.reason =
         fmt::format("for up to {} data ranks", divide_up(settings.global_batch, share));
   } else if (settings.pipeline > 1) {
@@ -117,7 +118,8 @@ Choice<std::int64_t> resume_micro_batch(std::int64_t stored, TrainSettings setti
 
 std::vector<std::string> choose_defaults(TrainSettings& settings, const ModelOutline& model,
                                          int ranks, const std::optional<Gpus>& gpus,
-                                         const std::optional<StoredChoices>& stored) {
+                                         const std::optional<StoredChoices>& stored,
+                                         int most_ranks) {
   std::vector<std::string> lines;
   if (!settings.precision) {
     const auto [precision, reason] = stored && settings.tf32 != true
@@ -133,7 +135,7 @@ std::vector<std::string> choose_defaults(TrainSettings& settings, const ModelOut
   if (!settings.micro_batch) {
     const auto [size, reason] =
         stored ? resume_micro_batch(stored->micro_batch, settings, model, ranks, gpus)
-               : choose_micro_batch(settings, model, ranks, gpus);
+               : choose_micro_batch(settings, model, ranks, gpus, most_ranks);
     settings.micro_batch = size;
     lines.push_back(fmt::format("microbatch: {}, {}", size, reason));
   }

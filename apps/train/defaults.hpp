@@ -31,7 +31,8 @@ struct StoredChoices {
 /// the device. Returns a line on each choice, with its reason.
 std::vector<std::string> choose_defaults(TrainSettings& settings, const ModelOutline& model,
                                          int ranks, const std::optional<Gpus>& gpus,
-                                         const std::optional<StoredChoices>& stored = {});
+                                         const std::optional<StoredChoices>& stored = {},
+                                         int most_ranks = 0);
 
 /// Throws a UsageError if no run of these settings could fit in their `memory`. One that is near
 /// to fitting is left to the engine, which measures.

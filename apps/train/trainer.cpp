@@ -133,9 +133,9 @@ class Trainer {
   /// drawn nor read.
   Engine make_engine() {
     settings_.data_samples = inputs_.training.count();
-    choices_ =
-        choose_defaults(settings_, inputs_.model.outline, world_.size(), gather_gpu_facts(world_),
-                        saved_ ? std::optional(saved_->choices) : std::nullopt);
+    choices_ = choose_defaults(
+        settings_, inputs_.model.outline, world_.size(), gather_gpu_facts(world_),
+        saved_ ? std::optional(saved_->choices) : std::nullopt, runtime().most_ranks());
     if (settings_.tf32 == true) at::globalContext().setAllowTF32CuBLAS(true);
     Blueprint model = blueprint_of(inputs_.model, settings_.seq_len);
     if (saved_) model.initialisation = Initialisation::none;

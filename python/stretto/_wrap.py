@@ -217,7 +217,7 @@ def wrap(
     engine = Engine(native, world, model, layout, blocks)
     adapt_model(model, engine, dtype)
     if reproducible and blocks is None:
-        override(model, "forward", uncompiled(partial(_draw_by_microbatch, native, draws)))
+        override(model, "forward", uncompiled(partial(_draw_by_microbatch, native, model, draws)))
     copy_without_additions(model, attributes)
     for each in optimizers:
         _point_at(each, given, model)
@@ -226,9 +226,15 @@ def wrap(
 
 
 def _draw_by_microbatch(
-    native: _native.Engine, seed: int, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
+    native: _native.Engine,
+    model: nn.Module,
+    seed: int,
+    forward: Callable[..., Any],
+    /,
+    *args: Any,
+    **kwargs: Any,
 ) -> Any:
-    if not torch.is_grad_enabled():
+    if not (model.training or torch.is_grad_enabled()):
         return forward(*args, **kwargs)
     outputs: list[Any] = []
     native.draw_by_microbatch(seed, lambda: outputs.append(forward(*args, **kwargs)))

@@ -101,7 +101,10 @@ struct JoinReply {
   std::vector<Rank> independent;
   /// For the ranks that have been replaced, the number of the present process on the data path.
   std::map<Rank, Rank> processes;
-  bool is_elastic = false;
+  /// As Job::most_ranks.
+  int most_ranks = 0;
+  /// The step that the ranks before a resize have saved to disk, or 0.
+  std::int64_t resized_after = 0;
   bool has_goodput = false;
 
   Rank own_process() const {

@@ -32,6 +32,7 @@ class RankMap {
   int size() const { return static_cast<int>(host_of_.size()); }
   int hosts() const { return static_cast<int>(hosts_.size()); }
   const std::vector<Host>& host_list() const { return hosts_; }
+  HostAssignment assignment() const { return {hosts_, agents_}; }
   int host_of(Rank rank) const { return host_of_[rank]; }
   const std::string& name_of(int host) const { return hosts_[host].name; }
   void rename(int host, std::string name) { hosts_[host].name = std::move(name); }

@@ -43,6 +43,24 @@ if world.rank == 0:
     print(step, hashlib.sha256(weights).hexdigest())
 """
 
+MOVING = """
+import os, sys, torch, stretto
+from pathlib import Path
+
+hostfile, host = Path(sys.argv[1]), os.environ["OWN_HOST"]
+world, model = stretto.join("cpu"), torch.nn.Linear(2, 2)
+optimizer = torch.optim.SGD(model.parameters())
+checkpointer = stretto.Checkpointer(stretto.wrap(model, optimizer), hostfile.with_name(host))
+step = checkpointer.restore()
+if world.rank == 0:
+    print(f"{host}: {world.size} ranks from step {step}")
+    hostfile.write_text(sys.argv[2])
+while world.restarts == 0:
+    model(torch.ones(2)).sum().backward()
+    optimizer.step()
+    checkpointer.step()
+"""
+
 
 @pytest.fixture
 def detach(stretto, tmp_path, monkeypatch):
@@ -125,6 +143,43 @@ def test_a_run_follows_its_hostfile_and_ends_on_the_same_bits(stretto, setting, 
     assert sum(map(float, shares)) == pytest.approx(100, abs=0.4)
 
 
+@pytest.mark.parametrize(
+    ("text", "flags", "words"),
+    [
+        ("a slots=3", ["-x", "CUDA_VISIBLE_DEVICES=0,1"], "a needs 3 GPUs"),
+        ("b slots=2", [], "the new hosts cannot see step"),
+    ],
+)
+def test_a_resize_that_fails_goes_back_to_the_old_hosts(stretto, tmp_path, text, flags, words):
+    hosts = tmp_path / "hosts"
+    hosts.write_text("a slots=2")
+    # Each host has a folder of its own.
+    shell = """sh -c 'export OWN_HOST=$0; exec sh -c "$1"'"""
+    flags = [*flags, "--hostfile", hosts, "--max-ranks", 4, *LOCAL[:2], "--rsh", shell]
+    script = ["--threads", 1, "--", sys.executable, "-c", MOVING, hosts, text]
+    result = call(stretto, "run", *flags, *script)
+    assert (result.returncode, words in result.stderr) == (0, True), result.stderr
+    step = re.search(r"resizing after step (\d+)", result.stderr)[1]
+    assert result.stdout.endswith(f"[rank 0] a: 2 ranks from step {step}\n")
+
+
+def test_a_host_that_is_lost_during_a_resize_costs_no_step(job, tmp_path):
+    hosts = tmp_path / "hosts"
+    hosts.write_text("a\nb\nc")
+    flags = ["--hostfile", hosts, "--max-ranks", 3, *LOCAL, "--steps", 10**6]
+    job.setting = replace(job.setting, steps=None)
+    words = job.words(*flags, "--fault", "lose-host:host=c,in=recovery")
+    with subprocess.Popen(words, stdout=subprocess.DEVNULL) as launcher:
+        try:
+            eventually((job.folder / "metrics.jsonl").exists)
+            hosts.write_text("a\nc")
+            eventually(lambda: job.events("restore"))
+        finally:
+            launcher.terminate()
+    assert job.events("restart")[0]["hosts"] == ["a", "b"]
+    assert job.events("restore")[0]["step"] == job.events("resize")[0]["step"]
+
+
 def test_so_does_a_python_script_without_a_folder(stretto, tmp_path):
     hosts, events = tmp_path / "hosts", tmp_path / "events"
     hosts.write_text("a slots=2")
@@ -158,6 +213,7 @@ def test_a_detached_job_can_be_followed_and_only_by_its_owner(stretto, detach, t
     [
         (["--max-ranks", 2], 2, "needs --hostfile or --hosts"),
         (["--max-ranks", 2, "--hosts", "a", "-n", 1], 2, "-n cannot go with --max-ranks"),
+        (["--detach", "-x", "PATH=/nowhere"], 2, 'cannot run "true"'),
         (["--detach", "--hosts", "a", "--rsh", "false", *LOCAL[:2]], 1, "agent on a did not start"),
     ],
 )

@@ -69,7 +69,7 @@ TEST(ExactSum, IsTheSameHoweverATensorIsCut) {
     EXPECT_TRUE(detail::binned_squares(pieces).equal(whole)) << length;
   }
   EXPECT_NEAR((whole.sum() / values.to(at::kDouble).square().sum()).item<double>(), 1, 1e-6);
-  EXPECT_TRUE(detail::binned_squares({torch::tensor({1.0, NAN})}).sum().isnan().item<bool>());
+  EXPECT_TRUE(detail::binned_squares({torch::tensor({1.0F, NAN})}).sum().isnan().item<bool>());
   EXPECT_TRUE(detail::binned(torch::tensor({INFINITY})).sum().isinf().item<bool>());
 }
 

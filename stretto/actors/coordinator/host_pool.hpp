@@ -28,6 +28,7 @@ class HostPool {
   std::optional<HostAssignment> assignment() const;
   /// The fewest slots that the job can run on.
   int needed() const;
+  bool allows(int ranks) const { return ranks >= needed() && ranks % multiple_ == 0; }
   /// Why there is no assignment.
   std::string shortage() const;
 

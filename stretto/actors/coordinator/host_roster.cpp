@@ -62,8 +62,6 @@ bool HostRoster::is_growing() const {
 }
 
 void HostRoster::fill(HostPool& pool) const {
-  // Hosts that were added together go in together, so that their order is the file's.
-  if (is_growing()) return;
   int offered = 0;
   for (const Entry& each : entries)
     offered += each.is_usable && each.is_offered ? each.host.ranks : 0;

@@ -69,7 +69,22 @@ SignalResponse JobState::interrupt(int signal, Rank node) {
   return is_repeat && (!can_save || signal == SIGINT) ? stop_now : ignore;
 }
 
+std::optional<HostAssignment> JobState::falls_back() const {
+  if (!fallback || interruption) return std::nullopt;
+  const auto& [hosts, numbers] = fallback->hosts;
+  HostAssignment left;
+  for (std::size_t host = 0; host < hosts.size(); ++host) {
+    if (!agents.is_registered(numbers[host])) continue;
+    left.hosts.push_back(hosts[host]);
+    left.agents.push_back(numbers[host]);
+  }
+  if (!outlasts(numbers, left.agents) || !host_pool.allows(count_ranks(left.hosts)))
+    return std::nullopt;
+  return left;
+}
+
 bool JobState::may_retry(const JobResult& failure) const {
+  if (falls_back()) return true;
   // Hosts that fail before any rank has run are more likely a mistake than an accident.
   if (!has_run || failure.is_misuse() || generation.is_incompatible) return false;
   if (interruption || !generation.stopped_ranks.empty()) return false;
@@ -95,7 +110,13 @@ Conclusion JobState::conclude(const Job& job) const {
   Conclusion end{.result = cause, .is_stop = has_run && interruption};
   if (cause == interruption) return end;
   if (has_run && !cause.is_misuse()) end.failure = cause;
-  if (may_retry(cause)) {
+  if (falls_back()) {
+    end.restart_on = falls_back();
+  } else if (may_retry(cause) && can_resize &&
+             agents.are_registered(generation.rank_map.agents())) {
+    // Its state is on these hosts, so it leaves them only by a resize.
+    end.restart_on = generation.rank_map.assignment();
+  } else if (may_retry(cause)) {
     end.restart_on = host_pool.assignment();
     if (!end.restart_on) end.result.report += "; " + host_pool.shortage();
   } else if (interruption && (job.max_restarts > 0 || generation.stops_gracefully)) {
@@ -110,7 +131,10 @@ Conclusion JobState::conclude(const Job& job) const {
 void JobState::restart(const Job& job, const JobResult& failure, HostAssignment hosts) {
   enter(starting);
   const bool counts = generation.has_started();
-  if (counts && failure.status != 0) retries.spend(failure);
+  if (counts && failure.status != 0 && !falls_back()) retries.spend(failure);
+  fallback.reset();
+  if (failure.status == 0)
+    fallback = {generation.rank_map.assignment(), generation.resized_after.value()};
   generation = new_generation(job, std::move(hosts), generation.rank_map.nodes(),
                               generation.restarts + (counts ? 1 : 0));
 }

@@ -45,12 +45,22 @@ struct Conclusion {
   bool is_stop = false;
 };
 
+/// The generation before a resize, whose hosts keep its state until the next has two copies of
+/// that.
+struct Fallback {
+  HostAssignment hosts;
+  std::int64_t step = 0;
+};
+
 struct JobState {
   JobPhase phase = JobPhase::starting;
   Generation generation;
   AgentTable agents;
   HostPool host_pool;
   HostRoster roster;
+  /// Whether the program saves for a resize when it is asked to.
+  bool can_resize = false;
+  std::optional<Fallback> fallback;
   Goodput goodput;
   Retries retries;
   LivenessTracker liveness;
@@ -74,6 +84,8 @@ struct JobState {
 
   /// Notes a signal that has reached that node, and says what to do about it.
   SignalResponse interrupt(int signal, Rank node);
+  /// What is left of the hosts before a resize, if a failure now takes the job back to them.
+  std::optional<HostAssignment> falls_back() const;
   bool may_retry(const JobResult& failure) const;
   /// Call it once no rank of this generation is left on any host that answers.
   Conclusion conclude(const Job& job) const;

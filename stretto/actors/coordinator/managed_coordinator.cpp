@@ -74,7 +74,8 @@ void ManagedCoordinator::start_if_agents_are_ready() {
     agent(needed[host]).send(std::move(starts[host]));
   }
   for (int number = 0; number < state_.agents.size(); ++number) {
-    if (state_.agents.is_registered(number) && !state_.busy_agents.contains(number)) {
+    if (state_.agents.is_registered(number) && !state_.busy_agents.contains(number) &&
+        !is_fallback(number)) {
       agent(number).send(Standby{});
     }
   }
@@ -82,6 +83,8 @@ void ManagedCoordinator::start_if_agents_are_ready() {
 
 JoinReply ManagedCoordinator::join_reply(Rank rank) {
   const IndependentRank* independent = generation().find_independent(rank);
+  const std::optional<Fallback>& before = state_.fallback;
+  const bool is_from_disk = before && !outlasts(before->hosts.agents, rank_map().agents());
   return {.position = rank_map().position(rank),
           .stall_timeout = job_.stall_timeout,
           .single_host = rank_map().hosts() == 1,
@@ -92,7 +95,8 @@ JoinReply ManagedCoordinator::join_reply(Rank rank) {
           .has_faults = !job_.faults.empty(),
           .independent = {job_.independent.begin(), job_.independent.end()},
           .processes = rank_map().processes(),
-          .is_elastic = job_.is_elastic(),
+          .most_ranks = job_.most_ranks,
+          .resized_after = is_from_disk ? before->step : 0,
           .has_goodput = job_.has_goodput()};
 }
 
@@ -107,8 +111,10 @@ void ManagedCoordinator::handle(Stepped progress) {
 void ManagedCoordinator::look_around() {
   if (state_.phase == JobPhase::finished) return;
   follow_hosts();
-  if (state_.has_run) console_.show_status(describe_status());
-  next_look_ = after(500ms, [this] { look_around(); });
+  // The first status says that the job has started, so a program that cannot be run gets time to
+  // fail before it.
+  if (state_.has_run && looks_at_ranks_++ > 0) console_.show_status(describe_status());
+  next_look_ = after(250ms, [this] { look_around(); });
 }
 
 std::string ManagedCoordinator::describe_status() const {
@@ -116,10 +122,10 @@ std::string ManagedCoordinator::describe_status() const {
   for (const Host& host : rank_map().host_list()) {
     hosts.push_back(fmt::format("{}:{}", host.name, host.ranks));
   }
-  std::string text = fmt::format("ranks: {} on {}\nrestarts: {}\n", rank_map().size(),
+  std::string text = fmt::format("ranks: {} on {}\nrestarts and resizes: {}\n", rank_map().size(),
                                  fmt::join(hosts, ", "), state_.generation.restarts);
   for (const HostRoster::Entry& each : state_.roster.entries) {
-    if (each.is_offered && !each.is_usable)
+    if (each.is_offered && !each.is_usable && !state_.is_ending())
       text += fmt::format("waiting for: {}\n", each.host.name);
   }
   if (!last_failure_.empty()) text += fmt::format("last failure: {}\n", last_failure_);
@@ -268,17 +274,17 @@ void ManagedCoordinator::restart_or_finish() {
   }
   if (!end.restart_on) {
     if (end.is_stop) console_.record(stop_event(end.result));
-    if (state_.has_run) console_.show_status(describe_status());
+    if (looks_at_ranks_ > 1) console_.show_status(describe_status());
     if (state_.goodput.has_begun) printer_.send(Printer::Notice{state_.goodput.describe(uptime())});
     return supervise(finish(end.result));
   }
 
   const bool is_resize = end.result.status == 0;
   const std::int64_t step = generation().resized_after.value_or(0);
+  if (!is_resize && state_.falls_back()) decline(rank_map().assignment());
   state_.goodput.interrupted(is_resize, uptime());
   state_.restart(job_, end.result, std::move(*end.restart_on));
   resize_waits_.reset();
-  declined_.reset();
   const std::vector<Host>& hosts = rank_map().host_list();
   console_.record(is_resize ? resize_event(step, hosts)
                             : restart_event(generation().restarts, hosts));

@@ -73,6 +73,9 @@ class ManagedCoordinator final : public Coordinator {
   /// Tries the hosts that are due, lets go of those that are not wanted, and asks for a resize.
   void follow_hosts();
   void consider_resize();
+  void decline(HostAssignment hosts);
+  /// Whether that agent has the state that the job would fall back on.
+  bool is_fallback(int number) const;
   /// Loses the agent if it cannot be started.
   void try_agent(int number);
 
@@ -90,10 +93,11 @@ class ManagedCoordinator final : public Coordinator {
   StartAgent start_agent_;
   std::optional<TimePoint> began_;
   Timer next_look_;
+  std::int64_t looks_at_ranks_ = 0;
   Timer stop_deadline_;
   std::optional<ResizeWaits> resize_waits_;
-  /// The hosts for which the ranks could not save.
-  std::optional<HostAssignment> declined_;
+  /// The hosts that the job could not move to, and when it may try again.
+  std::optional<std::pair<HostAssignment, TimePoint>> declined_;
   std::string last_failure_;
   /// For the latest successor of each independent rank.
   std::map<Rank, Timer> join_deadlines_;

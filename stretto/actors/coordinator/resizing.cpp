@@ -32,6 +32,7 @@ void ManagedCoordinator::handle(const OfferHosts& offer) {
     return;
   }
   state_.roster.offer(offer.hosts);
+  declined_.reset();
   follow_hosts();
 }
 
@@ -55,7 +56,8 @@ void ManagedCoordinator::follow_hosts() {
     state_.agents.add(each.host.name);
     try_agent(each.agent.emplace(state_.host_pool.add(each.host)));
   }
-  state_.roster.fill(state_.host_pool);
+  // Hosts that were added together go in together, so that their order is the file's.
+  if (!state_.roster.is_growing()) state_.roster.fill(state_.host_pool);
 
   const auto is_among = [](const std::optional<HostAssignment>& hosts, int number) {
     return hosts && std::ranges::count(hosts->agents, number) > 0;
@@ -65,7 +67,7 @@ void ManagedCoordinator::follow_hosts() {
     if (each.is_offered || !each.agent) return !each.is_offered;
     const int number = *each.agent;
     if (std::ranges::count(rank_map().agents(), number) > 0 || is_among(next, number) ||
-        is_among(generation().resize, number)) {
+        is_among(generation().resize, number) || is_fallback(number)) {
       return false;
     }
     if (state_.agents.is_registered(number)) {
@@ -79,14 +81,22 @@ void ManagedCoordinator::follow_hosts() {
   consider_resize();
 }
 
+void ManagedCoordinator::decline(HostAssignment hosts) {
+  declined_.emplace(std::move(hosts), now() + std::chrono::minutes(10));
+}
+
+bool ManagedCoordinator::is_fallback(int number) const {
+  return state_.fallback && std::ranges::count(state_.fallback->hosts.agents, number) > 0;
+}
+
 void ManagedCoordinator::consider_resize() {
   if (!resize_waits_ || generation().resize || state_.phase != JobPhase::running ||
       state_.interruption || root_cause().is_suspected() || state_.roster.is_growing()) {
     return;
   }
   const std::optional<HostAssignment> next = state_.host_pool.assignment();
-  if (!next || are_alike(*next, {rank_map().host_list(), rank_map().agents()})) return;
-  if (declined_ && are_alike(*next, *declined_)) return;
+  if (!next || are_alike(*next, rank_map().assignment())) return;
+  if (declined_ && now() < declined_->second && are_alike(*next, declined_->first)) return;
   for (const int number : next->agents) try_agent(number);
   if (!state_.agents.are_registered(next->agents)) return;
   generation().resize = next;
@@ -97,7 +107,15 @@ Future<bool> ManagedCoordinator::handle(AwaitResize request) {
   sending_rank();
   // A checkpointer may also have ended before it heard of the resize.
   const std::optional<HostAssignment> asked = std::exchange(generation().resize, std::nullopt);
-  if (request.has_declined) declined_ = asked;
+  if (request.has_declined && asked) decline(*asked);
+  // Its state is safe on the new hosts, so the hosts before a resize are needed no more.
+  state_.can_resize = true;
+  if (const auto before = std::exchange(state_.fallback, std::nullopt)) {
+    for (const int number : before->hosts.agents) {
+      if (state_.agents.is_registered(number) && !state_.busy_agents.contains(number))
+        agent(number).send(Standby{});
+    }
+  }
   const Future<bool> reply = resize_waits_.emplace().asked.future();
   follow_hosts();
   return reply;

@@ -396,6 +396,8 @@ int RankRuntime::restarts() const { return parts_->job.restarts; }
 bool RankRuntime::may_restart() const { return parts_->job.may_restart; }
 int RankRuntime::stop_request() const { return parts_->stop_request; }
 std::int64_t RankRuntime::snapshot_every() const { return parts_->job.snapshot_every.value_or(0); }
+int RankRuntime::most_ranks() const { return parts_->job.most_ranks; }
+std::int64_t RankRuntime::resized_after() const { return parts_->job.resized_after; }
 int RankRuntime::exit_status() const { return parts_->exit_status; }
 
 void RankRuntime::committed(std::int64_t step) {
@@ -408,7 +410,7 @@ void RankRuntime::stepped(std::int64_t step, bool is_restored, Duration saving) 
 }
 
 std::optional<Future<bool>> RankRuntime::await_resize(bool has_declined) {
-  if (!parts_->job.is_elastic) return std::nullopt;
+  if (most_ranks() == 0) return std::nullopt;
   return parts_->control.value().membership.await_resize(has_declined);
 }
 

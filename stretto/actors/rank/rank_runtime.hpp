@@ -110,6 +110,10 @@ class RankRuntime {
   /// Ready once the ranks of an elastic job are to save for a resize: to disk if it gives true.
   /// Nothing in any other job. Rank 0 calls it, and again if they could not.
   std::optional<Future<bool>> await_resize(bool has_declined);
+  /// 0 unless the job is elastic.
+  int most_ranks() const;
+  /// The step that the ranks before a resize have left on disk for these, or 0.
+  std::int64_t resized_after() const;
   /// Says that all ranks have saved, and waits for the end of this process.
   void resize_after(std::int64_t step);
   /// Null if snapshots are off. A rank keeps snapshots with one set of members at a time. Any

@@ -314,6 +314,11 @@ void AutogradHooks::backward(const at::Tensor& loss_sum, std::int64_t count,
                              const PassOptions& options) {
   expect_idle("Engine::backward");
   check_loss(loss_sum, count, /*trains=*/true);
+  if (context_.options.reproducible && !loss_sum.requires_grad()) {
+    throw UsageError(
+        "reproducible sums need a backward pass for an empty microbatch too: compute its loss from "
+        "the model's outputs");
+  }
   model_.face().catch_up();
   model_.optimizer_step().count_loss(count == 0 ? at::zeros_like(loss_sum) : loss_sum, count);
   if (!loss_sum.requires_grad()) return;

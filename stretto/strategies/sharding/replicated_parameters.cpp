@@ -5,6 +5,18 @@
 
 namespace stretto::detail::inline strategies {
 
+namespace {
+
+// An all-reduce orders an element's sum by its place, which follows the sharding.
+void sum_copies(const EngineContext& context, const World& ranks, const at::Tensor& values) {
+  if (!context.options.reproducible || ranks.size() <= 2) return void(ranks.all_reduce(values));
+  const at::Tensor all = ranks.all_gather(values);
+  values.copy_(all[0]);
+  for (int rank = 1; rank < ranks.size(); ++rank) values.add_(all[rank]);
+}
+
+}  // namespace
+
 ReplicatedParameters::ReplicatedParameters(const EngineContext& context,
                                            const ParameterIndex& parameter_index)
     : context_(context) {
@@ -36,7 +48,7 @@ void ReplicatedParameters::combine_gradients(Gradients& gradients, std::vector<b
   for (const Tie& tie : ties_) {
     if (!context_.table.flats[tie.flat].trainable) continue;
     if (!gradients.sum(tie.flat).defined()) gradients.reduce(tie.flat);
-    tie.holders.all_reduce(gradients.sum(tie.flat));
+    sum_copies(context_, tie.holders, gradients.sum(tie.flat));
     const at::Tensor users = at::tensor(used[tie.parameter] ? 1 : 0);
     tie.holders.all_reduce(users);
     used[tie.parameter] = users.item<int>() > 0;
@@ -59,7 +71,7 @@ void ReplicatedParameters::combine_unsplit(Gradients& gradients) {
   const World& ranks = context_.mesh.tensor;
   const bool is_mean = !context_.options.tensor.splits_sequence;
   const at::Tensor all = at::cat(sums);
-  ranks.all_reduce(all);
+  sum_copies(context_, ranks, all);
   if (is_mean) all.div_(ranks.size());
   std::int64_t offset = 0;
   for (Index index = 0; index < sums.size(); ++index) {

@@ -120,6 +120,12 @@ struct Checkpointer::Parts {
     const std::optional<detail::Loaded> loaded =
         stores->load_newest(state, agreed.step.value_or(INT64_MAX));
     step = in_memory = loaded ? loaded->step : 0;
+    if (step < runtime.resized_after()) {
+      throw Error(
+          fmt::format("the new hosts cannot see step {} in {}: change hosts one at a time, or "
+                      "give them a shared folder",
+                      runtime.resized_after(), detail::shown(options.folder.native())));
+    }
     // A checkpoint from an older release has no loss trend, so its step counts as stable.
     if (std::isnan(trend.numbers.front()) && trend.last_stable_step() == 0)
       trend.numbers.back() = static_cast<double>(step);
@@ -475,6 +481,11 @@ std::int64_t Checkpointer::restore() {
       SaveClock::now(), parts.state.bytes(),
       parts.options.every.value_or(is_open ? detail::usual_checkpoint_interval : 0s),
       has_deadline ? detail::within_allocation(parts.options.deadline) : std::nullopt);
+  // The hosts that a resize has left keep their copies until the new ones have two of their own.
+  if (parts.runtime.most_ranks() > 0 && parts.step > 0 && parts.stores->memory && !parts.peers) {
+    parts.start_snapshot();
+    parts.check_on_snapshot(/*waits=*/true);
+  }
   if (parts.speaks_for_job()) parts.runtime.stepped(parts.step, /*is_restored=*/true, {});
   parts.await_resize(/*has_declined=*/false);
   return parts.step;
