@@ -39,7 +39,8 @@ void print_state(const DetachedJob& job) {
 }  // namespace
 
 Action define_status(CLI::App& command) {
-  command.footer("Without a name, it lists your jobs on this host.");
+  command.footer(
+      "Without a name, it lists your jobs on this host.\nExample: stretto status job-Ab12Cd");
   return [name = add_job_name(command, /*is_required=*/false)] {
     if (name->empty()) {
       std::ranges::for_each(DetachedJob::all(), print_state);
@@ -54,7 +55,9 @@ Action define_status(CLI::App& command) {
 }
 
 Action define_attach(CLI::App& command) {
-  command.footer("It exits with the job's status. Ctrl-C leaves the job running.");
+  command.footer(
+      "It exits with the job's status. Ctrl-C leaves the job running.\nExample: stretto attach "
+      "job-Ab12Cd");
   return [name = add_job_name(command, /*is_required=*/true)] {
     const DetachedJob job = DetachedJob::named(*name);
     std::ifstream output(job.output_file(), std::ios::binary);
@@ -73,7 +76,9 @@ Action define_attach(CLI::App& command) {
 
 // The launcher gives the ranks until the stall timeout, and so this wait has an end.
 Action define_stop(CLI::App& command) {
-  command.footer("The job saves, as on SIGTERM. The command returns once it has ended.");
+  command.footer(
+      "The job saves, as on SIGTERM. The command returns once it has ended.\nExample: stretto stop "
+      "job-Ab12Cd");
   return [name = add_job_name(command, /*is_required=*/true)] {
     const DetachedJob job = DetachedJob::named(*name);
     if (const std::optional<pid_t> launcher = job.launcher()) {

@@ -151,7 +151,7 @@ py::object read_value(ValueTag tag, wire::Reader& in) {
       return tag == ValueTag::list ? py::object(items) : py::tuple(items);
     }
     case ValueTag::map: {
-      const py::dict items;
+      py::object items = py::dict();
       for (auto left = in.read_count(); left > 0; --left) {
         const py::object key = read_value(in);
         items[key] = read_value(in);

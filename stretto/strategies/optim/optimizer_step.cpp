@@ -322,6 +322,9 @@ void OptimizerStep::update(const StepResult& result, std::size_t optimizer) {
     }
   }
   weights_.end_change();
+  // The program may stop its strategy after any step, so no gather may be left waiting for it.
+  if (context_.options.strategy)
+    context_.rank_context.wait(context_.actor.request(AwaitCalls{}, Duration::max()));
 }
 
 void OptimizerStep::adapt_loss_scale(bool was_finite) {

@@ -155,7 +155,7 @@ void Gradients::end_pass(Index index) {
   if (is_last || !state.timing.defers) {
     const DataGroups& groups = groups_of(index);
     const bool may_wait = groups.sums_in_order ? groups.replicas.size() > 1 : groups.is_hybrid();
-    reduce(index, is_last || !may_wait || bool(context_.options.strategy));
+    reduce(index, is_last || !may_wait || static_cast<bool>(context_.options.strategy));
   }
 }
 

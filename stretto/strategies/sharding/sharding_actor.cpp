@@ -12,6 +12,13 @@ ShardingActor::ShardingActor(Collectives& collectives, Device& device, ShardingP
   fill_pools();
 }
 
+// A peer may have begun a prefetch that still waits for its turn with this rank's strategy.
+Future<> ShardingActor::on_stop() {
+  const Promise<> over;
+  exchange_->made().on_ready([over] { over.fulfil(); });
+  return over.future();
+}
+
 // They are filled ahead, because by a backward pass LibTorch's cache may have taken the rest of a
 // GPU.
 void ShardingActor::fill_pools() {

@@ -158,6 +158,7 @@ class ShardingActor : public Actor {
   Future<> handle(AwaitCalls /*request*/) { return exchange_->made(); }
 
  private:
+  Future<> on_stop() override;
   void fill_pools();
   Future<Buffer> copy_to_host(const Future<Buffer>& sum, const Buffer& host_copy);
 

@@ -33,7 +33,7 @@ class Watchdog {
     std::list<Wait>::iterator place_;
   };
 
-  explicit Watchdog(const CollectivesParts& parts) : parts_(parts) {}
+  explicit Watchdog(CollectivesParts parts) : parts_(std::move(parts)) {}
 
  private:
   TimePoint deadline_of(const Wait& wait) const;

@@ -115,7 +115,8 @@ def test_tensors_of_any_kind_are_copied_as_they_are_sent(echo):
     assert isinstance(module.weight, nn.Parameter) and parameter.tolist() == [1]
 
 
-def test_tensors_are_not_pickled(echo, monkeypatch):
+def test_tensors_are_not_pickled(world, echo, monkeypatch):
+    world.barrier()  # This rank's actors may still be answering for the last test.
     monkeypatch.setattr(torch.Tensor, "__reduce_ex__", None)
     values, _ = echo.echo.request(torch.ones(2), Batch(torch.ones(1), torch.zeros(1))).result()
     assert values[0].tolist() == [1, 1] and values[1].again.tolist() == [0]
