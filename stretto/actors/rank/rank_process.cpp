@@ -43,7 +43,10 @@ class RealProcess final : public RankProcess {
     loop_.post([until] { until.wait_for(Duration::max()); });
   }
 
-  void raise(int signal) override { kill(getpid(), signal); }
+  // A stop that is sent to the process waits for some thread to take it, while this one runs on.
+  void raise(int signal) override {
+    static_cast<void>(signal == SIGSTOP ? std::raise(signal) : kill(getpid(), signal));
+  }
   void exit() override { std::_Exit(1); }
 
  private:
