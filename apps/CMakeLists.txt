@@ -6,11 +6,11 @@ target_compile_options(stretto_cli11 PRIVATE -O0)
 
 stretto_library(apps_plain
   SOURCES
-    cli/become_rank.cpp cli/config_file.cpp cli/host_flags.cpp cli/launch_flags.cpp cli/nearest.cpp
+    cli/become_rank.cpp cli/config_file.cpp cli/launch_flags.cpp cli/nearest.cpp
     doctor/diagnosis.cpp doctor/doctor.cpp doctor/facts.cpp doctor/findings.cpp
     doctor/probe_host.cpp doctor/probe_jobs.cpp doctor/probe_links.cpp
     launcher/agent_process.cpp launcher/detached_job.cpp launcher/hostfile_watcher.cpp
-    launcher/launcher.cpp
+    launcher/host_flags.cpp launcher/job_search.cpp launcher/launcher.cpp
     models/config_keys.cpp models/gpt2_config.cpp models/hub_cache.cpp models/llama_config.cpp
     models/model_folder.cpp models/outline.cpp models/presets.cpp models/source.cpp
     models/weights.cpp

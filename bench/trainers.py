@@ -88,11 +88,16 @@ class Peer:
     under_torchrun: bool = False
     restartable: bool = False
     backend: str = "gloo"
+    # Flags of `stretto run`, if that starts it.
+    launch: tuple[str, ...] = ()
 
     def commands(self, work: list[str], link: SlowLink | None) -> list[Command]:
         program = ["-m", "peers", self.name, f"--backend={self.backend}", *work]
         program += ["--restartable"] * self.restartable
         variables = python_variables(INTERFACE if link else "lo", *installed(self.name))
+        if self.launch:
+            words = [str(STRETTO), "run", f"-n{RANKS}", *self.launch, "--", sys.executable]
+            return [Command([*words, *program], variables)]
         if self.under_torchrun:
             flags = f"--nproc-per-node={RANKS} --max-restarts=1 --monitor-interval=0.01"
             meeting = "--local-addr=127.0.0.1 --rdzv-backend=c10d --rdzv-endpoint=127.0.0.1:0"
@@ -171,6 +176,6 @@ def running(trainer: Stretto | Peer, work: Work) -> Iterator[Run]:
         link = stack.enter_context(slow_link(folder, work.link)) if work.link else None
         commands = trainer.commands(work.flags(folder), link)
         start = time.monotonic()
-        grace_seconds = 5 if isinstance(trainer, Stretto) else 0
+        grace_seconds = 5 if isinstance(trainer, Stretto) or trainer.launch else 0
         processes = stack.enter_context(Processes(commands, folder / "log", grace_seconds))
         yield Run(processes, folder / "run/metrics.jsonl", start, link)

@@ -5,6 +5,8 @@ import os
 import random
 import signal
 import statistics
+import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -100,11 +102,12 @@ def seconds_to_launch(trainer: Trainer) -> float:
         return time.monotonic() - run.start
 
 
-def seconds_to_recover(trainer: Trainer) -> float:
+def seconds_to_recover(trainer: Trainer, seconds_before: float = 0) -> float:
     with running(trainer, SMALL) as run:
         run.wait_for(5)
-        time.sleep(random.uniform(0, 1))  # The kill falls anywhere between two snapshots.
-        os.kill(run.processes.members()[-1], signal.SIGKILL)
+        # The kill falls anywhere between two snapshots.
+        time.sleep(seconds_before + random.uniform(0, 1))
+        os.kill(int(run.steps()[-1].get("pid", run.processes.members()[-1])), signal.SIGKILL)
         killed, done = time.monotonic(), 0
         # A step that was all but done is no recovery, and a restart may cut the metrics short.
         while time.monotonic() < killed + 0.1:
@@ -131,6 +134,25 @@ def seconds_to_resize(trainer: Trainer) -> float:
             if '"resize"' not in run.metrics.with_name("events.jsonl").read_text():
                 raise Failed("it was not resized")
             return max(later - earlier for earlier, later in pairwise(times))
+
+
+def step_with_a_slow_rank(trainer: Trainer) -> float:
+    """In ms. Each rank has a core, and the second shares its own with a process that spins."""
+    first, second = sorted(os.sched_getaffinity(0))[:2]
+    with running(trainer, replace(MEDIUM, global_batch=12, micro_batch=1)) as run:
+        run.wait_for(1)
+        for rank, core in zip(run.processes.members()[-2:], (first, second), strict=True):
+            for thread in Path(f"/proc/{rank}/task").iterdir():
+                os.sched_setaffinity(int(thread.name), {core})
+        # In a session of its own, as a rank is, so that the scheduler treats the two alike.
+        spinner = subprocess.Popen([sys.executable, "-c", "while 1: pass"], start_new_session=True)
+        try:
+            os.sched_setaffinity(spinner.pid, {second})
+            run.wait_for(8)
+        finally:
+            spinner.kill()
+            spinner.wait()
+        return 1e3 * statistics.median(each["step_seconds"] for each in run.steps()[4:8])
 
 
 def time_in_medians(trainer: Trainer) -> float:
@@ -202,6 +224,11 @@ def contests(flags: list[str]) -> dict[str, Contest]:
     stretto = Stretto(flags)
     hugging_face = peers("trainer-plain-loop", "trainer-stretto", "trainer-ddp")
     of_trainers = SETTINGS + "The model is the GPT-2 of transformers, and the loop its Trainer."
+    of_recovery = SETTINGS + "DDP saves every step, and torchrun checks on it every 10 ms."
+    restartable = {
+        "stretto": Peer("trainer-plain-loop", restartable=True, launch=("--max-restarts=1",)),
+        "torchrun": Peer("trainer-plain-ddp", under_torchrun=True, restartable=True),
+    }
     return {
         "small": step_contest(
             "a step of 4 layers of width 128, on 6 samples of 64 tokens per rank",
@@ -290,6 +317,27 @@ def contests(flags: list[str]) -> dict[str, Contest]:
             | {"reproducible-ddp": ours("--sharding=ddp", "--reproducible")},
             [Target("reproducible", "plain", 1.05), Target("reproducible-ddp", "ddp", 1.05)],
         ),
+        "repeats": step_contest(
+            "a step of the medium model on 4 microbatches per rank, with 1 in 32 repeated or none",
+            replace(MEDIUM_8, micro_batch=1),
+            {
+                "none": ours("--reproducible", "--repeat-every=0"),
+                "1-in-32": ours("--reproducible", "--repeat-every=32"),
+            },
+            [Target("1-in-32", "none", at_most=1.05)],
+            steps=8,
+        ),
+        "slow-rank": Contest(
+            "a step of the medium model on 12 microbatches, with one of the ranks at half speed",
+            "ms",
+            {
+                "even": afresh(step_with_a_slow_rank, stretto),
+                "by-speed": afresh(step_with_a_slow_rank, ours("--reproducible")),
+            },
+            [Target("by-speed", "even", at_most=0.75)],
+            rounds=3,
+            settings=SETTINGS,
+        ),
         "resize": Contest(
             "the small model's pause as it goes from 2 ranks to 3",
             "s",
@@ -318,6 +366,17 @@ def contests(flags: list[str]) -> dict[str, Contest]:
             },
             [Target("stretto", "torchrun", at_most=1 / 3)],
             rounds=5,
-            settings=SETTINGS + "DDP saves every step, and torchrun checks on it every 10 ms.",
+            settings=of_recovery,
+        ),
+        "recovery-transformers": Contest(
+            "the same for the GPT-2 of transformers in Python, after 15 s of training",
+            "s",
+            {
+                name: afresh(partial(seconds_to_recover, seconds_before=15), peer)
+                for name, peer in restartable.items()
+            },
+            [Target("stretto", "torchrun", at_most=1 / 5)],
+            rounds=3,
+            settings=of_recovery,
         ),
     }

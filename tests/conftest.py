@@ -28,6 +28,7 @@ LONGEST_FILES = [
     "cli/test_train_endings.py",
     "trainers/test_trainer_recovery.py",
     "python/test_ranks.py",
+    "cluster/test_failover.py",
     "python/test_jobs.py",
     "python/test_plug_in.py",
     "backend/test_backend_calls.py",

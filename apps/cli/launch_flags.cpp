@@ -8,7 +8,6 @@
 #include <fmt/format.h>
 #include <unistd.h>
 
-#include "apps/launcher/detached_job.hpp"
 #include "apps/launcher/launcher.hpp"
 #include "stretto/actors/faults/parse.hpp"
 #include "stretto/actors/rank_map.hpp"
@@ -98,7 +97,10 @@ void plan_recovery(Job& job, const LaunchFlags& flags, std::vector<Host> offered
     throw UsageError(
         "--independent names ranks by number, so it cannot go with --min-ranks or --max-ranks");
   }
-  if (job.max_restarts > 0) job.offered = std::move(offered);
+  job.is_detached = flags.detach;
+  if (job.is_detached && job.min_ranks == 0 && job.independent.empty()) job.min_ranks = 1;
+  job.command.restarts_warm = !flags.restarts_cold;
+  if (job.may_restart()) job.offered = std::move(offered);
   job.snapshot_every = parse_snapshot_every(flags.snapshot_every);
   if (!flags.events_file.empty()) job.events_file = flags.events_file;
 }
@@ -193,7 +195,9 @@ void add_long_job_flags(CLI::App& command, LaunchFlags& flags) {
       ->type_name("N")
       ->check(between(1, max_ranks, "a whole number"))
       ->group("Launching");
-  command.add_flag("--detach", flags.detach, "Print the job's name, and leave it running")
+  command
+      .add_flag("--detach", flags.detach,
+                "Print the job's name, and have it outlive this terminal and any one host")
       ->group("Launching");
 }
 
@@ -232,17 +236,11 @@ Job make_job(const LaunchFlags& flags, Program program) {
 int launch_job(const LaunchFlags& flags, Program program) {
   Job job = make_job(flags, std::move(program));
   if (!flags.dry_run) {
-    ReadHosts read_hosts;
-    if (job.is_elastic() && std::filesystem::is_regular_file(flags.hosts.hostfile))
-      read_hosts = [hosts = flags.hosts] { return choose_hosts(hosts, 0); };
-    const Command agent{.arguments = {running_program(), "agent"}};
-    if (!flags.detach) return run_job(std::move(job), agent, read_hosts);
-    return DetachedJob::start([&](const DetachedJob& detached) {
-      job.status_file = detached.status_file();
-      return run_job(std::move(job), agent, read_hosts);
-    });
+    JobPlan plan{std::move(job), {.arguments = {running_program(), "agent"}}};
+    if (plan.job.is_elastic() && std::filesystem::is_regular_file(flags.hosts.hostfile))
+      plan.followed = flags.hosts;
+    return run_job(std::move(plan));
   }
-
   for (const Host& host : job.hosts) {
     if (host.access == Access::direct) choose_devices(job, host, own_host_variables());
   }

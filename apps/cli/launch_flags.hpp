@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "apps/cli/host_flags.hpp"
+#include "apps/launcher/host_flags.hpp"
 #include "stretto/launch/job.hpp"
 
 namespace CLI {
@@ -39,8 +39,9 @@ struct LaunchFlags {
   /// 0 for a job that is not elastic.
   int most_ranks = 0;
   bool detach = false;
-  /// Only `stretto run` takes it.
+  /// Only `stretto run` takes these.
   std::vector<std::string> independent;
+  bool restarts_cold = false;
 };
 
 struct Program {

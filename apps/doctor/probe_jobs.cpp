@@ -41,7 +41,7 @@ pid_t start(const Job& job, const Running& probe_job) {
   dup2(probe_job.out.number(), STDOUT_FILENO);
   dup2(probe_job.err.number(), STDERR_FILENO);
   try {
-    _exit(run_job(job, {.arguments = {running_program(), "agent"}}));
+    _exit(run_job({job, {.arguments = {running_program(), "agent"}}}));
   } catch (const std::exception& error) {
     write_all(STDERR_FILENO, error.what());
     _exit(not_launched);

@@ -2,11 +2,15 @@
 
 #include <random>
 
+#include <fcntl.h>
 #include <fmt/format.h>
 #include <poll.h>
 #include <unistd.h>
 
+#include "apps/launcher/detached_job.hpp"
+#include "apps/launcher/hostfile_watcher.hpp"
 #include "stretto/actors/coordinator/managed_coordinator.hpp"
+#include "stretto/actors/failover/candidate.hpp"
 #include "stretto/launch/console/stdio_console.hpp"
 #include "stretto/launch/hosts/host_command.hpp"
 #include "stretto/launch/hosts/resources.hpp"
@@ -16,6 +20,12 @@
 #include "stretto/launch/process/signals.hpp"
 #include "stretto/runtime/system.hpp"
 #include "stretto/transports/tcp/interfaces.hpp"
+
+template <>
+struct stretto::wire::Codec<std::filesystem::path> {
+  static void write(Writer& out, const std::filesystem::path& path) { out.write(path.native()); }
+  static std::filesystem::path read(Reader& in) { return in.read<std::string>(); }
+};
 
 namespace stretto::detail::inline apps {
 using namespace control;
@@ -87,63 +97,163 @@ void report_rescue(const Job& job, const std::vector<RescueReport>& reports) {
   }
 }
 
-}  // namespace
+/// A coordinator's end of the control network.
+struct Hub {
+  Hub(const Star& star, Descriptor listener)
+      : star(star), transport(make_hub(loop, star, std::move(listener))) {}
 
-int run_job(Job job, const Command& agent_command, const ReadHosts& read_hosts) {
+  AsioLoop loop;
+  Star star;
+  std::unique_ptr<Transport> transport;
+  System system{loop, transport.get(), coordinator_node, star.nodes};
+};
+
+int most_hosts(const Job& job) {
+  return std::max(static_cast<int>(job.pool().size()), job.most_ranks);
+}
+
+int most_ranks(const Job& job) { return std::max(count_ranks(job.hosts), job.most_ranks); }
+
+AgentConfig config_for(const JobPlan& plan, const Hub& hub, std::vector<std::string> addresses,
+                       int agent, const Host& host) {
+  const Job& job = plan.job;
+  AgentConfig agent_config{
+      .credentials = {hub.star, RankMap::node_of_agent(agent),
+                      beat_interval(job.heartbeat_timeout)},
+      .hub_addresses = std::move(addresses),
+      // An elastic job may yet give the host more slots, or be given more hosts.
+      .slots = std::clamp(job.most_ranks, host.ranks, max_ranks_per_host),
+      .is_only_host = most_hosts(job) == 1 && !job.is_elastic(),
+      .job = plan.id};
+  if (!job.is_detached) return agent_config;
+  agent_config.detachment = {plan.name, job.heartbeat_timeout,
+                             job.is_local() || !job.launch_options.address.empty(),
+                             job.launch_options.port};
+  return agent_config;
+}
+
+/// Runs a ManagedCoordinator to its end. `addresses` are where agents may find the hub, and
+/// `signals` must be blocked. Gives the job's status, or nothing if it may go on under another.
+std::optional<int> coordinate(Hub& hub, const JobPlan& plan,
+                              const std::vector<std::string>& addresses,
+                              const std::vector<int>& signals,
+                              const std::filesystem::path& status_file,
+                              ManagedCoordinator::Tenure tenure) {
+  const Job& job = plan.job;
+  System& system = hub.system;
+  allow_enough_files(most_hosts(job), most_ranks(job));
+  // A log that has reached `ulimit -f` is no reason to end a job.
+  std::signal(SIGXFSZ, SIG_IGN);
+  StdioConsole console(job.log_folder, most_ranks(job), job.events_file, status_file);
+  const auto coordinator = system.find<ToCoordinator>(coordinator_node, coordinator_name);
+  AgentProcesses agents(
+      hub.loop,
+      {[&](int host, std::string bytes) { coordinator.send(AgentStderr{host, std::move(bytes)}); },
+       [&](int host, Exit exit) { coordinator.send(AgentExited{host, exit}); }});
+  const auto start_agent = [&](int agent, const Host& host) {
+    const Host there = as_seen_from_here(host, plan.launchers_host);
+    agents.start(agent, {command_on(there, job.launch_options, plan.agent.arguments)},
+                 config_for(plan, hub, addresses, agent, host));
+  };
+  const Promise<JobResult> done;
+  system.spawn<ManagedCoordinator>(coordinator_name, job, std::ref(console), done, start_agent,
+                                   std::move(tenure));
+  if (plan.followed) system.spawn<HostfileWatcher>("hostfile watcher", *plan.followed, job.pool());
+  system.ended().on_ready([done, ended = system.ended()] {
+    if (ended.error()) done.fail(ended.error());
+  });
+  done.future().on_ready([&loop = hub.loop] { loop.stop(); });
+  {
+    // After this block, Ctrl-C stays pending, which is how the wait for the agents notices it.
+    const SignalWatch watch(hub.loop, signals, [&](int number) {
+      if (number == SIGCHLD) return agents.collect();
+      coordinator.send(Interrupt{number});
+    });
+    hub.loop.run_again();  // After an election, if there was one.
+  }
+  const JobResult result = done.future().get();
+  if (result.is_deposed) {
+    agents.abandon();
+    return std::nullopt;
+  }
+  report_rescue(job, agents.shut_down(result.status == 0, job.stall_timeout));
+  return result.status;
+}
+
+std::optional<int> launch(const JobPlan& plan, const std::filesystem::path& status_file) {
+  const Job& job = plan.job;
   fill_closed_streams();
-  const int hosts = std::max(static_cast<int>(job.pool().size()), job.most_ranks);
-  const int ranks = std::max(count_ranks(job.hosts), job.most_ranks);
-  allow_enough_files(hosts, ranks);
   std::vector<int> signals = stop_signals();
   signals.push_back(SIGCHLD);
   block_signals(signals);
-  // A log that has reached `ulimit -f` is no reason to end a job.
-  std::signal(SIGXFSZ, SIG_IGN);
-
-  AsioLoop loop;
   HubSocket hub_socket = open_hub_socket(job);
-  StdioConsole console(job.log_folder, ranks, job.events_file, job.status_file);
   const Star star{.hub = {.port = port_of(hub_socket.listener.number())},
                   .secret = make_secret(),
                   .nodes = max_nodes,
                   .link_timeout = job.heartbeat_timeout + link_margin,
-                  .max_live_nodes = 1 + hosts + ranks};
-  const auto hub = make_hub(loop, star, std::move(hub_socket.listener));
-  System system(loop, hub.get(), coordinator_node, star.nodes);
+                  .max_live_nodes = 1 + most_hosts(job) + most_ranks(job)};
+  Hub hub(star, std::move(hub_socket.listener));
+  return coordinate(hub, plan, hub_socket.addresses, signals, status_file,
+                    {{.plan = wire::encode(plan).bytes}, {.name = plan.launchers_host}});
+}
 
-  const auto coordinator = system.find<ToCoordinator>(coordinator_node, coordinator_name);
-  AgentProcesses agents(
-      loop,
-      {[&](int host, std::string bytes) { coordinator.send(AgentStderr{host, std::move(bytes)}); },
-       [&](int host, Exit exit) { coordinator.send(AgentExited{host, exit}); }});
-  std::random_device random;
-  const std::uint64_t id = std::uint64_t{random()} << 32 | random();
-  const auto start_agent = [&](int agent, const Host& host) {
-    // An elastic job may yet give the host more slots, or be given more hosts.
-    const int slots = std::clamp(job.most_ranks, host.ranks, max_ranks_per_host);
-    const Credentials credentials{star, RankMap::node_of_agent(agent),
-                                  beat_interval(job.heartbeat_timeout)};
-    agents.start(agent, {command_on(host, job.launch_options, agent_command.arguments)},
-                 {credentials, hub_socket.addresses, slots, hosts == 1 && !job.is_elastic(), id});
-  };
-  const Promise<JobResult> done;
-  system.spawn<ManagedCoordinator>(coordinator_name, job, std::ref(console), done, start_agent);
-  if (read_hosts) system.spawn<HostfileWatcher>("hostfile watcher", read_hosts, job.pool());
-  system.ended().on_ready([done, ended = system.ended()] {
-    if (ended.error()) done.fail(ended.error());
+/// Nothing if the election has failed, or the agent has exited. Other signals go to the agent.
+std::optional<Replica> await_election(Hub& hub, const std::vector<int>& signals, pid_t agent) {
+  const Promise<std::optional<Replica>> outcome;
+  hub.system.spawn<Candidate>(candidate_name, outcome);
+  outcome.future().on_ready([&loop = hub.loop] { loop.stop(); });
+  const SignalWatch watch(hub.loop, signals, [&](int number) {
+    if (!is_running(agent)) return outcome.fulfil(std::nullopt);
+    if (number != SIGCHLD) kill(agent, number);
   });
-  done.future().on_ready([&loop] { loop.stop(); });
-  {
-    // After this block, Ctrl-C stays pending, which is how the wait for the agents notices it.
-    const SignalWatch watch(loop, signals, [&](int number) {
-      if (number == SIGCHLD) return agents.collect();
-      coordinator.send(Interrupt{number});
-    });
-    loop.run();
+  hub.loop.run();
+  return outcome.future().get();
+}
+
+void take_over(Hub& hub, Replica mandate, int agent, const std::vector<int>& signals) {
+  const JobPlan plan = decode_plan(mandate.plan);
+  // Its own agent may be one that the job has given up on.
+  const Voter* const own = mandate.find(agent);
+  if (!own) return;
+  const std::vector addresses{own->standby.address};
+  Host seat = own->host;
+  if (seat.name == "localhost") seat.name = plan.launchers_host;
+  const DetachedJob job = DetachedJob::on_this_host(plan.name);
+  job.coordinate([&] {
+    const std::string& folder = plan.job.command.folder;
+    if (!folder.empty()) std::filesystem::current_path(folder);
+    return coordinate(hub, plan, addresses, signals, job.status_file(),
+                      {std::move(mandate), std::move(seat)});
+  });
+}
+
+}  // namespace
+
+JobPlan decode_plan(const std::string& bytes) { return wire::decode<JobPlan>({.bytes = bytes}); }
+
+int run_job(JobPlan plan) {
+  std::random_device random;
+  plan.id = std::uint64_t{random()} << 32 | random();
+  plan.launchers_host = host_name();
+  if (!plan.job.is_detached) return launch(plan, {}).value();
+  return DetachedJob::start([&](const DetachedJob& job) {
+    plan.name = job.name();
+    job.note_hosts(plan, plan.job.pool());
+    return launch(plan, job.status_file());
+  });
+}
+
+void stand_by(const AgentConfig& agent_config, const Descriptor& listener, pid_t agent) {
+  const std::vector signals{SIGINT, SIGTERM, SIGUSR1, SIGCHLD};
+  Star star = agent_config.credentials.star;
+  star.hub = {.port = port_of(listener.number())};
+  while (is_running(agent)) {
+    Hub hub(star, {fcntl(listener.number(), F_DUPFD_CLOEXEC, 0), "listen for the job's agents"});
+    if (std::optional<Replica> mandate = await_election(hub, signals, agent)) {
+      take_over(hub, std::move(*mandate), RankMap::agent_at(agent_config.credentials.node),
+                signals);
+    }
   }
-  const int status = done.future().get().status;
-  report_rescue(job, agents.shut_down(status == 0, job.stall_timeout));
-  return status;
 }
 
 }  // namespace stretto::detail::inline apps

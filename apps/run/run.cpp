@@ -22,6 +22,10 @@ Action define_run(CLI::App& command) {
       ->type_name("R,R,...")
       ->allow_extra_args(false)
       ->group("Launching");
+  command
+      .add_flag("--cold-restarts", flags->restarts_cold,
+                "Keep no spare Python process that has done its imports")
+      ->group("Launching");
   CLI::Option* const dashed = command.add_flag(
       "--local-rank", "Add --local-rank=N to each rank's arguments, for scripts that expect it");
   CLI::Option* const underscored =

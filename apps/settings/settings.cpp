@@ -223,6 +223,9 @@ void check_values(const TrainSettings& settings) {
   check_count("--seq-len", settings.seq_len, 1, max_batch);
   check_count("--global-batch", settings.global_batch, 1, max_batch);
   check_count("--micro-batch", settings.micro_batch.value_or(1), 1, max_batch);
+  check_count("--repeat-every", settings.repeat_every.value_or(0), 0, max_steps);
+  if (settings.repeat_every > 0 && !settings.reproducible)
+    throw UsageError("--repeat-every needs --reproducible");
   check_count("--shard-group", settings.shard_group.value_or(1), 1, max_ranks_together);
   check_count("--pipeline", settings.pipeline, 1, max_ranks_together);
   check_count("--chunks", settings.chunks.value_or(1), 1, max_chunks);

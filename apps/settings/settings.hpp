@@ -53,6 +53,7 @@ struct TrainSettings {
   std::optional<ByteSize> memory;
   Wire wire = Wire::fp32;
   bool reproducible = false;
+  std::optional<int> repeat_every;
   std::optional<int> shard_group;
   int pipeline = 1;
   PipelineSchedule schedule = PipelineSchedule::one_f_one_b;

@@ -132,6 +132,8 @@ void add_train_flags(CLI::App& command, TrainSettings& settings) {
       .add_flag("--reproducible", settings.reproducible,
                 "The same bits on any number of data ranks, for one --micro-batch and --threads")
       ->group(layout.heading);
+  layout.add("--repeat-every", settings.repeat_every, "N",
+             "With --reproducible, check one microbatch in N on another rank; 0 is never (128)");
   layout.add("--shard-group", settings.shard_group, "N",
              "Shard within groups of N data ranks, and replicate across them");
   layout.add("--pipeline", settings.pipeline, "N", "Ranks that a microbatch passes through");

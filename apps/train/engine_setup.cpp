@@ -63,7 +63,8 @@ EngineOptions options_for(const TrainSettings& settings, const RunLayout& layout
           .offload = settings.offload,
           .memory_bytes = static_cast<std::uint64_t>(settings.memory.value_or(ByteSize{}).bytes),
           .wire = settings.wire,
-          .reproducible = settings.reproducible};
+          .reproducible = settings.reproducible,
+          .repeat_every = settings.repeat_every.value_or(EngineOptions().repeat_every)};
 }
 
 CheckpointOptions checkpoint_options_for(const TrainSettings& settings,

@@ -262,7 +262,7 @@ class Trainer {
         preloaded(microbatches_of(inputs_.training,
                                   order_.slice(trainer_state_.samples, settings_.global_batch),
                                   *settings_.micro_batch, world_.device(), bad_data_),
-                  engine_.mesh());
+                  engine_.mesh(), bad_data_);
   }
 
   void learn_of_bad_data() {

@@ -19,7 +19,7 @@ from . import hugging_face, libraries, pytorch, split_models, wrapped
 from .gpt import Gpt
 from .llama import Llama
 from .models import load_model
-from .recipe import Setup, Trainer, batch_of
+from .recipe import Setup, Trainer, batch_of, restore, save
 
 # These also take Llama, bf16 and torch.compile.
 SHARDED: dict[str, Callable[[Gpt | Llama, Setup], Trainer]] = {
@@ -57,7 +57,7 @@ def parse_flags() -> argparse.Namespace:
     parser.add_argument("--backend", help="of torch.distributed (nccl or gloo)")
     parser.add_argument("--precision", choices=PRECISIONS, default="fp32")
     parser.add_argument("--compile", metavar="BACKEND", help="compile each layer, and the loss")
-    parser.add_argument("--restartable", action="store_true", help="torch-ddp saves every step")
+    parser.add_argument("--restartable", action="store_true", help="go on after a failure")
     return parser.parse_args()
 
 
@@ -68,19 +68,6 @@ def join(kind: str, backend: str | None) -> torch.device:
         torch.cuda.set_device(device)
     distributed.init_process_group(backend or ("nccl" if kind == "cuda" else "gloo"))
     return device
-
-
-def restore(trainer: Trainer, file: Path) -> int:
-    done, states = torch.load(file)
-    for holder, state in zip(trainer.state, states, strict=True):
-        holder.load_state_dict(state)
-    return int(done)
-
-
-def save(trainer: Trainer, step: int, file: Path) -> None:
-    draft = file.with_suffix(".partial")
-    torch.save((step, [holder.state_dict() for holder in trainer.state]), draft)
-    draft.replace(file)
 
 
 def is_last_rank() -> bool:
@@ -118,7 +105,7 @@ def main() -> None:
     else:
         trainer = PEERS[flags.peer](model, setup)
     saved = flags.out / "state.pt"
-    done = restore(trainer, saved) if flags.restartable and saved.exists() else 0
+    done = restore(trainer.state, saved) if flags.restartable else 0
 
     for step in range(done + 1, flags.steps + 1):
         start = time.perf_counter()
@@ -133,7 +120,7 @@ def main() -> None:
             line["peak_gpu_bytes"] = trainer.peak_gpu_bytes()
         report(flags.out, line)
         if flags.restartable and is_last_rank():
-            save(trainer, step, saved)
+            save(trainer.state, step, saved)
     distributed.destroy_process_group()
 
 

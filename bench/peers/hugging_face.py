@@ -8,11 +8,11 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, distributed, nn
 
-from .recipe import ADAMW, CLIP, adamw, batch_of
+from .recipe import ADAMW, CLIP, State, adamw, batch_of, restore, save
 
-PEERS = ["trainer-ddp", "trainer-stretto", "trainer-plain-loop"]
+PEERS = ["trainer-ddp", "trainer-stretto", "trainer-plain-loop", "trainer-plain-ddp"]
 # Logging takes time, so only these have their losses reported.
 LOGGED_STEPS = 4
 Report = Callable[[dict[str, float]], None]
@@ -29,11 +29,20 @@ def train(flags: argparse.Namespace, samples: Tensor, report: Report) -> None:
 
     def end_step(step: int, loss: float = math.nan) -> None:
         nonlocal last
-        report({"step": step, "loss": loss, "step_seconds": time.perf_counter() - last})
+        report(
+            {
+                "step": step,
+                "loss": loss,
+                "step_seconds": time.perf_counter() - last,
+                "pid": os.getpid(),
+            }
+        )
         last = time.perf_counter()
 
     if flags.peer == "trainer-plain-loop":
-        return plain_loop(model, samples, rows, flags.steps, end_step)
+        return plain_loop(model, samples, rows, flags, end_step)
+    if flags.peer == "trainer-plain-ddp":
+        return plain_ddp(model, samples, rows, flags, end_step)
 
     class Timer(transformers.TrainerCallback):
         def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
@@ -68,13 +77,19 @@ def train(flags: argparse.Namespace, samples: Tensor, report: Report) -> None:
 
 
 def plain_loop(
-    model: nn.Module, samples: Tensor, rows: int, steps: int, end_step: Callable[[int, float], None]
+    model: nn.Module,
+    samples: Tensor,
+    rows: int,
+    flags: argparse.Namespace,
+    end_step: Callable[[int, float], None],
 ) -> None:
     import stretto
 
     optimizer = adamw(model)
-    world = stretto.wrap(model, optimizer, clip=CLIP, world=stretto.join("cpu")).world
-    for step in range(1, steps + 1):
+    world = stretto.join("cpu")
+    engine = stretto.wrap(model, optimizer, clip=CLIP, world=world)
+    checkpointer = stretto.Checkpointer(engine) if flags.restartable else None
+    for step in range(checkpointer.restore() + 1 if checkpointer else 1, flags.steps + 1):
         batch = samples[batch_of(step, rows * world.size, len(samples)).split(rows)[world.rank]]
         # For GPT-2, Trainer counts the first label of each sample too.
         loss = model(batch, labels=batch, num_items_in_batch=batch.numel()).loss
@@ -83,3 +98,29 @@ def plain_loop(
         optimizer.zero_grad()
         is_logged = step <= LOGGED_STEPS
         end_step(step, world.all_reduce(loss.detach(), "average").item() if is_logged else math.nan)
+        if checkpointer:
+            checkpointer.step()
+
+
+def plain_ddp(
+    model: nn.Module,
+    samples: Tensor,
+    rows: int,
+    flags: argparse.Namespace,
+    end_step: Callable[[int, float], None],
+) -> None:
+    """It saves every step, and goes on from there."""
+    distributed.init_process_group("gloo")
+    rank, ranks = distributed.get_rank(), distributed.get_world_size()
+    wrapped, optimizer = nn.parallel.DistributedDataParallel(model), adamw(model)
+    state: State = [model, optimizer]
+    file = flags.out / "state.pt"
+    for step in range(restore(state, file) + 1, flags.steps + 1):
+        batch = samples[batch_of(step, rows * ranks, len(samples)).split(rows)[rank]]
+        wrapped(batch, labels=batch).loss.backward()
+        nn.utils.clip_grad_norm_(model.parameters(), CLIP, foreach=True)
+        optimizer.step()
+        optimizer.zero_grad()
+        end_step(step, math.nan)
+        if rank == ranks - 1:
+            save(state, step, file)

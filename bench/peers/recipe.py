@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor, distributed, nn
 
 from .gpt import mean_loss
 
+type State = list[nn.Module | torch.optim.Optimizer]
 type Loss = Callable[[Tensor, Tensor], Tensor]
 
 CLIP = 1.0
@@ -33,8 +35,23 @@ class Trainer:
     # From the whole global batch, whose rows end in one more target, to this rank's loss.
     step: Callable[[Tensor], Tensor]
     # What a restart must load, if the peer can be restarted.
-    state: list[nn.Module | torch.optim.Optimizer] = field(default_factory=list)
+    state: State = field(default_factory=list)
     peak_gpu_bytes: Callable[[], int] = torch.cuda.max_memory_allocated
+
+
+def restore(state: State, file: Path) -> int:
+    if not file.exists():
+        return 0
+    done, saved = torch.load(file)
+    for holder, each in zip(state, saved, strict=True):
+        holder.load_state_dict(each)
+    return int(done)
+
+
+def save(state: State, step: int, file: Path) -> None:
+    draft = file.with_suffix(".partial")
+    torch.save((step, [holder.state_dict() for holder in state]), draft)
+    draft.replace(file)
 
 
 def batch_of(step: int, size: int, samples: int) -> Tensor:

@@ -111,6 +111,7 @@ class Options:
         expert: int,
         context: int,
         reproducible: bool,
+        repeat_every: int,
         /,
     ) -> None: ...
     def use_strategy(self, world: World, name: str, /) -> None: ...

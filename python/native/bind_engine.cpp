@@ -76,7 +76,7 @@ void bind_options(py::module_& module) {
                        std::optional<std::uint64_t> seed, bool offload, int pipeline,
                        PipelineSchedule schedule, int chunks, std::vector<int> stages,
                        std::uint64_t memory_bytes, Wire wire, int tensor, int expert, int context,
-                       bool reproducible) {
+                       bool reproducible, int repeat_every) {
         return EngineOptions{.sharding = sharding,
                              .shard_group = shard_group,
                              .pipeline = {pipeline, schedule, chunks, std::move(stages)},
@@ -88,6 +88,7 @@ void bind_options(py::module_& module) {
                              .memory_bytes = memory_bytes,
                              .wire = wire,
                              .reproducible = reproducible,
+                             .repeat_every = repeat_every,
                              .planned = detail::PlannedAxes{expert, context}};
       }))
       .def("use_strategy",

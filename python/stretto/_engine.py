@@ -102,16 +102,17 @@ class Engine:
     def run(self, microbatches: Microbatches, loss: LossFunction | None = None) -> None:
         """Runs forward and backward over a global batch, on any layout.
 
-        All ranks give the same sequence, and read only the items that are dealt to them. Each is a
-        dict of the model's arguments with `labels`, and every label that counts weighs the same.
-        Or it is `(inputs, targets)`, and `loss` takes outputs and targets, and returns a mean over
-        the samples, or a sum and a count.
+        All ranks give the same sequence, and read only the items that are dealt to them, which
+        with `reproducible` may be any. Each is a dict of the model's arguments with `labels`, and
+        every label that counts weighs the same. Or it is `(inputs, targets)`, and `loss` takes
+        outputs and targets, and returns a mean over the samples, or a sum and a count.
         """
         shards = self._layout.shards
         deal = Deal(self._model, shards.mesh, microbatches, loss)
 
         def run_pass(index: int) -> None:
-            with nullcontext() if index == deal.own()[-1] else self.no_sync():
+            is_last = index + shards.mesh.data.size >= deal.count
+            with nullcontext() if is_last else self.no_sync():
                 self._native.backward(*deal.compute(index))
 
         with shards.running():

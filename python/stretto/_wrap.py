@@ -44,6 +44,7 @@ def wrap(
     memory: int | None = None,
     wire: Literal["fp32", "bf16", "int8"] = "fp32",
     reproducible: bool = False,
+    repeat_every: int = 128,
     units: Units = None,
     precision: Literal["fp32", "bf16", "fp16"] | None = None,
     recompute: bool = False,
@@ -77,6 +78,8 @@ def wrap(
             ones change the numbers.
         reproducible: `Engine.run` gives the same bits on any number of data ranks and in any
             sharding mode, for the same microbatches, threads and processor.
+        repeat_every: With `reproducible`, `Engine.run` repeats one microbatch in this many on
+            another rank, to find one that computes wrongly. 0 is never.
         units: What fsdp gathers at once, and `recompute` runs again: classes of modules, or the
             least number of parameters. By default, the items of the outermost ModuleLists and
             Sequentials.
@@ -143,6 +146,7 @@ def wrap(
         expert,
         context,
         bool(reproducible),
+        whole_number(repeat_every, "repeat_every"),
     )
     is_on_meta = _meta.is_on_meta(model)
     if initialise and not is_on_meta:

@@ -13,6 +13,10 @@
 namespace stretto::detail::inline actors {
 
 Duration beat_interval(Duration heartbeat_timeout);
+/// That of a detached job's agent. It is over before the coordinator gives up on the agent.
+inline Duration lease_time(Duration heartbeat_timeout) {
+  return heartbeat_timeout - beat_interval(heartbeat_timeout);
+}
 
 /// Beats for its node, from a loop that runs no long work.
 class Heartbeat : public Actor {

@@ -106,6 +106,8 @@ struct JoinReply {
   /// The step that the ranks before a resize have saved to disk, or 0.
   std::int64_t resized_after = 0;
   bool has_goodput = false;
+  /// Within this, a rank reports a peer or a GPU that does not answer. Without it, none does.
+  std::optional<Duration> heartbeat_timeout;
 
   Rank own_process() const {
     const auto found = processes.find(position.rank);
@@ -134,6 +136,8 @@ struct Fail {
   std::string message;
   /// After a stall of a call that had a timeout of its own.
   std::optional<Duration> own_timeout;
+  /// A rank that computes wrongly. `message` then completes "rank 2 (node1) ...".
+  std::optional<Rank> culprit;
   using Reply = void;
 };
 
@@ -189,6 +193,9 @@ struct Stepped {
 struct OfferHosts {
   std::vector<Host> hosts;
 };
+
+/// In a detached job, an agent's command exits with this once none of its processes is left.
+constexpr int agent_gone_status = 86;
 
 /// The process that runs this host's agent (ssh, srun or the agent itself) has ended.
 struct AgentExited {

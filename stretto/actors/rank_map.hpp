@@ -3,6 +3,7 @@
 // independent rank that is restarted gets the next free number.
 #pragma once
 
+#include <algorithm>
 #include <map>
 #include <optional>
 #include <string>
@@ -20,6 +21,9 @@ struct HostAssignment {
   std::vector<Host> hosts;
   /// Each host's place in the job's pool, which is the number of its agent.
   std::vector<int> agents;
+
+  bool has(int agent) const { return std::ranges::count(agents, agent) > 0; }
+  bool operator==(const HostAssignment&) const = default;
 };
 
 class RankMap {

@@ -3,6 +3,7 @@
 
 #include <chrono>
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <string>
 
@@ -20,13 +21,17 @@ enum class FaultPoint {
   checkpoint,
   snapshot,
   recovery,
-  message
+  message,
+  /// A pass of Engine::run under reproducible sums, and one whose gradient is compared.
+  pass,
+  compared_pass
 };
 
 /// The effects of a fault that the code at the fault point must bring about itself.
 struct FaultEffects {
   bool nan_gradient = false;
   bool disk_full = false;
+  bool flipped_bit = false;
 };
 
 enum class FaultKind {
@@ -38,6 +43,7 @@ enum class FaultKind {
   lose_host,
   cut_link,
   fill_disk,
+  flip,
   delay,
   slow_link,
   partition
@@ -61,7 +67,7 @@ struct Fault {
   std::string actor;
   std::int64_t step = 1;
   Duration delay = std::chrono::seconds(1);
-  /// For `slow`: how many steps in a row have the delay.
+  /// For `slow` and `flip`: how many steps in a row have it.
   std::int64_t steps = 1;
   /// Set if a number was drawn from a range.
   std::optional<std::uint64_t> seed;
@@ -70,9 +76,13 @@ struct Fault {
   /// Not every step has a save or a gather, so a fault inside one fires in the first from its step
   /// on.
   bool is_due(FaultPoint reached, std::int64_t at) const {
-    return reached == point && at >= step && (point != FaultPoint::step || at - step < steps);
+    const bool is_in_each_step = point == FaultPoint::step || point == FaultPoint::pass;
+    return reached == point && at >= step && (!is_in_each_step || at - step < steps);
   }
 };
+
+/// For each fault that has fired, by its index, the node that fired it.
+using FiredFaults = std::map<std::uint32_t, Rank>;
 
 constexpr std::size_t max_faults = 4096;
 /// Holds the seed from which faults draw their numbers, and tests their histories.

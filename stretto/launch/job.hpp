@@ -14,7 +14,7 @@
 
 namespace stretto::detail::inline launch {
 
-/// This limit keeps an agent within the usual limit of 1,024 open files.
+/// This limit keeps an agent within the usual hard limit of 4,096 open files.
 constexpr int max_ranks_per_host = 256;
 constexpr int max_hosts = 4096;
 constexpr int max_ranks = 65536;
@@ -29,6 +29,8 @@ struct Command {
   std::string folder;
   /// If given, as "--local-rank", each rank gets a last argument such as "--local-rank=2".
   std::string local_rank_flag;
+  /// If it is a Python program, its next process does its imports ahead of a restart.
+  bool restarts_warm = false;
 };
 
 /// How a host's agent is started.
@@ -45,6 +47,8 @@ struct Host {
   int port = 0;
   /// For srun: how many GPUs the allocation has here.
   int allocated_gpus = 0;
+
+  bool operator==(const Host&) const = default;
 };
 
 inline int count_ranks(const std::vector<Host>& hosts) {
@@ -103,13 +107,14 @@ struct Job {
   int most_ranks = 0;
   /// How many times an elastic job may start an agent, each of which has a number of its own.
   int most_agents = 1 << 20;
-  /// The file that is kept filled with what `stretto status` prints. Empty means none.
-  std::filesystem::path status_file;
+  /// It outlives its launcher, and the loss of any one host.
+  bool is_detached = false;
 
   /// Every host that may come to run ranks.
   const std::vector<Host>& pool() const { return offered.empty() ? hosts : offered; }
   bool is_elastic() const { return most_ranks > 0; }
-  bool has_goodput() const { return is_elastic() || !status_file.empty(); }
+  bool has_goodput() const { return is_elastic() || is_detached; }
+  bool may_restart() const { return max_restarts > 0 || is_elastic() || is_detached; }
   bool is_local() const {
     return !is_elastic() &&
            std::ranges::count(pool(), Access::direct, &Host::access) == std::ssize(pool());
@@ -120,6 +125,8 @@ struct JobResult {
   int status = 0;
   /// Empty if all went well.
   std::string report;
+  /// Only this coordinator has ended. The job may go on under another.
+  bool is_deposed = false;
 
   bool is_misuse() const { return status == 2; }
   bool operator==(const JobResult&) const = default;

@@ -1,5 +1,6 @@
 stretto_library(strategies_plain
   SOURCES
+    dealing/rounds.cpp dealing/verdict.cpp
     mesh/partition.cpp
     pipeline/schedules.cpp pipeline/timetable.cpp
     sharding/residency.cpp
@@ -9,6 +10,7 @@ stretto_library(strategies TORCH
   SOURCES
     activation_checkpointing/random.cpp activation_checkpointing/recompute.cpp
     autograd/autograd_hooks.cpp autograd/sync_batch_norm.cpp
+    dealing/dealer.cpp
     engine/engine.cpp engine/state.cpp engine/watched_tensors.cpp
     mesh/data_groups.cpp
     model/module_scan.cpp model/parameter_table.cpp

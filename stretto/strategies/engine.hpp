@@ -101,7 +101,8 @@ class Engine {
   void finish();
 
   /// Runs forward and backward over a global batch of a blueprint's model, adding to the gradient.
-  /// Microbatch k goes to data rank k modulo their number. Only the first and last stage load it.
+  /// Microbatch k goes to data rank k modulo their number, or with reproducible sums to any,
+  /// perhaps twice. Only the first and last stage load it.
   void run(const Microbatches& microbatches, const LossFunction& loss);
   /// The mean loss of a blueprint's model, in evaluation mode and without gradients.
   double evaluate(const Microbatches& microbatches, const LossFunction& loss);

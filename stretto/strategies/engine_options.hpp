@@ -72,6 +72,9 @@ struct EngineOptions {
   /// The same bits on any number of data ranks and in any sharding mode, for the same microbatches,
   /// threads and processor. It implies a `seed`. See docs/parallelism.md.
   bool reproducible = false;
+  /// Under `reproducible`, run() repeats one microbatch in this many on another rank, to find a
+  /// rank that computes wrongly. 0 is never.
+  int repeat_every = 128;
   /// Only the Python package sets it.
   std::optional<detail::PlannedAxes> planned;
 };

@@ -16,6 +16,9 @@
 
 namespace stretto::detail::inline tensors {
 
+/// What an engine says of the microbatches that its ranks repeat for each other.
+enum class CheckNews : std::uint8_t { unchecked, passed, failed };
+
 class RankContext {
  public:
   explicit RankContext(const WorldOptions& options);
@@ -77,6 +80,9 @@ class RankContext {
   std::shared_ptr<void>& attachment(const std::vector<Rank>& members) {
     return attachments_[members];
   }
+
+  /// Set by the rank's Checkpointer. All of an engine's `members` call it alike.
+  std::function<void(const std::vector<Rank>& members, CheckNews news)> hear_of_checks;
 
  private:
   void take_gpu(at::Device gpu);

@@ -53,7 +53,7 @@ class SimulatedHost final : public Machine {
       sweep();
     };
     control_.system.spawn<Agent>(agent_name, std::ref(*this),
-                                 beat_interval(setting.heartbeat_timeout), Promise<>());
+                                 beat_interval(setting.heartbeat_timeout));
     control_.system.spawn<FaultRelay>(fault_relay_name, [this] { control_.link.cut(); }, die);
   }
 

@@ -6,7 +6,7 @@ stretto_library(transports
     collectives/watchdog.cpp
     cuda/numa.cpp cuda/nvrtc.cpp cuda/settings.cpp
     host/host_backend.cpp host/kernels.cpp host/ring.cpp host/team.cpp host/tree.cpp
-    links/faulty_links.cpp links/replaceable_peers.cpp
+    links/faulty_links.cpp links/replaceable_peers.cpp links/watched_links.cpp
     sim/sim_fabric.cpp sim/sim_loop.cpp sim/sim_threads.cpp sim/simulation.cpp
     tcp/connection.cpp tcp/find_hub.cpp tcp/handshake.cpp tcp/interfaces.cpp tcp/socket.cpp
     tcp/star.cpp tcp/tls.cpp

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <string>
 #include <utility>
@@ -26,6 +27,11 @@ struct GpuFacts {
 std::optional<GpuFacts> gpu_facts(const Device& device);
 /// What no process holds now. 0 for the CPU.
 std::uint64_t free_gpu_bytes(const Device& device);
+
+/// Empty for the CPU. Otherwise each call gives the GPU a trifle to do, unless the last is still
+/// undone, and says whether it was done in a moment. It throws if the GPU has failed, and may block
+/// for as long as the driver does. It may outlive the device.
+std::function<bool()> gpu_probe(const Device& device);
 
 /// An NVTX range, which Nsight shows, for as long as it lives. It may end on another thread.
 class ProfiledRange {

@@ -14,7 +14,8 @@ stretto_executable(counting_rank tests SOURCES counting_rank.cpp tally.cpp LINK 
 add_dependencies(programs counting_rank)
 
 target_sources(actors_tests PRIVATE
-  chaos_run.cpp chaos_test.cpp played_rank.cpp restart_test.cpp snapshots_test.cpp tally.cpp
+  chaos_run.cpp chaos_test.cpp played_host.cpp played_network.cpp played_rank.cpp
+  restart_test.cpp snapshots_test.cpp tally.cpp
   ../transports/cluster.cpp)
 
 # Preloaded on a host by tests/cluster/test_doctor.py. Under this name it stands in for NCCL too.

@@ -27,8 +27,11 @@ struct ChaosResult {
   int recoveries = 0;
   int recoveries_from_copies = 0;
   int recoveries_on_fewer = 0;
+  int resizes = 0;
+  int takeovers = 0;
 };
 
-ChaosResult run_chaos(std::uint64_t seed, const Tampering& tampering = {});
+/// A detached job is elastic too, and its coordinator is struck like the rest.
+ChaosResult run_chaos(std::uint64_t seed, bool is_detached, const Tampering& tampering = {});
 
 }  // namespace stretto::detail

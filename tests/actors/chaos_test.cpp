@@ -27,30 +27,49 @@ void print_hint_and_die(int number) {
   std::raise(number);
 }
 
-TEST(ChaosTest, AJobEndsRightAndLosesNoWholeSnapshot) {
+/// Its `status` counts the jobs that have finished. Nothing unless there are enough to count on.
+std::optional<ChaosResult> sum_over_seeds(bool is_detached) {
   const std::uint64_t first = number_in("STRETTO_SEED", 0);
   const std::uint64_t seeds = number_in("STRETTO_SEEDS", usual_seeds);
   const auto earlier_handler = std::signal(SIGABRT, print_hint_and_die);
   ChaosResult sum;
-  int successes = 0;
-  for (std::uint64_t seed = first; seed < first + seeds && !HasFailure(); ++seed) {
+  for (std::uint64_t seed = first; seed < first + seeds && !testing::Test::HasFailure(); ++seed) {
     *fmt::format_to(replay_hint.data(), "replay with STRETTO_SEED={} STRETTO_SEEDS=1\n", seed) = 0;
     SCOPED_TRACE(replay_hint.data());
-    const ChaosResult result = run_chaos(seed);
+    const ChaosResult result = run_chaos(seed, is_detached);
     EXPECT_EQ(result.offence, std::nullopt) << result.history;
-    successes += result.status == 0 ? 1 : 0;
+    sum.status += result.status == 0 ? 1 : 0;
     sum.recoveries += result.recoveries;
     sum.recoveries_from_copies += result.recoveries_from_copies;
     sum.recoveries_on_fewer += result.recoveries_on_fewer;
+    sum.resizes += result.resizes;
+    sum.takeovers += result.takeovers;
   }
   std::signal(SIGABRT, earlier_handler);
-  fmt::print("{} of {} jobs finished, after {} recoveries: {} from copies, {} on fewer ranks\n",
-             successes, seeds, sum.recoveries, sum.recoveries_from_copies, sum.recoveries_on_fewer);
-  // Or the faults have stopped reaching what they are meant to try.
-  if (seeds < usual_seeds || HasFailure()) return;
-  EXPECT_GT(successes, seeds / 2);
-  EXPECT_GT(sum.recoveries_from_copies, seeds / 20);
-  EXPECT_GT(sum.recoveries_on_fewer, seeds / 50);
+  fmt::print(
+      "{} of {} jobs finished, after {} recoveries: {} from copies, {} on fewer ranks; {} resizes, "
+      "{} takeovers\n",
+      sum.status, seeds, sum.recoveries, sum.recoveries_from_copies, sum.recoveries_on_fewer,
+      sum.resizes, sum.takeovers);
+  if (seeds < usual_seeds || testing::Test::HasFailure()) return std::nullopt;
+  return sum;
+}
+
+// Without these counts, the faults might have stopped reaching what they are meant to try.
+TEST(ChaosTest, AJobEndsRightAndLosesNoWholeSnapshot) {
+  const std::optional<ChaosResult> sum = sum_over_seeds(/*is_detached=*/false);
+  if (!sum) return;
+  EXPECT_GT(sum->status, usual_seeds / 2);
+  EXPECT_GT(sum->recoveries_from_copies, usual_seeds / 20);
+  EXPECT_GT(sum->recoveries_on_fewer, usual_seeds / 50);
+}
+
+TEST(ChaosTest, ADetachedJobOutlivesAnyHostAndIsNeverInTwoPlaces) {
+  const std::optional<ChaosResult> sum = sum_over_seeds(/*is_detached=*/true);
+  if (!sum) return;
+  EXPECT_GT(sum->status, usual_seeds / 2);
+  EXPECT_GT(sum->resizes, usual_seeds / 2);
+  EXPECT_GT(sum->takeovers, usual_seeds / 4);
 }
 
 // Both of a rank's regions are one, so a snapshot is written over the last.
@@ -85,10 +104,10 @@ class Hasty final : public Snapshots {
 
 void expect_caught(const Tampering& bug) {
   for (std::uint64_t seed = 0; seed < usual_seeds; ++seed) {
-    const ChaosResult result = run_chaos(seed, bug);
+    const ChaosResult result = run_chaos(seed, false, bug);
     if (!result.offence || !result.offence->ends_with("its snapshot was whole")) continue;
-    EXPECT_EQ(run_chaos(seed, bug).history, result.history);
-    EXPECT_EQ(run_chaos(seed).offence, std::nullopt);
+    EXPECT_EQ(run_chaos(seed, false, bug).history, result.history);
+    EXPECT_EQ(run_chaos(seed, false).offence, std::nullopt);
     return;
   }
   FAIL() << "no seed finds the bug";
@@ -104,10 +123,10 @@ TEST(ChaosTest, ItCatchesACommitThatDoesNotWait) {
 
 TEST(ChaosTest, ASeedReplaysExactly) {
   for (std::uint64_t seed = 0; seed < 20; ++seed) {
-    const std::string history = run_chaos(seed).history;
+    const std::string history = run_chaos(seed, seed % 2 == 0).history;
     EXPECT_THAT(history, HasSubstr("\n"));
-    EXPECT_EQ(run_chaos(seed).history, history);
-    EXPECT_NE(run_chaos(seed + 1).history, history);
+    EXPECT_EQ(run_chaos(seed, seed % 2 == 0).history, history);
+    EXPECT_NE(run_chaos(seed + 2, seed % 2 == 0).history, history);
   }
 }
 

@@ -72,7 +72,7 @@ TEST_F(JobStateTest, OnlyASecondSignalToTheLauncherMeansNow) {
   EXPECT_EQ(state.interrupt(SIGHUP, launcher), ignore);
   EXPECT_EQ(state.interrupt(SIGPIPE, launcher), ignore);
   EXPECT_EQ(state.interrupt(SIGTERM, launcher), stop_now);
-  EXPECT_FALSE(state.may_retry({1, "a failure"}));
+  EXPECT_FALSE(state.may_retry(job, {1, "a failure"}));
 }
 
 TEST_F(JobStateTest, OnlyTheKeyboardCutsASaveShort) {

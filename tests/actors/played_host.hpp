@@ -1,11 +1,16 @@
-// A host in the simulator: the real agent, on a machine whose processes and memory are played.
+// The programs behind a job, in the simulator: the real coordinator, agents and standbys, put
+// together as apps/launcher does it, on machines whose processes and memory are played.
 #pragma once
 
-#include <csignal>
+#include <algorithm>
 #include <deque>
+#include <functional>
+#include <map>
+#include <memory>
+#include <optional>
 
-#include "stretto/actors/agent/agent.hpp"
-#include "stretto/actors/rank_map.hpp"
+#include "stretto/actors/coordinator/managed_coordinator.hpp"
+#include "stretto/actors/failover/follower.hpp"
 #include "tests/actors/played_rank.hpp"
 
 namespace stretto::detail {
@@ -29,54 +34,115 @@ class HeapRegions : public Regions {
   std::size_t free = SIZE_MAX;
 };
 
-class PlayedHost final : public Machine {
+class PlayedCluster;
+
+/// A launcher or a standby.
+class PlayedHub {
  public:
-  using Spawn = std::function<PlayedRank&(PlayedRank::Identity identity)>;
+  PlayedHub(PlayedCluster& cluster, int host);
 
-  PlayedHost(Simulation& simulation, int number, std::shared_ptr<HeapRegions> memory, Spawn spawn)
-      : regions(std::move(memory)),
-        simulation_(simulation),
-        number_(number),
-        spawn_(std::move(spawn)) {}
+  void stand_by();
+  void coordinate(control::Replica replica);
+  /// A standby exits with its agent, unless it coordinates.
+  void lose_agent();
+  bool coordinates() const { return is_coordinating_ && !process.is_dead; }
 
-  Rank node() const { return RankMap::node_of_agent(number_); }
-  void start_agent(Duration beat_interval) {
-    system_.emplace(simulation_.loop(node()), &simulation_.fabric(node()), node(),
-                    simulation_.size());
-    system_->spawn<Agent>(control::agent_name, std::ref(*this), beat_interval, Promise<>());
+  template <class Message>
+  void tell(Message message) {
+    if (!coordinates()) return;
+    system_->find<control::ToCoordinator>(0, control::coordinator_name).send(std::move(message));
   }
 
-  HostFacts facts() const override { return {}; }
-  void keep_snapshots(int count) override {
-    if (count == 0) ++wipes;
-    regions->regions.resize(count == 0 ? 0 : std::max(regions->count(), count * regions_per_rank));
-  }
-  Future<Exit> start(Rank rank, Rank node, const Command& command) override {
-    const int size = std::stoi(command.variables.at("WORLD_SIZE"));
-    return (ranks[rank] = &spawn_({rank, size, node, number_}))->exit();
-  }
-  Future<std::string> read(Rank rank, Channel /*channel*/) override {
-    return ranks.at(rank)->exit().then([](Exit) { return std::string(); });
-  }
+  PlayedNetwork::Process& process;
+  const std::uint16_t port;
+  std::function<void()> on_exit;
+
+ private:
+  void open();
+  void exit();
+
+  PlayedCluster& cluster_;
+  bool has_agent_ = false;
+  bool is_coordinating_ = false;
+  /// How often it has been opened.
+  int life_ = 0;
+  std::unique_ptr<Transport> transport_;
+  std::optional<System> system_;
+};
+
+class PlayedAgent final : public Machine {
+ public:
+  /// `on_exit` is told how its command has ended.
+  PlayedAgent(PlayedCluster& cluster, int host, int number, const PlayedHub& hub,
+              std::function<void(Exit)> on_exit);
+
+  HostFacts facts() const override;
+  void keep_snapshots(int count) override;
+  Future<Exit> start(Rank rank, Rank node, const Command& command) override;
+  Future<std::string> read(Rank rank, Channel channel) override;
   bool is_suspended(Rank rank) const override { return ranks.at(rank)->is_frozen(); }
-  void signal(int number) override {
-    for (const auto& [rank, process] : ranks) process->signal(number);
-  }
+  void signal(int number) override;
   void sweep() override { signal(SIGKILL); }
 
+  void exit();
+
+  PlayedNetwork::Process& process;
+  const int number;
   std::shared_ptr<HeapRegions> regions;
   /// The last process of each rank that has run here.
   std::map<Rank, PlayedRank*> ranks;
   /// How often its snapshots have been dropped.
   int wipes = 0;
-  /// A fault has hit the host as a whole, so the job may give up on it.
-  bool is_struck = false;
+  Allegiance allegiance;
 
  private:
-  Simulation& simulation_;
-  int number_;
-  Spawn spawn_;
+  void serve();
+
+  PlayedCluster& cluster_;
+  const int id_;
+  std::uint16_t hub_port_;
+  PlayedHub* standby_ = nullptr;
+  std::function<void(Exit)> on_exit_;
+  std::unique_ptr<Transport> link_;
   std::optional<System> system_;
+};
+
+/// Its hosts are named host0, host1 and so on.
+class PlayedCluster {
+ public:
+  struct Observer {
+    std::function<std::shared_ptr<HeapRegions>()> make_regions;
+    std::function<void(const PlayedRank&)> on_start;
+    /// For each coordinator that ends without being deposed.
+    std::function<void(const JobResult&)> on_result;
+    std::function<void(const std::string& why)> on_crash;
+  };
+
+  PlayedCluster(PlayedNetwork& network, const Job& job, const Script& script, Console& console,
+                Observer observer)
+      : network(network),
+        job(job),
+        script(script),
+        console(console),
+        observer(std::move(observer)) {}
+
+  static std::string name_of(int host) { return "host" + std::to_string(host); }
+  /// Starting a process takes up to this.
+  Duration start_time() { return network.events.draw({}, std::chrono::milliseconds(20)); }
+  /// Ends every process there. It starts none until it is taken out of `powered_off`.
+  void power_off(int host);
+
+  PlayedNetwork& network;
+  const Job& job;
+  const Script& script;
+  Console& console;
+  const Observer observer;
+  std::set<int> powered_off;
+  int agents_started = 0;
+  std::map<std::uint16_t, int> host_of_port;
+  std::deque<PlayedRank> ranks;
+  std::deque<PlayedAgent> agents;
+  std::deque<PlayedHub> hubs;
 };
 
 }  // namespace stretto::detail

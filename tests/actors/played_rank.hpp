@@ -8,7 +8,7 @@
 #include "stretto/actors/rank/membership.hpp"
 #include "stretto/actors/snapshots/regions.hpp"
 #include "stretto/runtime/scope.hpp"
-#include "stretto/transports/sim/simulation.hpp"
+#include "tests/actors/played_network.hpp"
 #include "tests/actors/tally.hpp"
 
 namespace stretto::detail {
@@ -21,8 +21,6 @@ struct Script {
   std::int64_t snapshot_every = 1;
   Duration step_time{};
   Duration beat_interval{};
-  /// A rank's data node is this far after its control node.
-  int control_nodes = 0;
   std::function<std::shared_ptr<Snapshots>(std::shared_ptr<Snapshots>)> wrap;
   std::function<void(const PlayedRank&, std::int64_t step)> restored;
   std::function<void(const PlayedRank&, std::int64_t step)> saving;
@@ -36,18 +34,19 @@ class PlayedRank {
     Rank rank = 0;
     int size = 1;
     Rank node = 0;
-    /// In the job's pool.
     int host = 0;
+    /// Tells its agent from every other that the job has had.
+    int agent = 0;
+    std::uint16_t hub = 0;
   };
 
-  PlayedRank(Simulation& simulation, const Script& script, Identity identity,
+  PlayedRank(PlayedNetwork& network, const Script& script, Identity identity,
              std::shared_ptr<Regions> regions, Duration start_time);
   ~PlayedRank();
 
   const Identity& identity() const { return identity_; }
   /// It rises from one generation to the next.
   Rank generation() const { return identity_.node - identity_.rank; }
-  Rank data_node() const { return identity_.node + script_.control_nodes; }
   Future<Exit> exit() const { return exit_.future(); }
   bool is_frozen() const { return frozen_ && is_running(); }
   bool is_running() const { return !exit().ready(); }
@@ -56,16 +55,23 @@ class PlayedRank {
   void signal(int number);
   void freeze();
   void thaw();
+  void cut_control_link() { PlayedNetwork::cut_off(process_); }
+  void cut_data_link(Rank peer) {
+    data_path_.network.cuts.insert(std::minmax(identity_.rank, peer));
+  }
 
  private:
   struct Parts;
 
   Future<> live(Duration start_time);
   Future<int> train(control::JoinReply job);
+  Future<bool> save(Tally& tally, Snapshots& snapshots);
 
-  Simulation& simulation_;
+  PlayedNetwork& network_;
   const Script& script_;
   Identity identity_;
+  PlayedNetwork::Process& process_;
+  PlayedNetwork::DataPath& data_path_;
   std::shared_ptr<Regions> regions_;
   Promise<Exit> exit_;
   bool frozen_ = false;

@@ -53,7 +53,7 @@ SimulatedJob::SimulatedJob(std::uint64_t seed, const Job& job, bool has_external
   for (int host = 0; host < rank_map.hosts(); ++host) {
     Machine& machine = *machines_.emplace_back(std::make_unique<PlayedMachine>(*this));
     systems_.push_back(make_system(RankMap::node_of_agent(host)));
-    systems_.back()->spawn<Agent>(agent_name, std::ref(machine), beat_interval_, Promise<>());
+    systems_.back()->spawn<Agent>(agent_name, std::ref(machine), beat_interval_);
   }
   simulation.run_while([this] { return std::ssize(ranks) < rank_map.size(); });
 }

@@ -1,7 +1,11 @@
 """Jobs that grow and shrink with their hostfile, detached jobs, and the bits that they end on."""
 
+import fcntl
 import json
+import os
 import re
+import signal
+import struct
 import subprocess
 import sys
 from dataclasses import replace
@@ -192,6 +196,32 @@ def test_so_does_a_python_script_without_a_folder(stretto, tmp_path):
     assert elastic.stdout == call(stretto, "run", *script, elastic.stdout.split()[2]).stdout
 
 
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
+def test_a_detached_job_outlives_its_launcher(stretto, detach, counting_rank, tmp_path, number):
+    name = detach(stretto, "run", "-n2", "--heartbeat-timeout=3", "--", counting_rank, 8, "hold")
+    folder = next((tmp_path / "state").rglob(name))
+    eventually(lambda: (folder / "output").read_text().count("ready") == 2)
+    with (folder / "lock").open() as lock:
+        asked = struct.pack("hhqqi4x", fcntl.F_WRLCK, 0, 0, 0, 0)
+        os.kill(struct.unpack("hhqqi4x", fcntl.fcntl(lock, fcntl.F_GETLK, asked))[-1], number)
+    attached = call(stretto, "attach", name)
+    assert attached.returncode == 0, attached.stdout
+    assert "was lost; restarting on 2 ranks\n[rank 0] from 5 on 2\n" in attached.stdout
+
+
+@pytest.mark.parametrize("fault", ["flip:rank=1,step=6", "flip:rank=1,step=5,steps=99"])
+def test_a_rank_that_computes_wrongly_is_left_out_and_spoils_nothing(job, unbroken, fault):
+    flags = ["-n", 3, "--repeat-every", 8, "--checkpoint-every", 1, "--keep", 1, "--fault", fault]
+    job.train(*SAME_BITS, *flags)
+    (failure,) = job.events("failure")
+    assert re.match(
+        r"rank 1 \(localhost\) computes wrongly: .*leaving out slot 1", failure["cause"]
+    )
+    assert job.events("restart")[0]["ranks"] == 2
+    assert job.events("restore")[0]["step"] == 4
+    assert job.bits()[1] == unbroken(*SAME_BITS).bits()[1]
+
+
 def test_a_detached_job_can_be_followed_and_only_by_its_owner(stretto, detach, tmp_path):
     script = f"echo early; until [ -e {tmp_path}/go ]; do sleep 0.01; done; echo late; exit 7"
     name = detach(stretto, "run", "--", "sh", "-c", script)
@@ -205,7 +235,7 @@ def test_a_detached_job_can_be_followed_and_only_by_its_owner(stretto, detach, t
     assert call(stretto, "status", name).stdout.startswith(f"{name}: ended with status 7\n")
     for command in "status", "attach", "stop":
         refused = call(stretto, command, f"../{name}")
-        assert (refused.returncode, "started no job" in refused.stderr) == (2, True)
+        assert (refused.returncode, "had no job" in refused.stderr) == (2, True)
 
 
 @pytest.mark.parametrize(

@@ -19,6 +19,7 @@ SSHD = shutil.which("sshd") or "/usr/sbin/sshd"
 SECOND_SSH_PORT = 2222
 # Packets to it vanish.
 BLACK_HOLE = "10.77.0.99"
+NOBODY = "02:00:00:00:00:99"
 UNSHARE = ["unshare", "--net", "--uts", "--ipc", "--mount", "--pid", "--fork", "--mount-proc"]
 
 BOOT = """
@@ -72,9 +73,10 @@ class Host:
         self.name = name
         self.address = f"10.77.0.{number}"
         self.address6 = f"fd77::{number}"
+        self.mac = f"02:77:00:00:00:{number:02x}"
         self.interface = f"net-{name}"
         self.folder = cluster.folder / name
-        self.folder.mkdir()
+        self.folder.mkdir(exist_ok=True)
         others = [
             f"10.77.0.{n} {other}\n" for n, other in enumerate(cluster.names, 1) if other != name
         ]
@@ -174,6 +176,23 @@ class Cluster:
     def mend(self, host):
         self.switch.shell(f"ip link set to-{host.name} master switch")
 
+    def part(self, one, other):
+        """Packets between these two vanish, and all others still arrive."""
+        for host, peer in (one, other), (other, one):
+            host.shell(f"ip neighbour replace {peer.address} lladdr {NOBODY} dev {host.interface}")
+
+    def rejoin(self, one, other):
+        for host, peer in (one, other), (other, one):
+            host.shell(f"ip neighbour delete {peer.address} dev {host.interface}")
+
+    def power_on(self, old):
+        """Boots a host that was powered off, and returns it."""
+        place = self.hosts.index(old)
+        self.switch.run("ip", "link", "delete", f"to-{old.name}")
+        self.hosts[place] = Host(self, old.name, place + 1)
+        self._plug_in(self.hosts[place])
+        return self.hosts[place]
+
     def processes(self):
         return {host.name: left for host in self.hosts if (left := host.processes())}
 
@@ -200,10 +219,10 @@ class Cluster:
             ip link add docker0 up type veth peer name container
             ip link set container up
             ip address add 172.17.0.1/16 dev docker0
-            ip link set spare name {host.interface} up
+            ip link set spare name {host.interface} address {host.mac} up
             ip address add {host.address}/24 dev {host.interface}
             ip address add {host.address6}/64 dev {host.interface} nodad 2>/dev/null || true
-            ip neighbour add {BLACK_HOLE} lladdr 02:00:00:00:00:99 dev {host.interface}
+            ip neighbour add {BLACK_HOLE} lladdr {NOBODY} dev {host.interface}
             {SSHD} -f {host.folder}/sshd_config -E {host.folder}/sshd.log
             while [ ! -s /run/sshd.pid ]; do sleep 0.01; done
         """)

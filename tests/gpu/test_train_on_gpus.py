@@ -124,3 +124,27 @@ def test_ranks_that_slurm_has_hidden_from_each_other_are_told_what_to_do(job, tm
 @pytest.mark.parametrize("peak", ["0", "nan"])
 def test_a_peak_must_be_positive(job, peak):
     assert "--peak-tflops" in job.train("--peak-tflops", peak, status=2).stderr
+
+
+def test_a_gpu_that_stops_is_named(stretto, tmp_path):
+    script = """
+import os, time, stretto
+os.environ["GPU_DOUBLE_STOP_FILE"] = f"{__file__}.{os.environ['RANK']}"
+world = stretto.join("cuda")
+if world.rank == 1:
+    open(__file__ + ".1", "w").close()
+time.sleep(100)
+"""
+    (tmp_path / "script.py").write_text(script)
+    words = [stretto, "run", "-n2", "--heartbeat-timeout=4", *on_gpus(tmp_path / "gpus")[4:], "--"]
+    on_double = Path(__file__).with_name("on_double.py")
+    result = call(*words, sys.executable, on_double, tmp_path / "script.py")
+    assert "stretto: the GPU of rank 1 (localhost) has not answered for" in result.stderr
+
+
+def test_microbatches_are_repeated_on_gpus_too(stretto, setting, tmp_path):
+    run = Run(stretto, replace(setting, steps=4, val_data=None, eval_every=None), tmp_path / "run")
+    flags = ["--reproducible", "--repeat-every=1", "--max-restarts=0", "--fault=flip:rank=0,step=3"]
+    result = run.train(*on_gpus(tmp_path / "gpus"), "--precision=fp32", *flags, status=1)
+    assert "rank 0 (localhost) computes wrongly" in result.stderr
+    assert len(run.losses()) == 2

@@ -160,7 +160,7 @@ TEST(LinkFaults, TwoPartedHostsEndInAReportAndRecover) {
                 .hosts = 2,
                 .faults = {"partition:host=host0,peer=host1,step=2"},
                 .max_restarts = 1,
-                .stall_timeout = 30s};
+                .stall_timeout = 10s};
   const auto body = [](World& world) {
     for (int step = 1; step <= 3; ++step) {
       world.mark_step(step);
@@ -171,12 +171,50 @@ TEST(LinkFaults, TwoPartedHostsEndInAReportAndRecover) {
     const Report report = simulate(job, seed, body);
     EXPECT_EQ(report.status, 0) << report.output;
     EXPECT_EQ(report.restarts, 1);
+    EXPECT_THAT(report.cause,
+                ::testing::ContainsRegex("^the data path between rank . .host0. and "
+                                         "rank . .host1. has carried nothing for 9 s"));
   });
   Job real = job;
-  real.stall_timeout = 3s;
+  real.heartbeat_timeout = 3s;
   const Report report = launch(real, body);
+  EXPECT_THAT(report.cause, ::testing::StartsWith("the data path between"));
   EXPECT_EQ(report.status, 0) << report.output;
   EXPECT_EQ(report.restarts, 1);
+}
+
+TEST(LinkFaults, AHostThatTheJobCanDoWithoutIsLeftOutWithItsBrokenPaths) {
+  const Job job{.ranks = 3,
+                .hosts = 3,
+                .faults = {"partition:host=host1,step=2"},
+                .max_restarts = 1,
+                .min_ranks = 2};
+  for_each_seed(10, [&](std::uint64_t seed) {
+    const Report report = simulate(job, seed, [](World& world) {
+      for (int step = 1; step <= 3; ++step) {
+        world.mark_step(step);
+        world.all_gather(at::ones({1 << 18}));
+      }
+    });
+    EXPECT_EQ(report.status, 0) << report.output;
+    EXPECT_THAT(report.cause, ::testing::EndsWith("leaving out host1"));
+  });
+}
+
+TEST(LinkFaults, ALoopThatIsBlockedIsNoBrokenPath) {
+  struct Block {
+    using Reply = void;
+  };
+  struct Sleeper : Actor {
+    using Accepts = Messages<Block>;
+    static void handle(Block /*block*/) { std::this_thread::sleep_for(5s); }
+  };
+  const Report report = launch({.hosts = 2, .heartbeat_timeout = 3s}, [](World& world) {
+    world.barrier();
+    if (world.rank() == 1) world.actors().spawn<Sleeper>("sleeper").request(Block{}, 1min).get();
+    world.barrier();
+  });
+  EXPECT_EQ(report.status, 0) << report.output;
 }
 
 TEST(LinkFaults, ARangeIsDrawnFromTheSeed) {

@@ -149,13 +149,13 @@ Future<> Agent::clean_up() {
 }
 
 void Agent::on_peer_lost(Rank peer, const std::string& /*reason*/) {
-  if (peer == coordinator_node) handle(Evict{});
+  if (peer == coordinator_node) part(Parting::orphaned);
 }
 
-void Agent::handle(Evict /*evict*/) {
+void Agent::part(Parting why) {
   stopping_ = true;
   machine_.sweep();
-  evicted_.fulfil();
+  parted_.fulfil(why);
 }
 
 }  // namespace stretto::detail::inline actors

@@ -12,19 +12,22 @@
 
 namespace stretto::detail::inline actors {
 
+/// Why an agent serves its coordinator no more.
+enum class Parting : std::uint8_t { evicted, orphaned };
+
 class Agent : public Actor {
  public:
   using Accepts = control::ToAgent;
 
-  /// When it is evicted or loses the coordinator, it kills the ranks and fulfils `evicted`.
-  Agent(Machine& machine, Duration beat_interval, Promise<> evicted)
-      : machine_(machine), beat_interval_(beat_interval), evicted_(std::move(evicted)) {}
+  /// When it is evicted or loses the coordinator, it kills the ranks and fulfils `parted`.
+  Agent(Machine& machine, Duration beat_interval, Promise<Parting> parted = {})
+      : machine_(machine), beat_interval_(beat_interval), parted_(std::move(parted)) {}
 
   void handle(control::Start start);
   void handle(control::Stop stop);
   void handle(control::Kill kill);
   void handle(control::Standby /*standby*/) { machine_.keep_snapshots(0); }
-  void handle(control::Evict evict);
+  void handle(control::Evict /*evict*/) { part(Parting::evicted); }
 
  private:
   void on_start() override;
@@ -40,10 +43,11 @@ class Agent : public Actor {
   Future<> forward(Rank rank, Channel channel);
   void signal(int number);
   Future<> clean_up();
+  void part(Parting why);
 
   Machine& machine_;
   Duration beat_interval_;
-  Promise<> evicted_;
+  Promise<Parting> parted_;
   ActorRef<control::ToCoordinator> coordinator_;
   control::Start start_;
   /// The node of each rank's latest process.

@@ -13,10 +13,12 @@
 namespace stretto::detail::inline actors {
 using namespace control;
 
-LocalMachine::LocalMachine(AsioLoop& loop, Credentials credentials, RegionFiles& regions)
+LocalMachine::LocalMachine(AsioLoop& loop, Credentials credentials, RegionFiles& regions,
+                           std::uint16_t standby_port)
     : loop_(loop),
       credentials_(std::move(credentials)),
       regions_(regions),
+      standby_port_(standby_port),
       child_ended_(loop, {SIGCHLD}, [this](int /*number*/) { collect(); }) {
   adopt_orphans();
 }
@@ -28,13 +30,15 @@ HostFacts LocalMachine::facts() const {
                   .address = address_towards(credentials_.star.hub.address),
                   .hub_address = credentials_.star.hub.address,
                   .free_port = free_port(),
-                  .variables = own_host_variables()};
+                  .variables = own_host_variables(),
+                  .standby_port = standby_port_};
   for (const auto& [address, name] : list_interfaces()) facts.interfaces.try_emplace(address, name);
   return facts;
 }
 
 void LocalMachine::keep_snapshots(int ranks) {
   ranks > 0 ? regions_.provide(ranks) : regions_.drop();
+  if (ranks == 0) starts_.dismiss();
 }
 
 Future<Exit> LocalMachine::start(Rank rank, Rank node, const Command& command) {
@@ -49,13 +53,9 @@ Future<Exit> LocalMachine::start(Rank rank, Rank node, const Command& command) {
     with_credentials.variables[regions_variable] = std::move(regions);
   }
 
-  const Descriptor null = open_null();
-  Pipe out = make_pipe();
-  Pipe err = make_pipe();
-  const pid_t id = spawn(
-      with_credentials, {{null.number(), out.write_end.number(), err.write_end.number()}, SIGKILL});
-  pipes_.try_emplace({rank, Channel::out}, loop_, std::move(out.read_end));
-  pipes_.try_emplace({rank, Channel::err}, loop_, std::move(err.read_end));
+  auto [id, out, err] = starts_.start(with_credentials);
+  pipes_.try_emplace({rank, Channel::out}, loop_, std::move(out));
+  pipes_.try_emplace({rank, Channel::err}, loop_, std::move(err));
   groups_[rank] = id;
   return running_.emplace(id, std::move(process)).first->second.exit.future();
 }
@@ -98,7 +98,7 @@ void LocalMachine::kill(Rank rank) {
 void LocalMachine::sweep() {
   signal(SIGKILL);
   // Briefly, since the agent's heartbeats wait meanwhile. It sweeps again until all have gone.
-  kill_descendants(std::chrono::milliseconds(200));
+  kill_descendants(std::chrono::milliseconds(200), starts_.spares());
   for (const auto& [id, process] : std::exchange(running_, {})) {
     process.exit.fulfil({.signal = SIGKILL});
   }
@@ -106,7 +106,7 @@ void LocalMachine::sweep() {
   for (auto& [source, pipe] : pipes_) pipe.wake();
 }
 
-bool LocalMachine::is_empty() const { return !has_children(); }
+bool LocalMachine::is_empty() const { return !has_children(starts_.spares()); }
 
 void LocalMachine::collect() {
   while (const std::optional<Reaped> child = reap(-1)) {

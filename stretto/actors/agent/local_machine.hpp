@@ -8,6 +8,7 @@
 #include <sys/types.h>
 
 #include "stretto/actors/agent/machine.hpp"
+#include "stretto/actors/agent/warm_starts.hpp"
 #include "stretto/actors/snapshots/shared_regions.hpp"
 #include "stretto/launch/process/signals.hpp"
 #include "stretto/launch/rendezvous/credentials.hpp"
@@ -17,7 +18,8 @@ namespace stretto::detail::inline actors {
 class LocalMachine final : public Machine {
  public:
   /// Each rank gets the agent's credentials, with its own node number in them.
-  LocalMachine(AsioLoop& loop, Credentials credentials, RegionFiles& regions);
+  LocalMachine(AsioLoop& loop, Credentials credentials, RegionFiles& regions,
+               std::uint16_t standby_port = 0);
   ~LocalMachine() override;
 
   HostFacts facts() const override;
@@ -42,6 +44,8 @@ class LocalMachine final : public Machine {
   AsioLoop& loop_;
   Credentials credentials_;
   RegionFiles& regions_;
+  std::uint16_t standby_port_;
+  WarmStarts starts_{loop_};
   std::map<pid_t, Running> running_;
   std::map<std::pair<Rank, Channel>, Watched> pipes_;
   /// The process group of each rank's last process, until that has been killed.

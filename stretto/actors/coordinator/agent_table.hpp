@@ -22,6 +22,7 @@ class AgentTable {
   void register_agent(int host, HostFacts facts);
   void lose(int host) { agents_.at(host).state = State::lost; }
   bool is_registered(int host) const { return agents_[host].state == State::registered; }
+  bool is_starting(int host) const { return agents_[host].state == State::starting; }
   bool are_registered(const std::vector<int>& hosts) const;
   bool is_lost(int host) const { return agents_[host].state == State::lost; }
   /// By host. Blank for those whose agent has not registered.

@@ -31,10 +31,13 @@ Coordinator::Coordinator(Job job, Console& console, Promise<JobResult> done)
 void Coordinator::on_start() {
   printer_ = spawn<Printer>(printer_name, console_, job_.built_in);
   address_book_ = spawn<AddressBook>(address_book_name);
-  injector_ = spawn<Injector>(injector_name, job_.faults, std::cref(rank_map()), printer_);
+  injector_ = spawn<Injector>(injector_name, job_.faults, std::cref(rank_map()),
+                              std::ref(state_.fired_faults), printer_);
   diagnoser_ = spawn<StallDiagnoser>("stall diagnoser", job_.stall_timeout);
   spawn<CommonStep>(common_step_name, std::min<Duration>(job_.stall_timeout / 2, 60s));
   spawn<StragglerDetector>(straggler_detector_name, std::cref(rank_map()), printer_);
+  spawn<OutageDetector>(outage_detector_name, std::cref(rank_map()), job_.heartbeat_timeout,
+                        [this](const Outage& outage) { on_outage(outage); });
   begin_generation();
   tick();
 }
@@ -55,9 +58,7 @@ Rank Coordinator::sending_rank() const {
   throw Refusal(replaced_rank);
 }
 
-void Coordinator::evict(Rank node) {
-  find<Messages<Evict>>(node, agent_at(node) ? agent_name : rank_name).send(Evict{});
-}
+void Coordinator::evict(Rank node) { find<ToRank>(node, rank_name).send(Evict{}); }
 
 // What ranks say.
 
@@ -101,7 +102,15 @@ void Coordinator::open_barrier() {
 }
 
 Future<> Coordinator::handle(Fail failure) {
-  if (root_cause().failed(rank_map(), sending_rank(), failure) && failure.blame == Blame::stall) {
+  const Rank rank = sending_rank();
+  if (failure.culprit) {
+    on_outage(
+        {.kind = Outage::Kind::wrong_results,
+         .report = fmt::format("{} {}", rank_map().describe(*failure.culprit), failure.message),
+         .suspects = {*failure.culprit}});
+    return {};
+  }
+  if (root_cause().failed(rank_map(), rank, failure) && failure.blame == Blame::stall) {
     supervise(diagnose(std::nullopt, failure.own_timeout));
   }
   review();
@@ -131,6 +140,12 @@ void Coordinator::tick() {
   for (const Rank node : state_.liveness.tick()) on_silence(node, describe_silence());
   review();
   tick_ = after(state_.liveness.interval(), [this] { tick(); });
+}
+
+void Coordinator::on_outage(const Outage& outage) {
+  if (state_.is_ending() || !root_cause().blame(outage.report)) return;
+  avoid(outage);
+  review();
 }
 
 std::string Coordinator::describe_silence() const {
@@ -200,6 +215,7 @@ Future<> Coordinator::finish(JobResult result) {
   state_.begin_stopping();
   state_.enter(JobPhase::finished);
   state_.result = result;
+  co_await commit_result();
   co_await injector_.request(Injector::Conclude{}, while_job_lasts);
   co_await printer_.request(Printer::Report{result.report}, while_job_lasts);
   done_.fulfil(result);

@@ -13,6 +13,7 @@
 
 #include "stretto/actors/coordinator/address_book.hpp"
 #include "stretto/actors/coordinator/job_state.hpp"
+#include "stretto/actors/diagnosis/outages.hpp"
 #include "stretto/actors/diagnosis/stall_diagnoser.hpp"
 #include "stretto/actors/faults/injector.hpp"
 #include "stretto/actors/printer.hpp"
@@ -45,6 +46,10 @@ class Coordinator : public Actor {
   virtual void on_disconnect(Rank node, const std::string& reason);
   /// Acts on whatever has just been learned.
   virtual void review();
+  /// The root cause is this outage. Keeps the next generation away from it, if that is possible.
+  virtual void avoid(const Outage& /*outage*/) {}
+  /// Ready once nothing can take back the result in `state_`.
+  virtual Future<> commit_result() { return {}; }
 
   Generation& generation() { return state_.generation; }
   const RankMap& rank_map() const { return state_.generation.rank_map; }
@@ -56,7 +61,7 @@ class Coordinator : public Actor {
   /// Completes "rank 2 (node1) ..." for one that has missed its heartbeats.
   std::string describe_silence() const;
 
-  /// Tells an agent or a rank that the job has given up on it.
+  /// Tells a rank that the job has given up on it.
   void evict(Rank node);
   /// Tells every rank the root cause, so that it unwinds.
   void send_abort();
@@ -95,6 +100,7 @@ class Coordinator : public Actor {
 
   Future<> wait_at_barrier(Rank rank);
   void tick();
+  void on_outage(const Outage& outage);
   /// Improves the root cause's report with the ranks' flight records.
   Future<> diagnose(std::optional<Rank> silent, std::optional<Duration> own_timeout = {});
 

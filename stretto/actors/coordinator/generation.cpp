@@ -37,8 +37,9 @@ std::vector<Start> Generation::start(const Job& job, const std::vector<HostFacts
     interfaces.push_back(std::move(setups[host].interface));
     starts[host].command = std::move(setups[host].command);
     starts[host].keeps_snapshots = job.snapshot_every.has_value();
-    if (job.built_in || job.max_restarts > 0 || !independent.empty())
-      starts[host].freeze_timeout = job.heartbeat_timeout;
+    const bool may_restart = job.may_restart() || !independent.empty();
+    starts[host].command.restarts_warm &= may_restart;
+    if (job.built_in || may_restart) starts[host].freeze_timeout = job.heartbeat_timeout;
   }
   return starts;
 }

@@ -60,6 +60,10 @@ struct Generation {
   /// The hosts that its ranks have been asked to make way for, and the step that they have saved.
   std::optional<HostAssignment> resize;
   std::optional<std::int64_t> resized_after;
+  /// One of its agents has been lost, or its coordinator.
+  bool has_lost_host = false;
+  /// The slot of one of its ranks is not to be used again.
+  bool has_lost_slot = false;
 
   /// Returns what each host's agent is to start. `facts` are by agent. Throws UsageError.
   std::vector<control::Start> start(const Job& job, const std::vector<HostFacts>& facts);

@@ -29,7 +29,7 @@ int HostPool::add(Host host) {
 }
 
 void HostPool::include(int agent, Host host) {
-  pool_.at(agent) = std::move(host);
+  pool_.at(agent) = without_lost_slots(std::move(host));
   if (std::ranges::count(places_, agent, &Place::agent) + std::ranges::count(spares_, agent) == 0)
     spares_.push_back(agent);
 }
@@ -44,6 +44,22 @@ void HostPool::lose(int agent) {
     place->agent = spares_.front();
     spares_.erase(spares_.begin());
   }
+}
+
+void HostPool::lose_slot(int agent, int slot) {
+  lost_slots_[pool_.at(agent).name].insert(slot);
+  pool_[agent] = without_lost_slots(pool_[agent]);
+}
+
+Host HostPool::without_lost_slots(Host host) const {
+  const auto lost = lost_slots_.find(host.name);
+  if (lost == lost_slots_.end()) return host;
+  if (host.slots.empty()) {
+    for (int slot = 0; slot < host.ranks; ++slot) host.slots.push_back(slot);
+  }
+  std::erase_if(host.slots, [&](int slot) { return lost->second.contains(slot); });
+  host.ranks = static_cast<int>(host.slots.size());
+  return host;
 }
 
 int HostPool::slots() const {

@@ -2,7 +2,9 @@
 // and the other hosts keep their ranks as far as they can, since that is where their state lies.
 #pragma once
 
+#include <map>
 #include <optional>
+#include <set>
 #include <string>
 #include <tuple>
 #include <vector>
@@ -24,6 +26,10 @@ class HostPool {
   void include(int agent, Host host);
   /// Takes a host out.
   void lose(int agent);
+  /// Takes one of a host's slots out, also for when that host is taken back.
+  void lose_slot(int agent, int slot);
+  /// From now on the job may run on any number of ranks that its layout allows.
+  void allow_fewer() { least_ = 1; }
   /// Nothing if too few slots are left.
   std::optional<HostAssignment> assignment() const;
   /// The fewest slots that the job can run on.
@@ -33,8 +39,8 @@ class HostPool {
   std::string shortage() const;
 
   auto wire_fields() {
-    auto& [pool, wanted, least, multiple, places, spares] = *this;
-    return std::tie(pool, wanted, least, multiple, places, spares);
+    auto& [pool, wanted, least, multiple, places, spares, lost_slots] = *this;
+    return std::tie(pool, wanted, least, multiple, places, spares, lost_slots);
   }
 
  private:
@@ -45,6 +51,7 @@ class HostPool {
   };
 
   int slots() const;
+  Host without_lost_slots(Host host) const;
 
   std::vector<Host> pool_;
   int wanted_ = 0;
@@ -52,6 +59,8 @@ class HostPool {
   int multiple_ = 1;
   std::vector<Place> places_;
   std::vector<int> spares_;
+  /// By the name of their host.
+  std::map<std::string, std::set<int>> lost_slots_;
 };
 
 }  // namespace stretto::detail::inline actors

@@ -10,12 +10,18 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr Duration first_pause = 2s;
-/// A host that has served for this long starts with the first pause again.
 constexpr Duration longest_pause = 10min;
+/// Each time that a host serves for this long takes one doubling off its next pause.
+constexpr Duration proof_of_health = 1min;
+constexpr int most_doublings = 9;
 
 auto key_of(const Host& host) { return std::tuple(host.name, host.user, host.port); }
 
 }  // namespace
+
+Duration pause_after(Duration first, int failures) {
+  return std::min(first * (1 << std::min(failures, most_doublings)), longest_pause);
+}
 
 HostRoster HostRoster::of(const Job& job) {
   HostRoster roster;
@@ -41,16 +47,19 @@ void HostRoster::offer(const std::vector<Host>& hosts) {
     Entry& entry = found == known.end() ? entries.emplace_back() : entries[found->second];
     entry.host = host;
     entry.is_offered = true;
+    if (!entry.agent) entry.time = {};
   }
 }
 
 void HostRoster::lose(int agent, Duration now) {
   Entry* const entry = find(agent);
   if (!entry) return;
-  if (entry->is_usable && now - entry->time >= longest_pause) entry->failures = 0;
-  constexpr int most_doublings = 10;
-  const Duration pause = first_pause * (1 << std::min(entry->failures++, most_doublings));
-  entry->time = now + std::min(pause, longest_pause);
+  if (entry->is_usable) {
+    const auto forgiven = (now - entry->time) / proof_of_health;
+    entry->failures -= static_cast<int>(std::min<std::int64_t>(forgiven, entry->failures));
+  }
+  entry->time = now + pause_after(first_pause, entry->failures);
+  entry->failures = std::min(entry->failures + 1, most_doublings);
   entry->agent.reset();
   entry->is_usable = false;
 }

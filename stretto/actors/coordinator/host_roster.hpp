@@ -17,7 +17,7 @@ struct HostRoster {
     /// It may be given ranks.
     bool is_usable = false;
     bool is_offered = true;
-    /// Those in a row, with no long time of service between them.
+    /// Those that its time of service has not made up for.
     int failures = 0;
     /// When it became usable, or when its pause ends.
     Duration time{};
@@ -28,6 +28,7 @@ struct HostRoster {
 
   /// Null if that agent is lost.
   Entry* find(int agent);
+  /// Those of them that pause are due at once.
   void offer(const std::vector<Host>& hosts);
   void lose(int agent, Duration now);
   /// Whether a new host is on its first try, so that a resize had better wait for it.
@@ -38,6 +39,9 @@ struct HostRoster {
 
   std::vector<Entry> entries;
 };
+
+/// It doubles with each earlier failure, up to 10 minutes.
+Duration pause_after(Duration first, int failures);
 
 /// Whether a snapshot that was taken on these agents is whole on the next ones.
 bool outlasts(const std::vector<int>& agents, const std::vector<int>& next);

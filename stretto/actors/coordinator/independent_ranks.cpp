@@ -64,9 +64,9 @@ Future<> ManagedCoordinator::end_alone(Rank rank, std::string what, Duration gra
   IndependentRank& own = generation().independent.at(rank);
   if (!own.failure) own.failure = std::move(what);
   const Kill kill{rank, rank_map().node_of_rank(rank)};
-  const auto its_agent = agent(rank_map().agents()[rank_map().host_of(rank)]);
+  const int agent = rank_map().agents()[rank_map().host_of(rank)];
   co_await sleep(grace);
-  its_agent.send(kill);
+  tell(agent, kill);
 }
 
 bool ManagedCoordinator::replace_after(const Exited& event) {

@@ -3,6 +3,9 @@
 #include <array>
 #include <csignal>
 
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
 #include "stretto/launch/exit_status.hpp"
 #include "stretto/runtime/error.hpp"
 
@@ -70,8 +73,24 @@ SignalResponse JobState::interrupt(int signal, Rank node) {
 }
 
 std::optional<HostAssignment> JobState::falls_back() const {
-  if (!fallback || interruption) return std::nullopt;
-  const auto& [hosts, numbers] = fallback->hosts;
+  if (!fallback || interruption || generation.has_lost_slot) return std::nullopt;
+  return survivors_of(fallback->hosts);
+}
+
+// An elastic job's state is on its present hosts, so it leaves them only by a resize, whatever its
+// hostfile says by now. But a spare may take a lost host's place.
+std::optional<HostAssignment> JobState::hosts_after_failure() const {
+  std::optional<HostAssignment> next = host_pool.assignment();
+  if (!can_resize || generation.has_lost_slot) return next;
+  const HostAssignment present = generation.rank_map.assignment();
+  if (agents.are_registered(present.agents)) return present;
+  if (next && outlasts(present.agents, next->agents)) return next;
+  std::optional<HostAssignment> survivors = survivors_of(present);
+  return survivors ? survivors : next;
+}
+
+std::optional<HostAssignment> JobState::survivors_of(const HostAssignment& before) const {
+  const auto& [hosts, numbers] = before;
   HostAssignment left;
   for (std::size_t host = 0; host < hosts.size(); ++host) {
     if (!agents.is_registered(numbers[host])) continue;
@@ -83,17 +102,20 @@ std::optional<HostAssignment> JobState::falls_back() const {
   return left;
 }
 
-bool JobState::may_retry(const JobResult& failure) const {
+bool JobState::may_retry(const Job& job, const JobResult& failure) const {
   if (falls_back()) return true;
   // Hosts that fail before any rank has run are more likely a mistake than an accident.
   if (!has_run || failure.is_misuse() || generation.is_incompatible) return false;
   if (interruption || !generation.stopped_ranks.empty()) return false;
   if (generation.rank_map.nodes() >= max_nodes - max_ranks) return false;
+  // Such a job takes no host back, so this has an end.
+  if (job.is_detached && job.max_restarts == 0 && generation.has_lost_host) return true;
   // A spare host that does not start costs no retry, since there are only so many of them.
   return retries.allow(failure) || !generation.has_started();
 }
 
 Conclusion JobState::conclude(const Job& job) const {
+  if (result) return {.result = *result};
   if (const auto planned = generation.planned_stop()) {
     return {.result = *planned, .is_stop = has_run};
   }
@@ -110,14 +132,10 @@ Conclusion JobState::conclude(const Job& job) const {
   Conclusion end{.result = cause, .is_stop = has_run && interruption};
   if (cause == interruption) return end;
   if (has_run && !cause.is_misuse()) end.failure = cause;
-  if (falls_back()) {
-    end.restart_on = falls_back();
-  } else if (may_retry(cause) && can_resize &&
-             agents.are_registered(generation.rank_map.agents())) {
-    // Its state is on these hosts, so it leaves them only by a resize.
-    end.restart_on = generation.rank_map.assignment();
-  } else if (may_retry(cause)) {
-    end.restart_on = host_pool.assignment();
+  end.restart_on = falls_back();
+  if (end.restart_on) return end;
+  if (may_retry(job, cause)) {
+    end.restart_on = hosts_after_failure();
     if (!end.restart_on) end.result.report += "; " + host_pool.shortage();
   } else if (interruption && (job.max_restarts > 0 || generation.stops_gracefully)) {
     // But for the signal the job would have gone on, or saved. It may also be what killed a rank.
@@ -131,12 +149,57 @@ Conclusion JobState::conclude(const Job& job) const {
 void JobState::restart(const Job& job, const JobResult& failure, HostAssignment hosts) {
   enter(starting);
   const bool counts = generation.has_started();
-  if (counts && failure.status != 0 && !falls_back()) retries.spend(failure);
+  if (counts && failure.status != 0 && !falls_back() && job.max_restarts > 0)
+    retries.spend(failure);
   fallback.reset();
   if (failure.status == 0)
     fallback = {generation.rank_map.assignment(), generation.resized_after.value()};
   generation = new_generation(job, std::move(hosts), generation.rank_map.nodes(),
                               generation.restarts + (counts ? 1 : 0));
+}
+
+void JobState::decline(HostAssignment hosts, Duration uptime) {
+  constexpr Duration first_pause = std::chrono::seconds(10);
+  const int failures = declined && declined->hosts == hosts ? declined->failures + 1 : 0;
+  declined = {std::move(hosts), failures, uptime + pause_after(first_pause, failures)};
+}
+
+std::string JobState::for_a_successor() const {
+  JobState copy = *this;
+  copy.generation.join_check = {};
+  copy.liveness = LivenessTracker(liveness.interval());
+  return wire::encode(copy).bytes;
+}
+
+JobState JobState::inherited(const std::string& bytes, const std::string& cause) {
+  auto state = wire::decode<JobState>({.bytes = bytes});
+  state.generation.root_cause.blame(cause);
+  state.generation.root_cause.close();
+  state.generation.has_lost_host = true;
+  state.phase = stopping;
+  state.busy_agents.clear();
+  for (int agent = 0; agent < state.agents.size(); ++agent) {
+    if (state.agents.is_registered(agent)) state.busy_agents.insert(agent);
+  }
+  return state;
+}
+
+std::string JobState::describe(Duration uptime) const {
+  std::vector<std::string> hosts;
+  for (const Host& host : generation.rank_map.host_list()) {
+    hosts.push_back(fmt::format("{}:{}", host.name, host.ranks));
+  }
+  std::string text =
+      fmt::format("ranks: {} on {}\nrestarts and resizes: {}\n", generation.rank_map.size(),
+                  fmt::join(hosts, ", "), generation.restarts);
+  for (const HostRoster::Entry& each : roster.entries) {
+    if (each.is_offered && !each.is_usable && !is_ending())
+      text += fmt::format("waiting for: {}\n", each.host.name);
+  }
+  if (!last_failure.empty()) text += fmt::format("last failure: {}\n", last_failure);
+  if (goodput.has_begun)
+    text += fmt::format("step: {}\n{}\n", goodput.step, goodput.describe(uptime));
+  return text;
 }
 
 }  // namespace stretto::detail::inline actors

@@ -14,6 +14,8 @@
 //                             to resize, or no rank is left
 //   stopping    starting    no rank is left, and it may retry     begins the next generation
 //   stopping    finished    no rank is left, and it may not       prints the report
+//
+// A coordinator that takes over from another begins in `stopping`, whatever the phase was.
 #pragma once
 
 #include <optional>
@@ -52,6 +54,14 @@ struct Fallback {
   std::int64_t step = 0;
 };
 
+/// Hosts that the job could not move to.
+struct Declined {
+  HostAssignment hosts;
+  /// How often in a row before, and the uptime at which it may try again.
+  int failures = 0;
+  Duration until{};
+};
+
 struct JobState {
   JobPhase phase = JobPhase::starting;
   Generation generation;
@@ -61,7 +71,10 @@ struct JobState {
   /// Whether the program saves for a resize when it is asked to.
   bool can_resize = false;
   std::optional<Fallback> fallback;
+  std::optional<Declined> declined;
   Goodput goodput;
+  std::string last_failure;
+  FiredFaults fired_faults;
   Retries retries;
   LivenessTracker liveness;
   /// Agents that have started this generation's ranks, and are neither idle nor lost.
@@ -86,11 +99,23 @@ struct JobState {
   SignalResponse interrupt(int signal, Rank node);
   /// What is left of the hosts before a resize, if a failure now takes the job back to them.
   std::optional<HostAssignment> falls_back() const;
-  bool may_retry(const JobResult& failure) const;
+  std::optional<HostAssignment> hosts_after_failure() const;
+  /// Those of these hosts that are left, if they have a whole snapshot and are enough for the job.
+  std::optional<HostAssignment> survivors_of(const HostAssignment& before) const;
+  bool may_retry(const Job& job, const JobResult& failure) const;
   /// Call it once no rank of this generation is left on any host that answers.
   Conclusion conclude(const Job& job) const;
   /// Enters `starting`, with a new generation on those hosts.
   void restart(const Job& job, const JobResult& failure, HostAssignment hosts);
+  /// Notes that the job could not move to those hosts.
+  void decline(HostAssignment hosts, Duration uptime);
+
+  /// Its bytes, less what only this coordinator needs.
+  std::string for_a_successor() const;
+  /// What a successor goes on from. It is `stopping`, and every agent that had registered is busy.
+  static JobState inherited(const std::string& bytes, const std::string& cause);
+  /// What `stretto status` prints.
+  std::string describe(Duration uptime) const;
 };
 
 }  // namespace stretto::detail::inline actors

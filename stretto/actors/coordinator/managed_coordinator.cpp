@@ -16,8 +16,15 @@ constexpr Duration interrupt_drain = 3s;
 
 }  // namespace
 
-ActorRef<ToAgent> ManagedCoordinator::agent(int number) const {
-  return find<ToAgent>(RankMap::node_of_agent(number), agent_name);
+ManagedCoordinator::ManagedCoordinator(Job job, Console& console, Promise<JobResult> done,
+                                       StartAgent start_agent, Tenure tenure)
+    : Coordinator(std::move(job), console, std::move(done)),
+      start_agent_(std::move(start_agent)),
+      tenure_(std::move(tenure)) {
+  const Replica& replica = tenure_.replica;
+  if (replica.state.empty()) return;
+  state_ = JobState::inherited(replica.state,
+                               fmt::format("the coordinator on {} was lost", replica.seat.name));
 }
 
 bool ManagedCoordinator::is_from_busy_agent() const {
@@ -28,8 +35,10 @@ bool ManagedCoordinator::is_from_busy_agent() const {
 
 void ManagedCoordinator::start_ranks() {
   if (!began_) {
-    began_ = now();
+    began_ = now() - tenure_.replica.uptime;
+    if (job_.is_detached) start_replicating();
     if (job_.has_goodput()) look_around();
+    if (state_.is_ending()) return take_over();
   }
   try {
     for (const int number : rank_map().agents()) start_agent(number);
@@ -50,7 +59,7 @@ void ManagedCoordinator::start_agent(int number) {
 
 void ManagedCoordinator::handle(RegisterAgent registration) {
   const int number = agent_at(sender()).value();
-  if (state_.agents.is_lost(number)) return evict(sender());
+  if (state_.agents.is_lost(number)) return tell(number, Evict{});
   state_.agents.register_agent(number, std::move(registration.host));
   follow_hosts();
   start_if_agents_are_ready();
@@ -71,12 +80,12 @@ void ManagedCoordinator::start_if_agents_are_ready() {
   for (auto& [rank, own] : generation().independent) own.started_at = now().time_since_epoch();
   state_.busy_agents.insert(needed.begin(), needed.end());
   for (std::size_t host = 0; host < needed.size(); ++host) {
-    agent(needed[host]).send(std::move(starts[host]));
+    tell(needed[host], std::move(starts[host]));
   }
   for (int number = 0; number < state_.agents.size(); ++number) {
     if (state_.agents.is_registered(number) && !state_.busy_agents.contains(number) &&
         !is_fallback(number)) {
-      agent(number).send(Standby{});
+      tell(number, Standby{});
     }
   }
 }
@@ -90,14 +99,15 @@ JoinReply ManagedCoordinator::join_reply(Rank rank) {
           .single_host = rank_map().hosts() == 1,
           .interface = generation().interfaces.at(rank_map().host_of(rank)),
           .restarts = generation().restarts + (independent ? independent->restarts : 0),
-          .may_restart = job_.max_restarts > 0 || job_.is_elastic() || independent != nullptr,
+          .may_restart = job_.may_restart() || independent != nullptr,
           .snapshot_every = job_.snapshot_every,
           .has_faults = !job_.faults.empty(),
           .independent = {job_.independent.begin(), job_.independent.end()},
           .processes = rank_map().processes(),
           .most_ranks = job_.most_ranks,
           .resized_after = is_from_disk ? before->step : 0,
-          .has_goodput = job_.has_goodput()};
+          .has_goodput = job_.has_goodput(),
+          .heartbeat_timeout = job_.heartbeat_timeout};
 }
 
 // How the job is doing.
@@ -113,26 +123,8 @@ void ManagedCoordinator::look_around() {
   follow_hosts();
   // The first status says that the job has started, so a program that cannot be run gets time to
   // fail before it.
-  if (state_.has_run && looks_at_ranks_++ > 0) console_.show_status(describe_status());
+  if (state_.has_run && looks_at_ranks_++ > 0) console_.show_status(state_.describe(uptime()));
   next_look_ = after(250ms, [this] { look_around(); });
-}
-
-std::string ManagedCoordinator::describe_status() const {
-  std::vector<std::string> hosts;
-  for (const Host& host : rank_map().host_list()) {
-    hosts.push_back(fmt::format("{}:{}", host.name, host.ranks));
-  }
-  std::string text = fmt::format("ranks: {} on {}\nrestarts and resizes: {}\n", rank_map().size(),
-                                 fmt::join(hosts, ", "), state_.generation.restarts);
-  for (const HostRoster::Entry& each : state_.roster.entries) {
-    if (each.is_offered && !each.is_usable && !state_.is_ending())
-      text += fmt::format("waiting for: {}\n", each.host.name);
-  }
-  if (!last_failure_.empty()) text += fmt::format("last failure: {}\n", last_failure_);
-  if (state_.goodput.has_begun) {
-    text += fmt::format("step: {}\n{}\n", state_.goodput.step, state_.goodput.describe(uptime()));
-  }
-  return text;
 }
 
 // What agents and the launcher say.
@@ -165,6 +157,8 @@ void ManagedCoordinator::handle(Idle /*idle*/) {
 }
 
 void ManagedCoordinator::handle(AgentExited event) {
+  if (job_.is_detached && event.exit.status == agent_gone_status)
+    replicator_.send(Replicator::Gone{event.host});
   // An agent that has registered closes its connection only after its ranks are gone, so it counts
   // as lost only then.
   if (state_.agents.is_registered(event.host)) return;
@@ -202,7 +196,7 @@ void ManagedCoordinator::on_disconnect(Rank node, const std::string& reason) {
 void ManagedCoordinator::lose_agent(int number, const std::string& what) {
   if (state_.phase == JobPhase::finished || state_.agents.is_lost(number)) return;
   // It may only be slow. Then neither it nor its ranks may work on beside their successors.
-  if (state_.agents.is_registered(number)) evict(RankMap::node_of_agent(number));
+  if (state_.agents.is_registered(number)) tell(number, Evict{});
   state_.agents.lose(number);
   state_.host_pool.lose(number);
   const HostRoster::Entry* const entry = state_.roster.find(number);
@@ -219,6 +213,7 @@ void ManagedCoordinator::lose_agent(int number, const std::string& what) {
     return;
   }
 
+  generation().has_lost_host = true;
   root_cause().blame(state_.agents.report(number, what));
   for (Rank rank = 0; was_busy && rank < rank_map().size(); ++rank) {
     if (rank_map().agents()[rank_map().host_of(rank)] == number) {
@@ -228,12 +223,38 @@ void ManagedCoordinator::lose_agent(int number, const std::string& what) {
   state_.busy_agents.empty() ? restart_or_finish() : review();
 }
 
+// A wrong result is worse than none, so that slot goes even if the job cannot do without.
+void ManagedCoordinator::avoid(const Outage& outage) {
+  const bool is_forced = outage.kind == Outage::Kind::wrong_results;
+  for (const Rank rank : outage.suspects) {
+    const RankPosition place = rank_map().position(rank);
+    const Host& host = rank_map().host_list()[place.host];
+    const int number = rank_map().agents()[place.host];
+    const int slot = host.slots.empty() ? place.local_rank : host.slots[place.local_rank];
+    const bool takes_host = outage.kind == Outage::Kind::broken_path;
+    HostPool pool = state_.host_pool;
+    takes_host ? pool.lose(number) : pool.lose_slot(number, slot);
+    if (is_forced && job_.min_ranks == 0) pool.allow_fewer();
+    if (!is_forced && !pool.assignment()) continue;
+    generation().has_lost_host |= takes_host;
+    if (!state_.may_retry(job_, root_cause().result())) return;
+    root_cause().reword(
+        fmt::format("{}; leaving out {}", outage.report,
+                    takes_host ? host.name : fmt::format("slot {} of {}", slot, host.name)));
+    if (takes_host) return lose_agent(number, "");
+    state_.host_pool = std::move(pool);
+    generation().has_lost_slot = true;
+    return;
+  }
+}
+
 // Ending a generation.
 
 void ManagedCoordinator::handle(Interrupt interrupt) {
   const int signal = interrupt.signal;
   const SignalResponse response = state_.interrupt(signal, sender());
   if (response == SignalResponse::ignore) return;
+  once_committed([] {});  // A successor must not restart the job.
   if (response == SignalResponse::ask_ranks_to_save) {
     ask_ranks_to_save(signal);
     stop_deadline_ = after(job_.stall_timeout, [this] {
@@ -252,7 +273,7 @@ void ManagedCoordinator::handle(Interrupt interrupt) {
 
 void ManagedCoordinator::abort_ranks() {
   // Recovery is crash-only: ranks that will be replaced get no time to unwind.
-  if (state_.may_retry(root_cause().result())) return stop_ranks({SIGKILL, 0s});
+  if (state_.may_retry(job_, root_cause().result())) return stop_ranks({SIGKILL, 0s});
   const bool is_listening = generation().is_listening();
   if (is_listening) send_abort();
   stop_ranks({is_listening ? 0 : SIGTERM, failure_grace});
@@ -260,7 +281,7 @@ void ManagedCoordinator::abort_ranks() {
 
 void ManagedCoordinator::stop_ranks(Stop stop) {
   state_.begin_stopping();
-  for (const int number : state_.busy_agents) agent(number).send(stop);
+  for (const int number : state_.busy_agents) tell(number, stop);
   if (state_.busy_agents.empty()) restart_or_finish();
 }
 
@@ -270,18 +291,18 @@ void ManagedCoordinator::restart_or_finish() {
   Conclusion end = state_.conclude(job_);
   if (end.failure) {
     console_.record(failure_event(*end.failure));
-    last_failure_ = end.failure->report;
+    state_.last_failure = end.failure->report;
   }
   if (!end.restart_on) {
     if (end.is_stop) console_.record(stop_event(end.result));
-    if (looks_at_ranks_ > 1) console_.show_status(describe_status());
+    if (looks_at_ranks_ > 1) console_.show_status(state_.describe(uptime()));
     if (state_.goodput.has_begun) printer_.send(Printer::Notice{state_.goodput.describe(uptime())});
     return supervise(finish(end.result));
   }
 
   const bool is_resize = end.result.status == 0;
   const std::int64_t step = generation().resized_after.value_or(0);
-  if (!is_resize && state_.falls_back()) decline(rank_map().assignment());
+  if (!is_resize && state_.falls_back()) state_.decline(rank_map().assignment(), uptime());
   state_.goodput.interrupted(is_resize, uptime());
   state_.restart(job_, end.result, std::move(*end.restart_on));
   resize_waits_.reset();

@@ -6,6 +6,7 @@
 #include <functional>
 
 #include "stretto/actors/coordinator/coordinator.hpp"
+#include "stretto/actors/failover/replicator.hpp"
 
 namespace stretto::detail::inline actors {
 
@@ -15,11 +16,17 @@ class ManagedCoordinator final : public Coordinator {
   /// Starts the agent of that number on that host, without waiting for it. It may throw Error.
   using StartAgent = std::function<void(int agent, const Host& host)>;
 
+  /// What the coordinator of a detached job is told.
+  struct Tenure {
+    /// A successor's is what its Candidate has won. The first coordinator's has only a `plan`.
+    control::Replica replica;
+    /// The host that this coordinator runs on.
+    Host seat;
+  };
+
   /// Without `start_agent`, the agents must come by themselves.
   ManagedCoordinator(Job job, Console& console, Promise<JobResult> done,
-                     StartAgent start_agent = {})
-      : Coordinator(std::move(job), console, std::move(done)),
-        start_agent_(std::move(start_agent)) {}
+                     StartAgent start_agent = {}, Tenure tenure = {});
 
   using Coordinator::handle;
   Future<> handle(control::JobBarrier barrier) override;
@@ -53,8 +60,15 @@ class ManagedCoordinator final : public Coordinator {
   void abort_ranks() override;
   void on_silence(Rank node, const std::string& what) override;
   void on_disconnect(Rank node, const std::string& reason) override;
+  void avoid(const Outage& outage) override;
+  Future<> commit_result() override;
 
-  ActorRef<control::ToAgent> agent(int number) const;
+  /// Messages to agents keep their order. In a detached job they wait for a commit of the state.
+  template <class Message>
+  void tell(int number, Message message) {
+    const auto agent = find<control::ToAgent>(RankMap::node_of_agent(number), control::agent_name);
+    once_committed([agent, message = std::move(message)] { agent.send(message); });
+  }
   bool is_from_busy_agent() const;
   /// Does nothing if it has been started before.
   void start_agent(int number);
@@ -66,14 +80,19 @@ class ManagedCoordinator final : public Coordinator {
 
   Duration uptime() const { return now() - began_.value(); }
   void look_around();
-  std::string describe_status() const;
+
+  // These are in failover.cpp.
+  void start_replicating();
+  void take_over();
+  void once_committed(std::function<void()> action);
+  void fill(control::Replica& replica) const;
+  Future<> step_down(std::vector<std::string> silent_hosts);
 
   // These are in resizing.cpp.
 
   /// Tries the hosts that are due, lets go of those that are not wanted, and asks for a resize.
   void follow_hosts();
   void consider_resize();
-  void decline(HostAssignment hosts);
   /// Whether that agent has the state that the job would fall back on.
   bool is_fallback(int number) const;
   /// Loses the agent if it cannot be started.
@@ -91,14 +110,13 @@ class ManagedCoordinator final : public Coordinator {
   void announce(const Succession& succession);
 
   StartAgent start_agent_;
+  Tenure tenure_;
+  ActorRef<Replicator> replicator_;
   std::optional<TimePoint> began_;
   Timer next_look_;
   std::int64_t looks_at_ranks_ = 0;
   Timer stop_deadline_;
   std::optional<ResizeWaits> resize_waits_;
-  /// The hosts that the job could not move to, and when it may try again.
-  std::optional<std::pair<HostAssignment, TimePoint>> declined_;
-  std::string last_failure_;
   /// For the latest successor of each independent rank.
   std::map<Rank, Timer> join_deadlines_;
 };

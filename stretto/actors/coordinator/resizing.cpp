@@ -10,14 +10,6 @@
 
 namespace stretto::detail::inline actors {
 using namespace control;
-namespace {
-
-bool are_alike(const HostAssignment& one, const HostAssignment& other) {
-  return wire::encode(one).bytes == wire::encode(other).bytes;
-}
-
-}  // namespace
-
 ManagedCoordinator::ResizeWaits::~ResizeWaits() {
   const auto refusal = std::make_exception_ptr(Refusal("the job has gone on without this request"));
   asked.fail(refusal);
@@ -32,7 +24,7 @@ void ManagedCoordinator::handle(const OfferHosts& offer) {
     return;
   }
   state_.roster.offer(offer.hosts);
-  declined_.reset();
+  state_.declined.reset();
   follow_hosts();
 }
 
@@ -60,7 +52,7 @@ void ManagedCoordinator::follow_hosts() {
   if (!state_.roster.is_growing()) state_.roster.fill(state_.host_pool);
 
   const auto is_among = [](const std::optional<HostAssignment>& hosts, int number) {
-    return hosts && std::ranges::count(hosts->agents, number) > 0;
+    return hosts && hosts->has(number);
   };
   const std::optional<HostAssignment> next = state_.host_pool.assignment();
   std::erase_if(state_.roster.entries, [&](const Entry& each) {
@@ -71,8 +63,8 @@ void ManagedCoordinator::follow_hosts() {
       return false;
     }
     if (state_.agents.is_registered(number)) {
-      agent(number).send(Standby{});  // Or it would rescue a snapshot that is of no more use.
-      evict(RankMap::node_of_agent(number));
+      tell(number, Standby{});  // Or it would rescue a snapshot that is of no more use.
+      tell(number, Evict{});
     }
     state_.agents.lose(number);
     state_.host_pool.lose(number);
@@ -81,12 +73,8 @@ void ManagedCoordinator::follow_hosts() {
   consider_resize();
 }
 
-void ManagedCoordinator::decline(HostAssignment hosts) {
-  declined_.emplace(std::move(hosts), now() + std::chrono::minutes(10));
-}
-
 bool ManagedCoordinator::is_fallback(int number) const {
-  return state_.fallback && std::ranges::count(state_.fallback->hosts.agents, number) > 0;
+  return state_.fallback && state_.fallback->hosts.has(number);
 }
 
 void ManagedCoordinator::consider_resize() {
@@ -95,8 +83,9 @@ void ManagedCoordinator::consider_resize() {
     return;
   }
   const std::optional<HostAssignment> next = state_.host_pool.assignment();
-  if (!next || are_alike(*next, rank_map().assignment())) return;
-  if (declined_ && now() < declined_->second && are_alike(*next, declined_->first)) return;
+  if (!next || *next == rank_map().assignment()) return;
+  if (state_.declined && uptime() < state_.declined->until && *next == state_.declined->hosts)
+    return;
   for (const int number : next->agents) try_agent(number);
   if (!state_.agents.are_registered(next->agents)) return;
   generation().resize = next;
@@ -107,14 +96,15 @@ Future<bool> ManagedCoordinator::handle(AwaitResize request) {
   sending_rank();
   // A checkpointer may also have ended before it heard of the resize.
   const std::optional<HostAssignment> asked = std::exchange(generation().resize, std::nullopt);
-  if (request.has_declined && asked) decline(*asked);
+  if (request.has_declined && asked) state_.decline(*asked, uptime());
   // Its state is safe on the new hosts, so the hosts before a resize are needed no more.
   state_.can_resize = true;
   if (const auto before = std::exchange(state_.fallback, std::nullopt)) {
     for (const int number : before->hosts.agents) {
       if (state_.agents.is_registered(number) && !state_.busy_agents.contains(number))
-        agent(number).send(Standby{});
+        tell(number, Standby{});
     }
+    once_committed([] {});
   }
   const Future<bool> reply = resize_waits_.emplace().asked.future();
   follow_hosts();

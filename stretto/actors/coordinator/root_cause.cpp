@@ -17,8 +17,8 @@ bool RootCause::consider(Evidence evidence, std::optional<Rank> rank, JobResult 
   return true;
 }
 
-void RootCause::blame(std::string report, int status) {
-  consider(Evidence::certain, std::nullopt, {status, std::move(report)});
+bool RootCause::blame(std::string report, int status) {
+  return consider(Evidence::certain, std::nullopt, {status, std::move(report)});
 }
 
 bool RootCause::blame(const RankMap& map, Rank rank, const std::string& what) {

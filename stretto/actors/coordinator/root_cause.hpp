@@ -19,8 +19,8 @@ class RootCause {
   /// With `pass_on_status`, the job ends with the status of the rank that failed first.
   RootCause(int ranks, bool pass_on_status) : ranks_(ranks), pass_on_status_(pass_on_status) {}
 
-  /// Notes a cause that the coordinator has seen for itself.
-  void blame(std::string report, int status = 1);
+  /// Notes a cause that the coordinator has seen for itself. Returns true if that is now the cause.
+  bool blame(std::string report, int status = 1);
   /// `what` completes "rank 2 (node1) ...". Returns true if that is now the cause.
   bool blame(const RankMap& map, Rank rank, const std::string& what);
   /// The rank has reported an exception. Returns true if that is now the cause.

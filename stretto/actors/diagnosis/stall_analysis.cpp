@@ -103,6 +103,13 @@ std::string StallAnalysis::describe(const UnfinishedCall& call, const std::vecto
   return text;
 }
 
+bool StallAnalysis::awaits_a_program() const {
+  return std::ranges::any_of(awaited_, [this](const auto& each) {
+    const auto record = records_.find(each.first);
+    return record == records_.end() || record->second.open.empty();
+  });
+}
+
 std::string StallAnalysis::waiting_for(Rank rank) const {
   const auto found = awaited_.find(rank);
   if (found == awaited_.end()) return "";

@@ -24,6 +24,8 @@ class StallAnalysis {
   std::string laggards(const RankMap& rank_map) const;
   /// As in "ranks 0, 1 wait for it in barrier". Empty if none does.
   std::string waiting_for(Rank rank) const;
+  /// Whether ranks wait for one that is in no call, and so is busy with its own program.
+  bool awaits_a_program() const;
   bool has_open_calls() const { return !calls_.empty(); }
 
  private:

@@ -37,6 +37,7 @@ class FaultExecutor::Worker final : public Actor {
       if (!co_await injector.request(Fire{index, step}, while_job_lasts)) continue;
       effects.nan_gradient |= fault.kind == FaultKind::nan;
       effects.disk_full |= fault.kind == FaultKind::fill_disk;
+      effects.flipped_bit |= fault.kind == FaultKind::flip;
       co_await strike(fault);
     }
     co_return effects;

@@ -17,9 +17,13 @@ class Injector : public Actor {
   };
   using Accepts = Messages<control::Arm, control::Fire, Conclude>;
 
-  /// `rank_map` is the coordinator's, and says where the ranks are now.
-  Injector(std::vector<Fault> faults, const RankMap& rank_map, ActorRef<Printer> printer)
-      : faults_(std::move(faults)), rank_map_(rank_map), printer_(std::move(printer)) {}
+  /// `rank_map` and `fired` are the coordinator's.
+  Injector(std::vector<Fault> faults, const RankMap& rank_map, FiredFaults& fired,
+           ActorRef<Printer> printer)
+      : faults_(std::move(faults)),
+        rank_map_(rank_map),
+        fired_(fired),
+        printer_(std::move(printer)) {}
 
   control::Arm::Reply handle(control::Arm arm);
   bool handle(control::Fire fire);
@@ -32,9 +36,8 @@ class Injector : public Actor {
 
   std::vector<Fault> faults_;
   const RankMap& rank_map_;
+  FiredFaults& fired_;
   ActorRef<Printer> printer_;
-  /// For each fault that has fired, by its index, the node that fired it.
-  std::map<std::uint32_t, Rank> fired_;
 };
 
 }  // namespace stretto::detail::inline actors

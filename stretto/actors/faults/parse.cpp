@@ -17,9 +17,9 @@ namespace stretto::detail::inline actors {
 namespace {
 
 // In the order of FaultKind.
-constexpr auto kind_names =
-    std::to_array<std::string_view>({"kill", "freeze", "throw", "slow", "nan", "lose-host",
-                                     "cut-link", "fill-disk", "delay", "slow-link", "partition"});
+constexpr auto kind_names = std::to_array<std::string_view>(
+    {"kill", "freeze", "throw", "slow", "nan", "lose-host", "cut-link", "fill-disk", "flip",
+     "delay", "slow-link", "partition"});
 // In the order of FaultPoint, from `forward` on.
 constexpr auto point_names = std::to_array<std::string_view>(
     {"forward", "backward", "gather", "reduction", "checkpoint", "snapshot", "recovery"});
@@ -41,6 +41,7 @@ FaultKind kind_named(std::string_view name) {
 std::vector<std::string_view> keys_of(const Fault& fault) {
   using enum FaultKind;
   std::vector<std::string_view> keys{"rank", "host", "step"};
+  if (fault.kind == flip) return {"rank", "host", "step", "steps"};
   if (fault.kind != nan) keys.emplace_back("in");
   if (fault.kind != nan && fault.kind != fill_disk) keys.insert(keys.end(), {"actor", "message"});
   if (fault.kind == slow || fault.kind == delay || fault.kind == slow_link)
@@ -107,6 +108,8 @@ class FaultReader {
       if (fault_.point != FaultPoint::step) throw UsageError("only a whole step takes steps=N");
       fault_.steps = number("steps", 1, max_step, "the number of steps");
     }
+    if (fault_.kind == FaultKind::flip)
+      fault_.point = fault_.steps > 1 ? FaultPoint::pass : FaultPoint::compared_pass;
     return fault_;
   }
 

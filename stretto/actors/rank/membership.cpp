@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include "stretto/actors/diagnosis/wrong_result.hpp"
 #include "stretto/actors/heartbeat.hpp"
 
 namespace stretto::detail::inline actors {
@@ -114,6 +115,8 @@ Fail failure_from(const std::exception_ptr& cause) {
     return {Blame::usage, std::move(message)};
   } catch (const PeerError&) {
     return {Blame::peer, std::move(message)};
+  } catch (const WrongResultError& wrong) {
+    return {.message = wrong.finding, .culprit = wrong.culprit};
   } catch (const StallError& stall) {
     return {Blame::stall, std::move(message), stall.own_timeout};
   } catch (...) {

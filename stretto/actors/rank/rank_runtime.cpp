@@ -10,10 +10,12 @@
 #include <unistd.h>
 
 #include "stretto/actors/diagnosis/loop_watcher.hpp"
+#include "stretto/actors/diagnosis/outages.hpp"
 #include "stretto/actors/diagnosis/stall_diagnoser.hpp"
 #include "stretto/actors/external/rendezvous.hpp"
 #include "stretto/actors/faults/cuttable_link.hpp"
 #include "stretto/actors/faults/executor.hpp"
+#include "stretto/actors/heartbeat.hpp"
 #include "stretto/actors/rank/membership.hpp"
 #include "stretto/actors/rank/rank_process.hpp"
 #include "stretto/actors/snapshots/shared_regions.hpp"
@@ -21,7 +23,9 @@
 #include "stretto/launch/rank_info.hpp"
 #include "stretto/launch/rendezvous/credentials.hpp"
 #include "stretto/runtime/loop/embedder.hpp"
+#include "stretto/transports/links/watched_links.hpp"
 #include "stretto/transports/open.hpp"
+#include "stretto/transports/profiling.hpp"
 
 namespace stretto::detail::inline actors {
 namespace {
@@ -96,6 +100,11 @@ struct LoopThread {
       links = own.get();
       top = std::move(own);
     }
+    if (job.heartbeat_timeout && (job.has_faults || !job.single_host)) {
+      auto own = std::make_unique<WatchedLinks>(loop, std::move(top));
+      watched_links = own.get();
+      top = std::move(own);
+    }
     return top;
   }
 
@@ -103,6 +112,7 @@ struct LoopThread {
   Fabric* bare_fabric = nullptr;
   ReplaceablePeers* peers = nullptr;
   FaultyLinks* links = nullptr;
+  WatchedLinks* watched_links = nullptr;
   Timeline timeline;
   std::unique_ptr<Device> device;
   std::unique_ptr<Device> added_gpu;
@@ -150,6 +160,8 @@ struct RankRuntime::Parts {
     join(rendezvous.emplace(external_rank, store).credentials(), std::move(profile),
          ExternalRankDuties{external_rank.heartbeat_timeout, report});
     job = rendezvous->complete_join(job);
+    // Its ranks leave one by one, and a heartbeat to one that has gone would look like a failure.
+    if (is_backend) job.heartbeat_timeout.reset();
   }
 
   Directory& directory() {
@@ -197,9 +209,30 @@ struct RankRuntime::Parts {
     control->system.spawn<LoopWatcher>(
         "loop watcher", std::cref(work->loop), job.stall_timeout,
         [&membership](const std::exception_ptr& cause) { membership.report(cause); });
+    if (job.heartbeat_timeout) watch_for_outages(*job.heartbeat_timeout);
     if (!work->peers) return;
     membership.follow_successions([this](const Succession& succession) {
       work->own.post([this, succession] { work->peers->hear(succession); });
+    });
+  }
+
+  void watch_for_outages(Duration timeout) {
+    System& system = control->system;
+    if (auto probe = gpu_probe(*work->device)) {
+      system.spawn<GpuWatcher>("GPU watcher", std::move(probe), timeout,
+                               [this](const auto& cause) { control->membership.report(cause); });
+    }
+    WatchedLinks* const links = work->watched_links;
+    if (!links) return;
+    system.spawn<LinkWitness>(LinkWitness::name, [this, links](LinkWitness::Testify asked) {
+      return work->own.submit([=] { return links->has_been_sending(asked.peer, asked.silence); });
+    });
+    const auto detector =
+        system.find<OutageDetector>(control::coordinator_node, outage_detector_name);
+    work->own.post([=] {
+      links->start(
+          beat_interval(timeout), silence_to_report(timeout),
+          [detector](Rank peer, Duration silence) { detector.send(Silence{peer, silence}); });
     });
   }
 
@@ -385,6 +418,8 @@ void RankRuntime::leave() {
     return parts_->leave_without_the_others();
   }
   unless_failed(ended, parts_->barrier({})).get();
+  if (WatchedLinks* const links = parts_->work->watched_links)
+    parts_->work->own.post([links] { links->stop(); });
   shut_down(system(), stall_timeout()).get();
   // A rank's last messages can leave only while its peers still drive their transports.
   parts_->barrier({.last = true}).get();

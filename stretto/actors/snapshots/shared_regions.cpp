@@ -80,9 +80,10 @@ class MappedRegions final : public Regions {
 }  // namespace
 
 RegionFiles::RegionFiles(int slots) {
-  // Each rank also takes three descriptors: two pipes and its credentials.
+  // Each rank also takes eight descriptors: two pipes, its credentials, and those of a warm
+  // restart.
   constexpr int others = 64;
-  allow_open_files((slots * (regions_per_rank + 3)) + others);
+  allow_open_files((slots * (regions_per_rank + 8)) + others);
   while (std::ssize(files_) < std::ptrdiff_t{slots} * regions_per_rank) {
     files_.emplace_back(memfd_create("stretto-snapshot", MFD_CLOEXEC), "make room for snapshots");
     fchmod(files_.back().number(), S_IRUSR | S_IWUSR);

@@ -21,14 +21,8 @@ std::optional<std::string> look_up(const Variables& variables, const std::string
   return found != variables.end() ? std::optional(found->second) : std::nullopt;
 }
 
-// The coordinator's own host can reach the coordinator through any interface. So it uses the
-// address at which the other hosts reached it.
 std::string address_in_job(const HostFacts& host, const std::vector<HostFacts>& all) {
-  const auto is_apart = [](const HostFacts& some) { return some.address != some.hub_address; };
-  if (all.size() == 1) return loopback_address;
-  if (is_apart(host)) return host.address;
-  const auto other = std::ranges::find_if(all, is_apart);
-  return other != all.end() ? other->hub_address : host.address;
+  return all.size() == 1 ? loopback_address : address_among(host, all);
 }
 
 HostSetup set_up(const Job& job, int host, const std::vector<HostFacts>& all) {
@@ -66,6 +60,14 @@ HostSetup set_up(const Job& job, int host, const std::vector<HostFacts>& all) {
 }
 
 }  // namespace
+
+// The coordinator's own host can reach the coordinator through any interface. So it uses the
+// address at which the other hosts reached it.
+std::string address_among(const HostFacts& host, const std::vector<HostFacts>& all) {
+  if (host.is_apart()) return host.address;
+  const auto other = std::ranges::find_if(all, &HostFacts::is_apart);
+  return other != all.end() ? other->hub_address : host.address;
+}
 
 std::vector<HostSetup> set_up_hosts(const Job& job, const std::vector<HostFacts>& facts) {
   std::vector<HostSetup> setups;

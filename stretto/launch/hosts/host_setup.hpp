@@ -27,7 +27,14 @@ struct HostFacts {
   std::uint16_t free_port = 0;
   /// The host_variables that are set there.
   std::map<std::string, std::string> variables;
+  /// In a detached job, where its standby coordinator listens.
+  std::uint16_t standby_port = 0;
+
+  bool is_apart() const { return address != hub_address; }
 };
+
+/// The address at which the other hosts reach that one.
+std::string address_among(const HostFacts& host, const std::vector<HostFacts>& all);
 
 struct HostSetup {
   /// Empty in a job on one host.

@@ -143,6 +143,17 @@ std::string host_name() {
   return system.nodename;
 }
 
+std::string kind_of_cpu() {
+  std::string kind;
+  std::ifstream file("/proc/cpuinfo");
+  for (std::string line; std::getline(file, line) && !line.empty();) {
+    for (const char* key : {"model name", "flags", "CPU part", "Features"}) {
+      if (line.starts_with(key)) kind += line;
+    }
+  }
+  return kind;
+}
+
 std::uint64_t machine_identity() {
   std::string boot;
   std::ifstream("/proc/sys/kernel/random/boot_id") >> boot;

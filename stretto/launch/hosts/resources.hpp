@@ -26,6 +26,8 @@ std::map<std::string, std::string> own_host_variables();
 void allow_open_files(std::size_t needed);
 
 std::string host_name();
+/// The model of this host's processor, and the instructions that it has.
+std::string kind_of_cpu();
 
 /// Equal for processes that can share memory and loopback, and for no others.
 std::uint64_t machine_identity();

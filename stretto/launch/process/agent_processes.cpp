@@ -61,6 +61,14 @@ std::vector<RescueReport> AgentProcesses::shut_down(bool has_succeeded, Duration
   return std::move(reports_);
 }
 
+// The signal ends ssh. Sent to no group, it is nothing to a detached agent on this host.
+void AgentProcesses::abandon() {
+  for (AgentProcess& agent : processes_) {
+    if (agent.process != 0) kill(std::exchange(agent.process, 0), eviction_signal);
+    agent.has_survivor = false;
+  }
+}
+
 void AgentProcesses::start(int host, const Command& command, const AgentConfig& agent_config) {
   // An elastic job may try a host any number of times.
   processes_.remove_if(

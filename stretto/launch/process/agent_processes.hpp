@@ -33,6 +33,9 @@ class AgentProcesses {
   /// its snapshot, which may take up to `patience`. Returns their reports of the rescue.
   std::vector<RescueReport> shut_down(bool has_succeeded, Duration patience);
 
+  /// Hangs up on the agents of a detached job, which go on without this process.
+  void abandon();
+
  private:
   struct AgentProcess {
     AgentProcess(AsioLoop& loop, int host, pid_t process, Descriptor input, Descriptor errors)

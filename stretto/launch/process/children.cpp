@@ -20,18 +20,6 @@ namespace {
 namespace fs = std::filesystem;
 using namespace std::chrono_literals;
 
-std::vector<std::string> environment_for(const Command& command) {
-  std::vector<std::string> entries;
-  for (char** entry = environ; *entry != nullptr; ++entry) {
-    const std::string text = *entry;
-    if (!command.variables.contains(text.substr(0, text.find('=')))) entries.push_back(text);
-  }
-  for (const auto& [name, value] : command.variables) {
-    entries.push_back(fmt::format("{}={}", name, value));
-  }
-  return entries;
-}
-
 std::vector<char*> pointers_to(std::vector<std::string>& strings) {
   std::vector<char*> pointers;
   pointers.reserve(strings.size() + 1);
@@ -88,16 +76,19 @@ void for_each_process_file(const fs::path& folder, std::string_view prefix, std:
 }
 
 // This scans all of /proc, since not every kernel has /proc/PID/task/TID/children.
-void kill_children() {
-  for_each_process_file("/proc", "", "", [](const fs::path& folder, pid_t process) {
+std::vector<pid_t> children_but(const std::set<pid_t>& spared) {
+  std::vector<pid_t> children;
+  for_each_process_file("/proc", "", "", [&](const fs::path& folder, pid_t process) {
     std::ostringstream file;
     file << std::ifstream(folder / "stat").rdbuf();
     const std::string stat = file.str();
     std::istringstream fields(stat.substr(stat.rfind(')') + 1));  // The name may hold anything.
     char state = 0;
     pid_t parent = 0;
-    if (fields >> state >> parent && parent == getpid()) kill(process, SIGKILL);
+    if (fields >> state >> parent && parent == getpid() && !spared.contains(process))
+      children.push_back(process);
   });
+  return children;
 }
 
 // OpenMP registers each process in a file, which it removes only on an orderly exit.
@@ -124,6 +115,18 @@ void remove_segments_of(pid_t process) {
 }
 
 }  // namespace
+
+std::vector<std::string> environment_for(const Command& command) {
+  std::vector<std::string> entries;
+  for (char** entry = environ; *entry != nullptr; ++entry) {
+    const std::string text = *entry;
+    if (!command.variables.contains(text.substr(0, text.find('=')))) entries.push_back(text);
+  }
+  for (const auto& [name, value] : command.variables) {
+    entries.push_back(fmt::format("{}={}", name, value));
+  }
+  return entries;
+}
 
 Pipe make_pipe() {
   std::array<int, 2> ends{-1, -1};
@@ -183,20 +186,26 @@ std::optional<Reaped> reap(pid_t process) {
   return Reaped{ended, {.signal = WTERMSIG(status)}};
 }
 
-bool has_children() {
+bool has_children(const std::set<pid_t>& spared) {
   siginfo_t ended{};
-  return waitid(P_ALL, 0, &ended, WEXITED | WNOHANG | WNOWAIT) == 0;
+  return waitid(P_ALL, 0, &ended, WEXITED | WNOHANG | WNOWAIT) == 0 &&
+         (spared.empty() || !children_but(spared).empty());
+}
+
+bool is_running(pid_t child) {
+  siginfo_t ended{};
+  return waitid(P_PID, child, &ended, WEXITED | WNOHANG | WNOWAIT) == 0 && ended.si_pid == 0;
 }
 
 void adopt_orphans() { prctl(PR_SET_CHILD_SUBREAPER, 1); }
 
 // A child's id cannot be reused before it is reaped, so this never kills an unrelated process. Each
 // round orphans the children of those that it kills, and the next round kills them.
-void kill_descendants(Duration patience) {
+void kill_descendants(Duration patience, const std::set<pid_t>& spared) {
   const auto deadline = std::chrono::steady_clock::now() + patience;
-  for (Duration pause = 1ms; has_children() && std::chrono::steady_clock::now() < deadline;
+  for (Duration pause = 1ms; has_children(spared) && std::chrono::steady_clock::now() < deadline;
        pause = std::min<Duration>(pause * 2, 20ms)) {
-    kill_children();
+    for (const pid_t child : children_but(spared)) kill(child, SIGKILL);
     std::this_thread::sleep_for(pause);
     while (reap(-1)) {
     }

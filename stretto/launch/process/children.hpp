@@ -29,6 +29,9 @@ struct SpawnOptions {
   std::span<const int> muted;
 };
 
+/// Its variables, and those of this process that it does not set, each as NAME=VALUE.
+std::vector<std::string> environment_for(const Command& command);
+
 /// Starts the command in a session of its own, with every other signal at its default, and returns
 /// its process id. Throws UsageError if the program cannot be run.
 pid_t spawn(const Command& command, const SpawnOptions& options);
@@ -46,14 +49,18 @@ struct Reaped {
 std::optional<Reaped> reap(pid_t process);
 
 /// Children that have ended but have not been reaped count too.
-bool has_children();
+bool has_children(const std::set<pid_t>& spared = {});
+/// Whether that process is a child which has not ended.
+bool is_running(pid_t child);
 
 /// From now on, descendants whose parent dies become this process's children, where
 /// kill_descendants() finds them. Call it before this process has any children.
 void adopt_orphans();
 
-/// Kills and reaps every descendant, and removes what they leave in /dev/shm. A process that is
-/// stuck in a driver may never die, so it gives up after `patience`.
-void kill_descendants(Duration patience = std::chrono::seconds(5));
+/// Kills and reaps every descendant but the `spared` children and theirs, and removes what they
+/// leave in /dev/shm. A process that is stuck in a driver may never die, so it gives up after
+/// `patience`.
+void kill_descendants(Duration patience = std::chrono::seconds(5),
+                      const std::set<pid_t>& spared = {});
 
 }  // namespace stretto::detail::inline launch

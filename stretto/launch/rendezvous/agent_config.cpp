@@ -7,7 +7,7 @@
 namespace stretto::detail::inline launch {
 namespace {
 
-constexpr std::string_view heading = "stretto agent config 2\n";
+constexpr std::string_view heading = "stretto agent config 3\n";
 // Every agent config is padded to this size, so that its reader needs no end of file.
 constexpr std::size_t agent_config_bytes = PIPE_BUF;
 

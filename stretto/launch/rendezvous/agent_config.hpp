@@ -14,6 +14,15 @@ namespace stretto::detail::inline launch {
 /// Makes an agent kill its ranks and exit, at once and without telling the coordinator.
 constexpr int eviction_signal = SIGHUP;
 
+/// The agent of a detached job does not exit when its input ends.
+struct Detachment {
+  std::string job_name;
+  Duration heartbeat_timeout{};
+  /// Its standby listens only on the address that leads to the hub, and on this port if it is free.
+  bool is_on_one_address = false;
+  std::uint16_t port = 0;
+};
+
 struct AgentConfig {
   /// The hub's address is empty, until the agent has found it among `hub_addresses`.
   Credentials credentials;
@@ -24,6 +33,7 @@ struct AgentConfig {
   bool is_only_host = true;
   /// Tells this job's snapshots from another's.
   std::uint64_t job = 0;
+  std::optional<Detachment> detachment;
 };
 
 /// With no more addresses than this, an agent config fits any pipe, so that writing it never waits.

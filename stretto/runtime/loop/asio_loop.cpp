@@ -239,6 +239,12 @@ void AsioLoop::stop() {
   if (!is_current() && state_->thread.joinable()) state_->thread.join();
 }
 
+void AsioLoop::run_again() {
+  state_->is_stopped = false;
+  state_->context.restart();
+  run();
+}
+
 asio::io_context& AsioLoop::context() { return state_->context; }
 
 TimePoint AsioLoop::now() const { return std::chrono::steady_clock::now(); }

@@ -35,6 +35,8 @@ class AsioLoop final : public Loop {
 
   /// Runs the loop on the calling thread until stop().
   void run();
+  /// The same, even if it has been stopped before.
+  void run_again();
   /// Runs the loop on a thread of its own, which takes none of the process's signals.
   void start(const std::string& thread_name);
   /// Any thread. Called from outside the loop, it also joins the thread that start() made. After

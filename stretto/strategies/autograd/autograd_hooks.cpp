@@ -320,7 +320,8 @@ void AutogradHooks::backward(const at::Tensor& loss_sum, std::int64_t count,
         "the model's outputs");
   }
   model_.face().catch_up();
-  model_.optimizer_step().count_loss(count == 0 ? at::zeros_like(loss_sum) : loss_sum, count);
+  if (model_.works_alone() != Solo::drops)
+    model_.optimizer_step().count_loss(count == 0 ? at::zeros_like(loss_sum) : loss_sum, count);
   if (!loss_sum.requires_grad()) return;
   // With a count of 0 this loss adds no gradient. The pass still runs, since other ranks run
   // theirs.

@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include "stretto/strategies/dealing/dealer.hpp"
 #include "stretto/strategies/engine/engine_access.hpp"
 #include "stretto/strategies/engine/watched_tensors.hpp"
 #include "stretto/strategies/optim/torch_updater.hpp"
@@ -46,6 +47,7 @@ struct Engine::Parts {
     model.finalize();
     hooks = std::make_shared<detail::AutogradHooks>(model);
     hooks->attach();
+    dealer.emplace(model, *hooks);
     model.set_face(std::make_unique<detail::WatchedTensors>(model, *hooks));
   }
 
@@ -69,6 +71,7 @@ struct Engine::Parts {
   std::shared_ptr<detail::BlockSequence> blocks;
   torch::nn::Module* module = nullptr;
   std::shared_ptr<detail::AutogradHooks> hooks;
+  std::optional<detail::Dealer> dealer;
   std::optional<detail::Pipeline> pipeline;
   /// The microbatches that run() has dealt in this step.
   std::int64_t dealt = 0;
@@ -91,7 +94,7 @@ Engine::Engine(const World& world, const Blueprint& model, const Optimizer& opti
     : parts_(std::make_unique<Parts>(world, optimizer, options)) {
   parts_->blocks = std::make_shared<detail::BlockSequence>(model, parts_->model);
   parts_->finalize(*parts_->blocks);
-  parts_->pipeline.emplace(parts_->model, *parts_->hooks, *parts_->blocks);
+  parts_->pipeline.emplace(parts_->model, *parts_->hooks, *parts_->dealer, *parts_->blocks);
   parts_->model.weights().gather_lazily();
 }
 
@@ -132,15 +135,8 @@ StepResult detail::EngineAccess::step(Engine& engine, std::size_t optimizer) {
 void detail::EngineAccess::deal(Engine& engine, std::int64_t count,
                                 const std::function<void(std::int64_t)>& pass) {
   Engine::Parts& parts = *engine.parts_;
-  const DataGroups& groups = parts.model.context().data_groups;
-  for (std::int64_t index = groups.index; index < count; index += groups.size()) {
-    parts.hooks->start_microbatch(parts.dealt + index);
-    pass(index);
-  }
+  parts.dealer->deal(count, parts.dealt, pass);
   parts.dealt += count;
-  // Or an idle rank's next microbatch would be summed with this call's last ones.
-  if (groups.sums_in_order && count % groups.size() != 0)
-    parts.model.uneven_join().join("Engine::run", Urgency::step);
 }
 
 // The new parts have the address of the old, where a Checkpointer looks for them.

@@ -24,6 +24,9 @@ struct OpInWords {
   std::string operator()(const ops::ReduceGrad& /*op*/) const {
     return fmt::format("had the whole gradient of {:?}", subject);
   }
+  std::string operator()(const ops::ReduceHeld& op) const {
+    return fmt::format("summed the gradients that data ranks {} hold", op.holders);
+  }
   std::string operator()(const ops::AllReduce& op) const {
     if (!op.stats_module) return fmt::format("summed {} numbers", op.count);
     return fmt::format("{} {:?}", op.phase == Phase::forward ? "called" : "went back through",
@@ -68,7 +71,8 @@ std::string in_words(const checks::EngineSettings& settings) {
       settings.seed ? std::to_string(*settings.seed) : "unset", settings.overlap, settings.offload,
       settings.memory_bytes, wires.at(static_cast<std::size_t>(settings.wire)),
       settings.reproducible_threads
-          ? fmt::format(", reproducible with --threads {}", *settings.reproducible_threads)
+          ? fmt::format(", reproducible with --threads {} and repeat_every {}",
+                        *settings.reproducible_threads, settings.repeat_every)
           : "");
 }
 

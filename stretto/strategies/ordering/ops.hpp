@@ -40,6 +40,11 @@ struct ReduceGrad {
   std::size_t flat = 0;
 };
 
+/// Sums the oldest gradient that each of these data ranks holds. See dealing/rounds.hpp.
+struct ReduceHeld {
+  std::vector<int> holders;
+  bool is_last = false;
+};
 /// Sums a vector of doubles: the statistics of a SyncBatchNorm, or the totals of an evaluation.
 struct AllReduce {
   std::int64_t count = 0;
@@ -69,8 +74,9 @@ struct Scripted {
 
 }  // namespace ops
 
-using Op = std::variant<ops::Unshard, ops::Reshard, ops::ReduceGrad, ops::AllReduce,
-                        ops::ReadParameter, ops::ZeroGrad, ops::Step, ops::Scripted>;
+using Op =
+    std::variant<ops::Unshard, ops::Reshard, ops::ReduceGrad, ops::AllReduce, ops::ReadParameter,
+                 ops::ZeroGrad, ops::Step, ops::Scripted, ops::ReduceHeld>;
 
 struct LoggedOp {
   /// The engine's number among those of the same ranks, from 0.
@@ -104,6 +110,7 @@ struct EngineSettings {
   Wire wire = Wire::fp32;
   /// For reproducible sums: the number of compute threads, which on a GPU counts as 1.
   std::optional<int> reproducible_threads;
+  int repeat_every = 0;
 };
 
 struct HasParameter {

@@ -30,8 +30,10 @@ checks::EngineSettings settings_of(const Optimizer& optimizer, const EngineOptio
                                   .offload = options.offload,
                                   .memory_bytes = options.memory_bytes,
                                   .wire = options.wire};
-  if (options.reproducible)
+  if (options.reproducible) {
     settings.reproducible_threads = device.is_cpu() ? at::get_num_threads() : 1;
+    settings.repeat_every = options.repeat_every;
+  }
   auto& fields = settings.optimizer_fields;
   std::visit(
       [&]<class Settings>(const Settings& all) {
@@ -159,7 +161,28 @@ void ShardedModel::log_scripted(std::string payload, std::string description) {
   uneven_join_.log(LoggedOp{number_, ops::Scripted{std::move(payload)}, std::move(description)});
 }
 
+void ShardedModel::work_alone(std::optional<Solo> solo) {
+  if (std::exchange(solo_, solo) == Solo::holds) weights_.unpin_all();
+}
+
+bool ShardedModel::apply_alone(const Op& op) {
+  const at::NoGradGuard no_grad;
+  context_.wait_for_last_stream();
+  const bool holds = solo_ == Solo::holds;
+  if (const auto* unshard = std::get_if<ops::Unshard>(&op)) {
+    weights_.unshard_alone(unshard->unit);
+  } else if (const auto* reshard = std::get_if<ops::Reshard>(&op)) {
+    weights_.reshard_alone(reshard->unit, holds);
+  } else if (const auto* reduce = std::get_if<ops::ReduceGrad>(&op)) {
+    gradients_->set_aside(reduce->flat, holds);
+  } else {
+    return false;
+  }
+  return true;
+}
+
 void ShardedModel::execute(const Op& op) {
+  if (solo_ && apply_alone(op)) return;
   log(op);
   apply(op);
 }
@@ -168,18 +191,20 @@ void ShardedModel::apply(const Op& op) {
   const at::NoGradGuard no_grad;
   context_.wait_for_last_stream();
   std::visit(
-      ForEachOp{[&](const ops::Unshard& unshard) { weights_.unshard(unshard.unit, unshard.phase); },
-                [&](const ops::Reshard& reshard) { weights_.reshard(reshard.unit); },
-                [&](const ops::ReduceGrad& reduce) { gradients_->end_pass(reduce.flat); },
-                [&](const ops::AllReduce& sum) {
-                  all_reduce(sum, at::zeros({sum.count}, sum.is_on_host
-                                                             ? at::kDouble
-                                                             : context_.on_device(at::kDouble)));
-                },
-                [&](const ops::ReadParameter& get) { weights_.read(get.parameter); },
-                [&](const ops::ZeroGrad& /*zero*/) { discard_gradients(); },
-                [&](const ops::Step& step) { take_step(step); },
-                [&](const ops::Scripted& scripted) { face_->follow(scripted.payload); }},
+      ForEachOp{
+          [&](const ops::Unshard& unshard) { weights_.unshard(unshard.unit, unshard.phase); },
+          [&](const ops::Reshard& reshard) { weights_.reshard(reshard.unit); },
+          [&](const ops::ReduceGrad& reduce) { gradients_->end_pass(reduce.flat); },
+          [&](const ops::ReduceHeld& turn) { gradients_->reduce_held(turn.holders, turn.is_last); },
+          [&](const ops::AllReduce& sum) {
+            all_reduce(sum,
+                       at::zeros({sum.count},
+                                 sum.is_on_host ? at::kDouble : context_.on_device(at::kDouble)));
+          },
+          [&](const ops::ReadParameter& get) { weights_.read(get.parameter); },
+          [&](const ops::ZeroGrad& /*zero*/) { discard_gradients(); },
+          [&](const ops::Step& step) { take_step(step); },
+          [&](const ops::Scripted& scripted) { face_->follow(scripted.payload); }},
       op);
 }
 

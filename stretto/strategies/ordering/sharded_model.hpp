@@ -35,6 +35,9 @@ class Face {
   virtual bool has_pytorchs_rules() const { return false; }
 };
 
+/// What becomes of the gradient of a pass that a rank makes alone.
+enum class Solo : std::uint8_t { holds, drops };
+
 class ShardedModel {
  public:
   ShardedModel(const World& world, const Optimizer& optimizer, const EngineOptions& options);
@@ -67,6 +70,10 @@ class ShardedModel {
 
   /// Enters an op in the call log, and carries it out.
   void execute(const Op& op);
+  /// While it is set, this rank's passes need no call from its peers: it fetches its weights, and
+  /// sets its gradients aside. With `holds` it also keeps the weights until then.
+  void work_alone(std::optional<Solo> solo);
+  std::optional<Solo> works_alone() const { return solo_; }
   /// Enters one that the caller carries out itself. A rank that follows gives it to its face.
   void log_scripted(std::string payload, std::string description);
   StepResult step(const ops::Step& step);
@@ -81,6 +88,8 @@ class ShardedModel {
   std::string subject_of(const Op& op) const;
   /// Carries out an op, whether this rank's program or a peer's has asked for it.
   void apply(const Op& op);
+  /// False if the op needs the peers even so.
+  bool apply_alone(const Op& op);
   StepResult take_step(const ops::Step& step);
   at::Tensor all_reduce(const ops::AllReduce& op, at::Tensor values);
   /// Null if no buffer of this rank's stages has that name.
@@ -103,6 +112,7 @@ class ShardedModel {
   /// Those that this engine has made itself.
   std::int64_t updates_ = 0;
   std::string actor_name_;
+  std::optional<Solo> solo_;
   std::unique_ptr<Face> face_ = std::make_unique<Face>();
 };
 

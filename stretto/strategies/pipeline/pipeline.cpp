@@ -20,10 +20,11 @@ auto take_out(Map& map, const typename Map::key_type& key) {
 
 }  // namespace
 
-Pipeline::Pipeline(ShardedModel& model, AutogradHooks& hooks, BlockSequence& blocks)
+Pipeline::Pipeline(ShardedModel& model, AutogradHooks& hooks, Dealer& dealer, BlockSequence& blocks)
     : model_(model),
       context_(model.context()),
       hooks_(hooks),
+      dealer_(dealer),
       blocks_(blocks),
       p2p_channel_(context_, model.actor_name("stage")) {}
 
@@ -64,6 +65,10 @@ void Pipeline::run_schedule(ScheduleRun& schedule_run, const char* call) {
     throw UsageError(fmt::format("{} takes at most {} microbatches for each data rank, not {}",
                                  call, most_rounds, count / data.size()));
   }
+  if (schedule_run.trains && dealer_.adapts()) {
+    return dealer_.deal(count, schedule_run.dealt,
+                        [&](std::int64_t index) { run_whole(schedule_run, index); });
+  }
   schedule_run.plan = plan_for((count + data.size() - 1) / data.size(), schedule_run.trains);
   p2p_channel_.begin(schedule_run.plan, count);
   for (Output output;;) {
@@ -76,6 +81,21 @@ void Pipeline::run_schedule(ScheduleRun& schedule_run, const char* call) {
     }
   }
   if (has_peers()) hooks_.conclude_sequence_check();
+}
+
+Loss Pipeline::score(const ScheduleRun& schedule_run, int stage, Microbatch microbatch) {
+  for (at::Tensor& target : microbatch.targets) {
+    if (target.defined()) target = upload(target, context_.rank_context.device());
+  }
+  const Tensors outputs = blocks_.forward(stage, std::move(microbatch.inputs), microbatch.targets);
+  Loss loss = schedule_run.loss(outputs, microbatch.targets);
+  AutogradHooks::check_loss(loss.sum, loss.count, schedule_run.trains);
+  return loss;
+}
+
+void Pipeline::run_whole(const ScheduleRun& schedule_run, std::int64_t index) {
+  const Loss loss = score(schedule_run, 0, schedule_run.microbatches.load(index));
+  hooks_.backward(loss.sum, loss.count, {});
 }
 
 Pipeline::Output Pipeline::run_task(ScheduleRun& schedule_run, const Task& task, Tensors input) {
@@ -105,16 +125,9 @@ Pipeline::Output Pipeline::run_forward(ScheduleRun& schedule_run, const Task& ta
     }
   }
   if (schedule_run.trains) hooks_.start_microbatch(schedule_run.dealt + index);
-  for (at::Tensor& target : microbatch.targets) {
-    if (is_last && target.defined()) target = upload(target, context_.rank_context.device());
-  }
-  state.outputs = blocks_.forward(task.stage, std::move(microbatch.inputs),
-                                  is_last ? std::optional(microbatch.targets) : std::nullopt);
-
   Output output;
   if (is_last) {
-    const Loss loss = schedule_run.loss(state.outputs, microbatch.targets);
-    AutogradHooks::check_loss(loss.sum, loss.count, schedule_run.trains);
+    const Loss loss = score(schedule_run, task.stage, std::move(microbatch));
     state.outputs = {loss.sum};
     state.count = loss.count;
     if (!schedule_run.trains && loss.count > 0) {
@@ -122,6 +135,7 @@ Pipeline::Output Pipeline::run_forward(ScheduleRun& schedule_run, const Task& ta
       schedule_run.totals[1] += loss.count;
     }
   } else {
+    state.outputs = blocks_.forward(task.stage, std::move(microbatch.inputs), std::nullopt);
     output.emplace(Task{Pass::forward, task.stage + 1, task.microbatch}, state.outputs);
   }
   if (schedule_run.trains) schedule_run.in_flight[{task.stage, task.microbatch}] = std::move(state);

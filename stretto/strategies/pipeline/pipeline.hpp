@@ -6,6 +6,7 @@
 #include <optional>
 
 #include "stretto/strategies/autograd/autograd_hooks.hpp"
+#include "stretto/strategies/dealing/dealer.hpp"
 #include "stretto/strategies/pipeline/block_sequence.hpp"
 #include "stretto/strategies/pipeline/p2p_channel.hpp"
 #include "stretto/strategies/pipeline/timetable.hpp"
@@ -14,7 +15,7 @@ namespace stretto::detail::inline strategies {
 
 class Pipeline {
  public:
-  Pipeline(ShardedModel& model, AutogradHooks& hooks, BlockSequence& blocks);
+  Pipeline(ShardedModel& model, AutogradHooks& hooks, Dealer& dealer, BlockSequence& blocks);
 
   /// `dealt` is the number of microbatches that this step has had before.
   void run(const Microbatches& microbatches, const LossFunction& loss, std::int64_t dealt);
@@ -44,6 +45,10 @@ class Pipeline {
 
   std::shared_ptr<const StagePlan> plan_for(std::int64_t rounds, bool trains);
   void run_schedule(ScheduleRun& schedule_run, const char* call);
+  /// Forward and backward through the only stage.
+  void run_whole(const ScheduleRun& schedule_run, std::int64_t index);
+  /// Runs the last stage, and the loss.
+  Loss score(const ScheduleRun& schedule_run, int stage, Microbatch microbatch);
   Output run_task(ScheduleRun& schedule_run, const Task& task, Tensors input);
   Output run_forward(ScheduleRun& schedule_run, const Task& task, Tensors input);
   Output run_backward(ScheduleRun& schedule_run, const Task& task, const Tensors& input);
@@ -52,6 +57,7 @@ class Pipeline {
   ShardedModel& model_;
   const EngineContext& context_;
   AutogradHooks& hooks_;
+  Dealer& dealer_;
   BlockSequence& blocks_;
   P2pChannel p2p_channel_;
   // The latest plan for evaluation, and the latest for training.

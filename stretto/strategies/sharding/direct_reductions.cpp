@@ -1,5 +1,9 @@
 #include "stretto/strategies/sharding/direct_reductions.hpp"
 
+#include <algorithm>
+#include <array>
+
+#include <ATen/Parallel.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_like.h>
 
@@ -19,6 +23,31 @@ at::Tensor part_of(const at::Tensor& values, int member, std::size_t members) {
   return values.narrow(0, blocks.begin * wire_block, blocks.count * wire_block);
 }
 
+// On a CPU it goes block by block, so that the sum passes through the cache only once.
+void add_in_order(const std::vector<std::pair<at::Tensor, at::Tensor>>& arrivals, bool is_first) {
+  const at::Tensor& sum = arrivals.front().second;
+  if (!sum.is_cpu() || sum.scalar_type() != at::kFloat) {
+    if (is_first) sum.zero_();
+    for (const auto& [arrived, same] : arrivals) sum.add_(arrived);
+    return;
+  }
+  constexpr std::int64_t grain = 1 << 15;
+  auto* const all = sum.data_ptr<float>();
+  std::vector<const float*> parts;
+  parts.reserve(arrivals.size());
+  for (const auto& [arrived, same] : arrivals) parts.push_back(arrived.const_data_ptr<float>());
+  at::parallel_for(0, sum.numel() / wire_block, grain / wire_block, [&](auto first, auto last) {
+    for (std::int64_t at = first * wire_block; at < last * wire_block; at += wire_block) {
+      std::array<float, wire_block> block{};
+      if (!is_first) std::copy_n(all + at, wire_block, block.begin());
+      for (const float* part : parts) {
+        for (std::int64_t each = 0; each < wire_block; ++each) block[each] += part[at + each];
+      }
+      std::ranges::copy(block, all + at);
+    }
+  });
+}
+
 ExchangeParts empty_exchange(const std::string& label, const std::vector<Rank>& members,
                              const at::Tensor& on_device) {
   const Buffer nothing = as_buffer(on_device).slice(0, 0);
@@ -28,12 +57,14 @@ ExchangeParts empty_exchange(const std::string& label, const std::vector<Rank>& 
 }  // namespace
 
 void DirectReductions::start(const FlatParameter& flat, const at::Tensor& whole,
-                             const at::Tensor& sum, bool crosses, std::function<void()> done) {
+                             const at::Tensor& sum, const Options& options,
+                             std::function<void()> done) {
   const DataGroups& groups = *flat.groups;
-  Reduction& reduction = open_.emplace_back(
-      Reduction{flat.label, groups, sum, crosses && groups.replicas.size() > 1, std::move(done)});
+  Reduction& reduction = open_.emplace_back(Reduction{flat.label, groups, sum,
+                                                      options.crosses && groups.replicas.size() > 1,
+                                                      std::move(done), options.is_first});
   if (groups.sums_in_order) {
-    launch_in_order(reduction, whole);
+    launch_in_order(reduction, whole, options.senders);
   } else {
     sum.copy_(whole.narrow(0, groups.shard * sum.numel(), sum.numel()));
     groups.shards() > 1 ? launch_narrowly(reduction, Stage::in_group, whole)
@@ -87,19 +118,25 @@ void DirectReductions::launch_narrowly(Reduction& reduction, Stage stage,
 }
 
 // Each replica owns a part of its shard.
-void DirectReductions::launch_in_order(Reduction& reduction, const at::Tensor& whole) const {
+void DirectReductions::launch_in_order(Reduction& reduction, const at::Tensor& whole,
+                                       const std::vector<int>& senders) const {
   const DataGroups& groups = reduction.groups;
-  const at::Tensor shards = whole.view({groups.shards(), -1});
+  const auto sends = [&](int member) {
+    return senders.empty() || std::ranges::binary_search(senders, member);
+  };
+  const auto part_for = [&](int member) {
+    return part_of(whole.view({groups.shards(), -1})[member % groups.shards()],
+                   member / groups.shards(), groups.replicas.size());
+  };
   const at::Tensor own = part_of(reduction.sum, groups.replica(), groups.replicas.size());
   ExchangeParts request = empty_exchange(reduction.label, groups.everyone, own);
   for (int member = 0; member < groups.size(); ++member) {
-    at::Tensor part =
-        part_of(shards[member % groups.shards()], member / groups.shards(), groups.replicas.size());
-    if (member != groups.index) {
-      request.sends[member] = context_.rank_context.to_buffer(part);
-      part = at::empty_like(own);
-      request.receives[member] = context_.rank_context.to_buffer(part);
-    }
+    const bool is_self = member == groups.index;
+    if (!is_self && sends(groups.index))
+      request.sends[member] = context_.rank_context.to_buffer(part_for(member));
+    if (!sends(member)) continue;
+    const at::Tensor part = is_self ? part_for(member) : at::empty_like(own);
+    if (!is_self) request.receives[member] = context_.rank_context.to_buffer(part);
     reduction.arrivals.emplace_back(part, own);
   }
   reduction.stage = Stage::in_order;
@@ -124,12 +161,12 @@ void DirectReductions::spread_exactly(Reduction& reduction) const {
 bool DirectReductions::advance(Reduction& reduction) const {
   if (reduction.transfer) context_.rank_context.wait_on_stream(*reduction.transfer);
   const Stage stage = reduction.stage;
-  for (const auto& [arrived, values] : std::exchange(reduction.arrivals, {})) {
-    if (stage == Stage::in_order) {
-      values.add_(arrived);
-    } else {
+  const auto arrivals = std::exchange(reduction.arrivals, {});
+  if (stage == Stage::in_order) {
+    add_in_order(arrivals, reduction.is_first);
+  } else {
+    for (const auto& [arrived, values] : arrivals)
       unpack(reduction.groups.wire, arrived, values, /*overwrites=*/stage == Stage::from_owner);
-    }
   }
   if (stage == Stage::from_owner || !reduction.crosses) {
     reduction.done();

@@ -23,11 +23,19 @@ class DirectReductions {
  public:
   explicit DirectReductions(const EngineContext& context) : context_(context) {}
 
-  /// Leaves this rank's range of the sum in `sum`, and then calls `done`. Without `crosses`, the
-  /// replicas do not get each other's. On a narrow wire, `whole` is not read once it returns. In
-  /// order, `whole` is kept, and added to what `sum` has.
+  struct Options {
+    /// Without it, the replicas do not get each other's sums.
+    bool crosses = true;
+    /// These two are for a sum in order: whether it begins here, and the data ranks that have a
+    /// part in this turn. Empty means all. The others need no `whole`.
+    bool is_first = true;
+    std::vector<int> senders;
+  };
+
+  /// Leaves this rank's range of the sum in `sum`, and then calls `done`. On a narrow wire, `whole`
+  /// is not read once it returns. In order, `whole` is kept, and added to what `sum` has.
   void start(const FlatParameter& flat, const at::Tensor& whole, const at::Tensor& sum,
-             bool crosses, std::function<void()> done);
+             const Options& options, std::function<void()> done);
   /// Ends the reduction of that label if it is under way.
   void finish(const std::string& label);
 
@@ -40,6 +48,7 @@ class DirectReductions {
     at::Tensor sum;
     bool crosses = false;
     std::function<void()> done;
+    bool is_first = true;
     Stage stage = Stage::in_group;
     /// The reductions that have started since its transfer did.
     int age = 0;
@@ -49,7 +58,8 @@ class DirectReductions {
   };
 
   void launch_narrowly(Reduction& reduction, Stage stage, const at::Tensor& values) const;
-  void launch_in_order(Reduction& reduction, const at::Tensor& whole) const;
+  void launch_in_order(Reduction& reduction, const at::Tensor& whole,
+                       const std::vector<int>& senders) const;
   void spread_exactly(Reduction& reduction) const;
   /// Ends its transfer, and starts the next. False if there is none.
   bool advance(Reduction& reduction) const;

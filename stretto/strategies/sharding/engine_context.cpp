@@ -18,6 +18,7 @@ Mesh make_mesh(const World& world, const EngineOptions& options) {
     throw UsageError(
         "reproducible sums cannot go with a strategy, a narrow wire, or expert or context ranks");
   }
+  if (options.repeat_every < 0) throw UsageError("repeat_every must be 0 or more");
   const int tensor = options.tensor.ranks;
   const int data = count_data_ranks(world.size(), options.pipeline.ranks, tensor);
   std::vector<int> hosts(world.size());

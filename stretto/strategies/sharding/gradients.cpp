@@ -1,10 +1,12 @@
 #include "stretto/strategies/sharding/gradients.hpp"
 
+#include <algorithm>
 #include <cmath>
 
 #include <ATen/ops/empty.h>
 #include <ATen/ops/full.h>
 
+#include "stretto/tensors/staging.hpp"
 #include "stretto/tensors/tensor_buffer.hpp"
 
 namespace stretto::detail::inline strategies {
@@ -75,14 +77,17 @@ void Gradients::set_timing(Index flat, Timing timing) {
   state.timing = timing;
 }
 
+void Gradients::begin_gradient() {
+  if (!std::exchange(is_clear_, false)) return;
+  settled_.drop_spent();
+  // Without expert ranks, these are the groups of every flat.
+  if (keeps_sums(context_.table.expert_groups)) settled_.move_out();
+}
+
 void Gradients::open(Index index) {
   State& state = flats_[index];
   if (std::exchange(state.is_open, true)) return;
-  if (std::exchange(is_clear_, false)) {
-    settled_.drop_spent();
-    // Without expert ranks, these are the groups of every flat.
-    if (keeps_sums(context_.table.expert_groups)) settled_.move_out();
-  }
+  begin_gradient();
   const FlatParameter& flat = context_.table.flats[index];
   const auto options = context_.on_device(flat.master_type);
   const Place place = place_of(index);
@@ -167,9 +172,65 @@ void Gradients::flush() {
   }
 }
 
-void Gradients::reduce(Index index, bool crosses) {
+void Gradients::inspect(const Inspection& inspection) {
+  inspection_ = inspection;
+  digest_ = inspection.digests ? at::zeros({}, context_.on_device(at::kLong)) : at::Tensor();
+}
+
+std::uint64_t Gradients::digest() const {
+  context_.wait_for_last_stream();
+  return static_cast<std::uint64_t>(download(context_.rank_context, digest_).item<std::int64_t>());
+}
+
+// The digest is a sum of 64-bit words that wraps around, with an odd weight for each flat.
+void Gradients::close(Index index) {
   open(index);
   zero_unwritten(index);
+  const at::Tensor& whole = flats_[index].whole;
+  if (const std::optional<std::uint64_t> flip = inspection_.flip; flip && whole.numel() > 0) {
+    const auto& flats = context_.table.flats;
+    const auto is_filled = [](const FlatParameter& each) {
+      return each.trainable && each.count > 0;
+    };
+    const std::uint64_t place = std::ranges::count_if(std::span(flats).first(index), is_filled);
+    const std::uint64_t bit = (*flip >> 16) % (8 * whole.nbytes());
+    if (*flip % std::ranges::count_if(flats, is_filled) == place)
+      whole.view(at::kByte)[static_cast<std::int64_t>(bit / 8)].bitwise_xor_(1 << (bit % 8));
+  }
+  if (inspection_.digests && whole.numel() > 0)
+    digest_.add_(whole.view(at::kLong).sum(), static_cast<std::int64_t>((2 * index) + 1));
+}
+
+void Gradients::set_aside(Index index, bool holds) {
+  close(index);
+  State& state = flats_[index];
+  if (holds) held_.back()[index] = state.whole;
+  state.whole.reset();
+  state.is_open = false;
+}
+
+// In the order in which a backward pass reduces them.
+void Gradients::reduce_held(const std::vector<int>& holders, bool is_last) {
+  begin_gradient();
+  const bool is_holder = std::ranges::count(holders, context_.data_groups.index) > 0;
+  for (Index index = flats_.size(); index-- > 0;) {
+    const FlatParameter& flat = context_.table.flats[index];
+    if (!flat.trainable) continue;
+    at::Tensor& whole = flats_[index].whole;
+    if (is_holder) whole = std::exchange(held_.front()[index], {});
+    if (is_holder && !whole.defined())
+      whole = at::zeros({flat.count}, context_.on_device(flat.master_type));
+    start_sum(index, is_last || flat.groups->replicas.size() == 1, holders);
+  }
+  if (is_holder) held_.pop_front();
+}
+
+void Gradients::reduce(Index index, bool crosses) {
+  close(index);
+  start_sum(index, crosses, {});
+}
+
+void Gradients::start_sum(Index index, bool crosses, const std::vector<int>& senders) {
   const FlatParameter& flat = context_.table.flats[index];
   State& state = flats_[index];
   const Place place = place_of(index);
@@ -182,7 +243,8 @@ void Gradients::reduce(Index index, bool crosses) {
   if (context_.options.strategy) {
     send_to_strategy(index);
   } else {
-    flat.groups->reduces_directly() ? send_directly(index, crosses) : send_exactly(index, crosses);
+    flat.groups->reduces_directly() ? send_directly(index, crosses, senders)
+                                    : send_exactly(index, crosses);
   }
   if (place == Place::borrowed || place == Place::passing) state.whole.reset();
   state.is_open = false;
@@ -224,16 +286,16 @@ void Gradients::send_to_strategy(Index index) {
   send(index, context_.rank_context.to_buffer(state.addend), /*crosses=*/true, {});
 }
 
-void Gradients::send_directly(Index index, bool crosses) {
+void Gradients::send_directly(Index index, bool crosses, const std::vector<int>& senders) {
   const FlatParameter& flat = context_.table.flats[index];
   const State& state = flats_[index];
-  const at::Tensor on_device = state.sum.device() == state.whole.device()
-                                   ? state.sum
-                                   : at::empty({flat.shard.count}, state.whole.options());
-  if (flat.groups->sums_in_order) {
-    state.has_sum ? on_device.copy_(state.sum, /*non_blocking=*/true) : on_device.zero_();
-  }
-  direct_.start(flat, state.whole, on_device, crosses,
+  const at::Tensor on_device =
+      state.sum.device() == context_.rank_context.device()
+          ? state.sum
+          : at::empty({flat.shard.count}, context_.on_device(flat.master_type));
+  if (flat.groups->sums_in_order && state.has_sum)
+    on_device.copy_(state.sum, /*non_blocking=*/true);
+  direct_.start(flat, state.whole, on_device, {crosses, !state.has_sum, senders},
                 [on_device, sum = state.sum] { sum.copy_(on_device, /*non_blocking=*/true); });
 }
 
@@ -266,6 +328,7 @@ void Gradients::clear() {
              .whole = place_of(flat) == Place::passing ? at::Tensor() : state.whole,
              .sum = keeps_sums(groups_of(flat)) ? state.sum : at::Tensor()};
   }
+  held_.clear();
   is_clear_ = true;
   used_.assign(used_.size(), false);
 }

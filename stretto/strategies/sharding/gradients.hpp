@@ -13,6 +13,7 @@
 // does not say. So it is taken to be the same one as in the step before, and flush() does the rest.
 #pragma once
 
+#include <deque>
 #include <optional>
 #include <vector>
 
@@ -50,6 +51,23 @@ class Gradients {
   /// Starts summing the flat over all ranks, or without `crosses` over its shard group. A rank that
   /// has added nothing adds zeros.
   void reduce(Index index, bool crosses = true);
+
+  // For reproducible sums, and passes that a rank makes alone.
+  /// What is done to each flat's gradient as a pass ends for it.
+  struct Inspection {
+    bool digests = false;
+    /// For an injected fault: flips the bit that this number picks.
+    std::optional<std::uint64_t> flip;
+  };
+  void inspect(const Inspection& inspection);
+  /// Of the gradients since inspect(). Any one bit changes it.
+  std::uint64_t digest() const;
+  /// Makes room to hold the next pass's gradient.
+  void hold_next() { held_.emplace_back(flats_.size()); }
+  /// In place of end_pass(): takes the flat's gradient out, to be held or dropped.
+  void set_aside(Index index, bool holds);
+  /// Adds the oldest gradient that each of these data ranks holds to the sums.
+  void reduce_held(const std::vector<int>& holders, bool is_last);
 
   /// Whether this rank has added to the parameter in this step.
   bool is_used(Index parameter) const { return used_[parameter]; }
@@ -104,11 +122,16 @@ class Gradients {
   bool keeps_sums(const DataGroups& groups) const;
   bool owes_sum(Index flat) const;
   const DataGroups& groups_of(Index flat) const { return *context_.table.flats[flat].groups; }
+  void begin_gradient();
   void open(Index index);
+  /// Completes the whole gradient, and inspects it.
+  void close(Index index);
+  /// Starts summing what `whole` has. `senders` are as for DirectReductions::start.
+  void start_sum(Index index, bool crosses, const std::vector<int>& senders);
   void send_exactly(Index index, bool crosses);
   void send_to_strategy(Index index);
   void send(Index index, const Buffer& shard, bool crosses, std::optional<Buffer> host_copy);
-  void send_directly(Index index, bool crosses);
+  void send_directly(Index index, bool crosses, const std::vector<int>& senders);
   /// Orders the caller's stream after the flat's last reduction, if the step has made one.
   bool await_reduction(Index flat);
   void zero_unwritten(Index index);
@@ -122,6 +145,10 @@ class Gradients {
   SettledGradients settled_;
   DirectReductions direct_;
   bool is_clear_ = true;
+  Inspection inspection_;
+  at::Tensor digest_;
+  /// Oldest first, and each by flat.
+  std::deque<std::vector<at::Tensor>> held_;
 };
 
 }  // namespace stretto::detail::inline strategies

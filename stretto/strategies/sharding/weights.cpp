@@ -224,6 +224,16 @@ void Weights::reshard(Index unit) {
   context_.actor.send(ReleaseUnit{unit, context_.rank_context.record_event()});
 }
 
+void Weights::unshard_alone(Index unit) {
+  if (!is_sharded(unit)) return;
+  pin(unit);
+  ++unshard_counts_[unit];
+}
+
+void Weights::reshard_alone(Index unit, bool keeps) {
+  if (is_sharded(unit) && --unshard_counts_[unit] == 0 && !keeps) unpin(unit);
+}
+
 void Weights::serve(const std::string& actor_name) {
   const ParameterTable& table = context_.table;
   server_.emplace(context_, actor_name);

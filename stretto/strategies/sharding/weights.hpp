@@ -33,6 +33,9 @@ class Weights {
   /// last of those frees them.
   void unshard(Index unit, Phase phase);
   void reshard(Index unit);
+  /// The same by pin(), with no call from the peers. With `keeps`, the unit stays pinned.
+  void unshard_alone(Index unit);
+  void reshard_alone(Index unit, bool keeps);
 
   const at::Storage& storage(Index flat) const { return flats_[flat].storage; }
   /// What the parameter's handles are, unless the program has replaced them.

@@ -96,7 +96,27 @@ struct Checkpointer::Parts {
       : world(world),
         runtime(detail::WorldAccess::rank_context(world)->runtime()),
         options(std::move(options)),
-        state(world) {}
+        state(world) {
+    detail::WorldAccess::rank_context(world)->hear_of_checks = std::bind_front(&Parts::hear, this);
+  }
+  ~Parts() { detail::WorldAccess::rank_context(world)->hear_of_checks = nullptr; }
+
+  // A rank that has gone wrong may have spoiled every step since the last check that it passed.
+  void hear(const std::vector<Rank>& members, detail::CheckNews news) {
+    if (!timing || members != detail::WorldAccess::members(world)) return;
+    if (news != detail::CheckNews::failed)
+      return void(awaits_check = news != detail::CheckNews::passed);
+    discard_after(verified, ".suspect");
+    world.barrier();
+  }
+
+  void discard_after(std::int64_t last, std::string_view suffix) {
+    check_on_checkpoint(/*waits=*/true);
+    check_on_snapshot(/*waits=*/true);
+    world.barrier();
+    if (stores->memory) stores->memory->forget_after(last);
+    if (stores->disk) stores->disk->set_aside_after(last, suffix);
+  }
 
   void report(Kind kind, std::int64_t at, const std::string& text) const {
     if (world.rank() != 0) return;
@@ -119,7 +139,7 @@ struct Checkpointer::Parts {
     if (runtime.restarts() > 0) runtime.reach(detail::FaultPoint::recovery, 1);
     const std::optional<detail::Loaded> loaded =
         stores->load_newest(state, agreed.step.value_or(INT64_MAX));
-    step = in_memory = loaded ? loaded->step : 0;
+    step = in_memory = verified = loaded ? loaded->step : 0;
     if (step < runtime.resized_after()) {
       throw Error(
           fmt::format("the new hosts cannot see step {} in {}: change hosts one at a time, or "
@@ -186,21 +206,21 @@ struct Checkpointer::Parts {
 
   void start_checkpoint(bool is_last) {
     check_on_checkpoint(/*waits=*/true);
-    if (on_disk == step) return is_last ? drop_spare() : void();
+    if (on_disk == step) return is_last ? drop_spare(/*is_last=*/true) : void();
     // Only the next step shows whether an update has ruined the weights, so the previous checkpoint
-    // stays until then, and for as long as the loss is high.
+    // stays until then, and for as long as the loss is high, or no rank has been checked.
     keeps_spare = !is_last || trend.last_stable_step() < step;
+    const std::int64_t trusted = std::min(trend.last_stable_step(), verified + 1);
     report(Kind::saving, step, stores->disk->path_of(step));
     timing->began_checkpoint();
-    checkpoint.start(
-        world, state, step,
-        std::bind_front(&detail::DiskStore::save, &*stores->disk,
-                        detail::Retention{kept(), keeps_spare ? trend.last_stable_step() : 0}));
+    checkpoint.start(world, state, step,
+                     std::bind_front(&detail::DiskStore::save, &*stores->disk,
+                                     detail::Retention{kept(), keeps_spare ? trusted : 0}));
   }
 
-  void drop_spare() {
-    if (trend.last_stable_step() == step && !checkpoint.is_under_way() &&
-        std::exchange(keeps_spare, false))
+  void drop_spare(bool is_last) {
+    if ((is_last || verified >= on_disk.value_or(0)) && trend.last_stable_step() == step &&
+        !checkpoint.is_under_way() && std::exchange(keeps_spare, false))
       stores->disk->prune({kept()});
   }
 
@@ -362,6 +382,9 @@ struct Checkpointer::Parts {
   std::optional<std::int64_t> on_disk;
   /// The step of the last finished snapshot.
   std::int64_t in_memory = 0;
+  /// The last step that no check of repeated microbatches can still put in doubt.
+  std::int64_t verified = 0;
+  bool awaits_check = false;
   bool is_snapshot_kept = false;
   bool has_warned_of_snapshots = false;
   /// On rank 0 of an elastic job.
@@ -430,11 +453,7 @@ std::int64_t detail::CheckpointerAccess::discard_after(Checkpointer& checkpointe
                                                        std::int64_t step) {
   Checkpointer::Parts& parts = *checkpointer.parts_;
   step = std::clamp<std::int64_t>(parts.trend.last_stable_step() - 1, 0, step);
-  parts.check_on_checkpoint(/*waits=*/true);
-  parts.check_on_snapshot(/*waits=*/true);
-  parts.world.barrier();
-  if (parts.stores->memory) parts.stores->memory->forget_after(step);
-  if (parts.stores->disk) parts.stores->disk->set_aside_after(step, ".diverged");
+  parts.discard_after(step, ".diverged");
   return step;
 }
 
@@ -495,6 +514,7 @@ bool Checkpointer::step() {
   Parts& parts = *parts_;
   parts.expect_restored();
   const std::int64_t step = ++parts.step;
+  if (!std::exchange(parts.awaits_check, false)) parts.verified = step;
   parts.timing->stepped(SaveClock::now());
   parts.check_on_checkpoint(/*waits=*/false);
   parts.check_on_snapshot(/*waits=*/false);
@@ -514,7 +534,7 @@ bool Checkpointer::step() {
     parts.report_step(began);
     return true;
   }
-  parts.drop_spare();
+  parts.drop_spare(/*is_last=*/false);
   if (std::exchange(parts.owes_checkpoint, false) || due.checkpoint)
     parts.start_checkpoint(/*is_last=*/false);
   if (parts.due_resize != Resize::none) {

@@ -1,6 +1,7 @@
 #include "stretto/training/data/batches.hpp"
 
 #include <algorithm>
+#include <map>
 #include <utility>
 
 #include <torch/types.h>
@@ -33,12 +34,17 @@ Microbatches microbatches_of(const Samples& samples, std::vector<std::int64_t> c
   return {count, std::move(load)};
 }
 
-Microbatches preloaded(const Microbatches& microbatches, const Mesh& mesh) {
-  const int ranks = mesh.data.size();
-  const auto own = std::make_shared<std::vector<Microbatch>>();
-  for (std::int64_t index = mesh.data.rank(); index < microbatches.count; index += ranks)
-    own->push_back(microbatches.load(index));
-  return {microbatches.count, [own, ranks](std::int64_t index) { return own->at(index / ranks); }};
+Microbatches preloaded(const Microbatches& microbatches, const Mesh& mesh,
+                       const std::optional<std::string>& problem) {
+  const auto own = std::make_shared<std::map<std::int64_t, Microbatch>>();
+  for (std::int64_t index = mesh.data.rank(); index < microbatches.count; index += mesh.data.size())
+    own->emplace(index, microbatches.load(index));
+  return {microbatches.count, [own, &problem, load = microbatches.load](std::int64_t index) {
+            if (const auto found = own->find(index); found != own->end()) return found->second;
+            Microbatch others = load(index);
+            if (problem) throw Error(*problem);  // Its own rank has just read it well.
+            return others;
+          }};
 }
 
 void refuse_if_any(const World& world, const std::optional<std::string>& problem) {

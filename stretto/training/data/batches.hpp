@@ -22,8 +22,10 @@ Microbatches microbatches_of(const Samples& samples, std::vector<std::int64_t> c
                              std::int64_t size, at::Device device,
                              std::optional<std::string>& problem);
 
-/// The same microbatches, with all that this rank will be dealt loaded now.
-Microbatches preloaded(const Microbatches& microbatches, const Mesh& mesh);
+/// The same microbatches, with this rank's share of an even deal loaded now. `problem` is that of
+/// microbatches_of().
+Microbatches preloaded(const Microbatches& microbatches, const Mesh& mesh,
+                       const std::optional<std::string>& problem);
 
 /// Every rank calls it, and all throw a UsageError if any has a problem.
 void refuse_if_any(const World& world, const std::optional<std::string>& problem);

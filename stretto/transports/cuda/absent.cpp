@@ -23,6 +23,8 @@ std::optional<GpuFacts> gpu_facts(const Device& /*device*/) { return std::nullop
 
 std::uint64_t free_gpu_bytes(const Device& /*device*/) { return 0; }
 
+std::function<bool()> gpu_probe(const Device& /*device*/) { return {}; }
+
 ProfiledRange::ProfiledRange(const std::string& /*name*/) {}
 ProfiledRange::~ProfiledRange() = default;
 

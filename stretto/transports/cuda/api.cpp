@@ -62,6 +62,7 @@ void load_driver(CudaApi& api) {
   api.destroy_event = STRETTO_SYMBOL(cuda, cuEventDestroy);
   api.record_event = STRETTO_SYMBOL(cuda, cuEventRecord);
   api.query_event = STRETTO_SYMBOL(cuda, cuEventQuery);
+  api.exchange_capture_mode = STRETTO_SYMBOL(cuda, cuThreadExchangeStreamCaptureMode);
 }
 
 void load_nccl(CudaApi& api) {

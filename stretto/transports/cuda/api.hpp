@@ -38,6 +38,7 @@ struct CudaApi {
   decltype(&cuEventDestroy) destroy_event;
   decltype(&cuEventRecord) record_event;
   decltype(&cuEventQuery) query_event;
+  decltype(&cuThreadExchangeStreamCaptureMode) exchange_capture_mode;
 
   decltype(&ncclGetVersion) nccl_version;
   decltype(&ncclGetErrorString) nccl_error_text;

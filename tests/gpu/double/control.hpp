@@ -17,6 +17,8 @@ constexpr const char* free_bytes_variable = "GPU_DOUBLE_FREE_BYTES";
 constexpr const char* generation_variable = "GPU_DOUBLE_GENERATION";
 /// If set, a process cannot reach its peers' GPUs, as in a control group of Slurm's.
 constexpr const char* confined_variable = "GPU_DOUBLE_CONFINED";
+/// Once the file that this names exists, no event of this process happens any more.
+constexpr const char* stop_variable = "GPU_DOUBLE_STOP_FILE";
 
 /// The host memory that is pinned now. LibTorch's allocator rounds each block up to a power of two.
 std::size_t pinned_bytes();

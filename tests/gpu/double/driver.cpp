@@ -5,6 +5,7 @@
 
 #include <cuda.h>
 #include <fmt/format.h>
+#include <unistd.h>
 
 #include "tests/gpu/double/control.hpp"
 #include "tests/gpu/double/machine.hpp"
@@ -188,7 +189,11 @@ CUresult cuEventRecord(CUevent event, CUstream stream) {
   return point_of(event) = machine->record(stream_of(machine, stream)), CUDA_SUCCESS;
 }
 
+CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode* /*mode*/) { return CUDA_SUCCESS; }
+
 CUresult cuEventQuery(CUevent event) {
+  const char* stopped = std::getenv(stop_variable);
+  if (stopped && access(stopped, F_OK) == 0) return CUDA_ERROR_NOT_READY;
   return Machine::Lock()->query(point_of(event)) ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY;
 }
 

@@ -1,5 +1,7 @@
 """`reproducible=True` gives the bits of one rank."""
 
+import time
+
 import pytest
 import torch
 from torch import nn
@@ -36,7 +38,7 @@ class Model(nn.Module):
         return self.head(x)
 
 
-def train(world, make=Model, clips_itself=False, **options):
+def train(world, make=Model, clips_itself=False, counts=(5, 2), loss=None, **options):
     torch.manual_seed(0)
     model = make()
     optimizer = torch.optim.AdamW(model.parameters(), 0.01)
@@ -44,9 +46,9 @@ def train(world, make=Model, clips_itself=False, **options):
     torch.manual_seed(world.rank)
     data, results = torch.Generator().manual_seed(1), []
     for _ in range(4):
-        for count in 5, 2:
+        for count in counts:
             batch = [tuple(torch.randint(11, (2, 3), generator=data)) for _ in range(count)]
-            engine.run(batch, nn.functional.cross_entropy)
+            engine.run(batch, loss or nn.functional.cross_entropy)
         if clips_itself:
             results.append(float(nn.utils.clip_grad_norm_(model.parameters(), 0.3)))
         optimizer.step()
@@ -80,6 +82,28 @@ def test_so_do_several_threads_on_large_parameters(world):
         expect_same(train(world, lambda: Model(501)), alone)
     finally:
         torch.set_num_threads(before)
+
+
+def test_so_do_a_slow_rank_and_repeated_microbatches(world, sharding):
+    def slow_loss(outputs, targets):
+        time.sleep(0.04 if world.rank == 0 else 0)
+        return nn.functional.cross_entropy(outputs, targets)
+
+    options = {"counts": (5 * world.size, 1), "clips_itself": True, "sharding": sharding}
+    alone = train(world.subset([world.rank]), **options)
+    expect_same(train(world, loss=slow_loss, repeat_every=1, **options), alone)
+
+
+def test_a_model_that_changes_its_buffers_is_dealt_evenly_and_not_checked(world):
+    model = nn.Sequential(nn.utils.parametrizations.spectral_norm(nn.Linear(3, 3)))
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    engine = stretto.wrap(model, optimizer, reproducible=True, repeat_every=1, world=world)
+    calls = []
+    model.register_forward_hook(lambda *_: calls.append(None))
+    for _ in range(3):
+        engine.run([(torch.ones(2, 3), torch.ones(2, 3))] * world.size, nn.functional.mse_loss)
+        optimizer.step()
+    assert len(calls) == 3
 
 
 def test_what_cannot_be_reproducible_is_refused(world):

@@ -25,6 +25,8 @@ struct HostFlags {
 /// the slots that the job may use. `ranks` is -n, or 0.
 std::vector<Host> choose_hosts(const HostFlags& flags, int ranks);
 
+/// How this host reaches one that was chosen on the launcher's.
+Host as_seen_from_here(Host host, const std::string& launchers_host);
 LaunchOptions make_launch_options(const HostFlags& flags);
 
 /// Gives ranks on other hosts this working folder, and the variables that they need from here.

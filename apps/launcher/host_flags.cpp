@@ -1,4 +1,4 @@
-#include "apps/cli/host_flags.hpp"
+#include "apps/launcher/host_flags.hpp"
 
 #include <algorithm>
 #include <array>
@@ -31,11 +31,10 @@ std::vector<Host> read_hostfile(const std::string& path) {
   return parse_hostfile(read_up_to(file.number(), max_hostfile_bytes + 1), shown(path));
 }
 
-bool is_this_host(const Host& host) {
-  std::array<char, HOST_NAME_MAX + 1> own{};
-  gethostname(own.data(), own.size() - 1);
-  return host.user.empty() && host.port == 0 &&
-         (host.name == "localhost" || host.name == own.data());
+Access access_to(const Host& host) {
+  const bool is_this_host =
+      host.user.empty() && host.port == 0 && (host.name == "localhost" || host.name == host_name());
+  return is_this_host ? Access::direct : Access::remote_shell;
 }
 
 std::vector<Host> offered_hosts(const HostFlags& flags, std::vector<Host> allocated, int ranks) {
@@ -91,10 +90,17 @@ std::vector<Host> choose_hosts(const HostFlags& flags, int ranks) {
       host.access = Access::srun;
       host.allocated_gpus = allocation->allocated_gpus;
     } else {
-      host.access = is_this_host(host) ? Access::direct : Access::remote_shell;
+      host.access = access_to(host);
     }
   }
   return hosts;
+}
+
+Host as_seen_from_here(Host host, const std::string& launchers_host) {
+  if (host.access == Access::srun) return host;
+  if (host.name == "localhost" && host.access == Access::direct) host.name = launchers_host;
+  host.access = access_to(host);
+  return host;
 }
 
 LaunchOptions make_launch_options(const HostFlags& flags) {
