@@ -198,9 +198,10 @@ std::optional<int> launch(const JobPlan& plan, const std::filesystem::path& stat
 }
 
 /// Nothing if the election has failed, or the agent has exited. Other signals go to the agent.
-std::optional<Replica> await_election(Hub& hub, const std::vector<int>& signals, pid_t agent) {
+std::optional<Replica> await_election(Hub& hub, const std::vector<int>& signals, pid_t agent,
+                                      ReplicaVersion& seen) {
   const Promise<std::optional<Replica>> outcome;
-  hub.system.spawn<Candidate>(candidate_name, outcome);
+  hub.system.spawn<Candidate>(candidate_name, outcome, std::ref(seen));
   outcome.future().on_ready([&loop = hub.loop] { loop.stop(); });
   const SignalWatch watch(hub.loop, signals, [&](int number) {
     if (!is_running(agent)) return outcome.fulfil(std::nullopt);
@@ -247,9 +248,10 @@ void stand_by(const AgentConfig& agent_config, const Descriptor& listener, pid_t
   const std::vector signals{SIGINT, SIGTERM, SIGUSR1, SIGCHLD};
   Star star = agent_config.credentials.star;
   star.hub = {.port = port_of(listener.number())};
+  ReplicaVersion seen;
   while (is_running(agent)) {
     Hub hub(star, {fcntl(listener.number(), F_DUPFD_CLOEXEC, 0), "listen for the job's agents"});
-    if (std::optional<Replica> mandate = await_election(hub, signals, agent)) {
+    if (std::optional<Replica> mandate = await_election(hub, signals, agent, seen)) {
       take_over(hub, std::move(*mandate), RankMap::agent_at(agent_config.credentials.node),
                 signals);
     }

@@ -172,6 +172,8 @@ void bind_engine(py::module_& module) {
           },
           Released())
       .def("deal", &EngineAccess::deal, Released())
+      .def("note_draws", &EngineAccess::note_draws)
+      .def("is_repeating", &Engine::is_repeating)
       .def("draw_by_microbatch",
            [](Engine& engine, std::uint64_t seed, const std::function<void()>& forward) {
              EngineAccess::hooks(engine).draw_by_microbatch(seed, forward);

@@ -13,6 +13,7 @@ from _stretto import _native
 from _stretto.torch_internals import mark_stepped
 
 from ._errors import UsageError, whole_number
+from ._generators import generator_states
 from ._layout import Layout
 from ._microbatches import Deal, LossFunction, Microbatches
 from ._optimizer import ShardedOptimizer
@@ -62,6 +63,8 @@ class Engine:
         layout.shards.engine = self
         self._blocks = blocks
         self._last_step: StepResult | None = None
+        # Whether passes draw from Python's or NumPy's generator. The first run finds out.
+        self._draws: bool | None = None if native.is_reproducible() else False
 
     @property
     def world(self) -> World:
@@ -114,11 +117,25 @@ class Engine:
             is_last = index + shards.mesh.data.size >= deal.count
             with nullcontext() if is_last else self.no_sync():
                 self._native.backward(*deal.compute(index))
+            if self._native.is_reproducible():
+                self._layout.proxies.sync_buffers()
 
+        before = generator_states() if self._draws is None and deal.count else {}
         with shards.running():
             if self._blocks is not None:
-                return self._native.run(deal.count, *self._blocks.schedule(deal))
-            return self._native.deal(deal.count, run_pass)
+                self._native.run(deal.count, *self._blocks.schedule(deal))
+            else:
+                self._native.deal(deal.count, run_pass)
+        if before:
+            self._draws = any(before[x] not in (None, y) for x, y in generator_states().items())
+        if self._draws:
+            self._native.note_draws()
+
+    @property
+    def is_repeating(self) -> bool:
+        """Whether `run` is repeating a microbatch as a check. A loss function that keeps totals
+        of its own then skips them."""
+        return self._native.is_repeating()
 
     def evaluate(self, microbatches: Microbatches, loss: LossFunction | None = None) -> float:
         """The mean loss of what `run` takes, in evaluation mode and without gradients."""

@@ -164,6 +164,13 @@ struct Stopped {
   using Reply = void;
 };
 
+/// The ranks of an elastic job have two copies of their state on their own hosts. Until the reply,
+/// a failure may take the job back to the hosts before a resize, so they must not write over the
+/// snapshots that were taken there.
+struct Settle {
+  using Reply = void;
+};
+
 /// Rank 0's checkpointer will save for a resize when it is asked to. The reply says whether it must
 /// save to disk, because a snapshot would not outlast the change of hosts.
 struct AwaitResize {
@@ -273,8 +280,8 @@ struct Evict {};
 
 using ToCoordinator =
     Messages<Beat, Interrupt, RegisterAgent, NotStarted, Exited, Frozen, AskSuccessor, Idle, Join,
-             JobBarrier, Fail, Committed, AwaitStopSignal, Stopped, AwaitResize, ReadyToResize,
-             Stepped, OfferHosts, AgentExited, AgentStderr>;
+             JobBarrier, Fail, Committed, AwaitStopSignal, Stopped, Settle, AwaitResize,
+             ReadyToResize, Stepped, OfferHosts, AgentExited, AgentStderr>;
 using ToAddressBook = Messages<Publish, Lookup>;
 using ToAgent = Messages<Start, Stop, Kill, Standby, Evict>;
 using ToRank = Messages<Abort, Succession, Retired, Beat, Evict>;

@@ -10,6 +10,7 @@ stretto_library(strategies TORCH
   SOURCES
     activation_checkpointing/random.cpp activation_checkpointing/recompute.cpp
     autograd/autograd_hooks.cpp autograd/sync_batch_norm.cpp
+    dealing/audit.cpp
     dealing/dealer.cpp
     engine/engine.cpp engine/state.cpp engine/watched_tensors.cpp
     mesh/data_groups.cpp

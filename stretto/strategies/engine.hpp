@@ -104,6 +104,8 @@ class Engine {
   /// Microbatch k goes to data rank k modulo their number, or with reproducible sums to any,
   /// perhaps twice. Only the first and last stage load it.
   void run(const Microbatches& microbatches, const LossFunction& loss);
+  /// Whether run() is repeating a microbatch as a check. A loss that keeps totals then skips them.
+  bool is_repeating() const;
   /// The mean loss of a blueprint's model, in evaluation mode and without gradients.
   double evaluate(const Microbatches& microbatches, const LossFunction& loss);
   /// Passes inputs through a blueprint's blocks. A pipeline takes the first stage's inputs, gives

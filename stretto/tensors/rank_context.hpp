@@ -81,6 +81,9 @@ class RankContext {
     return attachments_[members];
   }
 
+  /// How many collectives of several ranks the program has called, apart from engines and actors.
+  std::atomic<std::uint64_t> programs_calls = 0;
+
   /// Set by the rank's Checkpointer. All of an engine's `members` call it alike.
   std::function<void(const std::vector<Rank>& members, CheckNews news)> hear_of_checks;
 

@@ -209,6 +209,7 @@ class Trial final : public Console {
     } else if (kind == 6) {
       note("cut the control link of " + who);
       rank.cut_control_link();
+      if (is_one_at_a_time_) later(link_timeout, [] {});
     } else {
       note("cut a data link of " + who);
       rank.cut_data_link(dice_.roll(0, rank.identity().size - 1));
@@ -332,7 +333,11 @@ class Trial final : public Console {
     if (job_.is_detached && has_processes()) return offend("the job does not end");
     if (!ending_) {
       result_.status = 1;
-      if (!job_.is_detached || is_one_at_a_time_) offend("the job has no end");
+      // The coordinator may have been lost as it told the agents how the job has ended.
+      const bool is_told = std::ranges::any_of(cluster_.agents, [](const PlayedAgent& each) {
+        return each.allegiance.final_status == 0 || each.allegiance.final_status == 128 + SIGTERM;
+      });
+      if (!job_.is_detached || (is_one_at_a_time_ && !is_told)) offend("the job has no end");
       return;
     }
     int sound_slots = 0;

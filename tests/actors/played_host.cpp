@@ -34,7 +34,7 @@ void PlayedHub::open() {
 void PlayedHub::stand_by() {
   has_agent_ = true;
   const Promise<std::optional<Replica>> outcome;
-  system_->spawn<Candidate>(candidate_name, outcome);
+  system_->spawn<Candidate>(candidate_name, outcome, std::ref(seen_));
   outcome.future().then([this](const std::optional<Replica>& mandate) {
     process.loop.post([this, mandate] { mandate ? coordinate(*mandate) : (open(), stand_by()); });
   });

@@ -62,6 +62,7 @@ class PlayedHub {
   void exit();
 
   PlayedCluster& cluster_;
+  control::ReplicaVersion seen_;
   bool has_agent_ = false;
   bool is_coordinating_ = false;
   /// How often it has been opened.

@@ -85,7 +85,10 @@ Future<int> PlayedRank::train(JoinReply job) {
   if (job.most_ranks > 0 && tally.step() > 0) co_await save(tally, *snapshots);
   const bool hears_of_resize = job.most_ranks > 0 && identity_.rank == 0;
   std::optional<Future<bool>> resize;
-  if (hears_of_resize) resize = membership.await_resize(/*has_declined=*/false);
+  if (hears_of_resize) {
+    co_await membership.settle();
+    resize = membership.await_resize(/*has_declined=*/false);
+  }
   while (tally.step() < script_.steps) {
     co_await scope_.sleep(script_.step_time);
     bool is_asked = resize && resize->ready() && !resize->error();

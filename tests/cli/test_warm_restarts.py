@@ -14,9 +14,11 @@ with open(f"{os.environ['FOLDER']}/runs", "a") as runs:
 """
 
 LIBRARY = f"""
-import importlib, os
+import contextlib, importlib, os
 for number in range(400):
     importlib.import_module(f"heavy.part{{number}}")
+with contextlib.suppress(ImportError):
+    import heavy.extra
 os.environ.copy()
 SEEN = {{name: os.environ.get(name) for name in os.environ["READS"].split()}}
 os.environ["OF_HEAVY"] = "set"
@@ -31,6 +33,8 @@ import json, sys, time
 was_warm, before = "heavy" in sys.modules, os.environ.get("EARLY")
 if os.environ["READS"].startswith("EARLY"):
     os.environ["EARLY"] = rank
+if os.environ["READS"] == "BLOCKED":
+    sys.modules["heavy.extra"] = None
 import heavy, own
 os.environ["LATE"] = "1"
 if restarts < int(sys.argv[1]):
@@ -57,6 +61,7 @@ def run(stretto, tmp_path):
         (packages / folder).mkdir(parents=True)
     for number in range(400):
         (packages / f"heavy/part{number}.py").touch()
+    (packages / "heavy/extra.py").touch()
     (packages / "heavy/__init__.py").write_text(LIBRARY)
     (packages / "sitecustomize.py").write_text("OWN = True")
     (tmp_path / "own.py").write_text(NOTE)
@@ -98,3 +103,8 @@ def test_a_spare_serves_another_layout_unless_its_imports_may_depend_on_that(
 def test_an_import_that_looks_for_the_rendezvous_does_not_run_early(run):
     was_warm, _, runs = run("MASTER_ADDR", patience=4)
     assert (was_warm, runs.count("heavy")) == (False, 2)
+
+
+def test_a_program_that_blocks_a_module_starts_afresh(run):
+    was_warm, _, runs = run("BLOCKED")
+    assert (was_warm, runs.count("heavy")) == (False, 3)

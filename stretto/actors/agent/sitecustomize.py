@@ -39,6 +39,8 @@ MOST_SECONDS_TO_END_AN_IMPORT = 60
 OF_A_PROCESS = {"TORCHELASTIC_RESTART_COUNT", "STRETTO_TICKET", "STRETTO_SHELVES"}
 OF_A_RENDEZVOUS = {"MASTER_ADDR", "MASTER_PORT"}
 OF_A_LAYOUT = {"RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_RANK", "GROUP_WORLD_SIZE"}
+# Gloo and NCCL read these when they make a process group, which a spare never does.
+OF_A_LAYOUT |= {"GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"}
 
 
 def changes(old: Variables, new: Variables) -> Changes:
@@ -137,18 +139,18 @@ class Libraries:
         if package in sys.stdlib_module_names:
             return folder.startswith(os.path.dirname(os.__file__))
         infos = [f"{folder}/{each}" for each in os.listdir(folder) if each.endswith(".dist-info")]
-        return bool(infos) and not any(self._is_built_here(each, package) for each in infos)
+        return bool(infos) and not any(self._is_own(each, package) for each in infos)
 
     @staticmethod
-    def _is_built_here(info: str, package: str) -> bool:
-        """As by `pip install .`, which makes it the user's own."""
+    def _is_own(info: str, package: str) -> bool:
+        """From a folder, a file or a repository, and not an index, so it may be the user's own."""
 
         def text(name: str) -> bytes:
             with contextlib.suppress(OSError), open(f"{info}/{name}", "rb") as file:
                 return b"\n" + file.read()
             return b""
 
-        if b'"dir_info"' not in text("direct_url.json") or b"conda" in text("INSTALLER"):
+        if not text("direct_url.json") or b"conda" in text("INSTALLER"):
             return False
         return any(f"\n{package}{end}".encode() in text("RECORD") for end in "/.")
 
@@ -164,6 +166,8 @@ class Spare:
         self._effects: Changes = {}
         self._read: set[str] = set()
         self._follows_programs_variables = False
+        # The modules that the living rank has looked for, and those that this file needs.
+        self._recorded = {*journal.asked, "importlib", "importlib.machinery", "warnings"}
         self._replaying = _thread.allocate_lock()
 
     def wait(self, to_replay: str) -> None:
@@ -201,7 +205,8 @@ class Spare:
         # The program may have derived its own variables from its rank.
         if not self._follows_programs_variables:
             harmless |= OF_A_LAYOUT
-        if news.keys() - (harmless - self._read):
+        # The program may have put its own module, or None, in the place of one.
+        if news.keys() - (harmless - self._read) or self._journal.asked - self._recorded:
             os.execve(sys.executable, sys.orig_argv, launched_with)
         set_variables(changed(self._first, {**news, **self._effects}))
         self._journal.variables = changed(self._journal.variables, news)
@@ -217,10 +222,12 @@ class Spare:
                 except EOFError:
                     journal.seek(start)
                     entry = None
-                if self._has_input(0 if entry else 0.2):
-                    return
                 if entry:
-                    yield entry
+                    self._recorded.add(entry[0])
+                if not self._has_input(0 if entry else 0.2):
+                    yield from [entry] if entry else []
+                elif not entry:
+                    return
 
     def _replay(self, file: str) -> None:
         libraries, recorded, path = Libraries(), self._first, self._path
@@ -243,6 +250,9 @@ class Spare:
         self._effects.update(changes(variables, current_variables()))
         # The living rank needs the GPU's memory.
         if getattr(sys.modules.get("torch.cuda"), "_initialized", False):
+            raise InterruptedError
+        # The program's own logging.basicConfig() would then do nothing.
+        if getattr(getattr(sys.modules.get("logging"), "root", None), "handlers", None):
             raise InterruptedError
 
     def _end_a_stuck_import(self) -> None:

@@ -69,7 +69,8 @@ Command WarmStarts::with_hook(Command command, const Descriptor& own, const Desc
   auto& variables = command.variables;
   const auto given = variables.find("PYTHONPATH");
   const char* path = given != variables.end() ? given->second.c_str() : std::getenv("PYTHONPATH");
-  variables["PYTHONPATH"] = path_of(hook_) + (path ? std::string(":") + path : "");
+  // An empty entry would be the working folder.
+  variables["PYTHONPATH"] = path_of(hook_) + (path && *path ? std::string(":") + path : "");
   variables["STRETTO_JOURNALS"] = path_of(own) + (to_replay ? "," + path_of(*to_replay) : "");
   return command;
 }

@@ -181,7 +181,10 @@ void ManagedCoordinator::on_silence(Rank node, const std::string& what) {
   if (const auto rank = rank_map().rank_at(node)) {
     const int number = rank_map().agents()[rank_map().host_of(*rank)];
     if (state_.liveness.is_nearly_overdue(RankMap::node_of_agent(number))) {
-      return lose_agent(number, what);
+      if (!job_.is_detached) return lose_agent(number, what);
+      // Its lease may still run, so the next ranks wait until it is overdue itself.
+      root_cause().blame(state_.agents.report(number, what));
+      return;
     }
     if (fails_alone(*rank)) return supervise(end_alone(*rank, what, {}));
   }

@@ -32,6 +32,7 @@ class ManagedCoordinator final : public Coordinator {
   Future<> handle(control::JobBarrier barrier) override;
   Future<> handle(control::Fail failure) override;
   std::optional<control::RankAssignment> handle(control::AskSuccessor question);
+  Future<> handle(control::Settle request);
   Future<bool> handle(control::AwaitResize request);
   Future<> handle(control::ReadyToResize ready);
   void handle(const control::OfferHosts& offer);

@@ -92,20 +92,25 @@ void ManagedCoordinator::consider_resize() {
   resize_waits_->asked.fulfil(!outlasts(rank_map().agents(), next->agents));
 }
 
-Future<bool> ManagedCoordinator::handle(AwaitResize request) {
+Future<> ManagedCoordinator::handle(Settle /*request*/) {
   sending_rank();
-  // A checkpointer may also have ended before it heard of the resize.
-  const std::optional<HostAssignment> asked = std::exchange(generation().resize, std::nullopt);
-  if (request.has_declined && asked) state_.decline(*asked, uptime());
-  // Its state is safe on the new hosts, so the hosts before a resize are needed no more.
   state_.can_resize = true;
   if (const auto before = std::exchange(state_.fallback, std::nullopt)) {
     for (const int number : before->hosts.agents) {
       if (state_.agents.is_registered(number) && !state_.busy_agents.contains(number))
         tell(number, Standby{});
     }
-    once_committed([] {});
   }
+  const Promise<> settled;
+  once_committed([settled] { settled.fulfil(); });
+  return settled.future();
+}
+
+Future<bool> ManagedCoordinator::handle(AwaitResize request) {
+  sending_rank();
+  // A checkpointer may also have ended before it heard of the resize.
+  const std::optional<HostAssignment> asked = std::exchange(generation().resize, std::nullopt);
+  if (request.has_declined && asked) state_.decline(*asked, uptime());
   const Future<bool> reply = resize_waits_.emplace().asked.future();
   follow_hosts();
   return reply;

@@ -23,7 +23,8 @@ Future<bool> LinkWitness::handle(Testify question) try {
   co_return false;
 }
 
-// The driver may block for as long as the GPU does, so the probe runs on another thread.
+// The probe runs on another thread, since the driver may block. A healthy one does while it pins
+// much memory, so that time is left to the stall timeout.
 Future<> GpuWatcher::watch() {
   const auto detector = find<OutageDetector>(control::coordinator_node, outage_detector_name);
   const Duration interval = beat_interval(heartbeat_timeout_);
@@ -31,8 +32,9 @@ Future<> GpuWatcher::watch() {
   for (Duration silence{};;) {
     co_await sleep(interval);
     if (answer.error()) co_return fail_(answer.error());
-    silence = answer.ready() && answer.get() ? Duration{} : silence + interval;
-    if (answer.ready()) answer = offload(probe_);
+    if (!answer.ready()) continue;
+    silence = answer.get() ? Duration{} : silence + interval;
+    answer = offload(probe_);
     if (silence + interval >= silence_to_report(heartbeat_timeout_))
       detector.send(Silence{.length = silence + interval});
   }

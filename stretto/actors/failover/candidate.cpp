@@ -19,12 +19,14 @@ bool Candidate::is_majority(const Electorate& agents) const {
   return !newest_.electorates.empty() && std::ranges::all_of(newest_.electorates, has_most_of);
 }
 
-void Candidate::handle(Hail /*hail*/) {
+ReplicaVersion Candidate::handle(Hail /*hail*/) {
   if (!deadline_) deadline_ = after(election_timeout, [this] { outcome_.fulfil(std::nullopt); });
+  return seen_;
 }
 
 Future<std::int64_t> Candidate::handle(Enlist enlist) {
   const int agent = RankMap::agent_at(sender());
+  seen_ = std::max(seen_, enlist.replica.version);
   if (!epoch_.future().ready()) {
     if (enlist.replica.version > newest_.version) newest_ = std::move(enlist.replica);
     promised_ = std::max(promised_, enlist.promised);

@@ -15,11 +15,12 @@ class Candidate : public Actor {
   using Accepts = Messages<control::Hail, control::Enlist, control::Vote>;
 
   /// `outcome` gets the replica to go on from, in its new epoch. If it gets nothing, the hub must
-  /// be closed and opened anew, since it admits each agent only once.
-  explicit Candidate(Promise<std::optional<control::Replica>> outcome)
-      : outcome_(std::move(outcome)) {}
+  /// be closed and opened anew, since it admits each agent only once. `seen` lasts from one
+  /// election to the next.
+  Candidate(Promise<std::optional<control::Replica>> outcome, control::ReplicaVersion& seen)
+      : outcome_(std::move(outcome)), seen_(seen) {}
 
-  void handle(control::Hail hail);
+  control::ReplicaVersion handle(control::Hail hail);
   Future<std::int64_t> handle(control::Enlist enlist);
   void handle(control::Vote vote);
 
@@ -29,6 +30,7 @@ class Candidate : public Actor {
   bool is_majority(const control::Electorate& agents) const;
 
   Promise<std::optional<control::Replica>> outcome_;
+  control::ReplicaVersion& seen_;
   std::optional<Timer> deadline_;
   /// These three change only until an epoch is proposed.
   control::Replica newest_;

@@ -23,7 +23,8 @@ std::optional<Endpoint> Allegiance::next_standby(Parting parting, TimePoint now)
       now - renewed_at > patience) {
     return std::nullopt;
   }
-  return replica->voters[tried++ % replica->voters.size()].standby;
+  if (tried >= replica->voters.size()) begin_round();
+  return replica->voters[tried++].standby;
 }
 
 Future<> Follower::follow() {
@@ -45,18 +46,21 @@ Future<bool> Follower::vote() {
   const TimePoint free = allegiance_.renewed_at + allegiance_.heartbeat_timeout + promise_margin;
   co_await sleep(std::max(free - now(), between_attempts));
   const auto candidate = find<Messages<Hail, Enlist, Vote>>(coordinator_node, candidate_name);
-  co_await candidate.request(Hail{}, hail_timeout);
-  // If this one fails, all start from the first again, and so come together.
-  const std::size_t tried = std::exchange(allegiance_.tried, 0);
+  const ReplicaVersion seen = co_await candidate.request(Hail{}, hail_timeout);
+  // Agents come together at the first standby that answers. But those with a newer replica may have
+  // another first, so the rest of a round goes to looking for them.
+  if (allegiance_.has_enlisted && seen <= allegiance_.replica.value().version) co_return false;
+  const bool had_enlisted = std::exchange(allegiance_.has_enlisted, true);
   Enlist enlist{allegiance_.replica.value(), allegiance_.promised, allegiance_.standby_port};
   enlist.replica.uptime += now() - allegiance_.replicated_at;
   const std::int64_t epoch =
       co_await candidate.request(std::move(enlist), election_timeout + hail_timeout);
   if (epoch <= allegiance_.promised) {
-    allegiance_.tried = tried;
+    allegiance_.has_enlisted = had_enlisted;
     co_return false;
   }
   allegiance_.promised = epoch;
+  allegiance_.begin_round();
   candidate.send(Vote{});
   co_return true;
 }

@@ -13,6 +13,10 @@ namespace stretto::detail::inline actors {
 struct Allegiance {
   /// The standby to try in the next term, or nothing if the agent is to exit.
   std::optional<Endpoint> next_standby(Parting parting, TimePoint now);
+  void begin_round() {
+    tried = 0;
+    has_enlisted = false;
+  }
 
   Duration heartbeat_timeout{};
   std::uint16_t standby_port = 0;
@@ -23,8 +27,10 @@ struct Allegiance {
   TimePoint replicated_at;
   TimePoint renewed_at;
   std::int64_t promised = 0;
-  /// How many standbys it has tried since one last answered.
+  /// How many of the replica's standbys it has tried in this round.
   std::size_t tried = 0;
+  /// Whether it has waited in vain at one of them.
+  bool has_enlisted = false;
   std::optional<int> final_status;
 };
 
@@ -38,7 +44,7 @@ class Follower : public Actor {
  private:
   void on_start() override { supervise(follow()); }
   Future<> follow();
-  /// False if the agent has promised a later epoch than the standby's.
+  /// False if the agent passes over this standby.
   Future<bool> vote();
   Future<> renew();
   void expire_after(Duration delay);

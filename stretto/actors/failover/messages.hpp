@@ -92,8 +92,9 @@ struct Renew {
 
 // To a standby's candidate.
 
+/// Answered with the newest version that an agent has ever brought to this standby.
 struct Hail {
-  using Reply = void;
+  using Reply = ReplicaVersion;
 };
 
 /// Answered with the new epoch, once a majority has come. An agent that the job has not is refused.

@@ -54,7 +54,10 @@ T Replicator::of_half(T most, Value value) const {
   return least;
 }
 
+// A coordinator that has been held up finds promises in its mailbox, though the leases that it gave
+// may have run out. It would count those agents as lost, with their snapshots. A successor has all.
 bool Replicator::holds_lease() {
+  if (is_overdue()) return false;
   bound_until_ = of_half(now() + lease_, [](const Tenant& each) { return each.bound_until; });
   return !is_deposed_ && now() < bound_until_;
 }
@@ -62,7 +65,7 @@ bool Replicator::holds_lease() {
 void Replicator::watch_lease() {
   if (final_status_) return;
   if (holds_lease()) {
-    expiry_ = after(bound_until_ - now(), [this] { watch_lease(); });
+    expiry_ = after(std::min(bound_until_, renew_by_) - now(), [this] { watch_lease(); });
     return;
   }
   is_deposed_ = true;
@@ -89,7 +92,7 @@ Future<Lease> Replicator::handle(Renew renew) {
 }
 
 void Replicator::answer(Tenant& tenant) {
-  if (!tenant.reply || is_deposed_) return;
+  if (!tenant.reply || is_deposed_ || is_overdue()) return;
   Lease lease{.valid_for = std::max(bound_until_, tenant.asked_at) - tenant.asked_at,
               .final_status = final_status_};
   if (tenant.held != replica_.version) lease.replica = replica_;
@@ -98,7 +101,7 @@ void Replicator::answer(Tenant& tenant) {
 }
 
 void Replicator::answer_all() {
-  holds_lease();
+  if (holds_lease()) renew_by_ = bound_until_ - (interval_ / 4);
   for (auto& [agent, tenant] : tenants_) answer(tenant);
 }
 

@@ -71,6 +71,7 @@ class Replicator : public Actor {
   T of_half(T most, Value value) const;
   /// Works out until when half are bound. Returns whether that is still to come.
   bool holds_lease();
+  bool is_overdue() const { return !final_status_ && now() >= renew_by_; }
   void watch_lease();
   bool is_deserted() const;
 
@@ -85,6 +86,8 @@ class Replicator : public Actor {
   std::int64_t electorates_since_ = 1;
   TimePoint published_at_;
   TimePoint bound_until_;
+  /// The last moment at which new leases would reach the agents in time.
+  TimePoint renew_by_ = TimePoint::max();
   bool is_deposed_ = false;
   std::optional<int> final_status_;
   Promise<> deserted_;

@@ -174,6 +174,10 @@ Future<> Membership::retire_coordinator() {
 
 void Membership::committed(std::int64_t step) { coordinator_.send(Committed{step}); }
 
+Future<> Membership::settle() {
+  return unless_failed(aborted(), coordinator_.request(Settle{}, while_job_lasts));
+}
+
 Future<bool> Membership::await_resize(bool has_declined) {
   return coordinator_.request(AwaitResize{has_declined}, while_job_lasts);
 }

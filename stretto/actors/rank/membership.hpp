@@ -47,6 +47,8 @@ class Membership final : public Directory {
 
   void committed(std::int64_t step);
   void stepped(const control::Stepped& progress) { coordinator_.send(progress); }
+  /// Fails as aborted() does.
+  Future<> settle();
   Future<bool> await_resize(bool has_declined);
   /// It never succeeds, and fails as aborted() does.
   Future<> ready_to_resize(std::int64_t step);

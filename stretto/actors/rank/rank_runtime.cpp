@@ -444,6 +444,10 @@ void RankRuntime::stepped(std::int64_t step, bool is_restored, Duration saving) 
     parts_->control.value().membership.stepped({step, is_restored, saving});
 }
 
+void RankRuntime::settle() {
+  if (most_ranks() > 0) parts_->control.value().membership.settle().get();
+}
+
 std::optional<Future<bool>> RankRuntime::await_resize(bool has_declined) {
   if (most_ranks() == 0) return std::nullopt;
   return parts_->control.value().membership.await_resize(has_declined);

@@ -107,6 +107,9 @@ class RankRuntime {
   /// For the job's goodput, if it keeps any. `saving` is the time since the last call that saves
   /// took.
   void stepped(std::int64_t step, bool is_restored, Duration saving);
+  /// Says that the state is safe on these hosts, and waits until the job can no longer go back to
+  /// those before a resize. Rank 0 calls it before its first step.
+  void settle();
   /// Ready once the ranks of an elastic job are to save for a resize: to disk if it gives true.
   /// Nothing in any other job. Rank 0 calls it, and again if they could not.
   std::optional<Future<bool>> await_resize(bool has_declined);

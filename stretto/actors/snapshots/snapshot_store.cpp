@@ -86,10 +86,11 @@ class SnapshotStore final : public Snapshots {
     region.seal({series_, ++serial_, step, std::ssize(group_.members)});
     co_await collectives_.barrier(group_, {});
     region.confirm();
-    // Free the regions of ranks that the host no longer has.
+    // Free the regions of ranks that the host no longer has. The snapshot before this one stays
+    // whole, for a job that goes back to its hosts before a resize.
     const int unused = position_.local_size * regions_per_rank;
     for (int index = unused; position_.local_rank == 0 && index < regions_->count(); ++index) {
-      regions_->resize(index, 0);
+      if (!holds(open(index), kept_)) regions_->resize(index, 0);
     }
     co_await collectives_.barrier(group_, {});
     kept_ = serial_;

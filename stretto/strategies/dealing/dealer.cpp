@@ -22,8 +22,8 @@ constexpr std::size_t timed_passes = 9;
 constexpr int most_held = 4;
 constexpr std::int64_t calls_between_looks_at_memory = 64;
 
-/// The places in a rank's row at the start of a call.
-enum Column : std::uint8_t { is_ready, is_check_due, pass_seconds, held_gradients };
+/// The places in a rank's row at the start of a call. Its obstacle counts from 1.
+enum Column : std::uint8_t { obstacle, is_check_due, pass_seconds, held_gradients };
 
 }  // namespace
 
@@ -37,12 +37,16 @@ void Dealer::deal(std::int64_t count, std::int64_t dealt, const Pass& pass) {
   const int ranks = context_.data_groups.size();
   Batch batch{.count = count, .dealt = dealt, .pass = pass};
   batch.last.assign(ranks, -1);
-  const std::int64_t versions = adapts() ? buffer_versions() : 0;
-  if (adapts()) plan(batch);
+  if (!adapts()) return deal_evenly(batch);
+  const std::int64_t versions = buffer_versions();
+  plan(batch);
+  std::optional<Audit> audit;
+  if (!is_audited_ && count > 0) audit.emplace(model_);
   batch.rounds.empty() ? deal_evenly(batch) : deal_in_rounds(batch);
-  if (!adapts()) return;
+  if (audit) hinder(audit->finding());
+  is_audited_ |= audit.has_value();
   if (batch.is_checked) check(batch);
-  is_stateful_ |= buffer_versions() != versions;
+  if (buffer_versions() != versions) hinder(Obstacle::changes_buffer);
   hooks_.start_microbatch(dealt + count + context_.data_groups.index);
 }
 
@@ -81,23 +85,28 @@ std::vector<std::vector<std::uint64_t>> Dealer::gather_digests(
   return all;
 }
 
-// The first call finds out whether the model changes its buffers.
 void Dealer::plan(Batch& batch) {
   const int ranks = context_.data_groups.size();
   std::vector<double> sorted(seconds_.begin(), seconds_.end());
   std::ranges::sort(sorted);
   const bool is_timed = sorted.size() == timed_passes;
-  if (calls_ % calls_between_looks_at_memory == 1) room_ = room();
+  if (calls_++ % calls_between_looks_at_memory == 1) room_ = room();
   unchecked_ += batch.count;
   const bool is_due = checks_ && unchecked_ >= std::int64_t{context_.options.repeat_every} *
                                                    std::min<std::int64_t>(batch.count, ranks);
-  const auto rows = gather({calls_++ > 0 && !is_stateful_ ? 1. : 0., is_due ? 1. : 0.,
+  const Obstacle own = is_audited_ ? obstacle_ : Obstacle::unaudited;
+  const auto rows = gather({static_cast<double>(own) + 1, is_due ? 1. : 0.,
                             is_timed ? sorted[timed_passes / 2] : 0, static_cast<double>(room_)});
   const auto least = [&](Column column) {
     return std::ranges::min(rows, {}, [&](const auto& row) { return row[column]; })[column];
   };
-  if (checks_ && (calls_ == 1 || least(is_ready) > 0)) tell_checkpointer(CheckNews::unchecked);
-  if (least(is_ready) == 0 || batch.count == 0) return;
+  const double greatest =
+      std::ranges::max(rows, {}, [](auto& row) { return row[obstacle]; })[obstacle];
+  const auto found = static_cast<Obstacle>(greatest - 1);
+  if (checks_ && found > Obstacle::unaudited)
+    give_up_checks(fmt::format("a pass {}", describe(found)));
+  if (checks_ && least(obstacle) > 0) tell_checkpointer(CheckNews::unchecked);
+  if (least(obstacle) == 0 || found != Obstacle::none || batch.count == 0) return;
   batch.is_checked = least(is_check_due) > 0;
   if (least(pass_seconds) <= 0) return;
   std::vector<double> seconds;
@@ -169,7 +178,11 @@ void Dealer::compute_own(Batch& batch, std::int64_t index) {
 
 std::uint64_t Dealer::repeat(const Batch& batch, std::int64_t index) {
   model_.work_alone(Solo::drops);
-  const auto stop = c10::make_scope_exit([this] { model_.work_alone(std::nullopt); });
+  is_repeating_ = true;
+  const auto stop = c10::make_scope_exit([this] {
+    is_repeating_ = false;
+    model_.work_alone(std::nullopt);
+  });
   return compute(batch, index, /*is_compared=*/true);
 }
 
@@ -262,7 +275,7 @@ void Dealer::arbitrate(const Batch& batch, std::int64_t index,
     throw UsageError(fmt::format(
         "ranks get different gradients from {}, each the same every time: give all of them the "
         "same microbatches. If they have those, one computes wrongly, and more ranks would tell "
-        "which",
+        "which. Checkpoints since the last check are renamed to .suspect",
         subject));
   }
   const WrongResultError error(
@@ -272,14 +285,12 @@ void Dealer::arbitrate(const Batch& batch, std::int64_t index,
   throw WrongResultError(error);
 }
 
-void Dealer::give_up_checks(const std::string& why) {
+void Dealer::give_up_checks(std::string_view why) {
   checks_ = false;
   if (context_.data_groups.index != 0) return;
-  write_all(
-      STDERR_FILENO,
-      fmt::format(
-          "stretto: this run is not reproducible, since {}; no more microbatches are repeated\n",
-          why));
+  write_all(STDERR_FILENO, fmt::format("stretto: the result may depend on who computes what, since "
+                                       "{}; no microbatch is repeated\n",
+                                       why));
 }
 
 void Dealer::tell_checkpointer(CheckNews news) const {

@@ -5,11 +5,13 @@
 // slow ones (rounds.hpp). And now and then each rank repeats another's microbatch, and they compare
 // the gradients' digests (verdict.hpp).
 //
-// Both need passes that a rank makes alone, at its own pace: see ShardedModel::work_alone. All that
-// ranks decide together follows from one all-reduce at the start of a call. A rank that only
-// follows its peers adds zeros to that, and they then do neither.
+// Both need passes that a rank makes alone, at its own pace: see ShardedModel::work_alone. The
+// first call does neither, and finds out whether passes allow that (audit.hpp). All that ranks
+// decide together follows from one all-reduce at the start of a call. A rank that only follows its
+// peers adds zeros to that, and they then do neither.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <deque>
 #include <functional>
@@ -17,6 +19,7 @@
 #include <vector>
 
 #include "stretto/strategies/autograd/autograd_hooks.hpp"
+#include "stretto/strategies/dealing/audit.hpp"
 #include "stretto/strategies/dealing/rounds.hpp"
 
 namespace stretto::detail::inline strategies {
@@ -33,6 +36,10 @@ class Dealer {
   bool adapts() const;
   /// `dealt` is the number of microbatches that this step has had before.
   void deal(std::int64_t count, std::int64_t dealt, const Pass& pass);
+  /// For what an Audit cannot see.
+  void hinder(Obstacle obstacle) { obstacle_ = std::max(obstacle_, obstacle); }
+  /// Whether the pass that is running adds nothing to the gradient.
+  bool is_repeating() const { return is_repeating_; }
 
  private:
   struct Batch {
@@ -65,7 +72,7 @@ class Dealer {
   void check(const Batch& batch);
   /// `earlier` is what this rank has got from that microbatch already.
   void arbitrate(const Batch& batch, std::int64_t index, std::optional<std::uint64_t> earlier);
-  void give_up_checks(const std::string& why);
+  void give_up_checks(std::string_view why);
   void tell_checkpointer(CheckNews news) const;
 
   ShardedModel& model_;
@@ -75,12 +82,13 @@ class Dealer {
   std::deque<double> seconds_;
   std::int64_t calls_ = 0;
   int room_ = 0;
-  /// The microbatches of all ranks since the last check.
-  std::int64_t unchecked_ = 0;
+  /// The microbatches of all ranks since the last check. A new rank is checked at once.
+  std::int64_t unchecked_ = INT64_MAX / 2;
   std::uint64_t flips_ = 0;
   bool checks_ = context_.options.repeat_every > 0;
-  /// A forward has changed a buffer, so the results follow who computes what after all.
-  bool is_stateful_ = false;
+  bool is_repeating_ = false;
+  bool is_audited_ = false;
+  Obstacle obstacle_ = Obstacle::none;
 };
 
 }  // namespace stretto::detail::inline strategies

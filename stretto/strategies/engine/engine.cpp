@@ -139,6 +139,10 @@ void detail::EngineAccess::deal(Engine& engine, std::int64_t count,
   parts.dealt += count;
 }
 
+void detail::EngineAccess::note_draws(Engine& engine) {
+  engine.parts_->dealer.value().hinder(Obstacle::draws);
+}
+
 // The new parts have the address of the old, where a Checkpointer looks for them.
 void detail::EngineAccess::lay_out_again(Engine& engine, torch::nn::Module& module,
                                          const Optimizer& optimizer) {
@@ -175,6 +179,8 @@ void Engine::run(const Microbatches& microbatches, const LossFunction& loss) {
   parts_->pipeline_for("Engine::run").run(microbatches, loss, parts_->dealt);
   parts_->dealt += microbatches.count;
 }
+
+bool Engine::is_repeating() const { return parts_->dealer.value().is_repeating(); }
 
 double Engine::evaluate(const Microbatches& microbatches, const LossFunction& loss) {
   detail::Pipeline& pipeline = parts_->pipeline_for("Engine::evaluate");

@@ -64,6 +64,7 @@ World WorldAccess::of(std::shared_ptr<RankContext> rank_context, std::vector<Ran
 
 detail::Group WorldAccess::group(const World& world) {
   const std::string* actor = world.is_programs_ ? nullptr : current_actor();
+  if (!world.is_programs_ && !actor && world.size() > 1) ++world.rank_context_->programs_calls;
   return {world.members_, world.lane_, actor ? hash_bytes(*actor) : 0, actor != nullptr};
 }
 

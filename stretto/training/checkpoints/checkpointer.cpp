@@ -139,7 +139,8 @@ struct Checkpointer::Parts {
     if (runtime.restarts() > 0) runtime.reach(detail::FaultPoint::recovery, 1);
     const std::optional<detail::Loaded> loaded =
         stores->load_newest(state, agreed.step.value_or(INT64_MAX));
-    step = in_memory = verified = loaded ? loaded->step : 0;
+    step = in_memory = loaded ? loaded->step : 0;
+    verified = step - std::exchange(loaded_unverified, 0);
     if (step < runtime.resized_after()) {
       throw Error(
           fmt::format("the new hosts cannot see step {} in {}: change hosts one at a time, or "
@@ -206,10 +207,10 @@ struct Checkpointer::Parts {
 
   void start_checkpoint(bool is_last) {
     check_on_checkpoint(/*waits=*/true);
-    if (on_disk == step) return is_last ? drop_spare(/*is_last=*/true) : void();
+    if (on_disk == step) return is_last ? drop_spare() : void();
     // Only the next step shows whether an update has ruined the weights, so the previous checkpoint
     // stays until then, and for as long as the loss is high, or no rank has been checked.
-    keeps_spare = !is_last || trend.last_stable_step() < step;
+    keeps_spare = !is_last || std::min(trend.last_stable_step(), verified) < step;
     const std::int64_t trusted = std::min(trend.last_stable_step(), verified + 1);
     report(Kind::saving, step, stores->disk->path_of(step));
     timing->began_checkpoint();
@@ -218,8 +219,8 @@ struct Checkpointer::Parts {
                                      detail::Retention{kept(), keeps_spare ? trusted : 0}));
   }
 
-  void drop_spare(bool is_last) {
-    if ((is_last || verified >= on_disk.value_or(0)) && trend.last_stable_step() == step &&
+  void drop_spare() {
+    if (verified >= on_disk.value_or(0) && trend.last_stable_step() == step &&
         !checkpoint.is_under_way() && std::exchange(keeps_spare, false))
       stores->disk->prune({kept()});
   }
@@ -315,9 +316,12 @@ struct Checkpointer::Parts {
 
   bool speaks_for_job() const { return runtime.position().rank == 0; }
 
+  bool hears_of_resize() const {
+    return speaks_for_job() && world.size() == runtime.position().size;
+  }
+
   void await_resize(bool has_declined) {
-    if (speaks_for_job() && world.size() == runtime.position().size)
-      resize_request = runtime.await_resize(has_declined);
+    if (hears_of_resize()) resize_request = runtime.await_resize(has_declined);
   }
 
   /// Returns only if this step cannot be saved where the next ranks would find it.
@@ -384,6 +388,7 @@ struct Checkpointer::Parts {
   std::int64_t in_memory = 0;
   /// The last step that no check of repeated microbatches can still put in doubt.
   std::int64_t verified = 0;
+  std::int64_t loaded_unverified = 0;
   bool awaits_check = false;
   bool is_snapshot_kept = false;
   bool has_warned_of_snapshots = false;
@@ -417,6 +422,9 @@ Checkpointer::Checkpointer(Engine& engine, const CheckpointOptions& options)
   Parts& parts = *parts_;
   parts.state.add("", engine);
   parts.state.add(".trend", trend_at(parts.trend));
+  detail::SavedState::Value unverified = detail::number_at(parts.loaded_unverified);
+  unverified.get = [&parts] { return at::scalar_tensor(parts.step - parts.verified, at::kLong); };
+  parts.state.add(".unverified", detail::optional_value(std::move(unverified)));
   CheckpointerCensus& census = CheckpointerCensus::of(parts.world);
   const std::vector<Rank>& members = detail::WorldAccess::members(parts.world);
   parts.stores.emplace(parts.world, options,
@@ -506,6 +514,7 @@ std::int64_t Checkpointer::restore() {
     parts.check_on_snapshot(/*waits=*/true);
   }
   if (parts.speaks_for_job()) parts.runtime.stepped(parts.step, /*is_restored=*/true, {});
+  if (parts.hears_of_resize()) parts.runtime.settle();
   parts.await_resize(/*has_declined=*/false);
   return parts.step;
 }
@@ -534,7 +543,7 @@ bool Checkpointer::step() {
     parts.report_step(began);
     return true;
   }
-  parts.drop_spare(/*is_last=*/false);
+  parts.drop_spare();
   if (std::exchange(parts.owes_checkpoint, false) || due.checkpoint)
     parts.start_checkpoint(/*is_last=*/false);
   if (parts.due_resize != Resize::none) {

@@ -1,7 +1,9 @@
 """`reproducible=True` gives the bits of one rank."""
 
+import random
 import time
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -94,16 +96,37 @@ def test_so_do_a_slow_rank_and_repeated_microbatches(world, sharding):
     expect_same(train(world, loss=slow_loss, repeat_every=1, **options), alone)
 
 
-def test_a_model_that_changes_its_buffers_is_dealt_evenly_and_not_checked(world):
-    model = nn.Sequential(nn.utils.parametrizations.spectral_norm(nn.Linear(3, 3)))
+@pytest.mark.parametrize(
+    "effect",
+    [
+        lambda model, world: model.count.add_(1),
+        lambda model, world: model.count.data.add_(1),
+        lambda model, world: setattr(model, "count", model.count + 1),
+        lambda model, world: random.random(),
+        lambda model, world: np.random.rand(),
+        lambda model, world: torch.rand(1),
+        lambda model, world: world.all_reduce(torch.ones(1)),
+        None,
+    ],
+)
+def test_only_a_pass_without_side_effects_is_repeated(world, effect):
+    model = nn.Linear(3, 3)
+    model.register_buffer("count", torch.zeros(1))
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     engine = stretto.wrap(model, optimizer, reproducible=True, repeat_every=1, world=world)
-    calls = []
-    model.register_forward_hook(lambda *_: calls.append(None))
+    repeats = []
+
+    def loss(outputs, targets):
+        repeats.append(engine.is_repeating)
+        if effect:
+            effect(model, world)
+        return nn.functional.mse_loss(outputs, targets)
+
     for _ in range(3):
-        engine.run([(torch.ones(2, 3), torch.ones(2, 3))] * world.size, nn.functional.mse_loss)
+        engine.run([(torch.ones(2, 3), torch.ones(2, 3))] * world.size, loss)
         optimizer.step()
-    assert len(calls) == 3
+    is_checked = world.size > 1 and not effect
+    assert repeats == ([False, False, True, False, True] if is_checked else [False] * 3)
 
 
 def test_what_cannot_be_reproducible_is_refused(world):
