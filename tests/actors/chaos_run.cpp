@@ -166,6 +166,11 @@ class Trial final : public Console {
           (is_one_at_a_time_ && hosts.size() + most_hosts - host <= 3))
         hosts.push_back({PlayedCluster::name_of(host), dice_.roll(1, 2)});
     }
+    // A host that has failed may not be back yet, and two hosts cannot outlive a loss.
+    const auto is_sound = [&](const Host& each) {
+      return !struck_.contains(std::stoi(each.name.substr(4)));
+    };
+    if (is_one_at_a_time_ && std::ranges::count_if(hosts, is_sound) < 3) return;
     note(fmt::format("offer {} hosts", hosts.size()));
     if (PlayedHub* const hub = coordinator()) hub->tell(OfferHosts{hosts});
   }

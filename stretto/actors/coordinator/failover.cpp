@@ -81,8 +81,10 @@ Future<> ManagedCoordinator::step_down(std::vector<std::string> silent_hosts) {
       "{} has lost touch with most of the job's hosts ({}), and coordinates it no more; it goes on "
       "if most of them can reach each other",
       tenure_.seat.name, fmt::join(silent_hosts, ", "));
-  co_await printer_.request(Printer::Report{report}, while_job_lasts);
-  done_.fulfil({.status = 1, .report = std::move(report), .is_deposed = true});
+  const JobResult result{.status = 1, .report = report, .is_deposed = true};
+  state_.result = result;  // A signal may cut the wait for the printer short.
+  co_await printer_.request(Printer::Report{std::move(report)}, while_job_lasts);
+  done_.fulfil(result);
 }
 
 }  // namespace stretto::detail::inline actors

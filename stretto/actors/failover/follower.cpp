@@ -75,13 +75,17 @@ Future<> Follower::renew() {
   spawn<Agent>(agent_name, std::ref(machine_), beat_interval(timeout), parted_);
   const auto replicator = find<Messages<Renew>>(coordinator_node, replicator_name);
   std::optional<Replica>& own = allegiance_.replica;
-  while (!allegiance_.final_status) {
+  for (TimePoint leased_until; !allegiance_.final_status;) {
     const TimePoint asked = now();
     const Renew request{own ? own->version : ReplicaVersion{}};
     Lease lease = co_await replicator.request(request, while_job_lasts);
     allegiance_.renewed_at = now();
     allegiance_.final_status = lease.final_status;
-    if (lease.valid_for > Duration::zero()) expire_after(asked + lease.valid_for - now());
+    // A request that was long on its way gives a shorter lease than the last, which still holds.
+    if (lease.valid_for > Duration::zero()) {
+      leased_until = std::max(leased_until, asked + lease.valid_for);
+      expire_after(leased_until - now());
+    }
     if (!lease.replica) continue;
     const bool is_news =
         !own || own->electorates != lease.replica->electorates || own->seat != lease.replica->seat;
