@@ -75,10 +75,12 @@ Sighting until_ended(const DetachedJob& job, const JobFlags& flags, bool acts_af
   }
 }
 
-void follow_output(const DetachedJob& job) {
-  std::ifstream output(job.output_file(), std::ios::binary);
-  if (const auto size = std::filesystem::file_size(job.output_file()); size > earlier_bytes) {
-    output.seekg(static_cast<std::streamoff>(size - earlier_bytes)).ignore(earlier_bytes, '\n');
+/// `output` stays open for a later coordinator on this host.
+void follow_output(const DetachedJob& job, std::ifstream& output) {
+  if (!output.is_open()) {
+    output.open(job.output_file(), std::ios::binary);
+    if (const auto size = std::filesystem::file_size(job.output_file()); size > earlier_bytes)
+      output.seekg(static_cast<std::streamoff>(size - earlier_bytes)).ignore(earlier_bytes, '\n');
   }
   for (bool is_running = true; is_running; std::this_thread::sleep_for(between_looks)) {
     is_running = job.coordinator().has_value();
@@ -138,8 +140,9 @@ Action define_attach(CLI::App& command) {
       "job-Ab12Cd");
   return [flags = add_job_flags(command, /*is_required=*/true)] {
     const DetachedJob job = DetachedJob::named(flags->name);
+    std::ifstream output;
     const Sighting end = until_ended(job, *flags, true, [&](const Sighting& seen) {
-      seen.host ? forward(job, *seen.host, "attach") : follow_output(job);
+      seen.host ? forward(job, *seen.host, "attach") : follow_output(job, output);
     });
     if (!end.status && !flags->is_here) print_state(job, end);
     return end.status.value_or(1);

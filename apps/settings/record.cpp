@@ -90,7 +90,8 @@ RunHistory read_history(const fs::path& folder) {
       const auto step = event.integer("step");
       if (kind == "start") history.has_started = true;
       if (kind == "save" && step) saves.push_back(*step);
-      if (kind == "diverge") std::erase_if(saves, [&](std::int64_t saved) { return saved > step; });
+      if (kind == "diverge" || kind == "suspect")
+        std::erase_if(saves, [&](std::int64_t saved) { return saved > step; });
       if (kind == "save" && event.string("path") == "model") history.exported_step = step;
       if (kind == "restore" && step < history.exported_step) history.exported_step.reset();
     } catch (const UsageError&) {  // NOLINT(bugprone-empty-catch): a kill may leave half a line.
@@ -183,6 +184,7 @@ void RunRecord::saved(std::int64_t step, std::string_view path) {
 }
 
 void RunRecord::diverged(std::int64_t last_good) { event("diverge", {{"step", last_good}}); }
+void RunRecord::suspected(std::int64_t last_good) { event("suspect", {{"step", last_good}}); }
 
 void RunRecord::ended(std::int64_t step) {
   metrics_.sync();

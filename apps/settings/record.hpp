@@ -86,6 +86,7 @@ class RunRecord {
   void sync();
   /// The saves after `last_good` have been set aside.
   void diverged(std::int64_t last_good);
+  void suspected(std::int64_t last_good);
   void ended(std::int64_t step);
 
  private:

@@ -151,8 +151,9 @@ class Trainer {
     if (!progress_) return early_events_.push_back(event);
     const auto& [kind, step, text] = event;
     if (kind == CheckpointEvent::Kind::saving) return record_->sync();
-    if (kind == CheckpointEvent::Kind::warning) {
+    if (kind == CheckpointEvent::Kind::warning || kind == CheckpointEvent::Kind::suspect) {
       warn(text);
+      if (record_ && kind == CheckpointEvent::Kind::suspect) record_->suspected(step);
       if (record_) record_->warned(step, text);
       return;
     }

@@ -28,7 +28,8 @@ struct CheckpointerAccess;
 
 struct CheckpointEvent {
   /// `saving` comes before a checkpoint is begun, and `saved` some time after it is whole.
-  enum class Kind { restored, saving, saved, warning };
+  /// `suspect` is a warning that a repeated microbatch has put all saves after `step` in doubt.
+  enum class Kind { restored, saving, saved, warning, suspect };
   Kind kind = Kind::warning;
   std::int64_t step = 0;
   /// A checkpoint's path, "memory", or the warning.

@@ -209,7 +209,7 @@ def test_a_detached_job_outlives_its_launcher(stretto, detach, counting_rank, tm
     assert "was lost; restarting on 2 ranks\n[rank 0] from 5 on 2\n" in attached.stdout
 
 
-@pytest.mark.parametrize("fault", ["flip:rank=1,step=6", "flip:rank=1,step=5,steps=99"])
+@pytest.mark.parametrize("fault", ["flip:rank=1,step=5", "flip:rank=1,step=4,steps=99"])
 def test_a_rank_that_computes_wrongly_is_left_out_and_spoils_nothing(job, unbroken, fault):
     flags = ["-n", 3, "--repeat-every", 8, "--checkpoint-every", 1, "--keep", 1, "--fault", fault]
     job.train(*SAME_BITS, *flags)
@@ -218,7 +218,24 @@ def test_a_rank_that_computes_wrongly_is_left_out_and_spoils_nothing(job, unbrok
         r"rank 1 \(localhost\) computes wrongly: .*leaving out slot 1", failure["cause"]
     )
     assert job.events("restart")[0]["ranks"] == 2
-    assert job.events("restore")[0]["step"] == 4
+    # The checks are in the steps 2 and 6.
+    assert job.events("restore")[0]["step"] == 2
+    assert job.bits()[1] == unbroken(*SAME_BITS).bits()[1]
+
+
+def test_a_job_whose_saves_are_all_suspect_starts_again(job, unbroken):
+    flags = ["-n", 3, "--checkpoint-every", 1, "--fault", "flip:rank=1,step=1"]
+    job.train(*SAME_BITS, *flags)
+    assert [event["step"] for event in job.events("suspect")] == [0]
+    assert (job.folder / "checkpoints/step-1.suspect").is_dir()
+    assert job.bits()[1] == unbroken(*SAME_BITS).bits()[1]
+
+
+def test_a_new_start_does_not_clear_the_steps_that_await_a_check(job, unbroken):
+    flags = ["-n", 3, "--repeat-every", 1000, "--checkpoint-every", 1, "--keep", 1]
+    job.train(*SAME_BITS, *flags, "--stop-at", 5)
+    job.train(*SAME_BITS, *flags, "--resume", "--fault=flip:rank=1,step=7")
+    assert [event["step"] for event in job.events("restore")] == [5, 2]
     assert job.bits()[1] == unbroken(*SAME_BITS).bits()[1]
 
 

@@ -275,12 +275,12 @@ void Dealer::arbitrate(const Batch& batch, std::int64_t index,
     throw UsageError(fmt::format(
         "ranks get different gradients from {}, each the same every time: give all of them the "
         "same microbatches. If they have those, one computes wrongly, and more ranks would tell "
-        "which. Checkpoints since the last check are renamed to .suspect",
+        "which",
         subject));
   }
   const WrongResultError error(
       context_.data_groups.everyone[verdict.rank],
-      fmt::format("computes wrongly: the other ranks do not get its gradient of {}", subject));
+      fmt::format("computes wrongly: the other ranks compute another gradient from {}", subject));
   runtime.fail(std::make_exception_ptr(error));
   throw WrongResultError(error);
 }

@@ -107,6 +107,11 @@ struct Checkpointer::Parts {
     if (news != detail::CheckNews::failed)
       return void(awaits_check = news != detail::CheckNews::passed);
     discard_after(verified, ".suspect");
+    report(
+        Kind::suspect, verified,
+        fmt::format(
+            "the steps after {} are in doubt, so any checkpoints of them are renamed to .suspect",
+            verified));
     world.barrier();
   }
 
@@ -121,7 +126,7 @@ struct Checkpointer::Parts {
   void report(Kind kind, std::int64_t at, const std::string& text) const {
     if (world.rank() != 0) return;
     if (options.report) return options.report({kind, at, text});
-    if (kind == Kind::warning) detail::warn(text);
+    if (kind == Kind::warning || kind == Kind::suspect) detail::warn(text);
   }
 
   detail::SavedState& state_to_extend() {
