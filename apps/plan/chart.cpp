@@ -37,7 +37,7 @@ std::vector<std::string> draw_rows(const Chart& chart) {
 
 }  // namespace
 
-Chart chart_of(const PlanRequest& request, const Candidate& candidate) {
+Chart chart_of(const PlanRequest& request, const CandidateLayout& candidate) {
   const PipelineOptions& pipeline = candidate.layout.pipeline;
   Chart chart{.rounds = candidate.rounds(request.global_batch)};
   chart.drawn = std::min(chart.rounds, most_drawn);

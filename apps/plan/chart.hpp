@@ -19,7 +19,7 @@ struct Chart {
   Timetable times;
 };
 
-Chart chart_of(const PlanRequest& request, const Candidate& candidate);
+Chart chart_of(const PlanRequest& request, const CandidateLayout& candidate);
 
 /// A line for each pipeline rank, folded to fit a terminal.
 std::string chart_text(const Chart& chart);

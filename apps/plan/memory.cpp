@@ -35,7 +35,7 @@ struct StageMemory {
   double transient = 0;
 };
 
-StageMemory loss_of(const PlanRequest& request, const Candidate& candidate) {
+StageMemory loss_of(const PlanRequest& request, const CandidateLayout& candidate) {
   const std::int64_t tokens = candidate.micro_batch * request.seq_len;
   const std::int64_t width = request.model.width;
   const std::int64_t classes = ((request.model.vocabulary - 1) / candidate.layout.tensor.ranks) + 1;
@@ -56,7 +56,7 @@ StageMemory loss_of(const PlanRequest& request, const Candidate& candidate) {
 
 /// What a block keeps for backward, and what it keeps if it is recomputed.
 std::pair<double, double> kept_by(const BlockOutline& block, const PlanRequest& request,
-                                  const Candidate& candidate) {
+                                  const CandidateLayout& candidate) {
   const auto length = static_cast<double>(request.seq_len);
   const double tokens = static_cast<double>(candidate.micro_batch) * length;
   const double whole = tokens / candidate.sequence_parts();
@@ -82,7 +82,7 @@ std::pair<double, double> kept_by(const BlockOutline& block, const PlanRequest& 
 }
 
 StageMemory activations_of(const StagePart& stage, const PlanRequest& request,
-                           const Candidate& candidate) {
+                           const CandidateLayout& candidate) {
   const double bytes = request.number_bytes();
   const double input = kept_by(*stage.blocks.front().outline, request, candidate).second;
   double kept = 0;
@@ -106,7 +106,7 @@ StageMemory activations_of(const StagePart& stage, const PlanRequest& request,
 // A rank's stages are not all full at once, so its microbatches in flight are counted in the stages
 // where they take the most memory.
 double activations_of(const ModelPart& model_part, const PlanRequest& request,
-                      const Candidate& candidate, const ScheduleStats& stats) {
+                      const CandidateLayout& candidate, const ScheduleStats& stats) {
   std::vector<std::pair<double, int>> stages;
   double bytes = 0;
   double transient = 0;
@@ -127,7 +127,7 @@ double activations_of(const ModelPart& model_part, const PlanRequest& request,
 }
 
 MemoryParts state_of(const ModelPart& model_part, const PlanRequest& request,
-                     const Candidate& candidate) {
+                     const CandidateLayout& candidate) {
   const double all = model_part.parameters();
   const double shards = candidate.shards();
   const double weights =
@@ -144,7 +144,7 @@ double slot_bytes(const PlanRequest& request) {
 }
 
 double buffers_of(const ModelPart& model_part, const PlanRequest& request,
-                  const Candidate& candidate) {
+                  const CandidateLayout& candidate) {
   const double two_units = std::min(model_part.units, 2.) * model_part.largest_unit;
   double bytes = 0;
   if (candidate.cuts_gradients()) {
@@ -164,7 +164,7 @@ double buffers_of(const ModelPart& model_part, const PlanRequest& request,
 }
 
 Memory fixed_memory_of(const ModelPart& model_part, const PlanRequest& request,
-                       const Candidate& candidate, const ScheduleStats& stats) {
+                       const CandidateLayout& candidate, const ScheduleStats& stats) {
   MemoryParts parts = state_of(model_part, request, candidate);
   double offloaded = 0;
   if (request.offloads) {
@@ -200,13 +200,13 @@ Memory fixed_memory_of(const ModelPart& model_part, const PlanRequest& request,
 }
 
 Memory leanest_memory_of(const ModelPart& model_part, const PlanRequest& request,
-                         Candidate candidate, const ScheduleStats& stats) {
+                         CandidateLayout candidate, const ScheduleStats& stats) {
   candidate.recompute = true;
   return fixed_memory_of(model_part, request, candidate, stats);
 }
 
 Memory memory_of(const ModelPart& model_part, const PlanRequest& request,
-                 const Candidate& candidate, const ScheduleStats& stats) {
+                 const CandidateLayout& candidate, const ScheduleStats& stats) {
   if (candidate.sharding != Sharding::automatic) {
     return fixed_memory_of(model_part, request, candidate, stats);
   }
@@ -225,7 +225,7 @@ Memory memory_of(const ModelPart& model_part, const PlanRequest& request,
 }  // namespace
 
 AutoChoice auto_choice_of(const ModelPart& model_part, const PlanRequest& request,
-                          const Candidate& candidate, const ScheduleStats& stats) {
+                          const CandidateLayout& candidate, const ScheduleStats& stats) {
   const auto rounds = static_cast<double>(candidate.rounds(request.global_batch));
   const double is_cut = candidate.shards() > 1 ? 1 : 0;
   const double to_peers = 1 - (1. / candidate.shards());
@@ -260,7 +260,7 @@ AutoChoice auto_choice_of(const ModelPart& model_part, const PlanRequest& reques
                      is_on_one_host ? cluster.speeds.host_bytes : cluster.speeds.network_bytes)};
 }
 
-Memory memory_of(const PlanRequest& request, const Candidate& candidate,
+Memory memory_of(const PlanRequest& request, const CandidateLayout& candidate,
                  const std::vector<ModelPart>& model_parts, const ScheduleStats& stats) {
   Memory most;
   double training = 0;

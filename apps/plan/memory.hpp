@@ -51,10 +51,10 @@ struct AutoChoice {
 };
 
 AutoChoice auto_choice_of(const ModelPart& model_part, const PlanRequest& request,
-                          const Candidate& candidate, const ScheduleStats& stats);
+                          const CandidateLayout& candidate, const ScheduleStats& stats);
 
 /// The memory of the rank that needs most.
-Memory memory_of(const PlanRequest& request, const Candidate& candidate,
+Memory memory_of(const PlanRequest& request, const CandidateLayout& candidate,
                  const std::vector<ModelPart>& model_parts, const ScheduleStats& stats);
 
 }  // namespace stretto::detail::inline apps

@@ -69,7 +69,7 @@ struct PlanRequest {
 };
 
 /// One answer to every choice.
-struct Candidate {
+struct CandidateLayout {
   RunLayout layout;
   Sharding sharding = Sharding::fsdp;
   bool recompute = false;

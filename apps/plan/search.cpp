@@ -93,8 +93,8 @@ std::vector<int> shard_groups_for(const PlanRequest& request, const RunLayout& l
 }
 
 /// Every way of taking a batch through one mesh, before any sharding.
-std::vector<Candidate> batchings_of(const PlanRequest& request, RunLayout layout) {
-  std::vector<Candidate> candidates;
+std::vector<CandidateLayout> batchings_of(const PlanRequest& request, RunLayout layout) {
+  std::vector<CandidateLayout> candidates;
   for (const bool splits : either(request.choices.splits_sequence, {false, true})) {
     layout.tensor.splits_sequence = splits && layout.tensor.ranks > 1;
     if (fault_of(layout, request.model, request.seq_len)) continue;
@@ -121,7 +121,7 @@ std::vector<Estimate> plan_mesh(const PlanRequest& request, const RunLayout& lay
              layout.data_ranks() > 1 ? std::vector{ddp, zero1, zero2, fsdp} : std::vector{ddp});
   const std::vector<int> groups = shard_groups_for(request, layout);
   std::vector<Estimate> best;
-  for (Candidate& candidate : batchings_of(request, layout)) {
+  for (CandidateLayout& candidate : batchings_of(request, layout)) {
     const ScheduleStats stats =
         simulator.of(candidate.rounds(request.global_batch), candidate.recompute);
     for (std::size_t mode = 0; mode < modes.size(); ++mode) {
@@ -173,7 +173,7 @@ std::vector<Estimate> plan(const PlanRequest& request) {
   return estimates;
 }
 
-std::optional<Memory> memory_of(const PlanRequest& request, const Candidate& candidate) {
+std::optional<Memory> memory_of(const PlanRequest& request, const CandidateLayout& candidate) {
   const RunLayout& layout = candidate.layout;
   if (request.model.blocks.size() > most_blocks ||
       count_stages(layout.pipeline) > most_planned_stages) {
@@ -186,7 +186,7 @@ std::optional<Memory> memory_of(const PlanRequest& request, const Candidate& can
                    simulator.of(candidate.rounds(request.global_batch), candidate.recompute));
 }
 
-std::string flags_of(const Candidate& candidate, const PlanRequest& request) {
+std::string flags_of(const CandidateLayout& candidate, const PlanRequest& request) {
   std::string flags = flags_of(candidate.layout);
   flags += fmt::format(" --sharding {}", word_for(candidate.sharding));
   if (candidate.sharding == Sharding::automatic && request.cluster.memory_bytes) {

@@ -14,7 +14,7 @@ namespace stretto::detail::inline apps {
 constexpr int most_planned_stages = 256;
 
 struct Estimate {
-  Candidate candidate;
+  CandidateLayout candidate;
   Memory memory;
   Traffic traffic;
   double bubble = 0;
@@ -27,9 +27,9 @@ struct Estimate {
 std::vector<Estimate> plan(const PlanRequest& request);
 
 /// The memory of one valid candidate. Nothing if it is too large to plan.
-std::optional<Memory> memory_of(const PlanRequest& request, const Candidate& candidate);
+std::optional<Memory> memory_of(const PlanRequest& request, const CandidateLayout& candidate);
 
 /// The flags that make `stretto train` run it.
-std::string flags_of(const Candidate& candidate, const PlanRequest& request);
+std::string flags_of(const CandidateLayout& candidate, const PlanRequest& request);
 
 }  // namespace stretto::detail::inline apps

@@ -62,7 +62,8 @@ struct DataTraffic {
 };
 
 DataTraffic data_traffic(const ModelPart& model_part, const PlanRequest& request,
-                         const Candidate& candidate, const Link& group, const Link& replicas) {
+                         const CandidateLayout& candidate, const Link& group,
+                         const Link& replicas) {
   const double bytes = request.number_bytes();
   const double gradients = model_part.parameters() * request.reduced_bytes();
   const Cost reduce = group.ring(gradients, model_part.units);
@@ -93,7 +94,7 @@ std::pair<double, double> shares_of(const AutoChoice& chosen) {
 
 }  // namespace
 
-Traffic traffic_of(const PlanRequest& request, const Candidate& candidate,
+Traffic traffic_of(const PlanRequest& request, const CandidateLayout& candidate,
                    const std::vector<ModelPart>& model_parts, const ScheduleStats& stats) {
   const RunLayout& layout = candidate.layout;
   const int tensor = layout.tensor.ranks;

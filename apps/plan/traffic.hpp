@@ -26,7 +26,7 @@ struct Traffic {
   double step_seconds = 0;
 };
 
-Traffic traffic_of(const PlanRequest& request, const Candidate& candidate,
+Traffic traffic_of(const PlanRequest& request, const CandidateLayout& candidate,
                    const std::vector<ModelPart>& model_parts, const ScheduleStats& stats);
 
 }  // namespace stretto::detail::inline apps

@@ -160,7 +160,7 @@ class Spare:
         import select
 
         self._launched_with, self._journal = launched_with, journal
-        self._has_input = lambda seconds: bool(select.select([0], [], [], seconds)[0])
+        self._select = select.select
         self._first, self._path = current_variables(), list(sys.path)
         # What the imports have done to the variables, and which they have read.
         self._effects: Changes = {}
@@ -187,6 +187,9 @@ class Spare:
         with open(os.devnull, "r+b") as null:
             os.dup2(null.fileno(), 0)
         self._become({name: value for name, _, value in entries})
+
+    def _has_input(self, seconds: float) -> bool:
+        return bool(self._select([0], [], [], seconds)[0])
 
     @staticmethod
     def _set_oom_score(score: str) -> None:

@@ -82,7 +82,7 @@ std::optional<HostAssignment> JobState::falls_back() const {
 std::optional<HostAssignment> JobState::hosts_after_failure() const {
   std::optional<HostAssignment> next = host_pool.assignment();
   if (!can_resize || generation.has_lost_slot) return next;
-  const HostAssignment present = generation.rank_map.assignment();
+  HostAssignment present = generation.rank_map.assignment();
   if (agents.are_registered(present.agents)) return present;
   if (next && outlasts(present.agents, next->agents)) return next;
   std::optional<HostAssignment> survivors = survivors_of(present);

@@ -94,10 +94,11 @@ void ManagedCoordinator::consider_resize() {
 
 Future<> ManagedCoordinator::handle(Settle /*request*/) {
   sending_rank();
+  if (state_.is_ending()) throw Refusal("the job has gone on without this request");
   state_.can_resize = true;
   if (const auto before = std::exchange(state_.fallback, std::nullopt)) {
     for (const int number : before->hosts.agents) {
-      if (state_.agents.is_registered(number) && !state_.busy_agents.contains(number))
+      if (state_.agents.is_registered(number) && !rank_map().assignment().has(number))
         tell(number, Standby{});
     }
   }

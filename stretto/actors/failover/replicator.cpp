@@ -85,10 +85,9 @@ Future<Lease> Replicator::handle(Renew renew) {
   tenant.held = renew.held;
   tenant.asked_at = now();
   const Future<Lease> reply = tenant.reply.emplace().future();
-  const TimePoint soon = now() + (lease_ / 2);
-  const bool runs_short = tenant.leased_until < soon && holds_lease() && bound_until_ > soon;
-  if (!tenant.answered_at || tenant.held != replica_.version || final_status_ || runs_short)
-    answer(tenant);
+  // An old request is worth no lease, so the agent is to make another at once.
+  const bool is_fresh = tenant.answered_at && now() - *tenant.answered_at < interval_;
+  if (!is_fresh || tenant.held != replica_.version || final_status_) answer(tenant);
   if (is_new) publish_soon();
   settle();
   return reply;
@@ -99,24 +98,14 @@ void Replicator::answer(Tenant& tenant) {
   Lease lease{.valid_for = std::max(bound_until_, tenant.asked_at) - tenant.asked_at,
               .final_status = final_status_};
   if (tenant.held != replica_.version) lease.replica = replica_;
-  // The agent counts from its request, which it made after the last answer.
-  tenant.leased_until =
-      std::max(tenant.leased_until, tenant.answered_at.value_or(now()) + lease.valid_for);
   tenant.answered_at = now();
   std::exchange(tenant.reply, std::nullopt).value().fulfil(std::move(lease));
 }
 
 void Replicator::answer_all() {
-  const bool holds = holds_lease();
+  // A lease may be two beats old, and it takes one more to renew it after a pause.
+  if (holds_lease()) renew_by_ = now() + lease_ - (interval_ * 7 / 2);
   for (auto& [agent, tenant] : tenants_) answer(tenant);
-  if (!holds) return;
-  // An agent whose request is on its way has an older lease, and a silent one a much older.
-  TimePoint first_end = bound_until_;
-  for (const auto& [agent, tenant] : tenants_) {
-    if (tenant.leased_until > now() + (lease_ / 2))
-      first_end = std::min(first_end, tenant.leased_until);
-  }
-  renew_by_ = first_end - (interval_ / 4);
 }
 
 void Replicator::tick() {

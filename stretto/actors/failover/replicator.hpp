@@ -50,7 +50,6 @@ class Replicator : public Actor {
     control::ReplicaVersion held;
     /// It follows no other coordinator before this.
     TimePoint bound_until = TimePoint::min();
-    TimePoint leased_until;
     TimePoint asked_at;
     std::optional<TimePoint> answered_at;
     std::optional<Promise<control::Lease>> reply;
