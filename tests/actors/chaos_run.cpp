@@ -106,6 +106,8 @@ class Trial final : public Console {
       if (edits) edit_hostfile();
       int events = dice_.roll(0, !edits && dice_.roll(0, 2) == 0 ? 200 : events_per_run);
       run_while([&] { return events-- > 0; });
+      // An earlier edit may have taken effect meanwhile, before a lost host is back.
+      if (is_one_at_a_time_ && cast().size() < 3) break;
       if (is_running() && !cluster_.ranks.empty()) strike();
     }
     if (job_.is_detached) script_.steps = (taken_.empty() ? 0 : taken_.rbegin()->first) + 5;
