@@ -62,6 +62,9 @@ TEST_F(SnapshotsTest, OneRankFindsEveryFileAndThenFreesWhatOthersLeft) {
     EXPECT_EQ(found.here.size(), 4);
     for (const auto& [number, file] : found.here) EXPECT_TRUE(same_bytes(file, file_of(number, 7)));
     co_await save(snapshots, 1, 8);
+    EXPECT_EQ((co_await snapshots.recover_up_to(7)).value().here.size(), 4);
+    co_await snapshots.recover();
+    co_await save(snapshots, 1, 9);
   });
   for (const Buffer& region : std::span(hosts[1]->regions).subspan(2)) EXPECT_EQ(region.bytes, 0);
 }
