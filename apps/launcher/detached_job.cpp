@@ -1,8 +1,6 @@
 #include "apps/launcher/detached_job.hpp"
 
 #include <algorithm>
-#include <array>
-#include <climits>
 #include <csignal>
 #include <cstdlib>
 #include <fstream>

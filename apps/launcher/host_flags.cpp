@@ -1,8 +1,6 @@
 #include "apps/launcher/host_flags.hpp"
 
 #include <algorithm>
-#include <array>
-#include <climits>
 #include <cstdlib>
 
 #include <fcntl.h>

@@ -3,7 +3,6 @@
 // second. Saving it unchanged counts too, since that has the job try its lost hosts at once.
 #pragma once
 
-#include <functional>
 #include <string>
 #include <vector>
 

@@ -10,8 +10,14 @@
 
 namespace stretto::detail::inline actors {
 using namespace control;
+namespace {
+
+constexpr const char* stale_request = "the job has gone on without this request";
+
+}  // namespace
+
 ManagedCoordinator::ResizeWaits::~ResizeWaits() {
-  const auto refusal = std::make_exception_ptr(Refusal("the job has gone on without this request"));
+  const auto refusal = std::make_exception_ptr(Refusal(stale_request));
   asked.fail(refusal);
   ready.fail(refusal);
 }
@@ -94,12 +100,12 @@ void ManagedCoordinator::consider_resize() {
 
 Future<> ManagedCoordinator::handle(Settle /*request*/) {
   sending_rank();
-  if (state_.is_ending()) throw Refusal("the job has gone on without this request");
+  if (state_.is_ending()) throw Refusal(stale_request);
   state_.can_resize = true;
   if (const auto before = std::exchange(state_.fallback, std::nullopt)) {
+    const HostAssignment present = rank_map().assignment();
     for (const int number : before->hosts.agents) {
-      if (state_.agents.is_registered(number) && !rank_map().assignment().has(number))
-        tell(number, Standby{});
+      if (state_.agents.is_registered(number) && !present.has(number)) tell(number, Standby{});
     }
   }
   const Promise<> settled;

@@ -178,11 +178,7 @@ void Dealer::compute_own(Batch& batch, std::int64_t index) {
 
 std::uint64_t Dealer::repeat(const Batch& batch, std::int64_t index) {
   model_.work_alone(Solo::drops);
-  is_repeating_ = true;
-  const auto stop = c10::make_scope_exit([this] {
-    is_repeating_ = false;
-    model_.work_alone(std::nullopt);
-  });
+  const auto stop = c10::make_scope_exit([this] { model_.work_alone(std::nullopt); });
   return compute(batch, index, /*is_compared=*/true);
 }
 

@@ -39,7 +39,7 @@ class Dealer {
   /// For what an Audit cannot see.
   void hinder(Obstacle obstacle) { obstacle_ = std::max(obstacle_, obstacle); }
   /// Whether the pass that is running adds nothing to the gradient.
-  bool is_repeating() const { return is_repeating_; }
+  bool is_repeating() const { return model_.works_alone() == Solo::drops; }
 
  private:
   struct Batch {
@@ -86,7 +86,6 @@ class Dealer {
   std::int64_t unchecked_ = INT64_MAX / 2;
   std::uint64_t flips_ = 0;
   bool checks_ = context_.options.repeat_every > 0;
-  bool is_repeating_ = false;
   bool is_audited_ = false;
   Obstacle obstacle_ = Obstacle::none;
 };
